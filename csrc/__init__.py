@@ -1,0 +1,1 @@
+"""CUDA sources, shipped as data and built on first use."""

@@ -1,0 +1,72 @@
+// The boundary between Python and a kernel library.
+//
+// FUSED_ENTRY(name, function) exports `cudaError_t function(cudaStream_t, ...)` with a plain C
+// signature. Python packs the arguments into 8-byte slots, following a format that the library
+// derives from the function's own parameters, so the two sides cannot disagree on their number.
+// A parameter is a double, an int64_t, a pointer, or an aggregate of int64_t and pointers.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <tuple>
+#include <type_traits>
+
+namespace fused {
+
+template <typename T>
+T take_argument(const char*& slots) {
+  static_assert(sizeof(T) % 8 == 0 && std::is_trivially_copyable_v<T>, "arguments fill 8-byte slots");
+  T value;
+  std::memcpy(&value, slots, sizeof(T));
+  slots += sizeof(T);
+  return value;
+}
+
+template <typename... Args>
+int call_entry(cudaError_t (*function)(cudaStream_t, Args...), const char* slots) {
+  const auto stream = take_argument<cudaStream_t>(slots);
+  std::tuple<Args...> args{take_argument<Args>(slots)...};  // braces evaluate left to right
+  const cudaError_t status = std::apply([&](Args... a) { return function(stream, a...); }, args);
+  const cudaError_t launched = cudaGetLastError();
+  return status != cudaSuccess ? status : launched;
+}
+
+// The slots of an entry point, as a format of Python's struct module.
+template <typename... Args>
+std::string entry_format(cudaError_t (*)(cudaStream_t, Args...)) {
+  std::string format = "q";
+  (format.append(sizeof(Args) / 8, std::is_same_v<Args, double> ? 'd' : 'q'), ...);
+  return format;
+}
+
+inline int multiprocessor_count() {
+  int device = 0, count = 1;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+  return count;
+}
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace fused
+
+#define FUSED_EXPORT extern "C" __attribute__((visibility("default")))
+
+#define FUSED_ENTRY(name, function)                                                        \
+  FUSED_EXPORT int fused_##name(const char* slots) { return fused::call_entry(function, slots); } \
+  FUSED_EXPORT const char* fused_##name##_format() {                                       \
+    static const std::string format = fused::entry_format(function);                       \
+    return format.c_str();                                                                 \
+  }
+
+#define FUSED_TRY(call)                                                  \
+  do {                                                                   \
+    if (const cudaError_t status = (call); status != cudaSuccess) return status; \
+  } while (0)
+
+FUSED_EXPORT const char* fused_error_text(int status) {
+  return cudaGetErrorString(static_cast<cudaError_t>(status));
+}

@@ -1,0 +1,60 @@
+// Element types, vectors of them, and reductions across a warp or a block.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+namespace fused {
+
+// Element types go by their names in torch, so that Python can pass one in a macro.
+using float16 = __half;
+using bfloat16 = __nv_bfloat16;
+using float32 = float;
+using float64 = double;
+using int8 = int8_t;
+using int16 = int16_t;
+using int32 = int32_t;
+using int64 = int64_t;
+using uint8 = uint8_t;
+
+constexpr int kWarp = 32;
+constexpr unsigned kFullWarp = 0xffffffffu;
+
+// N elements that move in as few accesses as their size allows.
+template <typename T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T at[N];
+};
+
+template <int N, typename T>
+__device__ __forceinline__ Vector<T, N> load_vector(const T* source) {
+  return *reinterpret_cast<const Vector<T, N>*>(source);
+}
+
+template <int N, typename T>
+__device__ __forceinline__ void store_vector(T* target, const Vector<T, N>& value) {
+  *reinterpret_cast<Vector<T, N>*>(target) = value;
+}
+
+// The sum over each aligned group of `lanes` lanes (a power of two), in every lane of the group.
+template <typename T>
+__device__ __forceinline__ T warp_sum(T value, int lanes = kWarp) {
+  for (int step = lanes / 2; step > 0; step /= 2) value += __shfl_xor_sync(kFullWarp, value, step);
+  return value;
+}
+
+// The sum over a one-dimensional block of whole warps, in every thread, in a fixed order.
+template <typename T>
+__device__ __forceinline__ T block_sum(T value) {
+  __shared__ T sums[kWarp];
+  const int lane = threadIdx.x % kWarp;
+  value = warp_sum(value);
+  __syncthreads();  // an earlier call may still be reading `sums`
+  if (lane == 0) sums[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  return warp_sum(lane < blockDim.x / kWarp ? sums[lane] : T(0));
+}
+
+}  // namespace fused

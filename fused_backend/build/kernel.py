@@ -1,0 +1,55 @@
+"""What one kernel library is made from."""
+
+import functools
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from fused_backend import csrc
+
+SOURCES = Path(csrc.__file__).parent
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One shared library: a source below `csrc`, its macros, and the text of `generated.cuh`."""
+
+    source: str
+    macros: tuple[tuple[str, str], ...] = ()
+    generated: str = ""
+    hopper: bool = False  # builds for sm_90a alone
+
+    @staticmethod
+    def of(
+        source: str, *, generated: str = "", hopper: bool = False, **macros: int | str | torch.dtype
+    ) -> "Kernel":
+        """`Kernel.of("a/b.cu", T=torch.float16)` compiles `a/b.cu` with `-DFUSED_T=float16`."""
+        spelled = tuple((name, _spell(value)) for name, value in sorted(macros.items()))
+        return Kernel(source, spelled, generated, hopper)
+
+    @property
+    def name(self) -> str:
+        return self.source.removesuffix(".cu").replace("/", "_")
+
+    def fingerprint(self) -> str:
+        """Changes with anything that the compiler reads."""
+        folders = (_folder_digest(name) for name in ("common", self.source.split("/")[0]))
+        return repr((self.source, self.macros, self.generated, *folders))
+
+
+def _spell(value: int | str | torch.dtype) -> str:
+    text = str(int(value)) if isinstance(value, bool) else str(value).removeprefix("torch.")
+    if not re.fullmatch(r"-?\w+", text, re.ASCII):
+        raise ValueError(f"a macro must be a number or a name, not {text!r}")
+    return text
+
+
+@functools.cache
+def _folder_digest(folder: str) -> str:
+    digest = hashlib.sha256()
+    for path in sorted((SOURCES / folder).rglob("*.cu*")):
+        digest.update(path.name.encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,72 @@
+"""Registration of ops in the `fused` namespace.
+
+An op has two layers. Raw ops (private, named with a leading underscore) do one pass each, and have
+a CPU reference, a CUDA launch and a fake. The public op is a composite that applies an
+`autograd.Function` over them. A call costs a third of what `torch.library.custom_op` takes.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from fused_backend._torch import OpOverload
+from fused_backend.build import Kernel
+
+Implementation = Callable[..., Any]
+KernelList = Callable[..., Iterable[Kernel]]
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+_library = torch.library.Library("fused", "DEF")
+_kernels: dict[OpOverload, KernelList] = {}
+
+
+def define_raw(
+    schema: str,
+    *,
+    cpu: Implementation,
+    cuda: Implementation,
+    fake: Implementation,
+    kernels: KernelList | None = None,
+) -> OpOverload:
+    """An op with no autograd of its own. One that is also public lists its `kernels`."""
+    op = _define(schema, kernels)
+    _library.impl(op, _without_autocast(cpu), "CPU")
+    _library.impl(op, cuda, "CUDA")
+    torch.library.register_fake(op, fake, lib=_library)
+    return op
+
+
+def define_public(schema: str, composite: Implementation, *, kernels: KernelList) -> OpOverload:
+    """An op made of raw ops. `kernels` takes its arguments, and lists what both passes launch."""
+    op = _define(schema, kernels)
+    _library.impl(op, composite, "CompositeImplicitAutograd")
+    return op
+
+
+def kernels_of(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Kernel]:
+    """What a call would launch, given real or fake arguments. None for an op of torch's own."""
+    return list(_kernels[op](*args, **kwargs)) if op in _kernels else []
+
+
+def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _define(schema: str, kernels: KernelList | None) -> OpOverload:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    op: OpOverload = getattr(torch.ops.fused, name).default
+    if kernels is not None:
+        _kernels[op] = kernels
+    return op
+
+
+def _without_autocast(reference: Implementation) -> Implementation:
+    """A reference is made of torch ops, which the caller's autocast must not narrow."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast("cpu", enabled=False):
+            return reference(*args, **kwargs)
+
+    return run

@@ -1,0 +1,175 @@
+"""What the contrastive ops share: the description of their logits, and what passes return."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_backend._torch import check_value
+from fused_backend.ops._library import FLOATS
+
+LOGITS_SCHEMA = (
+    "Tensor a, Tensor b, Tensor? labels, Tensor? scale, Tensor? bias, Tensor? excluded,"
+    " float factor, float? softcap, int? ignore_index"
+)
+
+
+class Logits(NamedTuple):
+    """`z[i, j] = cap(factor * scale * <a[i], b[j]> + bias[j])`, and -inf at `excluded[i]`."""
+
+    a: Tensor
+    b: Tensor
+    labels: Tensor | None = None
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+    excluded: Tensor | None = None
+    factor: float = 1.0
+    softcap: float | None = None
+    ignore_index: int | None = None
+
+    @property
+    def m(self) -> int:
+        return self.a.shape[0]
+
+    @property
+    def n(self) -> int:
+        return self.b.shape[-2]
+
+    @property
+    def d(self) -> int:
+        return self.a.shape[1]
+
+    @property
+    def per_query(self) -> bool:
+        return self.b.ndim == 3
+
+    @property
+    def trainable(self) -> tuple[Tensor | None, ...]:
+        return self.a, self.b, self.scale, self.bias
+
+    def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """An unwritten tensor, by default of the results' dtype."""
+        return self.a.new_empty(shape, dtype=dtype or result_dtype(self.a))
+
+
+class Wanted(NamedTuple):
+    """What a forward pass computes beside the rows' logsumexp."""
+
+    smoothing: float | None = None  # if set, `rows` holds the cross-entropy with this smoothing
+    columns: bool = False
+    argmax: bool = False
+    expected: bool = False
+
+
+class Saved(NamedTuple):
+    """What forward leaves for backward, in units that are private to the device."""
+
+    rows: Tensor  # [M, 3]: the maximum, the sum of exponentials below it, the picked logit
+    columns: Tensor  # [N, 2]: the first two of those
+    expected: Tensor  # [M, D]: softmax(z) @ b without the label's term, where a kernel forms it
+
+
+class Forward(NamedTuple):
+    """Results, then the fields of `Saved`. What was not asked for is empty."""
+
+    rows: Tensor
+    columns: Tensor
+    picked: Tensor
+    argmax: Tensor
+    row_state: Tensor
+    column_state: Tensor
+    expected: Tensor
+
+    @property
+    def saved(self) -> Saved:
+        return Saved(self.row_state, self.column_state, self.expected)
+
+
+class Upstream(NamedTuple):
+    """Gradients of the rows' and columns' logsumexp, the picked logits, and the rows' sums."""
+
+    rows: Tensor | None = None
+    columns: Tensor | None = None
+    picked: Tensor | None = None
+    totals: Tensor | None = None
+
+
+class Needs(NamedTuple):
+    """Which of `Logits.trainable` need a gradient."""
+
+    a: bool
+    b: bool
+    scale: bool
+    bias: bool
+
+
+def result_dtype(operand: Tensor) -> torch.dtype:
+    return torch.float64 if operand.dtype == torch.float64 else torch.float32
+
+
+def empty_forward(z: Logits, wanted: Wanted) -> Forward:
+    columns = z.n if wanted.columns else 0
+    return Forward(
+        rows=z.new(z.m),
+        columns=z.new(columns),
+        picked=z.new(0 if z.labels is None else z.m),
+        argmax=z.new(z.m if wanted.argmax else 0, dtype=torch.int64),
+        row_state=z.new(z.m, 3),
+        column_state=z.new(columns, 2),
+        expected=z.new(z.m, z.d) if wanted.expected else z.new(0),
+    )
+
+
+def check_logits(z: Logits, wanted: Wanted) -> None:
+    _check_operand("a", z.a)
+    if z.b.ndim not in (2, 3):
+        raise ValueError(f"b must have shape [N, D] or [M, N, D], not {list(z.b.shape)}")
+    _check_like("b", z.b, z.a, (z.m, z.n, z.d)[-z.b.ndim :], z.a.dtype)
+    _check_like("labels", z.labels, z.a, (z.m,), torch.int64)
+    _check_like("excluded", z.excluded, z.a, (z.m,), torch.int64)
+    _check_like("bias", z.bias, z.a, (z.n,))
+    _check_like("scale", z.scale, z.a, ())
+    if z.softcap is not None and not 0 < abs(z.softcap) < float("inf"):
+        raise ValueError(f"softcap must be finite and not zero, but is {z.softcap}")
+    if wanted.columns and z.per_query:
+        raise ValueError("columns needs a b of shape [N, D], which all rows share")
+    if wanted.smoothing is not None and not 0 <= wanted.smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, not {wanted.smoothing}")
+
+
+def check_triples(query: Tensor, positive: Tensor, negatives: Tensor) -> None:
+    _check_operand("query", query)
+    _check_operand("negatives", negatives)
+    _check_like("positive", positive, query, tuple(query.shape), query.dtype)
+    _check_like("negatives", negatives, query, (negatives.shape[0], query.shape[1]), query.dtype)
+
+
+def _check_operand(name: str, tensor: Tensor) -> None:
+    if tensor.ndim != 2:
+        raise ValueError(f"{name} must be a matrix, but has shape {list(tensor.shape)}")
+    if tensor.dtype not in FLOATS and (tensor.dtype != torch.float64 or tensor.is_cuda):
+        raise TypeError(f"{name} must be float32, float16 or bfloat16, not {tensor.dtype}")
+
+
+def _check_like(
+    name: str,
+    tensor: Tensor | None,
+    first: Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype | None = None,
+) -> None:
+    """Without a `dtype`, any floating-point one will do."""
+    if tensor is None:
+        return
+    if tensor.device != first.device:
+        raise ValueError(f"{name} must be on {first.device}, not on {tensor.device}")
+    if not (tensor.dtype == dtype if dtype else tensor.is_floating_point()):
+        raise TypeError(f"{name} must be {dtype or 'floating point'}, not {tensor.dtype}")
+
+    def message() -> str:
+        return f"{name} must have shape {list(shape)}, not {list(tensor.shape)}"
+
+    if tensor.ndim != len(shape):
+        raise ValueError(message())
+    for size, wanted in zip(tensor.shape, shape, strict=True):
+        check_value(size == wanted, message)

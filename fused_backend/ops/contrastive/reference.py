@@ -1,0 +1,177 @@
+"""The passes in plain PyTorch: the CPU kernels, and the CUDA ones for problems with no logits."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_backend.ops.contrastive.logits import (
+    Forward,
+    Logits,
+    Needs,
+    Saved,
+    Upstream,
+    Wanted,
+    empty_forward,
+    result_dtype,
+)
+
+_BLOCK_LOGITS = 2**24
+_INF = float("inf")
+
+
+def forward(z: Logits, wanted: Wanted) -> Forward:
+    _check_labels(z)
+    out = empty_forward(z, wanted)
+    out.expected.zero_()
+    column_state = _softmax_state(z.new(0, z.n), 0)
+    for rows, block in _blocks(z):
+        logits = _exclude(block, _capped(block), -_INF)
+        top, total = _softmax_state(logits, 1)
+        picked = logits.where(_one_hot(block, block.labels, z.ignore_index), 0).sum(1)
+        if wanted.smoothing is None:
+            out.rows[rows] = top + total.log()
+        else:
+            total = total.where(total < _INF, torch.nan)  # log_softmax, unlike logsumexp
+            loss = top - picked + total.log()
+            if wanted.smoothing:
+                uniform = top - logits.mean(1) + total.log()
+                loss = (1 - wanted.smoothing) * loss + wanted.smoothing * uniform
+            assert block.labels is not None
+            out.rows[rows] = loss.masked_fill(block.labels == z.ignore_index, 0)
+        out.row_state[rows] = torch.stack([top, total, picked], 1)
+        if z.labels is not None:
+            out.picked[rows] = picked
+        if wanted.argmax:
+            out.argmax[rows] = logits.argmax(1)
+        if wanted.columns:
+            column_state = _merge(column_state, _softmax_state(logits, 0))
+    if wanted.columns:
+        out.columns.copy_(column_state[0] + column_state[1].log())
+        out.column_state.copy_(torch.stack(column_state, 1))
+    return out
+
+
+def backward(z: Logits, saved: Saved, upstream: Upstream, needs: Needs) -> list[Tensor]:
+    """The gradients of `z.trainable` in the results' dtype; empty where none is needed."""
+    da, db = z.new(*z.a.shape).zero_(), z.new(*z.b.shape if needs.b else (0,)).zero_()
+    dscale, dbias = z.new().zero_(), z.new(z.n).zero_()
+    for rows, block in _blocks(z):
+        capped = _capped(block)
+        dz = torch.zeros_like(capped)
+        if upstream.rows is not None:
+            top, total = saved.rows[rows, :1], saved.rows[rows, 1:2]
+            dz += (capped - top).exp() / total * upstream.rows[rows, None]
+        if upstream.columns is not None:
+            top, total = saved.columns.unbind(1)
+            dz += (capped - top).exp() / total * upstream.columns
+        if upstream.picked is not None:
+            dz += upstream.picked[rows, None].where(
+                _one_hot(block, block.labels, z.ignore_index), 0
+            )
+        if upstream.totals is not None:
+            dz += upstream.totals[rows, None]
+        dz = _exclude(block, dz, 0)
+        if z.softcap is not None:
+            dz *= 1 - (capped / z.softcap) ** 2
+        dbias += dz.sum(0)
+        da[rows] = (dz[:, None] @ block.b)[:, 0] if z.per_query else dz @ block.b
+        dscale += z.factor * (da[rows] * block.a).sum()
+        if needs.b and z.per_query:
+            db[rows] = dz[:, :, None] * block.a[:, None]
+        elif needs.b:
+            db += dz.T @ block.a
+    gradients = _scaled(z, da), _scaled(z, db), dscale, dbias
+    return [g if needed else z.new(0) for g, needed in zip(gradients, needs, strict=True)]
+
+
+def cosines(
+    query: Tensor, positive: Tensor, negatives: Tensor, eps: float, positive_eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """InfoNCE's positive similarities, and the unit vectors whose products are the others."""
+    wide = result_dtype(query)
+    own = F.cosine_similarity(query.to(wide), positive.to(wide), dim=1, eps=positive_eps)
+    a, b = (F.normalize(t.to(wide), dim=1, eps=eps).to(t.dtype) for t in (query, negatives))
+    return own, a, b
+
+
+def infonce_from(own: Tensor, others: Tensor) -> Tensor:
+    """The loss, given the positive logits and the logsumexp of the negative ones."""
+    return (torch.logaddexp(own, others) - own).mean()
+
+
+def infonce(
+    query: Tensor,
+    positive: Tensor,
+    negatives: Tensor,
+    temperature: float,
+    eps: float,
+    positive_eps: float,
+) -> Tensor:
+    own, a, b = cosines(query, positive, negatives, eps, positive_eps)
+    others = forward(Logits(a, b, factor=1 / temperature), Wanted()).rows
+    return infonce_from(own / temperature, others)
+
+
+def _blocks(z: Logits) -> Iterator[tuple[slice, Logits]]:
+    """The problem, widened and cut into blocks of rows."""
+    wide = result_dtype(z.a)
+    a, b = z.a.to(wide), z.b.to(wide)
+    step = max(1, _BLOCK_LOGITS // max(z.n, 1))
+    for start in range(0, z.m, step):
+        rows = slice(start, start + step)
+        labels, excluded = (None if t is None else t[rows] for t in (z.labels, z.excluded))
+        own_b = b[rows] if z.per_query else b
+        yield rows, z._replace(a=a[rows], b=own_b, labels=labels, excluded=excluded)
+
+
+def _scaled(z: Logits, values: Tensor) -> Tensor:
+    return values * (z.factor if z.scale is None else z.factor * z.scale.to(values.dtype))
+
+
+def _capped(z: Logits) -> Tensor:
+    logits = _scaled(z, (z.b @ z.a[:, :, None])[..., 0] if z.per_query else z.a @ z.b.T)
+    if z.bias is not None:
+        logits += z.bias.to(logits.dtype)
+    return logits if z.softcap is None else z.softcap * (logits / z.softcap).tanh()
+
+
+def _one_hot(z: Logits, index: Tensor | None, ignored: int | None = None) -> Tensor:
+    if index is None:
+        return z.new(z.m, z.n, dtype=torch.bool).zero_()
+    if ignored is not None:
+        index = index.masked_fill(index == ignored, -1)
+    return index[:, None] == torch.arange(z.n, device=index.device)
+
+
+def _exclude(z: Logits, values: Tensor, fill: float) -> Tensor:
+    return values if z.excluded is None else values.masked_fill(_one_hot(z, z.excluded), fill)
+
+
+def _softmax_state(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """A maximum that is kept finite, so that -inf minus -inf cannot arise, and the sum below it."""
+    limits = torch.finfo(logits.dtype)
+    if logits.shape[dim]:
+        top = logits.amax(dim).clamp(limits.min, limits.max)
+    else:
+        top = logits.new_full((logits.shape[1 - dim],), limits.min)
+    return top, (logits - top.unsqueeze(dim)).exp().sum(dim)
+
+
+def _merge(*states: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    tops, totals = (torch.stack(parts) for parts in zip(*states, strict=True))
+    top = tops.amax(0)
+    return top, (totals * (tops - top).exp()).sum(0)
+
+
+def _check_labels(z: Logits) -> None:
+    if z.labels is None:
+        return
+    wrong = (z.labels < 0) | (z.labels >= z.n)
+    if z.ignore_index is not None:
+        wrong &= z.labels != z.ignore_index
+    if z.labels.is_cuda:
+        z.new(1).index_select(0, wrong.long())  # a device-side assertion, with no wait for it
+    elif wrong.any():
+        raise IndexError(f"Target {int(z.labels[wrong][0])} in labels is out of bounds.")

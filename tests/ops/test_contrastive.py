@@ -1,0 +1,412 @@
+"""The contrastive ops against the plain programs that they replace, on every path."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fused_backend.ops.contrastive import infonce, similarity_cross_entropy, similarity_logsumexp
+
+INF, NAN = float("inf"), float("nan")
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+# What one rounding of a result may add, where eager happens to be exact.
+ROUNDING = {torch.float32: 2e-7, torch.float16: 3e-4, torch.bfloat16: 2.5e-3}
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+@pytest.fixture(
+    params=["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in ("tuned", "portable"))]
+)
+def device(request, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setenv("FUSED_BACKEND_PORTABLE", str(int(request.param == "portable")))
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
+def plain_logits(a, b, scale=None, bias=None, excluded=None, factor=1.0, softcap=None):
+    z = (a @ b.T if b.ndim == 2 else torch.einsum("md,mnd->mn", a, b)) * factor
+    z = z if scale is None else z * scale
+    z = z if bias is None else z + bias.to(z.dtype)
+    z = z if softcap is None else softcap * (z / softcap).tanh()
+    if excluded is not None:
+        z = z.masked_fill(excluded[:, None] == torch.arange(z.shape[1], device=z.device), -INF)
+    return z.to(torch.promote_types(z.dtype, torch.float32))
+
+
+def plain_logsumexp(a, b, labels=None, ignore_index=None, columns=False, **logits):
+    z = plain_logits(a, b, **logits)
+    results = [z.logsumexp(1), *([z.logsumexp(0)] if columns else [])]
+    if labels is not None:
+        ignored = -100 if ignore_index is None else ignore_index
+        results.append(-F.nll_loss(z, labels, ignore_index=ignored, reduction="none"))
+    return results
+
+
+def fused_logsumexp(a, b, labels=None, columns=False, **rest):
+    results = similarity_logsumexp(a, b, labels, columns=columns, **rest)
+    return [
+        r
+        for r, asked in zip(results, [True, columns, labels is not None, False], strict=True)
+        if asked
+    ]
+
+
+def plain_cross_entropy(
+    a, b, labels, ignore_index=-100, label_smoothing=0.0, reduction="mean", **logits
+):
+    options = {
+        "ignore_index": ignore_index,
+        "label_smoothing": label_smoothing,
+        "reduction": reduction,
+    }
+    return [F.cross_entropy(plain_logits(a, b, **logits), labels, **options)]
+
+
+def fused_cross_entropy(**arguments):
+    return similarity_cross_entropy(**arguments)[:1]
+
+
+def plain_infonce(query, positive, negatives, temperature, eps=1e-12, positive_eps=1e-8):
+    own = F.cosine_similarity(query, positive, dim=1, eps=positive_eps) / temperature
+    others = F.normalize(query, eps=eps) @ F.normalize(negatives, eps=eps).T / temperature
+    loss = (torch.cat([own[:, None], others], 1).logsumexp(1) - own).mean()
+    return [loss.to(torch.promote_types(loss.dtype, torch.float32))]
+
+
+LOGSUMEXP = fused_logsumexp, plain_logsumexp
+CROSS_ENTROPY = fused_cross_entropy, plain_cross_entropy
+INFONCE = (lambda **arguments: [infonce(**arguments)]), plain_infonce
+
+
+def evaluate(function, arguments, loss_scale):
+    """The results, then the gradients under seeded upstream gradients."""
+    results = list(function(**arguments))
+    trained = {id(t): t for t in arguments.values() if torch.is_tensor(t) and t.requires_grad}
+    if not trained:
+        return results
+    noise = torch.Generator().manual_seed(1)
+    upstream = [
+        (loss_scale * (torch.rand(r.shape, generator=noise) * 2 - 0.5)).to(r) for r in results
+    ]
+    gradients = torch.autograd.grad(results, list(trained.values()), upstream)
+    return [t.detach() for t in (*results, *gradients)]
+
+
+def error(got, exact):
+    got, finite = got.double(), exact.isfinite()
+    if not torch.allclose(got[~finite], exact[~finite], equal_nan=True):
+        return INF
+    gap = float((got[finite] - exact[finite]).norm())
+    return INF if math.isnan(gap) else gap / max(float(exact[finite].norm()), 1e-300)
+
+
+def assert_agrees(pair, loss_scale=1.0, **arguments):
+    """At most three times as far from float64 as eager is."""
+    floats = {id(t): t for t in arguments.values() if torch.is_tensor(t) and t.is_floating_point()}
+    copies = {key: t.detach().double().requires_grad_(t.requires_grad) for key, t in floats.items()}
+    wide = {name: copies.get(id(value), value) for name, value in arguments.items()}
+    got, eager = (evaluate(function, arguments, loss_scale) for function in pair)
+    exact = evaluate(pair[1], wide, loss_scale)
+    rounding = ROUNDING[next(iter(floats.values())).dtype]
+    for i, (g, e, x) in enumerate(zip(got, eager, exact, strict=True)):
+        assert (g.shape, g.dtype) == (e.shape, e.dtype), f"result {i}"
+        eagers = error(e, x) if error(e, x) < INF else 0.0
+        # The error of a single number is one draw, and eager's may be a lucky one.
+        allowed = 3 * eagers + rounding * (1 if x.numel() > 4 else 8)
+        assert error(g, x) <= allowed, f"result {i}: {error(g, x):.1e}, eager {eagers:.1e}"
+
+
+def randn(device, *shape, dtype=torch.float32, std=1.0, grad=True):
+    return (torch.randn(shape) * std).to(device, dtype).requires_grad_(grad)
+
+
+def problem(device, m, n, d, dtype, grad=(True, True)):
+    std = max(d, 1) ** -0.25
+    a, b = (
+        randn(device, r, d, dtype=dtype, std=std, grad=g) for r, g in zip((m, n), grad, strict=True)
+    )
+    return {"a": a, "b": b, "labels": torch.randint(max(n, 1), (m,)).to(device)}
+
+
+def extras(device, m, n, labels):
+    """Every optional tensor. Some rows exclude nothing, and none excludes its label."""
+    excluded = torch.randint(-2, n + 2, (m,)).to(device)
+    return {
+        "scale": torch.tensor(-1.7, device=device, requires_grad=True),
+        "bias": randn(device, n),
+        "excluded": excluded.masked_fill(excluded == labels, 2**32 + 1),
+    }
+
+
+SHAPES = [
+    (1, 7, 5),
+    (37, 301, 16),
+    (130, 257, 72),
+    (300, 1100, 128),
+    (260, 515, 200),
+    (515, 390, 328),
+]
+WIDTHS = [40, 328]  # one for the streaming kernels, one for the blocked ones
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("columns", [False, True])
+def test_logsumexp(device, dtype, shape, columns):
+    assert_agrees(LOGSUMEXP, **problem(device, *shape, dtype), factor=2.5, columns=columns)
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_cross_entropy(device, dtype, shape, reduction):
+    arguments = problem(device, *shape, dtype)
+    arguments["labels"][1::5] = -100
+    assert_agrees(CROSS_ENTROPY, **arguments, factor=2.5, reduction=reduction)
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_every_option_at_once(device, dtype, d, softcap):
+    arguments = problem(device, 150, 333, d, dtype)
+    arguments |= extras(device, 150, 333, arguments["labels"]) | {"softcap": softcap}
+    arguments["labels"][::4] = 0
+    assert_agrees(LOGSUMEXP, **arguments, columns=True, ignore_index=0)
+    assert_agrees(CROSS_ENTROPY, **arguments, reduction="sum", ignore_index=0)
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+def test_label_smoothing(device, dtype, d):
+    arguments = problem(device, 150, 333, d, dtype)
+    arguments["labels"][::4] = -100
+    assert_agrees(
+        CROSS_ENTROPY, **arguments, bias=randn(device, 333), softcap=4.0, label_smoothing=0.2
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("d", WIDTHS)
+@pytest.mark.parametrize("trained", ["a", "b", "scale", "bias", "nothing"])
+def test_one_gradient_alone(device, dtype, d, trained):
+    arguments = problem(device, 150, 333, d, dtype)
+    arguments |= extras(device, 150, 333, arguments["labels"])
+    for name in ("a", "b", "scale", "bias"):
+        arguments[name].requires_grad_(name == trained)
+    assert_agrees(CROSS_ENTROPY, **arguments)
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+def test_one_tensor_on_both_sides(device, dtype, d):
+    z = randn(device, 270, d, dtype=dtype, std=d**-0.5)
+    rows = torch.arange(270, device=device)
+    assert_agrees(CROSS_ENTROPY, a=z, b=z, labels=(rows + 135) % 270, excluded=rows, factor=5.0)
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(21, 15, 48), (3, 700, 37), (5, 2, 1100)], ids=str)
+def test_negatives_for_each_query(device, dtype, shape):
+    m, n, d = shape
+    arguments = problem(device, m, n, d, dtype)
+    arguments["b"] = randn(device, m, n, d, dtype=dtype, std=d**-0.25)
+    assert_agrees(LOGSUMEXP, **arguments, **extras(device, m, n, arguments["labels"]), softcap=3.0)
+    arguments["b"] = randn(device, d, m, n, dtype=dtype, std=d**-0.25).permute(1, 2, 0)
+    assert_agrees(CROSS_ENTROPY, **arguments, label_smoothing=0.1)
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+def test_any_stride_and_alignment(device, dtype, d):
+    labels = torch.randint(200, (70, 2)).to(device)[:, 1]
+    shifted = randn(device, 70 * d + 1, dtype=dtype, std=0.3)[1:].view(70, d)
+    transposed = randn(device, d, 200, dtype=dtype, std=0.3).T
+    assert_agrees(CROSS_ENTROPY, a=shifted, b=transposed, labels=labels)
+    repeated = randn(device, 1, d, dtype=dtype, std=0.3).expand(70, d)
+    sliced = randn(device, 200, 2 * d, dtype=dtype, std=0.3)[:, d:]
+    bias = randn(device, 400, dtype=dtype)[::2]
+    assert_agrees(CROSS_ENTROPY, a=repeated, b=sliced, labels=labels, bias=bias)
+
+
+@pytest.mark.parametrize("shape", [(0, 5, 8), (5, 0, 8), (5, 7, 0)], ids=str)
+def test_empty(device, shape):
+    arguments = problem(device, *shape, torch.float32)
+    assert_agrees(LOGSUMEXP, a=arguments["a"], b=arguments["b"], columns=True)
+    if shape[1]:
+        assert_agrees(CROSS_ENTROPY, **arguments)
+
+
+@pytest.mark.parametrize("d", WIDTHS)
+@pytest.mark.parametrize("sizes", [(1e-12, 1e12), (1e-15, 1e-15), (1e15, 1e3)], ids=str)
+def test_float32_far_from_unit_scale(device, d, sizes):
+    arguments = problem(device, 150, 333, d, torch.float32)
+    for name, size in zip("ab", sizes, strict=True):
+        arguments[name] = arguments[name] * size
+    assert_agrees(CROSS_ENTROPY, **arguments, factor=2 / math.prod(sizes), loss_scale=1e-9)
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+def test_huge_logits_of_either_sign(device, dtype, d):
+    a, b = (torch.randint(-4, 5, (rows, d)) / 8 for rows in (140, 300))
+    a[::2, 0], a[1::2, 0], b[:, 0], b[::7, 0] = 16.0, -16.0, 16.0, 1.0
+    a, b = (t.to(device, dtype).requires_grad_() for t in (a, b))
+    labels = torch.arange(140, device=device)
+    assert_agrees(CROSS_ENTROPY, a=a, b=b, labels=labels)
+    assert_agrees(LOGSUMEXP, a=a, b=b, labels=labels, columns=True)
+    assert_agrees(LOGSUMEXP, a=a[::2], b=b, labels=labels[:70], columns=True)
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+@pytest.mark.parametrize("mask", [-INF, -1e30])
+def test_leading_classes_masked_by_the_bias(device, dtype, d, mask):
+    arguments = problem(device, 40, 41, d, dtype) | {
+        "b": randn(device, 301, d, dtype=dtype, std=0.2)
+    }
+    arguments["labels"] += 260
+    bias = torch.randn(301).masked_fill(torch.arange(301) < 260, mask).to(device).requires_grad_()
+    assert_agrees(CROSS_ENTROPY, **arguments, bias=bias)
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+@pytest.mark.parametrize("poison", [NAN, INF, -INF])
+def test_nan_and_infinity_travel(device, dtype, d, poison):
+    arguments = problem(device, 40, 300, d, dtype, grad=(False, False))
+    arguments["b"][:, 3] = arguments["b"][:, 3].abs() + 0.1
+    arguments["a"][5, 3] = poison
+    assert_agrees(LOGSUMEXP, **arguments, columns=True)
+    assert_agrees(CROSS_ENTROPY, **arguments, reduction="none")
+    arguments["a"].requires_grad_()
+    assert_agrees(CROSS_ENTROPY, **arguments)
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+def test_every_label_ignored(device, dtype, d):
+    arguments = problem(device, 40, 300, d, dtype)
+    loss, _ = similarity_cross_entropy(**arguments | {"labels": arguments["labels"].fill_(-100)})
+    gradients = torch.autograd.grad(loss, [arguments["a"], arguments["b"]])
+    assert loss.isnan() and not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize("d", WIDTHS)
+def test_float16_loss_scaling(device, d):
+    arguments = problem(device, 2048, 64, d, torch.float16)
+    arguments["b"] = randn(device, 64, d, dtype=torch.float16, std=1e-4)
+    assert_agrees(CROSS_ENTROPY, **arguments, loss_scale=65536.0)
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+def test_argmax_takes_the_first_of_ties_and_of_nans(device, dtype, d):
+    a, b = (torch.randint(-1, 2, (rows, d)).to(device, dtype) for rows in (140, 700))
+    a[3], a[4, 0] = 0, NAN
+    labels = torch.zeros(140, dtype=torch.int64, device=device)
+    assert torch.equal(similarity_logsumexp(a, b, argmax=True)[3], plain_logits(a, b).argmax(1))
+    b[[333, 600], 1] = NAN
+    best = similarity_cross_entropy(a.requires_grad_(), b, labels, argmax=True)[1]
+    assert torch.equal(best, plain_logits(a, b).argmax(1))
+    b = b[None, :300].expand(140, 300, d)
+    assert torch.equal(similarity_logsumexp(a, b, argmax=True)[3], plain_logits(a, b).argmax(1))
+
+
+@pytest.mark.parametrize("d", WIDTHS)
+def test_backward_twice_gives_the_same_bits(device, d):
+    arguments = problem(device, 300, 1100, d, torch.bfloat16)
+    loss, _ = similarity_cross_entropy(**arguments)
+    first, second = (
+        torch.autograd.grad(loss, [arguments["a"], arguments["b"]], retain_graph=True)
+        for _ in range(2)
+    )
+    assert all(map(torch.equal, first, second))
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(19, 131, 50), (256, 1000, 512), (700, 3000, 128)], ids=str)
+@pytest.mark.parametrize("grad", [False, True])
+def test_infonce(device, dtype, shape, grad):
+    m, n, d = shape
+    query, positive, negatives = (randn(device, r, d, dtype=dtype, grad=False) for r in (m, m, n))
+    query[1], positive[2], negatives[3] = query[1] * 1e-3, positive[2] * 1e-3, 0
+    tensors = {
+        "query": query.requires_grad_(grad),
+        "positive": positive,
+        "negatives": negatives.T.contiguous().T,
+    }
+    assert_agrees(INFONCE, **tensors, temperature=0.1, eps=0.1, positive_eps=0.2)
+
+
+@pytest.mark.parametrize("d", WIDTHS)
+def test_opcheck(device, d):
+    arguments = problem(device, 9, 300, d, torch.bfloat16)
+    a, b, labels = arguments.values()
+    more = tuple(extras(device, 9, 300, labels).values())
+    ops = torch.ops.fused
+    torch.library.opcheck(
+        ops.similarity_logsumexp.default, (a, b, labels, *more), {"columns": True}
+    )
+    torch.library.opcheck(
+        ops.similarity_cross_entropy.default, (a, b, labels, *more), {"argmax": True}
+    )
+    torch.library.opcheck(ops.infonce.default, (a.detach(), a.detach(), b.detach(), 0.1))
+
+
+def test_symbolic_sizes_add_no_guard(device):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def loss(a, b, labels):
+        smoothed = torch.ops.fused.similarity_cross_entropy(a, b, labels, label_smoothing=0.1)[0]
+        plain = torch.ops.fused.similarity_cross_entropy(a, b, labels)[0]
+        return [smoothed + plain + torch.ops.fused.similarity_logsumexp(a, b)[0].mean()]
+
+    for shapes in ([(9, 50, 16), (300, 700, 520)], [(300, 700, 520), (9, 50, 16)]):
+        torch.compiler.reset()
+        compiled = torch.compile(loss, backend=backend, dynamic=True, fullgraph=True)
+        for shape in shapes:
+            arguments = problem(device, *shape, torch.bfloat16)
+            for got, want in zip(
+                evaluate(compiled, arguments, 1), evaluate(loss, arguments, 1), strict=True
+            ):
+                assert error(got, want.double()) < 3 * ROUNDING[torch.bfloat16]
+    assert len(graphs) == 2
+
+
+@pytest.mark.parametrize("label", [-1, 7, 2**32])
+def test_label_out_of_range(label):
+    arguments = problem("cpu", 3, 7, 4, torch.float32)
+    arguments["labels"][1] = label
+    for op in (similarity_logsumexp, similarity_cross_entropy):
+        with pytest.raises(IndexError, match="out of bounds"):
+            op(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("a", torch.zeros(3)),
+        ("a", torch.zeros(3, 4, dtype=torch.int32)),
+        ("b", torch.zeros(7, 5)),
+        ("b", torch.zeros(2, 7, 4)),
+        ("b", torch.zeros(7, 4, dtype=torch.float16)),
+        ("b", torch.zeros(7, 4, device="meta")),
+        ("labels", torch.zeros(3)),
+        ("labels", torch.zeros(4, dtype=torch.int64)),
+        ("excluded", torch.zeros(3, 1, dtype=torch.int64)),
+        ("scale", torch.ones(1)),
+        ("bias", torch.ones(3)),
+        ("softcap", 0.0),
+        ("label_smoothing", 1.5),
+        ("reduction", "max"),
+    ],
+)
+def test_errors_name_the_argument(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must"):
+        similarity_cross_entropy(**problem("cpu", 3, 7, 4, torch.float32) | {name: value})

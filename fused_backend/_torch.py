@@ -1,11 +1,32 @@
-"""Every use of a private torch API, so that a new torch release is checked in one place."""
+"""Every use of a private torch API, so that a new torch release is checked in one place.
 
-from collections.abc import Callable
+Whatever imports Dynamo or Inductor does so when it is called: the ops alone need neither.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
-from torch._ops import OpOverload
+from torch import Tensor, fx
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["OpOverload"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+# The function with which Dynamo's graphs switch the grad mode.
+set_grad_enabled = torch._C._set_grad_enabled
 
 # Absent from CPU-only builds. Each takes a tenth of the time of its public counterpart.
 current_stream_handle: Callable[[int], int] = getattr(
@@ -25,3 +46,97 @@ def size_hint(size: int | torch.SymInt) -> int:
         return size
     hint = size.node.hint
     return _UNKNOWN_SIZE if hint is None else int(hint)
+
+
+def check_value(holds: bool | torch.SymBool, message: Callable[[], str]) -> None:
+    """Raises ValueError unless `holds`. One that depends on data is checked when the graph runs."""
+    if holds is not True:
+        torch._check_value(holds, message)
+
+
+def symbolic_expression(number: torch.SymInt | torch.SymFloat) -> Any:
+    """The sympy expression behind a symbolic number."""
+    return number.node.expr
+
+
+def op_name(op: OpOverload) -> str:
+    """`add` for `aten.add.Tensor`."""
+    return str(op._opname)
+
+
+def functional_twin(op: OpOverload) -> OpOverload | None:
+    """`aten.add.Tensor` for `aten.add_.Tensor`."""
+    packet = getattr(torch.ops.aten, op_name(op).removesuffix("_"), None)
+    return getattr(packet, op._overloadname, None) if op_name(op).endswith("_") else None
+
+
+def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of a call by its name in the schema, defaults included."""
+    parameters = op._schema.arguments
+    defaults = {parameter.name: parameter.default_value for parameter in parameters}
+    return defaults | {p.name: arg for p, arg in zip(parameters, args, strict=False)} | kwargs
+
+
+def written_parameters(op: OpOverload) -> list[str]:
+    return [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+
+
+def storage_identity(tensor: Tensor) -> int:
+    """Equal for tensors that share memory, fake ones too, for as long as they live."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+@contextmanager
+def analysing(mode: FakeTensorMode) -> Iterator[None]:
+    """Runs ops on fake tensors as Dynamo does, and leaves no guard or symbol behind."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with ExitStack() as stack:
+        if mode.shape_env is not None:
+            stack.enter_context(mode.shape_env.suppress_guards())
+            stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        stack.enter_context(enable_python_dispatcher())
+        stack.enter_context(mode)
+        yield
+
+
+def inductor(mode: str | None, options: dict[str, Any], name: str | None = None) -> Any:
+    """The compiler of plain `torch.compile`. It validates `mode` and `options`."""
+    named = {} if name is None else {"name": name}  # since torch 2.12
+    return torch._TorchCompileInductorWrapper(mode, options, None, **named)
+
+
+def aot_eager(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    from torch._dynamo.backends.registry import lookup_backend
+
+    return lookup_backend("aot_eager")(module, inputs)
+
+
+def with_cache_salt(options: dict[str, Any], salt: str) -> dict[str, Any]:
+    """Inductor's `options`, such that torch's compile caches also key on `salt`."""
+    from torch._inductor import config
+
+    key = "unsafe_marked_cacheable_functions"
+    return options | {key: {**options.get(key, getattr(config, key)), "fused_backend": salt}}
+
+
+def is_compile_control_flow(error: Exception) -> bool:
+    """Whether Dynamo raised `error` to restart or skip a frame, and must get to see it."""
+    from torch._dynamo.exc import RestartAnalysis, SkipFrame
+
+    return isinstance(error, RestartAnalysis | SkipFrame)
+
+
+@contextmanager
+def unlimited_recompiles() -> Iterator[None]:
+    from torch._dynamo import config
+
+    with config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
+        yield
+
+
+def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
+    """`Tensor::suggest_memory_format`, by which torch chooses a convolution's layout."""
+    from torch._prims_common import suggest_memory_format
+
+    return suggest_memory_format(tensor)

@@ -1,0 +1,21 @@
+"""Typed wrappers of `torch.ops.fused.*`, for use without `torch.compile`.
+
+Each op runs a CUDA kernel, built on first use, or on the CPU a plain PyTorch reference.
+"""
+
+from fused_backend.ops.boxes import box_overlap
+from fused_backend.ops.contrastive import infonce, similarity_cross_entropy, similarity_logsumexp
+from fused_backend.ops.conv import conv2d
+from fused_backend.ops.gated import gate, split_gate
+from fused_backend.ops.hamming import hamming
+
+__all__ = [
+    "box_overlap",
+    "conv2d",
+    "gate",
+    "hamming",
+    "infonce",
+    "similarity_cross_entropy",
+    "similarity_logsumexp",
+    "split_gate",
+]

@@ -30,8 +30,10 @@ def define_raw(
     fake: Implementation,
     kernels: KernelList | None = None,
 ) -> OpOverload:
-    """An op with no autograd of its own. One that is also public lists its `kernels`."""
+    """An op with no gradient. One that is also public lists its `kernels`."""
     op = _define(schema, kernels)
+    if kernels is not None:
+        _library.impl(op, torch.library.fallthrough_kernel, "Autograd")
     _library.impl(op, _without_autocast(cpu), "CPU")
     _library.impl(op, cuda, "CUDA")
     torch.library.register_fake(op, fake, lib=_library)
@@ -52,6 +54,27 @@ def kernels_of(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> l
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def arithmetic_dtype(*dtypes: torch.dtype) -> torch.dtype:
+    """What a reference computes in."""
+    return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+def check_floats(op: str, dtype: torch.dtype | None, **tensors: torch.Tensor) -> None:
+    """The tensors share a device. They and the result's `dtype` are floats that have a kernel."""
+    check_devices(op, **tensors)
+    on_cpu = next(iter(tensors.values())).is_cpu  # the references also take float64
+    for name, given in (("dtype", dtype), *((name, t.dtype) for name, t in tensors.items())):
+        if given and given not in FLOATS and not (given == torch.float64 and on_cpu):
+            raise TypeError(f"{op}: {name} must be float32, float16 or bfloat16, not {given}")
+
+
+def check_devices(op: str, **tensors: torch.Tensor) -> None:
+    (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items())
+    for name, other in others:
+        if other != device:
+            raise ValueError(f"{op}: {name} is on {other}, but {first} is on {device}")
 
 
 def _define(schema: str, kernels: KernelList | None) -> OpOverload:

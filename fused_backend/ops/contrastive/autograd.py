@@ -51,16 +51,32 @@ class CrossEntropy(torch.autograd.Function):
         upstream = Upstream()
         if grad is not None:
             smoothing = ctx.wanted.smoothing
-            grad = grad.where(counted(z), 0)
+            grad = grad.where(z.counted, 0)
             totals = grad * -smoothing / z.n if smoothing else None
             upstream = Upstream(rows=grad, picked=grad * (smoothing - 1), totals=totals)
         return _in_order(raw.backward(*z, *saved, *upstream, ctx.needs), ctx.needs)
 
 
-def counted(z: Logits) -> Tensor:
-    """Which rows have a label that is not ignored."""
-    assert z.labels is not None and z.ignore_index is not None
-    return z.labels != z.ignore_index
+class EarlyCrossEntropy(torch.autograd.Function):
+    """The sum of `CrossEntropy`, whose gradients forward forms as if the upstream one were 1.
+
+    They stay in float32 until that one arrives, so they are rounded once, under any loss scale.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> tuple[Tensor, Tensor]:
+        z = Logits(*fields)
+        losses, best, *gradients = raw.early(*z, wanted.argmax, needs)
+        ctx.save_for_backward(*gradients)
+        ctx.mark_non_differentiable(best)
+        ctx.needs, ctx.dtypes = needs, [z.a.dtype if t is None else t.dtype for t in z.trainable]
+        return losses.sum(), best
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Gradients:
+        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        return _in_order(tuple((g * grad).to(dtype) for g, dtype in pairs), ctx.needs)
 
 
 def _forward(ctx: Any, z: Logits, wanted: Wanted, needs: Needs) -> Forward:

@@ -47,6 +47,12 @@ class Logits(NamedTuple):
     def trainable(self) -> tuple[Tensor | None, ...]:
         return self.a, self.b, self.scale, self.bias
 
+    @property
+    def counted(self) -> Tensor:
+        """Which rows of a cross-entropy have a label that is not ignored."""
+        assert self.labels is not None and self.ignore_index is not None
+        return self.labels != self.ignore_index
+
     def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """An unwritten tensor, by default of the results' dtype."""
         return self.a.new_empty(shape, dtype=dtype or result_dtype(self.a))

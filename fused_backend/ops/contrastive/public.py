@@ -1,24 +1,43 @@
-"""The three public ops: their schemas, and what each is composed of."""
+"""The three public ops: their schemas, what each is composed of, and the kernels that it needs."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fused_backend._torch import size_hint
+from fused_backend.build import Kernel
+from fused_backend.ops._launch import use_hopper
 from fused_backend.ops._library import define_public, needs_grad
-from fused_backend.ops.contrastive import raw, reference
-from fused_backend.ops.contrastive.autograd import CrossEntropy, LogSumExp, counted
-from fused_backend.ops.contrastive.logits import (
-    Logits,
-    Needs,
-    Wanted,
-    check_logits,
-    check_triples,
-)
+from fused_backend.ops.contrastive import kernels, raw, reference
+from fused_backend.ops.contrastive.autograd import CrossEntropy, EarlyCrossEntropy, LogSumExp
+from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted, check_logits, check_triples
 
 
-def _needs(z: Logits) -> Needs:
-    return Needs(*map(needs_grad, z.trainable))
+class _Call(NamedTuple):
+    """A checked call, and the way it goes."""
+
+    z: Logits
+    wanted: Wanted
+    needs: Needs
+    reduction: str
+    early: bool
+
+    @staticmethod
+    def of(z: Logits, wanted: Wanted, reduction: str = "none") -> "_Call":
+        check_logits(z, wanted)
+        if reduction not in ("mean", "sum", "none"):
+            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+        needs = Needs(*map(needs_grad, z.trainable))
+        early = reduction != "none" and kernels.forms_gradients_early(z, wanted, needs)
+        wanted = wanted._replace(expected=kernels.keeps_expected(z, wanted, needs))
+        return _Call(z, wanted, needs, reduction, early)
+
+    def launched(self) -> Iterable[Kernel]:
+        return kernels.launched(self.z, self.wanted, self.needs, self.early)
 
 
-def _logsumexp(
+def _logsumexp_call(
     a: Tensor,
     b: Tensor,
     labels: Tensor | None = None,
@@ -31,14 +50,17 @@ def _logsumexp(
     ignore_index: int | None = None,
     columns: bool = False,
     argmax: bool = False,
-) -> tuple[Tensor, ...]:
+) -> _Call:
     z = Logits(a, b, labels, scale, bias, excluded, factor, softcap, ignore_index)
-    wanted = Wanted(columns=columns, argmax=argmax)
-    check_logits(z, wanted)
-    return LogSumExp.apply(wanted, _needs(z), *z)
+    return _Call.of(z, Wanted(columns=columns, argmax=argmax))
 
 
-def _cross_entropy(
+def _logsumexp(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    call = _logsumexp_call(*args, **kwargs)
+    return LogSumExp.apply(call.wanted, call.needs, *call.z)
+
+
+def _cross_entropy_call(
     a: Tensor,
     b: Tensor,
     labels: Tensor,
@@ -52,16 +74,22 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
     argmax: bool = False,
-) -> tuple[Tensor, Tensor]:
+) -> _Call:
     z = Logits(a, b, labels, scale, bias, excluded, factor, softcap, ignore_index)
-    wanted = Wanted(smoothing=label_smoothing, argmax=argmax)
-    check_logits(z, wanted)
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    losses, best = CrossEntropy.apply(wanted, _needs(z), *z)
-    if reduction == "none":
-        return losses, best
-    return losses.sum() / counted(z).sum() if reduction == "mean" else losses.sum(), best
+    return _Call.of(z, Wanted(smoothing=label_smoothing, argmax=argmax), reduction)
+
+
+def _cross_entropy(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    call = _cross_entropy_call(*args, **kwargs)
+    function = EarlyCrossEntropy if call.early else CrossEntropy
+    loss, best = function.apply(call.wanted, call.needs, *call.z)
+    if call.reduction != "none" and not call.early:
+        loss = loss.sum()
+    if call.reduction == "mean":
+        count = call.z.counted.sum()
+        # As in eager, a mean over no rows is NaN, and its gradients are zero.
+        loss = (loss / count.clamp(min=1)).where(count > 0, float("nan"))
+    return loss, best
 
 
 def _infonce(
@@ -82,13 +110,21 @@ def _infonce(
     return reference.infonce_from(own / temperature, _logsumexp(a, b, factor=1 / temperature)[0])
 
 
+def _infonce_kernels(
+    query: Tensor, positive: Tensor, negatives: Tensor, *_: Any, **__: Any
+) -> Iterable[Kernel]:
+    if needs_grad(query, positive, negatives):
+        return _logsumexp_call(query, negatives).launched()
+    return [kernels.infonce(query.dtype, size_hint(query.shape[1]), use_hopper(query.device))[1]]
+
+
 similarity_logsumexp = define_public(
     "similarity_logsumexp(Tensor a, Tensor b, Tensor? labels=None, Tensor? scale=None,"
     " Tensor? bias=None, Tensor? excluded=None, *, float factor=1.0, float? softcap=None,"
     " int? ignore_index=None, bool columns=False, bool argmax=False)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _logsumexp,
-    kernels=lambda *args, **kwargs: [],
+    kernels=lambda *args, **kwargs: _logsumexp_call(*args, **kwargs).launched(),
 )
 
 similarity_cross_entropy = define_public(
@@ -97,12 +133,12 @@ similarity_cross_entropy = define_public(
     ' int ignore_index=-100, float label_smoothing=0.0, str reduction="mean", bool argmax=False)'
     " -> (Tensor, Tensor)",
     _cross_entropy,
-    kernels=lambda *args, **kwargs: [],
+    kernels=lambda *args, **kwargs: _cross_entropy_call(*args, **kwargs).launched(),
 )
 
 infonce = define_public(
     "infonce(Tensor query, Tensor positive, Tensor negatives, float temperature, *,"
     " float eps=1e-12, float positive_eps=1e-8) -> Tensor",
     _infonce,
-    kernels=lambda *args, **kwargs: [],
+    kernels=_infonce_kernels,
 )

@@ -38,8 +38,7 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
             if wanted.smoothing:
                 uniform = top - logits.mean(1) + total.log()
                 loss = (1 - wanted.smoothing) * loss + wanted.smoothing * uniform
-            assert block.labels is not None
-            out.rows[rows] = loss.masked_fill(block.labels == z.ignore_index, 0)
+            out.rows[rows] = loss.where(block.counted, 0)
         out.row_state[rows] = torch.stack([top, total, picked], 1)
         if z.labels is not None:
             out.picked[rows] = picked
@@ -84,6 +83,13 @@ def backward(z: Logits, saved: Saved, upstream: Upstream, needs: Needs) -> list[
             db += dz.T @ block.a
     gradients = _scaled(z, da), _scaled(z, db), dscale, dbias
     return [g if needed else z.new(0) for g, needed in zip(gradients, needs, strict=True)]
+
+
+def early(z: Logits, wanted: Wanted, needs: Needs) -> list[Tensor]:
+    """The rows' losses, the argmax, and the gradients of the losses' sum."""
+    out = forward(z, wanted)
+    ones = z.counted.to(out.rows.dtype)
+    return [out.rows, out.argmax, *backward(z, out.saved, Upstream(ones, picked=-ones), needs)]
 
 
 def cosines(

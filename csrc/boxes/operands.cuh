@@ -1,0 +1,74 @@
+// The operands of a box formula: boxes, weights and scalars, each with its own type and width.
+#pragma once
+
+#include <tuple>
+#include <utility>
+
+#include "common/formula.cuh"
+#include "common/layout.cuh"
+#include "common/numeric.cuh"
+
+namespace fused {
+
+// Each row has `Lanes` elements, which the formula finds in its array from `Slot` on.
+template <typename T, int Lanes, int Slot, bool Trained>
+struct Operand {
+  using Type = T;
+  static constexpr int kLanes = Lanes, kSlot = Slot;
+  static constexpr bool kTrained = Trained;
+  static constexpr int kVector = Lanes % 4 == 0 ? 4 : Lanes % 2 == 0 ? 2 : 1;
+};
+
+}  // namespace fused
+
+#include "generated.cuh"  // Formula, and Operands: a std::tuple of Operand
+
+namespace fused {
+
+constexpr int kOperands = std::tuple_size_v<Operands>;
+using LastOperand = std::tuple_element_t<kOperands - 1, Operands>;
+constexpr int kSlots = LastOperand::kSlot + LastOperand::kLanes;
+
+// Calls `visit(number, operand)` for each operand.
+template <int N = 0, typename Visit>
+__host__ __device__ __forceinline__ void for_each_operand(Visit visit) {
+  if constexpr (N < kOperands) {
+    visit(N, std::tuple_element_t<N, Operands>{});
+    for_each_operand<N + 1>(visit);
+  }
+}
+
+struct Sources {
+  const void* data[kOperands];
+  int64_t lane_stride[kOperands];
+
+  // Whether every row of every operand can be read as whole vectors.
+  template <int N>
+  bool allow_vectors(const Layout<N>& layout) const {
+    bool allowed = true;
+    for_each_operand([&](int n, auto operand) {
+      using O = decltype(operand);
+      allowed &= (O::kLanes == 1 || lane_stride[n] == 1) && layout.steps_by(n, O::kVector) &&
+                 is_aligned(data[n], O::kVector * sizeof(typename O::Type));
+    });
+    return allowed;
+  }
+
+  // Reads one row of each operand into the formula's array.
+  template <bool Vectors, int N>
+  __device__ __forceinline__ void load(const int64_t (&offset)[N], float (&x)[kSlots]) const {
+    for_each_operand([&](int n, auto operand) {
+      using O = decltype(operand);
+      constexpr int V = Vectors ? O::kVector : 1;
+      const auto* row = static_cast<const typename O::Type*>(data[n]) + offset[n];
+#pragma unroll
+      for (int lane = 0; lane < O::kLanes; lane += V) {
+        const auto part = load_vector<V>(row + lane * (Vectors ? 1 : lane_stride[n]));
+#pragma unroll
+        for (int i = 0; i < V; ++i) x[O::kSlot + lane + i] = float(part.at[i]);
+      }
+    });
+  }
+};
+
+}  // namespace fused

@@ -1,0 +1,97 @@
+// The functions that a generated formula calls: twins of fused_backend/formula/grammar.py.
+// They also compile for the host, where the tests compare them with torch.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cmath>
+
+#define FUSED_MATH __host__ __device__ __forceinline__
+
+namespace fused::math {
+
+#ifdef __CUDA_ARCH__
+// Never contracted into a multiply-add: identical boxes must have an IoU of exactly 1, as in eager.
+FUSED_MATH float mul(float a, float b) { return __fmul_rn(a, b); }
+FUSED_MATH float exp(float x) { return __expf(x); }
+FUSED_MATH float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+
+// fmaxf and fminf drop a NaN; torch keeps it.
+FUSED_MATH float maximum(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+FUSED_MATH float minimum(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+#else
+FUSED_MATH float mul(float a, float b) { return a * b; }
+FUSED_MATH float exp(float x) { return expf(x); }
+FUSED_MATH float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
+FUSED_MATH float maximum(float a, float b) { return a > b || a != a ? a : b; }
+FUSED_MATH float minimum(float a, float b) { return a < b || a != a ? a : b; }
+#endif
+
+FUSED_MATH float add(float a, float b) { return a + b; }
+FUSED_MATH float sub(float a, float b) { return a - b; }
+FUSED_MATH float div(float a, float b) { return a / b; }
+FUSED_MATH float neg(float x) { return -x; }
+FUSED_MATH float abs(float x) { return fabsf(x); }
+FUSED_MATH float sign(float x) { return float(x > 0.f) - float(x < 0.f); }
+FUSED_MATH float reciprocal(float x) { return 1.f / x; }
+FUSED_MATH float sqrt(float x) { return sqrtf(x); }
+FUSED_MATH float rsqrt(float x) { return 1.f / sqrtf(x); }
+FUSED_MATH float log(float x) { return logf(x); }
+FUSED_MATH float log1p(float x) { return log1pf(x); }
+FUSED_MATH float sin(float x) { return sinf(x); }
+FUSED_MATH float cos(float x) { return cosf(x); }
+FUSED_MATH float asin(float x) { return asinf(x); }
+FUSED_MATH float atan(float x) { return atanf(x); }
+FUSED_MATH float erf(float x) { return erff(x); }
+FUSED_MATH float tanh(float x) { return tanhf(x); }
+
+// The exponent is a constant, so one branch is compiled. These are torch's own special cases.
+FUSED_MATH float pow(float x, float exponent) {
+  if (exponent == 0.f) return 1.f;
+  if (exponent == 1.f) return x;
+  if (exponent == 2.f) return mul(x, x);
+  if (exponent == 3.f) return mul(mul(x, x), x);
+  if (exponent == .5f) return sqrt(x);
+  if (exponent == -.5f) return rsqrt(x);
+  if (exponent == -1.f) return 1.f / x;
+  if (exponent == -2.f) return 1.f / mul(x, x);
+  return powf(x, exponent);
+}
+
+FUSED_MATH float clamp_min(float x, float low) { return maximum(x, low); }
+FUSED_MATH float clamp_max(float x, float high) { return minimum(x, high); }
+FUSED_MATH float clamp(float x, float low, float high) { return minimum(maximum(x, low), high); }
+FUSED_MATH float hardtanh(float x, float low, float high) { return clamp(x, low, high); }
+FUSED_MATH float relu(float x) { return maximum(x, 0.f); }
+FUSED_MATH float leaky_relu(float x, float slope) { return x > 0.f ? x : mul(x, slope); }
+FUSED_MATH float silu(float x) { return mul(x, sigmoid(x)); }
+FUSED_MATH float gelu(float x) { return mul(.5f * x, 1.f + erf(x * .70710678118654752f)); }
+FUSED_MATH float gelu_tanh(float x) {
+  return mul(.5f * x, 1.f + tanh(.79788456080286536f * (x + .044715f * x * x * x)));
+}
+
+FUSED_MATH bool lt(float a, float b) { return a < b; }
+FUSED_MATH bool le(float a, float b) { return a <= b; }
+FUSED_MATH bool gt(float a, float b) { return a > b; }
+FUSED_MATH bool ge(float a, float b) { return a >= b; }
+FUSED_MATH bool eq(float a, float b) { return a == b; }
+FUSED_MATH bool ne(float a, float b) { return a != b; }
+FUSED_MATH bool logical_and(bool a, bool b) { return a && b; }
+FUSED_MATH bool logical_or(bool a, bool b) { return a || b; }
+FUSED_MATH bool logical_not(bool a) { return !a; }
+FUSED_MATH float where(bool condition, float a, float b) { return condition ? a : b; }
+
+FUSED_MATH float detach(float x) { return x; }
+FUSED_MATH float round_float16(float x) { return __half2float(__float2half(x)); }
+FUSED_MATH float round_bfloat16(float x) { return __bfloat162float(__float2bfloat16(x)); }
+
+}  // namespace fused::math

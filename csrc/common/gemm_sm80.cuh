@@ -1,0 +1,155 @@
+// The portable main loop of gemm.cuh: cp.async into two stages, ldmatrix and mma.sync.
+//
+// A block of eight warps takes one tile of 128 rows, 16 to a warp, so that epilogues see the layout
+// that wgmma gives them. Every warp reads all of b's tile, so with one plane it is bound by shared
+// memory. It fits the 99 KB of sm_86 and sm_89.
+#pragma once
+
+#include "gemm.cuh"
+
+namespace fused::sm80 {
+
+constexpr int kGemmThreads = 2 * kWarpGroup;
+
+struct Output {
+  const Matrix& matrix;
+  char* shared;
+  int group;
+
+  // The second of a pair may fall into the padding of its row.
+  __device__ __forceinline__ void store(const Panel& panel, int plane, int top, int left) const {
+    uint16_t* data = static_cast<uint16_t*>(matrix.data) + plane * matrix.plane_stride;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int row = top + i % 2 * 8 + Place::lane() / 4, column = left + i / 2 * 8 + Place::lane() % 4 * 2;
+      if (row < matrix.rows && column < matrix.columns) {
+        *reinterpret_cast<uint32_t*>(data + row * matrix.stride + column) = panel[i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void* scratch() const { return shared; }
+  __device__ __forceinline__ void sync() const { barrier_sync(1 + group, kWarpGroup); }
+};
+
+template <typename Gemm, typename Epilogue>
+__global__ __launch_bounds__(kGemmThreads) void gemm_kernel(const __grid_constant__ GemmJob job,
+                                                            const GemmSchedule schedule,
+                                                            const __grid_constant__ typename Epilogue::Params params) {
+  if (Epilogue::is_needed(params)) Gemm::run(Epilogue(params), job, schedule[blockIdx.x]);
+}
+
+template <typename T, int kPlanes, typename TileType, bool kTransposeA = false, bool kTransposeB = false>
+struct Gemm {
+  using Tile = TileType;
+
+  static constexpr int kBoxesA = 2, kBoxesB = Tile::kWidth / kBox, kHeight = kBoxesA * kBox;
+  static constexpr int kPlaneBytes = (kBoxesA + kBoxesB) * kBoxBytes, kStageBytes = kPlanes * kPlaneBytes;
+  static constexpr int kSharedBytes = 2 * kStageBytes;
+  static_assert(Tile::kSlabs == 1 && kSharedBytes <= 99 * 1024);
+
+  template <typename Epilogue>
+  static cudaError_t launch(cudaStream_t stream, const GemmJob& job, const typename Epilogue::Params& params) {
+    const auto kernel = gemm_kernel<Gemm, Epilogue>;
+    FUSED_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    const auto schedule = GemmSchedule::of<kTransposeA, kTransposeB>(job, kHeight, Tile::kWidth);
+    kernel<<<schedule.size(), kGemmThreads, kSharedBytes, stream>>>(job, schedule, params);
+    return cudaSuccess;
+  }
+
+  template <typename Epilogue>
+  __device__ __forceinline__ static void run(Epilogue epilogue, const GemmJob& job, GemmSchedule::Work work) {
+    extern __shared__ __align__(128) char stage_memory[];
+    const uint32_t stages = shared_address(stage_memory);
+    const int group = threadIdx.x / kWarpGroup;
+    const Place place{work.row * kHeight + group * kBox, work.column * Tile::kWidth, work.part};
+    load_stage(stages, job, work, 0);
+    epilogue.prepare(place);
+    Tile tile{};
+    for (int step = 0; step < work.steps; ++step) {
+      copy_wait<0>();
+      __syncthreads();
+      if (step + 1 < work.steps) load_stage(stages + (step + 1) % 2 * kStageBytes, job, work, step + 1);
+      const uint32_t stage = stages + step % 2 * kStageBytes;
+      multiply(tile, stage + group * kBoxBytes, stage + kBoxesA * kBoxBytes);
+    }
+    __syncthreads();  // the stages become scratch
+    Output output{job.out, stage_memory + group * kStageBytes, group};
+    epilogue.finish(tile, place, output);
+  }
+
+ private:
+  template <bool kTransposed>
+  __device__ __forceinline__ static void load_box(uint32_t box, const Matrix& matrix, int plane, int outer, int inner) {
+    const uint16_t* data = static_cast<const uint16_t*>(matrix.data) + plane * matrix.plane_stride;
+    const int chunk = threadIdx.x % 8, column = (kTransposed ? outer : inner) + chunk * 8;
+    const int row_bytes = 2 * max(0, min(8, int(matrix.columns) - column));
+#pragma unroll
+    for (int first = 0; first < kBox; first += kGemmThreads / 8) {
+      const int within = first + threadIdx.x / 8, row = (kTransposed ? inner : outer) + within;
+      const int bytes = row < matrix.rows ? row_bytes : 0;
+      copy_async(box + swizzled(within, chunk), bytes ? data + row * matrix.stride + column : data, bytes);
+    }
+  }
+
+  __device__ __forceinline__ static void load_stage(uint32_t stage, const GemmJob& job, GemmSchedule::Work work,
+                                                    int step) {
+    const int inner = (work.first_step + step) * kBox;
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      const uint32_t boxes = stage + plane * kPlaneBytes;
+#pragma unroll
+      for (int i = 0; i < kBoxesA; ++i) {
+        load_box<kTransposeA>(boxes + i * kBoxBytes, job.a, plane, work.row * kHeight + i * kBox, inner);
+      }
+#pragma unroll
+      for (int i = 0; i < kBoxesB; ++i) {
+        load_box<kTransposeB>(boxes + (kBoxesA + i) * kBoxBytes, job.b, plane, work.column * Tile::kWidth + i * kBox,
+                              inner);
+      }
+    }
+    copy_commit();
+  }
+
+  // The 16 x 16 at (outer, inner) of a box, in units of 16. mma.sync wants a's four 8 x 8 matrices
+  // with the outer dimension changing first, and b's with the inner one.
+  template <bool kTransposed, bool kOuterFirst>
+  __device__ __forceinline__ static void load_square(uint32_t (&to)[4], uint32_t box, int outer, int inner) {
+    const int first = Place::lane() / 8 % 2, second = Place::lane() / 16;
+    const int outer8 = 2 * outer + (kOuterFirst ? first : second), inner8 = 2 * inner + (kOuterFirst ? second : first);
+    const int row = 8 * (kTransposed ? inner8 : outer8) + Place::lane() % 8;
+    load_matrices<kTransposed>(to, box + swizzled(row, kTransposed ? outer8 : inner8));
+  }
+
+  // Tensor cores truncate as they add, so with two planes each box is summed on its own, and the
+  // small products apart from the large ones.
+  __device__ __forceinline__ static void multiply(Tile& tile, uint32_t a_box, uint32_t b_boxes) {
+    Tile large{}, small{};
+#pragma unroll
+    for (int k = 0; k < kBox / 16; ++k) {
+      uint32_t a[kPlanes][4];
+#pragma unroll
+      for (int p = 0; p < kPlanes; ++p) load_square<kTransposeA, true>(a[p], a_box + p * kPlaneBytes, Place::warp(), k);
+#pragma unroll
+      for (int n = 0; n < Tile::kWidth / 16; ++n) {
+        uint32_t b[kPlanes][4];
+#pragma unroll
+        for (int p = 0; p < kPlanes; ++p) {
+          load_square<kTransposeB, false>(b[p], b_boxes + p * kPlaneBytes + n / 4 * kBoxBytes, n % 4, k);
+        }
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int sums = 8 * n + 4 * half;
+          mma_16x8<T>((kPlanes == 1 ? tile : large).slab[0] + sums, a[0], b[0] + 2 * half);
+          if constexpr (kPlanes == 2) {
+            mma_16x8<T>(small.slab[0] + sums, a[1], b[0] + 2 * half);
+            mma_16x8<T>(small.slab[0] + sums, a[0], b[1] + 2 * half);
+          }
+        }
+      }
+    }
+    if constexpr (kPlanes == 2) tile.for_each([&](int r, int c, float& sum) { sum += large.at(r, c) + small.at(r, c); });
+  }
+};
+
+}  // namespace fused::sm80

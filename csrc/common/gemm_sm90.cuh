@@ -1,0 +1,230 @@
+// The Hopper main loop of gemm.cuh: persistent blocks, TMA into a ring of stages, and wgmma.
+//
+// One thread loads, and two warpgroups multiply. With kAlternate they take whole tiles in turn, so
+// that one's epilogue runs under the other's products; otherwise they share a tile of twice the
+// height. The blocks of a cluster take tiles that lie above one another, and each loads a share of
+// b for all. It is bound by the tensor cores.
+#pragma once
+
+#include <algorithm>
+
+#include "gemm.cuh"
+#include "tma.cuh"
+#include "wgmma.cuh"
+
+namespace fused::sm90 {
+
+struct GemmMaps {
+  CUtensorMap a, b, out;
+};
+
+// Each warp stages panels in two buffers of its own, so that storing needs no wider barrier.
+struct Output {
+  static constexpr int kPanelBytes = 16 * kBoxRowBytes, kGroupBytes = 4 * 2 * kPanelBytes;
+
+  const CUtensorMap& map;
+  uint32_t staging;
+  int group;
+  int buffer = 0;
+
+  __device__ __forceinline__ void store(const Panel& panel, int plane, int row, int column) {
+    const int lane = Place::lane();
+    const uint32_t address = staging + (Place::warp() * 2 + buffer) * kPanelBytes;
+    buffer ^= 1;
+    if (lane == 0) wait_for_stores<1>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) store_matrices(address + swizzled(lane % 16, 2 * i + lane / 16), panel + 4 * i);
+    fence_for_copy_engine();
+    __syncwarp();
+    if (lane == 0) store_box(address, map, plane, row, column);
+  }
+
+  __device__ __forceinline__ void* scratch() const { return __cvta_shared_to_generic(staging); }
+  __device__ __forceinline__ void sync() const { barrier_sync(3 + group, kWarpGroup); }
+};
+
+template <typename Gemm, typename Epilogue>
+__global__ __launch_bounds__(kSpecialisedThreads, 1) void gemm_kernel(
+    const __grid_constant__ GemmMaps maps, const GemmSchedule schedule,
+    const __grid_constant__ typename Epilogue::Params params) {
+  if (Epilogue::is_needed(params)) Gemm::template run<Epilogue>(maps, schedule, params);
+}
+
+template <typename T, int kPlanes, typename TileType, bool kAlternate, int kCluster, bool kTransposeA = false,
+          bool kTransposeB = false>
+struct Gemm {
+  using Tile = TileType;
+
+  static constexpr int kHeight = Tile::kHeight * (kAlternate ? 1 : kConsumers);
+  static constexpr int kBoxesA = kHeight / kBox, kBoxesB = Tile::kWidth / kBox;
+  static constexpr int kPlaneBytes = (kBoxesA + kBoxesB) * kBoxBytes, kStageBytes = kPlanes * kPlaneBytes;
+  static constexpr int kOtherBytes = kConsumers * Output::kGroupBytes + 2 * kSwizzleBytes;
+  static constexpr int kStages = (kHopperSharedBytes - kOtherBytes) / kStageBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes + kOtherBytes;
+  static_assert(kStages >= 3 && kBoxesB % kCluster == 0);
+  static_assert(kPlanes == 1 || (Tile::kSlabs == 1 && !kAlternate), "planes need a second accumulator");
+
+  using Stages = Ring<kStages>;
+  using Work = GemmSchedule::Work;
+
+  template <typename Epilogue>
+  static cudaError_t launch(cudaStream_t stream, const GemmJob& job, const typename Epilogue::Params& params) {
+    const auto kernel = gemm_kernel<Gemm, Epilogue>;
+    FUSED_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    GemmMaps maps{};
+    FUSED_TRY(map_matrix(&maps.a, job.a, kPlanes));
+    FUSED_TRY(map_matrix(&maps.b, job.b, kPlanes));
+    if (job.out.data) FUSED_TRY(map_matrix(&maps.out, job.out, kPlanes, 16));
+    const auto schedule = GemmSchedule::of<kTransposeA, kTransposeB>(job, kHeight * kCluster, Tile::kWidth);
+    cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+    cluster.val.clusterDim = {kCluster, 1, 1};
+    const int clusters = std::min(schedule.size(), multiprocessor_count() / kCluster);
+    const cudaLaunchConfig_t config{dim3(clusters * kCluster), dim3(kSpecialisedThreads), kSharedBytes, stream,
+                                    &cluster, kCluster > 1};
+    return cudaLaunchKernelEx(&config, kernel, maps, schedule, params);
+  }
+
+  template <typename Epilogue>
+  __device__ __forceinline__ static void run(const GemmMaps& maps, const GemmSchedule& schedule,
+                                             const typename Epilogue::Params& params) {
+    extern __shared__ char shared[];
+    const uint32_t stages = first_box(shared);
+    const uint32_t staging = stages + kStages * kStageBytes;
+    Stages ring{staging + kConsumers * Output::kGroupBytes};
+    if (threadIdx.x == 0) ring.init(kCluster * (kAlternate ? 1 : kConsumers) * kWarpGroup / kWarp);
+    kCluster > 1 ? cluster_sync() : __syncthreads();
+
+    const int group = warpgroup_index();
+    if (group == kConsumers) {
+      become_producer();
+      if (threadIdx.x % kWarpGroup == 0) produce(maps, schedule, stages, ring);
+      __syncwarp();
+      if (kCluster > 1) cluster_sync();  // other blocks still arrive at this one's barriers
+    } else {
+      become_consumer();
+      Output output{maps.out, staging + group * Output::kGroupBytes, group};
+      consume(Epilogue(params), output, schedule, stages, ring, group);
+      wait_for_stores<0>();
+      if (kCluster > 1) cluster_sync();
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static int rank() { return blockIdx.x % kCluster; }
+  __device__ __forceinline__ static int top(const Work& work) { return (work.row * kCluster + rank()) * kHeight; }
+
+  template <bool kTransposed, int kBlocks>
+  __device__ __forceinline__ static void load(uint32_t target, const CUtensorMap& map, int plane, int outer, int inner,
+                                              Barrier full) {
+    load_box<kBlocks>(target, map, plane, kTransposed ? inner : outer, kTransposed ? outer : inner, full);
+  }
+
+  __device__ __forceinline__ static void produce(const GemmMaps& maps, const GemmSchedule& schedule, uint32_t stages,
+                                                 Stages ring) {
+    for (int index = blockIdx.x / kCluster; index < schedule.size(); index += gridDim.x / kCluster) {
+      const Work work = schedule[index];
+#pragma unroll 1
+      for (int step = work.first_step; step < work.first_step + work.steps; ++step, ring.advance()) {
+        ring.start_filling(kStageBytes);
+#pragma unroll
+        for (int plane = 0; plane < kPlanes; ++plane) {
+          const uint32_t boxes = stages + ring.stage * kStageBytes + plane * kPlaneBytes;
+#pragma unroll
+          for (int i = 0; i < kBoxesA; ++i) {
+            load<kTransposeA, 1>(boxes + i * kBoxBytes, maps.a, plane, top(work) + i * kBox, step * kBox, ring.full());
+          }
+#pragma unroll
+          for (int share = 0; share < kBoxesB; share += kCluster) {
+            const int i = share + rank();
+            load<kTransposeB, kCluster>(boxes + (kBoxesA + i) * kBoxBytes, maps.b, plane,
+                                        work.column * Tile::kWidth + i * kBox, step * kBox, ring.full());
+          }
+        }
+      }
+    }
+  }
+
+  template <typename Epilogue>
+  __device__ __forceinline__ static void consume(Epilogue epilogue, Output& output, const GemmSchedule& schedule,
+                                                 uint32_t stages, Stages ring, int group) {
+    const Turns turns{group};
+    const int own_rows = kAlternate ? 0 : group * Tile::kHeight;
+    const auto a = SharedOperand<kTransposeA>::at(stages + own_rows * kBoxRowBytes);
+    const auto b = SharedOperand<kTransposeB>::at(stages + kBoxesA * kBoxBytes);
+    const int clusters = gridDim.x / kCluster;
+    if (kPlanes == 2) turns.open();
+    for (int index = blockIdx.x / kCluster, turn = 0; index < schedule.size(); index += clusters, ++turn) {
+      const Work work = schedule[index];
+      if (kAlternate && turn % kConsumers != group) {
+        ring.skip(work.steps);
+        continue;
+      }
+      const Place place{top(work) + own_rows, work.column * Tile::kWidth, work.part};
+      epilogue.prepare(place);
+      Tile tile;
+      if constexpr (kPlanes == 2) {
+        multiply_planes(tile, a, b, ring, work.steps, turns);
+      } else {
+        if (kAlternate && turn > 0) turns.take();
+        const Barrier last = start_multiplying(tile, a, b, ring, work.steps);
+        if (kAlternate && index + clusters < schedule.size()) turns.pass();
+        wgmma_wait<0>();
+        tile.pin();
+        release(last);
+      }
+      epilogue.finish(tile, place, output);
+    }
+    if (kPlanes == 2) turns.close();
+  }
+
+  __device__ __forceinline__ static void release(Barrier empty) {
+    if (Place::lane() < kCluster) kCluster > 1 ? empty.arrive_at(Place::lane()) : empty.arrive();
+  }
+
+  // Leaves the last step in flight, and returns the barrier that frees its stage.
+  template <typename A, typename B>
+  __device__ __forceinline__ static Barrier start_multiplying(Tile& tile, A a, B b, Stages& ring, int steps) {
+    Barrier previous{};
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      const uint32_t stage = ring.stage * kStageBytes;
+      ring.wait_until_full();
+      wgmma_begin();
+#pragma unroll
+      for (int k = 0; k < kBox / 16; ++k) {
+#pragma unroll
+        for (int s = 0; s < Tile::kSlabs; ++s) {
+          wgmma<T>(tile.slab[s], a.plus(stage + s * kBoxBytes).step(k), b.plus(stage).step(k), step || k);
+        }
+      }
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step) release(previous);
+      previous = ring.empty();
+    }
+    return previous;
+  }
+
+  template <typename A, typename B>
+  __device__ __forceinline__ static void multiply_planes(Tile& tile, A a, B b, Stages& ring, int steps, Turns turns) {
+    tile.for_each([](int, int, float& sum) { sum = 0; });
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      const uint32_t high = ring.stage * kStageBytes, low = high + kPlaneBytes;
+      Tile box;
+      ring.wait_until_full();
+      turns.take();
+      wgmma_begin();
+      wgmma_planes(box.slab[0], a.plus(high), a.plus(low), b.plus(high), b.plus(low));
+      wgmma_commit();
+      turns.pass();
+      wgmma_wait<0>();
+      box.pin();
+      release(ring.empty());
+      tile.for_each([&](int r, int c, float& sum) { sum += box.at(r, c); });
+    }
+  }
+};
+
+}  // namespace fused::sm90

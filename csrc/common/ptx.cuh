@@ -1,0 +1,107 @@
+// Thin wrappers of the PTX that tensor-core kernels need on every GPU from sm_80 on.
+// Shared memory goes by its 32-bit address.
+#pragma once
+
+#include <type_traits>
+
+#include "numeric.cuh"
+
+namespace fused {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Two units in the last place, and zero for results below 2^-126.
+__device__ __forceinline__ float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// A relative error of 2^-11.
+__device__ __forceinline__ float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Two floats rounded to a 16-bit type, the first in the low half.
+template <typename T>
+__device__ __forceinline__ uint32_t pack_pair(float first, float second) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+// What rounding two floats to the float16 pair `high` left over, as another pair.
+__device__ __forceinline__ uint32_t pack_remainders(float first, float second, uint32_t high) {
+  const float2 rounded = __half22float2(*reinterpret_cast<const __half2*>(&high));
+  return pack_pair<float16>(first - rounded.x, second - rounded.y);
+}
+
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// Barrier 0 belongs to __syncthreads.
+__device__ __forceinline__ void barrier_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void barrier_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Copies `bytes` of 16, and zeroes the rest.
+__device__ __forceinline__ void copy_async(uint32_t target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void copy_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8x8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool kTranspose>
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t address) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+#define FUSED_MMA(type)                                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                             \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// sum[16x8] += a[16x16] b[16x8], across a warp.
+template <typename T>
+__device__ __forceinline__ void mma_16x8(float* sum, const uint32_t* a, const uint32_t* b) {
+  if constexpr (std::is_same_v<T, float16>) {
+    FUSED_MMA("f16");
+  } else {
+    FUSED_MMA("bf16");
+  }
+}
+
+#undef FUSED_MMA
+
+}  // namespace fused

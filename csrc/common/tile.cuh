@@ -1,0 +1,105 @@
+// Matrices in memory, their boxes in shared memory, and tiles of a product in registers.
+#pragma once
+
+#include "ptx.cuh"
+
+namespace fused {
+
+constexpr int kWarpGroup = 128;
+
+// 16-bit elements, row by row. The address and both strides are multiples of 16 bytes.
+// A float32 matrix is held as two planes of float16, a high and a low part that add up to it.
+struct Matrix {
+  void* data;
+  int64_t rows, columns, stride, plane_stride;
+
+  Matrix slice(int64_t first_row, int64_t count) const {
+    return {static_cast<uint16_t*>(data) + first_row * stride, count, columns, stride, plane_stride};
+  }
+};
+
+// Shared memory holds boxes of 64 x 64 elements, in the 128-byte swizzle of TMA and wgmma.
+constexpr int kBox = 64;
+constexpr int kBoxRowBytes = 128;
+constexpr int kBoxBytes = kBox * kBoxRowBytes;
+constexpr int kSwizzleBytes = 8 * kBoxRowBytes;  // the period, and so the alignment of a box
+
+__device__ __forceinline__ uint32_t first_box(const void* shared) {
+  return (shared_address(shared) + kSwizzleBytes - 1) / kSwizzleBytes * kSwizzleBytes;
+}
+
+// Where the 16-byte chunk `chunk` of a row lies within its box.
+__device__ __forceinline__ uint32_t swizzled(int row, int chunk) {
+  return row * kBoxRowBytes + (chunk ^ row % 8) * 16;
+}
+
+// One thread's share of the float32 tile of a warpgroup: kSlabs slabs of 64 rows, of which each
+// warp has 16. The four lanes of a quad share their rows. mma.sync and wgmma agree on this layout.
+template <int kSlabCount, int kTileColumns>
+struct Fragment {
+  static constexpr int kSlabs = kSlabCount, kHeight = kBox * kSlabs, kWidth = kTileColumns;
+  static constexpr int kRows = 2 * kSlabs, kColumns = kWidth / 4;  // of one thread
+
+  float slab[kSlabs][kWidth / 2];
+
+  __device__ __forceinline__ float& at(int r, int c) { return slab[r / 2][c / 2 * 4 + r % 2 * 2 + c % 2]; }
+
+  // Calls visit(r, c, element), column by column.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) visit(r, c, at(r, c));
+    }
+  }
+
+  // Keeps the compiler from moving accesses across the start or the end of asynchronous products.
+  __device__ __forceinline__ void pin() {
+    for_each([](int, int, float& value) { asm volatile("" : "+f"(value)::"memory"); });
+  }
+};
+
+// Where a warpgroup's tile lies in the product, and where this thread's elements lie in it.
+struct Place {
+  int top, left;
+  int part;  // of the inner dimension, if that is split
+
+  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
+  __device__ __forceinline__ static int warp() { return threadIdx.x % kWarpGroup / kWarp; }
+  __device__ __forceinline__ static constexpr int column_step(int c) { return c / 2 * 8 + c % 2; }
+
+  __device__ __forceinline__ int warp_row(int slab) const { return top + slab * kBox + warp() * 16; }
+  __device__ __forceinline__ int row(int r) const { return warp_row(r / 2) + r % 2 * 8 + lane() / 4; }
+  __device__ __forceinline__ int column(int c) const { return left + lane() % 4 * 2 + column_step(c); }
+
+  // Spelled so that each test in an unrolled loop compares with a constant.
+  __device__ __forceinline__ bool column_is(int c, int index) const { return index - column(0) == column_step(c); }
+  __device__ __forceinline__ bool column_below(int c, int end) const { return end - column(0) > column_step(c); }
+};
+
+// A warp's 16 x 64 elements of one plane, rounded to 16 bits, in the order of a Fragment's slab.
+using Panel = uint32_t[16];
+
+// Rounds a tile to its planes, and hands them panel by panel to a main loop's `output`.
+template <typename T, int kPlanes, typename Tile, typename Output>
+__device__ __forceinline__ void store_tile(const Tile& tile, Place place, Output& output) {
+#pragma unroll
+  for (int s = 0; s < Tile::kSlabs; ++s) {
+#pragma unroll
+    for (int left = 0; left < Tile::kWidth; left += kBox) {
+      const float* values = tile.slab[s] + left / 2;
+      Panel panel;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) panel[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+      output.store(panel, 0, place.warp_row(s), place.left + left);
+      if constexpr (kPlanes == 2) {
+#pragma unroll
+        for (int i = 0; i < 16; ++i) panel[i] = pack_remainders(values[2 * i], values[2 * i + 1], panel[i]);
+        output.store(panel, 1, place.warp_row(s), place.left + left);
+      }
+    }
+  }
+}
+
+}  // namespace fused

@@ -1,0 +1,118 @@
+// A summed cross-entropy whose gradients are formed during forward, in three products and with no
+// pass over the logits between them.
+//
+// bfloat16 has float32's range, so the first product can store E = exp(z - shift) before the rows'
+// sums l are known, for any shift near enough. The gradient of z is then E / l, less one at the
+// label: the division moves into the small operands of the other two products, and the label's
+// element is patched. The shift is the label's own logit. A row that this leaves out of range (its
+// loss is above 41) gets its maximum instead, and a second launch, which otherwise ends at once,
+// stores the block again. The product is bound by the tensor cores; the rest gives a warp to a row.
+#include "contrastive/operand.cuh"
+#include "contrastive/statistics.cuh"
+
+namespace fused::contrastive {
+
+static_assert(std::is_same_v<T, bfloat16>);
+
+constexpr int kThreads = 256;
+constexpr float kFarthestShift = 60;  // in powers of two; leaves 2^66 of range for the operands
+
+__device__ __forceinline__ int64_t warp_index() { return (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp; }
+
+__device__ __forceinline__ Strided strided(const Matrix& matrix) {
+  return {static_cast<const T*>(matrix.data), matrix.stride, 1};
+}
+
+__global__ void guess_shift_kernel(Problem problem, Matrix a, Matrix b, float* shift, int* again) {
+  const int64_t row = warp_index();
+  if (row >= problem.m) return;
+  const int label = problem.label(row);
+  float product = 0;
+  for (int64_t column = 8 * Place::lane(); label >= 0 && column < a.columns; column += 8 * kWarp) {
+    const auto x = strided(a).chunk(row, column, a.columns), y = strided(b).chunk(label, column, a.columns);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) product = fmaf(x.at[i], y.at[i], product);
+  }
+  product = warp_sum(product);
+  if (Place::lane()) return;
+  // An ignored row stores zeros.
+  shift[row] = label >= 0 ? LogitMap(problem)(product, kBias ? problem.bias[label] : 0) : INFINITY;
+  if (row == 0) *again = 0;
+}
+
+__global__ void check_shift_kernel(Problem problem, const RowState* states, float* shift, int* again) {
+  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (row >= problem.m || problem.label(row) < 0) return;
+  if (fabsf(states[row].top - shift[row]) > kFarthestShift) shift[row] = states[row].top, *again = 1;
+}
+
+// The operands of the two products that follow. Null or empty where not needed.
+struct Weighed {
+  float* weights;  // 1 / l
+  Matrix a;        // a / l, times the logits' scale
+  T* bias;         // [rows, 8]: 1 / l in each column
+};
+
+__global__ void weigh_kernel(Problem problem, Matrix a, const RowState* states, const float* shift, Matrix kept,
+                             Weighed out) {
+  const int64_t row = warp_index();
+  if (row >= problem.m) return;
+  const int label = problem.label(row);
+  const RowState state = states[row];
+  const float stored_top = exp_logit(state.top - shift[row]);
+  const float weight = label >= 0 ? 1 / (state.sum * stored_top) : 0;
+  if (Place::lane() == 0) {
+    out.weights[row] = weight;
+    if (label >= 0 && label != problem.exclusion(row)) {
+      const float slope = LogitMap(problem).slope(state.picked);
+      static_cast<T*>(kept.data)[row * kept.stride + label] =
+          T((exp_logit(state.picked - state.top) - state.sum) * stored_top * slope);
+    }
+  }
+  if (out.bias && Place::lane() < 8) out.bias[8 * row + Place::lane()] = T(weight);
+  const float factor = float(weight * problem.multiplier());
+  for (int64_t column = 8 * Place::lane(); out.a.data && column < a.columns; column += 8 * kWarp) {
+    store_chunk(out.a, row, column, strided(a).chunk(row, column, a.columns), factor);
+  }
+}
+
+// What one block of rows works with.
+struct Block {
+  int64_t first;
+  Matrix kept;
+  RowParts rows;
+  float* shift;
+  int* again;
+};
+
+cudaError_t store_exponentials(cudaStream_t stream, const Problem& problem, const Matrix& a, const Matrix& b,
+                               const Block& block, const int* only_if) {
+  return Gemm<>::launch<Statistics<true>>(stream, {a, b, block.kept},
+                                          {problem, nullptr, nullptr, block.rows, nullptr, block.shift, only_if});
+}
+
+cudaError_t keep(cudaStream_t stream, Problem whole, Operand whole_a, Operand b, Block block) {
+  const Problem problem = whole.slice(block.first, block.kept.rows);
+  const Matrix a = whole_a.matrix.slice(block.first, problem.m);
+  guess_shift_kernel<<<ceil_div(problem.m * kWarp, kThreads), kThreads, 0, stream>>>(problem, a, b.matrix, block.shift,
+                                                                                   block.again);
+  return store_exponentials(stream, problem, a, b.matrix, block, nullptr);
+}
+
+// After the block's rows have been merged into `states`.
+cudaError_t weigh(cudaStream_t stream, Problem whole, Operand whole_a, Operand b, Block block, const RowState* states,
+                  Weighed out) {
+  const Problem problem = whole.slice(block.first, block.kept.rows);
+  const Matrix a = whole_a.matrix.slice(block.first, problem.m);
+  states += block.first;
+  check_shift_kernel<<<ceil_div(problem.m, kThreads), kThreads, 0, stream>>>(problem, states, block.shift, block.again);
+  FUSED_TRY(store_exponentials(stream, problem, a, b.matrix, block, block.again));
+  weigh_kernel<<<ceil_div(problem.m * kWarp, kThreads), kThreads, 0, stream>>>(problem, a, states, block.shift,
+                                                                             block.kept, out);
+  return cudaSuccess;
+}
+
+}  // namespace fused::contrastive
+
+FUSED_ENTRY(keep, fused::contrastive::keep)
+FUSED_ENTRY(weigh, fused::contrastive::weigh)

@@ -1,0 +1,119 @@
+// The whole InfoNCE loss in one call and three launches, because at small sizes the host bounds it.
+//
+// The first launch normalises queries and negatives straight into the tensor cores' format, and
+// takes the positive logits. The second is stream.cuh's forward if FUSED_D is set, and otherwise
+// statistics.cuh's product. The third merges the rows, and its last block to end takes the mean.
+#include "contrastive/operand.cuh"
+
+#ifdef FUSED_D
+#include "contrastive/stream.cuh"
+#else
+#include "contrastive/statistics.cuh"
+#endif
+
+namespace fused::contrastive {
+
+constexpr int kThreads = 256;
+
+struct Triples {
+  Strided query, positive, negatives;
+};
+
+// Byte offsets into the workspace, and how the work is cut.
+struct Plan {
+  int64_t m, n, d, width;
+  int64_t block_rows, parts;
+  int64_t b_offset, losses_offset, sums_offset, counter_offset;
+};
+
+// A group of lanes takes a query with its positive, or a negative.
+__global__ __launch_bounds__(kThreads) void normalise_kernel(Triples in, int64_t d, int lanes, float eps,
+                                                             float positive_eps, float inverse_temperature, Matrix a,
+                                                             Matrix b, float* own_logits, unsigned* finished) {
+  const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) / lanes;
+  const bool is_query = index < a.rows;
+  const Strided source = is_query ? in.query : in.negatives;
+  const Matrix out = is_query ? a : b;
+  const int64_t row = is_query ? index : index - a.rows, first = threadIdx.x % lanes * 8;
+  const int64_t end = row < out.rows ? out.columns : 0;
+  float squares = 0, positive_squares = 0, product = 0;
+  for (int64_t column = first; column < end; column += lanes * 8) {
+    const auto x = source.chunk(row, column, d);
+#pragma unroll
+    for (const float value : x.at) squares = fmaf(value, value, squares);
+    if (!is_query) continue;
+    const auto y = in.positive.chunk(row, column, d);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) positive_squares = fmaf(y.at[i], y.at[i], positive_squares), product = fmaf(x.at[i], y.at[i], product);
+  }
+  const float norm = sqrtf(warp_sum(squares, lanes));
+  if (__any_sync(kFullWarp, is_query)) {
+    const float positive_norm = sqrtf(warp_sum(positive_squares, lanes));
+    const float cosine = warp_sum(product, lanes) / fmaxf(norm, positive_eps) / fmaxf(positive_norm, positive_eps);
+    if (is_query && first == 0) own_logits[row] = cosine * inverse_temperature * kLogitUnit;
+  }
+  const float factor = (kSplit ? kHeadroom : 1.f) / fmaxf(norm, eps);
+  for (int64_t column = first; column < end; column += lanes * 8) store_chunk(out, row, column, source.chunk(row, column, d), factor);
+  if (blockIdx.x == 0 && threadIdx.x == 0) *finished = 0;
+}
+
+// Replaces the positive logits of rows [first, first + count) by their losses.
+__global__ __launch_bounds__(kMergeThreads) void loss_kernel(RowParts parts, int64_t first, int64_t count, int64_t m,
+                                                             float* losses, unsigned* finished, float* mean) {
+  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  ExpSum whole = merge_sums(parts.sums, parts.parts, count, row);
+  if (threadIdx.y == 0 && row < count) {
+    const float own = losses[first + row];
+    whole.add(ExpSum::of(own));
+    losses[first + row] = whole.log_over(own);
+  }
+  if (first + count < m) return;
+
+  __shared__ double warps[kMergeThreads / kWarp];
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  __threadfence();
+  __syncthreads();
+  if (!__syncthreads_or(thread == 0 && atomicAdd(finished, 1) == gridDim.x - 1)) return;
+  __threadfence();
+  double sum = 0;
+#pragma unroll 4
+  for (int64_t i = thread; i < m; i += kMergeThreads) sum += __ldcg(losses + i);
+  sum = warp_sum(sum);
+  if (thread % kWarp == 0) warps[thread / kWarp] = sum;
+  __syncthreads();
+  if (thread >= kWarp) return;
+  sum = warp_sum(thread < kMergeThreads / kWarp ? warps[thread] : 0.0);
+  if (thread == 0) *mean = float(sum / m);
+}
+
+cudaError_t infonce(cudaStream_t queue, Triples in, Plan plan, double temperature, double eps, double positive_eps,
+                    char* workspace, float* mean) {
+  const Matrix a{workspace, plan.m, plan.width, plan.width, plan.m * plan.width};
+  const Matrix b{workspace + plan.b_offset, plan.n, plan.width, plan.width, plan.n * plan.width};
+  float* losses = reinterpret_cast<float*>(workspace + plan.losses_offset);
+  unsigned* finished = reinterpret_cast<unsigned*>(workspace + plan.counter_offset);
+  const int lanes = lanes_for(plan.width / 8);
+  normalise_kernel<<<ceil_div((plan.m + plan.n) * lanes, kThreads), kThreads, 0, queue>>>(
+      in, plan.d, lanes, eps, positive_eps, 1 / temperature, a, b, losses, finished);
+
+  Problem problem{plan.m, plan.n, plan.d};
+  const double factor = 1 / temperature / (kSplit ? kHeadroom * kHeadroom : 1);
+  std::memcpy(&problem.factor, &factor, sizeof factor);
+  const RowParts parts{plan.parts, reinterpret_cast<ExpSum*>(workspace + plan.sums_offset)};
+  const dim3 block = merge_block(plan.parts);
+  for (int64_t first = 0; first < plan.m; first += plan.block_rows) {
+    problem.m = std::min(plan.block_rows, plan.m - first);
+    const Matrix rows = a.slice(first, problem.m);
+#ifdef FUSED_D
+    FUSED_TRY(stream::launch<stream::Forward<false>>(queue, rows, b, plan.parts, {problem, nullptr, nullptr, parts}));
+#else
+    FUSED_TRY(Gemm<>::launch<Statistics<false>>(queue, {rows, b}, {problem, nullptr, nullptr, parts}));
+#endif
+    loss_kernel<<<ceil_div(problem.m, block.x), block, 0, queue>>>(parts, first, problem.m, plan.m, losses, finished, mean);
+  }
+  return cudaSuccess;
+}
+
+}  // namespace fused::contrastive
+
+FUSED_ENTRY(infonce, fused::contrastive::infonce)

@@ -1,0 +1,114 @@
+// The gradient of a tile of logits, formed in float32 from terms that terms.cu prepares:
+//
+//   dz[i, j] = (w[i] exp(z - top[i]) + w[j] exp(z - top[j]) + total[i]) * slope of the cap.
+//
+// At a label nearly equal numbers cancel, so that element is taken whole from the terms, where it
+// comes from the very logit that forward summed.
+#pragma once
+
+#include "contrastive/problem.cuh"
+
+namespace fused::contrastive {
+
+// Two rows or two columns of z, which is what a thread reads at once. Columns have no marks.
+struct alignas(32) TermPair {
+  struct {
+    float top, weight;
+  } softmax[2];
+  struct {
+    int label, excluded;
+  } marks[2];
+};
+
+// The pairs are padded to whole tiles. Every gradient here is divided by `*unit`, if there is one.
+struct Terms {
+  TermPair *rows, *columns;
+  float *at_label, *totals;
+  float* unit;
+
+  Terms from(int64_t even_row) const {
+    return {rows + even_row / 2, columns, at_label + even_row, totals ? totals + even_row : nullptr, unit};
+  }
+};
+
+// With kTransposed, a tile's rows are z's columns.
+template <typename Tile, bool kTransposed>
+struct LogitGradient {
+  static constexpr bool kOwnSoftmax = !kTransposed || kColumns, kOtherSoftmax = kTransposed || kColumns;
+  static_assert(!kTransposed || (!kTotals && Tile::kSlabs == 1));
+
+  float top[Tile::kRows], weight[Tile::kRows], total[Tile::kRows];
+  Marks<Tile> labels, excluded;
+  int4 other_marks[Tile::kWidth / kBox];
+
+  // When the rows change.
+  __device__ __forceinline__ void load_rows(const Problem& problem, const Terms& terms, Place place) {
+    if (!kOwnSoftmax) return;
+#pragma unroll
+    for (int r = 0; r < Tile::kRows; ++r) {
+      const int row = min(place.row(r), int(kTransposed ? problem.n : problem.m) - 1);
+      const TermPair& pair = (kTransposed ? terms.columns : terms.rows)[row / 2];
+      top[r] = pair.softmax[row % 2].top, weight[r] = pair.softmax[row % 2].weight;
+      labels.column[r] = pair.marks[row % 2].label, excluded.column[r] = pair.marks[row % 2].excluded;
+      total[r] = kTotals ? terms.totals[row] : 0;
+    }
+  }
+
+  // When the columns change, and well before `apply`: this brings their terms into L1.
+  __device__ __forceinline__ void load_columns(const Terms& terms, Place place) {
+#pragma unroll
+    for (int i = 0; i < Tile::kWidth / kBox; ++i) {
+      const TermPair* pair = others(terms) + place.left / 2 + i * kWarp + Place::lane();
+      if constexpr (kTransposed) other_marks[i] = __ldg(reinterpret_cast<const int4*>(pair->marks));
+      if constexpr (!kTransposed && kColumns) prefetch(pair);
+    }
+  }
+
+  // Replaces logits by their gradients.
+  __device__ __forceinline__ void apply(Tile& tile, Place place, const Problem& problem, const Terms& terms,
+                                        const LogitMap& map) const {
+    const TermPair* pairs = others(terms) + place.column(0) / 2;
+    tile.for_each([&](int r, int c, float& value) {
+      float gradient = 0;
+      if constexpr (kOwnSoftmax) gradient = weight[r] * exp_logit(value - top[r]);
+      if constexpr (kOtherSoftmax) {
+        const float4 both = __ldg(reinterpret_cast<const float4*>(pairs[c / 2 * 4].softmax));
+        const float other = (c % 2 ? both.w : both.y) * exp_logit(value - (c % 2 ? both.z : both.x));
+        gradient = kOwnSoftmax ? gradient + other : other;
+      }
+      if constexpr (kTotals) gradient += total[r];
+      value = gradient * map.slope(value);
+    });
+    if constexpr (kTransposed) {
+      if (other_marks_touch(place)) overwrite_other_marks(tile, place, pairs, terms.at_label);
+    } else {
+      labels.overwrite(tile, place, [&](int r) { return terms.at_label[min(place.row(r), int(problem.m) - 1)]; });
+      excluded.overwrite(tile, place, [](int) { return 0.f; });
+    }
+    fill_beyond(tile, place, kTransposed ? problem.m : problem.n, 0.f);
+  }
+
+ private:
+  __device__ __forceinline__ static const TermPair* others(const Terms& terms) {
+    return kTransposed ? terms.rows : terms.columns;
+  }
+
+  __device__ __forceinline__ bool other_marks_touch(Place place) const {
+    const auto inside = [&](int mark) { return unsigned(mark - place.warp_row(0)) < 16; };
+    bool any = false;
+#pragma unroll
+    for (const int4& marks : other_marks) any |= inside(marks.x) | inside(marks.y) | inside(marks.z) | inside(marks.w);
+    return __any_sync(kFullWarp, any);
+  }
+
+  __device__ __forceinline__ static void overwrite_other_marks(Tile& tile, Place place, const TermPair* pairs,
+                                                               const float* at_label) {
+    tile.for_each([&](int r, int c, float& value) {
+      const int2 marks = __ldg(reinterpret_cast<const int2*>(&pairs[c / 2 * 4].marks[c % 2]));
+      if (marks.x == place.row(r)) value = __ldg(at_label + place.column(0) + Place::column_step(c));
+      if (marks.y == place.row(r)) value = 0;
+    });
+  }
+};
+
+}  // namespace fused::contrastive

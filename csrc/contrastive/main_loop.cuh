@@ -1,0 +1,23 @@
+// The product that the macros choose: Hopper's or the portable one, and its tile.
+#pragma once
+
+#include "contrastive/problem.cuh"
+
+#if FUSED_CLUSTER
+#include "common/gemm_sm90.cuh"
+#else
+#include "common/gemm_sm80.cuh"
+#endif
+
+namespace fused::contrastive {
+
+using GemmTile = Fragment<FUSED_HEIGHT / kBox, FUSED_WIDTH>;
+
+template <bool kTransposeA = false, bool kTransposeB = false>
+#if FUSED_CLUSTER
+using Gemm = sm90::Gemm<Element, kPlanes, GemmTile, FUSED_ALTERNATE, FUSED_CLUSTER, kTransposeA, kTransposeB>;
+#else
+using Gemm = sm80::Gemm<Element, kPlanes, GemmTile, kTransposeA, kTransposeB>;
+#endif
+
+}  // namespace fused::contrastive

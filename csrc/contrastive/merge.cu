@@ -1,0 +1,105 @@
+// The end of forward: merges what the parts of each row or column left, and forms the results.
+//
+// Threads run along the rows, with groups of them across the parts. Bound by memory, and at most
+// sizes by the launch.
+#undef NDEBUG  // a label out of range must stop the program
+#include <cassert>
+
+#include "contrastive/softmax.cuh"
+
+namespace fused::contrastive {
+
+// Absent results are null.
+struct RowResults {
+  float* rows;
+  float* picked;
+  int64_t* argmax;
+  RowState* state;
+  Real smoothing;  // negative for a logsumexp; otherwise `rows` gets the cross-entropy
+};
+
+__global__ void merge_rows_kernel(Problem problem, RowParts parts, RowResults out, int64_t first) {
+  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, m = problem.m;
+  ExpSum whole = merge_sums(parts.sums, parts.parts, m, row);
+  float total = 0;
+  Rank best = 0;
+  if (parts.totals) total = merge_parts(parts.totals, parts.parts, m, row, 0.f, [](float& x, float y) { x += y; });
+  if (parts.best) best = merge_parts(parts.best, parts.parts, m, row, Rank(0), [](Rank& x, Rank y) { x = max(x, y); });
+  if (threadIdx.y || row >= m) return;
+
+  const bool labelled = problem.label(row) >= 0;
+  if (problem.labels.data) {
+    const bool label_is_in_range = labelled || problem.is_ignored(problem.labels.get(row));
+    assert(label_is_in_range);
+  }
+  const float picked = labelled ? parts.picked[row] : 0, smoothing = float(out.smoothing);
+  float result = whole.log_over(0);
+  if (smoothing >= 0) {
+    if (whole.sum == INFINITY) whole.sum = NAN;  // as log_softmax has it, unlike logsumexp
+    result = whole.log_over(picked);
+    if (smoothing > 0) result = (1 - smoothing) * result + smoothing * whole.log_over(total / problem.n);
+    if (!labelled) result = 0;
+  }
+  out.rows[first + row] = result;
+  out.state[first + row] = {whole.top, whole.sum, picked};
+  if (out.picked) out.picked[first + row] = picked / kLogitUnit;
+  if (out.argmax) out.argmax[first + row] = column_of(best);
+}
+
+__global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t n, bool add, ExpSum* state, float* out) {
+  const int64_t column = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  ExpSum whole = merge_sums(sums, parts, n, column);
+  if (threadIdx.y || column >= n) return;
+  if (add) whole.add(state[column]);
+  state[column] = whole;
+  out[column] = whole.log_over(0);
+}
+
+// products[parts, m, width] hold exp(z - top of the part) @ b. A warp takes a row.
+__global__ void merge_expected_kernel(Problem problem, RowParts parts, const RowState* state, const float* products,
+                                      int64_t width, const float* b_unit, float* out) {
+  const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
+  if (row >= problem.m) return;
+  const float unit = float(or_one(b_unit)), share = 1 / (kHeadroom * state[row].sum), top = state[row].top;
+  for (int64_t column = 4 * Place::lane(); column < problem.d; column += 4 * kWarp) {
+    float sums[4] = {};
+#pragma unroll 4
+    for (int64_t part = 0; part < parts.parts; ++part) {
+      const int64_t at = part * problem.m + row;
+      const float weight = exp_logit(parts.sums[at].top - top);
+      const auto values = load_vector<4>(products + at * width + column);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] = fmaf(weight, values.at[i], sums[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (column + i < problem.d) out[row * problem.d + column + i] = sums[i] * share * unit;
+    }
+  }
+}
+
+cudaError_t merge_rows(cudaStream_t stream, Problem problem, int64_t first, int64_t count, RowParts parts,
+                       RowResults out) {
+  const dim3 block = merge_block(parts.parts);
+  merge_rows_kernel<<<ceil_div(count, block.x), block, 0, stream>>>(problem.slice(first, count), parts, out, first);
+  return cudaSuccess;
+}
+
+cudaError_t merge_columns(cudaStream_t stream, const ExpSum* sums, int64_t parts, int64_t n, int64_t add, ExpSum* state,
+                          float* out) {
+  const dim3 block = merge_block(parts);
+  merge_columns_kernel<<<ceil_div(n, block.x), block, 0, stream>>>(sums, parts, n, add, state, out);
+  return cudaSuccess;
+}
+
+cudaError_t merge_expected(cudaStream_t stream, Problem problem, RowParts parts, const RowState* state,
+                           const float* products, int64_t width, const float* b_unit, float* out) {
+  merge_expected_kernel<<<ceil_div(problem.m, 8), 8 * kWarp, 0, stream>>>(problem, parts, state, products, width, b_unit, out);
+  return cudaSuccess;
+}
+
+}  // namespace fused::contrastive
+
+FUSED_ENTRY(merge_rows, fused::contrastive::merge_rows)
+FUSED_ENTRY(merge_columns, fused::contrastive::merge_columns)
+FUSED_ENTRY(merge_expected, fused::contrastive::merge_expected)

@@ -1,0 +1,55 @@
+// Bringing values into the format that the tensor cores read.
+#pragma once
+
+#include <algorithm>
+
+#include "contrastive/problem.cuh"
+
+namespace fused::contrastive {
+
+// How many lanes share a row of this many pieces: a power of two.
+inline int lanes_for(int64_t pieces) {
+  int lanes = 1;
+  while (lanes < kWarp && lanes < pieces) lanes *= 2;
+  return lanes;
+}
+
+// An infinity or a NaN must not set the scale of the values beside it.
+__device__ __forceinline__ float larger_if_finite(float largest, float value) {
+  return fabsf(value) <= FLT_MAX ? fmaxf(largest, fabsf(value)) : largest;
+}
+
+// Of values that are not negative, in every thread of a block of whole warps.
+__device__ __forceinline__ float block_max(float value) {
+  __shared__ uint32_t warps[kWarp];
+  const uint32_t bits = __reduce_max_sync(kFullWarp, __float_as_uint(value));
+  __syncthreads();  // an earlier call may still be reading `warps`
+  if (Place::lane() == 0) warps[threadIdx.x / kWarp] = bits;
+  __syncthreads();
+  return __uint_as_float(__reduce_max_sync(kFullWarp, Place::lane() < blockDim.x / kWarp ? warps[Place::lane()] : 0));
+}
+
+// The power of two that brings `largest` into [2^14, 2^15). Both it and its inverse are normal.
+__device__ __forceinline__ float unit_for(float largest) {
+  const int exponent = __float_as_int(largest) >> 23;
+  return largest > 0 ? __int_as_float(max(exponent - 14, 1) << 23) : 1.f;
+}
+
+// Stores eight values times `factor`. With two planes an infinity goes into the low one alone,
+// which meets only the other operand's high plane: so its products keep their signs.
+__device__ __forceinline__ void store_chunk(const Matrix& out, int64_t row, int64_t column, const Vector<float, 8>& values,
+                                            float factor) {
+  Vector<uint32_t, 4> high, low;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float first = values.at[2 * i] * factor, second = values.at[2 * i + 1] * factor;
+    const auto bounded = [](float x) { return kSplit ? fminf(fmaxf(x, -65504.f), 65504.f) : x; };
+    high.at[i] = pack_pair<Element>(bounded(first), bounded(second));
+    if constexpr (kSplit) low.at[i] = pack_remainders(first, second, high.at[i]);
+  }
+  uint16_t* target = static_cast<uint16_t*>(out.data) + row * out.stride + column;
+  store_vector(reinterpret_cast<uint32_t*>(target), high);
+  if constexpr (kSplit) store_vector(reinterpret_cast<uint32_t*>(target + out.plane_stride), low);
+}
+
+}  // namespace fused::contrastive

@@ -1,0 +1,226 @@
+// The logits z[i, j] = cap(factor * scale * <a[i], b[j]> + bias[j]), as every contrastive kernel
+// sees them. The macros name the operands' type and the options that cost time when present.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "common/entry.cuh"
+#include "common/tile.cuh"
+
+#ifndef FUSED_BIAS
+#define FUSED_BIAS 0
+#endif
+#ifndef FUSED_SOFTCAP
+#define FUSED_SOFTCAP 0
+#endif
+#ifndef FUSED_COLUMNS  // the columns' softmax, beside the rows'
+#define FUSED_COLUMNS 0
+#endif
+#ifndef FUSED_ARGMAX
+#define FUSED_ARGMAX 0
+#endif
+#ifndef FUSED_TOTALS  // the sum of each row, for label smoothing
+#define FUSED_TOTALS 0
+#endif
+
+namespace fused::contrastive {
+
+using T = FUSED_T;
+constexpr bool kBias = FUSED_BIAS, kSoftcap = FUSED_SOFTCAP, kColumns = FUSED_COLUMNS;
+constexpr bool kArgmax = FUSED_ARGMAX, kTotals = FUSED_TOTALS;
+
+// What the tensor cores multiply. float32 is split into two planes of float16.
+constexpr bool kSplit = std::is_same_v<T, float32>;
+constexpr int kPlanes = kSplit ? 2 : 1;
+using Element = std::conditional_t<kSplit, float16, T>;
+
+// float16 has little range, so values bounded by 1 are multiplied by this before they are rounded.
+constexpr bool kNarrow = std::is_same_v<Element, float16>;
+constexpr float kHeadroom = kNarrow ? 16384.f : 1.f;
+
+// Kernels keep a logit multiplied by kLogitUnit. For 16-bit operands that folds the exponential's
+// change of base into the scale. float32 subtracts the maximum first, which is exact.
+constexpr float kLog2e = 1.4426950408889634f;
+constexpr float kLogitUnit = kSplit ? 1.f : kLog2e;
+
+__device__ __forceinline__ float exp_logit(float difference) {
+  return fast_exp2(kSplit ? difference * kLog2e : difference);
+}
+
+// A double inside an aggregate argument, which Python can only fill with integers.
+struct Real {
+  int64_t bits;
+
+  __device__ __forceinline__ operator double() const { return __longlong_as_double(bits); }
+};
+
+// A vector with any stride; null if absent.
+template <typename Item>
+struct Sequence {
+  const Item* data;
+  int64_t stride;
+
+  __device__ __forceinline__ Item get(int64_t i, Item absent = 0) const { return data ? data[i * stride] : absent; }
+  Sequence from(int64_t first) const { return {data ? data + first * stride : nullptr, stride}; }
+};
+
+// An operand as the caller gave it.
+struct Strided {
+  const T* data;
+  int64_t row_stride, column_stride;
+
+  __device__ __forceinline__ float at(int64_t row, int64_t column) const {
+    return float(data[row * row_stride + column * column_stride]);
+  }
+
+  __device__ __forceinline__ bool is_vectorised() const {
+    return column_stride == 1 && (row_stride * sizeof(T) | reinterpret_cast<uintptr_t>(data)) % 16 == 0;
+  }
+
+  // Eight elements from a column that is a multiple of eight, with zeros from column `end` on.
+  __device__ __forceinline__ Vector<float, 8> chunk(int64_t row, int64_t column, int64_t end) const {
+    Vector<float, 8> values;
+    if (is_vectorised() && column + 8 <= end) {
+      const auto stored = load_vector<8>(data + row * row_stride + column);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values.at[i] = float(stored.at[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values.at[i] = column + i < end ? at(row, column + i) : 0.f;
+    }
+    return values;
+  }
+};
+
+__device__ __forceinline__ double or_one(const float* number) { return number ? *number : 1.0; }
+
+// All about the logits but the operands.
+struct Problem {
+  int64_t m, n, d;
+  Sequence<int64_t> labels, excluded;
+  int64_t ignores, ignore_index;
+  const float* scale;
+  const float* bias;  // padded to whole tiles
+  Real factor, softcap;
+
+  Problem slice(int64_t first, int64_t count) const {
+    Problem block = *this;
+    block.m = count, block.labels = labels.from(first), block.excluded = excluded.from(first);
+    return block;
+  }
+
+  __device__ __forceinline__ bool is_ignored(int64_t label) const { return ignores && label == ignore_index; }
+
+  // These two give -1 for none, and for what is out of range.
+  __device__ __forceinline__ int label(int64_t row) const {
+    const int64_t index = row < m ? labels.get(row, -1) : -1;
+    return uint64_t(index) < uint64_t(n) && !is_ignored(index) ? int(index) : -1;
+  }
+
+  __device__ __forceinline__ int exclusion(int64_t row) const {
+    const int64_t index = row < m ? excluded.get(row, -1) : -1;
+    return uint64_t(index) < uint64_t(n) ? int(index) : -1;
+  }
+
+  __device__ __forceinline__ double multiplier() const { return factor * or_one(scale); }
+};
+
+// An operand as the tensor cores read it: its values are the matrix's times `*unit`, if there is one.
+struct Operand {
+  Matrix matrix;
+  const float* unit;
+};
+
+// Turns a product into a logit. Forward and backward must get the same bits, so nothing is left
+// for the compiler to contract.
+struct LogitMap {
+  float multiplier, cap, inverse_cap;
+
+  __device__ __forceinline__ LogitMap(const Problem& problem, const float* a_unit = nullptr,
+                                      const float* b_unit = nullptr)
+      : multiplier(float(problem.multiplier() * or_one(a_unit) * or_one(b_unit) * kLogitUnit)),
+        cap(float(problem.softcap) * kLogitUnit),
+        inverse_cap(cap ? 1 / cap : 0) {}
+
+  __device__ __forceinline__ float operator()(float product, float bias, bool biased = kBias,
+                                              bool capped = kSoftcap) const {
+    const float logit = biased ? __fmaf_rn(product, multiplier, bias * kLogitUnit) : __fmul_rn(product, multiplier);
+    if (!capped) return logit;
+    const float ratio = logit * inverse_cap;
+    return __fmul_rn(cap, std::is_same_v<T, bfloat16> ? fast_tanh(ratio) : tanhf(ratio));
+  }
+
+  // The cap's derivative, from the capped logit. Zero at a masked one.
+  __device__ __forceinline__ float slope(float logit, bool capped = kSoftcap) const {
+    const float ratio = logit * inverse_cap;
+    return capped && cap ? fmaxf(0.f, 1 - ratio * ratio) : 1.f;
+  }
+
+  // A whole tile. With kTransposed its rows are z's columns.
+  template <bool kTransposed = false, typename Tile>
+  __device__ __forceinline__ void apply(Tile& tile, Place place, const float* bias) const {
+    tile.for_each([&](int r, int c, float& value) {
+      float own = 0;
+      if constexpr (kBias && kTransposed) own = __ldg(bias + place.row(r));
+      if constexpr (kBias && !kTransposed) {
+        const float2 pair = __ldg(reinterpret_cast<const float2*>(bias + place.column(0)) + c / 2 * 4);
+        own = c % 2 ? pair.y : pair.x;
+      }
+      value = (*this)(value, own);
+    });
+  }
+};
+
+// One column for each of a thread's rows, such as its label.
+template <typename Tile>
+struct Marks {
+  int column[Tile::kRows];
+
+  // Whether any of the warp's marks lies in this tile. Few tiles hold one, and the rest skip the search.
+  __device__ __forceinline__ bool touch(Place place) const {
+    bool inside = false;
+#pragma unroll
+    for (int r = 0; r < Tile::kRows; ++r) inside |= unsigned(column[r] - place.left) < Tile::kWidth;
+    return __any_sync(kFullWarp, inside);
+  }
+
+  // Replaces the marked element of row r by value(r).
+  template <typename Value>
+  __device__ __forceinline__ void overwrite(Tile& tile, Place place, Value value) const {
+    if (!touch(place)) return;
+    float values[Tile::kRows];
+#pragma unroll
+    for (int r = 0; r < Tile::kRows; ++r) values[r] = value(r);
+    tile.for_each([&](int r, int c, float& x) { x = place.column_is(c, column[r]) ? values[r] : x; });
+  }
+};
+
+template <typename Tile>
+__device__ __forceinline__ void fill_beyond(Tile& tile, Place place, int columns, float fill) {
+  if (place.left + Tile::kWidth <= columns) return;
+  tile.for_each([&](int, int c, float& x) { x = place.column_below(c, columns) ? x : fill; });
+}
+
+// Writes or adds a tile to float32 sums of shape [parts, rows, width], where `width` is even.
+template <typename Tile>
+__device__ __forceinline__ void store_sums(Tile& tile, Place place, float* sums, int64_t rows, int width, bool add) {
+#pragma unroll
+  for (int r = 0; r < Tile::kRows; ++r) {
+    if (place.row(r) >= rows) continue;
+    float2* pairs = reinterpret_cast<float2*>(sums + (place.part * rows + place.row(r)) * width + place.column(0));
+    if (add) {
+#pragma unroll
+      for (int c = 0; c < Tile::kColumns; c += 2) {
+        const float2 before = place.column_below(c, width) ? pairs[2 * c] : float2{};
+        tile.at(r, c) += before.x, tile.at(r, c + 1) += before.y;
+      }
+    }
+#pragma unroll
+    for (int c = 0; c < Tile::kColumns; c += 2) {
+      if (place.column_below(c, width)) pairs[2 * c] = {tile.at(r, c), tile.at(r, c + 1)};
+    }
+  }
+}
+
+}  // namespace fused::contrastive

@@ -1,0 +1,36 @@
+// The products that turn a block of dz into gradients, dz @ b and dz^T @ a, summed in float32.
+//
+// A product (main_loop.cuh) that writes or adds its tiles to sums[parts, rows, width]. Cutting the
+// inner dimension into parts fills the GPU where the result is small. Bound by the tensor cores.
+#include "contrastive/main_loop.cuh"
+
+namespace fused::contrastive {
+
+struct StoreSums {
+  struct Params {
+    float* sums;
+    int64_t rows, width, add;
+  };
+
+  const Params& params;
+
+  __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
+  __device__ __forceinline__ explicit StoreSums(const Params& params) : params(params) {}
+  __device__ __forceinline__ void prepare(Place) {}
+
+  template <typename Output>
+  __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output&) {
+    store_sums(tile, place, params.sums, params.rows, params.width, params.add);
+  }
+};
+
+cudaError_t product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, float* sums, int64_t parts,
+                    int64_t add) {
+  const GemmJob job{dz, other, {}, parts};
+  if (transposed) return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add});
+  return Gemm<false, true>::launch<StoreSums>(stream, job, {sums, dz.rows, other.columns, add});
+}
+
+}  // namespace fused::contrastive
+
+FUSED_ENTRY(product, fused::contrastive::product)

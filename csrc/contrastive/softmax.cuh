@@ -1,0 +1,270 @@
+// The running softmax of rows and of columns over tiles of logits, and the merging of its parts.
+#pragma once
+
+#include "contrastive/problem.cuh"
+
+namespace fused::contrastive {
+
+// A sum of exponentials, held as sum * exp(top). `top` is kept finite, so that masked logits never
+// give -inf minus -inf; infinities and NaNs travel in `sum`.
+struct alignas(8) ExpSum {
+  float top, sum;
+
+  __device__ __forceinline__ static ExpSum empty() { return {-FLT_MAX, 0}; }
+  __device__ __forceinline__ static float finite(float top) { return fminf(fmaxf(top, -FLT_MAX), FLT_MAX); }
+
+  __device__ __forceinline__ static ExpSum of(float logit) {
+    return {finite(logit), exp_logit(logit - finite(logit))};
+  }
+
+  __device__ __forceinline__ void add(ExpSum other) {
+    const float both = fmaxf(top, other.top);
+    sum = sum * exp_logit(top - both) + other.sum * exp_logit(other.top - both);
+    top = both;
+  }
+
+  // logsumexp minus a logit, in natural units.
+  __device__ __forceinline__ float log_over(float logit) const { return (top - logit) / kLogitUnit + logf(sum); }
+};
+
+// A logit and its column, ordered as argmax orders them: NaN first, then the value, then the lower column.
+using Rank = unsigned long long;
+
+__device__ __forceinline__ Rank rank_of(float logit, int column) {
+  const uint32_t bits = __float_as_uint(logit + 0.f);  // -0 ties with +0
+  const uint32_t order = logit != logit ? ~0u : bits ^ (uint32_t(int(bits) >> 31) | 0x80000000u);
+  return Rank(order) << 32 | ~uint32_t(column);
+}
+
+__device__ __forceinline__ int column_of(Rank rank) { return ~uint32_t(rank); }
+
+// What each part of the columns contributes to each row. All but `picked` are [parts, m].
+struct RowParts {
+  int64_t parts;
+  ExpSum* sums;
+  Rank* best;
+  float* totals;
+  float* picked;  // [m], written by the part that holds the label
+};
+
+template <typename Value, typename Combine>
+__device__ __forceinline__ Value across_quad(Value value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(kFullWarp, value, 1));
+  return combine(value, __shfl_xor_sync(kFullWarp, value, 2));
+}
+
+__device__ __forceinline__ float quad_sum(float value) { return warp_sum(value, 4); }
+
+// The softmax of a thread's rows. For each tile: mask, raise, then accumulate.
+template <typename Tile>
+struct RowSoftmax {
+  static constexpr int kRows = Tile::kRows;
+
+  Marks<Tile> labels, excluded;
+  float top[kRows];  // the same across a quad; the next three are each lane's own
+  float sum[kRows], total[kRows];
+  Rank best[kRows];
+
+  __device__ __forceinline__ void start(const Problem& problem, Place place) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      labels.column[r] = problem.label(place.row(r)), excluded.column[r] = problem.exclusion(place.row(r));
+      top[r] = -FLT_MAX, sum[r] = total[r] = 0, best[r] = 0;
+    }
+  }
+
+  // Sets what is excluded or beyond the edge to -inf, and notes all that needs the logits themselves.
+  __device__ __forceinline__ void mask(Tile& logits, Place place, int n, float* picked) {
+    excluded.overwrite(logits, place, [](int) { return -INFINITY; });
+    if (labels.touch(place)) pick(logits, place, picked);
+    if constexpr (kTotals) {
+      float own[kRows] = {};
+      logits.for_each([&](int r, int c, float& x) { own[r] += place.column_below(c, n) ? x : 0.f; });
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) total[r] += own[r];
+    }
+    fill_beyond(logits, place, n, -INFINITY);
+    if constexpr (kArgmax) find_best(logits, place);
+  }
+
+  // Brings `top` up to the tile, and gives the factor by which earlier exponentials shrink.
+  __device__ __forceinline__ void raise(Tile& logits, float (&shrink)[kRows]) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      float even = top[r], odd = top[r];  // two chains, to hide the latency of each step
+#pragma unroll
+      for (int c = 0; c < Tile::kColumns; c += 2) even = fmaxf(even, logits.at(r, c)), odd = fmaxf(odd, logits.at(r, c + 1));
+      const float raised = fminf(across_quad(fmaxf(even, odd), [](float x, float y) { return fmaxf(x, y); }), FLT_MAX);
+      shrink[r] = exp_logit(top[r] - raised);
+      sum[r] *= shrink[r], top[r] = raised;
+    }
+  }
+
+  // Calls use(r, c, logit, exp(logit - top)), which may overwrite the logit.
+  template <typename Use>
+  __device__ __forceinline__ void accumulate(Tile& logits, Use use) {
+    float own[kRows][2] = {};
+    logits.for_each([&](int r, int c, float& logit) {
+      const float power = exp_logit(logit - top[r]);
+      own[r][c % 2] = c < 2 ? power : own[r][c % 2] + power;
+      use(r, c, logit, power);
+    });
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) sum[r] += own[r][0] + own[r][1];
+  }
+
+  __device__ __forceinline__ void write(const RowParts& out, int part, Place place, int64_t m) const {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const ExpSum whole{top[r], quad_sum(sum[r])};
+      const float whole_total = kTotals ? quad_sum(total[r]) : 0;
+      const Rank whole_best = kArgmax ? across_quad(best[r], [](Rank x, Rank y) { return max(x, y); }) : 0;
+      if (Place::lane() % 4 || place.row(r) >= m) continue;
+      const int64_t at = part * m + place.row(r);
+      out.sums[at] = whole;
+      if (kTotals) out.totals[at] = whole_total;
+      if (kArgmax) out.best[at] = whole_best;
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void pick(Tile& logits, Place place, float* picked) const {
+    float found[kRows] = {};
+    logits.for_each([&](int r, int c, float& x) { found[r] = place.column_is(c, labels.column[r]) ? x : found[r]; });
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const unsigned within = labels.column[r] - place.left;
+      if (within < Tile::kWidth && within / 2 % 4 == Place::lane() % 4) picked[place.row(r)] = found[r];
+    }
+  }
+
+  __device__ __forceinline__ void find_best(Tile& logits, Place place) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      float value = logits.at(r, 0);
+      int step = 0;
+#pragma unroll
+      for (int c = 1; c < Tile::kColumns; ++c) {
+        if (!(logits.at(r, c) <= value) && value == value) value = logits.at(r, c), step = Place::column_step(c);
+      }
+      best[r] = max(best[r], rank_of(value, place.column(0) + step));
+    }
+  }
+};
+
+// The softmax down the columns of one tile, from the exponentials that its rows take anyway: each
+// row is brought to the top of its warp. A column far below that top would underflow, and then the
+// warp takes exponentials again, from each column's own top.
+template <typename Tile>
+struct ColumnSoftmax {
+  static constexpr float kLeastSum = 0x1p-60f;
+
+  float top, weight[Tile::kRows], sum[Tile::kColumns];
+
+  __device__ __forceinline__ explicit ColumnSoftmax(const float (&row_tops)[Tile::kRows]) : top(-FLT_MAX), sum{} {
+#pragma unroll
+    for (int r = 0; r < Tile::kRows; ++r) top = fmaxf(top, row_tops[r]);
+    top = down_the_warp(top, [](float x, float y) { return fmaxf(x, y); });
+#pragma unroll
+    for (int r = 0; r < Tile::kRows; ++r) weight[r] = exp_logit(row_tops[r] - top);
+  }
+
+  __device__ __forceinline__ void add(int r, int c, float power) { sum[c] = fmaf(power, weight[r], sum[c]); }
+
+  // Writes the sums of the warpgroup's columns to out[column].
+  template <typename Output>
+  __device__ __forceinline__ void write(Tile& logits, Place place, int n, ExpSum* out, Output& output) {
+    constexpr int kEach = Tile::kColumns / 8;
+    fold<4 * kEach>(16), fold<2 * kEach>(8), fold<kEach>(4);
+    auto* warps = static_cast<ExpSum(*)[Tile::kWidth]>(output.scratch());
+    ExpSum* own = warps[Place::warp()] - place.left;
+    output.sync();  // the tile before may still be read
+    bool underflows = false;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int column = place.column(Place::lane() / 4 * kEach + i);
+      underflows |= sum[i] < kLeastSum && column < n;
+      own[column] = {top, sum[i]};
+    }
+    __syncwarp();
+    if (__any_sync(kFullWarp, underflows)) write_from_own_tops(logits, place, own);
+    output.sync();
+    for (int j = threadIdx.x % kWarpGroup; j < Tile::kWidth && place.left + j < n; j += kWarpGroup) {
+      ExpSum whole = warps[0][j];
+#pragma unroll
+      for (int w = 1; w < 4; ++w) whole.add(warps[w][j]);
+      out[place.left + j] = whole;
+    }
+  }
+
+ private:
+  template <typename Combine>
+  __device__ __forceinline__ static float down_the_warp(float value, Combine combine) {
+#pragma unroll
+    for (int lanes = 4; lanes < kWarp; lanes *= 2) value = combine(value, __shfl_xor_sync(kFullWarp, value, lanes));
+    return value;
+  }
+
+  // Two lanes trade halves of their sums: a third of the shuffles that reducing each sum takes.
+  template <int kHalf>
+  __device__ __forceinline__ void fold(int lanes) {
+    const bool upper = Place::lane() & lanes;
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i) {
+      const float kept = upper ? sum[kHalf + i] : sum[i], given = upper ? sum[i] : sum[kHalf + i];
+      sum[i] = kept + __shfl_xor_sync(kFullWarp, given, lanes);
+    }
+  }
+
+  __device__ __forceinline__ static void write_from_own_tops(Tile& logits, Place place, ExpSum* own) {
+#pragma unroll
+    for (int c = 0; c < Tile::kColumns; ++c) {
+      ExpSum column = ExpSum::empty();
+#pragma unroll
+      for (int r = 0; r < Tile::kRows; ++r) column.top = fmaxf(column.top, logits.at(r, c));
+      column.top = fminf(down_the_warp(column.top, [](float x, float y) { return fmaxf(x, y); }), FLT_MAX);
+#pragma unroll
+      for (int r = 0; r < Tile::kRows; ++r) column.sum += exp_logit(logits.at(r, c) - column.top);
+      column.sum = down_the_warp(column.sum, [](float x, float y) { return x + y; });
+      if (Place::lane() < 4) own[place.column(c)] = column;
+    }
+  }
+};
+
+// Merging runs in blocks of this many threads: x goes over rows, and y over their parts.
+constexpr int kMergeThreads = 512;
+
+inline dim3 merge_block(int64_t parts) {
+  int groups = 1;
+  while (groups < kWarp && 4 * groups < parts) groups *= 2;
+  return dim3(kMergeThreads / groups, groups);
+}
+
+// Combines values[part, row] over the parts, in a fixed order. Threads with y = 0 get the result.
+template <typename Value, typename Combine>
+__device__ __forceinline__ Value merge_parts(const Value* values, int64_t parts, int64_t rows, int64_t row, Value merged,
+                                             Combine combine) {
+  __shared__ Value groups[kMergeThreads];
+#pragma unroll 4
+  for (int64_t part = threadIdx.y; part < (row < rows ? parts : 0); part += blockDim.y) {
+    combine(merged, values[part * rows + row]);
+  }
+  const int own = threadIdx.y * blockDim.x + threadIdx.x;
+  for (int half = blockDim.y / 2; half > 0; half /= 2) {
+    if (threadIdx.y >= half && threadIdx.y < 2 * half) groups[own] = merged;
+    __syncthreads();
+    if (threadIdx.y < half) combine(merged, groups[own + half * blockDim.x]);
+  }
+  return merged;
+}
+
+__device__ __forceinline__ ExpSum merge_sums(const ExpSum* sums, int64_t parts, int64_t rows, int64_t row) {
+  return merge_parts(sums, parts, rows, row, ExpSum::empty(), [](ExpSum& x, ExpSum y) { x.add(y); });
+}
+
+// What forward saves of each row.
+struct RowState {
+  float top, sum, picked;
+};
+
+}  // namespace fused::contrastive

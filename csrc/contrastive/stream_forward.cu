@@ -1,0 +1,14 @@
+// Forward for narrow operands on Hopper: the rows' softmax and, with FUSED_EXPECTS, its product
+// with b, as in flash attention. See stream.cuh for the tiling and what bounds it.
+#include "contrastive/stream.cuh"
+
+namespace fused::contrastive {
+
+cudaError_t stream_forward(cudaStream_t queue, Problem problem, Operand a, Operand b, RowParts rows, float* products) {
+  return stream::launch<stream::Forward<FUSED_EXPECTS>>(queue, a.matrix, b.matrix, rows.parts,
+                                                        {problem, a.unit, b.unit, rows, products, b.matrix.columns});
+}
+
+}  // namespace fused::contrastive
+
+FUSED_ENTRY(stream_forward, fused::contrastive::stream_forward)

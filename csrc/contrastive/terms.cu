@@ -1,0 +1,131 @@
+// The start and the end of backward, both in time linear in the operands and bound by memory.
+//
+// `prepare_terms` turns saved sums and upstream gradients into the terms of logit_gradient.cuh,
+// one thread to a row or column. `finish_gradient` adds up the parts of a float32 product, scales
+// it and rounds it once, with a group of lanes to a row.
+#include "contrastive/logit_gradient.cuh"
+#include "contrastive/operand.cuh"
+#include "contrastive/softmax.cuh"
+
+namespace fused::contrastive {
+
+constexpr int kThreads = 256;
+
+struct Upstream {
+  Sequence<float> rows, columns, picked, totals;
+};
+
+// float16 has little range, and a loss scale may put the gradients anywhere. This finds the unit
+// that brings a bound on dz to the top of that range.
+__global__ void find_unit_kernel(Problem problem, Upstream upstream, float* unit) {
+  float rows = 0, columns = 0;
+#pragma unroll 4
+  for (int64_t i = threadIdx.x; i < problem.m; i += blockDim.x) {
+    rows = larger_if_finite(rows, fabsf(upstream.rows.get(i)) + fabsf(upstream.picked.get(i)) + fabsf(upstream.totals.get(i)));
+  }
+#pragma unroll 4
+  for (int64_t j = threadIdx.x; j < (upstream.columns.data ? problem.n : 0); j += blockDim.x) {
+    columns = larger_if_finite(columns, upstream.columns.get(j));
+  }
+  const float bound = block_max(rows) + block_max(columns);
+  if (threadIdx.x == 0) *unit = unit_for(bound);
+}
+
+__global__ void prepare_terms_kernel(Problem problem, const RowState* row_states, const ExpSum* column_states,
+                                     Upstream upstream, Terms terms, int64_t padded_m, int64_t padded_n) {
+  const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  const float per_unit = float(1 / or_one(terms.unit));
+  if (i < padded_n) {
+    auto& softmax = terms.columns[i / 2].softmax[i % 2];
+    softmax = {FLT_MAX, 0};
+    if (i < problem.n && upstream.columns.data) {
+      softmax = {column_states[i].top, upstream.columns.get(i) * per_unit / column_states[i].sum};
+    }
+  }
+  if (i >= padded_m) return;
+  const int label = problem.label(i), excluded = problem.exclusion(i);
+  terms.rows[i / 2].marks[i % 2] = {label, excluded};
+  terms.rows[i / 2].softmax[i % 2] = {FLT_MAX, 0};
+  if (i >= problem.m) return;
+
+  const RowState row = row_states[i];
+  float at_label = 0;
+  if (upstream.rows.data) {
+    terms.rows[i / 2].softmax[i % 2] = {row.top, upstream.rows.get(i) * per_unit / row.sum};
+    at_label = upstream.rows.get(i) * (exp_logit(row.picked - row.top) / row.sum);
+  }
+  if (upstream.columns.data && label >= 0) {
+    const ExpSum column = column_states[label];
+    at_label += upstream.columns.get(label) * (exp_logit(row.picked - column.top) / column.sum);
+  }
+  at_label = (at_label + upstream.picked.get(i) + upstream.totals.get(i)) * LogitMap(problem).slope(row.picked, true);
+  terms.at_label[i] = label >= 0 && label != excluded ? at_label * per_unit : 0;
+  if (terms.totals) terms.totals[i] = upstream.totals.get(i) * per_unit;
+}
+
+// A gradient before the logits' scale. Row i is weights[i] * (the sum of its parts) * both units,
+// plus, if `at_label` is given, that term of dz times the label's row of b.
+struct Unscaled {
+  const float* sums;  // [parts, rows, width]
+  int64_t parts, rows, width;
+  const float *first_unit, *second_unit;
+  Sequence<float> weights;
+  const float *at_label, *label_unit;
+  Strided b;
+};
+
+// Also writes dots[i], the share of row i of the operand `x` in the gradient of the scale.
+template <typename Out, int kWidth>
+__global__ void finish_gradient_kernel(Problem problem, Unscaled in, Strided x, int lanes, Out* out, float* dots) {
+  const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / lanes;
+  const double unit = or_one(in.first_unit) * or_one(in.second_unit);
+  float dot = 0;
+  if (row < in.rows) {
+    const float multiplier = float(unit * problem.multiplier()), weight = in.weights.get(row, 1);
+    const int label = in.at_label ? problem.label(row) : -1;
+    const float at_label = label >= 0 ? in.at_label[row] * float(or_one(in.label_unit)) : 0;
+#pragma unroll 2
+    for (int64_t column = threadIdx.x % lanes * kWidth; column < problem.d; column += lanes * kWidth) {
+      float sums[kWidth] = {};
+      for (int64_t part = 0; part < in.parts; ++part) {
+        const auto values = load_vector<kWidth>(in.sums + (part * in.rows + row) * in.width + column);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) sums[i] += values.at[i];
+      }
+      Vector<Out, kWidth> rounded;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        float value = sums[i] * weight;
+        if (label >= 0) value = fmaf(at_label, in.b.at(label, column + i), value);
+        if (dots) dot = fmaf(value, x.at(row, column + i), dot);
+        rounded.at[i] = Out(value * multiplier);
+      }
+      if (out) store_vector(out + row * problem.d + column, rounded);
+    }
+  }
+  dot = warp_sum(dot, lanes);
+  if (dots && row < in.rows && threadIdx.x % lanes == 0) dots[row] = float(dot * unit * problem.factor);
+}
+
+cudaError_t prepare_terms(cudaStream_t stream, Problem problem, const RowState* rows, const ExpSum* columns,
+                          Upstream upstream, Terms terms, int64_t padded_m, int64_t padded_n) {
+  if (terms.unit) find_unit_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.unit);
+  prepare_terms_kernel<<<ceil_div(std::max(padded_m, padded_n), kThreads), kThreads, 0, stream>>>(
+      problem, rows, columns, upstream, terms, padded_m, padded_n);
+  return cudaSuccess;
+}
+
+template <typename Out>
+cudaError_t finish_gradient(cudaStream_t stream, Problem problem, Unscaled in, Strided x, Out* out, float* dots) {
+  const bool wide = problem.d % 4 == 0;
+  const int lanes = lanes_for(wide ? problem.d / 4 : problem.d);
+  const auto kernel = wide ? finish_gradient_kernel<Out, 4> : finish_gradient_kernel<Out, 1>;
+  kernel<<<ceil_div(in.rows * lanes, kThreads), kThreads, 0, stream>>>(problem, in, x, lanes, out, dots);
+  return cudaSuccess;
+}
+
+}  // namespace fused::contrastive
+
+FUSED_ENTRY(prepare_terms, fused::contrastive::prepare_terms)
+FUSED_ENTRY(finish_gradient, fused::contrastive::finish_gradient<fused::contrastive::T>)
+FUSED_ENTRY(finish_gradient_float32, fused::contrastive::finish_gradient<float>)

@@ -1,0 +1,147 @@
+// A direct convolution in float32 arithmetic, or (TRANSPOSED) the gradient of its input.
+//
+// A thread sums PIXELS pixels of CHANNELS channels in registers. A warp's pixels are neighbours, so
+// planar images are read and written in whole lines, and the window's overlap is served by L1.
+// The filters of a block's channels are broadcast from shared memory. With few input channels it is
+// bound by writing the result, and otherwise by multiply-adds.
+//
+// Macros: those of geometry.cuh, TRANSPOSED, PIXELS, CHANNELS.
+#include <algorithm>
+
+#include "conv/geometry.cuh"
+
+namespace fused {
+namespace {
+
+constexpr bool kTransposed = FUSED_TRANSPOSED;
+constexpr int kPixels = FUSED_PIXELS, kChannels = FUSED_CHANNELS;
+constexpr int kThreads = 128;
+// One channel's filter gains nothing from shared memory, and may be of any size.
+constexpr bool kStaged = kChannels > 1;
+constexpr int kStagedDepth = kStaged ? std::max(1, 2048 / (kTaps * kChannels)) : 1 << 30;
+constexpr int kUnrolledRows = kTaps <= 49 ? kRows : 1, kUnrolledColumns = std::min(kColumns, 16);
+
+struct Problem {
+  Tensor4 out, in, filter;
+  const T* bias;
+  Padding padding;
+  int64_t groups;
+
+  __host__ __device__ int produced() const { return kTransposed ? filter.size[1] : per_group(); }
+  __host__ __device__ int consumed() const { return kTransposed ? per_group() : filter.size[1]; }
+  __host__ __device__ int per_group() const { return int(filter.size[0]) / int(groups); }
+
+  __device__ float weight(int group, int to, int from, int row, int column) const {
+    const int64_t output = group * per_group() + (kTransposed ? from : to);
+    return float(filter.data[output * filter.stride[0] + (kTransposed ? to : from) * filter.stride[1] +
+                             row * filter.stride[2] + column * filter.stride[3]]);
+  }
+};
+
+// The coordinate that a tap reads, given that of the window's origin; negative if there is none.
+template <int Stride, int Dilation>
+__device__ __forceinline__ int tapped(int origin, int tap) {
+  if constexpr (!kTransposed) return origin + tap * Dilation;
+  const int spread = origin - tap * Dilation;
+  return spread >= 0 && spread % Stride == 0 ? spread / Stride : -1;
+}
+
+// `Planar` says that neighbouring pixels of the input are neighbours in memory.
+template <bool Planar>
+__global__ void __launch_bounds__(kThreads)
+    conv_direct(Problem p, Pixels pixels, Divisor channel_tiles, Divisor groups) {
+  __shared__ __align__(16) float staged[kStaged ? kStagedDepth * kTaps : 1][kChannels];
+  int64_t block = blockIdx.x;
+  const int first_channel = channel_tiles.divide(block) * kChannels, group = groups.divide(block);
+  const int channels = min(kChannels, p.produced() - first_channel), depth = p.consumed();
+  const int64_t first_pixel = block * (kThreads * kPixels) + threadIdx.x;
+  const int64_t out_channel = int64_t(group) * p.produced() + first_channel;
+  const int64_t step_y = p.in.stride[2], step_x = Planar ? 1 : p.in.stride[3];
+
+  const T* source[kPixels];  // going forward, the window's origin; transposed, the plane's
+  int origin_y[kPixels], origin_x[kPixels];
+#pragma unroll
+  for (int i = 0; i < kPixels; ++i) {
+    const auto at = pixels[min(first_pixel + i * kThreads, pixels.count - 1)];
+    origin_y[i] = kTransposed ? at.y + p.padding.y : at.y * kStrideY - p.padding.y;
+    origin_x[i] = kTransposed ? at.x + p.padding.x : at.x * kStrideX - p.padding.x;
+    source[i] = p.in.data + at.image * p.in.stride[0] + int64_t(group) * depth * p.in.stride[1];
+    if (!kTransposed) source[i] += origin_y[i] * step_y + origin_x[i] * step_x;
+  }
+
+  float sums[kChannels][kPixels];
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) {
+    const float bias = p.bias && c < channels ? float(p.bias[out_channel + c]) : 0.f;
+#pragma unroll
+    for (int i = 0; i < kPixels; ++i) sums[c][i] = bias;
+  }
+
+  for (int done = 0; done < depth; done += kStagedDepth) {
+    const int planes = min(kStagedDepth, depth - done);
+    if constexpr (kStaged) {
+      if (done) __syncthreads();
+      for (int i = threadIdx.x; i < planes * kTaps * kChannels; i += kThreads) {
+        const int c = i % kChannels, tap = i / kChannels % kTaps, plane = i / (kChannels * kTaps);
+        staged[i / kChannels][c] =
+            c < channels
+                ? p.weight(group, first_channel + c, done + plane, tap / kColumns, tap % kColumns)
+                : 0.f;
+      }
+      __syncthreads();
+    }
+    for (int plane = 0; plane < planes; ++plane) {
+#pragma unroll kUnrolledRows
+      for (int row = 0; row < kRows; ++row) {
+#pragma unroll kUnrolledColumns
+        for (int column = 0; column < kColumns; ++column) {
+          float x[kPixels];
+#pragma unroll
+          for (int i = 0; i < kPixels; ++i) {
+            const int at_y = tapped<kStrideY, kDilationY>(origin_y[i], row);
+            const int at_x = tapped<kStrideX, kDilationX>(origin_x[i], column);
+            const bool inside = !(kPadded || kTransposed) ||
+                                (within(at_y, p.in.size[2]) && within(at_x, p.in.size[3]));
+            const int64_t offset = kTransposed ? at_y * step_y + at_x * step_x
+                                               : row * kDilationY * step_y + column * kDilationX * step_x;
+            x[i] = inside ? float(__ldg(source[i] + offset)) : 0.f;
+          }
+#pragma unroll
+          for (int c = 0; c < kChannels; ++c) {
+            const float w = kStaged ? staged[kStaged * (plane * kTaps + row * kColumns + column)][c]
+                                    : p.weight(group, first_channel, plane, row, column);
+#pragma unroll
+            for (int i = 0; i < kPixels; ++i) sums[c][i] += w * x[i];
+          }
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kPixels; ++i) source[i] += p.in.stride[1];
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kPixels; ++i) {
+    if (first_pixel + i * kThreads >= pixels.count) break;
+    const auto at = pixels[first_pixel + i * kThreads];
+    T* target = p.out.data + at.image * p.out.stride[0] + out_channel * p.out.stride[1] +
+                at.y * p.out.stride[2] + at.x * p.out.stride[3];
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c, target += p.out.stride[1])
+      if (c < channels) *target = T(sums[c][i]);
+  }
+}
+
+cudaError_t convolve(cudaStream_t stream, Problem p) {
+  const Pixels pixels(p.out);
+  const int64_t channel_tiles = ceil_div(p.produced(), kChannels);
+  const int64_t blocks = ceil_div(pixels.count, kThreads * kPixels) * channel_tiles * p.groups;
+  const auto kernel = p.in.stride[3] == 1 ? conv_direct<true> : conv_direct<false>;
+  kernel<<<blocks, kThreads, 0, stream>>>(p, pixels, Divisor(channel_tiles), Divisor(p.groups));
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace fused
+
+FUSED_ENTRY(convolve, fused::convolve)

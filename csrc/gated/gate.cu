@@ -1,0 +1,105 @@
+// out = formula(first, second), element by element, and both gradients in one pass.
+//
+// Bound by memory. A thread moves one vector of each tensor: 16 bytes of the narrowest type where
+// every tensor allows it, else one element.
+//
+// Macros: FIRST, SECOND, OUT (types). generated.cuh holds the Formula.
+#include <algorithm>
+
+#include "common/entry.cuh"
+#include "common/formula.cuh"
+#include "common/layout.cuh"
+#include "common/numeric.cuh"
+#include "generated.cuh"
+
+namespace fused {
+namespace {
+
+using First = FUSED_FIRST;
+using Second = FUSED_SECOND;
+using Out = FUSED_OUT;
+
+constexpr int kThreads = 256;
+constexpr int kWide = 16 / std::min({sizeof(First), sizeof(Second), sizeof(Out)});
+
+__device__ __forceinline__ int64_t thread_index() {
+  return int64_t(blockIdx.x) * kThreads + threadIdx.x;
+}
+
+template <int V>
+__global__ void __launch_bounds__(kThreads)
+    gate_forward(Out* __restrict__ out, const First* __restrict__ first,
+                 const Second* __restrict__ second, Indexer<3> indexer, int64_t vectors) {
+  if (thread_index() >= vectors) return;
+  int64_t at[3];
+  indexer.offsets(thread_index() * V, at);
+  const auto a = load_vector<V>(first + at[1]);
+  const auto b = load_vector<V>(second + at[2]);
+  Vector<Out, V> result;
+#pragma unroll
+  for (int i = 0; i < V; ++i) {
+    const float x[2] = {float(a.at[i]), float(b.at[i])};
+    result.at[i] = Out(Formula::value(x));
+  }
+  store_vector(out + at[0], result);
+}
+
+template <int V>
+__global__ void __launch_bounds__(kThreads)
+    gate_backward(First* __restrict__ first_grad, Second* __restrict__ second_grad,
+                  const Out* __restrict__ upstream, const First* __restrict__ first,
+                  const Second* __restrict__ second, Indexer<5> indexer, int64_t vectors) {
+  if (thread_index() >= vectors) return;
+  int64_t at[5];
+  indexer.offsets(thread_index() * V, at);
+  const auto g = load_vector<V>(upstream + at[2]);
+  const auto a = load_vector<V>(first + at[3]);
+  const auto b = load_vector<V>(second + at[4]);
+  Vector<First, V> da;
+  Vector<Second, V> db;
+#pragma unroll
+  for (int i = 0; i < V; ++i) {
+    const float x[2] = {float(a.at[i]), float(b.at[i])};
+    float dx[2] = {};
+    Formula::gradient(x, float(g.at[i]), dx);
+    da.at[i] = First(dx[0]);
+    db.at[i] = Second(dx[1]);
+  }
+  store_vector(first_grad + at[0], da);
+  store_vector(second_grad + at[1], db);
+}
+
+template <int N>
+bool allows_vectors(const Layout<N>& layout, const void* const (&pointers)[N]) {
+  for (int n = 0; n < N; ++n)
+    if (layout.stride[n][0] != 1 || !layout.steps_by(n, kWide, 1) || !is_aligned(pointers[n], 16))
+      return false;
+  return layout.size[0] % kWide == 0;
+}
+
+cudaError_t forward(cudaStream_t stream, Out* out, const First* first, const Second* second,
+                    Layout<3> layout) {
+  const bool wide = allows_vectors(layout, {out, first, second});
+  const int64_t vectors = layout.count() / (wide ? kWide : 1);
+  const auto kernel = wide ? gate_forward<kWide> : gate_forward<1>;
+  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(out, first, second, Indexer(layout),
+                                                               vectors);
+  return cudaSuccess;
+}
+
+cudaError_t backward(cudaStream_t stream, First* first_grad, Second* second_grad,
+                     const Out* upstream, const First* first, const Second* second,
+                     Layout<5> layout) {
+  const bool wide = allows_vectors(layout, {first_grad, second_grad, upstream, first, second});
+  const int64_t vectors = layout.count() / (wide ? kWide : 1);
+  const auto kernel = wide ? gate_backward<kWide> : gate_backward<1>;
+  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(
+      first_grad, second_grad, upstream, first, second, Indexer(layout), vectors);
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace fused
+
+FUSED_ENTRY(forward, fused::forward)
+FUSED_ENTRY(backward, fused::backward)

@@ -1,0 +1,101 @@
+// Counts the positions at which two rows differ, for each row of a broadcast shape.
+//
+// Bound by memory. A group of up to 32 lanes walks a row in 16-byte vectors where the strides
+// allow, and compares bytes four at a time. A long row is cut into segments, counted separately.
+//
+// Macros: T (the elements' type; bool is passed as uint8), OUT (the counts' type).
+#include <algorithm>
+
+#include "common/entry.cuh"
+#include "common/layout.cuh"
+#include "common/numeric.cuh"
+
+namespace fused {
+namespace {
+
+using T = FUSED_T;
+using Out = FUSED_OUT;
+
+constexpr int kThreads = 256;
+constexpr int kWide = 16 / sizeof(T);
+constexpr int kLoadsInFlight = 2;
+
+struct Rows {
+  const T *a, *b;
+  int64_t length, a_step, b_step;  // along a row
+  int64_t segment;                 // elements for each count
+};
+
+template <typename E, int V>
+__device__ __forceinline__ int differences(const Vector<E, V>& a, const Vector<E, V>& b) {
+  int count = 0;
+  if constexpr (sizeof(E) == 1 && V == 16) {
+    uint32_t x[4], y[4];
+    memcpy(x, &a, 16);
+    memcpy(y, &b, 16);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t bits = x[i] ^ y[i];  // the sum carries into the top bit of each nonzero byte
+      count += __popc((((bits & 0x7f7f7f7fu) + 0x7f7f7f7fu) | bits) & 0x80808080u);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < V; ++i) count += !(a.at[i] == b.at[i]);  // NaN differs from everything
+  }
+  return count;
+}
+
+template <int V>
+__global__ void __launch_bounds__(kThreads)
+    hamming_rows(Out* __restrict__ out, Rows rows, Indexer<2> indexer, Divisor segments,
+                 int64_t counts, int log_lanes) {
+  const int lanes = 1 << log_lanes, lane = threadIdx.x & (lanes - 1);
+  const int64_t number = (int64_t(blockIdx.x) * kThreads + threadIdx.x) >> log_lanes;
+  int count = 0;
+  if (number < counts) {
+    int64_t row = number, offset[2];
+    const int64_t start = segments.value == 1 ? 0 : segments.divide(row) * rows.segment;
+    indexer.offsets(row, offset);
+    const int64_t a_step = V > 1 ? 1 : rows.a_step, b_step = V > 1 ? 1 : rows.b_step;
+    const T* a = rows.a + offset[0] + start * a_step;
+    const T* b = rows.b + offset[1] + start * b_step;
+    const int length = min(rows.segment, rows.length - start);
+    for (int first = lane * V; first < length; first += kLoadsInFlight * lanes * V) {
+      Vector<T, V> x[kLoadsInFlight] = {}, y[kLoadsInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        if (const int at = first + i * lanes * V; at < length) {
+          x[i] = load_vector<V>(a + at * a_step);
+          y[i] = load_vector<V>(b + at * b_step);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) count += differences(x[i], y[i]);
+    }
+  }
+  count = warp_sum(count, lanes);
+  if (number < counts && lane == 0) out[number] = Out(count);
+}
+
+// `out` is dense, with a count for each segment of each row.
+cudaError_t count(cudaStream_t stream, Out* out, Rows rows, Layout<2> layout) {
+  const bool wide = rows.a_step == 1 && rows.b_step == 1 && rows.length % kWide == 0 &&
+                    rows.segment % kWide == 0 && is_aligned(rows.a, 16) && is_aligned(rows.b, 16) &&
+                    layout.steps_by(0, kWide) && layout.steps_by(1, kWide);
+  // Where neighbouring rows are nearer in memory than a row's own elements, threads take rows.
+  const bool across = layout.size[0] > 1 && std::max(layout.stride[0][0], layout.stride[1][0]) <
+                                                std::max(rows.a_step, rows.b_step);
+  const int64_t loads = ceil_div(rows.segment, (wide ? kWide : 1) * kLoadsInFlight);
+  int log_lanes = 0;
+  while (!across && (1 << log_lanes) < std::min<int64_t>(loads, kWarp)) ++log_lanes;
+  const int64_t segments = ceil_div(rows.length, rows.segment), counts = layout.count() * segments;
+  const auto kernel = wide ? hamming_rows<kWide> : hamming_rows<1>;
+  kernel<<<ceil_div(counts << log_lanes, kThreads), kThreads, 0, stream>>>(
+      out, rows, Indexer(layout), Divisor(segments), counts, log_lanes);
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace fused
+
+FUSED_ENTRY(count, fused::count)

@@ -1,0 +1,84 @@
+"""A formula's gradients, as autograd computes them.
+
+The slope at a kink differs between torch releases (`clamp` at its bound gives 1 in 2.11 and 0 in
+2.14), so there is no table of derivatives here. The formula runs on one-element tensors, and the
+ops of its backward pass are written down.
+"""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_backend._torch import OpOverload, TorchDispatchMode, op_name, tree_leaves, tree_map_only
+from fused_backend.formula.aten import RULES, convert
+from fused_backend.formula.expr import (
+    UPSTREAM,
+    Expr,
+    FormulaError,
+    Input,
+    as_bool,
+    const,
+    evaluate,
+    leaf,
+    leaves,
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def gradients(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
+    """The gradient of each input of these `operands` that has one, in terms of `UPSTREAM`."""
+    # A new thread has none of the caller's state: no fake mode, autocast or disabled autograd.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_trace_backward, root, operands).result()
+
+
+def _trace_backward(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
+    inputs = {
+        name: torch.ones(1, dtype=torch.float32, device="cpu", requires_grad=name.operand in operands)
+        for name in (*leaves(root), UPSTREAM)
+    }
+    trained = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    with _Scribe({tensor: leaf(name) for name, tensor in inputs.items()}) as scribe:
+        (result,) = evaluate([root], inputs, torch.float32)
+        if not result.requires_grad:
+            return {}
+        found = torch.autograd.grad(result, [*trained.values()], inputs[UPSTREAM], allow_unused=True)
+    return {name: scribe.read(g) for name, g in zip(trained, found, strict=True) if g is not None}
+
+
+class _Scribe(TorchDispatchMode):
+    """Knows the expression that each tensor holds. Views of one element share their address."""
+
+    def __init__(self, known: dict[Tensor, Expr]) -> None:
+        super().__init__()
+        self._held = {tensor.data_ptr(): expr for tensor, expr in known.items()}
+        self._alive = list(known)  # so that no address is used twice
+
+    def read(self, tensor: Tensor) -> Expr:
+        if expr := self._held.get(tensor.data_ptr()):
+            return expr
+        value = const(tensor.item())
+        return as_bool(value) if tensor.dtype == torch.bool else value
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, op_name(op).removesuffix("_")
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+        varies = any(t.data_ptr() in self._held for t in tensors)
+        if op.is_view or not varies or name.endswith("_like") or name.startswith("new_"):
+            return op(*args, **kwargs)
+        read_args, read_kwargs = tree_map_only(Tensor, self.read, (args, kwargs))
+        result = op(*args, **kwargs)
+        if name in ("clone", "_to_copy"):
+            expr = convert(read_args[0], args[0].dtype, result.dtype)
+        elif name == "sum":  # autograd reduces the gradient of a broadcast 0-d tensor
+            expr = read_args[0]
+        elif name in RULES:
+            expr = RULES[name](*read_args, **read_kwargs)
+        else:
+            raise FormulaError(f"autograd uses {name}, which formulas lack")
+        self._held[result.data_ptr()] = expr
+        self._alive.append(result)
+        return result

@@ -1,0 +1,49 @@
+"""Prints a formula and its gradients as a C++ functor for the kernel templates."""
+
+import math
+from collections.abc import Mapping
+
+from fused_backend.formula.derive import gradients
+from fused_backend.formula.expr import UPSTREAM, Expr, Input, walk
+
+
+def functor(root: Expr, slots: Mapping[Input, int], trained: tuple[int, ...]) -> str:
+    """`struct Formula`, which reads each input from `x[slots[input]]`.
+
+    `gradient` writes to `dx` the slots of the `trained` operands that have a gradient.
+    """
+    sources = {name: f"x[{slot}]" for name, slot in slots.items()} | {UPSTREAM: "upstream"}
+    derived = {f"dx[{slots[name]}] =": expr for name, expr in gradients(root, trained).items()}
+    return "\n".join(
+        [
+            "struct Formula {",
+            "  FUSED_MATH static float value(const float* x) {",
+            *_statements({"return": root}, sources),
+            "  }",
+            "  FUSED_MATH static void gradient(const float* x, float upstream, float* dx) {",
+            *_statements(derived, sources),
+            "  }",
+            "};\n",
+        ]
+    )
+
+
+def _statements(results: dict[str, Expr], sources: Mapping[Input, str]) -> list[str]:
+    names: dict[Expr, str] = {}
+    lines: list[str] = []
+    for expr in walk(*results.values()):
+        if expr.op == "leaf":
+            names[expr] = sources[expr.payload]
+        elif expr.op == "const":
+            names[expr] = _literal(expr.payload)
+        else:
+            names[expr] = f"t{len(lines)}"
+            args = ", ".join(names[arg] for arg in expr.args)
+            lines.append(f"    const auto {names[expr]} = fused::math::{expr.op}({args});")
+    return lines + [f"    {target} {names[expr]};" for target, expr in results.items()]
+
+
+def _literal(value: float) -> str:
+    if math.isfinite(value):
+        return f"float({value!r})"
+    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"

@@ -1,0 +1,154 @@
+"""Scalar expressions. Equal expressions are one object, so shared parts are computed once."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_backend.formula.grammar import FUNCTIONS
+
+# Bounds the time that analysis and nvcc take. CIoU on centre-size boxes has about 90 operations.
+MAX_OPERATIONS = 400
+
+
+class FormulaError(ValueError):
+    """The grammar cannot express this."""
+
+
+class Input(NamedTuple):
+    """`x1` or `x1[2]`: an element of an op's operand, or one lane of its last dimension."""
+
+    operand: int
+    lane: int | None = None
+
+
+class Expr:
+    """A call of a grammar function, or a "const" or "leaf" that holds a `payload`."""
+
+    __slots__ = ("__weakref__", "args", "op", "payload")
+    _interned: ClassVar["weakref.WeakValueDictionary[Hashable, Expr]"] = (
+        weakref.WeakValueDictionary()
+    )
+    op: str
+    args: tuple["Expr", ...]
+    payload: Any
+
+    def __new__(cls, op: str, args: tuple["Expr", ...] = (), payload: Hashable = None) -> "Expr":
+        key = (op, tuple(map(id, args)), repr(payload) if op == "const" else payload)  # -0.0, NaN
+        if (expr := cls._interned.get(key)) is None:
+            expr = cls._interned[key] = object.__new__(cls)
+            expr.op, expr.args, expr.payload = op, args, payload
+        return expr
+
+    @property
+    def is_bool(self) -> bool:
+        return self.op in FUNCTIONS and FUNCTIONS[self.op].is_bool
+
+    def __add__(self, other: "Expr | float") -> "Expr":
+        return call("add", self, other)
+
+    def __radd__(self, other: float) -> "Expr":
+        return call("add", other, self)
+
+    def __sub__(self, other: "Expr | float") -> "Expr":
+        return call("sub", self, other)
+
+    def __rsub__(self, other: float) -> "Expr":
+        return call("sub", other, self)
+
+    def __mul__(self, other: "Expr | float") -> "Expr":
+        return call("mul", self, other)
+
+    def __rmul__(self, other: float) -> "Expr":
+        return call("mul", other, self)
+
+    def __truediv__(self, other: "Expr | float") -> "Expr":
+        return call("div", self, other)
+
+
+def const(value: float) -> Expr:
+    return Expr("const", payload=float(value))
+
+
+def leaf(payload: Hashable) -> Expr:
+    return Expr("leaf", payload=payload)
+
+
+UPSTREAM = Input(-1)  # in a gradient's expression: the gradient of the formula's result
+
+
+def as_number(x: Expr | float) -> Expr:
+    if not isinstance(x, Expr):
+        return const(x)
+    return Expr("where", (x, const(1), const(0))) if x.is_bool else x
+
+
+def as_bool(x: Expr | float) -> Expr:
+    return x if isinstance(x, Expr) and x.is_bool else call("ne", x, 0)
+
+
+def call(name: str, *args: Expr | float) -> Expr:
+    """Numbers and truth values are converted to what each parameter takes."""
+    if name not in FUNCTIONS:
+        raise FormulaError(f"formulas have no function {name!r}; they have {', '.join(FUNCTIONS)}")
+    takes = FUNCTIONS[name].takes
+    if len(args) != len(takes):
+        raise FormulaError(f"{name} takes {len(takes)} arguments, not {len(args)}")
+    typed = [as_bool(x) if kind == "b" else as_number(x) for kind, x in zip(takes, args, strict=True)]
+    if any(kind == "c" and x.op != "const" for kind, x in zip(takes, typed, strict=True)):
+        raise FormulaError(f"{name} takes only constants after its first argument")
+    return Expr(name, tuple(typed))
+
+
+def walk(*roots: Expr) -> list[Expr]:
+    """Every part of `roots` once, each after its arguments."""
+    order: dict[Expr, None] = {}
+    stack = list(reversed(roots))
+    while stack:
+        if pending := [arg for arg in stack[-1].args if arg not in order]:
+            stack.extend(reversed(pending))
+        else:
+            order[stack.pop()] = None
+    return list(order)
+
+
+def leaves(*roots: Expr) -> list[Any]:
+    """The payloads of the leaves, in order of appearance."""
+    return [expr.payload for expr in walk(*roots) if expr.op == "leaf"]
+
+
+def check_size(root: Expr) -> None:
+    if (size := sum(bool(expr.args) for expr in walk(root))) > MAX_OPERATIONS:
+        raise FormulaError(f"the formula has {size} operations; the limit is {MAX_OPERATIONS}")
+
+
+def replace_leaves(root: Expr, replacement: Callable[[Any], Expr]) -> Expr:
+    done: dict[Expr, Expr] = {}
+    for expr in walk(root):
+        if expr.op == "leaf":
+            done[expr] = replacement(expr.payload)
+        else:
+            done[expr] = Expr(expr.op, tuple(done[arg] for arg in expr.args), expr.payload)
+    return done[root]
+
+
+def evaluate(roots: Iterable[Expr], inputs: Mapping[Any, Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The values of `roots` in plain torch ops, given a tensor for each leaf's payload."""
+    roots = list(roots)
+    device = next((t.device for t in inputs.values()), "cpu")
+    values: dict[Expr, Tensor] = {}
+    for expr in walk(*roots):
+        if expr.op == "leaf":
+            values[expr] = inputs[expr.payload].to(dtype)
+        elif expr.op == "const":
+            values[expr] = torch.tensor(expr.payload, dtype=dtype, device=device)
+        else:
+            function = FUNCTIONS[expr.op]
+            args = (
+                arg.payload if kind in "sc" and arg.op == "const" else values[arg]
+                for kind, arg in zip(function.takes, expr.args, strict=True)
+            )
+            values[expr] = function.torch(*args).to(torch.bool if expr.is_bool else dtype)
+    return [values[root] for root in roots]

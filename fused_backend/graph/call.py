@@ -1,0 +1,91 @@
+"""Computations to be inserted into the graph. A pattern describes its replacement with them."""
+
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch.fx.node import map_aggregate
+
+from fused_backend._torch import symbolic_expression
+from fused_backend.graph.trace import Value
+
+
+def _held(value: Value) -> Value:
+    return value
+
+
+class Call:
+    """A deferred call of a function, or of the tensor method that `target` names.
+
+    It reads like the tensor that it stands for: `(Call.of(value) * 2).sum(1)`. Equal calls are one
+    object, so a result that several replacements share is computed once.
+    """
+
+    __slots__ = ("__weakref__", "args", "kwargs", "target")
+    _interned: ClassVar["weakref.WeakValueDictionary[Hashable, Call]"] = (
+        weakref.WeakValueDictionary()
+    )
+    target: Callable[..., Any] | str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __new__(cls, target: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> "Call":
+        key = (target, _key(args), _key(sorted(kwargs.items())))
+        if (call := cls._interned.get(key)) is None:
+            call = cls._interned[key] = object.__new__(cls)
+            call.target, call.args, call.kwargs = target, args, kwargs
+        return call
+
+    @staticmethod
+    def of(value: Value) -> "Call":
+        return Call(_held, value)
+
+    @property
+    def value(self) -> Value | None:
+        """The recorded value, if the call stands for nothing else."""
+        return self.args[0] if self.target is _held else None
+
+    def parts(self) -> Iterator["Call"]:
+        """This call and all that it depends on, once each."""
+        seen, stack = {self}, [self]
+        while stack:
+            yield (call := stack.pop())
+            found: list[Any] = []
+            map_aggregate((call.args, call.kwargs), found.append)
+            new = [x for x in dict.fromkeys(x for x in found if isinstance(x, Call)) if x not in seen]
+            seen.update(new)
+            stack += new
+
+    def __getattr__(self, method: str) -> Callable[..., "Call"]:
+        if method.startswith("_") or not hasattr(torch.Tensor, method):
+            raise AttributeError(method)
+        return lambda *args, **kwargs: Call(method, self, *args, **kwargs)
+
+    def item_at(self, position: int) -> "Call":
+        """One of the results of an op that has several."""
+        return Call(operator.getitem, self, position)
+
+    def __add__(self, other: Any) -> "Call":
+        return Call(operator.add, self, other)
+
+    def __sub__(self, other: Any) -> "Call":
+        return Call(operator.sub, self, other)
+
+    def __mul__(self, other: Any) -> "Call":
+        return self if type(other) in (int, float) and other == 1 else Call(operator.mul, self, other)
+
+    def __truediv__(self, other: Any) -> "Call":
+        return Call(operator.truediv, self, other)
+
+    def __neg__(self) -> "Call":
+        return Call(operator.neg, self)
+
+
+def _key(x: Any) -> Hashable:
+    if isinstance(x, list | tuple):
+        return tuple(map(_key, x))
+    if isinstance(x, torch.SymInt | torch.SymFloat):
+        return (id(x.node.shape_env), symbolic_expression(x))
+    return repr(x) if isinstance(x, bool | int | float) else (type(x), x)

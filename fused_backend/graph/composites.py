@@ -1,0 +1,56 @@
+"""Functions that are recorded whole, because their parts say less than their name does."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from fused_backend._torch import OpOverload
+
+REDUCTIONS = ("none", "mean", "sum")  # in the order of ATen's numbers for them
+
+
+class Composite(NamedTuple):
+    name: str
+    op: OpOverload | None
+    arguments: dict[str, Any]  # by the names in the op's schema
+    in_place: bool = False
+
+
+def as_composite(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Composite | None:
+    """The call of a Dynamo node, if it is one of these functions."""
+    for candidate, read in _READERS:
+        if target is candidate or (isinstance(target, str) and target == candidate):
+            return read(*args, **kwargs)
+    return None
+
+
+def _cosine(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Composite:
+    arguments = {"x1": x1, "x2": x2, "dim": dim, "eps": eps}
+    return Composite("cosine_similarity", torch.ops.aten.cosine_similarity.default, arguments)
+
+
+def _cross_entropy(*args: Any, **kwargs: Any) -> Composite | None:
+    bound = inspect.signature(F.cross_entropy).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    if given["size_average"] is not None or given["reduce"] is not None:
+        return None
+    kept = {name: given[name] for name in ("target", "weight", "ignore_index", "label_smoothing")}
+    arguments = {"self": given["input"], "reduction": REDUCTIONS.index(given["reduction"]), **kept}
+    return Composite("cross_entropy", torch.ops.aten.cross_entropy_loss.default, arguments)
+
+
+def _fill_diagonal(self: Any, fill_value: Any, wrap: bool = False) -> Composite | None:
+    arguments = {"self": self, "value": fill_value}
+    return None if wrap else Composite("fill_diagonal", None, arguments, in_place=True)
+
+
+_READERS: list[tuple[Any, Callable[..., Composite | None]]] = [
+    (F.cosine_similarity, _cosine),
+    (torch.cosine_similarity, _cosine),
+    (F.cross_entropy, _cross_entropy),
+    ("fill_diagonal_", _fill_diagonal),
+]

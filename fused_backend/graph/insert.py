@@ -1,0 +1,224 @@
+"""Turns the calls of one match into new nodes of Dynamo's graph. No existing node is changed."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_aggregate
+
+from fused_backend._torch import OpOverload, analysing, set_grad_enabled, symbolic_expression
+from fused_backend.build import Kernel
+from fused_backend.graph.call import Call
+from fused_backend.graph.ledger import is_pure
+from fused_backend.graph.lift import is_cast, plain_number
+from fused_backend.graph.match import Match
+from fused_backend.graph.record import example, fresh
+from fused_backend.graph.sizes import is_one, same, same_shape, size_hint
+from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.graph.views import is_rearrangement
+from fused_backend.ops._library import kernels_of
+from fused_backend.ops._snapshot import snapshot
+
+_SIZE_OPERATORS = {
+    "Add": operator.add, "Mul": operator.mul, "Pow": operator.pow, "FloorDiv": operator.floordiv,
+    "Mod": operator.mod, "PythonMod": operator.mod, "Max": torch.sym_max, "Min": torch.sym_min,
+}  # fmt: skip
+
+
+class Obstacle(Exception):
+    """The match cannot be put into this graph, for this reason."""
+
+
+def is_replayable(value: Value) -> bool:
+    """Whether running the value's op again gives the same value and the same gradient."""
+    return bool(value.name) and value.op is not None and is_pure(value.op)
+
+
+class Insertion:
+    """The nodes that compute a match's replacements, each before the node that it replaces."""
+
+    def __init__(self, trace: Trace, match: Match) -> None:
+        self.match = match
+        self.nodes: dict[fx.Node, Step] = {}  # each new node, and the step that it stands before
+        self.reads: dict[fx.Node, list[Value]] = {}
+        self.results: dict[Value, fx.Node] = {}  # for values that Dynamo's nodes hold
+        self.kernels: list[Kernel] = []
+        self._trace = trace
+        self._graph = trace.module.graph
+        self._made: dict[Call | Value, fx.Node] = {}
+        self._stand_ins: dict[fx.Node, tuple[Value, Tensor]] = {}
+        self._tracked = any(value.tracked for value in match.replacements)
+        self._end = max(value.step.position for value in match.replacements)
+        self._point: Step
+
+    def add(self) -> None:
+        with analysing(self._trace.fake_mode):
+            for value in sorted(self.match.replacements, key=lambda value: value.step.position):
+                with self._before(value.step):
+                    for held in self._held_results(value):
+                        self.results[held] = self._in_place_of(held, self._value(held))
+
+    def remove(self) -> None:
+        for node in reversed(self.nodes):
+            self._graph.erase_node(node)
+
+    def _held_results(self, value: Value) -> list[Value]:
+        """`value`, or if it lies inside one of Dynamo's nodes, what that node makes from it."""
+        affected = {value}
+        for later in value.step.makes:
+            if (later.users or later.kept_by) and not affected.isdisjoint(later.inputs):
+                affected.add(later)
+        held = [v for v in value.step.makes if v in affected and v.holders]
+        for result in held:
+            if result.in_place and not _is_only_alias(result):
+                raise Obstacle("its result is written into a tensor that is seen elsewhere")
+        return held
+
+    @contextmanager
+    def _before(self, step: Step) -> Iterator[None]:
+        """New nodes go before `step`, and run with gradients on if the match needs them."""
+        outer, self._point = getattr(self, "_point", step), step
+        modes = replace(step.modes, grad=step.modes.grad or self._tracked)
+        with modes.entered():
+            if modes != step.modes:
+                self._node(set_grad_enabled, (True,), {})
+            yield
+            if modes != step.modes:
+                self._node(set_grad_enabled, (False,), {})
+        self._point = outer
+
+    def _argument(self, x: Any) -> Any:
+        if isinstance(x, Call):
+            if x.value is not None:
+                return self._value(x.value)
+            if x not in self._made:
+                self._made[x] = self._call(x.target, *map_aggregate((x.args, x.kwargs), self._argument))
+            return self._made[x]
+        if isinstance(x, torch.SymInt | torch.SymFloat):
+            return self._number(symbolic_expression(x)) if plain_number(x) is None else _plain(x)
+        return x
+
+    def _value(self, value: Value) -> fx.Node:
+        if value not in self._made:
+            holder = self._holder(value)
+            if value in self.match.replacements:
+                node = self._like(value, self._argument(self.match.replacements[value]))
+            else:
+                node = self._replay(value) if holder is None else self._preserved(value, holder)
+            self._made[value] = node
+        return self._made[value]
+
+    def _holder(self, value: Value) -> fx.Node | None:
+        """One of Dynamo's nodes that has held the value before this point."""
+        limit = min(self._point.position, getattr(value.overwritten_by, "position", self._end + 1))
+        if value.step.position >= limit:
+            return None
+        return next((h for h in value.holders if self._trace.steps[h].position < limit), None)
+
+    def _preserved(self, value: Value, holder: fx.Node) -> fx.Node:
+        """The holder, or a copy of it if it is overwritten before our ops or backward read it."""
+        self._stand_ins[holder] = value, fresh(value)
+        end = value.overwritten_by
+        if end is None or (end.position > self._end and not self._tracked):
+            return holder
+        with self._before(min(end, self._point, key=lambda step: step.position)):
+            saved_input = self._tracked and not value.storage.local
+            return self._call(snapshot if saved_input else "clone", (holder,), {})
+
+    def _replay(self, value: Value) -> fx.Node:
+        """Computes again what lies inside one of Dynamo's nodes, such as autocast's casts."""
+        same_autocast = value.step.modes.autocast == self._point.modes.autocast
+        exact = is_cast(value) or is_rearrangement(value) or not value.dtype.is_floating_point
+        if not is_replayable(value) or not (same_autocast or exact):
+            raise Obstacle(f"an operand, made at {value.step.source}, cannot be reached")
+
+        def argument(x: Any) -> Any:
+            if not isinstance(x, Value):
+                return self._argument(x)
+            return self._call("detach", (self._value(x),), {}) if value.cuts(x) else self._value(x)
+
+        node = self._call(value.op, *map_aggregate((value.args, value.kwargs), argument))
+        if value.output is not None:
+            node = self._call(operator.getitem, (node, value.output), {})
+        return self._like(value, node)
+
+    def _like(self, value: Value, node: fx.Node) -> fx.Node:
+        """With the dtype, shape and strides that the rest of the program expects of `value`."""
+        if [*map(size_hint, self._fake(node).shape)] != [*map(size_hint, value.shape)]:
+            node = self._call("reshape", (node, map_aggregate(value.shape, self._argument)), {})
+        node = self._call("to", (node, value.dtype), {})
+        if self._fake(node).requires_grad and not value.tracked:
+            node = self._call("detach", (node,), {})
+        dims = [dim for dim, size in enumerate(value.shape) if not is_one(size)]
+        strides = self._fake(node).stride()
+        if is_rearrangement(value) or all(same(strides[d], value.strides[d]) for d in dims):
+            return node
+        order = sorted(range(value.ndim), key=lambda dim: -size_hint(value.strides[dim]))
+        if order == sorted(order):
+            return self._call("contiguous", (node,), {})
+        node = self._call("contiguous", (self._call("permute", (node, order), {}),), {})
+        return self._call("permute", (node, [order.index(dim) for dim in range(value.ndim)]), {})
+
+    def _in_place_of(self, value: Value, node: fx.Node) -> fx.Node:
+        if value.tracked and not self._fake(node).requires_grad:
+            raise Obstacle("its gradient would be lost")
+        # The program may write to its result, which our op may have saved or shared.
+        return node if value.overwritten_by is None else self._call("clone", (node,), {})
+
+    def _number(self, expression: Any) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        for step in self._trace.steps.values():
+            if step is self._point:
+                break
+            number = example(step.node)
+            symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
+            if symbolic and symbolic_expression(number) == expression:
+                return step.node
+        if combine := _SIZE_OPERATORS.get(type(expression).__name__):
+            terms = map(self._number, expression.args)
+            return functools.reduce(lambda *pair: self._call(combine, pair, {}), terms)
+        raise Obstacle(f"the size {expression} is not known where it is needed")
+
+    def _fake(self, node: fx.Node) -> Any:
+        return self._stand_ins[node][1] if node in self._stand_ins else example(node)
+
+    def _call(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
+        """A node for the call, after a trial on fake tensors. A call that does nothing gets none."""
+        fake_args, fake_kwargs = fx.map_arg((args, kwargs), self._fake)
+        if isinstance(target, str):
+            result = getattr(fake_args[0], target)(*fake_args[1:], **fake_kwargs)
+            reshaped = target in ("reshape", "expand", "narrow")
+            if result is fake_args[0] or (reshaped and same_shape(result.shape, fake_args[0].shape)):
+                return args[0]
+        else:
+            result = target(*fake_args, **fake_kwargs)
+        if isinstance(target, OpOverload):
+            self.kernels += kernels_of(target, fake_args, fake_kwargs)
+        node = self._node(target, args, kwargs)
+        node.meta["example_value"] = result
+        self.reads[node] = [self._stand_ins[n][0] for n in node.all_input_nodes if n in self._stand_ins]
+        return node
+
+    def _node(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
+        with self._graph.inserting_before(self._point.node):
+            kind = "call_method" if isinstance(target, str) else "call_function"
+            node = self._graph.create_node(kind, target, tuple(args), dict(kwargs))
+        origin = self._point.node.meta
+        node.meta.update({key: origin[key] for key in ("stack_trace", "custom") if key in origin})
+        self.nodes[node] = self._point
+        return node
+
+
+def _plain(number: torch.SymInt | torch.SymFloat) -> float:
+    return (int if isinstance(number, torch.SymInt) else float)(symbolic_expression(number))
+
+
+def _is_only_alias(written: Value) -> bool:
+    """Whether the write is seen only through the tensor that it was made to."""
+    return written.storage.local and all(user.name for user in written.users if not user.in_place)

@@ -1,0 +1,147 @@
+"""Keeps track of the value that each fake tensor holds, as ops read and write them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_backend._torch import (
+    OpOverload,
+    TorchDispatchMode,
+    functional_twin,
+    named_arguments,
+    op_name,
+    storage_identity,
+    tree_leaves,
+    tree_map_only,
+    written_parameters,
+)
+from fused_backend.graph.sizes import simplified
+from fused_backend.graph.trace import Step, Storage, Value
+
+_SHAPE_QUERIES = ("prim", "profiler")
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+class Ledger(TorchDispatchMode):
+    """While active, writes down each ATen op as the values that it makes in the current `step`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.step: Step
+        self.values: list[Value] = []
+        self._held: dict[int, tuple[Tensor, Value]] = {}
+        self._storages: dict[int, Storage] = {}
+        self._unsettled: list[tuple[Tensor, Value]] = []
+
+    def read(self, tensor: Tensor) -> Value:
+        """What `tensor` holds now."""
+        if id(tensor) not in self._held:
+            return self.make(tensor)
+        value = self._held[id(tensor)][1]
+        if value.overwritten_by is None:
+            return value
+        writes = value.storage.writes
+        since = [w for w in writes if w.step.position >= value.overwritten_by.position]
+        return self.make(tensor, args=(value, *since), step=writes[-1].step)
+
+    def make(self, tensor: Tensor, step: Step | None = None, **how: Any) -> Value:
+        """From now on `tensor` holds a new value, which is opaque unless `how` names an op."""
+        step = step or self.step
+        local = bool(how.get("name"))
+        storage = self._storages.setdefault(storage_identity(tensor), Storage(local))
+        shape, strides = (tuple(map(simplified, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        value = Value(shape, strides, tensor.dtype, tensor.device, storage, step, **how)
+        value.tracked = tensor.requires_grad
+        if id(tensor) in self._held:
+            value.holders = list(self._held[id(tensor)][1].holders)
+        self._held[id(tensor)] = tensor, value
+        storage.current.append(value)
+        step.makes.append(value)
+        self.values.append(value)
+        return value
+
+    def note(self, tensor: Tensor, **how: Any) -> Value:
+        """`make`, for the result of an op that autograd has yet to mark."""
+        value = self.make(tensor, **how)
+        value.tracked = torch.is_grad_enabled()
+        self._unsettled.append((tensor, value))
+        return value
+
+    def write(self, tensor: Tensor, **how: Any) -> Value:
+        """`note`, for an op that overwrites `tensor` and so ends every value in its storage."""
+        storage = self.read(tensor).storage
+        for value in storage.current:
+            value.overwritten_by = self.step
+        storage.current = []
+        value = self.note(tensor, in_place=True, **how)
+        storage.writes.append(value)
+        if not storage.local:
+            self.step.pure = False
+            value.kept_by = self.step
+        return value
+
+    def move(self, tensor: Tensor, to: Tensor) -> None:
+        """`to` takes the place of `tensor`, which an op has just made."""
+        value = self.read(tensor)
+        value.shape, value.strides = tuple(to.shape), to.stride()
+        self._held[id(to)] = to, value
+        self._storages[storage_identity(to)] = value.storage
+
+    def share_storage(self, tensor: Tensor, other: Tensor) -> None:
+        self._storages[storage_identity(tensor)] = self._storages[storage_identity(other)]
+
+    def settle(self) -> None:
+        """Learns from autograd, which acts after this mode does, which new values it tracks."""
+        for tensor, value in self._unsettled:
+            if tensor.requires_grad and not value.tracked and tensor.grad_fn is not None:
+                # Written under no_grad, or inside a custom Function: its gradient is not its op's.
+                value.name, value.tracked = "", True
+            else:
+                value.tracked &= tensor.requires_grad
+        self._unsettled.clear()
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace in _SHAPE_QUERIES or op_name(op).startswith(("sym_", "is_")):
+            return op(*args, **kwargs)
+        read_args, read_kwargs = tree_map_only(Tensor, self.read, (args, kwargs))
+        how: dict[str, Any] = {"args": read_args, "kwargs": read_kwargs}
+        result = op(*args, **kwargs)
+        results, written = tensors_in(result), _written(op, args, kwargs)
+        if not results or not is_pure(op):
+            self.step.pure = False
+            for tensor in tensors_in((args, kwargs)):
+                self.read(tensor).kept_by = self.step
+        if twin := functional_twin(op) if len(written) == 1 and op.namespace == "aten" else None:
+            change = self.note if torch.Tag.inplace_view in op.tags else self.write
+            change(written[0], name=op_name(twin), op=twin, **how)
+            self.step.pure &= change == self.write
+            return result
+        for tensor in written:
+            self.write(tensor, **how)
+        name = op_name(op) if op.namespace == "aten" else str(op)
+        for number, tensor in enumerate(tree_leaves(result)):
+            if isinstance(tensor, Tensor) and not any(tensor is t for t in written):
+                output = None if tensor is result else number
+                self.note(tensor, name=name, op=op, output=output, **how)
+        return result
+
+
+def is_pure(op: OpOverload) -> bool:
+    """Whether the op only computes its results, so that it may be dropped, moved or run again."""
+    random = torch.Tag.nondeterministic_seeded in op.tags
+    return op.namespace == "aten" and not random and "batch_norm" not in op_name(op)
+
+
+def _written(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    names, normalises = written_parameters(op), "batch_norm" in op_name(op)
+    if not names and not normalises:
+        return []
+    arguments = named_arguments(op, args, kwargs)
+    if normalises and arguments.get("training"):  # most of these schemas do not say so
+        names = ["running_mean", "running_var"]
+    return tensors_in([arguments.get(name) for name in names])

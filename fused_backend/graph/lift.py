@@ -1,0 +1,174 @@
+"""Reads the formula of one element of a value, back through pointwise ops and views."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fused_backend._torch import size_hint, symbolic_expression
+from fused_backend.formula.aten import RULES, convert
+from fused_backend.formula.expr import Expr, FormulaError, as_bool, as_number, call, const, leaf
+from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import Assumptions
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import Axis, Load
+
+_MAX_DEPTH = 100
+_MAX_UNROLLED = 3  # a sum or product over the sides of a box
+_FILLS = {"zeros": 0, "ones": 1, "full": "fill_value", "scalar_tensor": "s"}
+_COMPUTED = (torch.float32, torch.float16, torch.bfloat16, torch.bool)
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A Python number that may change from call to call. It enters a formula as a 0-d tensor."""
+
+    tensor: Call
+
+
+def symbol_tensor(number: torch.SymInt | torch.SymFloat, device: torch.device) -> Call:
+    """torch.compile turns a product with a changing float into tensor code, with no recompile."""
+    return Call(torch.ones, (), dtype=torch.float32, device=device) * number
+
+
+def plain_number(x: Any) -> float | None:
+    """`x` if it is a Python number, or a symbolic one that can take only one value."""
+    if isinstance(x, torch.SymInt | torch.SymFloat) and symbolic_expression(x).is_number:
+        return float(symbolic_expression(x))
+    return x if isinstance(x, int | float) else None
+
+
+def fill_of(value: Value) -> float | None:
+    """The number that a factory such as `zeros_like` fills its result with."""
+    fill = _FILLS.get(value.name.removeprefix("new_").removesuffix("_like"))
+    number = plain_number(value[fill] if isinstance(fill, str) else fill)
+    if number is None or not value.dtype.is_floating_point:
+        return number and (bool(number) if value.dtype == torch.bool else int(number))
+    return float(torch.tensor(number, dtype=value.dtype, device="cpu"))
+
+
+def is_cast(value: Value) -> bool:
+    return value.name == "_to_copy" and value.device == value.args[0].device
+
+
+def is_pointwise(value: Value) -> bool:
+    """Whether a formula can compute each element of `value` from those of its arguments."""
+    if value.dtype not in _COMPUTED or not (value.name in RULES or is_cast(value)):
+        return False
+    dtypes = [x.dtype for x in value.inputs]
+    if value.name.startswith("bitwise_") or value.dtype == torch.bool:
+        # Integers are compared and combined as integers.
+        return all(dtype in _COMPUTED for dtype in dtypes)
+    return not any(dtype.is_complex for dtype in dtypes)
+
+
+class Lifter:
+    """Expressions whose leaves are `Load`s, of the values it cannot or may not see into."""
+
+    def __init__(self, may_enter: Callable[[Load], bool] = lambda load: True) -> None:
+        self.assumptions = Assumptions()
+        self.entered: set[Value] = set()
+        self._may_enter = may_enter
+        self._terms: dict[Load, Expr] = {}
+        self._depth = 0
+
+    def term(self, load: Load) -> Expr:
+        if load.detached:
+            term = self.term(replace(load, detached=False))
+            return term if term.op == "const" else call("detach", term)
+        if load not in self._terms:
+            self._terms[load] = self._enter(load) or self._leaf(load)
+        return self._terms[load]
+
+    def _leaf(self, load: Load) -> Expr:
+        return as_bool(leaf(load)) if load.value.dtype == torch.bool else leaf(load)
+
+    def _enter(self, load: Load) -> Expr | None:
+        if self._depth >= _MAX_DEPTH or not self._may_enter(load):
+            return None
+        self._depth += 1
+        try:
+            term = self._expand(load)
+        except FormulaError:
+            term = None
+        self._depth -= 1
+        if term is not None:
+            self.entered.add(load.value)
+        return term
+
+    def _expand(self, load: Load) -> Expr | None:
+        value = load.value
+        if (fill := fill_of(value)) is not None:
+            return as_bool(fill) if value.dtype == torch.bool else const(fill)
+        if source := load.through_view(self.assumptions):
+            return self.term(source)
+        if is_pointwise(value):
+            return self._pointwise(load)
+        if value.dtype not in _COMPUTED:
+            return None
+        if value.name in ("cat", "stack"):
+            return self._piece(load)
+        return self._unrolled(load) if value.name in ("sum", "prod", "mean") else None
+
+    def _pointwise(self, load: Load) -> Expr:
+        value = load.value
+
+        def read(x: Any) -> Any:
+            if isinstance(x, Value):
+                term = self.term(load.broadcast(x))
+                # torch tells a bound held in a tensor from a plain number; so does a formula.
+                held = term.op == "const" and value.name.startswith("clamp")
+                return call("detach", term) if held else term
+            if isinstance(x, torch.SymInt | torch.SymFloat):
+                if (number := plain_number(x)) is not None:
+                    return number
+                if value.name not in ("add", "sub", "rsub", "mul", "div"):
+                    raise FormulaError(f"{value.name} has a symbolic argument")
+                return leaf(Symbol(symbol_tensor(x, value.device)))
+            return x
+
+        if is_cast(value):
+            return convert(read(value.args[0]), value.args[0].dtype, value.dtype)
+        kwargs = {name: read(x) for name, x in value.kwargs.items()}
+        term = RULES[value.name](*map(read, value.args), **kwargs)
+        return as_bool(term) if value.dtype == torch.bool else as_number(term)
+
+    def _piece(self, load: Load) -> Expr | None:
+        """The argument of `cat` or `stack` that a constant index falls into."""
+        dim = load.value["dim"] % load.value.ndim
+        before, position, after = load.index[:dim], load.index[dim], load.index[dim + 1 :]
+        if isinstance(position, Axis):
+            return None
+        if load.value.name == "stack":
+            return self.term(load.into(load.value["tensors"][position], (*before, *after)))
+        for piece in load.value["tensors"]:
+            if piece.ndim != load.value.ndim:
+                return None
+            if position < (size := self.assumptions.pin(piece.shape[dim])):
+                return self.term(load.into(piece, (*before, position, *after)))
+            position -= size
+        return None
+
+    def _unrolled(self, load: Load) -> Expr | None:
+        value, source = load.value, load.value.args[0]
+        dims = reduced_dims(value)
+        if len(dims) != 1 or not 0 < size_hint(source.shape[dims[0]]) <= _MAX_UNROLLED:
+            return None
+        if source.ndim == 1 and load.value.ndim == 0:
+            return None  # a total over a few rows, whose number will change
+        (dim,) = dims
+        before, after = load.index[:dim], load.index[dim + bool(value.get("keepdim")) :]
+        size = self.assumptions.pin(source.shape[dim])
+        terms = [as_number(self.term(load.into(source, (*before, i, *after)))) for i in range(size)]
+        total = functools.reduce(Expr.__mul__ if value.name == "prod" else Expr.__add__, terms)
+        return total / size if value.name == "mean" else total
+
+
+def reduced_dims(value: Value) -> list[int]:
+    """The dimensions of its first argument that a reduction removes."""
+    ndim, dims = value.args[0].ndim, value.get("dim")
+    if isinstance(dims, int):
+        dims = [dims]
+    return sorted(dim % ndim for dim in dims) if dims and ndim else list(range(ndim))

@@ -1,0 +1,30 @@
+"""What a pattern finds, and how the backend asks for it."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import Assumptions
+from fused_backend.graph.trace import Trace, Value
+
+
+@dataclass(eq=False)
+class Match:
+    root: Value  # the value whose source line is reported
+    covers: set[Value]  # what the replacement computes in their stead
+    replacements: dict[Value, Call] = field(default_factory=dict)
+    obstacle: str | None = None  # why it cannot be replaced
+    objection: str | None = None  # why replacing it would not pay
+    assumptions: Assumptions = field(default_factory=Assumptions)
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    find: Callable[[Trace], Iterable[Match]]
+    # Recording takes time, so a graph is skipped unless each of these finds one of its functions.
+    clues: tuple[str, ...]
+
+    def may_be_in(self, functions: str) -> bool:
+        return all(re.search(clue, functions) for clue in self.clues)

@@ -1,0 +1,63 @@
+"""Questions about sizes that may be symbolic. None of them adds a guard."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true as known
+
+from fused_backend._torch import size_hint, symbolic_expression
+
+Size = int | torch.SymInt
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal in every call that this graph will serve."""
+    return known(a == b)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def is_one(size: Size) -> bool:
+    return same(size, 1)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return math.prod(sizes)  # type: ignore[return-value]
+
+
+def without_ones(shape: Sequence[Size]) -> list[Size]:
+    return [size for size in shape if not is_one(size)]
+
+
+def is_broadcast(size: Size, to: Size) -> bool:
+    """Whether an op reads one element along a dimension. Dynamo has guarded on a broadcast."""
+    return is_one(size) or size_hint(size) == 1 != size_hint(to)
+
+
+def simplified(size: Size) -> Size:
+    """A plain int if the size can take only one value."""
+    if isinstance(size, torch.SymInt) and symbolic_expression(size).is_number:
+        return int(symbolic_expression(size))
+    return size
+
+
+class Assumptions:
+    """Symbolic sizes that a match takes at their present value, such as the 4 of a box.
+
+    They become guards only if the match is applied.
+    """
+
+    def __init__(self) -> None:
+        self._sizes: list[torch.SymInt] = []
+
+    def pin(self, size: Size) -> int:
+        if isinstance(size := simplified(size), torch.SymInt):
+            self._sizes.append(size)
+        return size_hint(size)
+
+    def guard(self) -> None:
+        for size in self._sizes:
+            torch.fx.experimental.symbolic_shapes.guard_int(size)

@@ -1,0 +1,150 @@
+"""What a Dynamo graph computes, as ATen ops on values that never change."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from fused_backend._torch import FakeTensorMode, OpOverload, named_arguments, size_hint, tree_leaves
+from fused_backend.graph.sizes import Size, product
+
+_TORCH = str(Path(torch.__file__).parent) + "/"
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The global switches under which a node runs."""
+
+    grad: bool
+    autocast: tuple[tuple[str, bool, torch.dtype], ...]
+
+    @staticmethod
+    def current() -> "Modes":
+        autocast = tuple(
+            (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+            for device in ("cpu", "cuda")
+        )
+        return Modes(torch.is_grad_enabled(), autocast)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Afterwards the earlier modes are back, whatever the body has switched."""
+        before = Modes.current()
+        try:
+            self._set()
+            yield
+        finally:
+            before._set()
+            torch.clear_autocast_cache()  # it may hold fake tensors
+
+    def _set(self) -> None:
+        torch.set_grad_enabled(self.grad)
+        for device, enabled, dtype in self.autocast:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+
+@dataclass(eq=False)
+class Step:
+    """One node of Dynamo's graph."""
+
+    node: fx.Node
+    position: int
+    modes: Modes
+    reads: list["Value"] = field(default_factory=list)
+    makes: list["Value"] = field(default_factory=list)
+    pure: bool = False  # may be erased once nothing needs what it makes
+
+    @cached_property
+    def source(self) -> str:
+        """`file.py:line` of the innermost caller outside torch."""
+        frames = re.findall(r'File "(.*)", line (\d+)', self.node.meta.get("stack_trace") or "")
+        outside = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+        return f"{Path(outside[-1][0]).name}:{outside[-1][1]}" if outside else "unknown:0"
+
+
+@dataclass(eq=False)
+class Storage:
+    local: bool  # allocated by an op that was recorded, so that all its aliases are known
+    current: list["Value"] = field(default_factory=list)  # made since the last write
+    writes: list["Value"] = field(default_factory=list)
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """The contents of a tensor between two writes to its storage.
+
+    An in-place op makes a new value, under the name of its functional twin. A value with no `name`
+    is opaque: an input, the result of something unknown, or what an alias holds after a write.
+    """
+
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    storage: Storage
+    step: Step
+    name: str = ""
+    op: OpOverload | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    output: int | None = None  # which of the op's results, if it has several
+    tracked: bool = False  # autograd carries a gradient from here back to the arguments
+    in_place: bool = False
+    holders: list[fx.Node] = field(default_factory=list)  # Dynamo's nodes for this very tensor
+    overwritten_by: Step | None = None
+    kept_by: Step | None = None  # the graph's output, or a node that analysis cannot see into
+    users: list["Value"] = field(default_factory=list)  # that read its contents, and are needed
+
+    def __repr__(self) -> str:
+        return f"<{self.name or 'opaque'} {list(self.shape)} from {self.step.node.name}>"
+
+    def __getitem__(self, parameter: str) -> Any:
+        return self._named[parameter]
+
+    def get(self, parameter: str) -> Any:
+        return self._named.get(parameter)
+
+    @cached_property
+    def _named(self) -> dict[str, Any]:
+        return named_arguments(self.op, self.args, self.kwargs) if self.op else self.kwargs
+
+    @cached_property
+    def inputs(self) -> list["Value"]:
+        """The values whose contents this one depends on."""
+        if self.name.endswith("_like") or self.name.startswith("new_"):
+            return []
+        return [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, Value)]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel_hint(self) -> int:
+        return int(product(map(size_hint, self.shape)))
+
+    def cuts(self, argument: "Value") -> bool:
+        """Whether a `detach` or `no_grad` keeps this value's gradient from `argument`."""
+        return argument.tracked and not self.tracked and self.dtype.is_floating_point
+
+    def use_outside(self, region: Collection["Value"]) -> Step | None:
+        """Where something that is not in `region` needs this value."""
+        return self.kept_by or next((u.step for u in self.users if u not in region), None)
+
+
+@dataclass
+class Trace:
+    module: fx.GraphModule
+    fake_mode: FakeTensorMode
+    steps: dict[fx.Node, Step]
+    values: list[Value]  # those that are needed, each after its inputs
+
+    def named(self, *names: str) -> list[Value]:
+        return [value for value in self.values if value.name in names]

@@ -1,0 +1,32 @@
+"""Describes strided tensors of one shape to a kernel. Twin of csrc/common/layout.cuh."""
+
+import functools
+from collections.abc import Sequence
+
+MAX_DIMS = 4
+
+Ints = tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def layout(shape: Ints, *strides: Ints) -> Ints | None:
+    """A flat `Layout<N>`, in which dimensions are merged wherever all tensors allow it.
+
+    None if too many remain: the caller then makes its tensors dense.
+    """
+    dims: list[list[int]] = []
+    for size, *steps in reversed(list(zip(shape, *strides, strict=True))):
+        if dims and steps == [step * dims[-1][0] for step in dims[-1][1:]]:
+            dims[-1][0] *= size
+        elif size != 1:
+            dims.append([size, *steps])
+    if len(dims) > MAX_DIMS:
+        return None
+    padded = dims + [[1] + [0] * len(strides)] * (MAX_DIMS - len(dims))
+    return (max(len(dims), 1), *(dim[row] for row in range(1 + len(strides)) for dim in padded))
+
+
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int], ndim: int) -> Ints:
+    """The strides that a tensor has once it is expanded to `ndim` dimensions."""
+    own = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    return (0,) * (ndim - len(shape)) + tuple(own)

@@ -1,0 +1,85 @@
+"""The schemas of the box ops, the checks of their arguments, and their autograd."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fused_backend.build import Kernel
+from fused_backend.ops._library import check_floats, define_public, define_raw, needs_grad
+from fused_backend.ops.boxes import reference, rows
+from fused_backend.ops.boxes.signature import MAX_LANES, signature
+
+_forward = define_raw(
+    "_box_overlap(Tensor[] operands, str formula, str reduction, ScalarType dtype) -> Tensor",
+    cpu=reference.forward,
+    cuda=rows.forward,
+    fake=reference.empty_result,
+)
+_backward = define_raw(
+    "_box_overlap_backward(Tensor grad, Tensor[] operands, str formula, str reduction,"
+    " int[] trained) -> Tensor[]",
+    cpu=reference.backward,
+    cuda=rows.backward,
+    fake=reference.empty_gradients,
+)
+
+
+class _BoxOverlap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, formula: str, reduction: str, dtype: torch.dtype, *operands: Tensor) -> Tensor:
+        ctx.save_for_backward(*operands)
+        ctx.formula, ctx.reduction = formula, reduction
+        return _forward(operands, formula, reduction, dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[3:]
+        trained = [number for number, need in enumerate(needed) if need]
+        found = iter(_backward(grad, ctx.saved_tensors, ctx.formula, ctx.reduction, trained))
+        return None, None, None, *(next(found) if need else None for need in needed)
+
+
+def _check(operands: list[Tensor], formula: str, dtype: torch.dtype | None) -> torch.dtype:
+    """The result's dtype."""
+    lanes = signature(formula).lanes
+    if len(operands) != len(lanes):
+        raise ValueError(f"box_overlap: the formula uses {len(lanes)} operands, not {len(operands)}")
+    check_floats("box_overlap", dtype, **{f"operands[{n}]": t for n, t in enumerate(operands)})
+    for number, (operand, least) in enumerate(zip(operands, lanes, strict=True)):
+        if least and not (operand.ndim and least <= operand.shape[-1] <= MAX_LANES):
+            raise ValueError(
+                f"box_overlap: the last dimension of operands[{number}] must have {least} to"
+                f" {MAX_LANES} elements, but its shape is {list(operand.shape)}"
+            )
+    return dtype or functools.reduce(torch.promote_types, (t.dtype for t in operands))
+
+
+def _box_overlap(
+    operands: list[Tensor], formula: str, reduction: str = "none", dtype: torch.dtype | None = None
+) -> Tensor:
+    if reduction not in ("none", "sum", "mean"):
+        raise ValueError(f"box_overlap: reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
+    dtype = _check(operands, formula, dtype)
+    if needs_grad(*operands):
+        return _BoxOverlap.apply(formula, reduction, dtype, *operands)
+    return _forward(operands, formula, reduction, dtype)
+
+
+def _kernels(
+    operands: list[Tensor], formula: str, reduction: str = "none", dtype: torch.dtype | None = None
+) -> list[Kernel]:
+    dtype = _check(operands, formula, dtype)
+    trained = tuple(number for number, t in enumerate(operands) if needs_grad(t))
+    return [rows.kernel(operands, formula, dtype, passed) for passed in {(), trained}]
+
+
+BOX_OVERLAP = define_public(
+    "box_overlap(Tensor[] operands, str formula, str reduction='none', ScalarType? dtype=None)"
+    " -> Tensor",
+    _box_overlap,
+    kernels=_kernels,
+)

@@ -1,0 +1,215 @@
+"""Which kernels a problem takes, and how its work is cut."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fused_backend._torch import size_hint
+from fused_backend.build import Kernel
+from fused_backend.ops._launch import use_hopper
+from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
+
+STREAM_HEIGHT = 128
+_PART_BYTES = 2**26  # of what the tiles of one launch leave to be merged
+
+
+class Tile(NamedTuple):
+    """A warpgroup's tile of a product, and the main loop that it runs in (main_loop.cuh)."""
+
+    height: int
+    width: int
+    alternate: bool = False
+    cluster: int = 0  # 0 for the portable main loop
+
+    @property
+    def block_height(self) -> int:
+        return self.height * (1 if self.alternate else 2)
+
+
+# By (Hopper, float32).
+TILES = {
+    (True, False): Tile(128, 128, alternate=True, cluster=2),
+    (True, True): Tile(64, 128, cluster=2),
+    (False, False): Tile(64, 128),
+    (False, True): Tile(64, 64),
+}
+
+
+class Variant(NamedTuple):
+    """All that kernels are specialised on."""
+
+    dtype: torch.dtype
+    hopper: bool
+    stream_width: int = 0  # of the streaming kernels, or 0 where they do not apply
+    bias: bool = False
+    softcap: bool = False
+    columns: bool = False
+    argmax: bool = False
+    totals: bool = False
+
+    @staticmethod
+    def of(z: Logits, *, columns: bool, totals: bool, argmax: bool = False) -> "Variant":
+        dtype, hopper, softcap = z.a.dtype, use_hopper(z.a.device), z.softcap is not None
+        streams = hopper and not (softcap or totals or z.per_query)
+        width = stream_width(size_hint(z.d), dtype) if streams else 0
+        return Variant(dtype, hopper, width, z.bias is not None, softcap, columns, argmax, totals)
+
+    @staticmethod
+    def forward(z: Logits, wanted: Wanted) -> "Variant":
+        totals = bool(wanted.smoothing)
+        return Variant.of(z, columns=wanted.columns, totals=totals, argmax=wanted.argmax)
+
+    @property
+    def split(self) -> bool:
+        return self.dtype == torch.float32
+
+    @property
+    def tile(self) -> Tile:
+        return TILES[self.hopper, self.split]
+
+    @property
+    def streams_forward(self) -> bool:
+        return self.stream_width > 0 and not self.columns
+
+
+def stream_width(d: int, dtype: torch.dtype) -> int:
+    """Beyond these widths a row of the gradient no longer fits in registers."""
+    widths = (64, 128) if dtype == torch.float32 else (64, 128, 256)
+    return next((width for width in widths if d <= width), 0)
+
+
+@functools.cache
+def plain(name: str, dtype: torch.dtype) -> Kernel:
+    """A library with no tensor-core kernel."""
+    return Kernel.of(f"contrastive/{name}.cu", T=dtype)
+
+
+@functools.cache
+def tiled(name: str, variant: Variant) -> Kernel:
+    """A library around the product's main loop."""
+    options = _options(variant) if name != "product" else {}
+    return Kernel.of(
+        f"contrastive/{name}.cu",
+        hopper=variant.hopper,
+        T=variant.dtype,
+        **{field.upper(): value for field, value in variant.tile._asdict().items()},
+        **options,
+    )
+
+
+@functools.cache
+def streaming(name: str, variant: Variant, **macros: bool) -> Kernel:
+    return Kernel.of(
+        f"contrastive/{name}.cu",
+        hopper=True,
+        T=variant.dtype,
+        D=variant.stream_width,
+        **_options(variant) | macros,
+    )
+
+
+def _options(variant: Variant) -> dict[str, bool]:
+    names = ("bias", "softcap", "columns", "argmax", "totals")
+    return {name.upper(): True for name in names if getattr(variant, name)}
+
+
+def infonce(dtype: torch.dtype, d: int, hopper: bool) -> tuple[Variant, Kernel]:
+    variant = Variant(dtype, hopper, stream_width(d, dtype) if hopper else 0)
+    return variant, (streaming if variant.stream_width else tiled)("infonce", variant)
+
+
+def sides(needs: Needs) -> tuple[bool, bool]:
+    """Whether dz @ b and dz^T @ a are formed. The scale's gradient comes from either."""
+    return needs.a or (needs.scale and not needs.b), needs.b
+
+
+def keeps_expected(z: Logits, wanted: Wanted, needs: Needs) -> bool:
+    """Whether forward also forms softmax(z) @ b. Sizes are hints here: either answer is right."""
+    return z.a.is_cuda and sides(needs)[0] and Variant.forward(z, wanted).streams_forward
+
+
+def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
+    """Whether a summed cross-entropy takes early.cu. Either answer is right at any size."""
+    applies = z.a.is_cuda and z.a.dtype == torch.bfloat16 and not (z.per_query or wanted.smoothing)
+    return applies and any(needs) and not Variant.forward(z, wanted).stream_width
+
+
+def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[Kernel]:
+    """What forward and backward will launch."""
+    variant, dtype = Variant.forward(z, wanted), z.a.dtype
+    expected = keeps_expected(z, wanted, needs)
+    yield plain("merge", dtype)
+    yield plain("per_query" if z.per_query else "operand", dtype)
+    if any(needs):
+        yield plain("terms", dtype)
+    if z.per_query:
+        return
+    if early:
+        yield tiled("early", variant)
+        return
+    if variant.streams_forward:
+        yield streaming("stream_forward", variant, EXPECTS=expected)
+    else:
+        yield tiled("statistics", variant)
+    variant = variant._replace(argmax=False)
+    if variant.stream_width:
+        if sides(needs)[0] and not expected:
+            yield streaming("stream_backward", variant, TRANSPOSED=False)
+        if needs.b or needs.bias:
+            yield streaming("stream_backward", variant, TRANSPOSED=True)
+    elif any(needs):
+        yield tiled("logit_gradient", variant)
+        if variant.split:
+            yield tiled("product", variant)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple
+
+
+@functools.cache
+def multiprocessors(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@functools.lru_cache(maxsize=1024)
+def best_parts(tiles: int, steps: int, overhead: int, device: int) -> int:
+    """Into how many parts to cut the `steps` of each tile, so that whole waves fill the GPU.
+
+    `overhead` is what starting and ending a part costs, in steps.
+    """
+    slots = multiprocessors(device)
+    return min(
+        range(1, min(steps, ceil_div(4 * slots, tiles)) + 1),
+        key=lambda parts: ceil_div(tiles * parts, slots) * (ceil_div(steps, parts) + overhead),
+    )
+
+
+def stream_parts(variant: Variant, rows: int, others: int, device: int) -> int:
+    length = 64 if variant.stream_width > 128 else 128
+    overhead = 2 if variant.split else 4
+    return best_parts(ceil_div(rows, STREAM_HEIGHT), ceil_div(others, length), overhead, device)
+
+
+def statistics_rows(variant: Variant, m: int, n: int) -> int:
+    """How many rows one launch of the statistics takes."""
+    return _even_blocks(m, _PART_BYTES // (8 * ceil_div(n, variant.tile.width)))
+
+
+def gradient_rows(variant: Variant, m: int, n: int, d: int) -> int:
+    """How many rows of dz are stored at once. The block never outgrows a multiple of b."""
+    row_bytes = n * variant.dtype.itemsize
+    rows = min(8 * d if not variant.split else 6 * d, max(2048, 2**29 // row_bytes))
+    return _even_blocks(m, max(rows, 2**25 // row_bytes))
+
+
+def _even_blocks(m: int, most: int) -> int:
+    """Whole tiles of a cluster, in blocks as equal as that allows."""
+    blocks = ceil_div(m, max(most // 256, 1) * 256)
+    return min(m, round_up(ceil_div(m, blocks), 256))

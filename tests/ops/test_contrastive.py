@@ -1,12 +1,19 @@
 """The contrastive ops against the plain programs that they replace, on every path."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_backend.ops.contrastive import infonce, similarity_cross_entropy, similarity_logsumexp
+from fused_backend.ops.contrastive import (
+    infonce,
+    kernels,
+    similarity_cross_entropy,
+    similarity_logsumexp,
+)
 
 INF, NAN = float("inf"), float("nan")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -15,9 +22,11 @@ ROUNDING = {torch.float32: 2e-7, torch.float16: 3e-4, torch.bfloat16: 2.5e-3}
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
-@pytest.fixture(
-    params=["cpu", *(pytest.param(path, marks=pytest.mark.gpu) for path in ("tuned", "portable"))]
-)
+GPU_PATHS = [pytest.param(path, marks=pytest.mark.gpu) for path in ("tuned", "portable")]
+on_gpu = pytest.mark.parametrize("device", GPU_PATHS, indirect=True)
+
+
+@pytest.fixture(params=["cpu", *GPU_PATHS])
 def device(request, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setenv("FUSED_BACKEND_PORTABLE", str(int(request.param == "portable")))
@@ -164,6 +173,17 @@ def test_cross_entropy(device, dtype, shape, reduction):
     arguments = problem(device, *shape, dtype)
     arguments["labels"][1::5] = -100
     assert_agrees(CROSS_ENTROPY, **arguments, factor=2.5, reduction=reduction)
+
+
+@on_gpu
+@every_dtype
+@pytest.mark.parametrize("d", [128, 328])
+def test_many_tiles_in_several_blocks(device, dtype, d, monkeypatch):
+    for rule in ("statistics_rows", "gradient_rows"):
+        monkeypatch.setattr(kernels, rule, lambda *_: 2048)
+    arguments = problem(device, 4400, 9001, d, dtype)
+    assert_agrees(CROSS_ENTROPY, **arguments, factor=2.5)
+    assert_agrees(LOGSUMEXP, **arguments, factor=2.5, columns=True)
 
 
 @every_dtype
@@ -386,6 +406,20 @@ def test_label_out_of_range(label):
     for op in (similarity_logsumexp, similarity_cross_entropy):
         with pytest.raises(IndexError, match="out of bounds"):
             op(**arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("d", "label"), [(40, -1), (328, 2**32)])
+def test_label_out_of_range_stops_a_gpu(d, label):
+    """In a process of its own, because a failed assertion leaves the device unusable."""
+    program = f"""
+import torch
+from fused_backend.ops import similarity_cross_entropy
+a = torch.ones(2, {d}, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+similarity_cross_entropy(a, a, torch.tensor([0, {label}], device="cuda"))[0].item()
+"""
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert run.returncode and "label_is_in_range" in run.stdout + run.stderr
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,16 @@ def size_hint(size: int | torch.SymInt) -> int:
     return _UNKNOWN_SIZE if hint is None else int(hint)
 
 
+def holds_now(condition: bool | torch.SymBool) -> bool:
+    """Whether a condition is true in the call being compiled. Adds no guard."""
+    return bool(condition.node.hint) if isinstance(condition, torch.SymBool) else condition
+
+
+def symbol_identity(number: torch.SymInt | torch.SymFloat) -> tuple[int, Any]:
+    """A hashable key that equal symbolic numbers of one graph share."""
+    return id(number.node.shape_env), number.node.expr
+
+
 def check_value(holds: bool | torch.SymBool, message: Callable[[], str]) -> None:
     """Raises ValueError unless `holds`. One that depends on data is checked when the graph runs."""
     if holds is not True:
@@ -125,6 +135,19 @@ def is_compile_control_flow(error: Exception) -> bool:
     from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
     return isinstance(error, RestartAnalysis | SkipFrame)
+
+
+def graph_break(module: fx.GraphModule) -> tuple[str, str, int] | None:
+    """Why Dynamo ended this graph early, and at which file and line."""
+    ending = getattr(module, "compile_subgraph_reason", None)
+    if ending is None or not ending.graph_break or not ending.user_stack:
+        return None
+    return str(ending.reason), ending.user_stack[-1].filename, ending.user_stack[-1].lineno
+
+
+def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """The module inside a compiled one. torch.compile unwraps a compiled function by itself."""
+    return getattr(fn, "_orig_mod", fn)
 
 
 @contextmanager

@@ -7,10 +7,9 @@
 #include <algorithm>
 
 #include "common/entry.cuh"
-#include "common/formula.cuh"
 #include "common/layout.cuh"
 #include "common/numeric.cuh"
-#include "generated.cuh"
+#include "gated/formula.cuh"
 
 namespace fused {
 namespace {
@@ -29,18 +28,17 @@ __device__ __forceinline__ int64_t thread_index() {
 template <int V>
 __global__ void __launch_bounds__(kThreads)
     gate_forward(Out* __restrict__ out, const First* __restrict__ first,
-                 const Second* __restrict__ second, Indexer<3> indexer, int64_t vectors) {
+                 const Second* __restrict__ second, const float* constants, Indexer<3> indexer,
+                 int64_t vectors) {
   if (thread_index() >= vectors) return;
   int64_t at[3];
   indexer.offsets(thread_index() * V, at);
   const auto a = load_vector<V>(first + at[1]);
   const auto b = load_vector<V>(second + at[2]);
   Vector<Out, V> result;
+  Gate gate(constants);
 #pragma unroll
-  for (int i = 0; i < V; ++i) {
-    const float x[2] = {float(a.at[i]), float(b.at[i])};
-    result.at[i] = Out(Formula::value(x));
-  }
+  for (int i = 0; i < V; ++i) result.at[i] = Out(gate.value(float(a.at[i]), float(b.at[i])));
   store_vector(out + at[0], result);
 }
 
@@ -48,7 +46,8 @@ template <int V>
 __global__ void __launch_bounds__(kThreads)
     gate_backward(First* __restrict__ first_grad, Second* __restrict__ second_grad,
                   const Out* __restrict__ upstream, const First* __restrict__ first,
-                  const Second* __restrict__ second, Indexer<5> indexer, int64_t vectors) {
+                  const Second* __restrict__ second, const float* constants, Indexer<5> indexer,
+                  int64_t vectors) {
   if (thread_index() >= vectors) return;
   int64_t at[5];
   indexer.offsets(thread_index() * V, at);
@@ -57,13 +56,12 @@ __global__ void __launch_bounds__(kThreads)
   const auto b = load_vector<V>(second + at[4]);
   Vector<First, V> da;
   Vector<Second, V> db;
+  Gate gate(constants);
 #pragma unroll
   for (int i = 0; i < V; ++i) {
-    const float x[2] = {float(a.at[i]), float(b.at[i])};
-    float dx[2] = {};
-    Formula::gradient(x, float(g.at[i]), dx);
-    da.at[i] = First(dx[0]);
-    db.at[i] = Second(dx[1]);
+    const float2 dx = gate.gradient(float(a.at[i]), float(b.at[i]), float(g.at[i]));
+    da.at[i] = First(dx.x);
+    db.at[i] = Second(dx.y);
   }
   store_vector(first_grad + at[0], da);
   store_vector(second_grad + at[1], db);
@@ -78,23 +76,23 @@ bool allows_vectors(const Layout<N>& layout, const void* const (&pointers)[N]) {
 }
 
 cudaError_t forward(cudaStream_t stream, Out* out, const First* first, const Second* second,
-                    Layout<3> layout) {
+                    const float* constants, Layout<3> layout) {
   const bool wide = allows_vectors(layout, {out, first, second});
   const int64_t vectors = layout.count() / (wide ? kWide : 1);
   const auto kernel = wide ? gate_forward<kWide> : gate_forward<1>;
-  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(out, first, second, Indexer(layout),
-                                                               vectors);
+  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(out, first, second, constants,
+                                                               Indexer(layout), vectors);
   return cudaSuccess;
 }
 
 cudaError_t backward(cudaStream_t stream, First* first_grad, Second* second_grad,
                      const Out* upstream, const First* first, const Second* second,
-                     Layout<5> layout) {
+                     const float* constants, Layout<5> layout) {
   const bool wide = allows_vectors(layout, {first_grad, second_grad, upstream, first, second});
   const int64_t vectors = layout.count() / (wide ? kWide : 1);
   const auto kernel = wide ? gate_backward<kWide> : gate_backward<1>;
   kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(
-      first_grad, second_grad, upstream, first, second, Indexer(layout), vectors);
+      first_grad, second_grad, upstream, first, second, constants, Indexer(layout), vectors);
   return cudaSuccess;
 }
 

@@ -3,7 +3,8 @@
 // Bound by memory. A group of up to 32 lanes walks a row in 16-byte vectors where the strides
 // allow, and compares bytes four at a time. A long row is cut into segments, counted separately.
 //
-// Macros: T (the elements' type; bool is passed as uint8), OUT (the counts' type).
+// Macros: T (the elements' type; bool is passed as uint8), OUT (the counts' type),
+// BY_DIFFERENCE (a count is NaN if a difference in it is).
 #include <algorithm>
 
 #include "common/entry.cuh"
@@ -20,6 +21,8 @@ constexpr int kThreads = 256;
 constexpr int kWide = 16 / sizeof(T);
 constexpr int kLoadsInFlight = 2;
 
+using Count = std::conditional_t<FUSED_BY_DIFFERENCE, float, int>;
+
 struct Rows {
   const T *a, *b;
   int64_t length, a_step, b_step;  // along a row
@@ -27,9 +30,15 @@ struct Rows {
 };
 
 template <typename E, int V>
-__device__ __forceinline__ int differences(const Vector<E, V>& a, const Vector<E, V>& b) {
-  int count = 0;
-  if constexpr (sizeof(E) == 1 && V == 16) {
+__device__ __forceinline__ Count differences(const Vector<E, V>& a, const Vector<E, V>& b) {
+  Count count = 0;
+  if constexpr (FUSED_BY_DIFFERENCE) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      const E gap = a.at[i] - b.at[i];
+      count += gap == gap ? Count(!(a.at[i] == b.at[i])) : Count(gap);
+    }
+  } else if constexpr (sizeof(E) == 1 && V == 16) {
     uint32_t x[4], y[4];
     memcpy(x, &a, 16);
     memcpy(y, &b, 16);
@@ -51,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
                  int64_t counts, int log_lanes) {
   const int lanes = 1 << log_lanes, lane = threadIdx.x & (lanes - 1);
   const int64_t number = (int64_t(blockIdx.x) * kThreads + threadIdx.x) >> log_lanes;
-  int count = 0;
+  Count count = 0;
   if (number < counts) {
     int64_t row = number, offset[2];
     const int64_t start = segments.value == 1 ? 0 : segments.divide(row) * rows.segment;

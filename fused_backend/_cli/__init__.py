@@ -1,0 +1,1 @@
+"""The `fused-backend` command: a module for each subcommand."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch.fx.node import map_aggregate
 
-from fused_backend._torch import symbolic_expression
+from fused_backend._torch import symbol_identity
 from fused_backend.graph.trace import Value
 
 
@@ -58,6 +58,13 @@ class Call:
             seen.update(new)
             stack += new
 
+    def rebuilt(self, part: Callable[["Call"], "Call"]) -> "Call":
+        """The same call, with `part` applied to each call among its arguments."""
+        args, kwargs = map_aggregate(
+            (self.args, self.kwargs), lambda x: part(x) if isinstance(x, Call) else x
+        )
+        return Call(self.target, *args, **kwargs)
+
     def __getattr__(self, method: str) -> Callable[..., "Call"]:
         if method.startswith("_") or not hasattr(torch.Tensor, method):
             raise AttributeError(method)
@@ -65,7 +72,7 @@ class Call:
 
     def item_at(self, position: int) -> "Call":
         """One of the results of an op that has several."""
-        return Call(operator.getitem, self, position)
+        return Call(operator.getitem, self, int(position))
 
     def __add__(self, other: Any) -> "Call":
         return Call(operator.add, self, other)
@@ -87,5 +94,5 @@ def _key(x: Any) -> Hashable:
     if isinstance(x, list | tuple):
         return tuple(map(_key, x))
     if isinstance(x, torch.SymInt | torch.SymFloat):
-        return (id(x.node.shape_env), symbolic_expression(x))
+        return symbol_identity(x)
     return repr(x) if isinstance(x, bool | int | float) else (type(x), x)

@@ -64,8 +64,12 @@ class Insertion:
                         self.results[held] = self._in_place_of(held, self._value(held))
 
     def remove(self) -> None:
-        for node in reversed(self.nodes):
-            self._graph.erase_node(node)
+        while self.nodes:
+            self._graph.erase_node(self.nodes.popitem()[0])
+
+    def keep(self) -> None:
+        """From now on the nodes are the graph's own."""
+        self.nodes = {}
 
     def _held_results(self, value: Value) -> list[Value]:
         """`value`, or if it lies inside one of Dynamo's nodes, what that node makes from it."""
@@ -75,6 +79,8 @@ class Insertion:
                 affected.add(later)
         held = [v for v in value.step.makes if v in affected and v.holders]
         for result in held:
+            if is_rearrangement(result) and result.overwritten_by and is_rearrangement(value):
+                raise Obstacle("its result is a view of a tensor that is written later")
             if result.in_place and not _is_only_alias(result):
                 raise Obstacle("its result is written into a tensor that is seen elsewhere")
         return held

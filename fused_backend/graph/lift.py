@@ -9,11 +9,11 @@ import torch
 
 from fused_backend._torch import size_hint, symbolic_expression
 from fused_backend.formula.aten import RULES, convert
-from fused_backend.formula.expr import Expr, FormulaError, as_bool, as_number, call, const, leaf
+from fused_backend.formula.expr import Expr, FormulaError, as_bool, as_number, call, const, leaf, leaves
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions
 from fused_backend.graph.trace import Value
-from fused_backend.graph.views import Axis, Load
+from fused_backend.graph.views import INNER, Axis, Load
 
 _MAX_DEPTH = 100
 _MAX_UNROLLED = 3  # a sum or product over the sides of a box
@@ -73,6 +73,7 @@ class Lifter:
         self._may_enter = may_enter
         self._terms: dict[Load, Expr] = {}
         self._depth = 0
+        self._selections: dict[Axis, Load] = {}  # the axis of `x[mask]`, and the mask's element
 
     def term(self, load: Load) -> Expr:
         if load.detached:
@@ -110,6 +111,8 @@ class Lifter:
             return None
         if value.name in ("cat", "stack"):
             return self._piece(load)
+        if value.name in ("index", "index_put") and (mask := selecting_mask(value)):
+            return self._selected(load, mask) if value.name == "index" else self._assigned(load, mask)
         return self._unrolled(load) if value.name in ("sum", "prod", "mean") else None
 
     def _pointwise(self, load: Load) -> Expr:
@@ -151,6 +154,27 @@ class Lifter:
             position -= size
         return None
 
+    def _assigned(self, load: Load, mask: Value) -> Expr | None:
+        """`x[mask] = values`, where the values come from selections by the same mask."""
+        value, axis = load.value, Axis(INNER.number - 1 - len(self._selections))
+        self._selections[axis] = load.into(mask, load.index[: mask.ndim])
+        index, values = (axis, *load.index[mask.ndim :]), value["values"]
+        if value["accumulate"] or values.ndim > len(index):
+            return None
+        term = self.term(load.into(values, index[len(index) - values.ndim :]))
+        if any(isinstance(x, Load) and axis in x.index for x in leaves(term)):
+            return None
+        others = self.term(load.into(value["self"], load.index))
+        return call("where", self.term(self._selections[axis]), term, others)
+
+    def _selected(self, load: Load, mask: Value) -> Expr | None:
+        """The `where` keeps a NaN in the gradient of an element that is not selected from `x`."""
+        chosen = self._selections.get(load.index[0]) if isinstance(load.index[0], Axis) else None
+        if chosen is None or chosen.value is not mask:
+            return None
+        element = self.term(load.into(load.value["self"], chosen.index + load.index[1:]))
+        return call("where", self.term(chosen), element, 1)
+
     def _unrolled(self, load: Load) -> Expr | None:
         value, source = load.value, load.value.args[0]
         dims = reduced_dims(value)
@@ -164,6 +188,12 @@ class Lifter:
         terms = [as_number(self.term(load.into(source, (*before, i, *after)))) for i in range(size)]
         total = functools.reduce(Expr.__mul__ if value.name == "prod" else Expr.__add__, terms)
         return total / size if value.name == "mean" else total
+
+
+def selecting_mask(value: Value) -> Value | None:
+    """The mask of `x[mask]`, `x[mask] = ...` or `x.masked_select(mask)`."""
+    given = [value["mask"]] if value.name == "masked_select" else value["indices"]
+    return given[0] if len(given) == 1 and given[0] and given[0].dtype == torch.bool else None
 
 
 def reduced_dims(value: Value) -> list[int]:

@@ -13,9 +13,11 @@ from fused_backend.graph.trace import Trace, Value
 class Match:
     root: Value  # the value whose source line is reported
     covers: set[Value]  # what the replacement computes in their stead
+    shapes: str  # of its operands, for the report
     replacements: dict[Value, Call] = field(default_factory=dict)
     obstacle: str | None = None  # why it cannot be replaced
     objection: str | None = None  # why replacing it would not pay
+    saved_bytes: int = 0
     assumptions: Assumptions = field(default_factory=Assumptions)
 
 
@@ -25,6 +27,8 @@ class Family:
     find: Callable[[Trace], Iterable[Match]]
     # Recording takes time, so a graph is skipped unless each of these finds one of its functions.
     clues: tuple[str, ...]
+    # Whether even a declined match keeps later families out: the sides of a box are not a gate.
+    is_exclusive: bool = False
 
     def may_be_in(self, functions: str) -> bool:
         return all(re.search(clue, functions) for clue in self.clues)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_bool, guard_int
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
-from fused_backend._torch import size_hint, symbolic_expression
+from fused_backend._torch import holds_now, size_hint, symbolic_expression
 
 Size = int | torch.SymInt
 
@@ -37,6 +38,11 @@ def is_broadcast(size: Size, to: Size) -> bool:
     return is_one(size) or size_hint(size) == 1 != size_hint(to)
 
 
+def describe(*shapes: Sequence[Size]) -> str:
+    """`32x64, 200x64`, with the sizes of the call being compiled."""
+    return ", ".join("x".join(str(size_hint(size)) for size in shape) or "scalar" for shape in shapes)
+
+
 def simplified(size: Size) -> Size:
     """A plain int if the size can take only one value."""
     if isinstance(size, torch.SymInt) and symbolic_expression(size).is_number:
@@ -52,6 +58,15 @@ class Assumptions:
 
     def __init__(self) -> None:
         self._sizes: list[torch.SymInt] = []
+        self._conditions: list[bool | torch.SymBool] = []
+
+    def hold(self, condition: bool | torch.SymBool) -> bool:
+        """Whether `condition` is true now. If so, the match may rely on it."""
+        if known(condition):
+            return True
+        if holds := holds_now(condition):
+            self._conditions.append(condition)
+        return holds
 
     def pin(self, size: Size) -> int:
         if isinstance(size := simplified(size), torch.SymInt):
@@ -60,4 +75,6 @@ class Assumptions:
 
     def guard(self) -> None:
         for size in self._sizes:
-            torch.fx.experimental.symbolic_shapes.guard_int(size)
+            guard_int(size)
+        for condition in self._conditions:
+            guard_bool(condition)

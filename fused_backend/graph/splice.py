@@ -5,15 +5,34 @@ from collections.abc import Sequence
 from torch import fx
 
 from fused_backend.graph.insert import Insertion
+from fused_backend.graph.ledger import tensors_in
+from fused_backend.graph.record import example, target_name
 from fused_backend.graph.trace import Trace, Value
 
 
 def splice(trace: Trace, insertions: Sequence[Insertion]) -> None:
+    """If this fails, the graph's own nodes are as they were."""
+    graph = trace.module.graph
+    before = {node: (node.args, node.kwargs) for node in graph.nodes}
+    try:
+        _redirect(trace, insertions)
+        graph.lint()
+        dead = _dead_nodes(trace, insertions)
+    except Exception:
+        for node, (args, kwargs) in before.items():
+            node.args, node.kwargs = args, kwargs
+        raise
+    for insertion in insertions:
+        insertion.keep()
+    for node in dead:
+        graph.erase_node(node)
+    trace.module.recompile()
+
+
+def _redirect(trace: Trace, insertions: Sequence[Insertion]) -> None:
     positions: dict[fx.Node, float] = {node: step.position for node, step in trace.steps.items()}
-    reads = {node: step.reads for node, step in trace.steps.items()}
     for insertion in insertions:
         positions |= {node: step.position - 0.5 for node, step in insertion.nodes.items()}
-        reads |= insertion.reads
     results = {v: node for insertion in insertions for v, node in insertion.results.items()}
     # A tensor that is written twice goes to its later replacement first.
     for value in sorted(results, key=lambda value: -value.step.position):
@@ -21,13 +40,15 @@ def splice(trace: Trace, insertions: Sequence[Insertion]) -> None:
             for user in list(holder.users):
                 if positions[user] > value.step.position:
                     user.replace_input_with(holder, results[value])
-    _erase_dead(trace, reads, set(results))
-    trace.module.graph.lint()
-    trace.module.recompile()
 
 
-def _erase_dead(trace: Trace, reads: dict[fx.Node, list[Value]], replaced: set[Value]) -> None:
-    """A node that writes in place has effects that the graph's edges do not show."""
+def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
+    """Users first. A node that writes in place has effects that the graph's edges do not show."""
+    reads = {node: step.reads for node, step in trace.steps.items()}
+    replaced: set[Value] = set()
+    for insertion in insertions:
+        reads |= insertion.reads
+        replaced |= set(insertion.results)
     needed: set[Value] = set()
 
     def need(value: Value) -> None:
@@ -37,14 +58,35 @@ def _erase_dead(trace: Trace, reads: dict[fx.Node, list[Value]], replaced: set[V
                 for write in value.inputs:
                     need(write)
 
+    checks = _size_checks(trace.module.graph)
+    dead: set[fx.Node] = set()
     for node in reversed(trace.module.graph.nodes):
+        if node in checks:
+            continue
         step = trace.steps.get(node)
-        if step and step.pure and not node.users and not _writes_any(step.makes, needed):
-            trace.module.graph.erase_node(node)
+        unused = all(user in dead or user in checks for user in node.users)
+        if step and step.pure and unused and not any(v.in_place and v in needed for v in step.makes):
+            dead.add(node)
         else:
             for value in reads.get(node, ()):
                 need(value)
+    for node in trace.module.graph.nodes:
+        if node in checks and not dead.isdisjoint(node.all_input_nodes):
+            dead.add(node)
+    return [node for node in reversed(trace.module.graph.nodes) if node in dead]
 
 
-def _writes_any(made: list[Value], needed: set[Value]) -> bool:
-    return any(value.in_place and value in needed for value in made)
+def _size_checks(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that serve only Dynamo's assertions about sizes that depend on data.
+
+    They are no reason to keep a selection by a boolean mask, and go with it.
+    """
+    checks: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op != "call_function" or tensors_in(example(node)):
+            continue
+        if target_name(node) in ("_assert_scalar", "sym_constrain_range_for_size", "_check_is_size"):
+            checks.add(node)
+        elif node.users and checks.issuperset(node.users) and not node.meta.get("unbacked_bindings"):
+            checks.add(node)
+    return checks

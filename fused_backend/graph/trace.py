@@ -130,6 +130,10 @@ class Value:
     def numel_hint(self) -> int:
         return int(product(map(size_hint, self.shape)))
 
+    @property
+    def bytes_hint(self) -> int:
+        return self.numel_hint * self.dtype.itemsize
+
     def cuts(self, argument: "Value") -> bool:
         """Whether a `detach` or `no_grad` keeps this value's gradient from `argument`."""
         return argument.tracked and not self.tracked and self.dtype.is_floating_point

@@ -145,6 +145,8 @@ class Axis(NamedTuple):
 
 Index = tuple[Axis | int, ...]
 
+INNER = Axis(-1)  # runs along a dimension that the result lacks, such as that of a sum
+
 
 @dataclass(frozen=True)
 class Load:

@@ -7,13 +7,13 @@ from fused_backend.ops.boxes import box_overlap
 from fused_backend.ops.contrastive import infonce, similarity_cross_entropy, similarity_logsumexp
 from fused_backend.ops.conv import conv2d
 from fused_backend.ops.gated import gate, split_gate
-from fused_backend.ops.hamming import hamming
+from fused_backend.ops.hamming import hamming_distance
 
 __all__ = [
     "box_overlap",
     "conv2d",
     "gate",
-    "hamming",
+    "hamming_distance",
     "infonce",
     "similarity_cross_entropy",
     "similarity_logsumexp",

@@ -1,0 +1,84 @@
+"""Contrastive and cross-entropy losses: a softmax over the products of two sets of vectors."""
+
+from collections.abc import Iterator
+
+from fused_backend._torch import size_hint
+from fused_backend.graph.match import Family, Match
+from fused_backend.graph.sizes import describe
+from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.patterns.contrastive import cost
+from fused_backend.patterns.contrastive.blocks import Product
+from fused_backend.patterns.contrastive.follow import Loss, follow
+from fused_backend.patterns.contrastive.infonce import whole_infonce
+from fused_backend.patterns.contrastive.plan import Pass, Plan
+
+
+def find(trace: Trace) -> Iterator[Match]:
+    for loss in follow(trace):
+        yield _match(trace, loss)
+
+
+def _match(trace: Trace, loss: Loss) -> Match:
+    root = min(loss.ends, key=lambda value: value.step.position)
+    blocks = (block for matrix in loss.matrices.values() for block in matrix.blocks)
+    first = next(block for block in blocks if isinstance(block, Product))
+    shapes = describe((first.m, first.d), (first.m, first.n, first.d)[not first.per_query :])
+    match = Match(root, {*loss.matrices, *loss.results}, shapes)
+    if not any(end in loss.results for end in loss.ends):
+        match.obstacle = "the loss has soft labels, or label smoothing with class weights or a mask"
+        return match
+    if not loss.escapes:
+        sources = {source for matrix in loss.matrices.values() for source in matrix.sources}
+        match.saved_bytes = sum(source.bytes_hint for source in sources)
+    if whole := whole_infonce(loss):
+        match.replacements[whole[0]] = whole[1]
+        return match
+    plan = Plan(loss.results.values(), _dependents(trace, set(loss.results)))
+    match.replacements = {value: plan.resolve(call) for value, call in loss.results.items()}
+    if not plan.passes:
+        match.obstacle = "it takes no softmax of the logits"
+    training = any(value.tracked for value in loss.results)
+    objections = (_objection(work, training) for work in plan.passes.values())
+    match.objection = _escape(loss) or next(filter(None, objections), None)
+    return match
+
+
+def _dependents(trace: Trace, values: set[Value]) -> set[Value]:
+    for value in trace.values:
+        if not values.isdisjoint(value.inputs):
+            values.add(value)
+    return values
+
+
+def _escape(loss: Loss) -> str | None:
+    """Logits that are stored anyway would be computed twice."""
+    if not loss.escapes:
+        return None
+    value, user = loss.escapes[0]
+    stored = f"which keeps {value.bytes_hint / 1e6:,.0f} MB in memory" if value.bytes_hint >= 1e6 else "which stores them"
+    if isinstance(user, Step) and user.node.op == "output":
+        return f"the logits made at {value.step.source} are also returned, {stored}"
+    where = user.source if isinstance(user, Step) else user.step.source
+    return f"the logits are also needed at {where}, {stored}"
+
+
+def _objection(work: Pass, training: bool) -> str | None:
+    z = work.logits
+    return cost.objection(
+        size_hint(z.m),
+        size_hint(z.n),
+        size_hint(z.d),
+        z.dtype,
+        training=training,
+        columns=work.columns,
+        per_query=z.per_query,
+        reduced=work.reduced,
+        device=z.device,
+    )
+
+
+FAMILY = Family(
+    "contrastive",
+    find,
+    clues=("cross_entropy|softmax|exp|nll_loss", "mm|matmul|linear|einsum|sum|cosine|inner|tensordot"),
+)

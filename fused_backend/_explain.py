@@ -1,0 +1,80 @@
+"""`explain`: what the backend would do with a program."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fused_backend._observers import with_graph_break
+from fused_backend._options import Options, split_options
+from fused_backend._report import Report
+from fused_backend._state import SavedState
+from fused_backend._torch import uncompiled, unlimited_recompiles
+
+_running: ContextVar[tuple[dict[int, Report], SavedState]] = ContextVar("explain")
+
+
+def explain(
+    fn: Callable[..., Any], /, *args: Any, options: dict[str, Any] | None = None, **kwargs: Any
+) -> Report:
+    """Calls `fn(*args, **kwargs)` once, and reports what `backend="fused"` makes of it.
+
+    The call runs eagerly, and builds no kernel. Tensors that it writes, their gradients and the
+    random state are restored afterwards.
+    """
+    if not callable(fn):
+        raise TypeError(f"explain: fn must be a function or a module, not {type(fn).__name__}")
+    fn, reports, state = uncompiled(fn), dict[int, Report](), SavedState()
+    compiled = torch.compile(fn, backend=_reporter(split_options(options)[0]))
+    with ExitStack() as stack:
+        devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        stack.enter_context(torch.random.fork_rng(devices=devices))
+        stack.enter_context(unlimited_recompiles())
+        stack.callback(_running.reset, _running.set((reports, state)))
+        stack.callback(state.restore)
+        state.save([*_surroundings(fn), args, kwargs])
+        compiled(*args, **kwargs)
+    whole = Report()
+    for report in reports.values():
+        whole.extend(report)
+    return whole
+
+
+@functools.cache
+def _reporter(options: Options) -> Callable[..., Any]:
+    """One backend for each setting, because Dynamo keeps only a few compilations of a function.
+
+    Its graphs report when they run, so that those in Dynamo's cache are heard too.
+    """
+
+    def report_on(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        from fused_backend._rewrite import Rewrite
+
+        with Rewrite(options) as rewrite:
+            rewrite.stage(module)
+            report = with_graph_break(rewrite.report(), module)
+
+        def run(*args: Any) -> Any:
+            reports, state = _running.get()
+            reports[id(report)] = report
+            state.save(args)
+            return module(*args)
+
+        return run
+
+    return report_on
+
+
+def _surroundings(fn: Callable[..., Any]) -> Iterator[Any]:
+    """The modules and tensors that `fn` is, belongs to or names."""
+    yield fn
+    yield getattr(fn, "__self__", None)
+    if inspect.isfunction(fn):
+        named = inspect.getclosurevars(fn)
+        values = (*named.nonlocals.values(), *named.globals.values())
+        yield from (value for value in values if isinstance(value, nn.Module | Tensor))

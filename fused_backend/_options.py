@@ -1,0 +1,45 @@
+"""The `fused.*` entries of torch.compile's `options`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_CHOICES = {
+    "fused.policy": ("auto", "always"),
+    "fused.disable": ("contrastive", "gated", "boxes", "hamming", "conv"),
+    "fused.downstream": ("inductor", "aot_eager"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    policy: str = "auto"
+    disable: frozenset[str] = frozenset()
+    downstream: str = "inductor"
+
+
+def split_options(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
+    """Our options, and those that are passed on to Inductor."""
+    ours: dict[str, Any] = {}
+    others = {}
+    for key, value in (given or {}).items():
+        if not key.startswith("fused."):
+            others[key] = value
+        elif key not in _CHOICES:
+            raise ValueError(f"unknown option {key!r}; the valid ones are {_listed(_CHOICES)}")
+        elif key == "fused.disable":
+            names = value if isinstance(value, list | tuple | set | frozenset) else [value]
+            ours["disable"] = frozenset(_checked(key, name) for name in names)
+        else:
+            ours[key.removeprefix("fused.")] = _checked(key, value)
+    return Options(**ours), others
+
+
+def _checked(key: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in _CHOICES[key]:
+        raise ValueError(f"{key} cannot be {value!r}; the valid values are {_listed(_CHOICES[key])}")
+    return value
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(map(repr, names))

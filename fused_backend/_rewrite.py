@@ -1,0 +1,149 @@
+"""The way of a graph: record, match, apply the policy, build the kernels, splice."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from fused_backend._options import Options
+from fused_backend._report import Finding, Report
+from fused_backend._warn import warn_once
+from fused_backend.build import BuildError, Kernel, architecture, build
+from fused_backend.graph.insert import Insertion, Obstacle
+from fused_backend.graph.match import Family, Match
+from fused_backend.graph.record import Unrecordable, record, target_name
+from fused_backend.graph.splice import splice
+from fused_backend.graph.trace import Trace, Value
+from fused_backend.patterns import FAMILIES
+
+
+@dataclass
+class _Verdict:
+    family: str
+    match: Match
+    reason: str = ""
+    insertion: Insertion | None = None
+
+    def finding(self) -> Finding:
+        match, replaced = self.match, not self.reason
+        saved = match.saved_bytes if replaced else 0
+        return Finding(self.family, replaced, self.reason, match.root.step.source, match.shapes, saved)
+
+
+@dataclass
+class Rewrite:
+    """The changes to a graph and to its checkpointed regions. Until `apply`, they only add nodes."""
+
+    options: Options
+    _verdicts: list[tuple[Trace, list[_Verdict]]] = field(default_factory=list)
+    _notes: list[str] = field(default_factory=list)
+    _undo: ExitStack = field(default_factory=ExitStack)
+
+    def __enter__(self) -> "Rewrite":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """Whatever has not been applied is taken back."""
+        self._undo.close()
+
+    def stage(self, module: fx.GraphModule) -> None:
+        families = self._families(module)
+        regions = {n: inner for n, inner in _regions(module) if self._is_promising(inner)}
+        if not families and not regions:
+            return
+        try:
+            trace = record(module)
+        except Unrecordable as reason:
+            self._notes.append(f"A graph was left to Inductor because {reason}.")
+            return
+        self._verdicts.append((trace, list(self._judge(trace, families))))
+        for node, inner in regions.items():
+            with trace.steps[node].modes.entered():
+                self.stage(inner)
+
+    def build(self) -> None:
+        """Builds at compile time, so that a failure is a decline and not an error in the call."""
+        staged = [v for _, verdicts in self._verdicts for v in verdicts if v.insertion]
+        needed: dict[torch.device, set[Kernel]] = {}
+        for verdict in staged:
+            if verdict.insertion and verdict.match.root.device.type == "cuda":
+                needed.setdefault(verdict.match.root.device, set()).update(verdict.insertion.kernels)
+        try:
+            for device, kernels in needed.items():
+                build(kernels, architecture(device))
+        except BuildError as error:
+            warn_once("build", f"running through Inductor alone, because {error}")
+            self._undo.close()
+            for verdict in staged:
+                verdict.insertion, verdict.reason = None, str(error).splitlines()[0]
+
+    def apply(self) -> bool:
+        """Whether anything was replaced."""
+        changes = [(t, [v.insertion for v in vs if v.insertion]) for t, vs in self._verdicts]
+        changes = [(trace, insertions) for trace, insertions in changes if insertions]
+        for trace, insertions in changes:
+            for insertion in insertions:
+                insertion.match.assumptions.guard()
+            splice(trace, insertions)
+        return bool(changes)
+
+    def report(self) -> Report:
+        findings = [
+            verdict.finding()
+            for _, verdicts in self._verdicts
+            for verdict in sorted(verdicts, key=lambda v: v.match.root.step.position)
+        ]
+        return Report(findings, self._notes)
+
+    def _families(self, module: fx.GraphModule) -> list[Family]:
+        functions = " ".join({target_name(n) for n in module.graph.nodes if n.op.startswith("call")})
+        return [f for f in FAMILIES if f.name not in self.options.disable and f.may_be_in(functions)]
+
+    def _is_promising(self, module: fx.GraphModule) -> bool:
+        inner = (self._is_promising(region) for _, region in _regions(module))
+        return bool(self._families(module)) or any(inner)
+
+    def _judge(self, trace: Trace, families: list[Family]) -> Iterator[_Verdict]:
+        claimed: set[Value] = set()
+        for family in families:
+            for match in family.find(trace):
+                if match.root in claimed or not claimed.isdisjoint(match.replacements):
+                    continue
+                verdict = _Verdict(family.name, match, self._reason_to_decline(match))
+                if not verdict.reason:
+                    self._insert(trace, verdict)
+                if verdict.insertion or family.is_exclusive:
+                    claimed |= match.covers
+                yield verdict
+
+    def _reason_to_decline(self, match: Match) -> str:
+        device = match.root.device.type
+        if match.obstacle:
+            return match.obstacle
+        if device not in ("cpu", "cuda"):
+            return f"the kernels run on CUDA, not on {device}"
+        if self.options.policy == "always":
+            return ""
+        if device == "cpu":
+            return "the tensors are on the CPU, and the kernels run on CUDA"
+        return match.objection or ""
+
+    def _insert(self, trace: Trace, verdict: _Verdict) -> None:
+        insertion = Insertion(trace, verdict.match)
+        self._undo.callback(insertion.remove)
+        try:
+            insertion.add()
+        except Obstacle as obstacle:
+            insertion.remove()
+            verdict.reason = str(obstacle)
+        else:
+            verdict.insertion = insertion
+
+
+def _regions(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModule]]:
+    """The bodies of `torch.utils.checkpoint` calls."""
+    for node in module.graph.nodes:
+        if node.op == "call_function" and target_name(node) == "tag_activation_checkpoint":
+            yield node, module.get_submodule(node.args[0].target)

@@ -1,0 +1,161 @@
+"""One form for the many spellings of a sum of products, and for the scalars around it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fused_backend.graph.call import Call
+from fused_backend.graph.lift import (
+    fill_of,
+    is_cast,
+    plain_number,
+    reduced_dims,
+    symbol_tensor,
+)
+from fused_backend.graph.sizes import Size, is_one
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import INNER, Axis, Load
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """`number`, times a 0-d float32 `tensor` if there is one."""
+
+    number: float = 1.0
+    tensor: Call | None = None
+
+    @staticmethod
+    def of(x: Any, user: Value) -> "Scalar | None":
+        """An argument of `user`, if it is a single number."""
+        if not isinstance(x, Value):
+            if (number := plain_number(x)) is not None:
+                return Scalar(float(number))
+            symbolic = isinstance(x, torch.SymInt | torch.SymFloat)
+            return Scalar(1.0, symbol_tensor(x, user.device)) if symbolic else None
+        if (number := fill_of(x)) is not None:
+            return Scalar(float(number))
+        load = Load.whole(x).resolved()
+        if load.axes or x.dtype.is_complex:
+            return None
+        tensor = replace(load, detached=load.detached or user.cuts(x)).arranged([])
+        if x.device != user.device:
+            tensor = Call(torch.ones, (), dtype=torch.float32, device=user.device) * tensor
+        return Scalar(1.0, tensor.to(torch.float32))
+
+    def __mul__(self, other: "Scalar") -> "Scalar":
+        both = self.tensor * other.tensor if self.tensor and other.tensor else None
+        return Scalar(self.number * other.number, both or self.tensor or other.tensor)
+
+    def inverse(self) -> "Scalar | None":
+        return Scalar(1 / self.number, self.tensor and self.tensor.reciprocal()) if self.number else None
+
+    def times(self, tensor: Call) -> Call:
+        return (tensor * self.tensor if self.tensor else tensor) * self.number
+
+
+def scaling(value: Value) -> tuple[Value, Scalar] | None:
+    """The tensor and the number, if `value` is the one times the other."""
+    if value.name == "neg":
+        return value.args[0], Scalar(-1.0)
+    if value.name not in ("mul", "div") or value.get("rounding_mode"):
+        return None
+    orders = [value.args[:2]] if value.name == "div" else [value.args[:2], value.args[1::-1]]
+    for tensor, other in orders:
+        scalar = Scalar.of(other, value) if isinstance(tensor, Value) else None
+        if scalar and value.name == "div":
+            scalar = scalar.inverse()
+        if scalar and tensor.numel_hint == value.numel_hint and abs(scalar.number) < float("inf"):
+            return tensor, scalar
+    return None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The elements of `load`, after some casts."""
+
+    load: Load
+    casts: tuple[torch.dtype, ...] = ()
+
+    @property
+    def axes(self) -> list[Axis]:
+        return [axis for axis in self.load.axes if axis != INNER]
+
+    def arranged(self, axes: list[Axis | None]) -> Call:
+        tensor = self.load.arranged(axes)
+        for dtype in self.casts:
+            tensor = tensor.to(dtype)
+        return tensor
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`scalar * (left * right).sum(INNER) + beta * bias`. `Axis(d)` is the result's dimension d."""
+
+    left: Operand
+    right: Operand
+    length: Size
+    dtype: torch.dtype
+    scalar: Scalar = Scalar()
+    bias: Load | None = None
+    beta: float = 1.0
+    cosine_eps: float | None = None  # if set, the operands are normalised first
+
+
+def contraction(value: Value) -> Contraction | None:
+    """`mm`, `bmm`, `addmm`, a sum of a product or a cosine: what `linear` and `einsum` come to."""
+    whole, bias, alpha, beta, dtype = Load.whole(value), None, 1.0, 1.0, value.dtype
+    if value.name in ("mm", "bmm", "addmm"):
+        *batch, row, column = whole.index
+        first, second = value.args[value.name == "addmm" :][:2]
+        sides = whole.into(first, (*batch, row, INNER)), whole.into(second, (*batch, INNER, column))
+        length, dtype = first.shape[-1], first.dtype
+        if value.name == "addmm":
+            bias, numbers = whole.broadcast(value["self"]).resolved(), (value["alpha"], value["beta"])
+            if None in map(plain_number, numbers) or value["beta"] == 0:
+                return None
+            alpha, beta = map(float, numbers)
+    elif value.name == "sum" and value.args[0].name == "mul" and len(reduced_dims(value)) == 1:
+        terms, (dim,) = value.args[0], reduced_dims(value)
+        if len(terms.inputs) != 2:
+            return None
+        index = (*whole.index[:dim], INNER, *whole.index[dim + bool(value.get("keepdim")) :])
+        term = whole.into(terms, index)
+        sides = term.broadcast(terms.args[0]), term.broadcast(terms.args[1])
+        length, dtype = terms.shape[dim], terms.dtype
+    elif value.name == "cosine_similarity":
+        dim = value["dim"] % (value.ndim + 1)
+        index = (*whole.index[:dim], INNER, *whole.index[dim:])
+        first, second = value["x1"], value["x2"]
+        sides = whole.into(first, index[len(index) - first.ndim :]), whole.into(second, index[len(index) - second.ndim :])
+        if (eps := plain_number(value["eps"])) is None or any(INNER not in x.axes for x in sides):
+            return None
+        length = first.shape[sides[0].index.index(INNER)]
+        left, right = (Operand(side.resolved()) for side in sides)
+        return Contraction(left, right, length, dtype, cosine_eps=eps)
+    else:
+        return None
+    (left, left_scalar), (right, right_scalar) = (_peeled(side, dtype) for side in sides)
+    if not is_one(length) and any(INNER not in side.load.axes for side in (left, right)):
+        return None
+    return Contraction(left, right, length, dtype, Scalar(alpha) * left_scalar * right_scalar, bias, beta)
+
+
+def _peeled(load: Load, dtype: torch.dtype) -> tuple[Operand, Scalar]:
+    """An operand without its views and scalar factors, so that its spellings compare equal."""
+    casts, scalar = [dtype], Scalar()
+    while True:
+        load = load.resolved()
+        value = load.value
+        if is_cast(value) and value.args[0].dtype.is_floating_point:
+            casts.insert(0, value.dtype)
+            load = load.broadcast(value.args[0])
+        # A factor may be what keeps the operand within the range of float16.
+        elif (scaled := scaling(value)) and torch.float16 not in (*casts, value.dtype):
+            if load.detached or not scaled[0].dtype.is_floating_point or scaled[1].number == 0:
+                break
+            scalar, load = scalar * scaled[1], load.broadcast(scaled[0])
+        else:
+            break
+    steps = zip((value.dtype, *casts), casts, strict=False)
+    return Operand(load, tuple(after for before, after in steps if after != before)), scalar

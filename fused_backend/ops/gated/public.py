@@ -1,0 +1,98 @@
+"""The schemas of the gate ops, the checks of their arguments, and their autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fused_backend._torch import check_value
+from fused_backend.build import Kernel
+from fused_backend.ops._library import check_floats, define_public, define_raw, needs_grad
+from fused_backend.ops.gated import reference, stream
+from fused_backend.ops.gated.signature import check_constants
+
+forward = define_raw(
+    "_gate(Tensor[] tensors, Tensor? constants, str formula, int? dim, ScalarType dtype) -> Tensor",
+    cpu=reference.forward,
+    cuda=stream.forward,
+    fake=reference.empty_result,
+)
+backward = define_raw(
+    "_gate_backward(Tensor grad, Tensor[] tensors, Tensor? constants, str formula, int? dim)"
+    " -> Tensor[]",
+    cpu=reference.backward,
+    cuda=stream.backward,
+    fake=reference.empty_gradients,
+)
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, constants: Tensor | None, formula: str, dim: int | None, dtype: torch.dtype, *tensors: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(constants, *tensors)
+        ctx.formula, ctx.dim = formula, dim
+        return forward(tensors, constants, formula, dim, dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        constants, *tensors = ctx.saved_tensors
+        return None, None, None, None, *backward(grad, tensors, constants, ctx.formula, ctx.dim)
+
+
+def _apply(
+    tensors: list[Tensor], constants: Tensor | None, formula: str, dim: int | None, dtype: torch.dtype | None
+) -> Tensor:
+    check_constants("gate", formula, constants, tensors[0].device)
+    dtype = dtype or torch.promote_types(tensors[0].dtype, tensors[-1].dtype)
+    if needs_grad(*tensors):
+        return _Gate.apply(constants, formula, dim, dtype, *tensors)
+    return forward(tensors, constants, formula, dim, dtype)
+
+
+def _gate(
+    first: Tensor, second: Tensor, formula: str, dtype: torch.dtype | None = None, constants: Tensor | None = None
+) -> Tensor:
+    check_floats("gate", dtype, first=first, second=second)
+
+    def mismatch() -> str:
+        return f"gate: second has shape {list(second.shape)}, but first has {list(first.shape)}"
+
+    check_value(first.ndim == second.ndim, mismatch)
+    for size, other in zip(first.shape, second.shape, strict=True):
+        check_value(size == other, mismatch)
+    return _apply([first, second], constants, formula, None, dtype)
+
+
+def _split_gate(
+    x: Tensor, formula: str, dim: int = -1, dtype: torch.dtype | None = None, constants: Tensor | None = None
+) -> Tensor:
+    check_floats("split_gate", dtype, x=x)
+    if not -x.ndim <= dim < x.ndim:
+        raise IndexError(f"split_gate: dim {dim} is out of range for x of shape {list(x.shape)}")
+    check_value(x.shape[dim] % 2 == 0, lambda: f"split_gate: x has an odd size in dimension {dim}")
+    return _apply([x], constants, formula, dim, dtype)
+
+
+def _kernels(
+    first: Tensor, second: Tensor, formula: str, dtype: torch.dtype | None = None, constants: Tensor | None = None
+) -> list[Kernel]:
+    dtype = dtype or torch.promote_types(first.dtype, second.dtype)
+    return [stream.kernel(formula, first.dtype, second.dtype, dtype)]
+
+
+GATE = define_public(
+    "gate(Tensor first, Tensor second, str formula, ScalarType? dtype=None,"
+    " Tensor? constants=None) -> Tensor",
+    _gate,
+    kernels=_kernels,
+)
+SPLIT_GATE = define_public(
+    "split_gate(Tensor x, str formula, int dim=-1, ScalarType? dtype=None,"
+    " Tensor? constants=None) -> Tensor",
+    _split_gate,
+    kernels=lambda x, formula, dim=-1, dtype=None, constants=None: _kernels(x, x, formula, dtype),
+)

@@ -1,0 +1,100 @@
+"""From a value to the formula and the operands of a box op that computes it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+
+from fused_backend._torch import size_hint
+from fused_backend.formula import Expr, FormulaError, Input, unparse
+from fused_backend.formula.expr import check_size, leaf, leaves, replace_leaves
+from fused_backend.graph.call import Call
+from fused_backend.graph.lift import Lifter, Symbol
+from fused_backend.graph.sizes import Assumptions, is_one
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import INNER, Axis, Load
+from fused_backend.ops._library import FLOATS
+from fused_backend.ops.boxes.signature import MAX_LANES, MAX_OPERANDS
+
+
+@dataclass
+class BoxFormula:
+    text: str
+    operands: list[Call]
+    axes: list[set[Axis]]  # along which each operand varies
+    sources: list[Value]
+    covers: set[Value]
+    assumptions: Assumptions
+
+
+def box_formula(end: Value) -> BoxFormula:
+    """Reads back as far as it can, or if that is too much, to where the boxes were assembled."""
+    try:
+        return _formula(end, Lifter())
+    except FormulaError:
+        return _formula(end, Lifter(lambda load: load.value.name not in ("cat", "stack")))
+
+
+def _formula(end: Value, lifter: Lifter) -> BoxFormula:
+    term = lifter.term(Load.whole(end))
+    check_size(term)
+    axes = Load.whole(end).axes
+    found = BoxFormula("", [], [], [], lifter.entered, lifter.assumptions)
+    inputs: dict[Load | Symbol, Expr] = {}
+    for symbol in (x for x in leaves(term) if isinstance(x, Symbol)):
+        inputs[symbol] = leaf(Input(len(found.operands)))
+        found.operands.append(symbol.tensor)
+        found.axes.append(set())
+    for row, lanes in _rows([x for x in leaves(term) if isinstance(x, Load)]).items():
+        tensor, first = _operand(row, axes, [*lanes.values()], found.assumptions)
+        for load, lane in lanes.items():
+            inputs[load] = leaf(Input(len(found.operands), None if lane is None else lane - first))
+        found.operands.append(_as_float(tensor, row.value, end.device))
+        found.axes.append(set(row.axes) - {INNER})
+        found.sources.append(row.value)
+    if len(found.operands) > MAX_OPERANDS:
+        raise FormulaError(f"the formula has {len(found.operands)} operands; the limit is {MAX_OPERANDS}")
+    if set().union(*found.axes) != set(axes):
+        raise FormulaError("its result repeats along a dimension")
+    found.text = unparse(replace_leaves(term, inputs.__getitem__))
+    return found
+
+
+def _rows(loads: list[Load]) -> dict[Load, dict[Load, int | None]]:
+    """Groups the loads that differ in one index, their lane, which runs along INNER in the key."""
+    groups: dict[Load, dict[Load, int | None]] = defaultdict(dict)
+    for load in loads:
+        sizes = zip(load.index, load.value.shape, strict=True)
+        fixed = [d for d, (i, size) in enumerate(sizes) if isinstance(i, int) and not is_one(size)]
+        if fixed and isinstance(lane := load.index[fixed[-1]], int):
+            index = (*load.index[: fixed[-1]], INNER, *load.index[fixed[-1] + 1 :])
+            groups[replace(load, index=index)][load] = lane
+        else:
+            groups[load][load] = None
+    for row, lanes in list(groups.items()):
+        numbers = [lane for lane in lanes.values() if lane is not None]
+        if numbers and max(numbers) - min(numbers) >= MAX_LANES:
+            del groups[row]
+            groups |= {load: {load: None} for load in lanes}
+    return groups
+
+
+def _operand(
+    row: Load, axes: list[Axis], lanes: list[int | None], assumptions: Assumptions
+) -> tuple[Call, int]:
+    """The tensor, and the lane at which it starts."""
+    if not (numbers := [lane for lane in lanes if lane is not None]):
+        return row.arranged(axes if row.axes else []), 0
+    tensor, width = row.arranged([*axes, INNER]), row.value.shape[row.index.index(INNER)]
+    if size_hint(width) <= MAX_LANES:
+        assumptions.pin(width)
+        return tensor, 0
+    return tensor.narrow(-1, min(numbers), max(numbers) - min(numbers) + 1), min(numbers)
+
+
+def _as_float(tensor: Call, value: Value, device: torch.device) -> Call:
+    if value.dtype.is_complex:
+        raise FormulaError("formulas have no complex numbers")
+    if value.device != device:  # torch lets a 0-d tensor on the CPU join in
+        return Call(torch.ones, (), dtype=torch.float32, device=device) * tensor
+    return tensor if value.dtype in FLOATS else tensor.to(torch.float32)

@@ -1,0 +1,72 @@
+"""Where a box formula lies in the graph: the ratio at its heart, and the value that it ends in."""
+
+from collections.abc import Iterator
+
+from fused_backend._torch import size_hint
+from fused_backend.formula import Expr
+from fused_backend.formula.expr import MAX_OPERATIONS, walk
+from fused_backend.graph.lift import Lifter, is_pointwise
+from fused_backend.graph.sizes import product
+from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.views import Load, is_rearrangement, view_map
+from fused_backend.ops._library import FLOATS
+
+_COMBINES = ("cat", "stack", "prod", "sum", "index", "index_put")
+
+
+def overlap_ratios(trace: Trace) -> Iterator[tuple[Value, str | None]]:
+    """Each quotient of an intersection's area, and why it cannot be replaced, if it cannot."""
+    bounded: set[Value] = set()  # computed, pair by pair, from the lesser of two tensors
+    for value in trace.values:
+        takes_lesser = value.name in ("minimum", "clamp", "clamp_max") and len(value.inputs) > 1
+        passes_on = is_pointwise(value) or is_rearrangement(value) or value.name in _COMBINES
+        if takes_lesser or (passes_on and not bounded.isdisjoint(value.inputs)):
+            bounded.add(value)
+        if value.name == "div" and value.dtype in FLOATS and value.args[0] in bounded:
+            if len(value.inputs) == 2 and _holds_area(value):
+                yield value, None
+
+
+def _holds_area(ratio: Value) -> bool:
+    """Whether the numerator has a product of two sides, each cut off by a corner of its own."""
+    numerator = Lifter().term(Load.whole(ratio).broadcast(ratio.args[0]))
+    corners: dict[Expr, frozenset[Expr]] = {}
+    for expr in walk(numerator)[: 2 * MAX_OPERATIONS]:
+        below = [corners[arg] for arg in expr.args[expr.op == "where" :]]
+        if expr.op == "mul" and below[0] - below[1] and below[1] - below[0]:
+            return True
+        is_corner = expr.op in ("minimum", "clamp", "clamp_max") and expr.args[-1].op != "const"
+        corners[expr] = frozenset([expr] if is_corner else ()).union(*below)
+    return False
+
+
+def ends(ratio: Value) -> list[Value]:
+    """The values through which all uses of `ratio` pass, from the last back to `ratio` itself."""
+    found, open_values, done = [ratio], {ratio}, {ratio}
+    waiting = list(ratio.users)
+    while waiting and len(done) < MAX_OPERATIONS and not any(x.kept_by for x in open_values):
+        value = min(waiting, key=lambda x: (x.step.position, x.step.makes.index(x)))
+        if not _continues(value, done):
+            break
+        done.add(value)
+        waiting = [x for x in (*waiting, *value.users) if x not in done]
+        open_values = {x for x in open_values if not done.issuperset(x.users)} | {value}
+        if len(open_values) == 1 and value.dtype in FLOATS and not _is_relabelling(value):
+            found.append(value)
+    return found[::-1]
+
+
+def _continues(value: Value, done: set[Value]) -> bool:
+    """Whether `value` is still one number for each pair, or for each pair on a diagonal."""
+    pairs = max(x.numel_hint for x in value.inputs if x in done)
+    if value.name in ("diagonal", "diagonal_copy"):
+        return value["offset"] == 0
+    if value.in_place and not value.storage.local:
+        return False
+    if is_rearrangement(value):
+        return view_map(value) is not None and value.numel_hint == pairs
+    return is_pointwise(value) and product(map(size_hint, value.shape)) == pairs
+
+
+def _is_relabelling(value: Value) -> bool:
+    return is_rearrangement(value) and "diagonal" not in value.name

@@ -1,0 +1,79 @@
+"""Follows every product forward through the program, for as long as it need not be computed."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from fused_backend.graph.call import Call
+from fused_backend.graph.contraction import contraction
+from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.ops._library import FLOATS
+from fused_backend.patterns.contrastive.blocks import Product, Refused
+from fused_backend.patterns.contrastive.matrix import Matrix
+from fused_backend.patterns.contrastive.sinks import is_loss, sink
+from fused_backend.patterns.contrastive.steps import step
+
+
+@dataclass
+class Loss:
+    """The matrices that come from some related products, and what the program takes from them."""
+
+    matrices: dict[Value, Matrix] = field(default_factory=dict)
+    results: dict[Value, Call] = field(default_factory=dict)
+    ends: list[Value] = field(default_factory=list)  # the results that make it a loss
+    escapes: list[tuple[Value, Value | Step]] = field(default_factory=list)  # and who needs them
+
+
+def follow(trace: Trace) -> list[Loss]:
+    matrices: dict[Value, Matrix] = {}
+    results: dict[Value, Call] = {}
+    followed: dict[Value, list[Value]] = {}  # the arguments that a value does not need in memory
+    for value in trace.values:
+        for source in (x for x in dict.fromkeys(value.inputs) if x in matrices):
+            detached = matrices[source].detached or any(map(value.cuts, value.inputs))
+            if detached and value.tracked:
+                continue
+            with suppress(Refused):
+                matrices[value] = replace(step(value, source, matrices), detached=detached)
+            with suppress(Refused):
+                if value not in matrices and source is value.inputs[0]:
+                    results[value] = sink(value, matrices[source])
+            if value in matrices or value in results:
+                followed[value] = value.inputs if value.name == "cat" else [source]
+                break
+        if value not in followed and value.dtype in FLOATS and (found := contraction(value)):
+            with suppress(Refused):
+                matrices[value] = Matrix.of(value, found)
+    return _grouped(matrices, results, followed)
+
+
+def _grouped(
+    matrices: dict[Value, Matrix], results: dict[Value, Call], followed: dict[Value, list[Value]]
+) -> list[Loss]:
+    """Products belong together if they are joined, or if they have the same operands."""
+    parents: dict[object, object] = {}
+
+    def group(key: object) -> object:
+        while key in parents:
+            key = parents[key]
+        return key
+
+    for matrix in matrices.values():
+        operands = [frozenset((b.a, b.b)) for b in matrix.blocks if isinstance(b, Product)]
+        first, *others = dict.fromkeys(map(group, (*matrix.sources, *operands)))
+        parents |= dict.fromkeys(others, first)
+    losses: dict[object, Loss] = defaultdict(Loss)
+    for value, matrix in matrices.items():
+        loss = losses[group(next(iter(matrix.sources)))]
+        loss.matrices[value] = matrix
+        if value.kept_by:
+            loss.escapes.append((value, value.kept_by))
+        for user in value.users:
+            if value not in followed.get(user, ()):
+                loss.escapes.append((value, user))
+            elif user in results:
+                loss.results[user] = results[user]
+            is_end = user in results and is_loss(user, matrix)
+            if is_end or (user.name == "cross_entropy" and value is user["self"]):
+                loss.ends.append(user)
+    return [loss for loss in losses.values() if loss.ends]

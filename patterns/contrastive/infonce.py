@@ -1,0 +1,112 @@
+"""The whole of a small InfoNCE without gradients, where launches cost more than the products."""
+
+import math
+
+from fused_backend._torch import size_hint
+from fused_backend.graph.call import Call
+from fused_backend.graph.contraction import Operand, contraction, scaling
+from fused_backend.graph.lift import plain_number, reduced_dims
+from fused_backend.graph.sizes import is_one
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import INNER, Axis, Load
+from fused_backend.ops.contrastive.public import infonce
+from fused_backend.patterns.contrastive.blocks import Product
+from fused_backend.patterns.contrastive.follow import Loss
+from fused_backend.patterns.contrastive.masks import constant
+
+# Beyond this many multiply-adds, the launches around the products no longer matter.
+_LAUNCH_BOUND = 2**31
+
+
+def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
+    """The mean loss and the one call that computes it, if the program takes nothing else."""
+    joins = [value for value in loss.matrices if value.name == "cat"]
+    if loss.escapes or len(loss.ends) != 1 or len(joins) != 1 or len(joins[0]["tensors"]) != 2:
+        return None
+    (end,), own = loss.ends, joins[0]["tensors"][0]
+    matrix = loss.matrices[end.inputs[0]]
+    logits, joined = matrix.blocks[-1], loss.matrices[joins[0]].blocks[-1]
+    if not isinstance(logits, Product) or not isinstance(joined, Product) or end.tracked:
+        return None
+    is_plain = not (matrix.shift or matrix.exponential or logits.bias or logits.softcap or logits.excluded)
+    if not is_plain or logits.scalar.tensor or logits.per_query or own.ndim != 2 or not is_one(own.shape[1]):
+        return None
+    if matrix.dim != 1 or math.prod(map(size_hint, (logits.m, logits.n, logits.d))) > _LAUNCH_BOUND:
+        return None
+    positive, factor = _unscaled(own)
+    rescaled = logits.scalar.number / joined.scalar.number
+    root = _mean_loss(loss, end, positive, logits.scalar.number)
+    query, negatives, pair = _normalised(logits.a.value), _normalised(logits.b.value), _cosines(positive)
+    if not (root and query and negatives and pair and math.isclose(factor * rescaled, logits.scalar.number, rel_tol=1e-12)):
+        return None
+    first, second, positive_eps = pair
+    tensors = query[0], second if first is query[0] else first, negatives[0]
+    if query[0] not in (first, second) or query[1] != negatives[1] or len({x.dtype for x in tensors}) > 1:
+        return None
+    options = {"eps": query[1], "positive_eps": positive_eps}
+    return root, Call(infonce, *map(Call.of, tensors), 1 / logits.scalar.number, **options)
+
+
+def _unscaled(value: Value) -> tuple[Value, float]:
+    factor = 1.0
+    while True:
+        source = Load.whole(value).resolved().value
+        value = source if source.numel_hint == value.numel_hint else value
+        if not (scaled := scaling(value)) or scaled[1].tensor:
+            return value, factor
+        value, factor = scaled[0], factor * scaled[1].number
+
+
+def _mean_loss(loss: Loss, end: Value, positive: Value, factor: float) -> Value | None:
+    """`cross_entropy(logits, zeros)`, or `(logsumexp(logits) - positive).mean()`."""
+    if end.name == "cross_entropy":
+        is_plain = end["reduction"] == 1 and not end["weight"] and end["ignore_index"] != 0
+        is_alone = [*loss.results] == [end]
+        return end if is_plain and is_alone and constant(end["target"]) == 0 else None
+    if end.name != "logsumexp" or end.ndim != 1 or reduced_dims(end) != [1]:
+        return None
+    gap, mean = _only_user(end), _only_user(_only_user(end))
+    if not (gap and mean and gap.name == "sub" and mean.name == "mean" and gap.args[0] is end):
+        return None
+    own = gap.args[1]
+    if not isinstance(own, Value) or own.ndim != 1 or gap["alpha"] != 1 or set(loss.results) - {end, own}:
+        return None
+    if own.name == "select" and own.args[0] is end.args[0]:
+        return mean if (own["dim"] % 2, own["index"]) == (1, 0) else None
+    source, own_factor = _unscaled(own)
+    return mean if source is positive and math.isclose(own_factor, factor, rel_tol=1e-12) else None
+
+
+def _only_user(value: Value | None) -> Value | None:
+    return value.users[0] if value and len(value.users) == 1 and not value.kept_by else None
+
+
+def _cosines(value: Value) -> tuple[Value, Value, float] | None:
+    """The two matrices whose rows `value` compares, and the floor under their norms."""
+    found = contraction(value)
+    if not found or found.scalar.tensor or found.scalar.number != 1 or found.bias:
+        return None
+    first, second = _matrix(found.left), _matrix(found.right)
+    if first and second and found.cosine_eps is not None:
+        return first, second, found.cosine_eps
+    left, right = _normalised(first), _normalised(second)
+    return (left[0], right[0], left[1]) if left and right and left[1] == right[1] else None
+
+
+def _matrix(operand: Operand) -> Value | None:
+    return operand.load.value if operand.load.index == (Axis(0), INNER) and not operand.casts else None
+
+
+def _normalised(value: Value | None) -> tuple[Value, float] | None:
+    """`x` and `eps`, if `value` is `F.normalize(x, dim=1, eps=eps)` or `x / x.norm(...)`."""
+    if not value or value.name != "div" or value.ndim != 2 or len(value.inputs) != 2 or value.get("rounding_mode"):
+        return None
+    load, eps = Load.whole(value).broadcast(value.args[1]).resolved(), 0.0
+    if load.value.name in ("clamp_min", "clamp") and load.value.get("max") is None:
+        if (floor := plain_number(load.value["min"])) is None:
+            return None
+        load, eps = load.broadcast(load.value["self"]).resolved(), floor
+    norm = load.value
+    if norm.name != "linalg_vector_norm" or norm["self"] is not value.args[0] or load.axes != [Axis(0)]:
+        return None
+    return (norm["self"], eps) if norm["ord"] == 2 and reduced_dims(norm) == [1] else None

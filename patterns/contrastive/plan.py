@@ -1,0 +1,144 @@
+"""Answers all requests about some logits with as few ops as possible."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fused_backend.graph.call import Call
+from fused_backend.graph.contraction import Scalar
+from fused_backend.graph.sizes import same
+from fused_backend.graph.trace import Value
+from fused_backend.ops.contrastive.public import similarity_cross_entropy, similarity_logsumexp
+from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Request, unplanned
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One call of an op, as the cost model sees it."""
+
+    logits: Product
+    columns: bool = False
+    reduced: bool = False
+
+
+class Plan:
+    def __init__(self, results: Iterable[Call], derived: set[Value]) -> None:
+        """`derived` holds what depends on a result, and so cannot be an argument of the same op."""
+        self.passes: dict[Call, Pass] = {}
+        self._derived = derived
+        self._resolved: dict[Call, Call] = {}
+        self._asked = _requests(results)
+        losses = [r for r in self._asked if r.kind == "cross_entropy"]
+        self._whole = [loss for loss in losses if self._is_whole(loss)]
+        self._asked += _requests(r.by_parts for r in losses if r not in self._whole and r.by_parts)
+
+    def resolve(self, call: Call) -> Call:
+        """`call`, with an op's result in the place of each request."""
+        if call not in self._resolved:
+            planned = self._answer(call.args[0]) if call.target is unplanned else None
+            self._resolved[call] = planned or call.rebuilt(self.resolve)
+        return self._resolved[call]
+
+    def _about(self, logits: Product, *kinds: str) -> list[Request]:
+        return [r for r in self._asked if r.logits == logits and r.kind in kinds]
+
+    def _is_whole(self, loss: Request) -> bool:
+        """Whether a cross-entropy has its logits to itself."""
+        alone = len(self._about(loss.logits, "logsumexp", "cross_entropy")) == 1
+        return bool(dict(loss.options)["label_smoothing"]) or (alone and not self._mirror(loss.logits))
+
+    def _mirror(self, logits: Product) -> Product | None:
+        """The transpose, if one pass serves both: they are read by rows and on their diagonal."""
+        try:
+            other = logits.transposed()
+        except Refused:
+            return None
+        if other == logits or not all(self._about(x, "logsumexp", "cross_entropy") for x in (logits, other)):
+            return None
+        for request in (*self._about(logits, "pick", "cross_entropy"), *self._about(other, "pick", "cross_entropy")):
+            options: dict[str, Any] = dict(request.options)
+            is_plain = not options.get("label_smoothing") and options.get("ignore_index", -1) < 0
+            if request.labels is not logits.diagonal or not same(logits.m, logits.n) or not is_plain:
+                return None
+        return other
+
+    def _leader(self, logits: Product) -> Product:
+        """Of a mirrored pair, the one that was asked about first."""
+        pair = (logits, self._mirror(logits))
+        return next((r.logits for r in self._asked if r.logits in pair), logits)
+
+    def _is_free(self, labels: Call | None) -> bool:
+        return labels is None or not any(
+            part.target is unplanned or part.value in self._derived for part in labels.parts()
+        )
+
+    def _answer(self, request: Request) -> Call:
+        logits = request.logits
+        if request.kind == "cross_entropy":
+            assert request.by_parts
+            whole = request in self._whole
+            return self._cross_entropy(request).item_at(0) if whole else self.resolve(request.by_parts)
+        if request.kind == "logsumexp":
+            return self._logsumexp(self._leader(logits)).item_at(self._leader(logits) != logits)
+        if request.kind == "pick":
+            return self._pick(request)
+        if loss := next((r for r in self._whole if r.logits == logits and self._is_free(r.labels)), None):
+            return self._cross_entropy(loss).item_at(1)
+        return self._logsumexp(logits).item_at(3)
+
+    def _kernel_pick(self, logits: Product) -> Request | None:
+        """The pick that the op makes. Its gradient then cancels the softmax's before rounding."""
+        pair = (logits, self._mirror(logits))
+        picks = (r for r in self._asked if r.kind == "pick" and self._is_free(r.labels))
+        return next((r for r in picks if r.logits in pair or _ratio(r.logits, logits)), None)
+
+    def _pick(self, request: Request) -> Call:
+        logits, labels = request.logits, request.labels
+        assert labels
+        for other in (r.logits for r in self._asked if r.kind == "logsumexp"):
+            ratio = 1.0 if logits in (other, self._mirror(other)) else _ratio(logits, other)
+            made = self._kernel_pick(self._leader(other))
+            if ratio and made and made.labels is labels:
+                return self._logsumexp(self._leader(other)).item_at(2) * ratio
+        if labels is logits.diagonal:
+            return self.resolve(logits.computed_at(labels))
+        given = labels.ne(NO_LABEL)
+        return self.resolve(logits.computed_at(labels.where(given, 0)).where(given, 0))
+
+    def _logsumexp(self, logits: Product) -> Call:
+        pick = self._kernel_pick(logits) if self._about(logits, "logsumexp") else None
+        columns = bool(self._mirror(logits)) and self._leader(logits) == logits
+        options = {"ignore_index": NO_LABEL, "columns": columns}
+        return self._op(similarity_logsumexp, Pass(logits, columns), pick and pick.labels, options)
+
+    def _cross_entropy(self, loss: Request) -> Call:
+        options = dict(loss.options)
+        work = Pass(loss.logits, reduced=options["reduction"] != "none")
+        return self._op(similarity_cross_entropy, work, loss.labels, options)
+
+    def _op(self, op: Any, work: Pass, labels: Call | None, options: dict[str, Any]) -> Call:
+        z = work.logits
+        tensors = (z.a, z.b, labels, z.scalar.tensor, z.bias, z.excluded)
+        call = Call(
+            op,
+            *(tensor and self.resolve(tensor) for tensor in tensors),
+            factor=z.scalar.number,
+            softcap=z.softcap,
+            argmax=bool(self._about(z, "argmax")),
+            **options,
+        )
+        self.passes[call] = work
+        return call
+
+
+def _requests(calls: Iterable[Call]) -> list[Request]:
+    parts = (part for call in calls for part in call.parts())
+    return list(dict.fromkeys(part.args[0] for part in parts if part.target is unplanned))
+
+
+def _ratio(logits: Product, other: Product) -> float | None:
+    """The constant by which `other` is multiplied to give `logits`."""
+    if logits.bias or logits.softcap or logits.excluded:
+        return None
+    alike = replace(logits, scalar=Scalar(other.scalar.number, logits.scalar.tensor)) == other
+    return logits.scalar.number / other.scalar.number if alike else None

@@ -1,0 +1,185 @@
+"""The ops that reduce a matrix of logits to a number or two for each row.
+
+A sink takes the op's value and the matrix of its first argument, and gives the call that computes
+the same elements. It raises `Refused` if it cannot.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from fused_backend._torch import size_hint
+from fused_backend.graph.call import Call
+from fused_backend.graph.composites import REDUCTIONS
+from fused_backend.graph.lift import plain_number, reduced_dims, selecting_mask
+from fused_backend.graph.sizes import is_one, same
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import Along, At, is_rearrangement, view_map
+from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Request, diagonal
+from fused_backend.patterns.contrastive.masks import constant, counts_up
+from fused_backend.patterns.contrastive.matrix import Labels, Matrix
+from fused_backend.patterns.contrastive.steps import marked_columns
+
+
+def sink(value: Value, matrix: Matrix) -> Call:
+    if value.name not in _SINKS or matrix.dim < 0 or value.dtype == torch.float64:
+        raise Refused
+    if is_rearrangement(value) and value.overwritten_by:
+        raise Refused
+    return _SINKS[value.name](value, matrix)
+
+
+def is_loss(value: Value, matrix: Matrix) -> bool:
+    """Whether `value` completes a softmax loss, and not merely an argmax or an attention."""
+    normalises = value.name in ("cross_entropy", "logsumexp") or matrix.shift is not None
+    return normalises or (matrix.exponential and value.name == "sum")
+
+
+def labels_of(value: Value, matrix: Matrix) -> Labels:
+    if value.dtype not in (torch.int64, torch.int32) or value.numel_hint != size_hint(matrix.rows):
+        raise Refused
+    if (number := constant(value)) is not None:
+        return int(number)
+    device = next(iter(matrix.sources)).device
+    if counts_up(value):
+        return diagonal(matrix.rows, device)
+    return Call.of(value).reshape(-1).to(device, torch.int64)
+
+
+def _reduced(value: Value, matrix: Matrix) -> Matrix:
+    if len(dims := reduced_dims(value)) != 1:
+        raise Refused
+    return matrix.along(dims[0])
+
+
+def _logsumexp(value: Value, matrix: Matrix) -> Call:
+    if matrix.exponential:
+        raise Refused
+    return _reduced(value, matrix).logsumexp()
+
+
+def _sum(value: Value, matrix: Matrix) -> Call:
+    if not matrix.exponential:
+        raise Refused
+    return _reduced(value, matrix).logsumexp().exp()
+
+
+def _maximum(value: Value, matrix: Matrix) -> Call:
+    # amax shares its gradient among ties.
+    if value.name == "amax" and value.tracked and (value.kept_by or any(u.tracked for u in value.users)):
+        raise Refused
+    return _reduced(value, matrix).maximum()[value.dtype == torch.int64]
+
+
+def _cross_entropy(value: Value, matrix: Matrix) -> Call:
+    smoothing, ignored = plain_number(value.get("label_smoothing") or 0), value["ignore_index"]
+    if smoothing is None or not isinstance(ignored, int) or value.output or matrix.exponential:
+        raise Refused
+    matrix = matrix.along(len(matrix.shape) > 1)
+    if value.name == "cross_entropy":
+        matrix = matrix.log_softmax()
+    labels, reduction = labels_of(value["target"], matrix), REDUCTIONS[value["reduction"]]
+    by_parts = _nll_loss(matrix, labels, value["weight"], ignored, reduction, value.device)
+    logits = matrix.blocks[0]
+    is_one_op = matrix.normalised and len(matrix.blocks) == 1 and not value["weight"]
+    if not (is_one_op and isinstance(logits, Product) and not logits.fill and not logits.dropped):
+        if smoothing:
+            raise Refused
+        return by_parts
+    if isinstance(labels, int):
+        labels = Call(torch.full, (matrix.rows,), labels, dtype=torch.int64, device=value.device)
+    options = (("ignore_index", ignored), ("label_smoothing", float(smoothing)), ("reduction", reduction))
+    return Request("cross_entropy", logits, labels, options, by_parts).answer()
+
+
+def _nll_loss(
+    matrix: Matrix, labels: Labels, weight: Value | None, ignored: int, reduction: str, device: torch.device
+) -> Call:
+    all_count = labels != ignored if isinstance(labels, int) else labels is diagonal(matrix.rows, device) and ignored < 0
+    if all_count and not weight:
+        losses = -matrix.pick(labels)
+        return losses if reduction == "none" else Call(reduction, losses)
+    if isinstance(labels, int):
+        labels = Call(torch.full, (matrix.rows,), labels, dtype=torch.int64, device=device)
+    counted = labels.ne(ignored)
+    losses, shares = -matrix.pick(labels.where(counted, NO_LABEL)), counted
+    if weight:
+        shares = Call.of(weight).detach().index_select(0, labels.where(counted, 0)).float().where(counted, 0)
+        losses = losses * shares
+    losses = losses.where(counted, 0)
+    if reduction == "none":
+        return losses
+    return losses.sum() / shares.sum() if reduction == "mean" else losses.sum()
+
+
+def _gather(value: Value, matrix: Matrix) -> Call:
+    matrix, index = matrix.along(value["dim"]), value["index"]
+    if not is_one(index.shape[matrix.dim]) or not all(
+        same(size, other) for dim, (size, other) in enumerate(zip(index.shape, matrix.shape, strict=True)) if dim != matrix.dim
+    ):
+        raise Refused
+    return matrix.pick(labels_of(index, matrix))
+
+
+def _column(value: Value, matrix: Matrix) -> Call:
+    """`logits[:, 0]` or `logits[:, :1]`"""
+    dims = view_map(value)
+    if not dims or value["dim"] % len(dims) != matrix.dim:
+        raise Refused
+    at = dims[matrix.dim]
+    if isinstance(at, Along) and not is_one(value.shape[at.dim]):
+        raise Refused
+    if not isinstance(column := at.position if isinstance(at, At) else at.start, int):
+        raise Refused
+    return matrix.pick(column)
+
+
+def _diagonal(value: Value, matrix: Matrix) -> Call:
+    dims = view_map(value)
+    if not dims or len(dims) != 2:
+        raise Refused
+    rows, columns = dims[1 - matrix.dim], dims[matrix.dim]
+    assert isinstance(rows, Along) and isinstance(columns, Along)
+    labels = diagonal(matrix.rows, value.device)
+    if rows.whole and same(columns.start, 0):
+        return matrix.pick(labels)
+    labels = labels + (columns.start - rows.start)
+    inside = labels.ge(0).logical_and(labels.lt(matrix.shape[matrix.dim]))
+    return matrix.pick(labels.where(inside, NO_LABEL)).narrow(0, rows.start, value.shape[0])
+
+
+def _index(value: Value, matrix: Matrix) -> Call:
+    """`logits[eye]` or `logits[arange(n), labels]`"""
+    if len(matrix.shape) != 2:
+        raise Refused
+    if mask := selecting_mask(value):
+        matrix = matrix.along(1)
+        marked, found = marked_columns(mask, matrix)
+        if not found.on or found.off:
+            raise Refused
+        return matrix.pick(marked)
+    indices = value.get("indices") or []
+    if len(indices) != 2 or not all(index and index.ndim == 1 for index in indices):
+        raise Refused
+    rows, columns = indices[1 - matrix.dim], indices[matrix.dim]
+    if not counts_up(rows) or not same(rows.shape[0], matrix.rows):
+        raise Refused
+    labels, width = labels_of(columns, matrix), matrix.shape[matrix.dim]
+    if isinstance(labels, int):
+        if labels < 0:
+            raise Refused
+    elif labels is not diagonal(matrix.rows, value.device):
+        labels = (labels + width).where(labels.lt(0), labels)
+    return matrix.pick(labels)
+
+
+_SINKS: dict[str, Callable[[Value, Matrix], Call]] = {
+    "logsumexp": _logsumexp,
+    "sum": _sum,
+    "gather": _gather,
+    **dict.fromkeys(("argmax", "max", "amax"), _maximum),
+    **dict.fromkeys(("cross_entropy", "nll_loss_forward", "nll_loss2d_forward"), _cross_entropy),
+    **dict.fromkeys(("select", "slice"), _column),
+    **dict.fromkeys(("diagonal", "diagonal_copy"), _diagonal),
+    **dict.fromkeys(("index", "masked_select"), _index),
+}

@@ -1,0 +1,69 @@
+"""What a fused op costs around it. Inductor cannot fuse across one, and launches it from Python."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from fused_backend.graph.lift import fill_of
+from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.views import is_rearrangement
+
+# Ops that Inductor leaves to a library, so that their operands and results are in memory anyway.
+_LIBRARY_CALLS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_grouped_mm", "sort", "topk")
+
+# An op costs about 10 us more on the host than a kernel of Inductor's. From here on, an H100 needs
+# longer than that for the memory traffic, and the host stays ahead.
+LAUNCH_BOUND_BYTES = 2**26
+
+
+def is_whole_graph(trace: Trace, covers: Collection[Value]) -> bool:
+    """Whether only views would remain beside the op, so that the graph runs without Inductor."""
+    return all(
+        value in covers or value.step.node.op == "placeholder" or _is_view(value)
+        for value in trace.values
+    )
+
+
+def fusable_producer(operands: Iterable[Value]) -> Value | None:
+    """An operand that Inductor would compute on the fly, and that an op needs in memory."""
+    for operand in operands:
+        while _is_view(operand):
+            operand = operand.args[0]
+        if _is_generated(operand) and not operand.kept_by and fill_of(operand) is None:
+            return operand
+    return None
+
+
+def fusable_consumer(result: Value) -> Value | None:
+    """A user that Inductor would compute in the same kernel, without storing `result`."""
+    return next((user for user in _users_beyond_views(result) if _is_generated(user)), None)
+
+
+def streaming_objection(
+    trace: Trace, covers: Collection[Value], operands: Collection[Value], result: Value
+) -> str | None:
+    """For work that Inductor also does in one pass over memory."""
+    if is_whole_graph(trace, covers):
+        return None
+    if sum(value.bytes_hint for value in (*operands, result)) < LAUNCH_BOUND_BYTES:
+        return "it is too small to pay for a launch of its own"
+    large = [value for value in operands if value.bytes_hint >= LAUNCH_BOUND_BYTES // 16]
+    neighbour = fusable_producer(large)
+    if neighbour is None and result.bytes_hint >= LAUNCH_BOUND_BYTES // 16:
+        neighbour = fusable_consumer(result)
+    if neighbour is not None:
+        return f"Inductor fuses it with {neighbour.name.strip('_')} at {neighbour.step.source}"
+    return None
+
+
+def _is_view(value: Value) -> bool:
+    return is_rearrangement(value) and value.name not in ("clone", "repeat", "diagonal_copy")
+
+
+def _is_generated(value: Value) -> bool:
+    """Whether Inductor writes the code for the value's op."""
+    external = value.name in _LIBRARY_CALLS or "." in value.name or "attention" in value.name
+    return bool(value.name) and not external
+
+
+def _users_beyond_views(value: Value) -> Iterator[Value]:
+    for user in value.users:
+        yield from _users_beyond_views(user) if _is_view(user) else [user]

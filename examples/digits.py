@@ -33,7 +33,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(1, 16, 3)
         self.hidden = nn.Linear(16 * (CANVAS - 2) ** 2, 2 * 256)
-        self.code = nn.Linear(256, BITS)
+        self.code = nn.Sequential(nn.Linear(256, BITS), nn.BatchNorm1d(BITS, affine=False))
         self.box = nn.Linear(256, 4)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,6 +103,7 @@ def train(steps: int, prepare: Callable[[Callable[..., Any]], Callable[..., Any]
         optimizer.step()
         schedule.step()
         curve.append(both.detach())
+    model.eval()
     with torch.no_grad():
         images = (shifted(digits[part], random)[0] for part in (unseen, known))
         guesses = labels[known][prepare(nearest)(model, *images).cpu()]

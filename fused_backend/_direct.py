@@ -4,17 +4,39 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
-from fused_backend._torch import OpOverload
+from fused_backend._torch import OpOverload, is_profiling, tree_leaves
 from fused_backend.graph.ledger import tensors_in
 from fused_backend.graph.record import example
+from fused_backend.ops._library import needs_grad, shortcut_of
 
 _VIEWS = ("unsqueeze", "squeeze", "permute", "select", "narrow", "expand", "reshape", "detach")
 
 
 def run_directly(module: fx.GraphModule) -> Callable[..., Any] | None:
-    return module.forward if all(map(_needs_no_compiler, module.graph.nodes)) else None
+    if not all(map(_needs_no_compiler, module.graph.nodes)):
+        return None
+    return _by_shortcut(module) or module.forward
+
+
+def _by_shortcut(module: fx.GraphModule) -> Callable[..., Any] | None:
+    """For one op on the graph's inputs, whose shapes Dynamo's guards hold fixed."""
+    *inputs, call, output = module.graph.nodes
+    if any(node.op != "placeholder" for node in inputs) or tree_leaves(output.args) != [call]:
+        return None
+    for tensor in map(example, inputs):
+        if not isinstance(tensor, Tensor) or not tensor.is_cuda or needs_grad(tensor):
+            return None
+        if not all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride())):
+            return None
+    shortcut = shortcut_of(call.target, *fx.map_arg((call.args, call.kwargs), example))
+    order = [inputs.index(x) for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, fx.Node)]
+    if shortcut is None or len(order) < 2:
+        return None
+    operands = operator.itemgetter(*order)
+    # A profile shows the op only if it goes through the dispatcher.
+    return lambda *args: module.forward(*args) if is_profiling() else (shortcut(*operands(args)),)
 
 
 def _needs_no_compiler(node: fx.Node) -> bool:

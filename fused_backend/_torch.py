@@ -3,7 +3,7 @@
 Whatever imports Dynamo or Inductor does so when it is called: the ops alone need neither.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -35,6 +35,24 @@ current_stream_handle: Callable[[int], int] = getattr(
 current_device_index: Callable[[], int] = getattr(
     torch._C, "_cuda_getDevice", torch.cuda.current_device
 )
+
+
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: int) -> Callable[[], Tensor]:
+    """Makes dense, unwritten CUDA tensors, in a third of the time of `torch.empty`."""
+    shape, empty = tuple(shape), torch._C._dynamo.guards._empty_strided_cuda
+    strides = torch.empty(shape, device="meta").stride()
+
+    def allocate() -> Tensor:
+        if current_device_index() == device:
+            return empty(shape, strides, dtype)
+        return torch.empty(shape, dtype=dtype, device=torch.device("cuda", device))
+
+    return allocate
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
 
 # What a size that depends on data is taken to be, where only speed is at stake.
 _UNKNOWN_SIZE = 4096

@@ -1,5 +1,12 @@
+import os
+
 import pytest
 import torch
+
+from fused_backend import _warn
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):
@@ -7,3 +14,22 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    torch.manual_seed(0)
+    _warn._given.clear()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["native", "portable"])
+def either_path(request, monkeypatch):
+    """Runs a GPU test on the kernels tuned for this card, and on the portable ones."""
+    monkeypatch.setenv("FUSED_BACKEND_PORTABLE", str(int(request.param)))

@@ -99,14 +99,15 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-cudaError_t values(cudaStream_t stream, Out* out, Sources sources, Layout<kOperands> layout) {
+// Takes the same leading arguments as `sum`.
+cudaError_t values(cudaStream_t stream, Out* out, float*, Sources sources, Layout<kOperands> layout) {
   const auto kernel = sources.allow_vectors(layout) ? box_values<true> : box_values<false>;
   kernel<<<ceil_div(layout.count(), kThreads), kThreads, 0, stream>>>(out, sources, Indexer(layout),
                                                                       layout.count());
   return cudaSuccess;
 }
 
-// `partials` has room for `max_blocks` sums, and may be null if that is one.
+// `partials` has room for `max_blocks` sums, and is not used if that is one.
 cudaError_t sum(cudaStream_t stream, Out* out, float* partials, Sources sources,
                 Layout<kOperands> layout, int64_t max_blocks, int64_t divisor) {
   const auto kernel = sources.allow_vectors(layout) ? box_sum<true> : box_sum<false>;

@@ -15,11 +15,13 @@ from fused_backend.build import Kernel
 
 Implementation = Callable[..., Any]
 KernelList = Callable[..., Iterable[Kernel]]
+Preparation = Callable[..., Implementation | None]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 _library = torch.library.Library("fused", "DEF")
 _kernels: dict[OpOverload, KernelList] = {}
+_shortcuts: dict[OpOverload, Preparation] = {}
 
 
 def define_raw(
@@ -45,6 +47,19 @@ def define_public(schema: str, composite: Implementation, *, kernels: KernelList
     op = _define(schema, kernels)
     _library.impl(op, composite, "CompositeImplicitAutograd")
     return op
+
+
+def define_shortcut(op: OpOverload, prepare: Preparation) -> None:
+    """Lets a graph with fixed shapes and no gradient pass the dispatcher and the checks by.
+
+    `prepare` takes the op's arguments, real or fake. It gives a function of the tensors among them
+    that does what the op does for tensors of just those shapes, strides and dtypes, or None.
+    """
+    _shortcuts[op] = prepare
+
+
+def shortcut_of(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> Implementation | None:
+    return _shortcuts[op](*args, **kwargs) if op in _shortcuts else None
 
 
 def kernels_of(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Kernel]:

@@ -1,6 +1,7 @@
 """The schemas of the box ops, the checks of their arguments, and their autograd."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fused_backend.build import Kernel
-from fused_backend.ops._library import check_floats, define_public, define_raw, needs_grad
+from fused_backend.ops._library import check_floats, define_public, define_raw, define_shortcut, needs_grad
 from fused_backend.ops.boxes import reference, rows
 from fused_backend.ops.boxes.signature import MAX_LANES, signature
 
@@ -77,9 +78,16 @@ def _kernels(
     return [rows.kernel(operands, formula, dtype, passed) for passed in {(), trained}]
 
 
+def _prepare(
+    operands: list[Tensor], formula: str, reduction: str = "none", dtype: torch.dtype | None = None
+) -> Callable[..., Tensor] | None:
+    return rows.prepare(operands, formula, reduction, _check(operands, formula, dtype))
+
+
 BOX_OVERLAP = define_public(
     "box_overlap(Tensor[] operands, str formula, str reduction='none', ScalarType? dtype=None)"
     " -> Tensor",
     _box_overlap,
     kernels=_kernels,
 )
+define_shortcut(BOX_OVERLAP, _prepare)

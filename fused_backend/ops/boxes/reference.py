@@ -9,11 +9,12 @@ from fused_backend.ops.boxes.signature import signature
 
 
 def row_shape(operands: list[Tensor], formula: str) -> torch.Size:
-    return torch.broadcast_shapes(*signature(formula).rows([t.shape for t in operands]))
+    return signature(formula).row_shape([t.shape for t in operands])
 
 
 def empty_result(operands: list[Tensor], formula: str, reduction: str, dtype: torch.dtype) -> Tensor:
-    return operands[0].new_empty(row_shape(operands, formula) if reduction == "none" else (), dtype=dtype)
+    shape = row_shape(operands, formula)
+    return operands[0].new_empty(shape if reduction == "none" else (), dtype=dtype)
 
 
 def empty_gradients(
@@ -23,12 +24,12 @@ def empty_gradients(
 
 
 def forward(operands: list[Tensor], formula: str, reduction: str, dtype: torch.dtype) -> Tensor:
-    used = signature(formula)
+    used, result = signature(formula), empty_result(operands, formula, reduction, dtype)
     wide = arithmetic_dtype(*(t.dtype for t in operands))
     (values,) = evaluate([used.root], used.inputs(operands), wide)
     if reduction != "none":
         values = values.sum() if reduction == "sum" else values.mean()
-    return empty_result(operands, formula, reduction, dtype).copy_(values)
+    return result.copy_(values)
 
 
 def backward(

@@ -1,19 +1,24 @@
 """Launches csrc/boxes/rows.cu."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fused_backend._torch import allocator
 from fused_backend.build import Kernel
 from fused_backend.ops._launch import entry
 from fused_backend.ops._layout import Ints, broadcast_strides, layout
+from fused_backend.ops.boxes.reference import empty_result, row_shape
 from fused_backend.ops.boxes.signature import generated, signature
 
 # Up to here one block sums sooner than a second launch would start.
 _ONE_BLOCK_ROWS = 4096
 _MAX_BLOCKS = 4096
+
+Described = tuple[torch.dtype, torch.Size, Ints]
 
 
 class _Plan(NamedTuple):
@@ -42,11 +47,11 @@ def _plan(
     dtype: torch.dtype,
     trained: Ints,
     upstream_strides: Ints | None,
-    *operands: tuple[torch.dtype, torch.Size, Ints],
+    *operands: Described,
 ) -> _Plan:
     used = signature(formula)
     dtypes, shapes, strides = zip(*operands, strict=True)
-    shape = torch.broadcast_shapes(*used.rows(shapes))
+    shape = used.row_shape(shapes)
     rows = zip(used.rows(shapes), used.rows(strides), strict=True)
     row_strides = [broadcast_strides(*row, len(shape)) for row in rows]
     if upstream_strides is not None:
@@ -56,7 +61,7 @@ def _plan(
     return _Plan(made, shape, lane_strides, layout(shape, *row_strides))
 
 
-def _describe(operands: list[Tensor]) -> list[tuple[torch.dtype, torch.Size, Ints]]:
+def _describe(operands: list[Tensor]) -> list[Described]:
     return [(t.dtype, t.shape, t.stride()) for t in operands]
 
 
@@ -65,26 +70,44 @@ def _expanded(operands: list[Tensor], formula: str, shape: torch.Size) -> list[T
     return [t.expand(shape + t.shape[-1:] if n else shape) for t, n in zip(operands, lanes, strict=True)]
 
 
-def forward(operands: list[Tensor], formula: str, reduction: str, dtype: torch.dtype) -> Tensor:
-    made, shape, lane_strides, flat = _plan(formula, dtype, (), None, *_describe(operands))
-    rows, first = shape.numel(), operands[0]
-    result = first.new_empty(shape if reduction == "none" else (), dtype=dtype)
-    if rows == 0:
-        return result.fill_(torch.nan if reduction == "mean" else 0)
-    if flat is None:
-        dense = [t.contiguous() for t in _expanded(operands, formula, shape)]
-        return forward(dense, formula, reduction, dtype)
-    sources = (*[t.data_ptr() for t in operands], *lane_strides, *flat)
-    if reduction == "none":
-        entry(made, "values", first.get_device())(result.data_ptr(), *sources)
+def prepare(
+    operands: list[Tensor], formula: str, reduction: str, dtype: torch.dtype
+) -> Callable[..., Tensor] | None:
+    """The launch for such operands, or None if they are not fit for the kernel as they are."""
+    return _prepare(formula, reduction, dtype, operands[0].get_device(), *_describe(operands))
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepare(
+    formula: str, reduction: str, dtype: torch.dtype, device: int, *operands: Described
+) -> Callable[..., Tensor] | None:
+    made, shape, lane_strides, flat = _plan(formula, dtype, (), None, *operands)
+    if flat is None or not (rows := shape.numel()):
+        return None
+    launch = entry(made, "values" if reduction == "none" else "sum", device)
+    allocate = allocator(shape if reduction == "none" else (), dtype, device)
+    blocks = 1 if rows <= _ONE_BLOCK_ROWS or reduction == "none" else _MAX_BLOCKS
+    allocate_partials = allocator((blocks,), torch.float32, device)
+    arguments = (*lane_strides, *flat)
+    if reduction != "none":
+        arguments += (blocks, rows if reduction == "mean" else 1)
+
+    def run(*tensors: Tensor) -> Tensor:
+        result = allocate()
+        partials = result if blocks == 1 else allocate_partials()
+        launch(result.data_ptr(), partials.data_ptr(), *map(Tensor.data_ptr, tensors), *arguments)
         return result
-    launch, divisor = entry(made, "sum", first.get_device()), rows if reduction == "mean" else 1
-    if rows <= _ONE_BLOCK_ROWS:
-        launch(result.data_ptr(), 0, *sources, 1, divisor)
-    else:
-        partials = first.new_empty(_MAX_BLOCKS, dtype=torch.float32)
-        launch(result.data_ptr(), partials.data_ptr(), *sources, _MAX_BLOCKS, divisor)
-    return result
+
+    return run
+
+
+def forward(operands: list[Tensor], formula: str, reduction: str, dtype: torch.dtype) -> Tensor:
+    if run := prepare(operands, formula, reduction, dtype):
+        return run(*operands)
+    shape = row_shape(operands, formula)
+    if shape.numel() == 0:
+        return empty_result(operands, formula, reduction, dtype).fill_(torch.nan if reduction == "mean" else 0)
+    return forward([t.contiguous() for t in _expanded(operands, formula, shape)], formula, reduction, dtype)
 
 
 def backward(

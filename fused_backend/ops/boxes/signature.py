@@ -24,6 +24,13 @@ class Signature:
         """Each operand's shape or strides, less its lanes."""
         return [shape[:-1] if n else shape for shape, n in zip(shapes, self.lanes, strict=True)]
 
+    def row_shape(self, shapes: Sequence[Sequence[int]]) -> torch.Size:
+        try:
+            return torch.broadcast_shapes(*self.rows(shapes))
+        except RuntimeError:
+            listed = ", ".join(str(list(shape)) for shape in shapes)
+            raise ValueError(f"box_overlap: the operands' rows do not broadcast: {listed}") from None
+
     def widths(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
         return tuple(int(s[-1]) if n else 1 for s, n in zip(shapes, self.lanes, strict=True))
 

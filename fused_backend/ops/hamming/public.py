@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fused_backend.ops._library import check_devices, define_raw
+from fused_backend.ops._library import check_devices, define_raw, define_shortcut
 from fused_backend.ops.hamming import rows
 from fused_backend.ops.hamming.operands import COUNTS, ELEMENTS, checked_shape
 
@@ -34,3 +34,4 @@ HAMMING_DISTANCE = define_raw(
     fake=_empty_result,
     kernels=rows.kernels,
 )
+define_shortcut(HAMMING_DISTANCE, rows.prepare)

@@ -1,0 +1,92 @@
+import pytest
+import torch
+
+from fused_backend import ops
+from fused_backend.formula import FormulaError
+
+from support import FLOATS, assert_same, boxes, misaligned, randn
+
+IOU = """
+w = clamp_min(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0]), 0)
+h = clamp_min(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1]), 0)
+shared = w * h
+shared / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - shared)
+"""
+
+
+def iou(a, b):
+    def area(sides):
+        return sides[..., 0] * sides[..., 1]
+
+    shared = area((a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp_min(0))
+    return shared / (area(a[..., 2:] - a[..., :2]) + area(b[..., 2:] - b[..., :2]) - shared)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("rows", [0, 1, 777, 70001])
+def test_rows(rows, reduction, device):
+    reduce = {"none": lambda x: x, "sum": torch.sum, "mean": torch.mean}[reduction]
+    pair = boxes(rows, grad=True, device=device), boxes(rows, grad=True, device=device)
+    assert_same(lambda *pair: ops.box_overlap(pair, IOU, reduction), lambda a, b: reduce(iou(a, b)), *pair)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+def test_narrow_floats(dtype, device):
+    pair = [boxes(300, device=device).to(dtype).requires_grad_() for _ in range(2)]
+    assert_same(lambda *pair: ops.box_overlap(pair, IOU), lambda a, b: iou(a.float(), b.float()).to(a.dtype) if a.dtype == dtype else iou(a, b), *pair)
+
+
+@pytest.mark.parametrize("layout", [misaligned, lambda x: x.T.contiguous().T, lambda x: x.repeat(1, 2)[:, 4:], lambda x: x[:1].expand_as(x)])
+def test_layouts(layout, device):
+    a, b = boxes(130, grad=True, device=device), boxes(130, device=device)
+    assert_same(lambda a, b: ops.box_overlap([layout(a), b], IOU), lambda a, b: iou(layout(a), b), a, b)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 1001), (300, 5), (0, 9), (9, 0), (130, 260), (3, 33, 70), (2, 2, 5, 12)])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_all_pairs(shape, reduction, device):
+    *batch, rows, columns = shape
+    pair = boxes(*batch, rows, 1, grad=True, device=device), boxes(*batch, 1, columns, grad=True, device=device)
+    reduce = torch.mean if reduction == "mean" else lambda x: x
+    assert_same(lambda *pair: ops.box_overlap(pair, IOU, reduction), lambda a, b: reduce(iou(a, b)), *pair)
+
+
+def test_weights_scalars_and_a_matrix_beside_the_boxes(device):
+    formula = IOU.replace("\nshared /", "\nx4 + x2 * x3 * shared /")
+    operands = boxes(40, 1, grad=True, device=device), boxes(50, device=device), randn(50, device=device), randn(device=device), randn(40, 50, device=device)
+    assert_same(lambda *xs: ops.box_overlap(xs, formula), lambda a, b, w, s, c: c + w * s * iou(a, b), *operands)
+
+
+def test_ties_points_and_nan(device):
+    corners = torch.tensor([[0, 0, 2, 2], [0, 0, 1, 2], [2, 0, 4, 2], [1, 1, 1, 1], [torch.nan, 0, 2, 2], [3, 0, 1, 2]], device=device)
+    a, b = corners.repeat_interleave(6, 0).requires_grad_(), corners.repeat(6, 1).requires_grad_()
+    assert_same(lambda *pair: ops.box_overlap(pair, IOU), iou, a, b)
+    assert_same(lambda x: ops.box_overlap([x[:, None], x], IOU), lambda x: iou(x[:, None], x), corners)
+
+
+def test_a_box_overlaps_itself_exactly(device):
+    x = boxes(3000, device=device) * 7.3
+    assert ops.box_overlap([x, x], IOU).eq(1).all()
+    assert ops.box_overlap([x[:, None], x], IOU).diagonal().eq(1).all()
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_opcheck(reduction, device):
+    pair = [boxes(5, 1, grad=True, device=device), boxes(6, grad=True, device=device)]
+    torch.library.opcheck(torch.ops.fused.box_overlap, (pair, IOU, reduction))
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda x: ops.box_overlap([x], IOU), ValueError, "uses 2 operands"),
+        (lambda x: ops.box_overlap([x, x[:, :3]], IOU), ValueError, r"operands\[1\] must have 4"),
+        (lambda x: ops.box_overlap([x, x[:2]], IOU), ValueError, "do not broadcast"),
+        (lambda x: ops.box_overlap([x, x.int()], IOU), TypeError, r"operands\[1\] must be float32"),
+        (lambda x: ops.box_overlap([x, x], IOU, "max"), ValueError, "reduction must be"),
+        (lambda x: ops.box_overlap([x], "x0 + x0[1]"), FormulaError, "with and without an index"),
+    ],
+)
+def test_bad_arguments_are_named(call, kind, message, device):
+    with pytest.raises(kind, match=message):
+        call(boxes(3, device=device))

@@ -1,0 +1,170 @@
+"""What the tests share: comparison with eager and float64, and views of rewritten graphs."""
+
+import copy
+import re
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fused_backend
+from fused_backend._observers import listening
+from fused_backend._options import Options
+from fused_backend._rewrite import Rewrite
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+ALWAYS = {"fused.policy": "always"}
+QUICK = ALWAYS | {"fused.downstream": "aot_eager"}
+
+
+def randn(*shape, grad=True, dtype=torch.float32, device="cpu"):
+    return torch.randn(shape).to(device, dtype).requires_grad_(grad)
+
+
+def boxes(*shape, grad=False, device="cpu"):
+    low = 20 * torch.rand(*shape, 2)
+    return torch.cat([low, low + 1 + 20 * torch.rand(*shape, 2)], -1).to(device).requires_grad_(grad)
+
+
+def misaligned(tensor):
+    """The same values, one element into a storage."""
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+
+def _copies(args, wide):
+    """A tensor that is passed twice stays one tensor, and strides and offsets are kept."""
+    made = {}
+
+    def duplicate(tensor):
+        if id(tensor) not in made:
+            plain = tensor.detach()
+            plain = plain.double() if wide and plain.is_floating_point() else plain
+            made[id(tensor)] = copy.deepcopy(plain).requires_grad_(tensor.requires_grad)
+        return made[id(tensor)]
+
+    return tree_map_only(Tensor, duplicate, args)
+
+
+def outcome(program, args, *, wide=False, compiler=None):
+    """The results, the gradients and the arguments after one call on copies of `args`."""
+    args, weights = _copies(args, wide), []
+    if isinstance(program, nn.Module):
+        program = copy.deepcopy(program).double() if wide else copy.deepcopy(program)
+        weights = [*program.parameters(), *program.buffers()]
+    tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)] + weights
+    results = [x for x in tree_leaves((compiler or (lambda f: f))(program)(*args)) if isinstance(x, Tensor)]
+    roots, trained = ([x for x in group if x.requires_grad] for group in (results, tensors))
+    grads = []
+    if roots and trained:
+        random = torch.Generator().manual_seed(0)
+        upstream = [torch.randint(4, 13, x.shape, generator=random).to(x) / 8 for x in roots]
+        grads = torch.autograd.grad(roots, trained, upstream, materialize_grads=True)
+    return [x.detach() for x in (*results, *grads, *tensors)], results
+
+
+def error(got, exact):
+    """Relative distance; infinite unless NaNs and infinities are in the same places."""
+    got, exact = got.double(), exact.double()
+    finite = exact.isfinite()
+    if not torch.allclose(got[~finite], exact[~finite], equal_nan=True) or not got[finite].isfinite().all():
+        return float("inf")
+    return float((got[finite] - exact[finite]).norm() / exact[finite].norm().clamp(min=1e-6))
+
+
+def assert_near(got, eager, exact):
+    """As near to the float64 answer as eager is, within a factor of 3 or a few roundings."""
+    assert len(got) == len(eager)
+    for number, (ours, theirs, truth) in enumerate(zip(got, eager, exact, strict=True)):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"result {number}"
+        if not ours.is_floating_point():
+            assert torch.equal(ours, theirs) or torch.equal(ours, truth), f"result {number}"
+            continue
+        roundings = torch.finfo(ours.dtype).eps * (16 if ours.dtype == torch.float32 else 1)
+        bound = error(theirs, truth)
+        near_truth = bound < float("inf") and error(ours, truth) <= 3 * bound + roundings
+        assert near_truth or error(ours, theirs) <= roundings, (
+            f"result {number} is off by {error(ours, truth):.1e}, eager by {bound:.1e}"
+        )
+
+
+def assert_same(op, program, *args):
+    """An op, called eagerly, against the plain program that it stands for."""
+    assert_near(outcome(op, args)[0], outcome(program, args)[0], outcome(program, args, wide=True)[0])
+
+
+def assert_agrees(program, *args, options=QUICK, **compile_args):
+    """The compiled program against eager. Returns the report of what was replaced."""
+    torch.compiler.reset()
+    with listening() as report:
+        got, results = outcome(
+            program, args, compiler=lambda f: torch.compile(f, backend="fused", options=options, **compile_args)
+        )
+    eager, eager_results = outcome(program, args)
+    assert_near(got, eager, outcome(program, args, wide=True)[0])
+    for ours, theirs in zip(results, eager_results, strict=True):
+        assert ours.requires_grad == theirs.requires_grad
+        if ours.numel() > 1 and theirs.is_contiguous():
+            assert ours.is_contiguous()
+    return report
+
+
+def replaced(report):
+    return [match.family for match in report.matches if match.replaced]
+
+
+def assert_replaced(family, program, *args, **compile_args):
+
+    report = assert_agrees(program, *args, fullgraph=True, **compile_args)
+    assert family in replaced(report), str(report)
+    return report
+
+
+def assert_left_alone(family, program, *args):
+    assert family not in replaced(assert_agrees(program, *args))
+
+
+def rewritten(program, *args):
+    """The code of the graph that is handed to Inductor."""
+    graphs = []
+
+    def backend(module, inputs):
+        with Rewrite(Options("always")) as rewrite:
+            rewrite.stage(module)
+            rewrite.apply()
+        graphs.append(module.code)
+        return module
+
+    torch.compiler.reset()
+    torch.compile(program, backend=backend, fullgraph=True, dynamic=False)(*args)
+    lines = [re.sub(r";  .*", "", line.strip()) for line in graphs[0].strip().splitlines()[1:]]
+    text = "\n".join(line for line in lines if line and not re.fullmatch(r"l_\w+ = L_\w+", line))
+    return re.sub(r"\bl_(\w+)_\b", r"\1", text).replace("torch.ops.", "").replace(".default", "")
+
+
+def on_fake_gpu(program, make_inputs, options=None):
+    """The report for CUDA tensors of any size. Nothing is allocated, and no GPU is needed."""
+    torch.compiler.reset()
+    reports = []
+
+    class Stop(Exception):
+        pass
+
+    def backend(module, inputs):
+        with Rewrite(Options(**(options or {}))) as rewrite:
+            rewrite.stage(module)
+            reports.append(rewrite.report())
+        raise Stop
+
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.device("cuda"):
+        inputs = make_inputs()
+    try:
+        torch.compile(program, backend=backend, fullgraph=True, dynamic=False)(*inputs)
+    except torch._dynamo.exc.BackendCompilerFailed as failure:
+        if not isinstance(failure.inner_exception, Stop):
+            raise
+    return reports[0]
+
+
+def explain(program, *args):
+    return fused_backend.explain(program, *args, options=ALWAYS)

@@ -4,7 +4,8 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from fused_backend._torch import current_device_index, current_stream_handle
 from fused_backend.build import Kernel, architecture, build
 
 Entry = Callable[..., None]
+
+_assumed: list[str] = []
 
 
 @functools.cache
@@ -43,12 +46,25 @@ def pointer(tensor: Tensor | None) -> int:
 
 def use_hopper(device: torch.device | int) -> bool:
     """Whether to take the sm_90a path. FUSED_BACKEND_PORTABLE=1 forces the portable one."""
-    return os.environ.get("FUSED_BACKEND_PORTABLE") != "1" and _is_hopper(device)
+    if os.environ.get("FUSED_BACKEND_PORTABLE") == "1":
+        return False
+    return _assumed[-1] == "sm_90a" if _assumed else _is_hopper(device)
+
+
+@contextmanager
+def assuming(arch: str) -> Iterator[None]:
+    """Chooses kernels as if the tensors were on such a GPU."""
+    _assumed.append(arch)
+    try:
+        yield
+    finally:
+        _assumed.pop()
 
 
 @functools.cache
 def _is_hopper(device: torch.device | int) -> bool:
-    return torch.cuda.is_available() and torch.cuda.get_device_capability(device) == (9, 0)
+    on_gpu = torch.cuda.is_available() and (isinstance(device, int) or device.type == "cuda")
+    return on_gpu and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 @functools.cache

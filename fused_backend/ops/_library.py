@@ -5,7 +5,8 @@ a CPU reference, a CUDA launch and a fake. The public op is a composite that app
 `autograd.Function` over them. A call costs a third of what `torch.library.custom_op` takes.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _library = torch.library.Library("fused", "DEF")
 _kernels: dict[OpOverload, KernelList] = {}
 _shortcuts: dict[OpOverload, Preparation] = {}
+_collections: list[set[Kernel]] = []
 
 
 def define_raw(
@@ -36,7 +38,7 @@ def define_raw(
     op = _define(schema, kernels)
     if kernels is not None:
         _library.impl(op, torch.library.fallthrough_kernel, "Autograd")
-    _library.impl(op, _without_autocast(cpu), "CPU")
+    _library.impl(op, _noted(op, _without_autocast(cpu)), "CPU")
     _library.impl(op, cuda, "CUDA")
     torch.library.register_fake(op, fake, lib=_library)
     return op
@@ -45,7 +47,7 @@ def define_raw(
 def define_public(schema: str, composite: Implementation, *, kernels: KernelList) -> OpOverload:
     """An op made of raw ops. `kernels` takes its arguments, and lists what both passes launch."""
     op = _define(schema, kernels)
-    _library.impl(op, composite, "CompositeImplicitAutograd")
+    _library.impl(op, _noted(op, composite), "CompositeImplicitAutograd")
     return op
 
 
@@ -65,6 +67,16 @@ def shortcut_of(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> 
 def kernels_of(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Kernel]:
     """What a call would launch, given real or fake arguments. None for an op of torch's own."""
     return list(_kernels[op](*args, **kwargs)) if op in _kernels else []
+
+
+@contextmanager
+def collecting_kernels() -> Iterator[set[Kernel]]:
+    """The kernels that the calls made meanwhile on the CPU would need on a GPU."""
+    _collections.append(found := set[Kernel]())
+    try:
+        yield found
+    finally:
+        _collections.pop()
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
@@ -98,6 +110,16 @@ def _define(schema: str, kernels: KernelList | None) -> OpOverload:
     if kernels is not None:
         _kernels[op] = kernels
     return op
+
+
+def _noted(op: OpOverload, implementation: Implementation) -> Implementation:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = implementation(*args, **kwargs)
+        if _collections:
+            _collections[-1].update(kernels_of(op, args, kwargs))
+        return result
+
+    return run
 
 
 def _without_autocast(reference: Implementation) -> Implementation:

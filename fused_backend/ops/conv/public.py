@@ -118,7 +118,16 @@ def _conv2d(
     return _forward(input, weight, bias, *window)
 
 
-def _kernels(input: Tensor, weight: Tensor, bias: Tensor | None, *window: Any) -> list[Kernel]:
+def _kernels(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = _ONE,
+    padding: Sequence[int] = (0, 0),
+    dilation: Sequence[int] = _ONE,
+    groups: int = 1,
+) -> list[Kernel]:
+    window = (stride, padding, dilation, groups)
     parts = {"result": True, "input": needs_grad(input), "weight": needs_grad(weight)}
     return [direct.kernel(part, weight, _window(*window)) for part, run in parts.items() if run]
 

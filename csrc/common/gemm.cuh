@@ -9,7 +9,7 @@
 //
 //   static bool is_needed(const Params&)            if false, the launch ends at once
 //   Epilogue(const Params&)                         once in each thread
-//   void prepare(Place)                             before a tile's products: start loads here
+//   void prepare(Place)                             before a tile's products: start loads, use none
 //   void finish(Tile&, Place, Output&)              by a whole warpgroup
 //
 // A tile may reach beyond the product's edges, where its operands are zero. `Output` has
@@ -30,9 +30,20 @@ struct GemmJob {
   int64_t parts = 1;  // cuts the inner dimension; each part has tiles of its own
 };
 
+// Divides numbers below 2^31 by multiplying. The tensor cores wait while a tile's place is found.
+struct Divisor {
+  unsigned value;
+  uint64_t inverse;
+
+  static Divisor of(unsigned value) { return {value, (uint64_t(1) << 63) / value + 1}; }
+
+  __device__ __forceinline__ unsigned quotient(unsigned number) const { return __umul64hi(2 * number, inverse); }
+};
+
 // The order of tiles. Bands of rows are walked column by column, so that a band stays in L2.
 struct GemmSchedule {
-  int tile_rows, tile_columns, band, steps, parts;
+  Divisor tiles, band_tiles, band, last_band;
+  unsigned tile_rows, parts, steps, longer_parts;
 
   struct Work {
     int row, column, part;  // in tiles
@@ -41,22 +52,25 @@ struct GemmSchedule {
 
   template <bool kTransposeA, bool kTransposeB>
   static GemmSchedule of(const GemmJob& job, int height, int width) {
-    constexpr int kBandRows = 2048;
-    return {int(ceil_div(kTransposeA ? job.a.columns : job.a.rows, height)),
-            int(ceil_div(kTransposeB ? job.b.columns : job.b.rows, width)), kBandRows / height,
-            int(ceil_div(kTransposeA ? job.a.rows : job.a.columns, kBox)), int(job.parts)};
+    constexpr unsigned kBandRows = 2048;
+    const unsigned rows = ceil_div(kTransposeA ? job.a.columns : job.a.rows, height);
+    const unsigned columns = ceil_div(kTransposeB ? job.b.columns : job.b.rows, width);
+    const unsigned steps = ceil_div(kTransposeA ? job.a.rows : job.a.columns, kBox);
+    const unsigned band = kBandRows / height, parts = job.parts;
+    return {Divisor::of(rows * columns), Divisor::of(band * columns), Divisor::of(band),
+            Divisor::of((rows - 1) % band + 1), rows, parts, steps / parts, steps % parts};
   }
 
-  __host__ __device__ int size() const { return tile_rows * tile_columns * parts; }
+  __host__ __device__ int size() const { return tiles.value * parts; }
 
   __device__ __forceinline__ Work operator[](unsigned index) const {
-    const unsigned tiles = tile_rows * tile_columns, band_tiles = band * tile_columns;
-    const unsigned part = index / tiles, tile = index % tiles;
-    const unsigned first_row = tile / band_tiles * band, within = tile % band_tiles;
-    const unsigned rows = min(unsigned(band), tile_rows - first_row);
-    const unsigned each = unsigned(steps) / parts, longer = unsigned(steps) % parts;
-    return {int(first_row + within % rows), int(within / rows), int(part), int(part * each + min(part, longer)),
-            int(each + (part < longer))};
+    const unsigned part = tiles.quotient(index), tile = index - part * tiles.value;
+    const unsigned bands = band_tiles.quotient(tile), within = tile - bands * band_tiles.value;
+    const unsigned first_row = bands * band.value;
+    const Divisor rows = first_row + band.value < tile_rows ? band : last_band;
+    const unsigned column = rows.quotient(within);
+    return {int(first_row + within - column * rows.value), int(column), int(part),
+            int(part * steps + min(part, longer_parts)), int(steps + (part < longer_parts))};
   }
 };
 

@@ -19,6 +19,7 @@ struct GemmMaps {
 };
 
 // Each warp stages panels in two buffers of its own, so that storing needs no wider barrier.
+// Four buffers, for one stage less, gained under 1% at an inner dimension of 768 on an H100.
 struct Output {
   static constexpr int kPanelBytes = 16 * kBoxRowBytes, kGroupBytes = 4 * 2 * kPanelBytes;
 

@@ -71,6 +71,8 @@ struct Place {
 
   __device__ __forceinline__ int warp_row(int slab) const { return top + slab * kBox + warp() * 16; }
   __device__ __forceinline__ int row(int r) const { return warp_row(r / 2) + r % 2 * 8 + lane() / 4; }
+  // A different one of the warp's rows for each lane: row(r) is that of lane 8 r + lane() / 4.
+  __device__ __forceinline__ int lane_row(int slabs) const { return warp_row(lane() / 16 % slabs) + lane() % 16; }
   __device__ __forceinline__ int column(int c) const { return left + lane() % 4 * 2 + column_step(c); }
 
   // Spelled so that each test in an unrolled loop compares with a constant.
@@ -81,23 +83,24 @@ struct Place {
 // A warp's 16 x 64 elements of one plane, rounded to 16 bits, in the order of a Fragment's slab.
 using Panel = uint32_t[16];
 
-// Rounds a tile to its planes, and hands them panel by panel to a main loop's `output`.
-template <typename T, int kPlanes, typename Tile, typename Output>
-__device__ __forceinline__ void store_tile(const Tile& tile, Place place, Output& output) {
+// Rounds value(r, c, element) to its planes, and hands them panel by panel to a main loop's
+// `output`. One panel leaves while the next one's values are computed.
+template <typename T, int kPlanes, typename Tile, typename Output, typename Value>
+__device__ __forceinline__ void store_tile(Tile& tile, Place place, Output& output, Value value) {
 #pragma unroll
   for (int s = 0; s < Tile::kSlabs; ++s) {
 #pragma unroll
     for (int left = 0; left < Tile::kWidth; left += kBox) {
-      const float* values = tile.slab[s] + left / 2;
-      Panel panel;
+      Panel high, low;
 #pragma unroll
-      for (int i = 0; i < 16; ++i) panel[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-      output.store(panel, 0, place.warp_row(s), place.left + left);
-      if constexpr (kPlanes == 2) {
-#pragma unroll
-        for (int i = 0; i < 16; ++i) panel[i] = pack_remainders(values[2 * i], values[2 * i + 1], panel[i]);
-        output.store(panel, 1, place.warp_row(s), place.left + left);
+      for (int i = 0; i < 16; ++i) {
+        const int r = 2 * s + i % 2, c = left / 4 + i / 2 * 2;
+        const float first = value(r, c, tile.at(r, c)), second = value(r, c + 1, tile.at(r, c + 1));
+        high[i] = pack_pair<T>(first, second);
+        if constexpr (kPlanes == 2) low[i] = pack_remainders(first, second, high[i]);
       }
+      output.store(high, 0, place.warp_row(s), place.left + left);
+      if constexpr (kPlanes == 2) output.store(low, 1, place.warp_row(s), place.left + left);
     }
   }
 }

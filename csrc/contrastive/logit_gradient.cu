@@ -8,6 +8,9 @@
 
 namespace fused::contrastive {
 
+// float32 spends so long on its products that the second exponential does not show.
+constexpr bool kFactored = kColumns && !kSplit;
+
 struct StoreGradient {
   struct Params {
     Problem problem;
@@ -18,23 +21,69 @@ struct StoreGradient {
   const Params& params;
   LogitMap map;
   LogitGradient<GemmTile, false> gradient;
+  float reference, row_factor[GemmTile::kRows], some_column_factor;
 
   __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
 
   __device__ __forceinline__ explicit StoreGradient(const Params& params)
-      : params(params), map(params.problem, params.a_unit, params.b_unit) {}
+      : params(params), map(params.problem, params.a_unit, params.b_unit),
+        reference(kFactored ? *params.terms.factors.reference : 0) {}
 
   __device__ __forceinline__ void prepare(Place place) {
     gradient.load_rows(params.problem, params.terms, place);
-    gradient.load_columns(params.terms, place);
+    if constexpr (kFactored) {
+      const Factors& factors = params.terms.factors;
+#pragma unroll
+      for (int r = 0; r < GemmTile::kRows; ++r) row_factor[r] = factors.rows[row(place, r)];
+      // One from each sector, which also brings them all into L1.
+      some_column_factor = __ldg(factors.columns + place.left + Place::lane() * 8 % GemmTile::kWidth);
+    } else {
+      gradient.load_columns(params.terms, place);
+    }
   }
 
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output& output) {
     if (place.top >= params.problem.m) return;
     map.apply(tile, place, params.problem.bias);
-    gradient.apply(tile, place, params.problem, params.terms, map);
-    store_tile<Element, kPlanes>(tile, place, output);
+    if (is_plain(place)) {
+      store_tile<Element, kPlanes>(tile, place, output, [&](int r, int c, float logit) { return plain(r, c, logit, place); });
+    } else {
+      store_marked(tile, place, output);
+    }
+  }
+
+ private:
+  template <typename Output>
+  __device__ __forceinline__ void store_marked(GemmTile& tile, Place place, Output& output) const {
+    int labels[GemmTile::kRows], excluded[GemmTile::kRows];
+    float at_label[GemmTile::kRows];
+    gradient.labels.share(labels), gradient.excluded.share(excluded);
+#pragma unroll
+    for (int r = 0; r < GemmTile::kRows; ++r) at_label[r] = params.terms.at_label[row(place, r)];
+    store_tile<Element, kPlanes>(tile, place, output, [&](int r, int c, float logit) {
+      const float unmarked = gradient.unmarked(r, c, logit, place, params.terms, map);
+      return place.column_is(c, excluded[r]) ? 0.f : place.column_is(c, labels[r]) ? at_label[r] : unmarked;
+    });
+  }
+
+  __device__ __forceinline__ int row(Place place, int r) const { return min(place.row(r), int(params.problem.m) - 1); }
+
+  // Whether one formula gives all of this warp's elements, as it does in most tiles.
+  __device__ __forceinline__ bool is_plain(Place place) const {
+    bool lacks_factor = kFactored && isnan(some_column_factor);
+#pragma unroll
+    for (int r = 0; r < GemmTile::kRows; ++r) lacks_factor |= kFactored && isnan(row_factor[r]);
+    return !(__any_sync(kFullWarp, lacks_factor) | gradient.is_marked(place));
+  }
+
+  __device__ __forceinline__ float plain(int r, int c, float logit, Place place) const {
+    if constexpr (kFactored) {
+      const float2 pair = __ldg(reinterpret_cast<const float2*>(params.terms.factors.columns + place.column(0)) + c / 2 * 4);
+      return exp_logit(logit - reference) * (row_factor[r] + (c % 2 ? pair.y : pair.x)) * map.slope(logit);
+    } else {
+      return gradient.unmarked(r, c, logit, place, params.terms, map);
+    }
   }
 };
 

@@ -12,22 +12,33 @@ namespace fused::contrastive {
 
 // Two rows or two columns of z, which is what a thread reads at once. Columns have no marks.
 struct alignas(32) TermPair {
-  struct {
+  struct alignas(8) {
     float top, weight;
   } softmax[2];
-  struct {
+  struct alignas(8) {
     int label, excluded;
   } marks[2];
 };
 
-// The pairs are padded to whole tiles. Every gradient here is divided by `*unit`, if there is one.
+// With both softmaxes one exponential can serve: dz = exp(z - *reference) * (rows[i] + columns[j]).
+// A factor is NaN where its top is too far from the reference, and then so are those of the
+// 32 aligned columns around it.
+struct Factors {
+  const float* reference;
+  float *rows, *columns;
+};
+
+// Pairs and factors are padded to whole tiles. Every gradient here is divided by `*unit`, if there is one.
 struct Terms {
   TermPair *rows, *columns;
   float *at_label, *totals;
   float* unit;
+  Factors factors;
 
   Terms from(int64_t even_row) const {
-    return {rows + even_row / 2, columns, at_label + even_row, totals ? totals + even_row : nullptr, unit};
+    const auto shifted = [&](float* values) { return values ? values + even_row : nullptr; };
+    return {rows + even_row / 2, columns, shifted(at_label), shifted(totals), unit,
+            {factors.reference, shifted(factors.rows), factors.columns}};
   }
 };
 
@@ -43,14 +54,20 @@ struct LogitGradient {
 
   // When the rows change.
   __device__ __forceinline__ void load_rows(const Problem& problem, const Terms& terms, Place place) {
-    if (!kOwnSoftmax) return;
+    if constexpr (kOwnSoftmax) {
+      const int last = int(kTransposed ? problem.n : problem.m) - 1;
+      const TermPair* pairs = kTransposed ? terms.columns : terms.rows;
 #pragma unroll
-    for (int r = 0; r < Tile::kRows; ++r) {
-      const int row = min(place.row(r), int(kTransposed ? problem.n : problem.m) - 1);
-      const TermPair& pair = (kTransposed ? terms.columns : terms.rows)[row / 2];
-      top[r] = pair.softmax[row % 2].top, weight[r] = pair.softmax[row % 2].weight;
-      labels.column[r] = pair.marks[row % 2].label, excluded.column[r] = pair.marks[row % 2].excluded;
-      total[r] = kTotals ? terms.totals[row] : 0;
+      for (int r = 0; r < Tile::kRows; ++r) {
+        const int row = min(place.row(r), last);
+        const auto softmax = pairs[row >> 1].softmax[row & 1];
+        top[r] = softmax.top, weight[r] = softmax.weight, total[r] = kTotals ? terms.totals[row] : 0;
+      }
+      if constexpr (!kTransposed) {
+        const int row = min(place.lane_row(Tile::kSlabs), last);
+        const auto marks = pairs[row >> 1].marks[row & 1];
+        labels.column = marks.label, excluded.column = marks.excluded;
+      }
     }
   }
 
@@ -64,28 +81,39 @@ struct LogitGradient {
     }
   }
 
+  // The gradient of a logit that is neither a label's nor excluded.
+  __device__ __forceinline__ float unmarked(int r, int c, float logit, Place place, const Terms& terms,
+                                            const LogitMap& map) const {
+    float gradient = 0;
+    if constexpr (kOwnSoftmax) gradient = weight[r] * exp_logit(logit - top[r]);
+    if constexpr (kOtherSoftmax) {
+      const TermPair* pairs = others(terms) + place.column(0) / 2;
+      const float4 both = __ldg(reinterpret_cast<const float4*>(pairs[c / 2 * 4].softmax));
+      const float other = (c % 2 ? both.w : both.y) * exp_logit(logit - (c % 2 ? both.z : both.x));
+      gradient = kOwnSoftmax ? gradient + other : other;
+    }
+    if constexpr (kTotals) gradient += total[r];
+    return gradient * map.slope(logit);
+  }
+
   // Replaces logits by their gradients.
   __device__ __forceinline__ void apply(Tile& tile, Place place, const Problem& problem, const Terms& terms,
                                         const LogitMap& map) const {
-    const TermPair* pairs = others(terms) + place.column(0) / 2;
-    tile.for_each([&](int r, int c, float& value) {
-      float gradient = 0;
-      if constexpr (kOwnSoftmax) gradient = weight[r] * exp_logit(value - top[r]);
-      if constexpr (kOtherSoftmax) {
-        const float4 both = __ldg(reinterpret_cast<const float4*>(pairs[c / 2 * 4].softmax));
-        const float other = (c % 2 ? both.w : both.y) * exp_logit(value - (c % 2 ? both.z : both.x));
-        gradient = kOwnSoftmax ? gradient + other : other;
-      }
-      if constexpr (kTotals) gradient += total[r];
-      value = gradient * map.slope(value);
-    });
+    tile.for_each([&](int r, int c, float& value) { value = unmarked(r, c, value, place, terms, map); });
+    const int end = kTransposed ? problem.m : problem.n;
+    if (!(is_marked(place) | reaches_beyond<Tile>(place, end))) return;
     if constexpr (kTransposed) {
-      if (other_marks_touch(place)) overwrite_other_marks(tile, place, pairs, terms.at_label);
+      overwrite_other_marks(tile, place, others(terms) + place.column(0) / 2, terms.at_label);
     } else {
       labels.overwrite(tile, place, [&](int r) { return terms.at_label[min(place.row(r), int(problem.m) - 1)]; });
       excluded.overwrite(tile, place, [](int) { return 0.f; });
     }
-    fill_beyond(tile, place, kTransposed ? problem.m : problem.n, 0.f);
+    fill_beyond(tile, place, end, 0.f);
+  }
+
+  // Whether any of the warp's elements is a label's or excluded.
+  __device__ __forceinline__ bool is_marked(Place place) const {
+    return kTransposed ? other_marks_touch(place) : labels.touch(place) | excluded.touch(place);
   }
 
  private:

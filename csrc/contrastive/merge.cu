@@ -78,6 +78,21 @@ __global__ void merge_expected_kernel(Problem problem, RowParts parts, const Row
   }
 }
 
+// By one block. As in eager, a mean over no rows is NaN, and its gradients are zero.
+__global__ void reduce_losses_kernel(Problem problem, const float* losses, bool mean, float* out, float* share) {
+  double sum = 0;
+  int count = 0;
+#pragma unroll 8
+  for (int64_t row = threadIdx.x; row < problem.m; row += blockDim.x) sum += losses[row], count += problem.label(row) >= 0;
+  sum = block_sum(sum), count = mean ? block_sum(count) : 1;
+  if (threadIdx.x == 0) *out = float(sum / count), *share = 1.f / max(count, 1);
+}
+
+cudaError_t reduce_losses(cudaStream_t stream, Problem problem, const float* losses, int64_t mean, float* out, float* share) {
+  reduce_losses_kernel<<<1, 1024, 0, stream>>>(problem, losses, mean, out, share);
+  return cudaSuccess;
+}
+
 cudaError_t merge_rows(cudaStream_t stream, Problem problem, int64_t first, int64_t count, RowParts parts,
                        RowResults out) {
   const dim3 block = merge_block(parts.parts);
@@ -100,6 +115,7 @@ cudaError_t merge_expected(cudaStream_t stream, Problem problem, RowParts parts,
 
 }  // namespace fused::contrastive
 
+FUSED_ENTRY(reduce_losses, fused::contrastive::reduce_losses)
 FUSED_ENTRY(merge_rows, fused::contrastive::merge_rows)
 FUSED_ENTRY(merge_columns, fused::contrastive::merge_columns)
 FUSED_ENTRY(merge_expected, fused::contrastive::merge_expected)

@@ -112,16 +112,20 @@ struct Problem {
 
   __device__ __forceinline__ bool is_ignored(int64_t label) const { return ignores && label == ignore_index; }
 
-  // These two give -1 for none, and for what is out of range.
-  __device__ __forceinline__ int label(int64_t row) const {
-    const int64_t index = row < m ? labels.get(row, -1) : -1;
-    return uint64_t(index) < uint64_t(n) && !is_ignored(index) ? int(index) : -1;
+  // A row's entries as the caller gave them.
+  struct Entries {
+    int64_t label, excluded;
+  };
+
+  __device__ __forceinline__ Entries entries(int64_t row) const {
+    return row < m ? Entries{labels.get(row, -1), excluded.get(row, -1)} : Entries{-1, -1};
   }
 
-  __device__ __forceinline__ int exclusion(int64_t row) const {
-    const int64_t index = row < m ? excluded.get(row, -1) : -1;
-    return uint64_t(index) < uint64_t(n) ? int(index) : -1;
-  }
+  // These give -1 for none, and for what is out of range.
+  __device__ __forceinline__ int column(int64_t index) const { return uint64_t(index) < uint64_t(n) ? int(index) : -1; }
+  __device__ __forceinline__ int label(Entries row) const { return is_ignored(row.label) ? -1 : column(row.label); }
+  __device__ __forceinline__ int label(int64_t row) const { return label(entries(row)); }
+  __device__ __forceinline__ int exclusion(int64_t row) const { return column(entries(row).excluded); }
 
   __device__ __forceinline__ double multiplier() const { return factor * or_one(scale); }
 };
@@ -172,33 +176,43 @@ struct LogitMap {
   }
 };
 
-// One column for each of a thread's rows, such as its label.
+// One column for each of a warp's rows, such as its label. A lane holds that of its Place::lane_row.
 template <typename Tile>
 struct Marks {
-  int column[Tile::kRows];
+  int column;
 
   // Whether any of the warp's marks lies in this tile. Few tiles hold one, and the rest skip the search.
   __device__ __forceinline__ bool touch(Place place) const {
-    bool inside = false;
+    return __any_sync(kFullWarp, unsigned(column - place.left) < Tile::kWidth);
+  }
+
+  // Those of this thread's rows. By the whole warp.
+  __device__ __forceinline__ void share(int (&columns)[Tile::kRows]) const {
 #pragma unroll
-    for (int r = 0; r < Tile::kRows; ++r) inside |= unsigned(column[r] - place.left) < Tile::kWidth;
-    return __any_sync(kFullWarp, inside);
+    for (int r = 0; r < Tile::kRows; ++r) columns[r] = __shfl_sync(kFullWarp, column, 8 * r + Place::lane() / 4);
   }
 
   // Replaces the marked element of row r by value(r).
   template <typename Value>
   __device__ __forceinline__ void overwrite(Tile& tile, Place place, Value value) const {
     if (!touch(place)) return;
+    int columns[Tile::kRows];
     float values[Tile::kRows];
+    share(columns);
 #pragma unroll
     for (int r = 0; r < Tile::kRows; ++r) values[r] = value(r);
-    tile.for_each([&](int r, int c, float& x) { x = place.column_is(c, column[r]) ? values[r] : x; });
+    tile.for_each([&](int r, int c, float& x) { x = place.column_is(c, columns[r]) ? values[r] : x; });
   }
 };
 
 template <typename Tile>
+__device__ __forceinline__ bool reaches_beyond(Place place, int columns) {
+  return place.left + Tile::kWidth > columns;
+}
+
+template <typename Tile>
 __device__ __forceinline__ void fill_beyond(Tile& tile, Place place, int columns, float fill) {
-  if (place.left + Tile::kWidth <= columns) return;
+  if (!reaches_beyond<Tile>(place, columns)) return;
   tile.for_each([&](int, int c, float& x) { x = place.column_below(c, columns) ? x : fill; });
 }
 

@@ -65,25 +65,29 @@ struct RowSoftmax {
   float sum[kRows], total[kRows];
   Rank best[kRows];
 
-  __device__ __forceinline__ void start(const Problem& problem, Place place) {
+  // Takes the entries of the lane's Place::lane_row.
+  __device__ __forceinline__ void start(const Problem& problem, Problem::Entries entries) {
+    labels.column = problem.label(entries), excluded.column = problem.column(entries.excluded);
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      labels.column[r] = problem.label(place.row(r)), excluded.column[r] = problem.exclusion(place.row(r));
-      top[r] = -FLT_MAX, sum[r] = total[r] = 0, best[r] = 0;
-    }
+    for (int r = 0; r < kRows; ++r) top[r] = -FLT_MAX, sum[r] = total[r] = 0, best[r] = 0;
   }
 
   // Sets what is excluded or beyond the edge to -inf, and notes all that needs the logits themselves.
-  __device__ __forceinline__ void mask(Tile& logits, Place place, int n, float* picked) {
-    excluded.overwrite(logits, place, [](int) { return -INFINITY; });
-    if (labels.touch(place)) pick(logits, place, picked);
-    if constexpr (kTotals) {
-      float own[kRows] = {};
-      logits.for_each([&](int r, int c, float& x) { own[r] += place.column_below(c, n) ? x : 0.f; });
+  __device__ __forceinline__ void mask(Tile& logits, Place place, const Problem& problem, float* picked) {
+    const int m = problem.m, n = problem.n;
+    const bool reaches_below = kColumns && place.top + Tile::kHeight > m;
+    if (kTotals | reaches_below | reaches_beyond<Tile>(place, n) | excluded.touch(place) | labels.touch(place)) {
+      excluded.overwrite(logits, place, [](int) { return -INFINITY; });
+      if (labels.touch(place)) pick(logits, place, picked);
+      if constexpr (kTotals) {
+        float own[kRows] = {};
+        logits.for_each([&](int r, int c, float& x) { own[r] += place.column_below(c, n) ? x : 0.f; });
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) total[r] += own[r];
+        for (int r = 0; r < kRows; ++r) total[r] += own[r];
+      }
+      fill_beyond(logits, place, n, -INFINITY);
+      if (reaches_below) logits.for_each([&](int r, int, float& x) { x = place.row(r) < m ? x : -INFINITY; });
     }
-    fill_beyond(logits, place, n, -INFINITY);
     if constexpr (kArgmax) find_best(logits, place);
   }
 
@@ -130,10 +134,12 @@ struct RowSoftmax {
  private:
   __device__ __forceinline__ void pick(Tile& logits, Place place, float* picked) const {
     float found[kRows] = {};
-    logits.for_each([&](int r, int c, float& x) { found[r] = place.column_is(c, labels.column[r]) ? x : found[r]; });
+    int columns[kRows];
+    labels.share(columns);
+    logits.for_each([&](int r, int c, float& x) { found[r] = place.column_is(c, columns[r]) ? x : found[r]; });
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const unsigned within = labels.column[r] - place.left;
+      const unsigned within = columns[r] - place.left;
       if (within < Tile::kWidth && within / 2 % 4 == Place::lane() % 4) picked[place.row(r)] = found[r];
     }
   }

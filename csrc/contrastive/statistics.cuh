@@ -22,7 +22,7 @@ struct Statistics {
 
   const Params& params;
   LogitMap map;
-  RowSoftmax<Tile> rows;
+  Problem::Entries entries;
   float shift[Tile::kRows];
 
   __device__ __forceinline__ static bool is_needed(const Params& params) { return !params.only_if || *params.only_if; }
@@ -31,20 +31,21 @@ struct Statistics {
       : params(params), map(params.problem, params.a_unit, params.b_unit) {}
 
   __device__ __forceinline__ void prepare(Place place) {
-    rows.start(params.problem, place);
+    entries = params.problem.entries(place.lane_row(Tile::kSlabs));
+    if constexpr (kKeep) {
 #pragma unroll
-    for (int r = 0; r < Tile::kRows; ++r) shift[r] = kKeep && place.row(r) < params.problem.m ? params.shift[place.row(r)] : 0;
+      for (int r = 0; r < Tile::kRows; ++r) shift[r] = params.shift[min(place.row(r), int(params.problem.m) - 1)];
+    }
   }
 
   template <typename Output>
   __device__ __forceinline__ void finish(Tile& tile, Place place, Output& output) {
     const int m = params.problem.m, n = params.problem.n;
     if (place.top >= m) return;
+    RowSoftmax<Tile> rows;
+    rows.start(params.problem, entries);
     map.apply(tile, place, params.problem.bias);
-    rows.mask(tile, place, n, params.rows.picked);
-    if (kColumns && place.top + Tile::kHeight > m) {
-      tile.for_each([&](int r, int, float& x) { x = place.row(r) < m ? x : -INFINITY; });
-    }
+    rows.mask(tile, place, params.problem, params.rows.picked);
     float factor[Tile::kRows];
     rows.raise(tile, factor);
     if constexpr (kColumns) {
@@ -54,8 +55,11 @@ struct Statistics {
     } else if constexpr (kKeep) {
 #pragma unroll
       for (int r = 0; r < Tile::kRows; ++r) factor[r] = exp_logit(rows.top[r] - shift[r]);
-      rows.accumulate(tile, [&](int r, int, float& x, float power) { x = power * factor[r] * map.slope(x); });
-      store_tile<Element, kPlanes>(tile, place, output);
+      store_tile<Element, kPlanes>(tile, place, output, [&](int r, int, float logit) {
+        const float power = exp_logit(logit - rows.top[r]);
+        rows.sum[r] += power;
+        return power * factor[r] * map.slope(logit);
+      });
     } else {
       rows.accumulate(tile, [](int, int, float&, float) {});
     }

@@ -234,7 +234,7 @@ struct Forward {
 
   __device__ __forceinline__ Forward(const Params& params, Place place)
       : params(params), map(params.problem, params.a_unit, params.b_unit) {
-    rows.start(params.problem, place);
+    rows.start(params.problem, params.problem.entries(place.lane_row(Logits::kSlabs)));
   }
 
   __device__ __forceinline__ void prepare(Place place) {
@@ -243,7 +243,7 @@ struct Forward {
 
   __device__ __forceinline__ void transform(Logits& tile, Place place, Sums& sums) {
     map.apply(tile, place, params.problem.bias);
-    rows.mask(tile, place, params.problem.n, params.rows.picked);
+    rows.mask(tile, place, params.problem, params.rows.picked);
     float shrink[2];
     rows.raise(tile, shrink);
     rows.accumulate(tile, [](int, int, float& x, float power) { x = power * kHeadroom; });

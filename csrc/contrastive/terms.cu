@@ -11,8 +11,22 @@ namespace fused::contrastive {
 
 constexpr int kThreads = 256;
 
+// The gradients of a row's logsumexp, of its picked logit, and of the sum of its logits.
+struct RowUpstream {
+  float softmax, picked, total;
+};
+
 struct Upstream {
-  Sequence<float> rows, columns, picked, totals;
+  Sequence<float> rows, columns, picked;
+  Real smoothing;      // negative for a logsumexp; otherwise `rows` is that of a cross-entropy
+  const float* share;  // of each row in a reduced cross-entropy
+
+  __device__ __forceinline__ RowUpstream of_row(const Problem& problem, int64_t i) const {
+    const float smoothed = float(smoothing);
+    if (smoothed < 0) return {rows.get(i), picked.get(i), 0};
+    const float loss = problem.label(i) >= 0 ? rows.get(i) * (share ? *share : 1) : 0;
+    return {loss, loss * (smoothed - 1), smoothed > 0 ? loss * -smoothed / problem.n : 0};
+  }
 };
 
 // float16 has little range, and a loss scale may put the gradients anywhere. This finds the unit
@@ -21,7 +35,8 @@ __global__ void find_unit_kernel(Problem problem, Upstream upstream, float* unit
   float rows = 0, columns = 0;
 #pragma unroll 4
   for (int64_t i = threadIdx.x; i < problem.m; i += blockDim.x) {
-    rows = larger_if_finite(rows, fabsf(upstream.rows.get(i)) + fabsf(upstream.picked.get(i)) + fabsf(upstream.totals.get(i)));
+    const RowUpstream row = upstream.of_row(problem, i);
+    rows = larger_if_finite(rows, fabsf(row.softmax) + fabsf(row.picked) + fabsf(row.total));
   }
 #pragma unroll 4
   for (int64_t j = threadIdx.x; j < (upstream.columns.data ? problem.n : 0); j += blockDim.x) {
@@ -31,15 +46,27 @@ __global__ void find_unit_kernel(Problem problem, Upstream upstream, float* unit
   if (threadIdx.x == 0) *unit = unit_for(bound);
 }
 
+// See Factors. Within these bounds neither it nor the exponential that it meets loses what matters.
+__device__ __forceinline__ float factor_of(float top, float weight, float reference) {
+  const float factor = weight * exp_logit(reference - top);
+  const bool is_normal = weight == 0 || (fabsf(factor) > 0x1p-120f && fabsf(factor) < 0x1p120f);
+  return fabsf(reference - top) * (kLog2e / kLogitUnit) <= 60 && is_normal ? factor : NAN;
+}
+
+// Also writes the gradient of each row's logsumexp to `weights`, if given.
 __global__ void prepare_terms_kernel(Problem problem, const RowState* row_states, const ExpSum* column_states,
-                                     Upstream upstream, Terms terms, int64_t padded_m, int64_t padded_n) {
+                                     Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n) {
   const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   const float per_unit = float(1 / or_one(terms.unit));
+  const Factors& factors = terms.factors;
   if (i < padded_n) {
-    auto& softmax = terms.columns[i / 2].softmax[i % 2];
-    softmax = {FLT_MAX, 0};
-    if (i < problem.n && upstream.columns.data) {
-      softmax = {column_states[i].top, upstream.columns.get(i) * per_unit / column_states[i].sum};
+    float top = FLT_MAX, weight = 0;
+    if (i < problem.n) top = column_states[i].top;
+    if (i < problem.n && upstream.columns.data) weight = upstream.columns.get(i) * per_unit / column_states[i].sum;
+    terms.columns[i / 2].softmax[i % 2] = {upstream.columns.data ? top : FLT_MAX, weight};
+    if (factors.reference) {
+      const float factor = i < problem.n ? factor_of(top, weight, *factors.reference) : 0;
+      factors.columns[i] = __any_sync(kFullWarp, isnan(factor)) ? NAN : factor;
     }
   }
   if (i >= padded_m) return;
@@ -49,18 +76,22 @@ __global__ void prepare_terms_kernel(Problem problem, const RowState* row_states
   if (i >= problem.m) return;
 
   const RowState row = row_states[i];
-  float at_label = 0;
+  const RowUpstream own = upstream.of_row(problem, i);
+  float weight = 0, at_label = 0;
   if (upstream.rows.data) {
-    terms.rows[i / 2].softmax[i % 2] = {row.top, upstream.rows.get(i) * per_unit / row.sum};
-    at_label = upstream.rows.get(i) * (exp_logit(row.picked - row.top) / row.sum);
+    weight = own.softmax * per_unit / row.sum;
+    terms.rows[i / 2].softmax[i % 2] = {row.top, weight};
+    at_label = own.softmax * (exp_logit(row.picked - row.top) / row.sum);
   }
   if (upstream.columns.data && label >= 0) {
     const ExpSum column = column_states[label];
     at_label += upstream.columns.get(label) * (exp_logit(row.picked - column.top) / column.sum);
   }
-  at_label = (at_label + upstream.picked.get(i) + upstream.totals.get(i)) * LogitMap(problem).slope(row.picked, true);
+  at_label = (at_label + own.picked + own.total) * LogitMap(problem).slope(row.picked, true);
   terms.at_label[i] = label >= 0 && label != excluded ? at_label * per_unit : 0;
-  if (terms.totals) terms.totals[i] = upstream.totals.get(i) * per_unit;
+  if (terms.totals) terms.totals[i] = own.total * per_unit;
+  if (factors.reference) factors.rows[i] = factor_of(row.top, weight, *factors.reference);
+  if (weights) weights[i] = own.softmax;
 }
 
 // A gradient before the logits' scale. Row i is weights[i] * (the sum of its parts) * both units,
@@ -69,10 +100,18 @@ struct Unscaled {
   const float* sums;  // [parts, rows, width]
   int64_t parts, rows, width;
   const float *first_unit, *second_unit;
-  Sequence<float> weights;
-  const float *at_label, *label_unit;
+  const float *weights, *at_label, *label_unit;
   Strided b;
 };
+
+template <int kWidth>
+__device__ __forceinline__ Vector<float, kWidth> piece_of(const Strided& matrix, int64_t row, int64_t column) {
+  if constexpr (kWidth == 1) {
+    return {matrix.at(row, column)};
+  } else {
+    return matrix.chunk(row, column, column + kWidth);
+  }
+}
 
 // Also writes dots[i], the share of row i of the operand `x` in the gradient of the scale.
 template <typename Out, int kWidth>
@@ -81,11 +120,14 @@ __global__ void finish_gradient_kernel(Problem problem, Unscaled in, Strided x, 
   const double unit = or_one(in.first_unit) * or_one(in.second_unit);
   float dot = 0;
   if (row < in.rows) {
-    const float multiplier = float(unit * problem.multiplier()), weight = in.weights.get(row, 1);
+    const float multiplier = float(unit * problem.multiplier()), weight = in.weights ? in.weights[row] : 1;
     const int label = in.at_label ? problem.label(row) : -1;
     const float at_label = label >= 0 ? in.at_label[row] * float(or_one(in.label_unit)) : 0;
 #pragma unroll 2
     for (int64_t column = threadIdx.x % lanes * kWidth; column < problem.d; column += lanes * kWidth) {
+      Vector<float, kWidth> labelled{}, own{};
+      if (label >= 0) labelled = piece_of<kWidth>(in.b, label, column);
+      if (dots) own = piece_of<kWidth>(x, row, column);
       float sums[kWidth] = {};
       for (int64_t part = 0; part < in.parts; ++part) {
         const auto values = load_vector<kWidth>(in.sums + (part * in.rows + row) * in.width + column);
@@ -95,9 +137,8 @@ __global__ void finish_gradient_kernel(Problem problem, Unscaled in, Strided x, 
       Vector<Out, kWidth> rounded;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        float value = sums[i] * weight;
-        if (label >= 0) value = fmaf(at_label, in.b.at(label, column + i), value);
-        if (dots) dot = fmaf(value, x.at(row, column + i), dot);
+        const float value = fmaf(at_label, labelled.at[i], sums[i] * weight);
+        dot = fmaf(value, own.at[i], dot);
         rounded.at[i] = Out(value * multiplier);
       }
       if (out) store_vector(out + row * problem.d + column, rounded);
@@ -108,18 +149,18 @@ __global__ void finish_gradient_kernel(Problem problem, Unscaled in, Strided x, 
 }
 
 cudaError_t prepare_terms(cudaStream_t stream, Problem problem, const RowState* rows, const ExpSum* columns,
-                          Upstream upstream, Terms terms, int64_t padded_m, int64_t padded_n) {
+                          Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n) {
   if (terms.unit) find_unit_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.unit);
   prepare_terms_kernel<<<ceil_div(std::max(padded_m, padded_n), kThreads), kThreads, 0, stream>>>(
-      problem, rows, columns, upstream, terms, padded_m, padded_n);
+      problem, rows, columns, upstream, terms, weights, padded_m, padded_n);
   return cudaSuccess;
 }
 
 template <typename Out>
 cudaError_t finish_gradient(cudaStream_t stream, Problem problem, Unscaled in, Strided x, Out* out, float* dots) {
-  const bool wide = problem.d % 4 == 0;
-  const int lanes = lanes_for(wide ? problem.d / 4 : problem.d);
-  const auto kernel = wide ? finish_gradient_kernel<Out, 4> : finish_gradient_kernel<Out, 1>;
+  const bool wide = problem.d % 8 == 0;
+  const int lanes = lanes_for(wide ? problem.d / 8 : problem.d);
+  const auto kernel = wide ? finish_gradient_kernel<Out, 8> : finish_gradient_kernel<Out, 1>;
   kernel<<<ceil_div(in.rows * lanes, kThreads), kThreads, 0, stream>>>(problem, in, x, lanes, out, dots);
   return cudaSuccess;
 }

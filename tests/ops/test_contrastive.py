@@ -177,13 +177,46 @@ def test_cross_entropy(device, dtype, shape, reduction):
 
 @on_gpu
 @every_dtype
-@pytest.mark.parametrize("d", [128, 328])
+@pytest.mark.parametrize("d", [128, 328, 1544])
 def test_many_tiles_in_several_blocks(device, dtype, d, monkeypatch):
     for rule in ("statistics_rows", "gradient_rows"):
         monkeypatch.setattr(kernels, rule, lambda *_: 2048)
     arguments = problem(device, 4400, 9001, d, dtype)
     assert_agrees(CROSS_ENTROPY, **arguments, factor=2.5)
     assert_agrees(LOGSUMEXP, **arguments, factor=2.5, columns=True)
+
+
+@pytest.mark.gpu
+def test_memory_grows_with_the_sides_of_the_logits():
+    """Stored, these logits would take 137 GB. A few rows and columns are checked."""
+    size, some = 2**18, slice(None, None, 8191)
+    a, b = (torch.randn(size, 320, device="cuda").mul(0.3).bfloat16() for _ in range(2))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    rows, columns, *_ = similarity_logsumexp(a.requires_grad_(), b.requires_grad_(), columns=True)
+    gradients = torch.autograd.grad(rows.sum() + columns.sum(), [a, b])
+    assert torch.cuda.max_memory_allocated() - before < 12 * a.nbytes
+    sides = (a, b, rows, columns), (b, a, columns, rows)
+    for gradient, (x, y, own, others) in zip(gradients, sides, strict=True):
+        x, y = x.detach()[some].double(), y.detach().double()
+        z = x @ y.T
+        assert error(own.detach()[some], z.logsumexp(1)) < 1e-6
+        exact = (z.softmax(1) + (z - others.detach()).exp()) @ y
+        assert error(gradient[some], exact) < 2 * ROUNDING[torch.bfloat16]
+
+
+@on_gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("d", [328, 1544])
+@pytest.mark.parametrize("spread", [0, 16, 64])
+def test_columns_whose_tops_lie_apart(device, dtype, d, spread):
+    """Tiles with no label take one exponential for both softmaxes, unless their tops differ."""
+    a, b = (torch.randint(-1, 2, (rows, d)) / 8 for rows in (700, 900))
+    a[:, :2], b[:, :2] = torch.tensor([0.0, 1.0]), torch.tensor([1.0, 0.0])
+    a[300:340, 0], b[600:640, 1] = -spread, -spread
+    a, b = (t.to(device, dtype).requires_grad_() for t in (a, b))
+    labels = torch.arange(700, device=device)
+    assert_agrees(LOGSUMEXP, a=a, b=b, labels=labels, columns=True)
 
 
 @every_dtype

@@ -9,12 +9,11 @@ an error.
 
 from torch import Tensor
 
-from fused_backend.build import Kernel
-from fused_backend.ops.contrastive import public
+from fused_backend.ops.contrastive import kernels, public
 
 __all__ = ["SAMPLE_KERNELS", "infonce", "similarity_cross_entropy", "similarity_logsumexp"]
 
-SAMPLE_KERNELS: list[Kernel] = []
+SAMPLE_KERNELS = kernels.samples()
 
 
 def similarity_logsumexp(

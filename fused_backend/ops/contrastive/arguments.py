@@ -2,20 +2,20 @@
 
 import functools
 import struct
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import entry, pointer
+from fused_backend.ops._launch import use_hopper
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant, round_up
-from fused_backend.ops.contrastive.logits import Logits
+from fused_backend.ops.contrastive.logits import TENSOR_FIELDS, Logits, Needs, Wanted
+from fused_backend.ops.contrastive.replay import Argument, Script, is_aligned, replay
 
-Flat = tuple[int, ...]
+Flat = tuple[Argument, ...]
 
 WIDEST_TILE = 256
 _MOST_ROWS = 2**31 - 2 * WIDEST_TILE  # coordinates are 32 bits wide; addresses are 64
@@ -27,21 +27,26 @@ def real(number: float) -> int:
     return struct.unpack("q", struct.pack("d", number))[0]
 
 
+def smoothing(wanted: Wanted) -> int:
+    """The `Real` that tells a cross-entropy from a logsumexp."""
+    return real(-1 if wanted.smoothing is None else wanted.smoothing)
+
+
 def sequence(vector: Tensor | None) -> Flat:
-    """`Sequence`."""
-    return (0, 0) if vector is None else (vector.data_ptr(), vector.stride(0))
+    """`Sequence`. A single number is repeated."""
+    return vector, 0 if vector is None or vector.ndim == 0 else vector.stride(0)
 
 
 def strided(rows: Tensor) -> Flat:
     """`Strided`."""
-    return rows.data_ptr(), *rows.stride()[-2:]
+    return rows, *rows.stride()[-2:]
 
 
 def matrix(planes: Tensor | None) -> Flat:
     """`Matrix`, of a tensor of shape [planes, rows, columns]."""
     if planes is None:
-        return 0, 0, 0, 0, 0
-    return planes.data_ptr(), *planes.shape[1:], planes.stride(1), planes.stride(0)
+        return None, 0, 0, 0, 0
+    return planes, *planes.shape[1:], planes.stride(1), planes.stride(0)
 
 
 def check_rows(m: int, n: int) -> None:
@@ -58,32 +63,35 @@ class Operand(NamedTuple):
     @property
     def flat(self) -> Flat:
         """`Operand`."""
-        return *matrix(self.planes), pointer(self.unit)
+        return *matrix(self.planes), self.unit
 
 
 class Problem:
-    """One pass over logits on a GPU. It owns the tensors that its flat arguments point to."""
+    """One pass over logits on a GPU, while it is planned. Its tensors are stand-ins."""
 
-    def __init__(self, z: Logits, variant: Variant) -> None:
+    def __init__(self, script: Script, z: Logits, variant: Variant, same_start: bool) -> None:
         check_rows(z.m, z.n)
-        self.z, self.variant, self.device = z, variant, z.a.get_device()
+        self.script, self.z, self.variant = script, z, variant
         self.width = round_up(max(z.d, 1), 8)
-        self._scale = None if z.scale is None else z.scale.float()
-        self._bias = None if z.bias is None else F.pad(z.bias.float(), (0, WIDEST_TILE))
+        self._same = same_start and (z.a.shape, z.a.stride()) == (z.b.shape, z.b.stride())
+        scale, bias = z.scale, None
+        if z.scale is not None and z.scale.dtype != torch.float32:
+            script.call(Tensor.copy_, scale := z.new(), z.scale)
+        if z.bias is not None:
+            script.call(Tensor.copy_, bias := z.new(z.n + WIDEST_TILE)[: z.n], z.bias)
         self.flat: Flat = (
             *(z.m, z.n, z.d),
             *sequence(z.labels),
             *sequence(z.excluded),
             *(z.ignore_index is not None, z.ignore_index or 0),
-            *(pointer(self._scale), pointer(self._bias)),
-            *(real(z.factor), real(z.softcap or 0)),
+            *(scale, bias, real(z.factor), real(z.softcap or 0)),
         )
 
-    def entry(self, kernel: Kernel | str, name: str) -> Callable[..., None]:
+    def launch(self, kernel: Kernel | str, name: str, *arguments: Argument) -> None:
         """An entry point of a library, or of the plain one of that name."""
         if isinstance(kernel, str):
             kernel = kernels.plain(kernel, self.variant.dtype)
-        return entry(kernel, name, self.device)
+        self.script.launch(kernel, name, *arguments)
 
     @functools.cached_property
     def a(self) -> Operand:
@@ -91,8 +99,7 @@ class Problem:
 
     @functools.cached_property
     def b(self) -> Operand:
-        a, b = self.z.a, self.z.b
-        return self.a if (strided(a), a.shape) == (strided(b), b.shape) else self._operand(b)
+        return self.a if self._same else self._operand(self.z.b)
 
     @property
     def operands(self) -> Flat:
@@ -114,11 +121,38 @@ class Problem:
         return self.new_planes(rows, round_up(self.z.n, 64))[..., : self.z.n]
 
     def _operand(self, rows: Tensor) -> Operand:
-        address, row_stride, column_stride = strided(rows)
-        aligned = address % 16 == 0 and row_stride % 8 == 0 and self.z.d == self.width
+        row_stride, column_stride = rows.stride()
+        aligned = is_aligned(rows) and row_stride % 8 == 0 and self.z.d == self.width
         if not self.variant.split and aligned and column_stride == 1 and row_stride >= self.width:
             return Operand(rows[None])
         unit = self.z.new(1 + _PACK_BLOCKS) if self.variant.split else None
         packed = Operand(self.new_planes(len(rows), self.width), unit)
-        self.entry("operand", "pack")(*strided(rows), self.z.d, *packed.flat)
+        self.launch("operand", "pack", *strided(rows), self.z.d, *packed.flat)
         return packed
+
+
+PassPlan = Callable[..., Sequence[Tensor]]
+
+
+def run_pass(
+    plan: PassPlan, z: Logits, wanted: Wanted, needs: Needs | None, *more: Tensor | None
+) -> list[Tensor]:
+    """The results of `plan(problem, wanted, needs, *more)`."""
+    hopper, same_start = use_hopper(z.a.get_device()), z.a.data_ptr() == z.b.data_ptr()
+    tensors: Any = (*z[:TENSOR_FIELDS], *more)
+    return replay(_plan_pass, tensors, plan, z[TENSOR_FIELDS:], wanted, needs, hopper, same_start)
+
+
+def _plan_pass(
+    script: Script,
+    tensors: list[Any],
+    plan: PassPlan,
+    numbers: tuple[Any, ...],
+    wanted: Wanted,
+    needs: Needs | None,
+    hopper: bool,
+    same_start: bool,
+) -> Sequence[Tensor]:
+    z = Logits(*tensors[:TENSOR_FIELDS], *numbers)
+    problem = Problem(script, z, Variant.of(z, wanted, hopper), same_start)
+    return plan(problem, wanted, needs, *tensors[TENSOR_FIELDS:])

@@ -7,10 +7,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fused_backend.ops.contrastive import raw
-from fused_backend.ops.contrastive.logits import Forward, Logits, Needs, Saved, Upstream, Wanted
+from fused_backend.ops.contrastive.logits import (
+    TENSOR_FIELDS,
+    Forward,
+    Logits,
+    Needs,
+    Upstream,
+    Wanted,
+)
 
 Gradients = tuple[Tensor | None, ...]
-_TENSORS = 6  # the leading fields of Logits
 
 
 class LogSumExp(torch.autograd.Function):
@@ -27,16 +33,11 @@ class LogSumExp(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
-        z, saved = _restore(ctx)
-        rows, columns, picked, _ = grads
-        upstream = Upstream(
-            rows, columns if ctx.wanted.columns else None, None if z.labels is None else picked
-        )
-        return _in_order(raw.backward(*z, *saved, *upstream, ctx.needs), ctx.needs)
+        return _backward(ctx, Upstream(*grads[:3]))
 
 
 class CrossEntropy(torch.autograd.Function):
-    """Takes what `LogSumExp` does, and gives the loss of each row."""
+    """Takes what `LogSumExp` does, and gives the loss and the argmax."""
 
     @staticmethod
     def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> tuple[Tensor, Tensor]:
@@ -47,18 +48,11 @@ class CrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:
-        z, saved = _restore(ctx)
-        upstream = Upstream()
-        if grad is not None:
-            smoothing = ctx.wanted.smoothing
-            grad = grad.where(z.counted, 0)
-            totals = grad * -smoothing / z.n if smoothing else None
-            upstream = Upstream(rows=grad, picked=grad * (smoothing - 1), totals=totals)
-        return _in_order(raw.backward(*z, *saved, *upstream, ctx.needs), ctx.needs)
+        return _backward(ctx, Upstream(grad))
 
 
 class EarlyCrossEntropy(torch.autograd.Function):
-    """The sum of `CrossEntropy`, whose gradients forward forms as if the upstream one were 1.
+    """A reduced `CrossEntropy`, whose gradients forward forms as if the upstream one were 1.
 
     They stay in float32 until that one arrives, so they are rounded once, under any loss scale.
     """
@@ -66,30 +60,43 @@ class EarlyCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> tuple[Tensor, Tensor]:
         z = Logits(*fields)
-        losses, best, *gradients = raw.early(*z, wanted.argmax, needs)
-        ctx.save_for_backward(*gradients)
+        loss, best, *saved = raw.early(*z, wanted.reduction, wanted.argmax, needs)
+        ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(best)
         ctx.needs, ctx.dtypes = needs, [z.a.dtype if t is None else t.dtype for t in z.trainable]
-        return losses.sum(), best
+        return loss, best
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> Gradients:
-        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        return _in_order(tuple((g * grad).to(dtype) for g, dtype in pairs), ctx.needs)
+        share, *gradients = ctx.saved_tensors
+        triples = zip(gradients, ctx.dtypes, ctx.needs, strict=True)
+        scaled = (_rescale(g, grad, share, to) if needed else None for g, to, needed in triples)
+        return _in_order(tuple(scaled), ctx.needs)
+
+
+def _rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.bfloat16:  # with no float32 product in between, which may take gigabytes
+        return raw.rescale(gradient, upstream, share)
+    return (gradient * (upstream * share)).to(dtype)
 
 
 def _forward(ctx: Any, z: Logits, wanted: Wanted, needs: Needs) -> Forward:
     out = Forward(*raw.forward(*z, *wanted))
-    ctx.save_for_backward(*z[:_TENSORS], *out.saved)
+    ctx.save_for_backward(*z[:TENSOR_FIELDS], *out.saved)
     ctx.set_materialize_grads(False)
-    ctx.numbers, ctx.wanted, ctx.needs = z[_TENSORS:], wanted, needs
+    ctx.numbers, ctx.wanted, ctx.needs = z[TENSOR_FIELDS:], wanted, needs
     return out
 
 
-def _restore(ctx: Any) -> tuple[Logits, Saved]:
-    tensors = ctx.saved_tensors
-    return Logits(*tensors[:_TENSORS], *ctx.numbers), Saved(*tensors[_TENSORS:])
+def _backward(ctx: Any, upstream: Upstream) -> Gradients:
+    tensors, wanted = ctx.saved_tensors, ctx.wanted
+    z, saved = Logits(*tensors[:TENSOR_FIELDS], *ctx.numbers), tensors[TENSOR_FIELDS:]
+    columns = upstream.columns if wanted.columns else None
+    picked = None if z.labels is None else upstream.picked
+    options = wanted.smoothing, wanted.reduction, wanted.columns
+    gradients = raw.backward(*z, *options, *saved, upstream.rows, columns, picked, ctx.needs)
+    return _in_order(gradients, ctx.needs)
 
 
 def _in_order(gradients: Gradients, needs: Needs) -> Gradients:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,13 +28,17 @@ class Tile(NamedTuple):
         return self.height * (1 if self.alternate else 2)
 
 
-# By (Hopper, float32).
+# By (Hopper, float32, deep).
 TILES = {
-    (True, False): Tile(128, 128, alternate=True, cluster=2),
-    (True, True): Tile(64, 128, cluster=2),
-    (False, False): Tile(64, 128),
-    (False, True): Tile(64, 64),
+    (True, False, False): Tile(128, 128, alternate=True, cluster=2),
+    (True, False, True): Tile(64, 256, cluster=2),
+    (True, True, False): Tile(64, 128, cluster=2),
+    (False, False, False): Tile(64, 128),
+    (False, True, False): Tile(64, 64),
 }
+# From this width on, the wide tile's lighter loads outweigh its exposed epilogue. On an H100 it was
+# 3 to 6% slower at 768, and 7% faster at 2048. Letting its warpgroups end in turn lost at both.
+_DEEP = 1536
 
 
 class Variant(NamedTuple):
@@ -43,6 +47,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     hopper: bool
     stream_width: int = 0  # of the streaming kernels, or 0 where they do not apply
+    deep: bool = False
     bias: bool = False
     softcap: bool = False
     columns: bool = False
@@ -50,16 +55,22 @@ class Variant(NamedTuple):
     totals: bool = False
 
     @staticmethod
-    def of(z: Logits, *, columns: bool, totals: bool, argmax: bool = False) -> "Variant":
-        dtype, hopper, softcap = z.a.dtype, use_hopper(z.a.device), z.softcap is not None
-        streams = hopper and not (softcap or totals or z.per_query)
-        width = stream_width(size_hint(z.d), dtype) if streams else 0
-        return Variant(dtype, hopper, width, z.bias is not None, softcap, columns, argmax, totals)
+    def of(z: Logits, wanted: Wanted, hopper: bool) -> "Variant":
+        softcap, totals = z.softcap is not None, bool(wanted.smoothing)
+        variant = Variant.bare(z.a.dtype, size_hint(z.d), hopper)
+        return variant._replace(
+            stream_width=0 if softcap or totals or z.per_query else variant.stream_width,
+            bias=z.bias is not None,
+            softcap=softcap,
+            columns=wanted.columns,
+            argmax=wanted.argmax,
+            totals=totals,
+        )
 
     @staticmethod
-    def forward(z: Logits, wanted: Wanted) -> "Variant":
-        totals = bool(wanted.smoothing)
-        return Variant.of(z, columns=wanted.columns, totals=totals, argmax=wanted.argmax)
+    def bare(dtype: torch.dtype, d: int, hopper: bool) -> "Variant":
+        deep = hopper and dtype != torch.float32 and d >= _DEEP
+        return Variant(dtype, hopper, stream_width(d, dtype) if hopper else 0, deep)
 
     @property
     def split(self) -> bool:
@@ -67,7 +78,7 @@ class Variant(NamedTuple):
 
     @property
     def tile(self) -> Tile:
-        return TILES[self.hopper, self.split]
+        return TILES[self.hopper, self.split, self.deep]
 
     @property
     def streams_forward(self) -> bool:
@@ -100,7 +111,7 @@ def tiled(name: str, variant: Variant) -> Kernel:
 
 
 @functools.cache
-def streaming(name: str, variant: Variant, **macros: bool) -> Kernel:
+def streaming(name: str, variant: Variant, **macros: Any) -> Kernel:
     return Kernel.of(
         f"contrastive/{name}.cu",
         hopper=True,
@@ -110,14 +121,18 @@ def streaming(name: str, variant: Variant, **macros: bool) -> Kernel:
     )
 
 
-def _options(variant: Variant) -> dict[str, bool]:
+def _options(variant: Variant) -> dict[str, Any]:
     names = ("bias", "softcap", "columns", "argmax", "totals")
     return {name.upper(): True for name in names if getattr(variant, name)}
 
 
 def infonce(dtype: torch.dtype, d: int, hopper: bool) -> tuple[Variant, Kernel]:
-    variant = Variant(dtype, hopper, stream_width(d, dtype) if hopper else 0)
+    variant = Variant.bare(dtype, d, hopper)
     return variant, (streaming if variant.stream_width else tiled)("infonce", variant)
+
+
+def _variant(z: Logits, wanted: Wanted) -> Variant:
+    return Variant.of(z, wanted, use_hopper(z.a.device))
 
 
 def sides(needs: Needs) -> tuple[bool, bool]:
@@ -127,18 +142,18 @@ def sides(needs: Needs) -> tuple[bool, bool]:
 
 def keeps_expected(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     """Whether forward also forms softmax(z) @ b. Sizes are hints here: either answer is right."""
-    return z.a.is_cuda and sides(needs)[0] and Variant.forward(z, wanted).streams_forward
+    return z.a.is_cuda and sides(needs)[0] and _variant(z, wanted).streams_forward
 
 
 def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
-    """Whether a summed cross-entropy takes early.cu. Either answer is right at any size."""
+    """Whether a reduced cross-entropy takes early.cu. Either answer is right at any size."""
     applies = z.a.is_cuda and z.a.dtype == torch.bfloat16 and not (z.per_query or wanted.smoothing)
-    return applies and any(needs) and not Variant.forward(z, wanted).stream_width
+    return applies and wanted.reduced and any(needs) and not _variant(z, wanted).stream_width
 
 
 def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[Kernel]:
     """What forward and backward will launch."""
-    variant, dtype = Variant.forward(z, wanted), z.a.dtype
+    variant, dtype = _variant(z, wanted), z.a.dtype
     expected = keeps_expected(z, wanted, needs)
     yield plain("merge", dtype)
     yield plain("per_query" if z.per_query else "operand", dtype)
@@ -148,6 +163,7 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
         return
     if early:
         yield tiled("early", variant)
+        yield plain("rescale", dtype)
         return
     if variant.streams_forward:
         yield streaming("stream_forward", variant, EXPECTS=expected)
@@ -163,6 +179,24 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
         yield tiled("logit_gradient", variant)
         if variant.split:
             yield tiled("product", variant)
+
+
+def samples() -> list[Kernel]:
+    """Each source once for each main loop that it has, with dtypes and options spread over them."""
+    half, brain, single = torch.float16, torch.bfloat16, torch.float32
+    found = [plain(name, single) for name in ("operand", "per_query", "merge", "terms")]
+    found.append(plain("rescale", brain))
+    for hopper in (False, True):
+        found += [
+            tiled("statistics", Variant(half, hopper, columns=True, argmax=True, bias=True)),
+            tiled("logit_gradient", Variant(brain, hopper, deep=hopper, columns=True)),
+            tiled("early", Variant(brain, hopper, softcap=True)),
+            tiled("product", Variant(single, hopper)),
+            infonce(single, 128, hopper)[1],
+        ]
+    found.append(streaming("stream_forward", Variant(brain, True, 256), EXPECTS=True))
+    found.append(streaming("stream_backward", Variant(half, True, 64, bias=True), TRANSPOSED=True))
+    return found
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -205,8 +239,8 @@ def statistics_rows(variant: Variant, m: int, n: int) -> int:
 def gradient_rows(variant: Variant, m: int, n: int, d: int) -> int:
     """How many rows of dz are stored at once. The block never outgrows a multiple of b."""
     row_bytes = n * variant.dtype.itemsize
-    rows = min(8 * d if not variant.split else 6 * d, max(2048, 2**29 // row_bytes))
-    return _even_blocks(m, max(rows, 2**25 // row_bytes))
+    rows = min(4 * d if variant.split else 8 * d, max(2048, 3 * 2**27 // row_bytes))
+    return _even_blocks(m, max(rows, 2**27 // row_bytes))
 
 
 def _even_blocks(m: int, most: int) -> int:

@@ -1,25 +1,36 @@
-"""A summed cross-entropy and its gradients in one pass on a GPU: see early.cu."""
+"""A reduced cross-entropy and its gradients in one pass on a GPU: see early.cu."""
 
 import torch
 from torch import Tensor
 
-from fused_backend.ops._launch import pointer
+from fused_backend.ops._launch import entry
 from fused_backend.ops.contrastive import kernels, reference
-from fused_backend.ops.contrastive.arguments import Problem, matrix
-from fused_backend.ops.contrastive.kernels import Variant, ceil_div
-from fused_backend.ops.contrastive.launch_forward import RowParts
-from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted, empty_forward
-from fused_backend.ops.contrastive.products import Unscaled, finish, multiply, rows_of
+from fused_backend.ops.contrastive.arguments import Problem, matrix, run_pass
+from fused_backend.ops.contrastive.kernels import ceil_div
+from fused_backend.ops.contrastive.launch_forward import Rows
+from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
+from fused_backend.ops.contrastive.products import Unscaled, add_up, finish, multiply, rows_of
 
 
 def early(z: Logits, wanted: Wanted, needs: Needs) -> list[Tensor]:
-    """The rows' losses, the argmax, and the float32 gradients of the losses' sum."""
+    """The loss, the argmax, each row's share, and the float32 gradients of the losses' sum."""
     if z.m == 0 or z.n == 0:
         return reference.early(z, wanted, needs)
-    problem, out = Problem(z, Variant.forward(z, wanted)), empty_forward(z, wanted)
-    kernel = kernels.tiled("early", problem.variant)
+    return run_pass(_plan, z, wanted, needs)
+
+
+def rescale(gradient: Tensor, upstream: Tensor, share: Tensor) -> Tensor:
+    gradient = gradient.contiguous()
+    out = torch.empty_like(gradient, dtype=torch.bfloat16)
+    launch = entry(kernels.plain("rescale", out.dtype), "rescale", out.get_device())
+    launch(gradient.data_ptr(), out.numel(), upstream.data_ptr(), share.data_ptr(), out.data_ptr())
+    return out
+
+
+def _plan(problem: Problem, wanted: Wanted, needs: Needs) -> list[Tensor]:
+    z, kernel = problem.z, kernels.tiled("early", problem.variant)
     step = kernels.gradient_rows(problem.variant, z.m, z.n, z.d)
-    parts = RowParts(problem, ceil_div(z.n, problem.variant.tile.width), step)
+    rows = Rows(problem, wanted, ceil_div(z.n, problem.variant.tile.width), step)
     block, shift, weights = problem.new_block(step), z.new(step), z.new(step)
     again = z.new(1, dtype=torch.int32)
     weighed_a = problem.new_planes(step, problem.width) if needs.b else None
@@ -29,20 +40,17 @@ def early(z: Logits, wanted: Wanted, needs: Needs) -> list[Tensor]:
     db = dbias = None
 
     for first in range(0, z.m, step):
-        rows, count = slice(first, first + step), min(step, z.m - first)
+        own, count = slice(first, first + step), min(step, z.m - first)
         kept = block[:, :count]
-        shared = *problem.operands, first, *matrix(kept), *parts.flat, *map(pointer, (shift, again))
-        problem.entry(kernel, "keep")(*shared)
-        parts.merge(first, count, wanted, out)
-        problem.entry(kernel, "weigh")(
-            *(*shared, pointer(out.row_state)),
-            *(pointer(weights), *matrix(weighed_a), pointer(weighed_ones)),
-        )
+        shared = *problem.operands, first, *matrix(kept), *rows.parts, shift, again
+        problem.launch(kernel, "keep", *shared)
+        rows.merge(first, count)
+        weighed = weights, *matrix(weighed_a), weighed_ones
+        problem.launch(kernel, "weigh", *shared, rows.out.row_state, *weighed)
         if needs.a or needs.scale:
-            own = multiply(problem, kept, problem.b.planes, transposed=False)
-            outputs = rows_of(da, rows), rows_of(dots, rows)
-            finish(problem, Unscaled(own, weights=weights), z.a[rows], *outputs)
-            del own
+            sums = multiply(problem, kept, problem.b.planes, transposed=False)
+            outputs = rows_of(da, own), rows_of(dots, own)
+            finish(problem, Unscaled(sums, weights=weights), z.a[own], *outputs)
         if weighed_a is not None:
             db = multiply(problem, kept, weighed_a[:, :count], transposed=True, onto=db)
         if weighed_ones is not None:
@@ -50,8 +58,9 @@ def early(z: Logits, wanted: Wanted, needs: Needs) -> list[Tensor]:
 
     gradients = (
         da,
-        None if db is None else (db[0] if len(db) == 1 else db.sum(0))[:, : z.d].contiguous(),
-        None if dots is None else dots.sum(),
-        None if dbias is None else dbias[..., 0].sum(0),
+        None if db is None else db[0] if z.d == problem.width else add_up(problem, db[..., : z.d]),
+        None if dots is None else add_up(problem, dots),
+        None if dbias is None else add_up(problem, dbias[..., 0]),
     )
-    return [out.rows, out.argmax, *(z.new(0) if g is None else g for g in gradients)]
+    results = rows.out.rows, rows.out.argmax, rows.out.share
+    return [*results, *(z.new(0) if g is None else g for g in gradients)]

@@ -3,87 +3,89 @@
 import torch
 from torch import Tensor
 
-from fused_backend.ops._launch import pointer
 from fused_backend.ops.contrastive import kernels, reference
-from fused_backend.ops.contrastive.arguments import Flat, Problem, real
-from fused_backend.ops.contrastive.kernels import Variant, ceil_div
+from fused_backend.ops.contrastive.arguments import Flat, Problem, run_pass, smoothing
+from fused_backend.ops.contrastive.kernels import ceil_div
 from fused_backend.ops.contrastive.logits import Forward, Logits, Wanted, empty_forward
 
 
-class RowParts:
-    """What each part of the columns leaves for each of up to `rows` rows."""
+class Rows:
+    """The rows' results, merged from parts of the columns, up to `step` rows at a time."""
 
-    def __init__(self, problem: Problem, parts: int, rows: int) -> None:
+    def __init__(self, problem: Problem, wanted: Wanted, parts: int, step: int) -> None:
         z, variant = problem.z, problem.variant
-        self._problem = problem
-        self._tensors = (
-            z.new(parts, rows, 2),
-            z.new(parts, rows, dtype=torch.int64) if variant.argmax else None,
-            z.new(parts, rows) if variant.totals else None,
-            None if z.labels is None else z.new(rows),
+        self._problem, self._wanted = problem, wanted
+        self.out = empty_forward(z, wanted)
+        self._unreduced = z.new(z.m) if wanted.reduced else self.out.rows
+        self.parts: Flat = (
+            parts,
+            z.new(parts, step, 2),
+            z.new(parts, step, dtype=torch.int64) if variant.argmax else None,
+            z.new(parts, step) if variant.totals else None,
+            None if z.labels is None else z.new(step),
         )
-        self.flat: Flat = (parts, *map(pointer, self._tensors))
 
-    def merge(self, first: int, count: int, wanted: Wanted, out: Forward) -> None:
-        results = out.rows, _if_any(out.picked), _if_any(out.argmax), out.row_state
-        smoothing = real(-1 if wanted.smoothing is None else wanted.smoothing)
-        self._problem.entry("merge", "merge_rows")(
-            *self._problem.flat, first, count, *self.flat, *map(pointer, results), smoothing
-        )
+    def merge(self, first: int, count: int) -> None:
+        problem, wanted, out = self._problem, self._wanted, self.out
+        inputs = *problem.flat, first, count, *self.parts
+        outputs = self._unreduced, out.picked, out.argmax, out.row_state
+        problem.launch("merge", "merge_rows", *inputs, *outputs, smoothing(wanted))
+        if wanted.reduced and first + count == problem.z.m:
+            losses = self._unreduced, wanted.reduction == "mean"
+            problem.launch("merge", "reduce_losses", *problem.flat, *losses, out.rows, out.share)
 
 
 def forward(z: Logits, wanted: Wanted) -> Forward:
     if z.m == 0 or z.n == 0:
         return reference.forward(z, wanted)
-    problem, out = Problem(z, Variant.forward(z, wanted)), empty_forward(z, wanted)
+    return Forward(*run_pass(_plan, z, wanted, None))
+
+
+def _plan(problem: Problem, wanted: Wanted, _: None) -> Forward:
     if problem.variant.streams_forward:
-        _streamed(problem, wanted, out)
-        return out
-    (_per_query if z.per_query else _tiled)(problem, wanted, out)
+        return _streamed(problem, wanted)
+    out = (_per_query if problem.z.per_query else _tiled)(problem, wanted)
     if wanted.expected:  # asked for on a hint of a smaller width; backward will not read it
-        out.expected.zero_()
+        problem.script.call(Tensor.zero_, out.expected)
     return out
 
 
-def _streamed(problem: Problem, wanted: Wanted, out: Forward) -> None:
+def _streamed(problem: Problem, wanted: Wanted) -> Forward:
     z, variant = problem.z, problem.variant
-    parts = kernels.stream_parts(variant, z.m, z.n, problem.device)
-    rows = RowParts(problem, parts, z.m)
+    parts = kernels.stream_parts(variant, z.m, z.n, problem.script.device.index)
+    rows = Rows(problem, wanted, parts, z.m)
     products = z.new(parts, z.m, problem.width) if wanted.expected else None
     kernel = kernels.streaming("stream_forward", variant, EXPECTS=wanted.expected)
-    problem.entry(kernel, "stream_forward")(*problem.operands, *rows.flat, pointer(products))
-    rows.merge(0, z.m, wanted, out)
+    problem.launch(kernel, "stream_forward", *problem.operands, *rows.parts, products)
+    rows.merge(0, z.m)
     if wanted.expected:
-        problem.entry("merge", "merge_expected")(
-            *problem.flat,
-            *rows.flat,
-            *(pointer(out.row_state), pointer(products), problem.width),
-            *(pointer(problem.b.unit), pointer(out.expected)),
+        inputs = rows.out.row_state, products, problem.width, problem.b.unit
+        problem.launch(
+            "merge", "merge_expected", *problem.flat, *rows.parts, *inputs, rows.out.expected
         )
+    return rows.out
 
 
-def _tiled(problem: Problem, wanted: Wanted, out: Forward) -> None:
+def _tiled(problem: Problem, wanted: Wanted) -> Forward:
     z, tile = problem.z, problem.variant.tile
     step = kernels.statistics_rows(problem.variant, z.m, z.n)
-    rows = RowParts(problem, ceil_div(z.n, tile.width), step)
+    rows = Rows(problem, wanted, ceil_div(z.n, tile.width), step)
     columns = z.new(ceil_div(step, tile.height), z.n, 2) if wanted.columns else None
-    statistics = problem.entry(kernels.tiled("statistics", problem.variant), "statistics")
+    kernel = kernels.tiled("statistics", problem.variant)
     for first in range(0, z.m, step):
         count = min(step, z.m - first)
-        statistics(*problem.operands, first, count, *rows.flat, pointer(columns))
-        rows.merge(first, count, wanted, out)
+        problem.launch(kernel, "statistics", *problem.operands, first, count, *rows.parts, columns)
+        rows.merge(first, count)
         if wanted.columns:
-            problem.entry("merge", "merge_columns")(
-                *(pointer(columns), ceil_div(count, tile.height), z.n, first > 0),
-                *(pointer(out.column_state), pointer(out.columns)),
-            )
+            inputs = columns, ceil_div(count, tile.height), z.n, first > 0
+            outputs = rows.out.column_state, rows.out.columns
+            problem.launch("merge", "merge_columns", *inputs, *outputs)
+    return rows.out
 
 
-def _per_query(problem: Problem, wanted: Wanted, out: Forward) -> None:
-    rows = RowParts(problem, 1, problem.z.m)
-    problem.entry("per_query", "per_query_forward")(*problem.flat, *problem.candidates, *rows.flat)
-    rows.merge(0, problem.z.m, wanted, out)
-
-
-def _if_any(tensor: Tensor) -> Tensor | None:
-    return tensor if tensor.numel() else None
+def _per_query(problem: Problem, wanted: Wanted) -> Forward:
+    rows = Rows(problem, wanted, 1, problem.z.m)
+    arguments = *problem.flat, *problem.candidates, *rows.parts
+    problem.launch("per_query", "per_query_forward", *arguments)
+    rows.merge(0, problem.z.m)
+    return rows.out

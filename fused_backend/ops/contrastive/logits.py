@@ -12,6 +12,7 @@ LOGITS_SCHEMA = (
     "Tensor a, Tensor b, Tensor? labels, Tensor? scale, Tensor? bias, Tensor? excluded,"
     " float factor, float? softcap, int? ignore_index"
 )
+TENSOR_FIELDS = 6  # the leading ones of Logits
 
 
 class Logits(NamedTuple):
@@ -62,9 +63,14 @@ class Wanted(NamedTuple):
     """What a forward pass computes beside the rows' logsumexp."""
 
     smoothing: float | None = None  # if set, `rows` holds the cross-entropy with this smoothing
+    reduction: str = "none"  # of a cross-entropy
     columns: bool = False
     argmax: bool = False
     expected: bool = False
+
+    @property
+    def reduced(self) -> bool:
+        return self.reduction != "none"
 
 
 class Saved(NamedTuple):
@@ -73,6 +79,7 @@ class Saved(NamedTuple):
     rows: Tensor  # [M, 3]: the maximum, the sum of exponentials below it, the picked logit
     columns: Tensor  # [N, 2]: the first two of those
     expected: Tensor  # [M, D]: softmax(z) @ b without the label's term, where a kernel forms it
+    share: Tensor  # of each row's loss in a reduced one
 
 
 class Forward(NamedTuple):
@@ -85,19 +92,19 @@ class Forward(NamedTuple):
     row_state: Tensor
     column_state: Tensor
     expected: Tensor
+    share: Tensor
 
     @property
     def saved(self) -> Saved:
-        return Saved(self.row_state, self.column_state, self.expected)
+        return Saved(self.row_state, self.column_state, self.expected, self.share)
 
 
 class Upstream(NamedTuple):
-    """Gradients of the rows' and columns' logsumexp, the picked logits, and the rows' sums."""
+    """Gradients of the first three results of `Forward`."""
 
     rows: Tensor | None = None
     columns: Tensor | None = None
     picked: Tensor | None = None
-    totals: Tensor | None = None
 
 
 class Needs(NamedTuple):
@@ -116,13 +123,14 @@ def result_dtype(operand: Tensor) -> torch.dtype:
 def empty_forward(z: Logits, wanted: Wanted) -> Forward:
     columns = z.n if wanted.columns else 0
     return Forward(
-        rows=z.new(z.m),
+        rows=z.new() if wanted.reduced else z.new(z.m),
         columns=z.new(columns),
         picked=z.new(0 if z.labels is None else z.m),
         argmax=z.new(z.m if wanted.argmax else 0, dtype=torch.int64),
         row_state=z.new(z.m, 3),
         column_state=z.new(columns, 2),
         expected=z.new(z.m, z.d) if wanted.expected else z.new(0),
+        share=z.new() if wanted.reduced else z.new(0),
     )
 
 
@@ -139,6 +147,8 @@ def check_logits(z: Logits, wanted: Wanted) -> None:
         raise ValueError(f"softcap must be finite and not zero, but is {z.softcap}")
     if wanted.columns and z.per_query:
         raise ValueError("columns needs a b of shape [N, D], which all rows share")
+    if wanted.reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {wanted.reduction!r}")
     if wanted.smoothing is not None and not 0 <= wanted.smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {wanted.smoothing}")
 

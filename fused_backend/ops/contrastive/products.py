@@ -5,12 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_backend.ops._launch import pointer
 from fused_backend.ops.contrastive import kernels
-from fused_backend.ops.contrastive.arguments import Problem, matrix, sequence, strided
+from fused_backend.ops.contrastive.arguments import Problem, matrix, strided
 from fused_backend.ops.contrastive.kernels import ceil_div
-
-OWN = False
 
 
 class Unscaled(NamedTuple):
@@ -30,25 +27,26 @@ def multiply(
     """`dz @ other` or `dz.T @ other`, of tensors in planes, as [parts, rows, width] in float32."""
     rows, inner = dz.shape[:0:-1] if transposed else dz.shape[1:]
     width = other.shape[2]
-    if not problem.variant.split and not OWN:
+    if not problem.variant.split:
         sums = problem.z.new(1, rows, width) if onto is None else onto
         left = dz[0].T if transposed else dz[0]
-        _multiply_with_cublas(left, other[0], sums[0], transposed, add=onto is not None)
+        _multiply_with_cublas(problem, left, other[0], sums[0], transposed, add=onto is not None)
         return sums
     tile, steps = problem.variant.tile, ceil_div(inner, 64)
     tiles = ceil_div(rows, tile.block_height) * ceil_div(width, tile.width)
-    sums = onto
-    if sums is None:
-        sums = problem.z.new(kernels.best_parts(tiles, steps, 6, problem.device), rows, width)
-    problem.entry(kernels.tiled("product", problem.variant), "product")(
-        *(*matrix(dz), transposed, *matrix(other)),
-        *(pointer(sums), min(len(sums), steps), onto is not None),
-    )
+    if onto is not None:
+        sums = onto
+    else:
+        parts = kernels.best_parts(tiles, steps, 6, problem.script.device.index)
+        sums = problem.z.new(parts, rows, width)
+    operands = *matrix(dz), transposed, *matrix(other)
+    outputs = sums, min(len(sums), steps), onto is not None
+    problem.launch(kernels.tiled("product", problem.variant), "product", *operands, *outputs)
     return sums
 
 
 def _multiply_with_cublas(
-    left: Tensor, right: Tensor, out: Tensor, transposed: bool, add: bool
+    problem: Problem, left: Tensor, right: Tensor, out: Tensor, transposed: bool, add: bool
 ) -> None:
     """The last few classes go on their own, so that cuBLAS takes its aligned kernels."""
     classes = left.shape[0 if transposed else 1]
@@ -62,10 +60,21 @@ def _multiply_with_cublas(
             (left[:, whole:], right[whole:], out, True),
         ]
     for x, y, target, adds in pieces:
-        if adds:
-            torch.addmm(target, x, y, torch.float32, out=target)
-        else:
-            torch.mm(x, y, torch.float32, out=target)
+        problem.script.call(_add_product if adds else _write_product, x, y, target)
+
+
+def _write_product(left: Tensor, right: Tensor, out: Tensor) -> None:
+    torch.mm(left, right, torch.float32, out=out)
+
+
+def _add_product(left: Tensor, right: Tensor, out: Tensor) -> None:
+    torch.addmm(out, left, right, torch.float32, out=out)
+
+
+def add_up(problem: Problem, parts: Tensor) -> Tensor:
+    total = problem.z.new(*parts.shape[1:])
+    problem.script.call(lambda values, out: torch.sum(values, 0, out=out), parts, total)
+    return total
 
 
 def finish(
@@ -75,14 +84,9 @@ def finish(
     if out is None and dots is None:
         return
     wide = out is not None and out.dtype == torch.float32
-    problem.entry("terms", "finish_gradient_float32" if wide else "finish_gradient")(
-        *problem.flat,
-        *(pointer(gradient.sums), *gradient.sums.shape),
-        *(pointer(gradient.first_unit), pointer(gradient.second_unit)),
-        *sequence(gradient.weights),
-        *(pointer(gradient.at_label), pointer(gradient.label_unit), *strided(problem.z.b)),
-        *(*strided(x), pointer(out), pointer(dots)),
-    )
+    name = "finish_gradient_float32" if wide else "finish_gradient"
+    unscaled = gradient.sums, *gradient.sums.shape, *gradient[1:], *strided(problem.z.b)
+    problem.launch("terms", name, *problem.flat, *unscaled, *strided(x), out, dots)
 
 
 def rows_of(tensor: Tensor | None, rows: slice) -> Tensor | None:

@@ -20,18 +20,15 @@ class _Call(NamedTuple):
     z: Logits
     wanted: Wanted
     needs: Needs
-    reduction: str
     early: bool
 
     @staticmethod
-    def of(z: Logits, wanted: Wanted, reduction: str = "none") -> "_Call":
+    def of(z: Logits, wanted: Wanted) -> "_Call":
         check_logits(z, wanted)
-        if reduction not in ("mean", "sum", "none"):
-            raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
         needs = Needs(*map(needs_grad, z.trainable))
-        early = reduction != "none" and kernels.forms_gradients_early(z, wanted, needs)
+        early = kernels.forms_gradients_early(z, wanted, needs)
         wanted = wanted._replace(expected=kernels.keeps_expected(z, wanted, needs))
-        return _Call(z, wanted, needs, reduction, early)
+        return _Call(z, wanted, needs, early)
 
     def launched(self) -> Iterable[Kernel]:
         return kernels.launched(self.z, self.wanted, self.needs, self.early)
@@ -76,20 +73,13 @@ def _cross_entropy_call(
     argmax: bool = False,
 ) -> _Call:
     z = Logits(a, b, labels, scale, bias, excluded, factor, softcap, ignore_index)
-    return _Call.of(z, Wanted(smoothing=label_smoothing, argmax=argmax), reduction)
+    return _Call.of(z, Wanted(label_smoothing, reduction, argmax=argmax))
 
 
 def _cross_entropy(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     call = _cross_entropy_call(*args, **kwargs)
     function = EarlyCrossEntropy if call.early else CrossEntropy
-    loss, best = function.apply(call.wanted, call.needs, *call.z)
-    if call.reduction != "none" and not call.early:
-        loss = loss.sum()
-    if call.reduction == "mean":
-        count = call.z.counted.sum()
-        # As in eager, a mean over no rows is NaN, and its gradients are zero.
-        loss = (loss / count.clamp(min=1)).where(count > 0, float("nan"))
-    return loss, best
+    return function.apply(call.wanted, call.needs, *call.z)
 
 
 def _infonce(

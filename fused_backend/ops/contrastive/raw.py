@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fused_backend.ops._library import define_raw
@@ -25,7 +26,8 @@ from fused_backend.ops.contrastive.logits import (
     result_dtype,
 )
 
-_FIELDS = len(Logits._fields)
+_FIELDS, _SAVED = len(Logits._fields), len(Saved._fields)
+_WANTED = "float? smoothing, str reduction, bool columns"
 Flat = Callable[..., tuple[Tensor, ...]]
 
 
@@ -33,14 +35,15 @@ def _flat_forward(forward: Callable[[Logits, Wanted], Forward]) -> Flat:
     return lambda *args: tuple(forward(Logits(*args[:_FIELDS]), Wanted(*args[_FIELDS:])))
 
 
-def _flat_backward(backward: Callable[[Logits, Saved, Upstream, Needs], list[Tensor]]) -> Flat:
+def _flat_backward(backward: Callable[..., list[Tensor]]) -> Flat:
     def run(*args: Any) -> tuple[Tensor, ...]:
         z = Logits(*args[:_FIELDS])
-        row_state, column_state, expected, *upstream, needs = args[_FIELDS:]
-        saved = Saved(row_state, column_state, expected)
-        gradients = backward(z, saved, Upstream(*upstream), Needs(*needs))
+        smoothing, reduction, columns, *tensors, needs = args[_FIELDS:]
+        wanted = Wanted(smoothing, reduction, columns)
+        saved, upstream = Saved(*tensors[:_SAVED]), Upstream(*tensors[_SAVED:])
+        gradients = backward(z, wanted, saved, upstream, Needs(*needs))
         return tuple(
-            gradient.to(like.dtype) if needed else gradient
+            gradient.to(like.dtype) if needed and like is not None else gradient
             for gradient, like, needed in zip(gradients, z.trainable, needs, strict=True)
         )
 
@@ -49,15 +52,16 @@ def _flat_backward(backward: Callable[[Logits, Saved, Upstream, Needs], list[Ten
 
 def _flat_early(early: Callable[[Logits, Wanted, Needs], list[Tensor]]) -> Flat:
     def run(*args: Any) -> tuple[Tensor, ...]:
-        argmax, needs = args[_FIELDS:]
-        return tuple(early(Logits(*args[:_FIELDS]), Wanted(0.0, argmax=argmax), Needs(*needs)))
+        reduction, argmax, needs = args[_FIELDS:]
+        wanted = Wanted(0.0, reduction, argmax=argmax)
+        return tuple(early(Logits(*args[:_FIELDS]), wanted, Needs(*needs)))
 
     return run
 
 
 def _empty_early(z: Logits, wanted: Wanted, needs: Needs) -> list[Tensor]:
     out = empty_forward(z, wanted)
-    return [out.rows, out.argmax, *_empty_gradients(z, needs)]
+    return [out.rows, out.argmax, out.share, *_empty_gradients(z, needs)]
 
 
 def _empty_gradients(z: Logits, needs: Needs) -> list[Tensor]:
@@ -66,28 +70,35 @@ def _empty_gradients(z: Logits, needs: Needs) -> list[Tensor]:
 
 
 forward = define_raw(
-    f"_similarity_forward({LOGITS_SCHEMA}, float? smoothing, bool columns, bool argmax,"
-    " bool expected) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"_similarity_forward({LOGITS_SCHEMA}, {_WANTED}, bool argmax, bool expected)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     cpu=_flat_forward(reference.forward),
     cuda=_flat_forward(launch_forward.forward),
     fake=_flat_forward(empty_forward),
 )
 
 backward = define_raw(
-    f"_similarity_backward({LOGITS_SCHEMA}, Tensor row_state, Tensor column_state,"
-    " Tensor expected, Tensor? grad_rows, Tensor? grad_columns, Tensor? grad_picked,"
-    " Tensor? grad_totals, bool[] needs) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"_similarity_backward({LOGITS_SCHEMA}, {_WANTED}, Tensor row_state, Tensor column_state,"
+    " Tensor expected, Tensor share, Tensor? grad_rows, Tensor? grad_columns, Tensor? grad_picked,"
+    " bool[] needs) -> (Tensor, Tensor, Tensor, Tensor)",
     cpu=_flat_backward(reference.backward),
     cuda=_flat_backward(launch_backward.backward),
-    fake=_flat_backward(lambda z, saved, upstream, needs: _empty_gradients(z, needs)),
+    fake=_flat_backward(lambda z, wanted, saved, upstream, needs: _empty_gradients(z, needs)),
 )
 
 early = define_raw(
-    f"_cross_entropy_with_gradients({LOGITS_SCHEMA}, bool argmax, bool[] needs)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"_cross_entropy_with_gradients({LOGITS_SCHEMA}, str reduction, bool argmax, bool[] needs)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     cpu=_flat_early(reference.early),
     cuda=_flat_early(launch_early.early),
     fake=_flat_early(_empty_early),
+)
+
+rescale = define_raw(
+    "_rescale_gradient(Tensor gradient, Tensor upstream, Tensor share) -> Tensor",
+    cpu=reference.rescale,
+    cuda=launch_early.rescale,
+    fake=lambda gradient, *rest: gradient.new_empty(gradient.shape, dtype=torch.bfloat16),
 )
 
 infonce = define_raw(

@@ -25,20 +25,21 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
     _check_labels(z)
     out = empty_forward(z, wanted)
     out.expected.zero_()
+    unreduced = z.new(z.m) if wanted.reduced else out.rows
     column_state = _softmax_state(z.new(0, z.n), 0)
     for rows, block in _blocks(z):
         logits = _exclude(block, _capped(block), -_INF)
         top, total = _softmax_state(logits, 1)
         picked = logits.where(_one_hot(block, block.labels, z.ignore_index), 0).sum(1)
         if wanted.smoothing is None:
-            out.rows[rows] = top + total.log()
+            unreduced[rows] = top + total.log()
         else:
             total = total.where(total < _INF, torch.nan)  # log_softmax, unlike logsumexp
             loss = top - picked + total.log()
             if wanted.smoothing:
                 uniform = top - logits.mean(1) + total.log()
                 loss = (1 - wanted.smoothing) * loss + wanted.smoothing * uniform
-            out.rows[rows] = loss.where(block.counted, 0)
+            unreduced[rows] = loss.where(block.counted, 0)
         out.row_state[rows] = torch.stack([top, total, picked], 1)
         if z.labels is not None:
             out.picked[rows] = picked
@@ -49,11 +50,24 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
     if wanted.columns:
         out.columns.copy_(column_state[0] + column_state[1].log())
         out.column_state.copy_(torch.stack(column_state, 1))
+    if wanted.reduced:  # as in eager, a mean over no rows is NaN, and its gradients are zero
+        count = (
+            z.counted.sum().to(out.rows.dtype) if wanted.reduction == "mean" else z.new().fill_(1)
+        )
+        out.rows.copy_(unreduced.sum() / count)
+        out.share.copy_(1 / count.clamp(min=1))
     return out
 
 
-def backward(z: Logits, saved: Saved, upstream: Upstream, needs: Needs) -> list[Tensor]:
+def backward(
+    z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs
+) -> list[Tensor]:
     """The gradients of `z.trainable` in the results' dtype; empty where none is needed."""
+    totals = None
+    if wanted.smoothing is not None and upstream.rows is not None:
+        losses = (upstream.rows * (saved.share if wanted.reduced else 1)).where(z.counted, 0)
+        upstream = Upstream(losses, picked=losses * (wanted.smoothing - 1))
+        totals = losses * -wanted.smoothing / z.n if wanted.smoothing else None
     da, db = z.new(*z.a.shape).zero_(), z.new(*z.b.shape if needs.b else (0,)).zero_()
     dscale, dbias = z.new().zero_(), z.new(z.n).zero_()
     for rows, block in _blocks(z):
@@ -69,8 +83,8 @@ def backward(z: Logits, saved: Saved, upstream: Upstream, needs: Needs) -> list[
             dz += upstream.picked[rows, None].where(
                 _one_hot(block, block.labels, z.ignore_index), 0
             )
-        if upstream.totals is not None:
-            dz += upstream.totals[rows, None]
+        if totals is not None:
+            dz += totals[rows, None]
         dz = _exclude(block, dz, 0)
         if z.softcap is not None:
             dz *= 1 - (capped / z.softcap) ** 2
@@ -86,10 +100,14 @@ def backward(z: Logits, saved: Saved, upstream: Upstream, needs: Needs) -> list[
 
 
 def early(z: Logits, wanted: Wanted, needs: Needs) -> list[Tensor]:
-    """The rows' losses, the argmax, and the gradients of the losses' sum."""
-    out = forward(z, wanted)
-    ones = z.counted.to(out.rows.dtype)
-    return [out.rows, out.argmax, *backward(z, out.saved, Upstream(ones, picked=-ones), needs)]
+    """The loss, the argmax, each row's share, and the gradients of the losses' sum."""
+    out, ones = forward(z, wanted), Upstream(z.new(z.m).fill_(1))
+    gradients = backward(z, wanted._replace(reduction="none"), out.saved, ones, needs)
+    return [out.rows, out.argmax, out.share, *gradients]
+
+
+def rescale(gradient: Tensor, upstream: Tensor, share: Tensor) -> Tensor:
+    return (gradient.contiguous() * (upstream * share)).bfloat16()
 
 
 def cosines(

@@ -1,0 +1,32 @@
+// The backward pass of early.cu: float32 gradients times the upstream one, rounded once.
+//
+// A thread moves eight elements. Bound by memory.
+#include "contrastive/problem.cuh"
+
+namespace fused::contrastive {
+
+constexpr int kThreads = 256, kEach = 8;
+
+__global__ void rescale_kernel(const float* values, int64_t count, const float* upstream, const float* share, T* out) {
+  const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kEach;
+  const float factor = *upstream * *share;
+  if (first + kEach <= count && reinterpret_cast<uintptr_t>(values) % 16 == 0) {
+    const auto own = load_vector<kEach>(values + first);
+    Vector<T, kEach> rounded;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) rounded.at[i] = T(own.at[i] * factor);
+    store_vector(out + first, rounded);
+  } else {
+    for (int64_t i = first; i < min(first + kEach, count); ++i) out[i] = T(values[i] * factor);
+  }
+}
+
+cudaError_t rescale(cudaStream_t stream, const float* values, int64_t count, const float* upstream, const float* share,
+                    T* out) {
+  if (count) rescale_kernel<<<ceil_div(count, kThreads * kEach), kThreads, 0, stream>>>(values, count, upstream, share, out);
+  return cudaSuccess;
+}
+
+}  // namespace fused::contrastive
+
+FUSED_ENTRY(rescale, fused::contrastive::rescale)

@@ -1,4 +1,4 @@
-// The backward pass of early.cu: float32 gradients times the upstream one, rounded once.
+// Backward, where forward has formed float32 gradients: those times the upstream one, rounded once.
 //
 // A thread moves eight elements. Bound by memory.
 #include "contrastive/problem.cuh"

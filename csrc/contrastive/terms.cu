@@ -18,13 +18,13 @@ struct RowUpstream {
 
 struct Upstream {
   Sequence<float> rows, columns, picked;
-  Real smoothing;      // negative for a logsumexp; otherwise `rows` is that of a cross-entropy
+  Real smoothing;      // negative for a logsumexp; otherwise `rows` is that of a cross-entropy, or absent for 1
   const float* share;  // of each row in a reduced cross-entropy
 
   __device__ __forceinline__ RowUpstream of_row(const Problem& problem, int64_t i) const {
     const float smoothed = float(smoothing);
     if (smoothed < 0) return {rows.get(i), picked.get(i), 0};
-    const float loss = problem.label(i) >= 0 ? rows.get(i) * (share ? *share : 1) : 0;
+    const float loss = problem.label(i) >= 0 ? rows.get(i, 1) * (share ? *share : 1) : 0;
     return {loss, loss * (smoothed - 1), smoothed > 0 ? loss * -smoothed / problem.n : 0};
   }
 };
@@ -78,7 +78,7 @@ __global__ void prepare_terms_kernel(Problem problem, const RowState* row_states
   const RowState row = row_states[i];
   const RowUpstream own = upstream.of_row(problem, i);
   float weight = 0, at_label = 0;
-  if (upstream.rows.data) {
+  if (upstream.rows.data || upstream.smoothing >= 0) {
     weight = own.softmax * per_unit / row.sum;
     terms.rows[i / 2].softmax[i % 2] = {row.top, weight};
     at_label = own.softmax * (exp_logit(row.picked - row.top) / row.sum);

@@ -249,6 +249,16 @@ def test_one_gradient_alone(device, dtype, d, trained):
     for name in ("a", "b", "scale", "bias"):
         arguments[name].requires_grad_(name == trained)
     assert_agrees(CROSS_ENTROPY, **arguments)
+    assert_agrees(CROSS_ENTROPY, **arguments, reduction="none")
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+def test_logsumexp_against_frozen_rows(device, dtype, d):
+    arguments = problem(device, 150, 333, d, dtype, grad=(True, False))
+    arguments |= {k: t.detach() for k, t in extras(device, 150, 333, arguments["labels"]).items()}
+    assert_agrees(LOGSUMEXP, **arguments, factor=0.7)
+    assert_agrees(LOGSUMEXP, **arguments | {"labels": None}, factor=0.7)
 
 
 @every_dtype
@@ -406,6 +416,25 @@ def test_opcheck(device, d):
         ops.similarity_cross_entropy.default, (a, b, labels, *more), {"argmax": True}
     )
     torch.library.opcheck(ops.infonce.default, (a.detach(), a.detach(), b.detach(), 0.1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("portable_first", [False, True])
+def test_a_graph_compiled_for_one_path_runs_on_the_other(portable_first, monkeypatch):
+    def losses(a, b, labels):
+        rows = torch.ops.fused.similarity_logsumexp(a, b.detach())[0]
+        return [rows, torch.ops.fused.similarity_cross_entropy(a, b, labels)[0]]
+
+    def plain(a, b, labels):
+        return [*plain_logsumexp(a, b.detach()), *plain_cross_entropy(a, b, labels)]
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    compiled = torch.compile(losses, backend="aot_eager", fullgraph=True)
+    for portable in (portable_first, not portable_first):
+        monkeypatch.setenv("FUSED_BACKEND_PORTABLE", str(int(portable)))
+        for dtype in (torch.float32, torch.bfloat16):
+            assert_agrees((compiled, plain), **problem("cuda", 150, 333, 40, dtype))
 
 
 def test_symbolic_sizes_add_no_guard(device):

@@ -2,7 +2,6 @@
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +11,8 @@ from fused_backend.build import Kernel
 from fused_backend.ops._launch import use_hopper
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant, round_up
-from fused_backend.ops.contrastive.logits import TENSOR_FIELDS, Logits, Needs, Wanted
-from fused_backend.ops.contrastive.replay import Argument, Script, is_aligned, replay
+from fused_backend.ops.contrastive.logits import TENSOR_FIELDS, Logits, Needs, Results, Wanted
+from fused_backend.ops.contrastive.replay import Argument, Plan, Script, is_aligned, replay
 
 Flat = tuple[Argument, ...]
 
@@ -131,12 +130,9 @@ class Problem:
         return packed
 
 
-PassPlan = Callable[..., Sequence[Tensor]]
-
-
 def run_pass(
-    plan: PassPlan, z: Logits, wanted: Wanted, needs: Needs | None, *more: Tensor | None
-) -> list[Tensor]:
+    plan: Plan, z: Logits, wanted: Wanted, needs: Needs | None, *more: Tensor | None
+) -> list[Any]:
     """The results of `plan(problem, wanted, needs, *more)`."""
     hopper, same_start = use_hopper(z.a.get_device()), z.a.data_ptr() == z.b.data_ptr()
     tensors: Any = (*z[:TENSOR_FIELDS], *more)
@@ -146,13 +142,13 @@ def run_pass(
 def _plan_pass(
     script: Script,
     tensors: list[Any],
-    plan: PassPlan,
+    plan: Plan,
     numbers: tuple[Any, ...],
     wanted: Wanted,
     needs: Needs | None,
     hopper: bool,
     same_start: bool,
-) -> Sequence[Tensor]:
+) -> Results:
     z = Logits(*tensors[:TENSOR_FIELDS], *numbers)
     problem = Problem(script, z, Variant.of(z, wanted, hopper), same_start)
     return plan(problem, wanted, needs, *tensors[TENSOR_FIELDS:])

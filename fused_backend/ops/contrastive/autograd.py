@@ -12,27 +12,24 @@ from fused_backend.ops.contrastive.logits import (
     Forward,
     Logits,
     Needs,
+    Results,
+    Saved,
     Upstream,
     Wanted,
 )
-
-Gradients = tuple[Tensor | None, ...]
 
 
 class LogSumExp(torch.autograd.Function):
     """Takes `Wanted`, `Needs`, then the fields of `Logits`."""
 
     @staticmethod
-    def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> tuple[Tensor, ...]:
-        z = Logits(*fields)
-        out = _forward(ctx, z, wanted, needs)
-        absent = [out.columns] * (not wanted.columns) + [out.picked] * (z.labels is None)
-        ctx.mark_non_differentiable(out.argmax, *absent)
+    def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> Results:
+        out = _forward(ctx, Logits(*fields), wanted, needs)
         return out.rows, out.columns, out.picked, out.argmax
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor | None) -> Gradients:
+    def backward(ctx: Any, *grads: Tensor | None) -> Results:
         return _backward(ctx, Upstream(*grads[:3]))
 
 
@@ -40,15 +37,14 @@ class CrossEntropy(torch.autograd.Function):
     """Takes what `LogSumExp` does, and gives the loss and the argmax."""
 
     @staticmethod
-    def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> Results:
         out = _forward(ctx, Logits(*fields), wanted, needs)
-        ctx.mark_non_differentiable(out.argmax)
         return out.rows, out.argmax
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> Gradients:
-        return _backward(ctx, Upstream(grad))
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> Results:
+        return _in_order([None] * 4) if grad is None else _backward(ctx, Upstream(grad))
 
 
 class EarlyCrossEntropy(torch.autograd.Function):
@@ -58,27 +54,27 @@ class EarlyCrossEntropy(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> Results:
         z = Logits(*fields)
         loss, best, *saved = raw.early(*z, wanted.reduction, wanted.argmax, needs)
         ctx.save_for_backward(*saved)
-        ctx.mark_non_differentiable(best)
-        ctx.needs, ctx.dtypes = needs, [z.a.dtype if t is None else t.dtype for t in z.trainable]
+        ctx.dtypes = [None if t is None else t.dtype for t in z.trainable]
         return loss, best
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Gradients:
+    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> Results:
         share, *gradients = ctx.saved_tensors
-        triples = zip(gradients, ctx.dtypes, ctx.needs, strict=True)
-        scaled = (_rescale(g, grad, share, to) if needed else None for g, to, needed in triples)
-        return _in_order(tuple(scaled), ctx.needs)
+        pairs = zip(gradients, ctx.dtypes, strict=True)
+        return _in_order([None if g is None else _rescale(g, grad, share, to) for g, to in pairs])
 
 
 def _rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype == torch.bfloat16:  # with no float32 product in between, which may take gigabytes
-        return raw.rescale(gradient, upstream, share)
-    return (gradient * (upstream * share)).to(dtype)
+    """A compiler fuses the plain form with what follows; run eagerly, it stores a float32 copy."""
+    is_traced = type(gradient) is not Tensor
+    if is_traced or gradient.ndim < 2:
+        return (gradient * (upstream * share)).to(dtype)
+    return raw.rescale(gradient, upstream, share, dtype)
 
 
 def _forward(ctx: Any, z: Logits, wanted: Wanted, needs: Needs) -> Forward:
@@ -89,17 +85,18 @@ def _forward(ctx: Any, z: Logits, wanted: Wanted, needs: Needs) -> Forward:
     return out
 
 
-def _backward(ctx: Any, upstream: Upstream) -> Gradients:
+def _backward(ctx: Any, upstream: Upstream) -> Results:
     tensors, wanted = ctx.saved_tensors, ctx.wanted
-    z, saved = Logits(*tensors[:TENSOR_FIELDS], *ctx.numbers), tensors[TENSOR_FIELDS:]
-    columns = upstream.columns if wanted.columns else None
-    picked = None if z.labels is None else upstream.picked
+    z, saved = Logits(*tensors[:TENSOR_FIELDS], *ctx.numbers), Saved(*tensors[TENSOR_FIELDS:])
+    is_plain = z.labels is None and not any(ctx.needs[1:])  # then a compiler can fuse all of it
+    if is_plain and saved.expected is not None and upstream.rows is not None:
+        weights = upstream.rows * (z.factor if z.scale is None else z.factor * z.scale.float())
+        return _in_order([(saved.expected * weights[:, None]).to(z.a.dtype), None, None, None])
     options = wanted.smoothing, wanted.reduction, wanted.columns
-    gradients = raw.backward(*z, *options, *saved, upstream.rows, columns, picked, ctx.needs)
-    return _in_order(gradients, ctx.needs)
+    return _in_order(raw.backward(*z, *options, *saved, *upstream, ctx.needs))
 
 
-def _in_order(gradients: Gradients, needs: Needs) -> Gradients:
+def _in_order(gradients: Results) -> Results:
     """One entry for each argument of `apply`."""
-    a, b, scale, bias = (g if needed else None for g, needed in zip(gradients, needs, strict=True))
+    a, b, scale, bias = gradients
     return None, None, a, b, None, scale, bias, None, None, None, None

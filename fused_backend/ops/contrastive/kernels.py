@@ -84,6 +84,11 @@ class Variant(NamedTuple):
     def streams_forward(self) -> bool:
         return self.stream_width > 0 and not self.columns
 
+    @property
+    def keeps_exponentials(self) -> bool:
+        """Whether early.cu applies."""
+        return self.dtype == torch.bfloat16 and not (self.stream_width or self.totals)
+
 
 def stream_width(d: int, dtype: torch.dtype) -> int:
     """Beyond these widths a row of the gradient no longer fits in registers."""
@@ -146,9 +151,10 @@ def keeps_expected(z: Logits, wanted: Wanted, needs: Needs) -> bool:
 
 
 def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
-    """Whether a reduced cross-entropy takes early.cu. Either answer is right at any size."""
-    applies = z.a.is_cuda and z.a.dtype == torch.bfloat16 and not (z.per_query or wanted.smoothing)
-    return applies and wanted.reduced and any(needs) and not _variant(z, wanted).stream_width
+    """Whether forward forms the gradients too. Either answer is right at any size."""
+    variant = _variant(z, wanted)
+    applies = z.a.is_cuda and wanted.reduced and any(needs) and not z.per_query
+    return applies and (variant.keeps_exponentials or variant.streams_forward)
 
 
 def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[Kernel]:
@@ -162,8 +168,9 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
     if z.per_query:
         return
     if early:
-        yield tiled("early", variant)
         yield plain("rescale", dtype)
+    if early and variant.keeps_exponentials:
+        yield tiled("early", variant)
         return
     if variant.streams_forward:
         yield streaming("stream_forward", variant, EXPECTS=expected)

@@ -14,59 +14,74 @@ from fused_backend.ops.contrastive.arguments import (
     smoothing,
 )
 from fused_backend.ops.contrastive.kernels import round_up
-from fused_backend.ops.contrastive.logits import Logits, Needs, Saved, Upstream, Wanted
+from fused_backend.ops.contrastive.logits import Logits, Needs, Results, Saved, Upstream, Wanted
 from fused_backend.ops.contrastive.products import Unscaled, add_up, finish, multiply, rows_of
 
 
-def backward(
-    z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs
-) -> list[Tensor]:
+def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs) -> Results:
     if z.m == 0 or z.n == 0:
         return reference.backward(z, wanted, saved, upstream, needs)
     return run_pass(_plan, z, wanted, needs, *saved, *upstream)
 
 
-def _plan(problem: Problem, wanted: Wanted, needs: Needs, *tensors: Tensor) -> list[Tensor]:
-    z, fields = problem.z, len(Saved._fields)
-    work = _Backward(problem, wanted, Saved(*tensors[:fields]), Upstream(*tensors[fields:]), needs)
-    if z.per_query:
+def _plan(problem: Problem, wanted: Wanted, needs: Needs, *tensors: Tensor) -> Results:
+    saved, upstream = tensors[: len(Saved._fields)], tensors[len(Saved._fields) :]
+    return gradients(problem, wanted, Saved(*saved), Upstream(*upstream), needs, problem.z.a.dtype)
+
+
+def gradients(
+    problem: Problem,
+    wanted: Wanted,
+    saved: Saved,
+    upstream: Upstream,
+    needs: Needs,
+    dtype: torch.dtype,
+) -> Results:
+    """Those of the operands come in `dtype`. A cross-entropy's absent upstream counts as 1."""
+    work = _Backward(problem, wanted, saved, upstream, needs, dtype)
+    if problem.z.per_query:
         work.per_query()
     elif problem.variant.stream_width:
         work.streamed()
     else:
         work.blocked()
-    dscale = None if work.dots is None else add_up(problem, work.dots)
-    return [z.new(0) if g is None else g for g in (work.da, work.db, dscale, work.dbias)]
+    return work.da, work.db, None if work.dots is None else add_up(problem, work.dots), work.dbias
 
 
 class _Backward:
     """Each way fills `da`, `db`, `dbias`, and the `dots` that add up to the scale's gradient."""
 
     def __init__(
-        self, problem: Problem, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs
+        self,
+        problem: Problem,
+        wanted: Wanted,
+        saved: Saved,
+        upstream: Upstream,
+        needs: Needs,
+        dtype: torch.dtype,
     ) -> None:
         z = problem.z
-        self.problem, self.saved, self.needs = problem, saved, needs
+        self.problem, self.saved, self.needs, self.dtype = problem, saved, needs, dtype
         self.forms_a = kernels.sides(needs)[0] or (z.per_query and needs.scale)
-        self.da = z.new(z.m, z.d, dtype=z.a.dtype) if needs.a else None
+        self.da = z.new(z.m, z.d, dtype=dtype) if needs.a else None
         self.dots = z.new(z.m if self.forms_a else z.n) if needs.scale else None
         self.db: Tensor | None = None
         self.dbias: Tensor | None = None
 
         padded = round_up(z.m, WIDEST_TILE), round_up(z.n, WIDEST_TILE) * wanted.columns
         self.at_label = z.new(z.m)
-        self.weights = z.new(z.m) if saved.expected.ndim == 2 else None
+        self.weights = None if saved.expected is None else z.new(z.m)
         self.unit = None if z.a.dtype == torch.bfloat16 or z.per_query else z.new()
         pairs = (z.new(size, 4) for size in padded)
         totals = z.new(z.m) if problem.variant.totals else None
         factors = (saved.rows, *map(z.new, padded)) if wanted.columns else (None,) * 3
         self.terms: Flat = *pairs, self.at_label, totals, self.unit, *factors
-        gradients = (argument for gradient in upstream for argument in sequence(gradient))
+        given = (argument for gradient in upstream for argument in sequence(gradient))
         inputs = (
             *problem.flat,
             saved.rows,
             saved.columns,
-            *gradients,
+            *given,
             smoothing(wanted),
             saved.share,
         )
@@ -74,7 +89,7 @@ class _Backward:
 
     def streamed(self) -> None:
         z, problem = self.problem.z, self.problem
-        if self.forms_a and self.weights is not None:
+        if self.forms_a and self.saved.expected is not None:
             gradient = Unscaled(
                 self.saved.expected[None],
                 weights=self.weights,
@@ -139,7 +154,7 @@ class _Backward:
     def _finish_columns(self, sums: Tensor | None, bias_sums: Tensor | None) -> None:
         z, problem = self.problem.z, self.problem
         if self.needs.b and sums is not None:
-            self.db = z.new(z.n, z.d, dtype=z.b.dtype)
+            self.db = z.new(z.n, z.d, dtype=self.dtype)
             gradient = Unscaled(sums, self.unit, problem.a.unit)
             finish(problem, gradient, z.b, self.db, None if self.forms_a else self.dots)
         if self.needs.bias and bias_sums is not None:

@@ -1,36 +1,50 @@
-"""A reduced cross-entropy and its gradients in one pass on a GPU: see early.cu."""
+"""A reduced cross-entropy and its gradients in one call on a GPU.
+
+Wide operands take early.cu, which saves a product. Narrow ones take forward and backward as they
+are: at their speed the host bounds a step, and this saves it a call.
+"""
 
 import torch
 from torch import Tensor
 
 from fused_backend.ops._launch import entry
-from fused_backend.ops.contrastive import kernels, reference
+from fused_backend.ops.contrastive import kernels, launch_backward, launch_forward, reference
 from fused_backend.ops.contrastive.arguments import Problem, matrix, run_pass
 from fused_backend.ops.contrastive.kernels import ceil_div
-from fused_backend.ops.contrastive.launch_forward import Rows
-from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
+from fused_backend.ops.contrastive.logits import Logits, Needs, Results, Upstream, Wanted
 from fused_backend.ops.contrastive.products import Unscaled, add_up, finish, multiply, rows_of
 
 
-def early(z: Logits, wanted: Wanted, needs: Needs) -> list[Tensor]:
+def early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
     """The loss, the argmax, each row's share, and the float32 gradients of the losses' sum."""
     if z.m == 0 or z.n == 0:
         return reference.early(z, wanted, needs)
     return run_pass(_plan, z, wanted, needs)
 
 
-def rescale(gradient: Tensor, upstream: Tensor, share: Tensor) -> Tensor:
+def rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
     gradient = gradient.contiguous()
-    out = torch.empty_like(gradient, dtype=torch.bfloat16)
-    launch = entry(kernels.plain("rescale", out.dtype), "rescale", out.get_device())
+    out = torch.empty_like(gradient, dtype=dtype)
+    launch = entry(kernels.plain("rescale", dtype), "rescale", out.get_device())
     launch(gradient.data_ptr(), out.numel(), upstream.data_ptr(), share.data_ptr(), out.data_ptr())
     return out
 
 
-def _plan(problem: Problem, wanted: Wanted, needs: Needs) -> list[Tensor]:
+def _plan(problem: Problem, wanted: Wanted, needs: Needs) -> Results:
+    if problem.variant.keeps_exponentials:
+        return _from_exponentials(problem, wanted, needs)
+    expected = problem.variant.streams_forward and kernels.sides(needs)[0]
+    out = launch_forward.plan(problem, wanted._replace(expected=expected))
+    problem.variant = problem.variant._replace(argmax=False)
+    saved = out.saved._replace(share=None)
+    gradients = launch_backward.gradients(problem, wanted, saved, Upstream(), needs, torch.float32)
+    return out.rows, out.argmax, out.share, *gradients
+
+
+def _from_exponentials(problem: Problem, wanted: Wanted, needs: Needs) -> Results:
     z, kernel = problem.z, kernels.tiled("early", problem.variant)
     step = kernels.gradient_rows(problem.variant, z.m, z.n, z.d)
-    rows = Rows(problem, wanted, ceil_div(z.n, problem.variant.tile.width), step)
+    rows = launch_forward.Rows(problem, wanted, ceil_div(z.n, problem.variant.tile.width), step)
     block, shift, weights = problem.new_block(step), z.new(step), z.new(step)
     again = z.new(1, dtype=torch.int32)
     weighed_a = problem.new_planes(step, problem.width) if needs.b else None
@@ -62,5 +76,4 @@ def _plan(problem: Problem, wanted: Wanted, needs: Needs) -> list[Tensor]:
         None if dots is None else add_up(problem, dots),
         None if dbias is None else add_up(problem, dbias[..., 0]),
     )
-    results = rows.out.rows, rows.out.argmax, rows.out.share
-    return [*results, *(z.new(0) if g is None else g for g in gradients)]
+    return rows.out.rows, rows.out.argmax, rows.out.share, *gradients

@@ -1,7 +1,6 @@
 """Forward on a GPU: parts of each row's softmax, then their merging."""
 
 import torch
-from torch import Tensor
 
 from fused_backend.ops.contrastive import kernels, reference
 from fused_backend.ops.contrastive.arguments import Flat, Problem, run_pass, smoothing
@@ -38,16 +37,16 @@ class Rows:
 def forward(z: Logits, wanted: Wanted) -> Forward:
     if z.m == 0 or z.n == 0:
         return reference.forward(z, wanted)
-    return Forward(*run_pass(_plan, z, wanted, None))
+    out = Forward(*run_pass(plan, z, wanted, None))
+    if wanted.expected and out.expected is None:  # compiled for another width or another GPU
+        return out._replace(expected=reference.expected(z))
+    return out
 
 
-def _plan(problem: Problem, wanted: Wanted, _: None) -> Forward:
+def plan(problem: Problem, wanted: Wanted, _: None = None) -> Forward:
     if problem.variant.streams_forward:
         return _streamed(problem, wanted)
-    out = (_per_query if problem.z.per_query else _tiled)(problem, wanted)
-    if wanted.expected:  # asked for on a hint of a smaller width; backward will not read it
-        problem.script.call(Tensor.zero_, out.expected)
-    return out
+    return (_per_query if problem.z.per_query else _tiled)(problem, wanted._replace(expected=False))
 
 
 def _streamed(problem: Problem, wanted: Wanted) -> Forward:

@@ -1,5 +1,6 @@
 """What the contrastive ops share: the description of their logits, and what passes return."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -77,22 +78,22 @@ class Saved(NamedTuple):
     """What forward leaves for backward, in units that are private to the device."""
 
     rows: Tensor  # [M, 3]: the maximum, the sum of exponentials below it, the picked logit
-    columns: Tensor  # [N, 2]: the first two of those
-    expected: Tensor  # [M, D]: softmax(z) @ b without the label's term, where a kernel forms it
-    share: Tensor  # of each row's loss in a reduced one
+    columns: Tensor | None  # [N, 2]: the first two of those
+    expected: Tensor | None  # [M, D]: softmax(z) @ b without the label's term
+    share: Tensor | None  # of each row's loss in a reduced one
 
 
 class Forward(NamedTuple):
-    """Results, then the fields of `Saved`. What was not asked for is empty."""
+    """Results, then the fields of `Saved`. What was not asked for is None."""
 
     rows: Tensor
-    columns: Tensor
-    picked: Tensor
-    argmax: Tensor
+    columns: Tensor | None
+    picked: Tensor | None
+    argmax: Tensor | None
     row_state: Tensor
-    column_state: Tensor
-    expected: Tensor
-    share: Tensor
+    column_state: Tensor | None
+    expected: Tensor | None
+    share: Tensor | None
 
     @property
     def saved(self) -> Saved:
@@ -116,21 +117,23 @@ class Needs(NamedTuple):
     bias: bool
 
 
+Results = Sequence[Tensor | None]
+
+
 def result_dtype(operand: Tensor) -> torch.dtype:
     return torch.float64 if operand.dtype == torch.float64 else torch.float32
 
 
 def empty_forward(z: Logits, wanted: Wanted) -> Forward:
-    columns = z.n if wanted.columns else 0
     return Forward(
         rows=z.new() if wanted.reduced else z.new(z.m),
-        columns=z.new(columns),
-        picked=z.new(0 if z.labels is None else z.m),
-        argmax=z.new(z.m if wanted.argmax else 0, dtype=torch.int64),
+        columns=z.new(z.n) if wanted.columns else None,
+        picked=z.new(z.m) if z.labels is not None and wanted.smoothing is None else None,
+        argmax=z.new(z.m, dtype=torch.int64) if wanted.argmax else None,
         row_state=z.new(z.m, 3),
-        column_state=z.new(columns, 2),
-        expected=z.new(z.m, z.d) if wanted.expected else z.new(0),
-        share=z.new() if wanted.reduced else z.new(0),
+        column_state=z.new(z.n, 2) if wanted.columns else None,
+        expected=z.new(z.m, z.d) if wanted.expected else None,
+        share=z.new() if wanted.reduced else None,
     )
 
 

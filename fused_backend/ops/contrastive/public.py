@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fused_backend._torch import size_hint
@@ -30,6 +31,9 @@ class _Call(NamedTuple):
         wanted = wanted._replace(expected=kernels.keeps_expected(z, wanted, needs))
         return _Call(z, wanted, needs, early)
 
+    def or_empty(self, result: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+        return self.z.new(0, dtype=dtype) if result is None else result
+
     def launched(self) -> Iterable[Kernel]:
         return kernels.launched(self.z, self.wanted, self.needs, self.early)
 
@@ -54,7 +58,8 @@ def _logsumexp_call(
 
 def _logsumexp(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     call = _logsumexp_call(*args, **kwargs)
-    return LogSumExp.apply(call.wanted, call.needs, *call.z)
+    rows, columns, picked, best = LogSumExp.apply(call.wanted, call.needs, *call.z)
+    return rows, call.or_empty(columns), call.or_empty(picked), call.or_empty(best, torch.int64)
 
 
 def _cross_entropy_call(
@@ -79,7 +84,8 @@ def _cross_entropy_call(
 def _cross_entropy(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     call = _cross_entropy_call(*args, **kwargs)
     function = EarlyCrossEntropy if call.early else CrossEntropy
-    return function.apply(call.wanted, call.needs, *call.z)
+    loss, best = function.apply(call.wanted, call.needs, *call.z)
+    return loss, call.or_empty(best, torch.int64)
 
 
 def _infonce(

@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from fused_backend.ops._library import define_raw
 from fused_backend.ops.contrastive import (
     launch_backward,
@@ -19,6 +16,7 @@ from fused_backend.ops.contrastive.logits import (
     Forward,
     Logits,
     Needs,
+    Results,
     Saved,
     Upstream,
     Wanted,
@@ -28,30 +26,30 @@ from fused_backend.ops.contrastive.logits import (
 
 _FIELDS, _SAVED = len(Logits._fields), len(Saved._fields)
 _WANTED = "float? smoothing, str reduction, bool columns"
-Flat = Callable[..., tuple[Tensor, ...]]
+Flat = Callable[..., Results]
 
 
 def _flat_forward(forward: Callable[[Logits, Wanted], Forward]) -> Flat:
     return lambda *args: tuple(forward(Logits(*args[:_FIELDS]), Wanted(*args[_FIELDS:])))
 
 
-def _flat_backward(backward: Callable[..., list[Tensor]]) -> Flat:
-    def run(*args: Any) -> tuple[Tensor, ...]:
+def _flat_backward(backward: Callable[..., Results]) -> Flat:
+    def run(*args: Any) -> Results:
         z = Logits(*args[:_FIELDS])
         smoothing, reduction, columns, *tensors, needs = args[_FIELDS:]
         wanted = Wanted(smoothing, reduction, columns)
         saved, upstream = Saved(*tensors[:_SAVED]), Upstream(*tensors[_SAVED:])
         gradients = backward(z, wanted, saved, upstream, Needs(*needs))
         return tuple(
-            gradient.to(like.dtype) if needed and like is not None else gradient
-            for gradient, like, needed in zip(gradients, z.trainable, needs, strict=True)
+            g if g is None or like is None or g.dtype == like.dtype else g.to(like.dtype)
+            for g, like in zip(gradients, z.trainable, strict=True)
         )
 
     return run
 
 
-def _flat_early(early: Callable[[Logits, Wanted, Needs], list[Tensor]]) -> Flat:
-    def run(*args: Any) -> tuple[Tensor, ...]:
+def _flat_early(early: Callable[[Logits, Wanted, Needs], Results]) -> Flat:
+    def run(*args: Any) -> Results:
         reduction, argmax, needs = args[_FIELDS:]
         wanted = Wanted(0.0, reduction, argmax=argmax)
         return tuple(early(Logits(*args[:_FIELDS]), wanted, Needs(*needs)))
@@ -59,28 +57,28 @@ def _flat_early(early: Callable[[Logits, Wanted, Needs], list[Tensor]]) -> Flat:
     return run
 
 
-def _empty_early(z: Logits, wanted: Wanted, needs: Needs) -> list[Tensor]:
+def _empty_early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
     out = empty_forward(z, wanted)
     return [out.rows, out.argmax, out.share, *_empty_gradients(z, needs)]
 
 
-def _empty_gradients(z: Logits, needs: Needs) -> list[Tensor]:
+def _empty_gradients(z: Logits, needs: Needs) -> Results:
     pairs = zip(z.trainable, needs, strict=True)
-    return [z.new(*t.shape) if needed and t is not None else z.new(0) for t, needed in pairs]
+    return [z.new(*t.shape) if needed and t is not None else None for t, needed in pairs]
 
 
 forward = define_raw(
     f"_similarity_forward({LOGITS_SCHEMA}, {_WANTED}, bool argmax, bool expected)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor, Tensor?, Tensor?, Tensor?)",
     cpu=_flat_forward(reference.forward),
     cuda=_flat_forward(launch_forward.forward),
     fake=_flat_forward(empty_forward),
 )
 
 backward = define_raw(
-    f"_similarity_backward({LOGITS_SCHEMA}, {_WANTED}, Tensor row_state, Tensor column_state,"
-    " Tensor expected, Tensor share, Tensor? grad_rows, Tensor? grad_columns, Tensor? grad_picked,"
-    " bool[] needs) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"_similarity_backward({LOGITS_SCHEMA}, {_WANTED}, Tensor row_state, Tensor? column_state,"
+    " Tensor? expected, Tensor? share, Tensor? grad_rows, Tensor? grad_columns,"
+    " Tensor? grad_picked, bool[] needs) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     cpu=_flat_backward(reference.backward),
     cuda=_flat_backward(launch_backward.backward),
     fake=_flat_backward(lambda z, wanted, saved, upstream, needs: _empty_gradients(z, needs)),
@@ -88,17 +86,17 @@ backward = define_raw(
 
 early = define_raw(
     f"_cross_entropy_with_gradients({LOGITS_SCHEMA}, str reduction, bool argmax, bool[] needs)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " -> (Tensor, Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     cpu=_flat_early(reference.early),
     cuda=_flat_early(launch_early.early),
     fake=_flat_early(_empty_early),
 )
 
 rescale = define_raw(
-    "_rescale_gradient(Tensor gradient, Tensor upstream, Tensor share) -> Tensor",
+    "_rescale_gradient(Tensor gradient, Tensor upstream, Tensor share, ScalarType dtype) -> Tensor",
     cpu=reference.rescale,
     cuda=launch_early.rescale,
-    fake=lambda gradient, *rest: gradient.new_empty(gradient.shape, dtype=torch.bfloat16),
+    fake=lambda gradient, upstream, share, dtype: gradient.new_empty(gradient.shape, dtype=dtype),
 )
 
 infonce = define_raw(

@@ -1,4 +1,4 @@
-"""The passes in plain PyTorch: the CPU kernels, and the CUDA ones for problems with no logits."""
+"""The passes in plain PyTorch: the CPU kernels, and the CUDA ones in a few corners."""
 
 from collections.abc import Iterator
 
@@ -10,6 +10,7 @@ from fused_backend.ops.contrastive.logits import (
     Forward,
     Logits,
     Needs,
+    Results,
     Saved,
     Upstream,
     Wanted,
@@ -24,7 +25,8 @@ _INF = float("inf")
 def forward(z: Logits, wanted: Wanted) -> Forward:
     _check_labels(z)
     out = empty_forward(z, wanted)
-    out.expected.zero_()
+    if wanted.expected:
+        out = out._replace(expected=expected(z))
     unreduced = z.new(z.m) if wanted.reduced else out.rows
     column_state = _softmax_state(z.new(0, z.n), 0)
     for rows, block in _blocks(z):
@@ -41,16 +43,16 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
                 loss = (1 - wanted.smoothing) * loss + wanted.smoothing * uniform
             unreduced[rows] = loss.where(block.counted, 0)
         out.row_state[rows] = torch.stack([top, total, picked], 1)
-        if z.labels is not None:
+        if out.picked is not None:
             out.picked[rows] = picked
-        if wanted.argmax:
+        if out.argmax is not None:
             out.argmax[rows] = logits.argmax(1)
         if wanted.columns:
             column_state = _merge(column_state, _softmax_state(logits, 0))
-    if wanted.columns:
+    if out.columns is not None and out.column_state is not None:
         out.columns.copy_(column_state[0] + column_state[1].log())
         out.column_state.copy_(torch.stack(column_state, 1))
-    if wanted.reduced:  # as in eager, a mean over no rows is NaN, and its gradients are zero
+    if out.share is not None:  # as in eager, a mean over no rows is NaN, and its gradients are zero
         count = (
             z.counted.sum().to(out.rows.dtype) if wanted.reduction == "mean" else z.new().fill_(1)
         )
@@ -59,13 +61,22 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
     return out
 
 
-def backward(
-    z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs
-) -> list[Tensor]:
-    """The gradients of `z.trainable` in the results' dtype; empty where none is needed."""
+def expected(z: Logits) -> Tensor:
+    """See `Saved`."""
+    out = z.new(z.m, z.d)
+    with torch.autocast(z.a.device.type, enabled=False):
+        for rows, block in _blocks(z):
+            weights = _exclude(block, _capped(block), -_INF).softmax(1)
+            is_label = _one_hot(block, block.labels, z.ignore_index)
+            out[rows] = weights.masked_fill(is_label, 0) @ block.b
+    return out
+
+
+def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs) -> Results:
+    """The gradients of `z.trainable` in the results' dtype; None where none is needed."""
     totals = None
     if wanted.smoothing is not None and upstream.rows is not None:
-        losses = (upstream.rows * (saved.share if wanted.reduced else 1)).where(z.counted, 0)
+        losses = (upstream.rows * (1 if saved.share is None else saved.share)).where(z.counted, 0)
         upstream = Upstream(losses, picked=losses * (wanted.smoothing - 1))
         totals = losses * -wanted.smoothing / z.n if wanted.smoothing else None
     da, db = z.new(*z.a.shape).zero_(), z.new(*z.b.shape if needs.b else (0,)).zero_()
@@ -76,7 +87,7 @@ def backward(
         if upstream.rows is not None:
             top, total = saved.rows[rows, :1], saved.rows[rows, 1:2]
             dz += (capped - top).exp() / total * upstream.rows[rows, None]
-        if upstream.columns is not None:
+        if upstream.columns is not None and saved.columns is not None:
             top, total = saved.columns.unbind(1)
             dz += (capped - top).exp() / total * upstream.columns
         if upstream.picked is not None:
@@ -96,18 +107,18 @@ def backward(
         elif needs.b:
             db += dz.T @ block.a
     gradients = _scaled(z, da), _scaled(z, db), dscale, dbias
-    return [g if needed else z.new(0) for g, needed in zip(gradients, needs, strict=True)]
+    return [g if needed else None for g, needed in zip(gradients, needs, strict=True)]
 
 
-def early(z: Logits, wanted: Wanted, needs: Needs) -> list[Tensor]:
+def early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
     """The loss, the argmax, each row's share, and the gradients of the losses' sum."""
     out, ones = forward(z, wanted), Upstream(z.new(z.m).fill_(1))
-    gradients = backward(z, wanted._replace(reduction="none"), out.saved, ones, needs)
+    gradients = backward(z, wanted, out.saved._replace(share=None), ones, needs)
     return [out.rows, out.argmax, out.share, *gradients]
 
 
-def rescale(gradient: Tensor, upstream: Tensor, share: Tensor) -> Tensor:
-    return (gradient.contiguous() * (upstream * share)).bfloat16()
+def rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
+    return (gradient.contiguous() * (upstream * share)).to(dtype)
 
 
 def cosines(

@@ -6,8 +6,9 @@ the results and one workspace, and fills in addresses.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,7 +17,7 @@ from fused_backend.build import Kernel
 from fused_backend.ops._launch import entry
 
 Argument = int | Tensor | None  # a tensor stands for its address, which is null if it is empty
-Plan = Callable[..., Sequence[Tensor]]
+Plan = Callable[..., Sequence[Tensor | None]]
 
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, int]
 _Place = tuple[int, int]  # which of a call's tensors, and how many bytes past its first element
@@ -47,21 +48,21 @@ class Script:
         self.lines.append(_Line(function, tensors, False))
 
 
-def replay(plan: Plan, tensors: Sequence[Tensor | None], *settings: Hashable) -> list[Tensor]:
-    """What `plan(script, tensors, *settings)` returns: dense tensors that it made itself."""
+def replay(plan: Plan, tensors: Sequence[Tensor | None], *settings: Hashable) -> list[Any]:
+    """What `plan(script, tensors, *settings)` returns: dense tensors that it made, or None."""
     given = [t for t in tensors if t is not None]
     layouts = [
         None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % _VECTOR_BYTES)
         for t in tensors
     ]
     device = given[0].device
-    buffers, steps = _record(plan, device, tuple(layouts), settings)
+    buffers, steps, results = _record(plan, device, tuple(layouts), settings)
     made = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in buffers]
     everything = given + made
     addresses = [t.data_ptr() for t in everything]
     for step in steps:
         step(everything, addresses)
-    return made[:-1]
+    return [None if slot is None else made[slot] for slot in results]
 
 
 def is_aligned(tensor: Tensor) -> bool:
@@ -75,10 +76,11 @@ def _record(
     device: torch.device,
     layouts: tuple[_Layout | None, ...],
     settings: tuple[Hashable, ...],
-) -> tuple[list[tuple[tuple[int, ...], torch.dtype]], list[_Step]]:
-    """The shapes and dtypes of the results and the workspace, and the steps that fill them."""
+) -> tuple[list[tuple[tuple[int, ...], torch.dtype]], list[_Step], list[int | None]]:
+    """What a call allocates (the workspace last), its steps, and which buffer each result is."""
     script, inputs = Script(device), [layout and _stand_in(*layout) for layout in layouts]
-    results = plan(script, inputs, *settings)
+    returned = plan(script, inputs, *settings)
+    results = [t for t in returned if t is not None]
     assert all(t.is_contiguous() and t.untyped_storage().nbytes() == t.nbytes for t in results)
     named = [t for t in (*inputs, *results) if t is not None]
     places = {t.untyped_storage(): (slot, -_start(t)) for slot, t in enumerate(named)}
@@ -90,7 +92,9 @@ def _record(
         return slot, offset + _start(tensor)
 
     steps = [(_launch if line.takes_addresses else _call)(line, place) for line in script.lines]
-    return [*((tuple(t.shape), t.dtype) for t in results), ((size,), torch.uint8)], steps
+    buffers = [*((tuple(t.shape), t.dtype) for t in results), ((size,), torch.uint8)]
+    slots = itertools.count()
+    return buffers, steps, [None if t is None else next(slots) for t in returned]
 
 
 def _stand_in(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, skew: int) -> Tensor:

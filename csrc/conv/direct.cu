@@ -8,7 +8,7 @@
 // Macros: those of geometry.cuh, TRANSPOSED, PIXELS, CHANNELS.
 #include <algorithm>
 
-#include "conv/geometry.cuh"
+#include "conv/stage.cuh"
 
 namespace fused {
 namespace {
@@ -16,6 +16,7 @@ namespace {
 constexpr bool kTransposed = FUSED_TRANSPOSED;
 constexpr int kPixels = FUSED_PIXELS, kChannels = FUSED_CHANNELS;
 constexpr int kThreads = 128;
+constexpr bool kFromOrigin = !kTransposed && !kFolded;
 // One channel's filter gains nothing from shared memory, and may be of any size.
 constexpr bool kStaged = kChannels > 1;
 constexpr int kStagedDepth = kStaged ? std::max(1, 2048 / (kTaps * kChannels)) : 1 << 30;
@@ -23,7 +24,7 @@ constexpr int kUnrolledRows = kTaps <= 49 ? kRows : 1, kUnrolledColumns = std::m
 
 struct Problem {
   Tensor4 out, in, filter;
-  const T* bias;
+  Affine before, after;
   Padding padding;
   int64_t groups;
 
@@ -58,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t out_channel = int64_t(group) * p.produced() + first_channel;
   const int64_t step_y = p.in.stride[2], step_x = Planar ? 1 : p.in.stride[3];
 
-  const T* source[kPixels];  // going forward, the window's origin; transposed, the plane's
+  const T* source[kPixels];  // the window's origin if kFromOrigin, or else the plane's
   int origin_y[kPixels], origin_x[kPixels];
 #pragma unroll
   for (int i = 0; i < kPixels; ++i) {
@@ -66,17 +67,10 @@ __global__ void __launch_bounds__(kThreads)
     origin_y[i] = kTransposed ? at.y + p.padding.y : at.y * kStrideY - p.padding.y;
     origin_x[i] = kTransposed ? at.x + p.padding.x : at.x * kStrideX - p.padding.x;
     source[i] = p.in.data + at.image * p.in.stride[0] + int64_t(group) * depth * p.in.stride[1];
-    if (!kTransposed) source[i] += origin_y[i] * step_y + origin_x[i] * step_x;
+    if (kFromOrigin) source[i] += origin_y[i] * step_y + origin_x[i] * step_x;
   }
 
-  float sums[kChannels][kPixels];
-#pragma unroll
-  for (int c = 0; c < kChannels; ++c) {
-    const float bias = p.bias && c < channels ? float(p.bias[out_channel + c]) : 0.f;
-#pragma unroll
-    for (int i = 0; i < kPixels; ++i) sums[c][i] = bias;
-  }
-
+  float sums[kChannels][kPixels] = {};
   for (int done = 0; done < depth; done += kStagedDepth) {
     const int planes = min(kStagedDepth, depth - done);
     if constexpr (kStaged) {
@@ -91,6 +85,7 @@ __global__ void __launch_bounds__(kThreads)
       __syncthreads();
     }
     for (int plane = 0; plane < planes; ++plane) {
+      const Line line = kHasPrologue ? p.before[int64_t(group) * depth + done + plane] : Line{};
 #pragma unroll kUnrolledRows
       for (int row = 0; row < kRows; ++row) {
 #pragma unroll kUnrolledColumns
@@ -98,13 +93,13 @@ __global__ void __launch_bounds__(kThreads)
           float x[kPixels];
 #pragma unroll
           for (int i = 0; i < kPixels; ++i) {
-            const int at_y = tapped<kStrideY, kDilationY>(origin_y[i], row);
-            const int at_x = tapped<kStrideX, kDilationX>(origin_x[i], column);
-            const bool inside = !(kPadded || kTransposed) ||
+            const int at_y = unpadded(tapped<kStrideY, kDilationY>(origin_y[i], row), p.in.size[2]);
+            const int at_x = unpadded(tapped<kStrideX, kDilationX>(origin_x[i], column), p.in.size[3]);
+            const bool inside = !(kBorder == Border::zeros || kTransposed) ||
                                 (within(at_y, p.in.size[2]) && within(at_x, p.in.size[3]));
-            const int64_t offset = kTransposed ? at_y * step_y + at_x * step_x
-                                               : row * kDilationY * step_y + column * kDilationX * step_x;
-            x[i] = inside ? float(__ldg(source[i] + offset)) : 0.f;
+            const int64_t offset = kFromOrigin ? row * kDilationY * step_y + column * kDilationX * step_x
+                                               : at_y * step_y + at_x * step_x;
+            x[i] = inside ? prologue(float(__ldg(source[i] + offset)), line) : 0.f;
           }
 #pragma unroll
           for (int c = 0; c < kChannels; ++c) {
@@ -120,6 +115,12 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) {
+    const Line line = p.after[out_channel + min(c, channels - 1)];
+#pragma unroll
+    for (int i = 0; i < kPixels; ++i) sums[c][i] = epilogue(sums[c][i], line);
+  }
 #pragma unroll
   for (int i = 0; i < kPixels; ++i) {
     if (first_pixel + i * kThreads >= pixels.count) break;

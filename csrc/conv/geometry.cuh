@@ -1,7 +1,7 @@
 // The tensors and the window of a two-dimensional convolution.
 //
 // Macros: T (the type), ROWS and COLUMNS (the filter's size), STRIDE_Y, STRIDE_X, DILATION_Y,
-// DILATION_X, PADDED (whether any tap can fall outside the image).
+// DILATION_X, BORDER (what a tap outside the image reads: a name of `Border`).
 #pragma once
 
 #include "common/entry.cuh"
@@ -15,7 +15,11 @@ using T = FUSED_T;
 constexpr int kRows = FUSED_ROWS, kColumns = FUSED_COLUMNS, kTaps = kRows * kColumns;
 constexpr int kStrideY = FUSED_STRIDE_Y, kStrideX = FUSED_STRIDE_X;
 constexpr int kDilationY = FUSED_DILATION_Y, kDilationX = FUSED_DILATION_X;
-constexpr bool kPadded = FUSED_PADDED;
+
+enum class Border { none, zeros, reflect, replicate };  // with `none`, no tap falls outside
+constexpr Border kBorder = Border::FUSED_BORDER;
+constexpr bool kPadded = kBorder != Border::none;
+constexpr bool kFolded = kBorder == Border::reflect || kBorder == Border::replicate;
 
 // Images as (image, channel, y, x), or filters as (output channel, input channel, row, column).
 struct Tensor4 {
@@ -24,6 +28,7 @@ struct Tensor4 {
   int64_t stride[4];
 };
 
+// Above and to the left. The result's size implies the rest.
 struct Padding {
   int64_t y, x;
 };
@@ -49,6 +54,13 @@ struct Pixels {
 
 __device__ __forceinline__ bool within(int position, int64_t size) {
   return unsigned(position) < unsigned(size);
+}
+
+// The position that a padded one stands for. A folded border keeps any position inside the image.
+__device__ __forceinline__ int unpadded(int position, int size) {
+  if constexpr (kBorder == Border::reflect)
+    position = position < size ? abs(position) : 2 * (size - 1) - position;
+  return kFolded ? min(max(position, 0), size - 1) : position;
 }
 
 }  // namespace fused

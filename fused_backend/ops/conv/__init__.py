@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from fused_backend.ops.conv import launch
+from fused_backend.ops.conv.problem import Problem
 from fused_backend.ops.conv.public import CONV2D
+from fused_backend.ops.conv.stage import IDENTITY
+from fused_backend.ops.conv.window import Window
 
-__all__ = ["conv2d"]
+__all__ = ["SAMPLE_KERNELS", "conv2d"]
 
 
 def conv2d(
@@ -14,9 +19,51 @@ def conv2d(
     weight: Tensor,
     bias: Tensor | None = None,
     stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
+    padding: str | int | Sequence[int] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    activation: str = IDENTITY,
 ) -> Tensor:
-    """`F.conv2d`, with sums in float32."""
-    return CONV2D(input, weight, bias, stride, padding, dilation, groups)
+    """`activation(F.conv2d(...) * scale + shift)`, with sums in float32.
+
+    `padding` is as for `F.conv2d`, or four numbers as for `F.pad`; `padding_mode` is "zeros",
+    "reflect" or "replicate". `scale` and `shift` are float32 vectors over the result's channels,
+    and `activation` is a formula of `x0`, such as "relu(x0)".
+    """
+    if isinstance(padding, str):
+        padding = _named_padding(padding, weight, _pair(stride), _pair(dilation))
+    window = (stride, _pair(padding), dilation, groups, padding_mode)
+    return CONV2D(input, weight, bias, *window, scale, shift, activation)
+
+
+def _pair(numbers: int | Sequence[int]) -> Sequence[int]:
+    return (numbers, numbers) if isinstance(numbers, int) else numbers
+
+
+def _named_padding(
+    name: str, weight: Tensor, stride: Sequence[int], dilation: Sequence[int]
+) -> Sequence[int]:
+    if name == "valid":
+        return (0, 0)
+    if name != "same" or max(stride) > 1:
+        raise ValueError(f'conv2d: padding may be "valid", or "same" with stride 1, not {name!r}')
+    down, across = (d * (taps - 1) for d, taps in zip(dilation, weight.shape[-2:], strict=True))
+    return across // 2, across - across // 2, down // 2, down - down // 2
+
+
+def _sample(channels: int, depth: int) -> Problem:
+    window = Window.of((1, 1), (1, 1), (1, 1), channels // depth)
+    return Problem(torch.bfloat16, (1, channels, 8, 8), (32, depth, 3, 3), window, True)
+
+
+SAMPLE_KERNELS = [
+    launch.forward_kernel(_sample(3, 3)),
+    launch.forward_kernel(_sample(32, 1)),
+    launch.forward_kernel(_sample(32, 8)),
+    launch.filter_gradients_kernel(_sample(32, 1)),
+    launch.filter_gradients_kernel(_sample(32, 8)),
+]

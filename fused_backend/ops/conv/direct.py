@@ -1,19 +1,18 @@
 """Launches csrc/conv/direct.cu and filter_gradient.cu, which take any convolution."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import entry, pointer
-from fused_backend.ops.conv.window import Window, empty_gradient, empty_result
+from fused_backend.ops._launch import entry
+from fused_backend.ops.conv.problem import Ints, Problem, ceil_div, flat
 
 _STAGED_WEIGHTS = 8192  # floats of shared memory for the filters of one input channel
 _SLICE_PIXELS = 4096  # fewer do not pay for a block's final reduction
 _GRADIENT_BLOCKS = 2048
-PIXELS, CHANNELS = 4, 16
+_PIXELS, _CHANNELS = 4, 16
 
 
 def _tile(channels: int, most: int) -> int:
@@ -22,54 +21,33 @@ def _tile(channels: int, most: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _kernel(part: str, dtype: torch.dtype, filters: tuple[int, ...], window: Window) -> Kernel:
-    outputs, depth, rows, columns = filters
-    macros: dict[str, Any] = {
-        "T": dtype, "ROWS": rows, "COLUMNS": columns, "PADDED": any(window.padding),
-        "STRIDE_Y": window.stride[0], "STRIDE_X": window.stride[1],
-        "DILATION_Y": window.dilation[0], "DILATION_X": window.dilation[1],
-    }  # fmt: skip
-    if part == "weight":
-        tile = _tile(outputs // window.groups, 8)
-        return Kernel.of("conv/filter_gradient.cu", CHANNELS=tile, **macros)
-    produced = depth if part == "input" else outputs // window.groups
-    tile = _tile(produced, min(CHANNELS, _STAGED_WEIGHTS // (rows * columns)))
-    return Kernel.of("conv/direct.cu", TRANSPOSED=part == "input", PIXELS=PIXELS, CHANNELS=tile, **macros)
+def kernel(problem: Problem, transposed: bool) -> Kernel:
+    produced = problem.filters[1] if transposed else problem.filters[0] // problem.window.groups
+    tile = _tile(produced, min(_CHANNELS, _STAGED_WEIGHTS // problem.taps))
+    return problem.kernel("direct", TRANSPOSED=transposed, PIXELS=_PIXELS, CHANNELS=tile)
 
 
-def kernel(part: str, weight: Tensor, window: Window) -> Kernel:
-    """The kernel for the "result", or for the gradient of the "input" or the "weight"."""
-    return _kernel(part, weight.dtype, tuple(map(int, weight.shape)), window)
+@functools.lru_cache(maxsize=1024)
+def gradient_kernel(problem: Problem) -> Kernel:
+    tile = _tile(problem.filters[0] // problem.window.groups, 8)
+    return problem.kernel("filter_gradient", CHANNELS=tile)
 
 
-def _flat(*tensors: Tensor) -> list[int]:
-    return [number for t in tensors for number in (t.data_ptr(), *t.shape, *t.stride())]
+def convolve(
+    problem: Problem, transposed: bool, result: Tensor, source: Tensor, weight: Tensor, lines: Ints
+) -> None:
+    launch = entry(kernel(problem, transposed), "convolve", result.get_device())
+    launch(*flat(result, source, weight), *lines, *problem.window.top_left, problem.window.groups)
 
 
-def _convolve(
-    part: str, result: Tensor, source: Tensor, weight: Tensor, bias: Tensor | None, window: Window
-) -> Tensor:
-    if result.numel():
-        launch = entry(kernel(part, weight, window), "convolve", result.get_device())
-        launch(*_flat(result, source, weight), pointer(bias), *window.padding, window.groups)
-    return result
-
-
-def forward(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
-    bias = None if bias is None else bias.contiguous()
-    return _convolve("result", empty_result(input, weight, window), input, weight, bias, window)
-
-
-def input_gradient(grad: Tensor, input: Tensor, weight: Tensor, window: Window) -> Tensor:
-    return _convolve("input", empty_gradient(input), grad, weight, None, window)
-
-
-def weight_gradient(grad: Tensor, input: Tensor, weight: Tensor, window: Window) -> Tensor:
-    if grad.numel() == 0:
-        return empty_gradient(weight).zero_()
-    pixels, blocks = grad.numel() // grad.shape[1], -(-weight.numel() // 72)
+def filter_gradients(
+    problem: Problem, for_weight: Tensor, for_bias: Tensor, grad: Tensor, input: Tensor
+) -> None:
+    pixels, blocks = grad.numel() // grad.shape[1], ceil_div(for_weight.numel(), 72)
     slices = max(1, min(pixels // _SLICE_PIXELS, _GRADIENT_BLOCKS // blocks))
-    partials = weight.new_empty((slices, *weight.shape), dtype=torch.float32)
-    launch = entry(kernel("weight", weight, window), "filter_gradient", grad.get_device())
-    launch(partials.data_ptr(), *_flat(grad, input), *window.padding, window.groups, slices)
-    return empty_gradient(weight).copy_(partials.sum(0))
+    partials = grad.new_empty((slices, *for_weight.shape), dtype=torch.float32)
+    launch = entry(gradient_kernel(problem), "filter_gradient", grad.get_device())
+    window = problem.window
+    launch(partials.data_ptr(), *flat(grad, input), *window.top_left, window.groups, slices)
+    for_weight.copy_(partials.sum(0))
+    for_bias.copy_(grad.sum((0, 2, 3), dtype=torch.float32))

@@ -1,83 +1,70 @@
-"""The schemas of the convolution ops, the checks of their arguments, and their autograd."""
+"""The public convolution op, and the checks of its arguments."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from fused_backend._torch import OpOverload, check_value
+from fused_backend._torch import check_value, size_hint
 from fused_backend.build import Kernel
-from fused_backend.ops._library import (
-    arithmetic_dtype,
-    check_floats,
-    define_public,
-    define_raw,
-    needs_grad,
-)
-from fused_backend.ops.conv import direct, reference
-from fused_backend.ops.conv.window import Window, empty_gradient, empty_result
-
-_ONE = (1, 1)
+from fused_backend.ops._library import check_devices, check_floats, define_public, needs_grad
+from fused_backend.ops.conv import launch
+from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops.conv.raw import FORWARD, Convolution
+from fused_backend.ops.conv.stage import IDENTITY, Stage, check_activation
+from fused_backend.ops.conv.window import BORDERS, Window, gives_channels_last
 
 
-def _window(stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], groups: int) -> Window:
-    return Window(tuple(stride), tuple(padding), tuple(dilation), groups)
+class _Arguments(NamedTuple):
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    window: Window
+    before: Stage
+    after: Stage
+    torch_backward: bool
+
+    @property
+    def is_trained(self) -> bool:
+        return needs_grad(self.input, self.weight, self.bias, *self.before[:2], *self.after[:2])
 
 
-def _define_pass(head: str, **implementations: Callable[..., Tensor]) -> OpOverload:
-    """A raw op of three tensors and a window."""
-
-    def flattened(run: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda a, b, c, *window: run(a, b, c, _window(*window))
-
-    schema = f"{head}, int[2] stride, int[2] padding, int[2] dilation, int groups) -> Tensor"
-    cpu, cuda, fake = (flattened(implementations[name]) for name in ("cpu", "cuda", "fake"))
-    return define_raw(schema, cpu=cpu, cuda=cuda, fake=fake)
-
-
-_forward = _define_pass(
-    "_conv2d(Tensor input, Tensor weight, Tensor? bias",
-    cpu=reference.forward,
-    cuda=direct.forward,
-    fake=lambda input, weight, bias, window: empty_result(input, weight, window),
-)
-_input_gradient = _define_pass(
-    "_conv2d_input_gradient(Tensor grad, Tensor input, Tensor weight",
-    cpu=reference.input_gradient,
-    cuda=direct.input_gradient,
-    fake=lambda grad, input, weight, window: empty_gradient(input),
-)
-_weight_gradient = _define_pass(
-    "_conv2d_weight_gradient(Tensor grad, Tensor input, Tensor weight",
-    cpu=reference.weight_gradient,
-    cuda=direct.weight_gradient,
-    fake=lambda grad, input, weight, window: empty_gradient(weight),
-)
+def _gathered(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1, 1),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1, 1),
+    groups: int = 1,
+    padding_mode: str = "zeros",
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    activation: str = IDENTITY,
+    input_scale: Tensor | None = None,
+    input_shift: Tensor | None = None,
+    input_activation: str = IDENTITY,
+    torch_backward: bool = False,
+) -> _Arguments:
+    window = Window.of(stride, padding, dilation, groups, padding_mode)
+    stages = Stage(input_scale, input_shift, input_activation), Stage(scale, shift, activation)
+    return _Arguments(input, weight, bias, window, *stages, torch_backward)
 
 
-class _Conv2d(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
-        ctx.save_for_backward(input, weight)
-        ctx.window = window
-        return _forward(input, weight, bias, *window)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        for_input, for_weight, for_bias, _ = ctx.needs_input_grad
-        arguments = (grad, *ctx.saved_tensors, *ctx.window)
-        return (
-            _input_gradient(*arguments) if for_input else None,
-            _weight_gradient(*arguments) if for_weight else None,
-            grad.sum((0, 2, 3), dtype=arithmetic_dtype(grad.dtype)).to(grad.dtype) if for_bias else None,
-            None,
+def _check_window(window: Window) -> None:
+    for name in ("stride", "dilation"):
+        if len(pair := getattr(window, name)) != 2 or min(pair) < 1:
+            raise ValueError(f"conv2d: {name} must be two numbers of at least 1, not {pair}")
+    if len(window.padding) != 4 or min(window.padding) < 0:
+        raise ValueError(
+            f"conv2d: padding must be 1, 2 or 4 numbers, none negative: {window.padding}"
         )
+    if window.border not in BORDERS:
+        raise ValueError(f"conv2d: padding_mode must be one of {BORDERS}, not {window.border!r}")
 
 
-def _check(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> None:
+def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> None:
     others = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
     check_floats("conv2d", None, input=input, **others)
     for name, tensor in others.items():
@@ -87,54 +74,89 @@ def _check(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -
         raise ValueError(f"conv2d: input must have 3 or 4 dimensions, not {input.ndim}")
     if weight.ndim != 4 or 0 in weight.shape:
         raise ValueError(f"conv2d: weight must have 4 dimensions, none empty: {list(weight.shape)}")
-    for name, least in (("stride", 1), ("padding", 0), ("dilation", 1)):
-        if len(pair := getattr(window, name)) != 2 or min(pair) < least:
-            raise ValueError(f"conv2d: {name} must be two numbers of at least {least}, not {pair}")
     if window.groups < 1 or weight.shape[0] % window.groups:
-        raise ValueError(f"conv2d: groups={window.groups} must divide weight's {weight.shape[0]} filters")
+        raise ValueError(
+            f"conv2d: groups={window.groups} must divide the {weight.shape[0]} filters"
+        )
     if input.shape[-3] != (channels := weight.shape[1] * window.groups):
-        raise ValueError(f"conv2d: input has {input.shape[-3]} channels, but weight expects {channels}")
+        raise ValueError(
+            f"conv2d: input has {input.shape[-3]} channels, but weight expects {channels}"
+        )
     if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"conv2d: bias must have shape [{weight.shape[0]}], not {list(bias.shape)}")
+        raise ValueError(
+            f"conv2d: bias must have shape [{weight.shape[0]}], not {list(bias.shape)}"
+        )
     for size in window.result_size(input.shape, weight.shape):
         check_value(size > 0, lambda: "conv2d: weight's window is larger than the padded input")
+    for size, sides in zip(input.shape[-2:], (window.padding[2:], window.padding[:2]), strict=True):
+        check_value(size > 0, lambda: "conv2d: input's images are empty")
+        if window.border == "reflect":
+            check_value(
+                size > max(sides), lambda: "conv2d: a reflection must be smaller than input"
+            )
 
 
-def _conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sequence[int] = _ONE,
-    padding: Sequence[int] = (0, 0),
-    dilation: Sequence[int] = _ONE,
-    groups: int = 1,
-) -> Tensor:
-    window = _window(stride, padding, dilation, groups)
-    _check(input, weight, bias, window)
-    if input.ndim == 3:
-        return _conv2d(input.unsqueeze(0), weight, bias, *window).squeeze(0)
-    if needs_grad(input, weight, bias):
-        return _Conv2d.apply(input, weight, bias, window)
-    return _forward(input, weight, bias, *window)
+def _check_stage(prefix: str, stage: Stage, input: Tensor, channels: int) -> None:
+    check_activation(stage.activation)
+    for name, vector in ((f"{prefix}scale", stage.scale), (f"{prefix}shift", stage.shift)):
+        if vector is not None:
+            check_devices("conv2d", input=input, **{name: vector})
+            if vector.dtype not in (torch.float32, torch.promote_types(input.dtype, torch.float32)):
+                raise TypeError(f"conv2d: {name} must be float32, not {vector.dtype}")
+            if vector.shape != (channels,):
+                raise ValueError(
+                    f"conv2d: {name} must have shape [{channels}], not {list(vector.shape)}"
+                )
 
 
-def _kernels(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Sequence[int] = _ONE,
-    padding: Sequence[int] = (0, 0),
-    dilation: Sequence[int] = _ONE,
-    groups: int = 1,
-) -> list[Kernel]:
-    window = (stride, padding, dilation, groups)
-    parts = {"result": True, "input": needs_grad(input), "weight": needs_grad(weight)}
-    return [direct.kernel(part, weight, _window(*window)) for part, run in parts.items() if run]
+def _conv2d(*args: Any, **kwargs: Any) -> Tensor:
+    given = _gathered(*args, **kwargs)
+    _check_window(given.window)
+    _check_tensors(*given[:4])
+    _check_stage("input_", given.before, given.input, given.input.shape[-3])
+    _check_stage("", given.after, given.input, given.weight.shape[0])
+    if given.input.ndim == 3:
+        return _convolve(given._replace(input=given.input.unsqueeze(0))).squeeze(0)
+    return _convolve(given)
+
+
+def _convolve(given: _Arguments) -> Tensor:
+    input, weight, bias, window, before, after, torch_backward = given
+    channels_last = gives_channels_last(input, weight)
+    if not given.is_trained:
+        return FORWARD(input, weight, bias, *window, channels_last, *before, *after)
+    # The backward pass needs what the stages and the padding make, so they are ops of their own.
+    input, window = window.padded(input if before.is_empty else before.apply(input).to(input.dtype))
+    result = Convolution.apply(input, weight, bias, window, channels_last, torch_backward)
+    return result if after.is_empty else after.apply(result).to(result.dtype)
+
+
+def _kernels(*args: Any, **kwargs: Any) -> list[Kernel]:
+    given = _gathered(*args, **kwargs)
+    input, weight, _, window, before, after, torch_backward = given
+    input = input if input.ndim == 4 else input.unsqueeze(0)
+    channels_last = gives_channels_last(input, weight)
+    formulas: tuple[Any, ...] = None if before.is_empty else before.activation, after.activation
+    if given.is_trained:
+        (input, window), formulas = window.padded(input), ()
+    shapes = (tuple(map(size_hint, tensor.shape)) for tensor in (input, weight))
+    problem = Problem(input.dtype, next(shapes), next(shapes), window, channels_last, *formulas)
+    if problem.images[0] == 0:
+        return []
+    kernels = [launch.forward_kernel(problem)]
+    if needs_grad(input, *before[:2]) and not torch_backward:
+        kernels.append(launch.input_gradient_kernel(problem))
+    if needs_grad(weight) and not torch_backward:
+        kernels.append(launch.filter_gradients_kernel(problem))
+    return kernels
 
 
 CONV2D = define_public(
-    "conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[2] padding=0,"
-    " int[2] dilation=1, int groups=1) -> Tensor",
+    "conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[] padding=[0],"
+    ' int[2] dilation=1, int groups=1, str padding_mode="zeros",'
+    ' Tensor? scale=None, Tensor? shift=None, str activation="x0",'
+    ' Tensor? input_scale=None, Tensor? input_shift=None, str input_activation="x0",'
+    " bool torch_backward=False) -> Tensor",
     _conv2d,
     kernels=_kernels,
 )

@@ -4,33 +4,82 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fused_backend._torch import suggested_memory_format
 
+BORDERS = ("zeros", "reflect", "replicate")
+
 
 class Window(NamedTuple):
     stride: Sequence[int]
-    padding: Sequence[int]
+    padding: Sequence[int]  # left, right, top, bottom, as F.pad has it
     dilation: Sequence[int]
     groups: int
+    border: str = "zeros"
+
+    @staticmethod
+    def of(
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        groups: int,
+        border: str = "zeros",
+    ) -> "Window":
+        """`padding` may also be one number for both directions, or one for each."""
+        if len(padding) in (1, 2):
+            padding = (padding[-1], padding[-1], padding[0], padding[0])
+        return Window(tuple(stride), tuple(padding), tuple(dilation), groups, border)
+
+    @property
+    def top_left(self) -> tuple[int, int]:
+        return self.padding[2], self.padding[0]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `F.conv2d` can do this padding itself."""
+        left, right, top, bottom = self.padding
+        return self.border == "zeros" and left == right and top == bottom
+
+    def plain(self) -> tuple[Sequence[int], Sequence[int], Sequence[int], int]:
+        """The last arguments of `F.conv2d`, for a window that `is_plain`."""
+        return self.stride, self.top_left, self.dilation, self.groups
+
+    def padded(self, input: Tensor) -> tuple[Tensor, "Window"]:
+        """The same convolution, with a plain window."""
+        if self.is_plain:
+            return input, self
+        mode = "constant" if self.border == "zeros" else self.border
+        return F.pad(input, self.padding, mode), self._replace(padding=(0,) * 4, border="zeros")
 
     def result_size(self, image: Sequence[int], filter: Sequence[int]) -> list[int]:
         """The result's height and width."""
-        sides = zip(image[-2:], filter[-2:], self.stride, self.padding, self.dilation, strict=True)
-        return [(size + 2 * p - d * (taps - 1) - 1) // s + 1 for size, taps, s, p, d in sides]
+        added = sum(self.padding[2:]), sum(self.padding[:2])
+        sides = zip(image[-2:], filter[-2:], self.stride, added, self.dilation, strict=True)
+        return [(size + p - d * (taps - 1) - 1) // s + 1 for size, taps, s, p, d in sides]
 
 
-def empty_result(input: Tensor, weight: Tensor, window: Window) -> Tensor:
-    """Channels-last if either operand is, as cuDNN's result is."""
-    last = torch.channels_last in map(suggested_memory_format, (input, weight))
-    return torch.empty(
-        (input.shape[0], weight.shape[0], *window.result_size(input.shape, weight.shape)),
-        dtype=input.dtype,
-        device=input.device,
-        memory_format=torch.channels_last if last else torch.contiguous_format,
-    )
+def memory_format(channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last else torch.contiguous_format
 
 
-def empty_gradient(of: Tensor) -> Tensor:
-    return torch.empty_like(of, memory_format=suggested_memory_format(of))
+def gives_channels_last(input: Tensor, weight: Tensor) -> bool:
+    """torch's result is channels-last if either operand is."""
+    return torch.channels_last in map(suggested_memory_format, (input, weight))
+
+
+def empty_result(input: Tensor, weight: Tensor, window: Window, channels_last: bool) -> Tensor:
+    shape = (input.shape[0], weight.shape[0], *window.result_size(input.shape, weight.shape))
+    layout = memory_format(channels_last)
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
+
+
+def empty_input_gradient(input: Tensor, channels_last: bool) -> Tensor:
+    return torch.empty_like(input, memory_format=memory_format(channels_last))
+
+
+def empty_filter_gradients(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """For the weight and the bias."""
+    like_weight = torch.empty_like(weight, memory_format=suggested_memory_format(weight))
+    return like_weight, weight.new_empty(weight.shape[:1])

@@ -1,0 +1,211 @@
+// A depthwise convolution, or (TRANSPOSED) the gradient of its input, in either layout.
+//
+// Walking down its strip (see strip.cuh), a thread reads each row once, and adds it to the sums of
+// all the rows of the result that it reaches. The oldest of those is then complete. Sums and
+// filters stay in registers, and the next AHEAD rows are on their way meanwhile, so there is no
+// shared memory and no barrier. Bound by memory up to 5x5, and by multiply-adds beyond.
+//
+// Macros: those of strip.cuh, TRANSPOSED, AHEAD, RESIDENT (whether a filter fits in registers),
+// BLOCKS (per SM).
+#include <algorithm>
+
+#include "conv/stage.cuh"
+#include "conv/strip.cuh"
+
+namespace fused {
+namespace {
+
+constexpr bool kTransposed = FUSED_TRANSPOSED, kResident = FUSED_RESIDENT;
+constexpr int kAhead = FUSED_AHEAD, kThreads = 128;
+static_assert(kDilationY == 1 && kDilationX == 1 && (!kTransposed || kWidth % kStrideX == 0));
+
+// In each step, kRead rows come in and kWritten go out, of the kOpen whose sums are incomplete.
+constexpr int kRead = kTransposed ? 1 : kStrideY, kWritten = kTransposed ? kStrideY : 1;
+constexpr int kOpen = kTransposed ? std::max(kRows, kStrideY) : ceil_div(kRows, kStrideY);
+
+constexpr int floor_div(int a, int b) { return (a - (a % b + b) % b) / b; }
+constexpr int kLead = kTransposed ? floor_div(kColumns - 1 - kLeft, kStrideX) : kLeft;
+constexpr int kSpan = kTransposed ? std::max((kWidth - 1 + kLeft) / kStrideX + kLead + 1, 1)
+                                  : (kWidth - 1) * kStrideX + kColumns;
+using Reader = RowReader<kSpan, kLead>;
+
+// The filter's row between a row that is read and an open one; kRows or more if there is none.
+__device__ constexpr int filter_row(int read, int open) {
+  return kTransposed ? open : (kOpen - 1 - open) * kStrideY + read;
+}
+
+// The pixel of the span that a column of the filter brings to a pixel of the strip, or -1.
+__device__ constexpr int tapped(int pixel, int column) {
+  if (!kTransposed) return pixel * kStrideX + column;
+  const int spread = pixel + kLeft - column;
+  return spread % kStrideX ? -1 : spread / kStrideX + kLead;
+}
+
+struct Problem {
+  Tensor4 out, in, filter;  // with channels last, the filters' channels are neighbours too
+  Affine before, after;
+  int64_t top, segment_rows;
+};
+
+struct Strips {
+  Divisor channels, across, down;
+  int64_t count;
+  int multiplier;  // output channels for each input channel
+  int store_width;
+};
+
+template <int kStoreWidth>
+__device__ __forceinline__ void store_pixels(T* target, const float* values, int count) {
+#pragma unroll
+  for (int x = 0; x < kWidth; x += kStoreWidth)
+    if (x < count) store_rounded<kStoreWidth>(target + x, values + x);
+}
+
+constexpr int kWidestStore = std::min<int>(kWidth & -kWidth, 16 / sizeof(T));
+
+__device__ __forceinline__ void store_row(T* target, const float (&values)[kWidth][kChannels], int count, int pitch,
+                                          int store_width) {
+  if constexpr (kChannelsLast) {
+#pragma unroll
+    for (int x = 0; x < kWidth; ++x)
+      if (x < count) store_rounded<kChannels>(target + x * pitch, values[x]);
+  } else {
+    float pixels[kWidth];
+#pragma unroll
+    for (int x = 0; x < kWidth; ++x) pixels[x] = values[x][0];
+    if (store_width == kWidestStore) store_pixels<kWidestStore>(target, pixels, count);
+    else if (store_width > 1) store_pixels<std::min(kWidestStore, 2)>(target, pixels, count);
+    else store_pixels<1>(target, pixels, count);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem p, Strips strips) {
+  int64_t image = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (image >= strips.count) return;
+  int channel = kChannelsLast ? strips.channels.divide(image) * kChannels : 0;
+  const int left = strips.across.divide(image) * kWidth;
+  const int first_row = strips.down.divide(image) * p.segment_rows;
+  if (!kChannelsLast) channel = strips.channels.divide(image);
+  const int end_row = min(first_row + p.segment_rows, p.out.size[2]);
+  const int top = p.top, height = p.in.size[2];
+  const int source_channel = kChannelsLast ? channel : channel / strips.multiplier;
+
+  const int above = kFolded ? 0 : min(top / kStrideY, kOpen - 1);  // steps that would only read zeros
+  const int first_step =
+      kTransposed ? max(first_row + top - kOpen + kStrideY, 0) / kStrideY : max(first_row, above);
+  const int last_step = kTransposed ? (end_row - 1 + top) / kStrideY : end_row + kOpen - 2;
+  const int reach = kTransposed ? last_step + 1 : (end_row - 1) * kStrideY - top + kRows;
+  const int limit = kFolded ? reach : max(min(reach, height), 0);
+  const auto row_of = [&](int step, int read) { return kTransposed ? step : step * kStrideY - top + read; };
+  const auto exists = [&](int y) { return kFolded ? y < limit : within(y, limit); };
+
+  const Reader reader(p.in, image, source_channel, kTransposed ? left / kStrideX : left * kStrideX);
+  Reader::Row ahead[kAhead][kRead];
+  const auto fetch = [&](Reader::Row(&rows)[kRead], int step) {
+#pragma unroll
+    for (int read = 0; read < kRead; ++read) {
+      if (exists(row_of(step, read))) reader.load(rows[read], unpadded(row_of(step, read), height));
+      else rows[read] = {};
+    }
+  };
+#pragma unroll
+  for (int i = 0; i < kAhead; ++i) fetch(ahead[i], first_step + i);
+
+  const T* filter = p.filter.data + channel * p.filter.stride[0];
+  const auto load_tap = [&](float(&tap)[kChannels], int row, int column) {
+    Packed<kChannels> packed;
+    packed.load(filter + (row * kColumns + column) * pixel_pitch(p.out));
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) keep(tap[c] = packed[c]);
+  };
+  float taps[kRows][kColumns][kChannels];
+  if constexpr (kResident) {
+#pragma unroll
+    for (int i = 0; i < kTaps; ++i) load_tap(taps[i / kColumns][i % kColumns], i / kColumns, i % kColumns);
+  }
+  Line before[kChannels], after[kChannels];
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c) {
+    before[c] = kHasPrologue ? p.before[source_channel + c] : Line{};
+    after[c] = kTransposed ? Line{} : p.after[channel + c];
+  }
+
+  const int pitch = pixel_pitch(p.out), row_pitch = p.out.stride[2], pixels = p.out.size[3] - left;
+  T* target = p.out.data + image * p.out.stride[0] + channel * p.out.stride[1] + left * pitch;
+  keep(target);
+  float sums[kOpen][kWidth][kChannels] = {};
+  const auto age = [&] {
+#pragma unroll
+    for (int j = 0; j < kOpen * kWidth * kChannels; ++j) {
+      const int open = j / (kWidth * kChannels), pixel = j / kChannels % kWidth, c = j % kChannels;
+      sums[open][pixel][c] = open + kWritten < kOpen ? sums[(open + kWritten) % kOpen][pixel][c] : 0.f;
+    }
+  };
+  const auto write = [&](int step) {
+#pragma unroll
+    for (int open = 0; open < kWritten; ++open) {
+      const int y = kTransposed ? step * kStrideY - top + open : step - (kOpen - 1);
+      if (y < first_row || y >= end_row) continue;
+      float values[kWidth][kChannels];
+#pragma unroll
+      for (int k = 0; k < kWidth * kChannels; ++k) {
+        const float sum = sums[open][k / kChannels][k % kChannels];
+        values[k / kChannels][k % kChannels] = kTransposed ? sum : epilogue(sum, after[k % kChannels]);
+      }
+      store_row(target + int64_t(y) * row_pitch, values, pixels, pitch, strips.store_width);
+    }
+  };
+
+  int step = first_step;
+#pragma unroll 1
+  while (row_of(step, 0) < limit) {
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i, ++step) {
+      float x[kRead][kSpan][kChannels];
+#pragma unroll
+      for (int j = 0; j < kRead * kSpan * kChannels; ++j) {
+        const int read = j / (kSpan * kChannels), pixel = j / kChannels % kSpan, c = j % kChannels;
+        const float value = prologue(ahead[i][read].at(pixel, c), before[c]);
+        x[read][pixel][c] = !kHasPrologue || (exists(row_of(step, read)) && reader.inside(pixel)) ? value : 0.f;
+        keep(x[read][pixel][c]);
+      }
+      fetch(ahead[i], step + kAhead);
+      age();  // costs nothing: the first product of each sum goes to the register of the row before
+      if constexpr (!kResident) keep(filter);  // or its loads would be hoisted
+#pragma unroll
+      for (int j = 0; j < kOpen * kRead; ++j) {
+        const int open = j / kRead, read = j % kRead, row = filter_row(read, open);
+        if (row >= kRows) continue;
+#pragma unroll
+        for (int column = 0; column < kColumns; ++column) {
+          if constexpr (!kResident) load_tap(taps[row][column], row, column);
+#pragma unroll
+          for (int k = 0; k < kWidth * kChannels; ++k) {
+            const int pixel = k / kChannels, c = k % kChannels, from = tapped(pixel, column);
+            if (from >= 0) sums[open][pixel][c] += taps[row][column][c] * x[read][from][c];
+          }
+        }
+      }
+      write(step);
+    }
+  }
+#pragma unroll 1
+  for (; step <= last_step; ++step) {  // below the image
+    age();
+    write(step);
+  }
+}
+
+cudaError_t convolve(cudaStream_t stream, Problem p) {
+  const int64_t channels = p.out.size[1] / kChannels, width = p.out.size[3];
+  const int64_t across = ceil_div(width, kWidth), down = ceil_div(p.out.size[2], p.segment_rows);
+  const Strips strips{Divisor(channels), Divisor(across), Divisor(down), p.out.size[0] * channels * across * down,
+                      int(p.out.size[1] / p.in.size[1]), int(std::min<int64_t>(width & -width, kWidestStore))};
+  conv_depthwise<<<ceil_div(strips.count, kThreads), kThreads, 0, stream>>>(p, strips);
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace fused
+
+FUSED_ENTRY(convolve, fused::convolve)

@@ -1,0 +1,174 @@
+// The gradients of a depthwise convolution's filters and bias, in either layout.
+//
+// Walking down its strips (see strip.cuh), a thread keeps the last rows of the upstream gradient
+// in registers, and multiplies each row of the input with all of them. It has a sum for each tap
+// in BAND rows of the filter; a larger filter is shared out among blocks. A block adds up the sums
+// of its threads, and a second kernel those of the blocks, both in a fixed order. Bound as
+// depthwise.cu is.
+//
+// Macros: those of strip.cuh, BAND, LANES (neighbouring threads with different channels), RAGGED
+// (whether the last strip of a row is narrower), UNROLLED (steps), BLOCKS (per SM).
+#include "conv/strip.cuh"
+
+namespace fused {
+namespace {
+
+constexpr int kBand = FUSED_BAND, kBands = ceil_div(kRows, kBand), kLanes = FUSED_LANES;
+constexpr int kThreads = 128, kTeams = kThreads / kLanes;
+constexpr int kOpen = ceil_div(kBand, kStrideY), kSpan = (kWidth - 1) * kStrideX + kColumns;
+constexpr int kSums = kBand * kColumns + 1;  // the last one is the bias's
+constexpr int kUnrolledSteps = FUSED_UNROLLED;
+static_assert(kDilationY == 1 && kDilationX == 1 && !kFolded && kWarp % kLanes == 0);
+
+using InputReader = RowReader<kSpan, kLeft>;
+using UpstreamReader = RowReader<kWidth, 0>;
+using Sums = float[kSums][kChannels];
+
+struct Problem {
+  Tensor4 filter, upstream, in;  // the first, like the next two, is a result
+  T* bias;
+  float* partials;  // dense (slice, tap or bias, channel)
+  int64_t top, segment_rows, slices;
+};
+
+struct Strips {
+  Divisor across, down;
+  int64_t count;
+  int channel_groups;
+};
+
+__device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_t image, int channel, int left,
+                                            int first_row, int top) {
+  int rows = min(p.segment_rows, p.upstream.size[2] - first_row), pixels = p.upstream.size[3] - left;
+  keep(rows), keep(pixels), keep(first_row);
+  const int origin = first_row * kStrideY - top;
+  int limit = max(min(origin + (rows - 1) * kStrideY + kBand, int(p.in.size[2])), 0);
+  keep(limit);
+  const InputReader input(p.in, image, channel, left * kStrideX);
+  const UpstreamReader upstream(p.upstream, image, channel, left);
+  InputReader::Row next_input[kStrideY];
+  UpstreamReader::Row next_upstream;
+  const auto fetch = [&](int step) {
+    if (step < rows) upstream.load(next_upstream, first_row + step);
+#pragma unroll
+    for (int read = 0; read < kStrideY; ++read) {
+      const int y = origin + step * kStrideY + read;
+      if (within(y, limit)) input.load(next_input[read], y);
+    }
+  };
+  fetch(0);
+
+  float recent[kOpen][kWidth][kChannels] = {};  // the upstream gradient, by age
+#pragma unroll kUnrolledSteps
+  for (int step = 0; step < rows + kOpen - 1; ++step) {
+    float x[kStrideY][kSpan][kChannels];
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+#pragma unroll
+      for (int pixel = 0; pixel < kWidth; ++pixel) {
+#pragma unroll
+        for (int age = kOpen - 1; age > 0; --age) recent[age][pixel][c] = recent[age - 1][pixel][c];
+        keep(recent[0][pixel][c] = next_upstream.at(pixel, c));
+        if (step < rows) sums[kSums - 1][c] += recent[0][pixel][c];
+      }
+#pragma unroll
+      for (int j = 0; j < kStrideY * kSpan; ++j)
+        keep(x[j / kSpan][j % kSpan][c] = next_input[j / kSpan].at(j % kSpan, c));
+    }
+    fetch(step + 1);
+
+    // What lies beyond the segment is left out, since zero times an infinite input would be NaN.
+#pragma unroll
+    for (int row = 0; row < kBand; ++row) {
+      const int age = row / kStrideY, read = row % kStrideY;
+      if (!within(step - age, rows) || !within(origin + step * kStrideY + read, limit)) continue;
+#pragma unroll
+      for (int pixel = 0; pixel < kWidth; ++pixel) {
+        if (FUSED_RAGGED && pixel > 0 && pixel >= pixels) continue;
+#pragma unroll
+        for (int j = 0; j < kColumns * kChannels; ++j) {
+          const int column = j / kChannels, c = j % kChannels;
+          sums[row * kColumns + column][c] += recent[age][pixel][c] * x[read][pixel * kStrideX + column][c];
+        }
+      }
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise_gradient(Problem p, Strips strips) {
+  const int band = blockIdx.x % kBands, group = blockIdx.x / kBands % strips.channel_groups;
+  const int64_t slice = blockIdx.x / kBands / strips.channel_groups;
+  const int channels = p.in.size[1], first_channel = group * kLanes * kChannels;
+  const int own = threadIdx.x % kLanes * kChannels;
+
+  Sums sums = {};
+  if (first_channel + own < channels) {
+    for (int64_t strip = slice * kTeams + threadIdx.x / kLanes; strip < strips.count; strip += p.slices * kTeams) {
+      int64_t image = strip;
+      const int left = strips.across.divide(image) * kWidth, first_row = strips.down.divide(image) * p.segment_rows;
+      add_segment(sums, p, image, first_channel + own, left, first_row, p.top - band * kBand);
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kSums * kChannels; ++i) {
+    float& sum = sums[i / kChannels][i % kChannels];
+#pragma unroll
+    for (int step = kLanes; step < kWarp; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
+  }
+  __shared__ float totals[kSums][kLanes * kChannels];
+#pragma unroll 1
+  for (int warp = 0; warp < kThreads / kWarp; ++warp) {
+    if (threadIdx.x / kWarp == warp && threadIdx.x % kWarp < kLanes) {
+#pragma unroll
+      for (int i = 0; i < kSums * kChannels; ++i) {
+        float& total = totals[i / kChannels][own + i % kChannels];
+        total = (warp ? total : 0.f) + sums[i / kChannels][i % kChannels];
+      }
+    }
+    __syncthreads();
+  }
+  for (int i = threadIdx.x; i < kSums * kLanes * kChannels; i += kThreads) {
+    const int sum = i / (kLanes * kChannels), c = i % (kLanes * kChannels);
+    const bool is_bias = sum == kSums - 1;
+    const int tap = is_bias ? kTaps : band * kBand * kColumns + sum;
+    if (first_channel + c < channels && (is_bias ? band == 0 : tap < kTaps))
+      p.partials[(slice * (kTaps + 1) + tap) * channels + first_channel + c] = totals[sum][c];
+  }
+}
+
+constexpr int kAdders = 16;  // threads that share the slices of one element
+
+__global__ void __launch_bounds__(kAdders* kWarp) conv_depthwise_total(Problem p) {
+  __shared__ float parts[kAdders][kWarp];
+  const int lane = threadIdx.x % kWarp, adder = threadIdx.x / kWarp;
+  const int64_t channels = p.in.size[1], count = (kTaps + 1) * channels;
+  const int64_t element = int64_t(blockIdx.x) * kWarp + lane;
+  float sum = 0.f;
+  if (element < count) {
+#pragma unroll 4
+    for (int64_t slice = adder; slice < p.slices; slice += kAdders) sum += p.partials[slice * count + element];
+  }
+  parts[adder][lane] = sum;
+  __syncthreads();
+  if (adder > 0 || element >= count) return;
+  for (int other = 1; other < kAdders; ++other) sum += parts[other][lane];
+  const int tap = element / channels, channel = element % channels;
+  const int64_t* stride = p.filter.stride;
+  if (tap == kTaps) p.bias[channel] = T(sum);
+  else p.filter.data[channel * stride[0] + tap / kColumns * stride[2] + tap % kColumns * stride[3]] = T(sum);
+}
+
+cudaError_t filter_gradient(cudaStream_t stream, Problem p) {
+  const int64_t across = ceil_div(p.upstream.size[3], kWidth), down = ceil_div(p.upstream.size[2], p.segment_rows);
+  const Strips strips{Divisor(across), Divisor(down), p.in.size[0] * across * down,
+                      int(ceil_div(p.in.size[1], kLanes * kChannels))};
+  conv_depthwise_gradient<<<kBands * strips.channel_groups * p.slices, kThreads, 0, stream>>>(p, strips);
+  conv_depthwise_total<<<ceil_div((kTaps + 1) * p.in.size[1], kWarp), kAdders * kWarp, 0, stream>>>(p);
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace fused
+
+FUSED_ENTRY(filter_gradient, fused::filter_gradient)

@@ -1,0 +1,30 @@
+// One tensor-core product for all types, in terms of words: a TF32 number, or two of 16 bits.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace fused {
+
+// The tensor cores would truncate, which doubles the error and biases it.
+__device__ __forceinline__ uint32_t round_to_tf32(float x) {
+  uint32_t word;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+  return word;
+}
+
+// sum[16x8] += a[16 x 8 words] b[8 words x 8], across a warp. With g = lane / 4 and t = lane % 4,
+// a lane holds a(g, t), a(g + 8, t), a(g, t + 4), a(g + 8, t + 4); b(t, g), b(t + 4, g); and
+// sum(g, 2t), sum(g, 2t + 1), sum(g + 8, 2t), sum(g + 8, 2t + 1).
+template <typename T>
+__device__ __forceinline__ void mma_words(float* sum, const uint32_t* a, const uint32_t* b) {
+  if constexpr (sizeof(T) == 2) {
+    mma_16x8<T>(sum, a, b);
+  } else {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  }
+}
+
+}  // namespace fused

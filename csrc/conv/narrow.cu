@@ -1,0 +1,341 @@
+// A convolution of few input channels, as an implicit product on tensor cores.
+//
+// A block keeps all filters in shared memory, and takes one tile of the result after another. It
+// copies the patch of the input under the tile, padding included, into planes of words (a TF32
+// number, or two channels of 16 bits). Each warp then takes runs of 16 * PIXEL_TILES pixels, and
+// gathers its operands from the patch at a pixel's offset plus a tap's. The input may have any
+// strides. Bound by writing the result, up to about 200 products for each of its elements.
+//
+// Macros: those of geometry.cuh, INPUTS and OUTPUTS (channels), CHANNELS_LAST (the result's
+// layout), PIXEL_TILES and CHANNEL_TILES (a warp's sums, in 16s and 8s), THREADS, BLOCKS (per SM).
+#include <algorithm>
+
+#include "conv/mma.cuh"
+#include "conv/packed.cuh"
+#include "conv/stage.cuh"
+
+namespace fused {
+namespace {
+
+constexpr int kInputs = FUSED_INPUTS, kOutputs = FUSED_OUTPUTS;
+constexpr bool kChannelsLast = FUSED_CHANNELS_LAST;
+constexpr int kPixelTiles = FUSED_PIXEL_TILES, kChannelTiles = FUSED_CHANNEL_TILES;
+constexpr int kThreads = FUSED_THREADS, kWarps = kThreads / kWarp;
+
+constexpr int kPerWord = 4 / sizeof(T), kPlanes = ceil_div(kInputs, kPerWord);
+constexpr int kDepth = kPlanes * kTaps, kSteps = ceil_div(kDepth, 8);
+constexpr int kUnrolledSteps = kSteps <= 20 ? kSteps : 4;
+constexpr int kRun = 16 * kPixelTiles, kChunks = ceil_div(kOutputs, 8 * kChannelTiles);
+// With channels last, a lane's sums of this many channel tiles are neighbours in memory.
+constexpr int kJoined = kChannelsLast ? std::min(kChannelTiles, 2 * kPerWord) : 1;
+// The channels in a pixel that one load takes, where they are aligned neighbours.
+constexpr int kLoadWidth = std::min(kInputs & -kInputs, 4 * kPerWord);
+static_assert(!kHasPrologue && kChannelTiles % kJoined == 0 && kRun % kWarp == 0);
+
+// Division of numbers below 2^16.
+struct SmallDivisor {
+  uint32_t value, reciprocal;
+
+  explicit SmallDivisor(int64_t divisor) : value(divisor), reciprocal((1u << 31) / divisor + 1) {}
+
+  __device__ __forceinline__ int divide(int& n) const {
+    const int whole = n;
+    n = __umulhi(2 * n, reciprocal);
+    return whole - n * value;
+  }
+};
+
+struct Position {
+  int image, y, x;
+};
+
+// Numbers the pixels of a tile, or of the patch under it.
+struct Box {
+  SmallDivisor rows, columns;
+  int count;
+
+  Box(int64_t images, int64_t rows, int64_t columns)
+      : rows(rows), columns(columns), count(images * rows * columns) {}
+
+  __device__ __forceinline__ Position operator[](int number) const {
+    const int x = columns.divide(number), y = rows.divide(number);
+    return {number, y, x};
+  }
+};
+
+struct Problem {
+  Tensor4 out, in, filter;
+  Affine after;
+  Padding padding;
+  int64_t images, rows, columns;  // of a tile
+};
+
+struct Tiling {
+  Box tile, patch;
+  Divisor across, down;
+  int64_t count;
+  int plane;  // words from one plane of the patch to the next
+  bool wide_loads, wide_stores;
+};
+
+struct Corner {
+  int64_t image;
+  int y, x;
+};
+
+struct Shared {
+  uint2 filters[kChunks][kSteps][kChannelTiles][kWarp];  // each lane's operand
+  int2 taps[kSteps][4];  // the byte offsets of a lane's two words from their pixel
+  Line lines[kChunks * kChannelTiles * 8];
+  // Four more than a run keeps the lanes of a warp in different banks.
+  alignas(16) float staged[kChannelsLast ? 1 : kWarps][8][kChannelsLast ? 4 : kRun + 4];
+};
+
+// The output channel in a column of a channel tile.
+__device__ __forceinline__ int channel_of(int tile, int column) {
+  return tile / kJoined * (8 * kJoined) + column / 2 * (2 * kJoined) + tile % kJoined * 2 + column % 2;
+}
+
+__device__ __forceinline__ uint32_t filter_word(const Tensor4& filter, int output, int k) {
+  const int channel = k % kPlanes * kPerWord, tap = k / kPlanes;
+  if (output >= kOutputs || k >= kDepth) return 0;
+  const T* source = filter.data + output * filter.stride[0] + channel * filter.stride[1] +
+                    tap / kColumns * filter.stride[2] + tap % kColumns * filter.stride[3];
+  Packed<1> low, high{};
+  low.load(source);
+  if (kPerWord == 2 && channel + 1 < kInputs) high.load(source + filter.stride[1]);
+  return kPerWord == 1 ? round_to_tf32(low[0]) : low.word[0] | high.word[0] << 16;
+}
+
+__device__ __forceinline__ void prepare(Shared& shared, const Problem& p, const Tiling& tiling) {
+#pragma unroll 4
+  for (int i = threadIdx.x; i < kChunks * kSteps * kChannelTiles * kWarp; i += kThreads) {
+    const int lane = i % kWarp, tile = i / kWarp % kChannelTiles;
+    const int step = i / (kWarp * kChannelTiles) % kSteps, chunk = i / (kWarp * kChannelTiles * kSteps);
+    const int output = channel_of(chunk * kChannelTiles + tile, lane / 4), k = 8 * step + lane % 4;
+    shared.filters[chunk][step][tile][lane] = {filter_word(p.filter, output, k),
+                                               filter_word(p.filter, output, k + 4)};
+  }
+  const auto offset = [&](int k) {
+    const int tap = min(k / kPlanes, kTaps - 1), down = tap / kColumns * kDilationY;
+    return 4 * int(k % kPlanes * tiling.plane + down * tiling.patch.columns.value + tap % kColumns * kDilationX);
+  };
+  for (int i = threadIdx.x; i < 4 * kSteps; i += kThreads)
+    shared.taps[i / 4][i % 4] = {offset(i / 4 * 8 + i % 4), offset(i / 4 * 8 + i % 4 + 4)};
+  for (int i = threadIdx.x; i < kChunks * kChannelTiles * 8; i += kThreads)
+    shared.lines[i] = p.after[min(i, kOutputs - 1)];
+}
+
+template <int kWidth>
+__device__ __forceinline__ void load_patch(uint32_t* patch, const Problem& p, const Tiling& tiling, Corner corner) {
+  constexpr int kLoads = kInputs / kWidth;
+  constexpr int kBatch = std::clamp(FUSED_IN_FLIGHT / (kLoads * Packed<kWidth>::kWords), 1, 8);
+  const int top = corner.y * kStrideY - p.padding.y, left = corner.x * kStrideX - p.padding.x;
+  const int images = min(p.images, p.in.size[0] - corner.image);
+  const T* first = p.in.data + corner.image * p.in.stride[0];
+  for (int done = threadIdx.x; done < tiling.patch.count; done += kBatch * kThreads) {
+    Packed<kWidth> loaded[kBatch][kLoads + 1] = {};  // one more, for the odd channel's partner
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const Position at = tiling.patch[done + i * kThreads];
+      const int y = unpadded(top + at.y, p.in.size[2]), x = unpadded(left + at.x, p.in.size[3]);
+      const T* source = first + at.image * p.in.stride[0] + y * p.in.stride[2] + x * p.in.stride[3];
+      if (at.image < images && within(y, p.in.size[2]) && within(x, p.in.size[3])) {
+#pragma unroll
+        for (int c = 0; c < kLoads; ++c) loaded[i][c].load(source + c * (kWidth > 1 ? kWidth : p.in.stride[1]));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (done + i * kThreads >= tiling.patch.count) break;
+#pragma unroll
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        constexpr int kWords = Packed<kWidth>::kWords;
+        uint32_t word = loaded[i][plane / kWords].word[plane % kWords];
+        if constexpr (kPerWord == 1) word = round_to_tf32(__uint_as_float(word));
+        else if constexpr (kWidth == 1) word = loaded[i][2 * plane].word[0] | loaded[i][2 * plane + 1].word[0] << 16;
+        patch[plane * tiling.plane + done + i * kThreads] = word;
+      }
+    }
+  }
+}
+
+using Sums = float[kPixelTiles][kChannelTiles][4];
+
+__device__ __forceinline__ void multiply(Sums& sums, const Shared& shared, const uint32_t* patch,
+                                         const int (&pixels)[kPixelTiles][2], int chunk) {
+  const int lane = threadIdx.x % kWarp;
+#pragma unroll kUnrolledSteps
+  for (int step = 0; step < kSteps; ++step) {
+    const int2 taps = shared.taps[step][lane % 4];
+    uint32_t a[kPixelTiles][4];
+#pragma unroll
+    for (int m = 0; m < kPixelTiles; ++m) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const char* address = reinterpret_cast<const char*>(patch) + pixels[m][i % 2] + (i < 2 ? taps.x : taps.y);
+        // Beyond the depth the filters are zero, which would make a NaN of an infinity.
+        const bool real = kDepth % 8 == 0 || 8 * step + i / 2 * 4 + lane % 4 < kDepth;
+        a[m][i] = real ? *reinterpret_cast<const uint32_t*>(address) : 0;
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kChannelTiles; ++n) {
+      const uint2 pair = shared.filters[chunk][step][n][lane];
+      const uint32_t b[] = {pair.x, pair.y};
+#pragma unroll
+      for (int m = 0; m < kPixelTiles; ++m) mma_words<T>(sums[m][n], a[m], b);
+    }
+  }
+}
+
+// Where the first channel of a tile's pixel goes, or null if the pixel is beyond the result.
+__device__ __forceinline__ T* target_of(const Problem& p, const Tiling& tiling, Corner corner, int number) {
+  const Position at = tiling.tile[number];
+  const int64_t image = corner.image + at.image;
+  const int y = corner.y + at.y, x = corner.x + at.x;
+  const bool real = number < tiling.tile.count && image < p.out.size[0] && within(y, p.out.size[2]) &&
+                    within(x, p.out.size[3]);
+  return real ? p.out.data + image * p.out.stride[0] + y * p.out.stride[2] + x * (kChannelsLast ? kOutputs : 1)
+              : nullptr;
+}
+
+__device__ __forceinline__ void activate(Sums& sums, const Shared& shared, int chunk) {
+#pragma unroll
+  for (int n = 0; n < kChannelTiles; ++n) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Line line = shared.lines[chunk * kChannelTiles * 8 + channel_of(n, threadIdx.x % 4 * 2) + i % 2];
+#pragma unroll
+      for (int m = 0; m < kPixelTiles; ++m) sums[m][n][i] = epilogue(sums[m][n][i], line);
+    }
+  }
+}
+
+// Straight from the registers: four lanes write up to 64 neighbouring bytes.
+__device__ __forceinline__ void store_channels_last(const Sums& sums, const Problem& p, const Tiling& tiling,
+                                                    Corner corner, int run, int chunk) {
+  constexpr int kWidth = std::min(2 * kJoined, kOutputs & -kOutputs);
+  const int lane = threadIdx.x % kWarp;
+#pragma unroll
+  for (int row = 0; row < 2 * kPixelTiles; ++row) {
+    T* target = target_of(p, tiling, corner, run + 8 * row + lane / 4);
+    if (!target) continue;
+#pragma unroll
+    for (int n = 0; n < kChannelTiles; n += kJoined) {
+      const int channel = chunk * kChannelTiles * 8 + channel_of(n, lane % 4 * 2);
+      float values[2 * kJoined];
+#pragma unroll
+      for (int i = 0; i < 2 * kJoined; ++i) values[i] = sums[row / 2][n + i / 2][row % 2 * 2 + i % 2];
+#pragma unroll
+      for (int i = 0; i < 2 * kJoined; i += kWidth)
+        if (kOutputs % (8 * kChannelTiles) == 0 || channel + i < kOutputs)
+          store_rounded<kWidth>(target + channel + i, values + i);
+    }
+  }
+}
+
+// Through shared memory, eight channels at a time, so that a warp writes whole runs of a plane.
+template <int kWidth>
+__device__ __forceinline__ void store_planes(const Sums& sums, Shared& shared, const Problem& p,
+                                             const Tiling& tiling, Corner corner, int run, int chunk) {
+  constexpr int kLanes = std::min(kRun / kWidth, kWarp), kParts = kRun / (kWidth * kLanes);
+  const int lane = threadIdx.x % kWarp, pixel = lane % kLanes * kWidth;
+  auto& staged = shared.staged[threadIdx.x / kWarp];
+  T* targets[kParts];
+#pragma unroll
+  for (int part = 0; part < kParts; ++part)
+    targets[part] = target_of(p, tiling, corner, run + part * kLanes * kWidth + pixel);
+  int channel = chunk * kChannelTiles * 8 + lane / kLanes;
+  int64_t offset = channel * p.out.stride[1];
+#pragma unroll
+  for (int n = 0; n < kChannelTiles; ++n) {
+    __syncwarp();
+#pragma unroll
+    for (int m = 0; m < kPixelTiles; ++m) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) staged[lane % 4 * 2 + i % 2][16 * m + i / 2 * 8 + lane / 4] = sums[m][n][i];
+    }
+    __syncwarp();
+#pragma unroll
+    for (int c = 0; c < 8; c += kWarp / kLanes) {
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        const auto values = load_vector<kWidth>(&staged[c + lane / kLanes][part * kLanes * kWidth + pixel]);
+        if (targets[part] && (kOutputs % (8 * kChannelTiles) == 0 || channel < kOutputs))
+          store_rounded<kWidth>(targets[part] + offset, values.at);
+      }
+      channel += kWarp / kLanes, offset += kWarp / kLanes * p.out.stride[1];
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(Problem p, Tiling tiling) {
+  extern __shared__ uint4 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  uint32_t* patch = reinterpret_cast<uint32_t*>(&shared + 1);
+  prepare(shared, p, tiling);
+
+  for (int64_t tile = blockIdx.x; tile < tiling.count; tile += gridDim.x) {
+    int64_t rest = tile;
+    const int x = tiling.across.divide(rest) * p.columns, y = tiling.down.divide(rest) * p.rows;
+    const Corner corner{rest * p.images, y, x};
+    if (kLoadWidth > 1 && tiling.wide_loads) load_patch<kLoadWidth>(patch, p, tiling, corner);
+    else load_patch<1>(patch, p, tiling, corner);
+    __syncthreads();
+
+    // A tile of several images holds each of them whole.
+    const int count = min(p.images, p.out.size[0] - corner.image) * min(p.rows, p.out.size[2] - y) * p.columns;
+    for (int run = threadIdx.x / kWarp * kRun; run < count; run += kWarps * kRun) {
+      int pixels[kPixelTiles][2];
+#pragma unroll
+      for (int row = 0; row < 2 * kPixelTiles; ++row) {
+        const Position at = tiling.tile[min(run + 8 * row + int(threadIdx.x % kWarp / 4), count - 1)];
+        const int down = at.image * tiling.patch.rows.value + at.y * kStrideY;
+        pixels[row / 2][row % 2] = 4 * (down * tiling.patch.columns.value + at.x * kStrideX);
+      }
+#pragma unroll 1
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        Sums sums = {};
+        multiply(sums, shared, patch, pixels, chunk);
+        activate(sums, shared, chunk);
+        if constexpr (kChannelsLast) store_channels_last(sums, p, tiling, corner, run, chunk);
+        else if (tiling.wide_stores) store_planes<4>(sums, shared, p, tiling, corner, run, chunk);
+        else store_planes<1>(sums, shared, p, tiling, corner, run, chunk);
+      }
+    }
+    __syncthreads();
+  }
+}
+
+Tiling tiling_of(const Problem& p) {
+  const int64_t height = p.out.size[2], width = p.out.size[3];
+  const int64_t across = ceil_div(width, p.columns), down = ceil_div(height, p.rows);
+  const Box patch(p.images, (p.rows - 1) * kStrideY + (kRows - 1) * kDilationY + 1,
+                  (p.columns - 1) * kStrideX + (kColumns - 1) * kDilationX + 1);
+  // Four lanes read the same pixel of neighbouring planes, which this puts into different banks.
+  constexpr int kSkew = kPlanes == 2 ? 16 : kPlanes == 3 ? 11 : 8;
+  bool wide_loads = p.in.stride[1] == 1 && is_aligned(p.in.data, kLoadWidth * sizeof(T));
+  for (int dim : {0, 2, 3}) wide_loads &= p.in.stride[dim] % kLoadWidth == 0;
+  const bool wide_stores = p.columns == width ? height * width % 4 == 0 && p.rows * width % 4 == 0
+                                              : width % 4 == 0 && p.columns % 4 == 0;
+  return {Box(p.images, p.rows, p.columns), patch, Divisor(across), Divisor(down),
+          across * down * ceil_div(p.out.size[0], p.images), patch.count + ((kSkew - patch.count) & 31),
+          wide_loads, wide_stores};
+}
+
+cudaError_t convolve(cudaStream_t stream, Problem p) {
+  const Tiling tiling = tiling_of(p);
+  const int bytes = sizeof(Shared) + 4 * kPlanes * tiling.plane;
+  int resident = 0;
+  FUSED_TRY(cudaFuncSetAttribute(conv_narrow, cudaFuncAttributeMaxDynamicSharedMemorySize, FUSED_SHARED_BYTES));
+  FUSED_TRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, conv_narrow, kThreads, bytes));
+  const int blocks = std::min<int64_t>(tiling.count, resident * multiprocessor_count());
+  conv_narrow<<<blocks, kThreads, bytes, stream>>>(p, tiling);
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace fused
+
+FUSED_ENTRY(convolve, fused::convolve)

@@ -1,0 +1,60 @@
+// Neighbouring elements as they lie in memory. Kept in whole words, so that the compiler does not
+// unpack them, and so wait for them, before they are used.
+#pragma once
+
+#include "common/ptx.cuh"
+#include "conv/geometry.cuh"
+
+namespace fused {
+
+template <int N>
+struct Packed {
+  static constexpr int kBytes = N * sizeof(T), kWords = (kBytes + 3) / 4;
+  static_assert(kBytes == 2 || kBytes == 4 || kBytes == 8 || kBytes == 16);
+
+  uint32_t word[kWords];
+
+  __device__ __forceinline__ void load(const T* source) {
+    if constexpr (kBytes == 16) {
+      const uint4 v = __ldg(reinterpret_cast<const uint4*>(source));
+      word[0] = v.x, word[1] = v.y, word[2] = v.z, word[3] = v.w;
+    } else if constexpr (kBytes == 8) {
+      const uint2 v = __ldg(reinterpret_cast<const uint2*>(source));
+      word[0] = v.x, word[1] = v.y;
+    } else if constexpr (kBytes == 4) {
+      word[0] = __ldg(reinterpret_cast<const uint32_t*>(source));
+    } else {
+      word[0] = __ldg(reinterpret_cast<const uint16_t*>(source));
+    }
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(word[i]);
+    } else if constexpr (std::is_same_v<T, bfloat16>) {
+      return __uint_as_float(i % 2 ? word[i / 2] & 0xffff0000u : word[i / 2] << 16);
+    } else {
+      return __half2float(__ushort_as_half(word[i / 2] >> i % 2 * 16));
+    }
+  }
+};
+
+// Rounds N floats, and stores them in one access.
+template <int N>
+__device__ __forceinline__ void store_rounded(T* target, const float* values) {
+  if constexpr (N == 1) {
+    *target = T(values[0]);
+  } else {
+    uint32_t word[Packed<N>::kWords];
+#pragma unroll
+    for (int i = 0; i < Packed<N>::kWords; ++i) {
+      if constexpr (sizeof(T) == 4) word[i] = __float_as_uint(values[i]);
+      else word[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+    }
+    if constexpr (sizeof(word) == 16) __stwb(reinterpret_cast<uint4*>(target), {word[0], word[1], word[2], word[3]});
+    else if constexpr (sizeof(word) == 8) __stwb(reinterpret_cast<uint2*>(target), {word[0], word[1]});
+    else *reinterpret_cast<uint32_t*>(target) = word[0];
+  }
+}
+
+}  // namespace fused

@@ -1,0 +1,80 @@
+// What the depthwise kernels share. A thread owns a strip, WIDTH pixels wide and CHANNELS deep, and
+// walks down a segment of it. Neighbouring threads take what is next in memory: the next channels
+// with CHANNELS_LAST, and otherwise the next strip. L1 serves the overlap between strips.
+//
+// Macros: those of geometry.cuh, CHANNELS_LAST, CHANNELS (1 for planes), WIDTH, LEFT (the padding),
+// VECTOR (the pixels of a plane in one load), PITCH (with channels last, their number, or 0 if
+// that is given at launch). All tensors are dense, and aligned to 16 bytes.
+#pragma once
+
+#include "conv/packed.cuh"
+
+namespace fused {
+
+constexpr bool kChannelsLast = FUSED_CHANNELS_LAST;
+constexpr int kChannels = FUSED_CHANNELS, kWidth = FUSED_WIDTH, kLeft = FUSED_LEFT;
+constexpr int kVector = FUSED_VECTOR;
+static_assert(kChannelsLast ? kVector == 1 : kChannels == 1);
+static_assert(kVector == 1 || !kFolded);
+
+// Has a value computed here, and kept. The compiler would rather compute it again at each use,
+// which added half to the instructions of a 7x7 filter.
+__device__ __forceinline__ void keep(float& x) { asm volatile("" : "+f"(x)); }
+__device__ __forceinline__ void keep(int& x) { asm volatile("" : "+r"(x)); }
+template <typename U>
+__device__ __forceinline__ void keep(U*& x) { asm volatile("" : "+l"(x)); }
+
+// The elements from one pixel, or one tap, to the next.
+__device__ __forceinline__ int pixel_pitch(const Tensor4& images) {
+  return !kChannelsLast ? 1 : FUSED_PITCH ? FUSED_PITCH : images.size[1];
+}
+
+// Reads kSpan pixels of any row, starting kLead before `origin`, which is a multiple of kVector.
+template <int kSpan, int kLead>
+class RowReader {
+  static constexpr int kSkipped = (-kLead % kVector + kVector) % kVector;
+  static constexpr int kPieces = ceil_div(kSkipped + kSpan, kVector);
+
+ public:
+  // Starts as zeros, and what lies outside the image is never loaded into it.
+  struct Row {
+    Packed<kChannels * kVector> pieces[kPieces] = {};
+
+    __device__ __forceinline__ float at(int pixel, int channel) const {
+      return pieces[(kSkipped + pixel) / kVector][(kSkipped + pixel) % kVector + channel];
+    }
+  };
+
+  __device__ __forceinline__ RowReader(const Tensor4& tensor, int64_t image, int channel, int origin)
+      : row_pitch_(tensor.stride[2]) {
+    const int first = origin - kLead - kSkipped, pitch = pixel_pitch(tensor);
+    source_ = tensor.data + image * tensor.stride[0] + channel * tensor.stride[1];
+    if (!kFolded) source_ += first * pitch;
+    keep(source_);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      inside_[i / 32] |= int(within(first + i * kVector, tensor.size[3])) << i % 32;
+      offset_[i] = (kFolded ? unpadded(first + i, tensor.size[3]) : i * kVector) * pitch;
+      if (kFolded) keep(offset_[i]);
+    }
+    for (int& bits : inside_) keep(bits);
+  }
+
+  __device__ __forceinline__ bool inside(int pixel) const { return has((kSkipped + pixel) / kVector); }
+
+  __device__ __forceinline__ void load(Row& row, int y) const {
+    const T* source = source_ + int64_t(y) * row_pitch_;
+    keep(source);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i)
+      if (has(i)) row.pieces[i].load(source + offset_[i]);
+  }
+
+ private:
+  __device__ __forceinline__ bool has(int piece) const { return kFolded || inside_[piece / 32] & 1u << piece % 32; }
+
+  const T* source_;
+  int row_pitch_, offset_[kPieces], inside_[ceil_div(kPieces, 32)] = {};
+};
+
+}  // namespace fused

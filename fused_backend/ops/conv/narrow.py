@@ -1,0 +1,110 @@
+"""Launches csrc/conv/narrow.cu, for convolutions of few input channels."""
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fused_backend.ops._launch import entry
+from fused_backend.ops.conv.problem import Ints, Plan, Problem, ceil_div, flat, multiprocessors
+
+_SHARED_BYTES = 99 * 1024  # what a block can have on every GPU from sm_80 on
+_MAX_INPUTS = 64
+_MAX_SIDE = 2**30  # positions are 32-bit
+_LEAST_TILE = 8, 16
+
+
+class Tuning(NamedTuple):
+    pixel_tiles: int
+    channel_tiles: int
+    threads: int
+    blocks: int
+    in_flight: int  # words that a thread loads before it waits for them
+    pixels: int  # of a tile, at most
+
+
+def _tuning(problem: Problem) -> Tuning:
+    channel_tiles = min(1 << (ceil_div(problem.filters[0], 8) - 1).bit_length(), 4)
+    return Tuning(4, channel_tiles, 256, 2, 32, 1024)
+
+
+def _planes(problem: Problem) -> int:
+    return ceil_div(problem.filters[1] * problem.dtype.itemsize, 4)
+
+
+def _patch_room(problem: Problem, tuning: Tuning) -> int:
+    """The pixels of a patch that fit beside the kernel's `Shared`."""
+    steps, width = ceil_div(_planes(problem) * problem.taps, 8), 8 * tuning.channel_tiles
+    outputs = ceil_div(problem.filters[0], width) * width
+    staged = 128 if problem.channels_last else tuning.threads * (16 * tuning.pixel_tiles + 4)
+    taken = 32 * steps * (outputs + 1) + 8 * outputs + staged
+    return (_SHARED_BYTES - taken) // (4 * _planes(problem)) - 31
+
+
+def _patch_side(problem: Problem, dim: int, size: int) -> int:
+    window = problem.window
+    return (
+        (size - 1) * window.stride[dim] + (problem.filters[2 + dim] - 1) * window.dilation[dim] + 1
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def accepts(problem: Problem) -> bool:
+    if problem.window.groups > 1 or problem.filters[1] > _MAX_INPUTS or problem.before:
+        return False
+    rows, columns = (_patch_side(problem, *side) for side in enumerate(_LEAST_TILE))
+    fits = rows * columns <= _patch_room(problem, _tuning(problem))
+    return fits and max(problem.images[2:]) < _MAX_SIDE
+
+
+def _tile(problem: Problem, tuning: Tuning, sms: int) -> Ints:
+    """The images, rows and columns of a tile."""
+    images, _, height, width = problem.result
+    room, at_once = _patch_room(problem, tuning), tuning.threads // 2 * tuning.pixel_tiles
+    pixels = min(tuning.pixels, max(images * height * width // (2 * tuning.blocks * sms), 256))
+    whole = _patch_side(problem, 0, height) * _patch_side(problem, 1, width)
+    if height * width <= pixels and whole <= room:
+        return min(pixels // (height * width), room // whole), height, width
+
+    def cost(tile: tuple[int, int]) -> float:
+        """Pixels computed, idle warps included, and pixels loaded."""
+        rows, columns = tile
+        loaded = _patch_side(problem, 0, rows) * _patch_side(problem, 1, columns)
+        loaded //= problem.window.stride[0] * problem.window.stride[1]
+        work = ceil_div(rows * columns, at_once) * at_once + loaded / 2
+        # Rows of a tile that are not neighbours in memory end in partly written sectors.
+        ragged = not problem.channels_last and columns < width and width % 8
+        return ceil_div(height, rows) * ceil_div(width, columns) * work * (1.25 if ragged else 1)
+
+    tiles = []
+    for most in (width, 512, 256, 128, 64, 32, _LEAST_TILE[1]):
+        columns = min(ceil_div(ceil_div(width, ceil_div(width, most)), 8) * 8, width)
+        spare = room // _patch_side(problem, 1, columns) - _patch_side(problem, 0, 1)
+        rows = min(spare // problem.window.stride[0] + 1, pixels // columns, height)
+        tiles += [(n, columns) for n in {rows, rows & -2, rows & -4, rows & -8} if n > 0]
+    return 1, *min(tiles, key=cost)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(problem: Problem, device: int = -1) -> Plan:
+    tuning = _tuning(problem)
+    kernel = problem.kernel(
+        "narrow",
+        INPUTS=problem.filters[1],
+        OUTPUTS=problem.filters[0],
+        CHANNELS_LAST=problem.channels_last,
+        PIXEL_TILES=tuning.pixel_tiles,
+        CHANNEL_TILES=tuning.channel_tiles,
+        THREADS=tuning.threads,
+        BLOCKS=tuning.blocks,
+        IN_FLIGHT=tuning.in_flight,
+        SHARED_BYTES=_SHARED_BYTES,
+    )
+    tile = _tile(problem, tuning, multiprocessors(device))
+    return Plan(kernel, (*problem.window.top_left, *tile))
+
+
+def convolve(problem: Problem, result: Tensor, input: Tensor, weight: Tensor, line: Ints) -> None:
+    device = result.get_device()
+    kernel, numbers = plan(problem, device)
+    entry(kernel, "convolve", device)(*flat(result, input, weight), *line, *numbers)

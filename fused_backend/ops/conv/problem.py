@@ -1,0 +1,74 @@
+"""All that the choice of a kernel and of its tiles depends on, as a key for their caches."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_backend.build import Kernel
+from fused_backend.ops.conv.stage import IDENTITY, generated
+from fused_backend.ops.conv.window import Window
+
+Ints = tuple[int, ...]
+
+
+class Problem(NamedTuple):
+    dtype: torch.dtype
+    images: Ints
+    filters: Ints
+    window: Window
+    channels_last: bool  # the layout of the result
+    before: str | None = None  # the activation of the input, if it has a stage at all
+    after: str = IDENTITY
+
+    @property
+    def result(self) -> Ints:
+        size = self.window.result_size(self.images, self.filters)
+        return (self.images[0], self.filters[0], *size)
+
+    @property
+    def taps(self) -> int:
+        return self.filters[2] * self.filters[3]
+
+    def kernel(self, source: str, **macros: Any) -> Kernel:
+        """With the macros of geometry.cuh and the header of stage.cuh."""
+        window = self.window
+        return Kernel.of(
+            f"conv/{source}.cu",
+            generated=generated(self.before, self.after),
+            T=self.dtype,
+            ROWS=self.filters[2],
+            COLUMNS=self.filters[3],
+            STRIDE_Y=window.stride[0],
+            STRIDE_X=window.stride[1],
+            DILATION_Y=window.dilation[0],
+            DILATION_X=window.dilation[1],
+            BORDER=window.border if any(window.padding) else "none",
+            **macros,
+        )
+
+
+class Plan(NamedTuple):
+    kernel: Kernel
+    numbers: Ints  # the last arguments of its entry point
+
+
+def flat(*tensors: Tensor) -> list[int]:
+    """Each as a `Tensor4` of geometry.cuh."""
+    return [number for t in tensors for number in (t.data_ptr(), *t.shape, *t.stride())]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def allows_tf32() -> bool:
+    """Asked at each call, as cuDNN does."""
+    return torch.backends.cudnn.enabled and torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+@functools.cache
+def multiprocessors(device: int) -> int:
+    """An H100's where there is no GPU to ask. No kernel's code depends on it."""
+    return 132 if device < 0 else torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,0 +1,115 @@
+"""The raw ops, one for each pass, and the autograd that joins them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fused_backend._torch import OpOverload
+from fused_backend.ops._library import arithmetic_dtype, define_raw
+from fused_backend.ops.conv import launch, reference
+from fused_backend.ops.conv.stage import Stage
+from fused_backend.ops.conv.window import (
+    Window,
+    empty_filter_gradients,
+    empty_input_gradient,
+    empty_result,
+)
+
+_WINDOW = "int[2] stride, int[4] padding, int[2] dilation, int groups, str border"
+_STAGES = (
+    "Tensor? input_scale, Tensor? input_shift, str input_activation,"
+    " Tensor? scale, Tensor? shift, str activation"
+)
+
+
+def _define(schema: str, **implementations: Callable[..., Any]) -> OpOverload:
+    """An op of three tensors, a window, a layout and perhaps two stages."""
+
+    def gathered(run: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            stages = (Stage(*args[9:12]), Stage(*args[12:])) if len(args) > 9 else ()
+            return run(*args[:3], Window.of(*args[3:8]), args[8], *stages)
+
+        return call
+
+    cpu, cuda, fake = (gathered(implementations[name]) for name in ("cpu", "cuda", "fake"))
+    return define_raw(schema, cpu=cpu, cuda=cuda, fake=fake)
+
+
+FORWARD = _define(
+    f"_conv2d(Tensor input, Tensor weight, Tensor? bias, {_WINDOW}, bool channels_last, {_STAGES})"
+    " -> Tensor",
+    cpu=reference.forward,
+    cuda=launch.forward,
+    fake=lambda input, weight, bias, window, last, *_: empty_result(input, weight, window, last),
+)
+_BACKWARD = f"Tensor grad, Tensor input, Tensor weight, {_WINDOW}, bool channels_last"
+INPUT_GRADIENT = _define(
+    f"_conv2d_input_gradient({_BACKWARD}) -> Tensor",
+    cpu=reference.input_gradient,
+    cuda=launch.input_gradient,
+    fake=lambda grad, input, weight, window, last: empty_input_gradient(input, last),
+)
+FILTER_GRADIENTS = _define(
+    f"_conv2d_filter_gradients({_BACKWARD}) -> (Tensor, Tensor)",
+    cpu=reference.filter_gradients,
+    cuda=launch.filter_gradients,
+    fake=lambda grad, input, weight, window, last: empty_filter_gradients(weight),
+)
+
+
+class Convolution(torch.autograd.Function):
+    """With a plain window, and no stages."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        window: Window,
+        channels_last: bool,
+        torch_backward: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        ctx.window, ctx.channels_last, ctx.torch_backward = window, channels_last, torch_backward
+        return FORWARD(input, weight, bias, *window, channels_last, *Stage(), *Stage())
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wanted, tensors = ctx.needs_input_grad[:3], (grad, *ctx.saved_tensors)
+        if ctx.torch_backward:
+            found = _by_torch(*tensors, window=ctx.window, wanted=wanted)
+        else:
+            found = _by_our_kernels(tensors, ctx.window, ctx.channels_last, wanted)
+        return *(x if w else None for x, w in zip(found, wanted, strict=True)), None, None, None
+
+
+def _by_our_kernels(
+    tensors: tuple[Tensor, ...], window: Window, channels_last: bool, wanted: tuple[bool, ...]
+) -> tuple[Tensor | None, ...]:
+    grad, arguments = tensors[0], (*tensors, *window, channels_last)
+    for_input = INPUT_GRADIENT(*arguments) if wanted[0] else None
+    if wanted[1]:
+        return for_input, *FILTER_GRADIENTS(*arguments)
+    if wanted[2]:
+        return (
+            for_input,
+            None,
+            grad.sum((0, 2, 3), dtype=arithmetic_dtype(grad.dtype)).to(grad.dtype),
+        )
+    return for_input, None, None
+
+
+def _by_torch(
+    *tensors: Tensor, window: Window, wanted: tuple[bool, ...]
+) -> tuple[Tensor | None, ...]:
+    stride, padding, dilation, groups = window.plain()
+    bias_shape = tensors[2].shape[:1] if wanted[2] else None
+    return torch.ops.aten.convolution_backward.default(
+        *tensors, bias_shape, stride, padding, dilation, False, (0, 0), groups, wanted
+    )

@@ -28,6 +28,7 @@ struct GemmJob {
   Matrix a, b;
   Matrix out = {};
   int64_t parts = 1;  // cuts the inner dimension; each part has tiles of its own
+  Matrix second = {};  // like b, for a paired product
 };
 
 // Divides numbers below 2^31 by multiplying. The tensor cores wait while a tile's place is found.

@@ -4,6 +4,8 @@
 // that one's epilogue runs under the other's products; otherwise they share a tile of twice the
 // height. The blocks of a cluster take tiles that lie above one another, and each loads a share of
 // b for all. It is bound by the tensor cores.
+//
+// With kPaired, the right half of a tile holds the same columns of a second product, a second^T.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +17,7 @@
 namespace fused::sm90 {
 
 struct GemmMaps {
-  CUtensorMap a, b, out;
+  CUtensorMap a, b, out, second;
 };
 
 // Each warp stages panels in two buffers of its own, so that storing needs no wider barrier.
@@ -53,12 +55,13 @@ __global__ __launch_bounds__(kSpecialisedThreads, 1) void gemm_kernel(
 }
 
 template <typename T, int kPlanes, typename TileType, bool kAlternate, int kCluster, bool kTransposeA = false,
-          bool kTransposeB = false>
+          bool kTransposeB = false, bool kPaired = false>
 struct Gemm {
   using Tile = TileType;
 
   static constexpr int kHeight = Tile::kHeight * (kAlternate ? 1 : kConsumers);
   static constexpr int kBoxesA = kHeight / kBox, kBoxesB = Tile::kWidth / kBox;
+  static constexpr int kWidth = Tile::kWidth / (1 + kPaired);  // of a tile, in the result
   static constexpr int kPlaneBytes = (kBoxesA + kBoxesB) * kBoxBytes, kStageBytes = kPlanes * kPlaneBytes;
   static constexpr int kOtherBytes = kConsumers * Output::kGroupBytes + 2 * kSwizzleBytes;
   static constexpr int kStages = (kHopperSharedBytes - kOtherBytes) / kStageBytes;
@@ -76,8 +79,9 @@ struct Gemm {
     GemmMaps maps{};
     FUSED_TRY(map_matrix(&maps.a, job.a, kPlanes));
     FUSED_TRY(map_matrix(&maps.b, job.b, kPlanes));
+    if (kPaired) FUSED_TRY(map_matrix(&maps.second, job.second, kPlanes));
     if (job.out.data) FUSED_TRY(map_matrix(&maps.out, job.out, kPlanes, 16));
-    const auto schedule = GemmSchedule::of<kTransposeA, kTransposeB>(job, kHeight * kCluster, Tile::kWidth);
+    const auto schedule = GemmSchedule::of<kTransposeA, kTransposeB>(job, kHeight * kCluster, kWidth);
     cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
     cluster.val.clusterDim = {kCluster, 1, 1};
     const int clusters = std::min(schedule.size(), multiprocessor_count() / kCluster);
@@ -138,8 +142,8 @@ struct Gemm {
 #pragma unroll
           for (int share = 0; share < kBoxesB; share += kCluster) {
             const int i = share + rank();
-            load<kTransposeB, kCluster>(boxes + (kBoxesA + i) * kBoxBytes, maps.b, plane,
-                                        work.column * Tile::kWidth + i * kBox, step * kBox, ring.full());
+            load<kTransposeB, kCluster>(boxes + (kBoxesA + i) * kBoxBytes, i * kBox < kWidth ? maps.b : maps.second,
+                                        plane, work.column * kWidth + i * kBox % kWidth, step * kBox, ring.full());
           }
         }
       }
@@ -161,7 +165,7 @@ struct Gemm {
         ring.skip(work.steps);
         continue;
       }
-      const Place place{top(work) + own_rows, work.column * Tile::kWidth, work.part};
+      const Place place{top(work) + own_rows, work.column * kWidth, work.part};
       epilogue.prepare(place);
       Tile tile;
       if constexpr (kPlanes == 2) {

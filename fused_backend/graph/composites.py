@@ -1,7 +1,6 @@
 """Functions that are recorded whole, because their parts say less than their name does."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -43,14 +42,23 @@ def _cross_entropy(*args: Any, **kwargs: Any) -> Composite | None:
     return Composite("cross_entropy", torch.ops.aten.cross_entropy_loss.default, arguments)
 
 
+def _batch_norm(*args: Any, **kwargs: Any) -> Composite | None:
+    """With running statistics it writes nothing, which the schemas of its parts do not say."""
+    bound = inspect.signature(F.batch_norm).bind(*args, **kwargs)
+    bound.apply_defaults()
+    frozen = bound.arguments["training"] is False
+    return Composite("frozen_batch_norm", None, bound.arguments) if frozen else None
+
+
 def _fill_diagonal(self: Any, fill_value: Any, wrap: bool = False) -> Composite | None:
     arguments = {"self": self, "value": fill_value}
     return None if wrap else Composite("fill_diagonal", None, arguments, in_place=True)
 
 
-_READERS: list[tuple[Any, Callable[..., Composite | None]]] = [
+_READERS: list[tuple[Any, Any]] = [
     (F.cosine_similarity, _cosine),
     (torch.cosine_similarity, _cosine),
     (F.cross_entropy, _cross_entropy),
+    (F.batch_norm, _batch_norm),
     ("fill_diagonal_", _fill_diagonal),
 ]

@@ -1,0 +1,51 @@
+"""Inductor's private API for choosing the layouts of an op's operands while it lowers a graph.
+
+By default it gives an op that it does not know the strides of eager mode, and copies to get them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+
+from fused_backend._torch import OpOverload
+
+Operand = Any  # a tensor in Inductor's IR
+
+
+def constrain(op: OpOverload, arrange: Callable[..., Sequence[Any]]) -> None:
+    """`arrange` takes the op's node and arguments, and gives the arguments to call it with.
+
+    The layout of the result is then what the op's fake makes of those.
+    """
+    lowering.make_fallback(op, layout_constraint=lambda node, *args: (arrange(node, *args), {}))
+
+
+def is_graph_channels_last() -> bool:
+    """Whether Inductor runs the convolutions of this graph channels-last, whatever eager does."""
+    return bool(V.graph.layout_opt)
+
+
+def feeds_channels_last(node: fx.Node) -> bool:
+    """Whether the node lies before, or between, convolutions that Inductor so runs."""
+    return node in V.graph.nodes_prefer_channels_last
+
+
+def settled_channels_last(images: Operand) -> bool | None:
+    """Whether the images are channels-last. None while Inductor is still free to choose."""
+    if not ir.is_storage_and_layout(images):
+        return None
+    _, layout = ir.as_storage_and_layout(images, freeze=False)
+    if isinstance(layout, ir.FlexibleLayout):
+        return None
+    return bool(layout.stride[1] == 1 and layout.size[1] != 1 and layout.stride[3] != 1)
+
+
+def dense_in_order(tensor: Operand, dims: Sequence[int]) -> Operand:
+    """With `dims` from the outermost to the innermost. Copies only a tensor that is settled."""
+    sizes, strides, step = tensor.get_size(), [0] * len(dims), 1
+    for dim in reversed(dims):
+        strides[dim], step = step, step * sizes[dim]
+    return ir.ExternKernel.require_exact_strides(tensor, strides)

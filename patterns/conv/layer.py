@@ -1,0 +1,109 @@
+"""One convolution of a trace, with the padding before it and the stage after it."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+
+from fused_backend._torch import size_hint
+from fused_backend.graph.call import Call
+from fused_backend.graph.lift import plain_number
+from fused_backend.graph.sizes import Assumptions
+from fused_backend.graph.trace import Value
+from fused_backend.ops.conv import depthwise
+from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops.conv.public import CONV2D
+from fused_backend.ops.conv.window import Window
+from fused_backend.patterns.conv.stages import Stage, stage_after
+
+_BORDERS = {
+    "constant_pad_nd": "zeros",
+    "reflection_pad2d": "reflect",
+    "replication_pad2d": "replicate",
+}
+
+
+@dataclass(eq=False)
+class Layer:
+    value: Value  # the convolution itself
+    input: Value  # before any padding that the window has taken in
+    filters: tuple[int, ...]
+    window: Window
+    after: Stage
+    assumed: Assumptions
+    feeder: "Layer | None" = None  # stays with cuDNN, and leaves its stage to this layer
+
+    @staticmethod
+    def of(value: Value) -> "Layer":
+        assumed = Assumptions()
+        filters, window = _geometry(value, assumed)
+        input, window = _unpadded(value, window, assumed)
+        return Layer(
+            value, input, filters, window, stage_after(value, filters[0], assumed), assumed
+        )
+
+    @property
+    def problem(self) -> Problem:
+        """With the sizes of the call being compiled, and eager's layout."""
+        images = tuple(map(size_hint, self.input.shape))
+        channels_last = size_hint(self.value.strides[1]) == 1 != size_hint(self.value.strides[3])
+        return Problem(self.value.dtype, images, self.filters, self.window, channels_last)
+
+    @property
+    def has_tuned_backward(self) -> bool:
+        return depthwise.accepts(self.problem, backward=True)
+
+    def replacement(self) -> Call:
+        weight, bias = self._operand(self.value["weight"]), self._operand(self.value["bias"])
+        input, before = self._staged_input()
+        return Call(
+            CONV2D,
+            *(input, weight, bias, *self.window),
+            *(self.after.scale, self.after.shift, self.after.activation),
+            *(before.scale, before.shift, before.activation),
+            not self.has_tuned_backward,
+        )
+
+    def _operand(self, value: Value | None) -> Call | None:
+        return value and (Call.of(value).detach() if self.value.cuts(value) else Call.of(value))
+
+    def _staged_input(self) -> tuple[Call | None, Stage]:
+        if self.feeder is None:
+            return self._operand(self.input), Stage(self.input)
+        source = self.feeder.value
+        filters, window = _geometry(source, self.assumed)
+        stage = stage_after(source, filters[0], self.assumed, source["bias"])
+        if source["bias"] is None:
+            return Call.of(source), stage
+        # Inductor adds a bias in a pass of its own, so the convolution is done again without.
+        operands = (Call.of(source[name]) for name in ("input", "weight"))
+        return Call(F.conv2d, *operands, None, *window.plain()), stage
+
+
+def _geometry(value: Value, assumed: Assumptions) -> tuple[tuple[int, ...], Window]:
+    stride, padding, dilation = (
+        ([assumed.pin(n) for n in value[name]] * 2)[:2]
+        for name in ("stride", "padding", "dilation")
+    )
+    filters = tuple(map(assumed.pin, value["weight"].shape))
+    return filters, Window.of(stride, padding, dilation, assumed.pin(value["groups"]))
+
+
+def _unpadded(value: Value, window: Window, assumed: Assumptions) -> tuple[Value, Window]:
+    """A backward pass needs the padded input, so only inference takes a padding in."""
+    pad = value["input"]
+    border = _BORDERS.get(pad.name)
+    if border is None or value.tracked or (border != "zeros" and any(window.padding)):
+        return pad, window
+    if border == "zeros" and plain_number(pad["value"]) != 0:
+        return pad, window
+    sides = [*pad["pad" if border == "zeros" else "padding"], 0, 0]
+    if (
+        len(sides) > 6
+        or min(map(size_hint, sides)) < 0
+        or 0 in map(size_hint, pad["self"].shape[2:])
+    ):
+        return pad, window
+    padding = tuple(
+        assumed.pin(side) + own for side, own in zip(sides, window.padding, strict=False)
+    )
+    return pad["self"], window._replace(padding=padding, border=border)

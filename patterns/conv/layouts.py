@@ -1,0 +1,73 @@
+"""Lets the ops follow Inductor's choice of layout, so that no copy appears around them."""
+
+import functools
+from typing import Any
+
+from torch import fx
+
+from fused_backend import _inductor
+from fused_backend._inductor import Operand
+from fused_backend.ops.conv.raw import FILTER_GRADIENTS, FORWARD, INPUT_GRADIENT
+from fused_backend.ops.conv.window import gives_channels_last
+
+_ORDERS = {False: (0, 1, 2, 3), True: (0, 2, 3, 1)}
+_TAPS_OUTERMOST = (1, 2, 3, 0)
+_LEAST_CHANNELS = 8  # fewer do not fill the accesses of a channels-last depthwise kernel
+
+
+@functools.cache
+def register() -> None:
+    _inductor.constrain(FORWARD, _forward)
+    _inductor.constrain(INPUT_GRADIENT, _input_gradient)
+    _inductor.constrain(FILTER_GRADIENTS, _filter_gradients)
+
+
+def _is_depthwise(weight: Operand, groups: int) -> bool:
+    return bool(weight.get_size()[0] == groups and weight.get_size()[1] == 1)
+
+
+def _depthwise_layout(in_eager: bool, channels: int, *images: Operand) -> bool:
+    """Its kernels keep the layout of the images that they read."""
+    settled = {_inductor.settled_channels_last(x) for x in images} - {None}
+    if settled:
+        return in_eager or True in settled
+    return in_eager or (_inductor.is_graph_channels_last() and channels >= _LEAST_CHANNELS)
+
+
+def _depthwise_filters(weight: Operand, last: bool) -> Operand:
+    return _inductor.dense_in_order(weight, _TAPS_OUTERMOST if last else _ORDERS[False])
+
+
+def _forward(node: fx.Node, input: Operand, weight: Operand, *others: Any) -> list[Any]:
+    bias, stride, padding, dilation, groups, border, last, *stages = others
+    if _is_depthwise(weight, groups):
+        last = _depthwise_layout(last, groups, input)
+        input = _inductor.dense_in_order(input, _ORDERS[last])
+        weight = _depthwise_filters(weight, last)
+    else:  # the other kernels read any strides
+        last = last or _inductor.feeds_channels_last(node)
+        if _inductor.settled_channels_last(input) is None:
+            eager = fx.map_arg(node.args[0], lambda source: source.meta["val"])
+            input = _inductor.dense_in_order(input, _ORDERS[gives_channels_last(eager, eager)])
+    return [input, weight, bias, stride, padding, dilation, groups, border, last, *stages]
+
+
+def _input_gradient(
+    node: fx.Node, grad: Operand, input: Operand, weight: Operand, *others: Any
+) -> list[Any]:
+    stride, padding, dilation, groups, border, last = others
+    if _is_depthwise(weight, groups):
+        last = _depthwise_layout(last, groups, grad, input)
+        weight = _depthwise_filters(weight, last)
+    grad = _inductor.dense_in_order(grad, _ORDERS[last])
+    return [grad, input, weight, stride, padding, dilation, groups, border, last]
+
+
+def _filter_gradients(
+    node: fx.Node, grad: Operand, input: Operand, weight: Operand, *others: Any
+) -> list[Any]:
+    stride, padding, dilation, groups, border, last = others
+    if _is_depthwise(weight, groups):
+        last = _depthwise_layout(last, groups, grad, input)
+    grad, input = (_inductor.dense_in_order(x, _ORDERS[last]) for x in (grad, input))
+    return [grad, input, weight, stride, padding, dilation, groups, border, last]

@@ -1,0 +1,143 @@
+"""What follows a convolution and can be done on its sums: a line per channel, then an activation."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from fused_backend.formula import FormulaError, unparse
+from fused_backend.formula.expr import check_size, leaf, leaves, replace_leaves
+from fused_backend.graph.call import Call
+from fused_backend.graph.lift import Lifter, fill_of, is_pointwise, plain_number
+from fused_backend.graph.sizes import Assumptions, is_one, same_shape
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import Load
+from fused_backend.ops.conv.stage import ELEMENT, IDENTITY
+
+# Formulas lack these, because a gradient would differ at their kinks. A stage has no gradient.
+_ACTIVATIONS = {
+    "hardswish": "x0 * hardtanh(x0 + 3, 0, 6) * 0.16666666666666666",
+    "hardsigmoid": "hardtanh(x0 + 3, 0, 6) * 0.16666666666666666",
+}
+_MAX_PARTS = 24  # of an activation
+
+
+@dataclass
+class Stage:
+    """`end` is `activation(start * scale + shift)`, and nothing else needs what lies between."""
+
+    end: Value
+    covers: set[Value] = field(default_factory=set)
+    scale: Call | None = None
+    shift: Call | None = None
+    activation: str = IDENTITY
+
+    def multiply(self, factor: Call) -> None:
+        self.scale = factor if self.scale is None else self.scale * factor
+        self.shift = self.shift and self.shift * factor
+
+    def add(self, term: Call) -> None:
+        self.shift = term if self.shift is None else self.shift + term
+
+    def extend(self, end: Value, *others: Value) -> None:
+        self.end = end
+        self.covers |= {end, *others}
+
+
+def stage_after(
+    start: Value, channels: int, assumed: Assumptions, bias: Value | None = None
+) -> Stage:
+    """With a `bias`, the stage starts before `start` has added it."""
+    stage = Stage(start, shift=bias and _vector(bias))
+    while (user := _only_user(stage.end)) and _fold(stage, user, channels, assumed):
+        stage.extend(user)
+    if user and user.name in _ACTIVATIONS:
+        stage.activation = _ACTIVATIONS[user.name]
+        stage.extend(user)
+    else:
+        _take_activation(stage)
+    return stage
+
+
+def _continues(value: Value, start: Value) -> bool:
+    """Whether a value may be computed with `start`, element by element, and without a gradient."""
+    is_hidden = value.in_place and not value.storage.local
+    is_alike = value.step.modes == start.step.modes and value.device == start.device
+    return (
+        is_alike
+        and not (value.tracked or start.tracked or is_hidden)
+        and same_shape(value.shape, start.shape)
+    )
+
+
+def _only_user(value: Value) -> Value | None:
+    if value.kept_by or len(value.users) != 1:
+        return None
+    (user,) = value.users
+    return user if _continues(user, value) and user.dtype == value.dtype else None
+
+
+def _vector(value: Value) -> Call:
+    return Call.of(value).reshape(-1).float()
+
+
+def _fold(stage: Stage, user: Value, channels: int, assumed: Assumptions) -> bool:
+    if user.name == "frozen_batch_norm" and user["input"] is stage.end:
+        stage.add(-_vector(user["running_mean"]))
+        stage.multiply((_vector(user["running_var"]) + user["eps"]).rsqrt())
+        if user["weight"]:
+            stage.multiply(_vector(user["weight"]))
+        if user["bias"]:
+            stage.add(_vector(user["bias"]))
+        return True
+    if user.name not in ("add", "sub", "mul") or len(user.inputs) != 2:
+        return False
+    first, second = user.inputs
+    other = second if first is stage.end else first
+    if not _is_per_channel(other, channels, assumed) or other.device != user.device:
+        return False
+    if user.name == "mul":
+        stage.multiply(_vector(other))
+        return True
+    alpha = plain_number(user["alpha"])
+    if alpha is None or (other is first and (user.name == "sub" or alpha != 1)):
+        return False
+    stage.add(_vector(other) * (-alpha if user.name == "sub" else alpha))
+    return True
+
+
+def _is_per_channel(value: Value, channels: int, assumed: Assumptions) -> bool:
+    if value.ndim < 3 or not value.dtype.is_floating_point or value.dtype == torch.float64:
+        return False
+    *batch, size, height, width = value.shape
+    return all(map(is_one, (*batch, height, width))) and assumed.hold(size == channels)
+
+
+def _take_activation(stage: Stage) -> None:
+    """Extends the stage by the longest pointwise function of its end alone."""
+    start, region = stage.end, [stage.end]
+    for value in region:  # grows meanwhile, with each value after its arguments
+        for user in value.users:
+            known = all(x in region or fill_of(x) is not None for x in user.inputs)
+            if known and user not in region and is_pointwise(user) and _continues(user, start):
+                region += [user] * (len(region) < _MAX_PARTS)
+    for end in reversed(region[1:]):
+        if end.dtype == start.dtype and (lifted := _formula(start, end)):
+            formula, parts = lifted
+            if not any(
+                x.use_outside(parts) for x in (start, *parts) if x in region and x is not end
+            ):
+                stage.activation = formula
+                stage.extend(end, *parts)
+                return
+
+
+def _formula(start: Value, end: Value) -> tuple[str, set[Value]] | None:
+    lifter = Lifter(lambda load: load.value is not start)
+    term = lifter.term(Load.whole(end))
+    if leaves(term) != [Load.whole(start)]:
+        return None
+    try:
+        check_size(term)
+    except FormulaError:
+        return None
+    return unparse(replace_leaves(term, lambda _: leaf(ELEMENT))), lifter.entered

@@ -94,7 +94,9 @@ def train(steps: int, prepare: Callable[[Callable[..., Any]], Callable[..., Any]
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     step_losses, curve = prepare(losses), []
     for _ in range(steps):
-        queries, negatives = torch.randint(len(known), (BATCH + NEGATIVES,), generator=random).split([BATCH, NEGATIVES])
+        queries, negatives = torch.randint(
+            len(known), (BATCH + NEGATIVES,), generator=random
+        ).split([BATCH, NEGATIVES])
         positives = torch.multinomial(same_class[queries].float(), 1, generator=random)[:, 0]
         batch = known[torch.cat([queries, positives, negatives])]
         both = torch.stack(step_losses(model, *shifted(digits[batch], random)))
@@ -129,7 +131,9 @@ def main() -> int:
         print(f"{theirs[0]:14.4f} {ours[0]:7.4f} {theirs[1]:18.4f} {ours[1]:7.4f}")
     print(f"accuracy: eager {eager.accuracy:.3f}, fused {fused.accuracy:.3f}")
     # Training amplifies rounding, so the curves stay near each other but do not coincide.
-    follows = torch.allclose(*tenths, atol=0.03) and abs(eager.accuracy - fused.accuracy) < 0.03
+    follows = (
+        tenths[0].allclose(tenths[1], atol=0.03) and abs(eager.accuracy - fused.accuracy) < 0.03
+    )
     print("The compiled run follows eager." if follows else "The runs DIFFER.")
     return 0 if follows else 1
 

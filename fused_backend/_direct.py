@@ -31,7 +31,9 @@ def _by_shortcut(module: fx.GraphModule) -> Callable[..., Any] | None:
         if not all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride())):
             return None
     shortcut = shortcut_of(call.target, *fx.map_arg((call.args, call.kwargs), example))
-    order = [inputs.index(x) for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, fx.Node)]
+    order = [
+        inputs.index(x) for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, fx.Node)
+    ]
     if shortcut is None or len(order) < 2:
         return None
     operands = operator.itemgetter(*order)

@@ -37,7 +37,9 @@ def split_options(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, A
 
 def _checked(key: str, value: Any) -> str:
     if not isinstance(value, str) or value not in _CHOICES[key]:
-        raise ValueError(f"{key} cannot be {value!r}; the valid values are {_listed(_CHOICES[key])}")
+        raise ValueError(
+            f"{key} cannot be {value!r}; the valid values are {_listed(_CHOICES[key])}"
+        )
     return value
 
 

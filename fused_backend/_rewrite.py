@@ -29,12 +29,14 @@ class _Verdict:
     def finding(self) -> Finding:
         match, replaced = self.match, not self.reason
         saved = match.saved_bytes if replaced else 0
-        return Finding(self.family, replaced, self.reason, match.root.step.source, match.shapes, saved)
+        return Finding(
+            self.family, replaced, self.reason, match.root.step.source, match.shapes, saved
+        )
 
 
 @dataclass
 class Rewrite:
-    """The changes to a graph and to its checkpointed regions. Until `apply`, they only add nodes."""
+    """The changes to a graph and its checkpointed regions. Until `apply`, they only add nodes."""
 
     options: Options
     _verdicts: list[tuple[Trace, list[_Verdict]]] = field(default_factory=list)
@@ -69,7 +71,9 @@ class Rewrite:
         needed: dict[torch.device, set[Kernel]] = {}
         for verdict in staged:
             if verdict.insertion and verdict.match.root.device.type == "cuda":
-                needed.setdefault(verdict.match.root.device, set()).update(verdict.insertion.kernels)
+                needed.setdefault(verdict.match.root.device, set()).update(
+                    verdict.insertion.kernels
+                )
         try:
             for device, kernels in needed.items():
                 build(kernels, architecture(device))
@@ -98,8 +102,12 @@ class Rewrite:
         return Report(findings, self._notes)
 
     def _families(self, module: fx.GraphModule) -> list[Family]:
-        functions = " ".join({target_name(n) for n in module.graph.nodes if n.op.startswith("call")})
-        return [f for f in FAMILIES if f.name not in self.options.disable and f.may_be_in(functions)]
+        functions = " ".join(
+            {target_name(n) for n in module.graph.nodes if n.op.startswith("call")}
+        )
+        return [
+            f for f in FAMILIES if f.name not in self.options.disable and f.may_be_in(functions)
+        ]
 
     def _is_promising(self, module: fx.GraphModule) -> bool:
         inner = (self._is_promising(region) for _, region in _regions(module))
@@ -146,4 +154,4 @@ def _regions(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModule]]
     """The bodies of `torch.utils.checkpoint` calls."""
     for node in module.graph.nodes:
         if node.op == "call_function" and target_name(node) == "tag_activation_checkpoint":
-            yield node, module.get_submodule(node.args[0].target)
+            yield node, getattr(module, str(node.all_input_nodes[0].target))

@@ -30,7 +30,9 @@ set_grad_enabled = torch._C._set_grad_enabled
 
 # Absent from CPU-only builds. Each takes a tenth of the time of its public counterpart.
 current_stream_handle: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+    torch._C,
+    "_cuda_getCurrentRawStream",
+    lambda index: torch.cuda.current_stream(index).cuda_stream,
 )
 current_device_index: Callable[[], int] = getattr(
     torch._C, "_cuda_getDevice", torch.cuda.current_device
@@ -39,7 +41,8 @@ current_device_index: Callable[[], int] = getattr(
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: int) -> Callable[[], Tensor]:
     """Makes dense, unwritten CUDA tensors, in a third of the time of `torch.empty`."""
-    shape, empty = tuple(shape), torch._C._dynamo.guards._empty_strided_cuda
+    guards: Any = torch._C._dynamo.guards
+    shape, empty = tuple(shape), guards._empty_strided_cuda
     strides = torch.empty(shape, device="meta").stride()
 
     def allocate() -> Tensor:

@@ -12,6 +12,7 @@ _LIBRARY_CALLS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_grouped_mm",
 # An op costs about 10 us more on the host than a kernel of Inductor's. From here on, an H100 needs
 # longer than that for the memory traffic, and the host stays ahead.
 LAUNCH_BOUND_BYTES = 2**26
+TOO_SMALL = "it is too small to pay for a launch of its own"
 
 
 def is_whole_graph(trace: Trace, covers: Collection[Value]) -> bool:
@@ -44,7 +45,7 @@ def streaming_objection(
     if is_whole_graph(trace, covers):
         return None
     if sum(value.bytes_hint for value in (*operands, result)) < LAUNCH_BOUND_BYTES:
-        return "it is too small to pay for a launch of its own"
+        return TOO_SMALL
     large = [value for value in operands if value.bytes_hint >= LAUNCH_BOUND_BYTES // 16]
     neighbour = fusable_producer(large)
     if neighbour is None and result.bytes_hint >= LAUNCH_BOUND_BYTES // 16:

@@ -24,7 +24,9 @@ def randn(*shape, grad=True, dtype=torch.float32, device="cpu"):
 
 def boxes(*shape, grad=False, device="cpu"):
     low = 20 * torch.rand(*shape, 2)
-    return torch.cat([low, low + 1 + 20 * torch.rand(*shape, 2)], -1).to(device).requires_grad_(grad)
+    return (
+        torch.cat([low, low + 1 + 20 * torch.rand(*shape, 2)], -1).to(device).requires_grad_(grad)
+    )
 
 
 def misaligned(tensor):
@@ -53,7 +55,9 @@ def outcome(program, args, *, wide=False, compiler=None):
         program = copy.deepcopy(program).double() if wide else copy.deepcopy(program)
         weights = [*program.parameters(), *program.buffers()]
     tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)] + weights
-    results = [x for x in tree_leaves((compiler or (lambda f: f))(program)(*args)) if isinstance(x, Tensor)]
+    results = [
+        x for x in tree_leaves((compiler or (lambda f: f))(program)(*args)) if isinstance(x, Tensor)
+    ]
     roots, trained = ([x for x in group if x.requires_grad] for group in (results, tensors))
     grads = []
     if roots and trained:
@@ -67,7 +71,10 @@ def error(got, exact):
     """Relative distance; infinite unless NaNs and infinities are in the same places."""
     got, exact = got.double(), exact.double()
     finite = exact.isfinite()
-    if not torch.allclose(got[~finite], exact[~finite], equal_nan=True) or not got[finite].isfinite().all():
+    if (
+        not torch.allclose(got[~finite], exact[~finite], equal_nan=True)
+        or not got[finite].isfinite().all()
+    ):
         return float("inf")
     return float((got[finite] - exact[finite]).norm() / exact[finite].norm().clamp(min=1e-6))
 
@@ -90,7 +97,9 @@ def assert_near(got, eager, exact):
 
 def assert_same(op, program, *args):
     """An op, called eagerly, against the plain program that it stands for."""
-    assert_near(outcome(op, args)[0], outcome(program, args)[0], outcome(program, args, wide=True)[0])
+    assert_near(
+        outcome(op, args)[0], outcome(program, args)[0], outcome(program, args, wide=True)[0]
+    )
 
 
 def assert_agrees(program, *args, options=QUICK, **compile_args):
@@ -98,7 +107,9 @@ def assert_agrees(program, *args, options=QUICK, **compile_args):
     torch.compiler.reset()
     with listening() as report:
         got, results = outcome(
-            program, args, compiler=lambda f: torch.compile(f, backend="fused", options=options, **compile_args)
+            program,
+            args,
+            compiler=lambda f: torch.compile(f, backend="fused", options=options, **compile_args),
         )
     eager, eager_results = outcome(program, args)
     assert_near(got, eager, outcome(program, args, wide=True)[0])
@@ -139,10 +150,15 @@ def rewritten(program, *args):
     torch.compile(program, backend=backend, fullgraph=True, dynamic=False)(*args)
     lines = [re.sub(r";  .*", "", line.strip()) for line in graphs[0].strip().splitlines()[1:]]
     text = "\n".join(line for line in lines if line and not re.fullmatch(r"l_\w+ = L_\w+", line))
-    return re.sub(r"\bl_(\w+)_\b", r"\1", text).replace("torch.ops.", "").replace(".default", "")
+    return (
+        re.sub(r"\bl_(\w+)_\b", r"\1", text)
+        .replace("torch.ops.", "")
+        .replace(".default", "")
+        .replace("_default", "")
+    )
 
 
-def on_fake_gpu(program, make_inputs, options=None):
+def on_fake_gpu(program, make_inputs, options=None, build=False):
     """The report for CUDA tensors of any size. Nothing is allocated, and no GPU is needed."""
     torch.compiler.reset()
     reports = []
@@ -153,6 +169,8 @@ def on_fake_gpu(program, make_inputs, options=None):
     def backend(module, inputs):
         with Rewrite(Options(**(options or {}))) as rewrite:
             rewrite.stage(module)
+            if build:
+                rewrite.build()
             reports.append(rewrite.report())
         raise Stop
 

@@ -54,21 +54,36 @@ struct Sources {
     return allowed;
   }
 
-  // Reads one row of each operand into the formula's array.
+  // Reads one row of operand `n` into the formula's array.
+  template <bool Vectors, typename O>
+  __device__ __forceinline__ void load_operand(int n, O, int64_t offset, float* x) const {
+    constexpr int V = Vectors ? O::kVector : 1;
+    const auto* row = static_cast<const typename O::Type*>(data[n]) + offset;
+#pragma unroll
+    for (int lane = 0; lane < O::kLanes; lane += V) {
+      const auto part = load_vector<V>(row + lane * (Vectors ? 1 : lane_stride[n]));
+#pragma unroll
+      for (int i = 0; i < V; ++i) x[O::kSlot + lane + i] = float(part.at[i]);
+    }
+  }
+
   template <bool Vectors, int N>
-  __device__ __forceinline__ void load(const int64_t (&offset)[N], float (&x)[kSlots]) const {
-    for_each_operand([&](int n, auto operand) {
-      using O = decltype(operand);
-      constexpr int V = Vectors ? O::kVector : 1;
-      const auto* row = static_cast<const typename O::Type*>(data[n]) + offset[n];
-#pragma unroll
-      for (int lane = 0; lane < O::kLanes; lane += V) {
-        const auto part = load_vector<V>(row + lane * (Vectors ? 1 : lane_stride[n]));
-#pragma unroll
-        for (int i = 0; i < V; ++i) x[O::kSlot + lane + i] = float(part.at[i]);
-      }
-    });
+  __device__ __forceinline__ void load(const int64_t (&offset)[N], float* x) const {
+    for_each_operand([&](int n, auto operand) { load_operand<Vectors>(n, operand, offset[n], x); });
   }
 };
+
+// Where each operand's gradient goes; null unless it is trained.
+struct Gradients {
+  void* data[kOperands];
+};
+
+// Runs `compute(division)` with the quick division, and again if that was out of its range.
+template <typename Compute>
+__device__ __forceinline__ void with_division(Compute compute) {
+  math::QuickDivide quick;
+  compute(quick);
+  if (!quick.in_range) compute(math::Divide{});
+}
 
 }  // namespace fused

@@ -36,7 +36,9 @@ __global__ void __launch_bounds__(kThreads)
   if (first_row() >= rows) return;
   float x[kSlots];
   load_row<Vectors>(sources, indexer, first_row(), x);
-  out[first_row()] = Out(Formula::value(x));
+  float value;
+  with_division([&](auto&& div) { value = Formula::value(x, div); });
+  out[first_row()] = Out(value);
 }
 
 // A grid of one block writes the result; a larger one writes a partial sum for each block.
@@ -51,8 +53,13 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i)
       load_row<Vectors>(sources, indexer, row + i * step < rows ? row + i * step : row, x[i]);
+    float values[kRowsInFlight];
+    with_division([&](auto&& div) {
 #pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) sum += row + i * step < rows ? Formula::value(x[i]) : 0.f;
+      for (int i = 0; i < kRowsInFlight; ++i) values[i] = Formula::value(x[i], div);
+    });
+#pragma unroll
+    for (int i = 0; i < kRowsInFlight; ++i) sum += row + i * step < rows ? values[i] : 0.f;
   }
   sum = block_sum(sum);
   if (threadIdx.x > 0) return;
@@ -68,10 +75,7 @@ __global__ void __launch_bounds__(1024)
   if (threadIdx.x == 0) *out = Out(sum / divisor);
 }
 
-struct Gradients {
-  void* data[kOperands];  // dense, with a row for each row of the result; null unless trained
-};
-
+// Gradients are dense, with a row for each row of the result.
 // The last tensor of the indexer is the upstream gradient.
 template <bool Vectors>
 __global__ void __launch_bounds__(kThreads)
@@ -83,7 +87,8 @@ __global__ void __launch_bounds__(kThreads)
   indexer.offsets(row, offset);
   float x[kSlots], dx[kSlots] = {};
   sources.load<Vectors>(offset, x);
-  Formula::gradient(x, float(upstream[offset[kOperands]]) / divisor, dx);
+  const float grad = float(upstream[offset[kOperands]]) / divisor;
+  with_division([&](auto&& div) { Formula::gradient(x, grad, dx, div); });
   for_each_operand([&](int n, auto operand) {
     using O = decltype(operand);
     using T = typename O::Type;

@@ -38,13 +38,13 @@ FUSED_MATH float minimum(float a, float b) { return a < b || a != a ? a : b; }
 
 FUSED_MATH float add(float a, float b) { return a + b; }
 FUSED_MATH float sub(float a, float b) { return a - b; }
-FUSED_MATH float div(float a, float b) { return a / b; }
 FUSED_MATH float neg(float x) { return -x; }
 FUSED_MATH float abs(float x) { return fabsf(x); }
 FUSED_MATH float sign(float x) { return float(x > 0.f) - float(x < 0.f); }
 FUSED_MATH float reciprocal(float x) { return 1.f / x; }
 FUSED_MATH float sqrt(float x) { return sqrtf(x); }
 FUSED_MATH float rsqrt(float x) { return 1.f / sqrtf(x); }
+FUSED_MATH float expm1(float x) { return expm1f(x); }
 FUSED_MATH float log(float x) { return logf(x); }
 FUSED_MATH float log1p(float x) { return log1pf(x); }
 FUSED_MATH float sin(float x) { return sinf(x); }
@@ -74,6 +74,13 @@ FUSED_MATH float hardtanh(float x, float low, float high) { return clamp(x, low,
 FUSED_MATH float relu(float x) { return maximum(x, 0.f); }
 FUSED_MATH float leaky_relu(float x, float slope) { return x > 0.f ? x : mul(x, slope); }
 FUSED_MATH float silu(float x) { return mul(x, sigmoid(x)); }
+FUSED_MATH float elu(float x, float alpha) { return x <= 0.f ? mul(alpha, expm1(x)) : x; }
+FUSED_MATH float hardsigmoid(float x) { return mul(clamp(x + 3.f, 0.f, 6.f), 1.f / 6.f); }
+FUSED_MATH float hardswish(float x) { return mul(x, hardsigmoid(x)); }
+FUSED_MATH float softplus(float x, float beta, float threshold) {
+  return x * beta > threshold ? x : log1p(expf(x * beta)) / beta;
+}
+FUSED_MATH float mish(float x) { return mul(x, tanh(log1p(expf(x)))); }
 FUSED_MATH float gelu(float x) { return mul(.5f * x, 1.f + erf(x * .70710678118654752f)); }
 FUSED_MATH float gelu_tanh(float x) {
   return mul(.5f * x, 1.f + tanh(.79788456080286536f * (x + .044715f * x * x * x)));
@@ -93,5 +100,27 @@ FUSED_MATH float where(bool condition, float a, float b) { return condition ? a 
 FUSED_MATH float detach(float x) { return x; }
 FUSED_MATH float round_float16(float x) { return __half2float(__float2half(x)); }
 FUSED_MATH float round_bfloat16(float x) { return __bfloat162float(__float2bfloat16(x)); }
+
+// A formula is given its division. This one is IEEE's.
+struct Divide {
+  FUSED_MATH float operator()(float a, float b) const { return a / b; }
+};
+
+#ifdef __CUDACC__
+// IEEE division takes a slow path for each zero numerator, and most overlaps are zero. This one
+// has no branch, and is exact wherever the quotient is representable. Its results are void unless
+// it is still `in_range` afterwards; the caller then computes them again.
+struct QuickDivide {
+  bool in_range = true;
+
+  __device__ __forceinline__ float operator()(float a, float b) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+    const float estimate = a * inverse, quotient = fmaf(fmaf(-b, estimate, a), inverse, estimate);
+    in_range &= fabsf(quotient) < INFINITY & fabsf(b) < 0x1p126f;
+    return quotient;
+  }
+};
+#endif
 
 }  // namespace fused::math

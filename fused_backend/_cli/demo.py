@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,10 +21,12 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"On {torch.cuda.get_device_name()}. Kernels are built on first use.")
     else:
         print("There is no GPU, so the ops run their PyTorch references, and nothing is timed.")
-    options = None if on_gpu else {"fused.policy": "always", "fused.downstream": "aot_eager"}
-    rows = [["program", "shapes", "outcome", "off eager by"] + ["eager", "Inductor", "fused"] * on_gpu]
+    options: Any = None if on_gpu else {"fused.policy": "always", "fused.downstream": "aot_eager"}
+    rows = [
+        ["program", "shapes", "outcome", "off eager by"] + ["eager", "Inductor", "fused"] * on_gpu
+    ]
     agrees = True
-    for program, inputs in _programs(on_gpu):
+    for program, inputs in programs_and_inputs(on_gpu):
         print(f"compiling {program.__name__}", flush=True)
         with listening() as report:
             fused = step_of(torch.compile(program, backend="fused", options=options), inputs)
@@ -42,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0 if agrees else 1
 
 
-def _programs(on_gpu: bool) -> Iterator[tuple[Callable[..., Tensor], list[Tensor]]]:
+def programs_and_inputs(on_gpu: bool) -> Iterator[tuple[Callable[..., Tensor], list[Tensor]]]:
     device, scale = ("cuda", 64) if on_gpu else ("cpu", 1)
     torch.manual_seed(0)
 

@@ -60,6 +60,7 @@ def _gpus() -> str:
 
 
 def _cache() -> str:
+    cache.check_private()
     with cache.writing() as folder, tempfile.TemporaryFile(dir=folder):
         sizes = [library.stat().st_size for library in folder.glob("*.so")]
     return f"{folder} holds {len(sizes)} kernels" + f" in {format_bytes(sum(sizes))}" * bool(sizes)

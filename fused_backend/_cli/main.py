@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from fused_backend._cli import demo, doctor
+from fused_backend._cli import bench, build, demo, doctor, run
 
 # Each has `main(arguments)`, and may have `add_arguments(parser)`.
-_COMMANDS = {"demo": demo, "doctor": doctor}
+_COMMANDS = {"demo": demo, "doctor": doctor, "run": run, "bench": bench, "build": build}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def infonce(query: Tensor, positive: Tensor, negatives: Tensor, temperature: float = 0.07) -> Tensor:
+def infonce(
+    query: Tensor, positive: Tensor, negatives: Tensor, temperature: float = 0.07
+) -> Tensor:
     own = F.cosine_similarity(query, positive) / temperature
     others = F.normalize(query) @ F.normalize(negatives).T / temperature
     return (torch.cat([own[:, None], others], dim=1).logsumexp(dim=1) - own).mean()

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import shlex
 import subprocess
 import tempfile
@@ -33,6 +34,7 @@ FLAGS = (
 def build(kernels: Iterable[Kernel], arch: str) -> dict[Kernel, Path]:
     """The library of each kernel for `arch` (such as "sm_80"). Needs no GPU."""
     nvcc = find_nvcc()
+    cache.check_private()
     libraries = {kernel: cache.location() / _file_name(kernel, arch, nvcc) for kernel in kernels}
     if missing := _missing(libraries):
         with cache.writing() as folder, ExitStack() as locks:
@@ -54,7 +56,13 @@ def _missing(libraries: dict[Kernel, Path]) -> dict[Kernel, Path]:
 
 
 def _compile(libraries: dict[Kernel, Path], arch: str, nvcc: Nvcc, work: Path) -> None:
-    log.info("building %d CUDA kernels for %s; they are cached afterwards", len(libraries), arch)
+    # A warning, because logging shows one without being set up.
+    log.warning(
+        "fused-backend: building %d CUDA kernel%s for %s, once. That takes a few seconds each.",
+        len(libraries),
+        "s" * (len(libraries) > 1),
+        arch,
+    )
     # nvcc hands its arguments to a shell again, so it is given relative paths alone.
     (work / "csrc").symlink_to(SOURCES)
     (work / "lib").symlink_to(nvcc.libraries)
@@ -68,8 +76,13 @@ def _compile(libraries: dict[Kernel, Path], arch: str, nvcc: Nvcc, work: Path) -
         rules += [f"build {number}.so: nvcc csrc/{kernel.source}", f"  own = -I{number} {macros}"]
     (work / "build.ninja").write_text("\n".join(rules) + "\n")
     run = subprocess.run([find_ninja(), "-k", "0"], cwd=work, capture_output=True, text=True)
-    if run.returncode:
-        output = (run.stdout + run.stderr).strip()
-        raise BuildError(f"nvcc {nvcc.version} failed to build for {arch}:\n{output[-4000:]}")
+    failed = set(re.findall(r"^FAILED:.* (\d+)\.so", run.stdout, re.MULTILINE))
     for number, library in enumerate(libraries.values()):
-        cache.publish(work / f"{number}.so", library)
+        if run.returncode == 0 or (failed and str(number) not in failed):
+            cache.publish(work / f"{number}.so", library)
+    if run.returncode:
+        lines = (run.stdout + run.stderr).splitlines()
+        cause = [line for line in lines if not line.startswith(("[", "FAILED", str(nvcc.path)))]
+        raise BuildError(
+            f"nvcc {nvcc.version} failed to build for {arch}:\n" + "\n".join(cause)[:4000]
+        )

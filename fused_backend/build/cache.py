@@ -19,6 +19,20 @@ def location() -> Path:
     return Path(home, "fused-backend").absolute()
 
 
+def check_private() -> None:
+    """What lies in the cache is loaded as code, so nobody but its user, or root, may put it there."""
+    folder = location()
+    try:
+        status = folder.stat()
+    except OSError:
+        return
+    if status.st_uid not in (os.geteuid(), 0) or (folder.is_dir() and status.st_mode & 0o002):
+        raise BuildError(
+            f"the kernel cache {folder} can be written by other users. Run chmod 700 on it, or set"
+            " FUSED_BACKEND_CACHE to a folder of your own"
+        )
+
+
 @contextmanager
 def writing() -> Iterator[Path]:
     """The cache folder, made private if it is new. A failure to write to it names the cure."""

@@ -58,6 +58,32 @@ def _silu_backward(grad: Expr, x: Expr) -> Expr:
     return grad * s * (1 + x * (1 - s))
 
 
+def _elu(x: Expr, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Expr:
+    if (scale, input_scale) != (1, 1):
+        raise FormulaError("formulas have no scaled elu")
+    return call("elu", x, alpha)
+
+
+def _softplus_backward(grad: Expr, x: Expr, beta: float, threshold: float) -> Expr:
+    return call("where", call("gt", x * beta, threshold), grad, grad * call("sigmoid", x * beta))
+
+
+def _mish_backward(grad: Expr, x: Expr) -> Expr:
+    t = call("tanh", call("log1p", call("exp", x)))
+    return grad * (t + x * call("sigmoid", x) * (1 - t * t))
+
+
+def _hardsigmoid_backward(grad: Expr, x: Expr) -> Expr:
+    return call(
+        "where", call("logical_and", call("gt", x, -3), call("lt", x, 3)), grad * (1 / 6), 0
+    )
+
+
+def _hardswish_backward(grad: Expr, x: Expr) -> Expr:
+    rising = call("where", call("lt", x, 3), grad * (x * (1 / 3) + 0.5), grad)
+    return call("where", call("le", x, -3), 0, rising)
+
+
 RULES: dict[str, Callable[..., Expr]] = {
     **{name: partial(call, name) for name in FUNCTIONS if hasattr(torch.ops.aten, name)},
     **{f"bitwise_{name}": partial(call, f"logical_{name}") for name in ("and", "or", "not")},
@@ -71,6 +97,8 @@ RULES: dict[str, Callable[..., Expr]] = {
     "hardtanh": lambda x, low=-1, high=1: call("hardtanh", x, low, high),
     "leaky_relu": lambda x, slope=0.01: call("leaky_relu", x, slope),
     "gelu": lambda x, approximate="none": call("gelu" if approximate == "none" else "gelu_tanh", x),
+    "elu": _elu,
+    "softplus": lambda x, beta=1, threshold=20: call("softplus", x, beta, threshold),
     "masked_fill": lambda x, mask, value: call("where", mask, value, x),
     "addcmul": lambda x, y, z, value=1: call("add", x, _scaled(y, value) * z),
     "scalar_tensor": lambda value, **_: const(value),
@@ -78,6 +106,13 @@ RULES: dict[str, Callable[..., Expr]] = {
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
     "silu_backward": _silu_backward,
+    "elu_backward": lambda grad, alpha, scale, input_scale, is_result, x: call(
+        "where", call("le", x, 0), grad * alpha * call("exp", x), grad
+    ),
+    "softplus_backward": _softplus_backward,
+    "mish_backward": _mish_backward,
+    "hardsigmoid_backward": _hardsigmoid_backward,
+    "hardswish_backward": _hardswish_backward,
     "gelu_backward": _gelu_backward,
     "leaky_relu_backward": lambda grad, x, slope, _: call(
         "where", call("gt", x, 0), grad, grad * slope

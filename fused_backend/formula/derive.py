@@ -37,7 +37,9 @@ def gradients(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
 
 def _trace_backward(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
     inputs = {
-        name: torch.ones(1, dtype=torch.float32, device="cpu", requires_grad=name.operand in operands)
+        name: torch.ones(
+            1, dtype=torch.float32, device="cpu", requires_grad=name.operand in operands
+        )
         for name in (*leaves(root), UPSTREAM)
     }
     trained = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
@@ -45,7 +47,9 @@ def _trace_backward(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
         (result,) = evaluate([root], inputs, torch.float32)
         if not result.requires_grad:
             return {}
-        found = torch.autograd.grad(result, [*trained.values()], inputs[UPSTREAM], allow_unused=True)
+        found = torch.autograd.grad(
+            result, [*trained.values()], inputs[UPSTREAM], allow_unused=True
+        )
     return {name: scribe.read(g) for name, g in zip(trained, found, strict=True) if g is not None}
 
 
@@ -63,7 +67,9 @@ class _Scribe(TorchDispatchMode):
         value = const(tensor.item())
         return as_bool(value) if tensor.dtype == torch.bool else value
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, name = kwargs or {}, op_name(op).removesuffix("_")
         tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
         varies = any(t.data_ptr() in self._held for t in tensors)

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from fused_backend.formula.derive import gradients
 from fused_backend.formula.expr import UPSTREAM, Expr, Input, walk
 
+_TEMPLATE = "  template <typename Divide = fused::math::Divide>"
+
 
 def functor(root: Expr, slots: Mapping[Input, int], trained: tuple[int, ...]) -> str:
     """`struct Formula`, which reads each input from `x[slots[input]]`.
@@ -17,10 +19,13 @@ def functor(root: Expr, slots: Mapping[Input, int], trained: tuple[int, ...]) ->
     return "\n".join(
         [
             "struct Formula {",
-            "  FUSED_MATH static float value(const float* x) {",
+            _TEMPLATE,
+            "  FUSED_MATH static float value(const float* x, Divide&& div = {}) {",
             *_statements({"return": root}, sources),
             "  }",
-            "  FUSED_MATH static void gradient(const float* x, float upstream, float* dx) {",
+            _TEMPLATE,
+            "  FUSED_MATH static void gradient(const float* x, float upstream, float* dx,",
+            "                                  Divide&& div = {}) {",
             *_statements(derived, sources),
             "  }",
             "};\n",
@@ -39,7 +44,8 @@ def _statements(results: dict[str, Expr], sources: Mapping[Input, str]) -> list[
         else:
             names[expr] = f"t{len(lines)}"
             args = ", ".join(names[arg] for arg in expr.args)
-            lines.append(f"    const auto {names[expr]} = fused::math::{expr.op}({args});")
+            function = "div" if expr.op == "div" else f"fused::math::{expr.op}"
+            lines.append(f"    const auto {names[expr]} = {function}({args});")
     return lines + [f"    {target} {names[expr]};" for target, expr in results.items()]
 
 

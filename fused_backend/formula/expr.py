@@ -96,7 +96,9 @@ def call(name: str, *args: Expr | float) -> Expr:
     takes = FUNCTIONS[name].takes
     if len(args) != len(takes):
         raise FormulaError(f"{name} takes {len(takes)} arguments, not {len(args)}")
-    typed = [as_bool(x) if kind == "b" else as_number(x) for kind, x in zip(takes, args, strict=True)]
+    typed = [
+        as_bool(x) if kind == "b" else as_number(x) for kind, x in zip(takes, args, strict=True)
+    ]
     if any(kind == "c" and x.op != "const" for kind, x in zip(takes, typed, strict=True)):
         raise FormulaError(f"{name} takes only constants after its first argument")
     return Expr(name, tuple(typed))
@@ -119,6 +121,15 @@ def leaves(*roots: Expr) -> list[Any]:
     return [expr.payload for expr in walk(*roots) if expr.op == "leaf"]
 
 
+def differentiable_leaves(root: Expr) -> set[Any]:
+    """The payloads of the leaves that a gradient can reach."""
+    reached = {root}
+    for expr in reversed(walk(root)):
+        if expr in reached and expr.op != "detach" and not expr.is_bool:
+            reached.update(expr.args)
+    return {expr.payload for expr in reached if expr.op == "leaf"}
+
+
 def check_size(root: Expr) -> None:
     if (size := sum(bool(expr.args) for expr in walk(root))) > MAX_OPERATIONS:
         raise FormulaError(f"the formula has {size} operations; the limit is {MAX_OPERATIONS}")
@@ -134,7 +145,9 @@ def replace_leaves(root: Expr, replacement: Callable[[Any], Expr]) -> Expr:
     return done[root]
 
 
-def evaluate(roots: Iterable[Expr], inputs: Mapping[Any, Tensor], dtype: torch.dtype) -> list[Tensor]:
+def evaluate(
+    roots: Iterable[Expr], inputs: Mapping[Any, Tensor], dtype: torch.dtype
+) -> list[Tensor]:
     """The values of `roots` in plain torch ops, given a tensor for each leaf's payload."""
     roots = list(roots)
     device = next((t.device for t in inputs.values()), "cpu")

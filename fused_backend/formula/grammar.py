@@ -29,7 +29,9 @@ def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
     return x.clamp(low, high)
 
 
-_UNARY = "neg abs sign reciprocal sqrt rsqrt exp log log1p sin cos asin atan erf tanh sigmoid relu"
+_UNARY = (
+    "neg abs sign reciprocal sqrt rsqrt exp expm1 log log1p sin cos asin atan erf tanh sigmoid relu"
+)
 
 FUNCTIONS: dict[str, Function] = {
     **{name: Function("n", getattr(torch, name)) for name in _UNARY.split()},
@@ -48,6 +50,11 @@ FUNCTIONS: dict[str, Function] = {
     "hardtanh": Function("ncc", F.hardtanh),
     "leaky_relu": Function("nc", F.leaky_relu),
     "silu": Function("n", F.silu),
+    "elu": Function("nc", F.elu),
+    "softplus": Function("ncc", F.softplus),
+    "mish": Function("n", F.mish),
+    "hardsigmoid": Function("n", F.hardsigmoid),
+    "hardswish": Function("n", F.hardswish),
     "gelu": Function("n", F.gelu),
     "gelu_tanh": Function("n", lambda x: F.gelu(x, approximate="tanh")),
     "where": Function("bnn", torch.where),

@@ -54,7 +54,9 @@ class Call:
             yield (call := stack.pop())
             found: list[Any] = []
             map_aggregate((call.args, call.kwargs), found.append)
-            new = [x for x in dict.fromkeys(x for x in found if isinstance(x, Call)) if x not in seen]
+            new = [
+                x for x in dict.fromkeys(x for x in found if isinstance(x, Call)) if x not in seen
+            ]
             seen.update(new)
             stack += new
 
@@ -81,7 +83,9 @@ class Call:
         return Call(operator.sub, self, other)
 
     def __mul__(self, other: Any) -> "Call":
-        return self if type(other) in (int, float) and other == 1 else Call(operator.mul, self, other)
+        return (
+            self if type(other) in (int, float) and other == 1 else Call(operator.mul, self, other)
+        )
 
     def __truediv__(self, other: Any) -> "Call":
         return Call(operator.truediv, self, other)
@@ -90,7 +94,7 @@ class Call:
         return Call(operator.neg, self)
 
 
-def _key(x: Any) -> Hashable:
+def _key(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return tuple(map(_key, x))
     if isinstance(x, torch.SymInt | torch.SymFloat):

@@ -48,7 +48,11 @@ class Scalar:
         return Scalar(self.number * other.number, both or self.tensor or other.tensor)
 
     def inverse(self) -> "Scalar | None":
-        return Scalar(1 / self.number, self.tensor and self.tensor.reciprocal()) if self.number else None
+        return (
+            Scalar(1 / self.number, self.tensor and self.tensor.reciprocal())
+            if self.number
+            else None
+        )
 
     def times(self, tensor: Call) -> Call:
         return (tensor * self.tensor if self.tensor else tensor) * self.number
@@ -111,7 +115,10 @@ def contraction(value: Value) -> Contraction | None:
         sides = whole.into(first, (*batch, row, INNER)), whole.into(second, (*batch, INNER, column))
         length, dtype = first.shape[-1], first.dtype
         if value.name == "addmm":
-            bias, numbers = whole.broadcast(value["self"]).resolved(), (value["alpha"], value["beta"])
+            bias, numbers = (
+                whole.broadcast(value["self"]).resolved(),
+                (value["alpha"], value["beta"]),
+            )
             if None in map(plain_number, numbers) or value["beta"] == 0:
                 return None
             alpha, beta = map(float, numbers)
@@ -127,7 +134,10 @@ def contraction(value: Value) -> Contraction | None:
         dim = value["dim"] % (value.ndim + 1)
         index = (*whole.index[:dim], INNER, *whole.index[dim:])
         first, second = value["x1"], value["x2"]
-        sides = whole.into(first, index[len(index) - first.ndim :]), whole.into(second, index[len(index) - second.ndim :])
+        sides = (
+            whole.into(first, index[len(index) - first.ndim :]),
+            whole.into(second, index[len(index) - second.ndim :]),
+        )
         if (eps := plain_number(value["eps"])) is None or any(INNER not in x.axes for x in sides):
             return None
         length = first.shape[sides[0].index.index(INNER)]
@@ -138,7 +148,9 @@ def contraction(value: Value) -> Contraction | None:
     (left, left_scalar), (right, right_scalar) = (_peeled(side, dtype) for side in sides)
     if not is_one(length) and any(INNER not in side.load.axes for side in (left, right)):
         return None
-    return Contraction(left, right, length, dtype, Scalar(alpha) * left_scalar * right_scalar, bias, beta)
+    return Contraction(
+        left, right, length, dtype, Scalar(alpha) * left_scalar * right_scalar, bias, beta
+    )
 
 
 def _peeled(load: Load, dtype: torch.dtype) -> tuple[Operand, Scalar]:

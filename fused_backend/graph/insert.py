@@ -103,7 +103,9 @@ class Insertion:
             if x.value is not None:
                 return self._value(x.value)
             if x not in self._made:
-                self._made[x] = self._call(x.target, *map_aggregate((x.args, x.kwargs), self._argument))
+                self._made[x] = self._call(
+                    x.target, *map_aggregate((x.args, x.kwargs), self._argument)
+                )
             return self._made[x]
         if isinstance(x, torch.SymInt | torch.SymFloat):
             return self._number(symbolic_expression(x)) if plain_number(x) is None else _plain(x)
@@ -195,12 +197,14 @@ class Insertion:
         return self._stand_ins[node][1] if node in self._stand_ins else example(node)
 
     def _call(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
-        """A node for the call, after a trial on fake tensors. A call that does nothing gets none."""
+        """A node for the call, after a trial on fake tensors. One that does nothing gets none."""
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), self._fake)
         if isinstance(target, str):
             result = getattr(fake_args[0], target)(*fake_args[1:], **fake_kwargs)
             reshaped = target in ("reshape", "expand", "narrow")
-            if result is fake_args[0] or (reshaped and same_shape(result.shape, fake_args[0].shape)):
+            if result is fake_args[0] or (
+                reshaped and same_shape(result.shape, fake_args[0].shape)
+            ):
                 return args[0]
         else:
             result = target(*fake_args, **fake_kwargs)
@@ -208,7 +212,9 @@ class Insertion:
             self.kernels += kernels_of(target, fake_args, fake_kwargs)
         node = self._node(target, args, kwargs)
         node.meta["example_value"] = result
-        self.reads[node] = [self._stand_ins[n][0] for n in node.all_input_nodes if n in self._stand_ins]
+        self.reads[node] = [
+            self._stand_ins[n][0] for n in node.all_input_nodes if n in self._stand_ins
+        ]
         return node
 
     def _node(self, target: Any, args: Any, kwargs: Any) -> fx.Node:

@@ -53,7 +53,9 @@ class Ledger(TorchDispatchMode):
         step = step or self.step
         local = bool(how.get("name"))
         storage = self._storages.setdefault(storage_identity(tensor), Storage(local))
-        shape, strides = (tuple(map(simplified, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        shape, strides = (
+            tuple(map(simplified, sizes)) for sizes in (tensor.shape, tensor.stride())
+        )
         value = Value(shape, strides, tensor.dtype, tensor.device, storage, step, **how)
         value.tracked = tensor.requires_grad
         if id(tensor) in self._held:
@@ -97,14 +99,16 @@ class Ledger(TorchDispatchMode):
     def settle(self) -> None:
         """Learns from autograd, which acts after this mode does, which new values it tracks."""
         for tensor, value in self._unsettled:
-            if tensor.requires_grad and not value.tracked and tensor.grad_fn is not None:
+            if tensor.requires_grad and not value.tracked and _has_history(tensor):
                 # Written under no_grad, or inside a custom Function: its gradient is not its op's.
                 value.name, value.tracked = "", True
             else:
                 value.tracked &= tensor.requires_grad
         self._unsettled.clear()
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if op.namespace in _SHAPE_QUERIES or op_name(op).startswith(("sym_", "is_")):
             return op(*args, **kwargs)
@@ -145,3 +149,10 @@ def _written(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     if normalises and arguments.get("training"):  # most of these schemas do not say so
         names = ["running_mean", "running_var"]
     return tensors_in([arguments.get(name) for name in names])
+
+
+def _has_history(tensor: Tensor) -> bool:
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:  # autograd refuses to say for a view made under no_grad and then written
+        return True

@@ -9,16 +9,27 @@ import torch
 
 from fused_backend._torch import size_hint, symbolic_expression
 from fused_backend.formula.aten import RULES, convert
-from fused_backend.formula.expr import Expr, FormulaError, as_bool, as_number, call, const, leaf, leaves
+from fused_backend.formula.expr import (
+    Expr,
+    FormulaError,
+    as_bool,
+    as_number,
+    call,
+    const,
+    leaf,
+    leaves,
+)
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import INNER, Axis, Load
+from fused_backend.ops._library import FLOATS
 
 _MAX_DEPTH = 100
 _MAX_UNROLLED = 3  # a sum or product over the sides of a box
 _FILLS = {"zeros": 0, "ones": 1, "full": "fill_value", "scalar_tensor": "s"}
-_COMPUTED = (torch.float32, torch.float16, torch.bfloat16, torch.bool)
+_COMPUTED = (*FLOATS, torch.bool)
+_UNTAGGED = ("log_sigmoid_forward", "softshrink", "hardshrink", "threshold", "celu", "floor_divide")
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,22 @@ def is_pointwise(value: Value) -> bool:
         # Integers are compared and combined as integers.
         return all(dtype in _COMPUTED for dtype in dtypes)
     return not any(dtype.is_complex for dtype in dtypes)
+
+
+def lacking_function(value: Value) -> str | None:
+    """Why a pointwise op on floats cannot be part of a formula, if it cannot."""
+    tagged = value.op is not None and torch.Tag.pointwise in value.op.tags
+    if (
+        not (tagged or value.name in _UNTAGGED)
+        or value.dtype not in FLOATS
+        or value.name == "clone"
+    ):
+        return None
+    if value.get("rounding_mode"):
+        return "formulas have no rounded division"
+    if value.name in RULES:
+        return None
+    return f"formulas have no {value.name.strip('_').removesuffix('_forward')}"
 
 
 class Lifter:
@@ -112,7 +139,9 @@ class Lifter:
         if value.name in ("cat", "stack"):
             return self._piece(load)
         if value.name in ("index", "index_put") and (mask := selecting_mask(value)):
-            return self._selected(load, mask) if value.name == "index" else self._assigned(load, mask)
+            return (
+                self._selected(load, mask) if value.name == "index" else self._assigned(load, mask)
+            )
         return self._unrolled(load) if value.name in ("sum", "prod", "mean") else None
 
     def _pointwise(self, load: Load) -> Expr:
@@ -133,7 +162,10 @@ class Lifter:
             return x
 
         if is_cast(value):
-            return convert(read(value.args[0]), value.args[0].dtype, value.dtype)
+            term, source = read(value.args[0]), value.args[0].dtype
+            if term.args and source in FLOATS and not term.op.startswith("round_"):
+                term = convert(term, torch.float32, source)  # a cast shows the rounding before it
+            return convert(term, source, value.dtype)
         kwargs = {name: read(x) for name, x in value.kwargs.items()}
         term = RULES[value.name](*map(read, value.args), **kwargs)
         return as_bool(term) if value.dtype == torch.bool else as_number(term)

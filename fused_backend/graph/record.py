@@ -51,7 +51,9 @@ def example(node: fx.Node) -> Any:
 def fresh(like: Tensor | Value) -> Tensor:
     """A new tensor with the same metadata. Call it under a fake mode."""
     strides, tracked = (
-        (like.strides, like.tracked) if isinstance(like, Value) else (like.stride(), like.requires_grad)
+        (like.strides, like.tracked)
+        if isinstance(like, Value)
+        else (like.stride(), like.requires_grad)
     )
     tensor = torch.empty_strided(like.shape, strides, dtype=like.dtype, device=like.device)
     return tensor.requires_grad_(tracked)

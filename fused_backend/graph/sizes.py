@@ -26,7 +26,7 @@ def is_one(size: Size) -> bool:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[return-value]
+    return math.prod(sizes)
 
 
 def without_ones(shape: Sequence[Size]) -> list[Size]:
@@ -40,7 +40,9 @@ def is_broadcast(size: Size, to: Size) -> bool:
 
 def describe(*shapes: Sequence[Size]) -> str:
     """`32x64, 200x64`, with the sizes of the call being compiled."""
-    return ", ".join("x".join(str(size_hint(size)) for size in shape) or "scalar" for shape in shapes)
+    return ", ".join(
+        "x".join(str(size_hint(size)) for size in shape) or "scalar" for shape in shapes
+    )
 
 
 def simplified(size: Size) -> Size:

@@ -65,7 +65,12 @@ def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
             continue
         step = trace.steps.get(node)
         unused = all(user in dead or user in checks for user in node.users)
-        if step and step.pure and unused and not any(v.in_place and v in needed for v in step.makes):
+        if (
+            step
+            and step.pure
+            and unused
+            and not any(v.in_place and v in needed for v in step.makes)
+        ):
             dead.add(node)
         else:
             for value in reads.get(node, ()):
@@ -85,8 +90,12 @@ def _size_checks(graph: fx.Graph) -> set[fx.Node]:
     for node in reversed(graph.nodes):
         if node.op != "call_function" or tensors_in(example(node)):
             continue
-        if target_name(node) in ("_assert_scalar", "sym_constrain_range_for_size", "_check_is_size"):
-            checks.add(node)
-        elif node.users and checks.issuperset(node.users) and not node.meta.get("unbacked_bindings"):
+        if target_name(node) in (
+            "_assert_scalar",
+            "sym_constrain_range_for_size",
+            "_check_is_size",
+        ) or (
+            node.users and checks.issuperset(node.users) and not node.meta.get("unbacked_bindings")
+        ):
             checks.add(node)
     return checks

@@ -91,7 +91,7 @@ def _from_the_start(index: Size, size: Size) -> Size | None:
 
 def _select(value: Value, source: Value) -> ViewMap | None:
     at = value["dim"] % source.ndim
-    index = value["index"] if value.name == "select" else value.output
+    index = value["index"] if value.name == "select" else value.output or 0
     if (position := _from_the_start(index, source.shape[at])) is None:
         return None
     return [At(position) if d == at else Along(d - (d > at)) for d in range(source.ndim)]
@@ -219,7 +219,9 @@ class Load:
             first = own.index(repeated[0])
             second = own.index(repeated[0], first + 1)
             tensor = tensor.diagonal(0, first, second)
-            own = [axis for dim, axis in enumerate(own) if dim not in (first, second)] + repeated[:1]
+            own = [axis for dim, axis in enumerate(own) if dim not in (first, second)] + repeated[
+                :1
+            ]
         order = [own.index(axis) for axis in axes if axis in own]
         if order != sorted(order):
             tensor = tensor.permute(*order)

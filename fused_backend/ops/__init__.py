@@ -3,17 +3,27 @@
 Each op runs a CUDA kernel, built on first use, or on the CPU a plain PyTorch reference.
 """
 
-from fused_backend.ops.boxes import box_overlap
+from fused_backend.ops.boxes import box_best, box_overlap
 from fused_backend.ops.contrastive import infonce, similarity_cross_entropy, similarity_logsumexp
 from fused_backend.ops.conv import conv2d
-from fused_backend.ops.gated import gate, split_gate
-from fused_backend.ops.hamming import hamming_distance
+from fused_backend.ops.gated import gate, gated_linear, split_gate
+from fused_backend.ops.hamming import (
+    hamming_distance,
+    hamming_nearest,
+    hamming_topk,
+    hamming_within,
+)
 
 __all__ = [
+    "box_best",
     "box_overlap",
     "conv2d",
     "gate",
+    "gated_linear",
     "hamming_distance",
+    "hamming_nearest",
+    "hamming_topk",
+    "hamming_within",
     "infonce",
     "similarity_cross_entropy",
     "similarity_logsumexp",

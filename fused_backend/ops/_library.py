@@ -60,7 +60,9 @@ def define_shortcut(op: OpOverload, prepare: Preparation) -> None:
     _shortcuts[op] = prepare
 
 
-def shortcut_of(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> Implementation | None:
+def shortcut_of(
+    op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]
+) -> Implementation | None:
     return _shortcuts[op](*args, **kwargs) if op in _shortcuts else None
 
 
@@ -81,6 +83,33 @@ def collecting_kernels() -> Iterator[set[Kernel]]:
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def first_order_only(backward: Implementation) -> Implementation:
+    """For `Function.backward`: differentiating its results is an error, as under Inductor.
+
+    torch's `once_differentiable` lets that pass, as zero, unless the upstream gradient has a graph.
+    """
+
+    def run(ctx: Any, *grads: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return backward(ctx, *grads)
+        with torch.no_grad():
+            results = backward(ctx, *grads)
+        links = [torch.empty(0, requires_grad=True), *grads, *ctx.saved_tensors]
+        return tuple(x if x is None else _NoSecondOrder.apply(x, *links) for x in results)
+
+    return run
+
+
+class _NoSecondOrder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: torch.Tensor, *links: torch.Tensor | None) -> torch.Tensor:
+        return gradient.view_as(gradient)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> None:
+        raise RuntimeError("the fused ops do not support double backward")
 
 
 def arithmetic_dtype(*dtypes: torch.dtype) -> torch.dtype:

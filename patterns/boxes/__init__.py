@@ -1,4 +1,4 @@
-"""Box overlaps: whatever the program computes, pair by pair, around a ratio of overlapping areas."""
+"""Box overlaps: all that a program computes, pair by pair, around a ratio of overlapping areas."""
 
 from collections.abc import Iterator
 
@@ -9,9 +9,15 @@ from fused_backend.graph.match import Family, Match
 from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.ops.boxes.public import BOX_OVERLAP
+from fused_backend.patterns.boxes.best import best_matches
 from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
 from fused_backend.patterns.boxes.region import ends, overlap_ratios
-from fused_backend.patterns.policy import streaming_objection
+from fused_backend.patterns.policy import TOO_SMALL, is_whole_graph, streaming_objection
+
+# Inductor takes 3 to 8 ps for a pair, and 50 ps for a row with its backward pass (H100), so from
+# here on we save more on the GPU than the op costs on the host.
+_FEWEST_PAIRS = 2**23
+_FEWEST_TRAINED_ROWS = 2**20
 
 
 def find(trace: Trace) -> Iterator[Match]:
@@ -31,15 +37,29 @@ def find(trace: Trace) -> Iterator[Match]:
 
 
 def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match:
-    root, reduction, covers = end, "none", set(formula.covers)
-    if len(end.users) == 1 and not end.kept_by and _is_total(total := end.users[0]):
-        root, reduction = total, total.name
-        covers.add(total)
     shapes = describe(*(value.shape for value in formula.sources[:2]))
-    call = Call(BOX_OVERLAP, formula.operands, formula.text, reduction, root.dtype)
-    match = Match(ratio, covers, shapes, {root: call}, assumptions=formula.assumptions)
-    match.objection = streaming_objection(trace, covers, formula.sources, root)
+    match = Match(ratio, set(formula.covers), shapes, assumptions=formula.assumptions)
+    if best := best_matches(end, formula):
+        match.replacements, match.saved_bytes = best, end.bytes_hint
+    else:
+        is_total = len(end.users) == 1 and not end.kept_by and _is_total(end.users[0])
+        root, reduction = (end.users[0], end.users[0].name) if is_total else (end, "none")
+        match.replacements[root] = Call(
+            BOX_OVERLAP, formula.operands, formula.text, reduction, root.dtype
+        )
+    match.covers |= set(match.replacements)
+    match.objection = _objection(trace, match, end, formula)
     return match
+
+
+def _objection(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> str | None:
+    if is_whole_graph(trace, match.covers):
+        return None
+    if end.tracked:
+        return TOO_SMALL if end.numel_hint < _FEWEST_TRAINED_ROWS else None
+    if formula.is_all_pairs:
+        return TOO_SMALL if end.numel_hint < _FEWEST_PAIRS else None
+    return streaming_objection(trace, match.covers, formula.sources, next(iter(match.replacements)))
 
 
 def _is_total(value: Value) -> bool:
@@ -48,4 +68,4 @@ def _is_total(value: Value) -> bool:
     return len(reduced_dims(value)) == value.args[0].ndim and not value.cuts(value.args[0])
 
 
-FAMILY = Family("boxes", find, clues=("min|clamp|clip", "div|reciprocal"), is_exclusive=True)
+FAMILY = Family("boxes", find, clues=("min|clamp|clip", "div"), is_exclusive=True)

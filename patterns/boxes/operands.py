@@ -7,7 +7,13 @@ import torch
 
 from fused_backend._torch import size_hint
 from fused_backend.formula import Expr, FormulaError, Input, unparse
-from fused_backend.formula.expr import check_size, leaf, leaves, replace_leaves
+from fused_backend.formula.expr import (
+    check_size,
+    differentiable_leaves,
+    leaf,
+    leaves,
+    replace_leaves,
+)
 from fused_backend.graph.call import Call
 from fused_backend.graph.lift import Lifter, Symbol
 from fused_backend.graph.sizes import Assumptions, is_one
@@ -26,6 +32,13 @@ class BoxFormula:
     covers: set[Value]
     assumptions: Assumptions
 
+    @property
+    def is_all_pairs(self) -> bool:
+        """Whether one operand varies along the last axis but one, and another along the last."""
+        last = sorted(set[Axis]().union(*self.axes))[-2:]
+        own = [axes.intersection(last) for axes in self.axes]
+        return len(last) == 2 and all({axis} in own for axis in last)
+
 
 def box_formula(end: Value) -> BoxFormula:
     """Reads back as far as it can, or if that is too much, to where the boxes were assembled."""
@@ -37,15 +50,20 @@ def box_formula(end: Value) -> BoxFormula:
 
 def _formula(end: Value, lifter: Lifter) -> BoxFormula:
     term = lifter.term(Load.whole(end))
+    if end not in lifter.entered:
+        raise FormulaError(f"formulas cannot express this use of {end.name}")
     check_size(term)
     axes = Load.whole(end).axes
     found = BoxFormula("", [], [], [], lifter.entered, lifter.assumptions)
     inputs: dict[Load | Symbol, Expr] = {}
+    trained = differentiable_leaves(term)
     for symbol in (x for x in leaves(term) if isinstance(x, Symbol)):
         inputs[symbol] = leaf(Input(len(found.operands)))
         found.operands.append(symbol.tensor)
         found.axes.append(set())
     for row, lanes in _rows([x for x in leaves(term) if isinstance(x, Load)]).items():
+        if row.value.tracked and trained.isdisjoint(lanes):
+            row = replace(row, detached=True)
         tensor, first = _operand(row, axes, [*lanes.values()], found.assumptions)
         for load, lane in lanes.items():
             inputs[load] = leaf(Input(len(found.operands), None if lane is None else lane - first))
@@ -53,7 +71,9 @@ def _formula(end: Value, lifter: Lifter) -> BoxFormula:
         found.axes.append(set(row.axes) - {INNER})
         found.sources.append(row.value)
     if len(found.operands) > MAX_OPERANDS:
-        raise FormulaError(f"the formula has {len(found.operands)} operands; the limit is {MAX_OPERANDS}")
+        raise FormulaError(
+            f"the formula has {len(found.operands)} operands; the limit is {MAX_OPERANDS}"
+        )
     if set().union(*found.axes) != set(axes):
         raise FormulaError("its result repeats along a dimension")
     found.text = unparse(replace_leaves(term, inputs.__getitem__))

@@ -1,12 +1,11 @@
 """Where a box formula lies in the graph: the ratio at its heart, and the value that it ends in."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from fused_backend._torch import size_hint
 from fused_backend.formula import Expr
 from fused_backend.formula.expr import MAX_OPERATIONS, walk
-from fused_backend.graph.lift import Lifter, is_pointwise
-from fused_backend.graph.sizes import product
+from fused_backend.graph.lift import Lifter, is_pointwise, lacking_function
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import Load, is_rearrangement, view_map
 from fused_backend.ops._library import FLOATS
@@ -14,17 +13,33 @@ from fused_backend.ops._library import FLOATS
 _COMBINES = ("cat", "stack", "prod", "sum", "index", "index_put")
 
 
+class _Side(NamedTuple):
+    """What is known of a value that is computed, pair by pair, from the lesser of two tensors."""
+
+    is_multiplied: bool  # by another such value
+    lacking: str | None
+
+
 def overlap_ratios(trace: Trace) -> Iterator[tuple[Value, str | None]]:
     """Each quotient of an intersection's area, and why it cannot be replaced, if it cannot."""
-    bounded: set[Value] = set()  # computed, pair by pair, from the lesser of two tensors
+    sides: dict[Value, _Side] = {}
     for value in trace.values:
         takes_lesser = value.name in ("minimum", "clamp", "clamp_max") and len(value.inputs) > 1
+        known, lacking = [sides[x] for x in value.inputs if x in sides], lacking_function(value)
         passes_on = is_pointwise(value) or is_rearrangement(value) or value.name in _COMBINES
-        if takes_lesser or (passes_on and not bounded.isdisjoint(value.inputs)):
-            bounded.add(value)
-        if value.name == "div" and value.dtype in FLOATS and value.args[0] in bounded:
-            if len(value.inputs) == 2 and _holds_area(value):
-                yield value, None
+        if not takes_lesser and not (known and (passes_on or lacking)):
+            continue
+        multiplies = value.name == "prod" or (value.name == "mul" and len(known) == 2)
+        sides[value] = _Side(
+            multiplies or any(side.is_multiplied for side in known),
+            lacking or next((side.lacking for side in known if side.lacking), None),
+        )
+        is_ratio = value.name == "div" and value.dtype in FLOATS and len(value.inputs) == 2
+        if is_ratio and (top := sides.get(value.args[0])) and top.is_multiplied:
+            if _holds_area(value):
+                yield value, lacking
+            elif top.lacking:
+                yield value, top.lacking
 
 
 def _holds_area(ratio: Value) -> bool:
@@ -65,7 +80,7 @@ def _continues(value: Value, done: set[Value]) -> bool:
         return False
     if is_rearrangement(value):
         return view_map(value) is not None and value.numel_hint == pairs
-    return is_pointwise(value) and product(map(size_hint, value.shape)) == pairs
+    return is_pointwise(value) and not lacking_function(value) and value.numel_hint == pairs
 
 
 def _is_relabelling(value: Value) -> bool:

@@ -55,7 +55,11 @@ def _escape(loss: Loss) -> str | None:
     if not loss.escapes:
         return None
     value, user = loss.escapes[0]
-    stored = f"which keeps {value.bytes_hint / 1e6:,.0f} MB in memory" if value.bytes_hint >= 1e6 else "which stores them"
+    stored = (
+        f"which keeps {value.bytes_hint / 1e6:,.0f} MB in memory"
+        if value.bytes_hint >= 1e6
+        else "which stores them"
+    )
     if isinstance(user, Step) and user.node.op == "output":
         return f"the logits made at {value.step.source} are also returned, {stored}"
     where = user.source if isinstance(user, Step) else user.step.source
@@ -80,5 +84,8 @@ def _objection(work: Pass, training: bool) -> str | None:
 FAMILY = Family(
     "contrastive",
     find,
-    clues=("cross_entropy|softmax|exp|nll_loss", "mm|matmul|linear|einsum|sum|cosine|inner|tensordot"),
+    clues=(
+        "cross_entropy|softmax|exp|nll_loss",
+        "mm|matmul|linear|einsum|sum|cosine|inner|tensordot",
+    ),
 )

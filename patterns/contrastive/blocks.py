@@ -54,7 +54,7 @@ class Product:
     dtype: torch.dtype
     device: torch.device
     per_query: bool = False  # b is [M, N, D]
-    scalar: Scalar = Scalar()
+    scalar: Scalar = field(default_factory=Scalar)
     bias: Call | None = None
     softcap: float | None = None
     excluded: Call | None = None
@@ -119,7 +119,9 @@ class Product:
         if self.fill:
             raise Refused
         best = Request("argmax", self).answer()
-        return self.computed_at(best), best - best.gt(self.excluded).long() if self.dropped else best
+        return self.computed_at(best), best - best.gt(
+            self.excluded
+        ).long() if self.dropped else best
 
     def computed_at(self, columns: Call) -> Call:
         """One entry of each row, in plain torch ops. `columns` must be in range."""
@@ -155,7 +157,9 @@ class Stored:
 
     def pick(self, labels: Call) -> Call:
         given = labels.ne(NO_LABEL)
-        return self.entries.gather(1, labels.where(given, 0).unsqueeze(1)).squeeze(1).where(given, 0)
+        return (
+            self.entries.gather(1, labels.where(given, 0).unsqueeze(1)).squeeze(1).where(given, 0)
+        )
 
     def maximum(self) -> tuple[Call, Call]:
         both = self.entries.max(1)

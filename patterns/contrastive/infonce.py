@@ -28,20 +28,44 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
     logits, joined = matrix.blocks[-1], loss.matrices[joins[0]].blocks[-1]
     if not isinstance(logits, Product) or not isinstance(joined, Product) or end.tracked:
         return None
-    is_plain = not (matrix.shift or matrix.exponential or logits.bias or logits.softcap or logits.excluded)
-    if not is_plain or logits.scalar.tensor or logits.per_query or own.ndim != 2 or not is_one(own.shape[1]):
+    is_plain = not (
+        matrix.shift or matrix.exponential or logits.bias or logits.softcap or logits.excluded
+    )
+    if (
+        not is_plain
+        or logits.scalar.tensor
+        or logits.per_query
+        or own.ndim != 2
+        or not is_one(own.shape[1])
+    ):
         return None
     if matrix.dim != 1 or math.prod(map(size_hint, (logits.m, logits.n, logits.d))) > _LAUNCH_BOUND:
         return None
     positive, factor = _unscaled(own)
     rescaled = logits.scalar.number / joined.scalar.number
     root = _mean_loss(loss, end, positive, logits.scalar.number)
-    query, negatives, pair = _normalised(logits.a.value), _normalised(logits.b.value), _cosines(positive)
-    if not (root and query and negatives and pair and math.isclose(factor * rescaled, logits.scalar.number, rel_tol=1e-12)):
+    query, negatives, pair = (
+        _normalised(logits.a.value),
+        _normalised(logits.b.value),
+        _cosines(positive),
+    )
+    if not (
+        root
+        and query
+        and negatives
+        and pair
+        and math.isclose(factor * rescaled, logits.scalar.number, rel_tol=1e-12)
+    ):
+        return None
+    if root.tracked:
         return None
     first, second, positive_eps = pair
     tensors = query[0], second if first is query[0] else first, negatives[0]
-    if query[0] not in (first, second) or query[1] != negatives[1] or len({x.dtype for x in tensors}) > 1:
+    if (
+        query[0] not in (first, second)
+        or query[1] != negatives[1]
+        or len({x.dtype for x in tensors}) > 1
+    ):
         return None
     options = {"eps": query[1], "positive_eps": positive_eps}
     return root, Call(infonce, *map(Call.of, tensors), 1 / logits.scalar.number, **options)
@@ -69,7 +93,12 @@ def _mean_loss(loss: Loss, end: Value, positive: Value, factor: float) -> Value 
     if not (gap and mean and gap.name == "sub" and mean.name == "mean" and gap.args[0] is end):
         return None
     own = gap.args[1]
-    if not isinstance(own, Value) or own.ndim != 1 or gap["alpha"] != 1 or set(loss.results) - {end, own}:
+    if (
+        not isinstance(own, Value)
+        or own.ndim != 1
+        or gap["alpha"] != 1
+        or set(loss.results) - {end, own}
+    ):
         return None
     if own.name == "select" and own.args[0] is end.args[0]:
         return mean if (own["dim"] % 2, own["index"]) == (1, 0) else None
@@ -94,12 +123,20 @@ def _cosines(value: Value) -> tuple[Value, Value, float] | None:
 
 
 def _matrix(operand: Operand) -> Value | None:
-    return operand.load.value if operand.load.index == (Axis(0), INNER) and not operand.casts else None
+    return (
+        operand.load.value if operand.load.index == (Axis(0), INNER) and not operand.casts else None
+    )
 
 
 def _normalised(value: Value | None) -> tuple[Value, float] | None:
     """`x` and `eps`, if `value` is `F.normalize(x, dim=1, eps=eps)` or `x / x.norm(...)`."""
-    if not value or value.name != "div" or value.ndim != 2 or len(value.inputs) != 2 or value.get("rounding_mode"):
+    if (
+        not value
+        or value.name != "div"
+        or value.ndim != 2
+        or len(value.inputs) != 2
+        or value.get("rounding_mode")
+    ):
         return None
     load, eps = Load.whole(value).broadcast(value.args[1]).resolved(), 0.0
     if load.value.name in ("clamp_min", "clamp") and load.value.get("max") is None:
@@ -107,6 +144,10 @@ def _normalised(value: Value | None) -> tuple[Value, float] | None:
             return None
         load, eps = load.broadcast(load.value["self"]).resolved(), floor
     norm = load.value
-    if norm.name != "linalg_vector_norm" or norm["self"] is not value.args[0] or load.axes != [Axis(0)]:
+    if (
+        norm.name != "linalg_vector_norm"
+        or norm["self"] is not value.args[0]
+        or load.axes != [Axis(0)]
+    ):
         return None
     return (norm["self"], eps) if norm["ord"] == 2 and reduced_dims(norm) == [1] else None

@@ -58,7 +58,9 @@ def marks(value: Value, steps: int = _MAX_STEPS) -> Marks | None:
 
 
 def _mapped(found: Marks, dtype: torch.dtype) -> Marks:
-    on, off = torch.tensor([found.on, found.off], dtype=torch.float64, device="cpu").to(dtype).tolist()
+    on, off = (
+        torch.tensor([found.on, found.off], dtype=torch.float64, device="cpu").to(dtype).tolist()
+    )
     return replace(found, on=on, off=off)
 
 
@@ -70,7 +72,9 @@ def _pointwise(value: Value, source: Value, found: Marks) -> Marks | None:
         return torch.tensor(numbers if x.ndim else numbers[0], dtype=x.dtype, device="cpu")
 
     args, kwargs = tree_map_only(Value, stand_in, (value.args, value.kwargs))
-    if value.op is None or any(isinstance(x, torch.SymInt | torch.SymFloat) for x in (*args, *kwargs.values())):
+    if value.op is None or any(
+        isinstance(x, torch.SymInt | torch.SymFloat) for x in (*args, *kwargs.values())
+    ):
         return None
     on, off = value.op(*args, **kwargs).tolist()
     return _mapped(replace(found, on=on, off=off), value.dtype)
@@ -84,7 +88,16 @@ def _compares_positions(value: Value) -> bool:
 
 
 def _before_copies(value: Value) -> Value:
-    while value.name in ("_to_copy", "lift_fresh", "clone", "alias", "detach", "view", "unsqueeze", "squeeze"):
+    while value.name in (
+        "_to_copy",
+        "lift_fresh",
+        "clone",
+        "alias",
+        "detach",
+        "view",
+        "unsqueeze",
+        "squeeze",
+    ):
         if value.dtype != value.args[0].dtype and value.dtype not in _WHOLE_NUMBERS:
             break
         value = value.args[0]

@@ -39,7 +39,11 @@ class Matrix:
         for a, b in ((found.left, found.right), (found.right, found.left)):
             own = [axis for axis in b.axes if axis not in a.axes]
             per_query = len(b.axes) > 1
-            if len(own) == 1 and {*a.axes, *own} == set(axes) and (not per_query or len(b.axes) == len(axes)):
+            if (
+                len(own) == 1
+                and {*a.axes, *own} == set(axes)
+                and (not per_query or len(b.axes) == len(axes))
+            ):
                 break
         else:
             raise Refused
@@ -51,7 +55,9 @@ class Matrix:
             left, right = (_unit(x, found.cosine_eps).to(found.dtype) for x in (left, right))
         dim = own[0].number
         m, n = product(value.shape[:dim] + value.shape[dim + 1 :]), value.shape[dim]
-        logits = Product(left, right, m, n, found.length, found.dtype, value.device, per_query, found.scalar)
+        logits = Product(
+            left, right, m, n, found.length, found.dtype, value.device, per_query, found.scalar
+        )
         if found.bias:
             if found.bias.axes != own:
                 raise Refused
@@ -97,7 +103,9 @@ class Matrix:
         if self.exponential:
             raise Refused
         blocks = tuple(block.times(scalar) for block in self.blocks)
-        return replace(self, blocks=blocks, shift=self.shift and scalar.times(self.shift), normalised=False)
+        return replace(
+            self, blocks=blocks, shift=self.shift and scalar.times(self.shift), normalised=False
+        )
 
     def shifted(self, by: Call) -> "Matrix":
         return replace(self, shift=self.shift + by if self.shift else by, normalised=False)
@@ -116,7 +124,9 @@ class Matrix:
         return total + self.shift if self.shift else total
 
     def pick(self, labels: Labels) -> Call:
-        return self._entry(self._pick_constant(labels) if isinstance(labels, int) else self._pick(labels))
+        return self._entry(
+            self._pick_constant(labels) if isinstance(labels, int) else self._pick(labels)
+        )
 
     def maximum(self) -> tuple[Call, Call]:
         (best, column), start = self.blocks[0].maximum(), self.blocks[0].width

@@ -45,7 +45,9 @@ class Plan:
     def _is_whole(self, loss: Request) -> bool:
         """Whether a cross-entropy has its logits to itself."""
         alone = len(self._about(loss.logits, "logsumexp", "cross_entropy")) == 1
-        return bool(dict(loss.options)["label_smoothing"]) or (alone and not self._mirror(loss.logits))
+        return bool(dict(loss.options)["label_smoothing"]) or (
+            alone and not self._mirror(loss.logits)
+        )
 
     def _mirror(self, logits: Product) -> Product | None:
         """The transpose, if one pass serves both: they are read by rows and on their diagonal."""
@@ -53,12 +55,21 @@ class Plan:
             other = logits.transposed()
         except Refused:
             return None
-        if other == logits or not all(self._about(x, "logsumexp", "cross_entropy") for x in (logits, other)):
+        if other == logits or not all(
+            self._about(x, "logsumexp", "cross_entropy") for x in (logits, other)
+        ):
             return None
-        for request in (*self._about(logits, "pick", "cross_entropy"), *self._about(other, "pick", "cross_entropy")):
+        for request in (
+            *self._about(logits, "pick", "cross_entropy"),
+            *self._about(other, "pick", "cross_entropy"),
+        ):
             options: dict[str, Any] = dict(request.options)
             is_plain = not options.get("label_smoothing") and options.get("ignore_index", -1) < 0
-            if request.labels is not logits.diagonal or not same(logits.m, logits.n) or not is_plain:
+            if (
+                request.labels is not logits.diagonal
+                or not same(logits.m, logits.n)
+                or not is_plain
+            ):
                 return None
         return other
 
@@ -77,12 +88,16 @@ class Plan:
         if request.kind == "cross_entropy":
             assert request.by_parts
             whole = request in self._whole
-            return self._cross_entropy(request).item_at(0) if whole else self.resolve(request.by_parts)
+            return (
+                self._cross_entropy(request).item_at(0) if whole else self.resolve(request.by_parts)
+            )
         if request.kind == "logsumexp":
             return self._logsumexp(self._leader(logits)).item_at(self._leader(logits) != logits)
         if request.kind == "pick":
             return self._pick(request)
-        if loss := next((r for r in self._whole if r.logits == logits and self._is_free(r.labels)), None):
+        if loss := next(
+            (r for r in self._whole if r.logits == logits and self._is_free(r.labels)), None
+        ):
             return self._cross_entropy(loss).item_at(1)
         return self._logsumexp(logits).item_at(3)
 
@@ -109,7 +124,9 @@ class Plan:
         pick = self._kernel_pick(logits) if self._about(logits, "logsumexp") else None
         columns = bool(self._mirror(logits)) and self._leader(logits) == logits
         options = {"ignore_index": NO_LABEL, "columns": columns}
-        return self._op(similarity_logsumexp, Pass(logits, columns), pick and pick.labels, options)
+        return self._op(
+            similarity_logsumexp, Pass(logits, columns), pick.labels if pick else None, options
+        )
 
     def _cross_entropy(self, loss: Request) -> Call:
         options = dict(loss.options)

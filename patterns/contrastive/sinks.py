@@ -66,7 +66,11 @@ def _sum(value: Value, matrix: Matrix) -> Call:
 
 def _maximum(value: Value, matrix: Matrix) -> Call:
     # amax shares its gradient among ties.
-    if value.name == "amax" and value.tracked and (value.kept_by or any(u.tracked for u in value.users)):
+    if (
+        value.name == "amax"
+        and value.tracked
+        and (value.kept_by or any(u.tracked for u in value.users))
+    ):
         raise Refused
     return _reduced(value, matrix).maximum()[value.dtype == torch.int64]
 
@@ -88,14 +92,27 @@ def _cross_entropy(value: Value, matrix: Matrix) -> Call:
         return by_parts
     if isinstance(labels, int):
         labels = Call(torch.full, (matrix.rows,), labels, dtype=torch.int64, device=value.device)
-    options = (("ignore_index", ignored), ("label_smoothing", float(smoothing)), ("reduction", reduction))
+    options = (
+        ("ignore_index", ignored),
+        ("label_smoothing", float(smoothing)),
+        ("reduction", reduction),
+    )
     return Request("cross_entropy", logits, labels, options, by_parts).answer()
 
 
 def _nll_loss(
-    matrix: Matrix, labels: Labels, weight: Value | None, ignored: int, reduction: str, device: torch.device
+    matrix: Matrix,
+    labels: Labels,
+    weight: Value | None,
+    ignored: int,
+    reduction: str,
+    device: torch.device,
 ) -> Call:
-    all_count = labels != ignored if isinstance(labels, int) else labels is diagonal(matrix.rows, device) and ignored < 0
+    all_count = (
+        labels != ignored
+        if isinstance(labels, int)
+        else labels is diagonal(matrix.rows, device) and ignored < 0
+    )
     if all_count and not weight:
         losses = -matrix.pick(labels)
         return losses if reduction == "none" else Call(reduction, losses)
@@ -104,7 +121,13 @@ def _nll_loss(
     counted = labels.ne(ignored)
     losses, shares = -matrix.pick(labels.where(counted, NO_LABEL)), counted
     if weight:
-        shares = Call.of(weight).detach().index_select(0, labels.where(counted, 0)).float().where(counted, 0)
+        shares = (
+            Call.of(weight)
+            .detach()
+            .index_select(0, labels.where(counted, 0))
+            .float()
+            .where(counted, 0)
+        )
         losses = losses * shares
     losses = losses.where(counted, 0)
     if reduction == "none":
@@ -115,7 +138,9 @@ def _nll_loss(
 def _gather(value: Value, matrix: Matrix) -> Call:
     matrix, index = matrix.along(value["dim"]), value["index"]
     if not is_one(index.shape[matrix.dim]) or not all(
-        same(size, other) for dim, (size, other) in enumerate(zip(index.shape, matrix.shape, strict=True)) if dim != matrix.dim
+        same(size, other)
+        for dim, (size, other) in enumerate(zip(index.shape, matrix.shape, strict=True))
+        if dim != matrix.dim
     ):
         raise Refused
     return matrix.pick(labels_of(index, matrix))

@@ -40,7 +40,9 @@ def step(value: Value, source: Value, matrices: Mapping[Value, Matrix]) -> Matri
     if source is not value.inputs[0]:
         raise Refused
     if value.name in ("_log_softmax", "_softmax"):
-        return replace(matrix.along(value["dim"]).log_softmax(), exponential=value.name == "_softmax")
+        return replace(
+            matrix.along(value["dim"]).log_softmax(), exponential=value.name == "_softmax"
+        )
     if value.name in ("index", "masked_select"):
         return _drop_marked(value, matrix)
     return _view(value, matrix)
@@ -57,7 +59,9 @@ def marked_columns(mask: Any, matrix: Matrix) -> tuple[Call, Marks]:
 
 
 def _unchanged(value: Value, source: Value, matrix: Matrix) -> Matrix:
-    if not is_cast(value):
+    """A cast that keeps the precision of the operands. Any other is meant to round."""
+    operands = {block.dtype for block in matrix.blocks if isinstance(block, Product)}
+    if not is_cast(value) or not (value.dtype == torch.float32 or operands == {value.dtype}):
         raise Refused
     return matrix
 
@@ -74,9 +78,16 @@ def _scale(value: Value, source: Value, matrix: Matrix) -> Matrix:
         if (found.on, found.off) != (0, 1):
             raise Refused
         # Zero times an exponential that overflows is NaN.
-        return _exclude(matrix, columns, (matrix.only.computed_at(columns).detach().exp() * 0).log())
+        return _exclude(
+            matrix, columns, (matrix.only.computed_at(columns).detach().exp() * 0).log()
+        )
     total = Load.whole(value).broadcast(other).resolved() if isinstance(other, Value) else None
-    if not total or source is not value.args[0] or total.value.name != "sum" or total.value.args[0] is not source:
+    if (
+        not total
+        or source is not value.args[0]
+        or total.value.name != "sum"
+        or total.value.args[0] is not source
+    ):
         raise Refused
     matrix, totals = _by_row(value, other, matrix)
     return matrix.shifted(-totals.log())
@@ -95,7 +106,9 @@ def _add(value: Value, source: Value, matrix: Matrix) -> Matrix:
         return matrix.shifted((scalar * Scalar(sign)).times(ones))
     load = Load.whole(value).broadcast(other).resolved()
     if load.axes == [Axis(matrix.dim)] and not _is_statistic_of(load.value, source):
-        return matrix.with_only(lambda logits: logits.plus(load.arranged(load.axes[:]).float() * sign))
+        return matrix.with_only(
+            lambda logits: logits.plus(load.arranged(load.axes[:]).float() * sign)
+        )
     if len(load.axes) < len(Load.whole(value).axes):
         matrix, shift = _by_row(value, other, matrix)
         return matrix.shifted(shift * sign)
@@ -103,7 +116,11 @@ def _add(value: Value, source: Value, matrix: Matrix) -> Matrix:
     if found.off != 0 or matrix.only.excluded:
         raise Refused
     added = sign * found.on
-    return _exclude(matrix.plain, columns, None if added == -math.inf else matrix.only.computed_at(columns) + added)
+    return _exclude(
+        matrix.plain,
+        columns,
+        None if added == -math.inf else matrix.only.computed_at(columns) + added,
+    )
 
 
 def _is_statistic_of(value: Value, logits: Value) -> bool:
@@ -132,17 +149,25 @@ def _fill(value: Value, source: Value, matrix: Matrix) -> Matrix:
         columns, filler = matrix.only.diagonal, value["value"]
     else:
         selects = value.name == "masked_fill" or source is value["other"]  # where the mask is true
-        columns, found = marked_columns(value["mask" if value.name == "masked_fill" else "condition"], matrix)
+        columns, found = marked_columns(
+            value["mask" if value.name == "masked_fill" else "condition"], matrix
+        )
         if (bool(found.on), bool(found.off)) != (selects, not selects):
             raise Refused
-        filler = value["value"] if value.name == "masked_fill" else value["self" if selects else "other"]
+        filler = (
+            value["value"] if value.name == "masked_fill" else value["self" if selects else "other"]
+        )
     number = constant(filler) if isinstance(filler, Value) else plain_number(filler)
     if number is None or matrix.shift or (matrix.exponential and number != 0):
         raise Refused
     number = torch.tensor(number, dtype=torch.float64, device="cpu").to(value.dtype).item()
     if matrix.exponential or number == -math.inf:
         return _exclude(matrix, columns, None)
-    return _exclude(matrix, columns, Call(torch.full, (matrix.rows,), number, dtype=torch.float32, device=value.device))
+    return _exclude(
+        matrix,
+        columns,
+        Call(torch.full, (matrix.rows,), number, dtype=torch.float32, device=value.device),
+    )
 
 
 def _exclude(matrix: Matrix, columns: Call, fill: Call | None) -> Matrix:
@@ -192,7 +217,7 @@ def _cat(value: Value, matrices: Mapping[Value, Matrix]) -> Matrix:
 
 
 def _drop_marked(value: Value, matrix: Matrix) -> Matrix:
-    """`logits[~eye]` is flat, which a negative `dim` stands for, until it is given its rows back."""
+    """`logits[~eye]` is flat, which a negative `dim` stands for, until it gets its rows back."""
     columns, found = marked_columns(selecting_mask(value), matrix := matrix.along(1))
     if found.on or not found.off or matrix.only.excluded:
         raise Refused
@@ -219,21 +244,34 @@ def _view(value: Value, matrix: Matrix) -> Matrix:
     if not dims or not isinstance(columns := dims[matrix.dim], Along):
         raise Refused
     moved = [dim.dim for dim in dims if isinstance(dim, Along)]
-    if sorted(moved) != [dim for dim, size in enumerate(value.shape) if dim in moved or not is_one(size)]:
+    if sorted(moved) != [
+        dim for dim, size in enumerate(value.shape) if dim in moved or not is_one(size)
+    ]:
         raise Refused  # a diagonal, or an expansion
     result = replace(matrix, shape=value.shape, dim=columns.dim)
     if not columns.whole:
         result = _some_columns(result, columns)
-    rows = [(dim, size) for dim, size in zip(dims, matrix.shape, strict=True) if dim is not columns and not is_one(size)]
+    rows = [
+        (dim, size)
+        for dim, size in zip(dims, matrix.shape, strict=True)
+        if dim is not columns and not is_one(size)
+    ]
     order = [dim.dim for dim, _ in rows if isinstance(dim, Along) and dim.whole]
-    return result if order == sorted(order) and len(order) == len(rows) else _some_rows(value, matrix, result)
+    return (
+        result
+        if order == sorted(order) and len(order) == len(rows)
+        else _some_rows(value, matrix, result)
+    )
 
 
 def _some_columns(matrix: Matrix, columns: Along) -> Matrix:
     logits, width = matrix.only, matrix.shape[matrix.dim]
     if logits.excluded or columns.step != 1 or is_one(width):
         raise Refused
-    b, bias = logits.b.narrow(-2, columns.start, width), logits.bias and logits.bias.narrow(0, columns.start, width)
+    b, bias = (
+        logits.b.narrow(-2, columns.start, width),
+        logits.bias and logits.bias.narrow(0, columns.start, width),
+    )
     return matrix.with_only(lambda logits: replace(logits, b=b, bias=bias, n=width))
 
 

@@ -27,41 +27,86 @@ def iou(a, b):
 def test_rows(rows, reduction, device):
     reduce = {"none": lambda x: x, "sum": torch.sum, "mean": torch.mean}[reduction]
     pair = boxes(rows, grad=True, device=device), boxes(rows, grad=True, device=device)
-    assert_same(lambda *pair: ops.box_overlap(pair, IOU, reduction), lambda a, b: reduce(iou(a, b)), *pair)
+    assert_same(
+        lambda *pair: ops.box_overlap(pair, IOU, reduction), lambda a, b: reduce(iou(a, b)), *pair
+    )
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 def test_narrow_floats(dtype, device):
     pair = [boxes(300, device=device).to(dtype).requires_grad_() for _ in range(2)]
-    assert_same(lambda *pair: ops.box_overlap(pair, IOU), lambda a, b: iou(a.float(), b.float()).to(a.dtype) if a.dtype == dtype else iou(a, b), *pair)
+    assert_same(
+        lambda *pair: ops.box_overlap(pair, IOU),
+        lambda a, b: iou(a.float(), b.float()).to(a.dtype) if a.dtype == dtype else iou(a, b),
+        *pair,
+    )
 
 
-@pytest.mark.parametrize("layout", [misaligned, lambda x: x.T.contiguous().T, lambda x: x.repeat(1, 2)[:, 4:], lambda x: x[:1].expand_as(x)])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        misaligned,
+        lambda x: x.T.contiguous().T,
+        lambda x: x.repeat(1, 2)[:, 4:],
+        lambda x: x[:1].expand_as(x),
+    ],
+)
 def test_layouts(layout, device):
     a, b = boxes(130, grad=True, device=device), boxes(130, device=device)
-    assert_same(lambda a, b: ops.box_overlap([layout(a), b], IOU), lambda a, b: iou(layout(a), b), a, b)
+    assert_same(
+        lambda a, b: ops.box_overlap([layout(a), b], IOU), lambda a, b: iou(layout(a), b), a, b
+    )
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (7, 1001), (300, 5), (0, 9), (9, 0), (130, 260), (3, 33, 70), (2, 2, 5, 12)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (7, 1001), (300, 5), (0, 9), (9, 0), (130, 260), (3, 33, 70), (2, 2, 5, 12)]
+)
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_all_pairs(shape, reduction, device):
     *batch, rows, columns = shape
-    pair = boxes(*batch, rows, 1, grad=True, device=device), boxes(*batch, 1, columns, grad=True, device=device)
+    pair = (
+        boxes(*batch, rows, 1, grad=True, device=device),
+        boxes(*batch, 1, columns, grad=True, device=device),
+    )
     reduce = torch.mean if reduction == "mean" else lambda x: x
-    assert_same(lambda *pair: ops.box_overlap(pair, IOU, reduction), lambda a, b: reduce(iou(a, b)), *pair)
+    assert_same(
+        lambda *pair: ops.box_overlap(pair, IOU, reduction), lambda a, b: reduce(iou(a, b)), *pair
+    )
 
 
 def test_weights_scalars_and_a_matrix_beside_the_boxes(device):
     formula = IOU.replace("\nshared /", "\nx4 + x2 * x3 * shared /")
-    operands = boxes(40, 1, grad=True, device=device), boxes(50, device=device), randn(50, device=device), randn(device=device), randn(40, 50, device=device)
-    assert_same(lambda *xs: ops.box_overlap(xs, formula), lambda a, b, w, s, c: c + w * s * iou(a, b), *operands)
+    operands = (
+        boxes(40, 1, grad=True, device=device),
+        boxes(50, device=device),
+        randn(50, device=device),
+        randn(device=device),
+        randn(40, 50, device=device),
+    )
+    assert_same(
+        lambda *xs: ops.box_overlap(xs, formula),
+        lambda a, b, w, s, c: c + w * s * iou(a, b),
+        *operands,
+    )
 
 
 def test_ties_points_and_nan(device):
-    corners = torch.tensor([[0, 0, 2, 2], [0, 0, 1, 2], [2, 0, 4, 2], [1, 1, 1, 1], [torch.nan, 0, 2, 2], [3, 0, 1, 2]], device=device)
+    corners = torch.tensor(
+        [
+            [0, 0, 2, 2],
+            [0, 0, 1, 2],
+            [2, 0, 4, 2],
+            [1, 1, 1, 1],
+            [torch.nan, 0, 2, 2],
+            [3, 0, 1, 2],
+        ],
+        device=device,
+    )
     a, b = corners.repeat_interleave(6, 0).requires_grad_(), corners.repeat(6, 1).requires_grad_()
     assert_same(lambda *pair: ops.box_overlap(pair, IOU), iou, a, b)
-    assert_same(lambda x: ops.box_overlap([x[:, None], x], IOU), lambda x: iou(x[:, None], x), corners)
+    assert_same(
+        lambda x: ops.box_overlap([x[:, None], x], IOU), lambda x: iou(x[:, None], x), corners
+    )
 
 
 def test_a_box_overlaps_itself_exactly(device):
@@ -90,3 +135,54 @@ def test_opcheck(reduction, device):
 def test_bad_arguments_are_named(call, kind, message, device):
     with pytest.raises(kind, match=message):
         call(boxes(3, device=device))
+
+
+def assert_best(a, b, formula=IOU):
+    matrix = ops.box_overlap([a, b], formula)
+    found = ops.box_best([a, b], formula)
+    for ours, theirs in zip(found, (*matrix.max(-1), *matrix.max(-2)), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (1, 90), (7, 1001), (1001, 7), (300, 301), (3, 70, 33), (0, 4, 5)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_best_breaks_ties_by_position(shape, dtype, device):
+    *batch, rows, columns = shape
+    a, b = (
+        x.div(8).round().mul(8).add(torch.tensor([0, 0, 1, 1], device=device))
+        for x in (boxes(*batch, rows, 1, device=device), boxes(*batch, 1, columns, device=device))
+    )
+    assert_best(a.to(dtype), b.to(dtype))
+
+
+def test_best_of_nan_infinity_and_signed_zeros(device):
+    numbers = torch.tensor([-0.0, 0.0, -1.0, torch.inf, -torch.inf, 2.0, 0.0, -2.0], device=device)
+    assert_best(numbers[:, None], numbers, "x0 * x1")
+    assert_best(numbers[:3, None], -numbers[2:], "minimum(x0, 0) * x1 - inf")
+    assert_best(numbers[:3, None], numbers[[0, 1, 5, 7]], "x0 * x1")
+
+
+def test_best_gives_only_what_is_wanted(device):
+    a, b = boxes(60, 1, device=device), boxes(200, device=device)
+    whole, part = ops.box_best([a, b], IOU), ops.box_best([a, b], IOU, "amax", "none")
+    assert torch.equal(part[0], whole[0])
+    assert [t.numel() for t in part] == [60, 0, 0, 0]
+    torch.library.opcheck(torch.ops.fused.box_best, ([a, b], IOU, "amax", "none"))
+    with pytest.raises(ValueError, match="the columns are empty"):
+        ops.box_best([a[:0], b], IOU)
+
+
+def test_division_at_the_ends_of_its_range(device):
+    numbers = torch.tensor(
+        [0, 1e-44, 1e-39, 1e-20, 0.1, 3, 1e20, 2e38, 3.4e38, torch.inf, torch.nan], device=device
+    )
+    numbers = torch.cat([numbers, -numbers]).repeat(3)
+    torch.testing.assert_close(
+        ops.box_overlap([numbers[:, None], numbers], "x0 / x1"),
+        numbers[:, None] / numbers,
+        rtol=2e-7,
+        atol=2e-45,
+        equal_nan=True,
+    )

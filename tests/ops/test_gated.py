@@ -11,7 +11,9 @@ GATES = {
     "relu(x0) * x1": lambda a, b: a.relu() * b,
     "x0 * gelu(x1)": lambda a, b: a * F.gelu(b),
     "gelu_tanh(x0) * x1": lambda a, b: F.gelu(a, approximate="tanh") * b,
-    "silu(clamp_max(x0, 1)) * (clamp(x1, -1, 1) + 1)": lambda a, b: F.silu(a.clamp(max=1)) * (b.clamp(-1, 1) + 1),
+    "silu(clamp_max(x0, 1)) * (clamp(x1, -1, 1) + 1)": lambda a, b: (
+        F.silu(a.clamp(max=1)) * (b.clamp(-1, 1) + 1)
+    ),
 }
 
 
@@ -23,13 +25,18 @@ def test_values_and_gradients(formula, dtype, device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dim"), [((5, 64), -1), ((3, 38), 1), ((2, 6, 7, 8), 1), ((4, 3), 0), ((0, 8), 1), ((2,), 0)]
+    ("shape", "dim"),
+    [((5, 64), -1), ((3, 38), 1), ((2, 6, 7, 8), 1), ((4, 3), 0), ((0, 8), 1), ((2,), 0)],
 )
-@pytest.mark.parametrize("layout", [lambda x: x, misaligned, lambda x: x.transpose(0, -1).contiguous().transpose(0, -1)])
+@pytest.mark.parametrize(
+    "layout", [lambda x: x, misaligned, lambda x: x.transpose(0, -1).contiguous().transpose(0, -1)]
+)
 def test_halves_of_any_layout(shape, dim, layout, device):
     x = layout(randn(*shape, grad=False, device=device)).requires_grad_()
     gate = GATES["relu(x0) * x1"]
-    assert_same(lambda x: ops.split_gate(x, "relu(x0) * x1", dim), lambda x: gate(*x.chunk(2, dim)), x)
+    assert_same(
+        lambda x: ops.split_gate(x, "relu(x0) * x1", dim), lambda x: gate(*x.chunk(2, dim)), x
+    )
 
 
 def test_strides_that_cannot_be_merged(device):
@@ -37,7 +44,12 @@ def test_strides_that_cannot_be_merged(device):
         return x[::2, ::2, ::2, ::2, ::2]
 
     a, b = (randn(4, 4, 4, 4, 6, device=device) for _ in range(2))
-    assert_same(lambda a, b: ops.gate(sparse(a), sparse(b), "relu(x0) * x1"), lambda a, b: sparse(a).relu() * sparse(b), a, b)
+    assert_same(
+        lambda a, b: ops.gate(sparse(a), sparse(b), "relu(x0) * x1"),
+        lambda a, b: sparse(a).relu() * sparse(b),
+        a,
+        b,
+    )
 
 
 def test_constants(device):
@@ -56,9 +68,21 @@ def test_nan_infinity_and_kinks(formula, device):
     assert_same(lambda a, b: ops.gate(a, b, formula), GATES[formula], a, b)
 
 
+def test_a_second_derivative_is_an_error_and_not_zero():
+    x = randn(3, 8)
+    (grad,) = torch.autograd.grad(ops.split_gate(x, "silu(x0) * x1").sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(grad.square().sum() + x.sum(), x)
+
+
 def test_opcheck(device):
-    torch.library.opcheck(torch.ops.fused.gate, (randn(3, 8, device=device), randn(8, 3, grad=False, device=device).T, "silu(x0) * x1"))
-    torch.library.opcheck(torch.ops.fused.split_gate, (randn(4, 6, 2, device=device), "relu(x0) * x1", 1))
+    torch.library.opcheck(
+        torch.ops.fused.gate,
+        (randn(3, 8, device=device), randn(8, 3, grad=False, device=device).T, "silu(x0) * x1"),
+    )
+    torch.library.opcheck(
+        torch.ops.fused.split_gate, (randn(4, 6, 2, device=device), "relu(x0) * x1", 1)
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,3 +100,71 @@ def test_opcheck(device):
 def test_bad_arguments_are_named(call, kind, message, device):
     with pytest.raises(kind, match=message):
         call(torch.ones(3, 4, device=device))
+
+
+def plain_layer(x, first, second, first_bias=None, second_bias=None):
+    return F.silu(F.linear(x, first, first_bias)) * F.linear(x, second, second_bias)
+
+
+def fused_layer(x, first, second, first_bias=None, second_bias=None):
+    return ops.gated_linear(x, first, second, "silu(x0) * x1", first_bias, second_bias)
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize(
+    ("rows", "depth", "width"),
+    [
+        ((1,), 8, 8),
+        ((3, 100), 72, 200),
+        ((1100,), 264, 2104),
+        ((300,), 1544, 136),
+        ((0,), 8, 8),
+        ((), 16, 8),
+        ((50,), 13, 7),
+        ((5,), 0, 8),
+    ],
+)
+@pytest.mark.parametrize("biases", [0, 1, 2])
+def test_layer(rows, depth, width, biases, device):
+    shapes = [(*rows, depth), (width, depth), (width, depth)] + [(width,)] * biases
+    tensors = [
+        randn(*shape, grad=False, dtype=torch.bfloat16, device=device) / 2 for shape in shapes
+    ]
+    assert_same(fused_layer, plain_layer, *tensors)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        misaligned,
+        lambda x: x.T.contiguous().T,
+        lambda x: x.repeat(1, 2)[:, x.shape[1] :],
+        lambda x: x[:1].expand_as(x),
+    ],
+)
+def test_layer_layouts(layout, dtype, device):
+    tensors = [
+        randn(rows, 80, grad=False, dtype=dtype, device=device) / 2 for rows in (300, 136, 136)
+    ]
+    assert_same(
+        lambda *xs: fused_layer(*map(layout, xs)),
+        lambda *xs: plain_layer(*map(layout, xs)),
+        *tensors,
+    )
+
+
+def test_layer_gradients_and_opcheck(device):
+    tensors = [randn(*shape, device=device) for shape in ((5, 8), (16, 8), (16, 8), (16,))]
+    assert_same(fused_layer, plain_layer, *tensors)
+    torch.library.opcheck(
+        torch.ops.fused.gated_linear, (*(t.detach().half() for t in tensors[:3]), "silu(x0) * x1")
+    )
+
+
+def test_layer_names_bad_arguments(device):
+    x = torch.ones(3, 4, device=device)
+    with pytest.raises(ValueError, match=r"second must have shape \[3, 4\]"):
+        fused_layer(x, x, x.T)
+    with pytest.raises(TypeError, match=r"first_bias is torch\.float16"):
+        fused_layer(x, x, x, x[:, 0].half())

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fused_backend.ops.boxes.public import BOX_OVERLAP
+from fused_backend.ops.boxes.public import BOX_BEST, BOX_OVERLAP
 
-__all__ = ["box_overlap"]
+__all__ = ["box_best", "box_overlap"]
 
 
 def box_overlap(
@@ -21,3 +21,18 @@ def box_overlap(
     `x1[2]` is `operands[1][..., 2]`, and `x1` is `operands[1]` itself; these broadcast together.
     """
     return BOX_OVERLAP(list(operands), formula, reduction, dtype)
+
+
+def box_best(
+    operands: Sequence[Tensor],
+    formula: str,
+    rows: str = "max",
+    columns: str = "max",
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`(*m.max(-1), *m.max(-2))` of `m = box_overlap(operands, formula)`, which is never stored.
+
+    `rows` and `columns` say what is wanted for each: "max", "amax" (no positions) or "none". What
+    is not wanted is empty. There is no gradient.
+    """
+    return BOX_BEST(list(operands), formula, rows, columns, dtype)

@@ -6,37 +6,54 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from fused_backend._torch import check_value
 from fused_backend.build import Kernel
-from fused_backend.ops._library import check_floats, define_public, define_raw, define_shortcut, needs_grad
-from fused_backend.ops.boxes import reference, rows
+from fused_backend.ops._library import (
+    check_floats,
+    define_public,
+    define_raw,
+    define_shortcut,
+    first_order_only,
+    needs_grad,
+)
+from fused_backend.ops.boxes import launch, pairs, reference
+from fused_backend.ops.boxes import rows as by_rows
 from fused_backend.ops.boxes.signature import MAX_LANES, signature
 
 _forward = define_raw(
     "_box_overlap(Tensor[] operands, str formula, str reduction, ScalarType dtype) -> Tensor",
     cpu=reference.forward,
-    cuda=rows.forward,
+    cuda=launch.forward,
     fake=reference.empty_result,
 )
 _backward = define_raw(
     "_box_overlap_backward(Tensor grad, Tensor[] operands, str formula, str reduction,"
     " int[] trained) -> Tensor[]",
     cpu=reference.backward,
-    cuda=rows.backward,
+    cuda=launch.backward,
     fake=reference.empty_gradients,
+)
+_best = define_raw(
+    "_box_best(Tensor[] operands, str formula, str rows, str columns, ScalarType dtype)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    cpu=reference.best,
+    cuda=launch.best,
+    fake=reference.empty_best,
 )
 
 
 class _BoxOverlap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, formula: str, reduction: str, dtype: torch.dtype, *operands: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, formula: str, reduction: str, dtype: torch.dtype, *operands: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(*operands)
         ctx.formula, ctx.reduction = formula, reduction
         return _forward(operands, formula, reduction, dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[3:]
         trained = [number for number, need in enumerate(needed) if need]
@@ -48,7 +65,9 @@ def _check(operands: list[Tensor], formula: str, dtype: torch.dtype | None) -> t
     """The result's dtype."""
     lanes = signature(formula).lanes
     if len(operands) != len(lanes):
-        raise ValueError(f"box_overlap: the formula uses {len(lanes)} operands, not {len(operands)}")
+        raise ValueError(
+            f"box_overlap: the formula uses {len(lanes)} operands, not {len(operands)}"
+        )
     check_floats("box_overlap", dtype, **{f"operands[{n}]": t for n, t in enumerate(operands)})
     for number, (operand, least) in enumerate(zip(operands, lanes, strict=True)):
         if least and not (operand.ndim and least <= operand.shape[-1] <= MAX_LANES):
@@ -63,7 +82,9 @@ def _box_overlap(
     operands: list[Tensor], formula: str, reduction: str = "none", dtype: torch.dtype | None = None
 ) -> Tensor:
     if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"box_overlap: reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
+        raise ValueError(
+            f"box_overlap: reduction must be 'none', 'sum' or 'mean', not {reduction!r}"
+        )
     dtype = _check(operands, formula, dtype)
     if needs_grad(*operands):
         return _BoxOverlap.apply(formula, reduction, dtype, *operands)
@@ -75,13 +96,57 @@ def _kernels(
 ) -> list[Kernel]:
     dtype = _check(operands, formula, dtype)
     trained = tuple(number for number, t in enumerate(operands) if needs_grad(t))
-    return [rows.kernel(operands, formula, dtype, passed) for passed in {(), trained}]
+    # Those for rows also serve a call with one box, or none.
+    kernels = [by_rows.kernel(operands, formula, dtype, passed) for passed in {(), trained}]
+    if pairs.Axes.of(operands, formula):
+        kernels.append(pairs.kernel("pairs", operands, formula, dtype))
+        kernels += [pairs.kernel("pair_gradients", operands, formula, dtype, trained)] * bool(
+            trained
+        )
+    return kernels
 
 
 def _prepare(
     operands: list[Tensor], formula: str, reduction: str = "none", dtype: torch.dtype | None = None
 ) -> Callable[..., Tensor] | None:
-    return rows.prepare(operands, formula, reduction, _check(operands, formula, dtype))
+    if pairs.Axes.of(operands, formula):
+        return None
+    return by_rows.prepare(operands, formula, reduction, _check(operands, formula, dtype))
+
+
+def _box_best(
+    operands: list[Tensor],
+    formula: str,
+    rows: str = "max",
+    columns: str = "max",
+    dtype: torch.dtype | None = None,
+) -> tuple[Tensor, ...]:
+    dtype = _check(operands, formula, dtype)
+    shape = reference.row_shape(operands, formula)
+    if len(shape) < 2:
+        raise ValueError("box_best: the operands must broadcast to rows and columns")
+    for name, wanted, others in (("rows", rows, shape[-1]), ("columns", columns, shape[-2])):
+        if wanted not in reference.WANTED:
+            raise ValueError(f"box_best: {name} must be 'none', 'amax' or 'max', not {wanted!r}")
+        if wanted != "none":
+            check_value(others > 0, lambda name=name: f"box_best: the {name} are empty")  # type: ignore[misc]
+    if needs_grad(*operands):
+        raise ValueError("box_best has no gradient: detach the operands, or use box_overlap")
+    return _best(operands, formula, rows, columns, dtype)
+
+
+def _best_kernels(
+    operands: list[Tensor],
+    formula: str,
+    rows: str = "max",
+    columns: str = "max",
+    dtype: torch.dtype | None = None,
+) -> list[Kernel]:
+    dtype = _check(operands, formula, dtype)
+    kernels = [by_rows.kernel(operands, formula, dtype, ())]
+    if pairs.Axes.of(operands, formula):
+        kernels.append(pairs.best_kernel(operands, formula, rows, columns, dtype))
+    return kernels
 
 
 BOX_OVERLAP = define_public(
@@ -91,3 +156,9 @@ BOX_OVERLAP = define_public(
     kernels=_kernels,
 )
 define_shortcut(BOX_OVERLAP, _prepare)
+BOX_BEST = define_public(
+    "box_best(Tensor[] operands, str formula, str rows='max', str columns='max',"
+    " ScalarType? dtype=None) -> (Tensor, Tensor, Tensor, Tensor)",
+    _box_best,
+    kernels=_best_kernels,
+)

@@ -38,7 +38,9 @@ def kernel(operands: list[Tensor], formula: str, dtype: torch.dtype, trained: In
 def _kernel(
     formula: str, dtypes: tuple[torch.dtype, ...], widths: Ints, dtype: torch.dtype, trained: Ints
 ) -> Kernel:
-    return Kernel.of("boxes/rows.cu", generated=generated(formula, dtypes, widths, trained), OUT=dtype)
+    return Kernel.of(
+        "boxes/rows.cu", generated=generated(formula, dtypes, widths, trained), OUT=dtype
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -67,7 +69,9 @@ def _describe(operands: list[Tensor]) -> list[Described]:
 
 def _expanded(operands: list[Tensor], formula: str, shape: torch.Size) -> list[Tensor]:
     lanes = signature(formula).lanes
-    return [t.expand(shape + t.shape[-1:] if n else shape) for t, n in zip(operands, lanes, strict=True)]
+    return [
+        t.expand(shape + t.shape[-1:] if n else shape) for t, n in zip(operands, lanes, strict=True)
+    ]
 
 
 def prepare(
@@ -106,8 +110,12 @@ def forward(operands: list[Tensor], formula: str, reduction: str, dtype: torch.d
         return run(*operands)
     shape = row_shape(operands, formula)
     if shape.numel() == 0:
-        return empty_result(operands, formula, reduction, dtype).fill_(torch.nan if reduction == "mean" else 0)
-    return forward([t.contiguous() for t in _expanded(operands, formula, shape)], formula, reduction, dtype)
+        return empty_result(operands, formula, reduction, dtype).fill_(
+            torch.nan if reduction == "mean" else 0
+        )
+    return forward(
+        [t.contiguous() for t in _expanded(operands, formula, shape)], formula, reduction, dtype
+    )
 
 
 def backward(

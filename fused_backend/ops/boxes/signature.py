@@ -29,14 +29,18 @@ class Signature:
             return torch.broadcast_shapes(*self.rows(shapes))
         except RuntimeError:
             listed = ", ".join(str(list(shape)) for shape in shapes)
-            raise ValueError(f"box_overlap: the operands' rows do not broadcast: {listed}") from None
+            raise ValueError(
+                f"box_overlap: the operands' rows do not broadcast: {listed}"
+            ) from None
 
     def widths(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
         return tuple(int(s[-1]) if n else 1 for s, n in zip(shapes, self.lanes, strict=True))
 
     def inputs(self, operands: Sequence[Tensor]) -> dict[Input, Tensor]:
         return {
-            name: operands[name.operand] if name.lane is None else operands[name.operand][..., name.lane]
+            name: operands[name.operand]
+            if name.lane is None
+            else operands[name.operand][..., name.lane]
             for name in leaves(self.root)
         }
 
@@ -48,7 +52,9 @@ def signature(formula: str) -> Signature:
     for name in leaves(root):
         used.setdefault(name.operand, set()).add(name.lane)
     if not used or len(used) > MAX_OPERANDS or max(used) != len(used) - 1:
-        raise FormulaError(f"a box formula uses x0, x1 and so on, up to x{MAX_OPERANDS - 1}, with no gap")
+        raise FormulaError(
+            f"a box formula uses x0, x1 and so on, up to x{MAX_OPERANDS - 1}, with no gap"
+        )
     if mixed := [number for number, lanes in used.items() if None in lanes and len(lanes) > 1]:
         raise FormulaError(f"x{mixed[0]} is used both with and without an index")
     needed = (max(0 if lane is None else lane + 1 for lane in used[n]) for n in range(len(used)))

@@ -4,11 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fused_backend._torch import check_value
 from fused_backend.build import Kernel
-from fused_backend.ops._library import check_floats, define_public, define_raw, needs_grad
+from fused_backend.ops._library import (
+    check_floats,
+    define_public,
+    define_raw,
+    first_order_only,
+    needs_grad,
+)
 from fused_backend.ops.gated import reference, stream
 from fused_backend.ops.gated.signature import check_constants
 
@@ -30,21 +35,30 @@ backward = define_raw(
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, constants: Tensor | None, formula: str, dim: int | None, dtype: torch.dtype, *tensors: Tensor
+        ctx: Any,
+        constants: Tensor | None,
+        formula: str,
+        dim: int | None,
+        dtype: torch.dtype,
+        *tensors: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(constants, *tensors)
         ctx.formula, ctx.dim = formula, dim
         return forward(tensors, constants, formula, dim, dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         constants, *tensors = ctx.saved_tensors
         return None, None, None, None, *backward(grad, tensors, constants, ctx.formula, ctx.dim)
 
 
 def _apply(
-    tensors: list[Tensor], constants: Tensor | None, formula: str, dim: int | None, dtype: torch.dtype | None
+    tensors: list[Tensor],
+    constants: Tensor | None,
+    formula: str,
+    dim: int | None,
+    dtype: torch.dtype | None,
 ) -> Tensor:
     check_constants("gate", formula, constants, tensors[0].device)
     dtype = dtype or torch.promote_types(tensors[0].dtype, tensors[-1].dtype)
@@ -54,7 +68,11 @@ def _apply(
 
 
 def _gate(
-    first: Tensor, second: Tensor, formula: str, dtype: torch.dtype | None = None, constants: Tensor | None = None
+    first: Tensor,
+    second: Tensor,
+    formula: str,
+    dtype: torch.dtype | None = None,
+    constants: Tensor | None = None,
 ) -> Tensor:
     check_floats("gate", dtype, first=first, second=second)
 
@@ -68,7 +86,11 @@ def _gate(
 
 
 def _split_gate(
-    x: Tensor, formula: str, dim: int = -1, dtype: torch.dtype | None = None, constants: Tensor | None = None
+    x: Tensor,
+    formula: str,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    constants: Tensor | None = None,
 ) -> Tensor:
     check_floats("split_gate", dtype, x=x)
     if not -x.ndim <= dim < x.ndim:
@@ -78,7 +100,11 @@ def _split_gate(
 
 
 def _kernels(
-    first: Tensor, second: Tensor, formula: str, dtype: torch.dtype | None = None, constants: Tensor | None = None
+    first: Tensor,
+    second: Tensor,
+    formula: str,
+    dtype: torch.dtype | None = None,
+    constants: Tensor | None = None,
 ) -> list[Kernel]:
     dtype = dtype or torch.promote_types(first.dtype, second.dtype)
     return [stream.kernel(formula, first.dtype, second.dtype, dtype)]

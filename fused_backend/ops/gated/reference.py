@@ -23,7 +23,11 @@ def sides(tensors: Sequence[Tensor], dim: int | None) -> Sequence[Tensor]:
 
 
 def empty_result(
-    tensors: list[Tensor], constants: Tensor | None, formula: str, dim: int | None, dtype: torch.dtype
+    tensors: list[Tensor],
+    constants: Tensor | None,
+    formula: str,
+    dim: int | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     return torch.empty_like(sides(tensors, dim)[0], dtype=dtype)
 
@@ -33,7 +37,11 @@ def empty_gradients(grad: Tensor, tensors: list[Tensor], *rest: Any) -> list[Ten
 
 
 def forward(
-    tensors: list[Tensor], constants: Tensor | None, formula: str, dim: int | None, dtype: torch.dtype
+    tensors: list[Tensor],
+    constants: Tensor | None,
+    formula: str,
+    dim: int | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     wide = arithmetic_dtype(*(tensor.dtype for tensor in tensors))
     (result,) = evaluate([parse(formula)], inputs(sides(tensors, dim), constants), wide)

@@ -19,7 +19,8 @@ def constant_count(formula: str) -> int:
     others = set(leaves(parse(formula))) - set(SIDES)
     if not others <= {Input(CONSTANTS, lane) for lane in range(MAX_CONSTANTS)}:
         raise FormulaError(
-            f"a gate's formula may use only x0, x1 and x2[0] to x2[{MAX_CONSTANTS - 1}]: {formula!r}"
+            f"a gate's formula may use only x0, x1 and x2[0] to x2[{MAX_CONSTANTS - 1}]:"
+            f" {formula!r}"
         )
     return max((name.lane + 1 for name in others), default=0)
 
@@ -36,7 +37,9 @@ def check_constants(op: str, formula: str, constants: Tensor | None, device: tor
 
 def inputs(sides: Sequence[Tensor], constants: Tensor | None) -> dict[Input, Tensor]:
     numbers = () if constants is None else constants.unbind()
-    return dict(zip(SIDES, sides, strict=True)) | {Input(CONSTANTS, i): x for i, x in enumerate(numbers)}
+    return dict(zip(SIDES, sides, strict=True)) | {
+        Input(CONSTANTS, i): x for i, x in enumerate(numbers)
+    }
 
 
 @functools.lru_cache(maxsize=1024)

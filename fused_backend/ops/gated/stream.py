@@ -15,15 +15,27 @@ from fused_backend.ops.gated.signature import generated
 
 @functools.lru_cache(maxsize=1024)
 def kernel(formula: str, first: torch.dtype, second: torch.dtype, out: torch.dtype) -> Kernel:
-    return Kernel.of("gated/gate.cu", generated=generated(formula), FIRST=first, SECOND=second, OUT=out)
+    return Kernel.of(
+        "gated/gate.cu", generated=generated(formula), FIRST=first, SECOND=second, OUT=out
+    )
 
 
 def forward(
-    tensors: list[Tensor], constants: Tensor | None, formula: str, dim: int | None, dtype: torch.dtype
+    tensors: list[Tensor],
+    constants: Tensor | None,
+    formula: str,
+    dim: int | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     first, second = sides(tensors, dim)
     result = torch.empty_like(first, dtype=dtype)
-    _launch("forward", kernel(formula, first.dtype, second.dtype, dtype), [result], [first, second], constants)
+    launch(
+        "forward",
+        kernel(formula, first.dtype, second.dtype, dtype),
+        [result],
+        [first, second],
+        constants,
+    )
     return result
 
 
@@ -33,12 +45,16 @@ def backward(
     first, second = sides(tensors, dim)
     results = empty_gradients(grad, tensors)
     made = kernel(formula, first.dtype, second.dtype, grad.dtype)
-    _launch("backward", made, sides(results, dim), [grad, first, second], constants)
+    launch("backward", made, sides(results, dim), [grad, first, second], constants)
     return results
 
 
-def _launch(
-    name: str, made: Kernel, outputs: Sequence[Tensor], inputs: Sequence[Tensor], constants: Tensor | None
+def launch(
+    name: str,
+    made: Kernel,
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    constants: Tensor | None,
 ) -> None:
     """Walks the tensors in the order of the first output's memory."""
     tensors, lead = (*outputs, *inputs), outputs[0]
@@ -46,10 +62,12 @@ def _launch(
         return
     if flat := _memory_order_layout(lead.shape, *(tensor.stride() for tensor in tensors)):
         constants = None if constants is None else constants.contiguous()
-        entry(made, name, lead.get_device())(*(t.data_ptr() for t in tensors), pointer(constants), *flat)
+        entry(made, name, lead.get_device())(
+            *(t.data_ptr() for t in tensors), pointer(constants), *flat
+        )
         return
     dense = [tensor.new_empty(tensor.shape) for tensor in outputs]
-    _launch(name, made, dense, [tensor.contiguous() for tensor in inputs], constants)
+    launch(name, made, dense, [tensor.contiguous() for tensor in inputs], constants)
     for target, value in zip(outputs, dense, strict=True):
         target.copy_(value)
 

@@ -1,0 +1,136 @@
+// The walk over all pairs that the kernels of pairs.cu, best.cu and pair_gradients.cu share.
+//
+// A warp takes 128 columns and a chunk of rows. Each thread keeps the boxes of four columns in
+// registers, and the rows' boxes are broadcast from shared memory, so the compiler computes what
+// depends on one box alone (its area, say) once for that box.
+//
+// Macros: OUT (the result's type); ALONG_ROWS and ALONG_COLUMNS (a bit for each operand that varies
+// along that axis). generated.cuh holds the Formula and its Operands.
+#pragma once
+
+#include "boxes/operands.cuh"
+#include "common/entry.cuh"
+
+namespace fused {
+
+using Out = FUSED_OUT;
+
+constexpr int kWarps = 4, kThreads = kWarps * kWarp;
+constexpr int kColumns = 4, kWarpColumns = kColumns * kWarp;
+// Left to itself, the compiler recomputes areas in the loop to stay within 64 registers.
+constexpr int kResidentBlocks = 4;
+constexpr int kStagedSlots = (kSlots + 3) / 4 * 4;
+constexpr int kStagedRows = kStagedSlots <= 64 ? kWarp : kWarp / 2;
+
+// The last tensor is the upstream gradient, if there is one.
+struct Pairs {
+  Sources sources;
+  int64_t rows, columns, chunk_rows;
+  int64_t row_stride[kOperands + 1], column_stride[kOperands + 1];
+  Layout<kOperands + 1> batch;
+
+  __host__ __device__ int64_t chunks() const { return ceil_div(rows, chunk_rows); }
+  __host__ __device__ int64_t column_tiles() const { return ceil_div(columns, kWarpColumns); }
+};
+
+struct Schedule {
+  Indexer<kOperands + 1> batch;
+  Divisor column_tiles, chunks;
+  int64_t tasks;
+
+  explicit Schedule(const Pairs& p)
+      : batch(p.batch), column_tiles(p.column_tiles()), chunks(p.chunks()),
+        tasks(p.batch.count() * p.chunks() * p.column_tiles()) {}
+
+  unsigned blocks() const { return ceil_div(tasks, kWarps); }
+  __device__ __forceinline__ static int64_t task() {
+    return int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
+  }
+};
+
+// `Adjacent` gives a thread neighbouring columns, and not every 32nd. With `Swapped`, the rows and
+// columns of `Pairs` are the columns and rows that the macros speak of.
+template <bool Adjacent, bool Swapped = false>
+struct Walk {
+  const Pairs& p;
+  int64_t image, chunk, tile, first_row, first_column;
+  int64_t offset[kOperands + 1];  // of the image
+  float x[kColumns][kSlots];
+
+  __device__ __forceinline__ static bool along_rows(int n) {
+    return (Swapped ? FUSED_ALONG_COLUMNS : FUSED_ALONG_ROWS) >> n & 1;
+  }
+  __device__ __forceinline__ static bool along_columns(int n) {
+    return (Swapped ? FUSED_ALONG_ROWS : FUSED_ALONG_COLUMNS) >> n & 1;
+  }
+  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
+
+  __device__ __forceinline__ Walk(const Pairs& p, const Schedule& schedule) : p(p) {
+    image = Schedule::task();
+    tile = schedule.column_tiles.divide(image);
+    chunk = schedule.chunks.divide(image);
+    first_row = chunk * p.chunk_rows;
+    first_column = tile * kWarpColumns + lane() * (Adjacent ? kColumns : 1);
+    schedule.batch.offsets(image, offset);
+    load_columns(false, 0);
+  }
+
+  __device__ __forceinline__ int64_t column(int c) const { return first_column + c * (Adjacent ? 1 : kWarp); }
+  __device__ __forceinline__ bool has_column(int c) const { return column(c) < p.columns; }
+  // Beyond the edge, a thread works on the last column again.
+  __device__ __forceinline__ int64_t clamped(int c) const { return min(column(c), p.columns - 1); }
+
+  // Calls `visit(r)` with `x` holding the pairs of row `first_row + r`.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_row(Visit visit) {
+    __shared__ __align__(16) float stages[kWarps][kStagedRows][kStagedSlots];
+    auto& stage = stages[threadIdx.x / kWarp];
+    const int rows = min(p.chunk_rows, p.rows - first_row);
+    for (int done = 0; done < rows; done += kStagedRows) {
+      const int count = min(kStagedRows, rows - done);
+      __syncwarp();
+      if (lane() < count) {
+        for_each_operand([&](int n, auto operand) {
+          const int64_t at = offset[n] + (first_row + done + lane()) * p.row_stride[n];
+          if (!along_columns(n)) p.sources.load_operand<false>(n, operand, at, stage[lane()]);
+        });
+      }
+      __syncwarp();
+#pragma unroll 2
+      for (int r = 0; r < count; ++r) {
+        for_each_operand([&](int n, auto operand) {
+          using O = decltype(operand);
+          if (along_columns(n)) return;
+#pragma unroll
+          for (int slot = O::kSlot; slot < O::kSlot + O::kLanes; ++slot) {
+#pragma unroll
+            for (int c = 0; c < kColumns; ++c) x[c][slot] = stage[r][slot];
+          }
+        });
+        load_columns(true, first_row + done + r);
+        visit(done + r);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void evaluate(float (&values)[kColumns]) const {
+    with_division([&](auto&& div) {
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) values[c] = Formula::value(x[c], div);
+    });
+  }
+
+ private:
+  __device__ __forceinline__ void load_columns(bool of_matrices, int64_t row) {
+    for_each_operand([&](int n, auto operand) {
+      if (!along_columns(n) || along_rows(n) != of_matrices) return;
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) {
+        const int64_t at = offset[n] + row * p.row_stride[n] + clamped(c) * p.column_stride[n];
+        p.sources.load_operand<false>(n, operand, at, x[c]);
+      }
+    });
+  }
+};
+
+}  // namespace fused

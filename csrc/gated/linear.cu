@@ -1,0 +1,60 @@
+// out = formula(x first^T + first_bias, x second^T + second_bias), as the epilogue of one product.
+//
+// A tile holds the same columns of both projections side by side (gemm_sm90.cuh, kPaired), so each
+// thread has both sides of its gates in registers. Bound by the tensor cores.
+//
+// Macros: T (a 16-bit type), TRANSPOSED (the weights lie inner dimension first), BIASED, and the
+// main loop's HEIGHT, WIDTH, ALTERNATE and CLUSTER. generated.cuh holds the Formula.
+#include "common/gemm_sm90.cuh"
+#include "gated/formula.cuh"
+
+namespace fused {
+
+using T = FUSED_T;
+using Both = Fragment<FUSED_HEIGHT / kBox, FUSED_WIDTH>;
+using Gated = Fragment<Both::kSlabs, Both::kWidth / 2>;
+
+struct StoreGates {
+  struct Params {
+    const T* bias[2];  // either may be null
+    const float* constants;
+    int64_t columns;
+  };
+
+  const Params& params;
+  Gate gate;
+
+  __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
+  __device__ __forceinline__ explicit StoreGates(const Params& params) : params(params), gate(params.constants) {}
+
+  __device__ __forceinline__ void prepare(Place place) {
+    const int side = Place::lane() % 2, column = place.left + Place::lane() / 2 * (Gated::kWidth / 16);
+    const T* bias = side ? params.bias[1] : params.bias[0];
+    if (FUSED_BIASED && bias && column < params.columns) prefetch(bias + column);
+  }
+
+  template <typename Output>
+  __device__ __forceinline__ void finish(Both& both, Place place, Output& output) {
+    Gated gated{};
+    store_tile<T, 1>(gated, place, output, [&](int r, int c, float) {
+      float first = both.at(r, c), second = both.at(r, c + Gated::kColumns);
+      if constexpr (FUSED_BIASED) first += bias(0, place, c), second += bias(1, place, c);
+      return gate.value(first, second);
+    });
+  }
+
+  __device__ __forceinline__ float bias(int side, Place place, int c) const {
+    return params.bias[side] && place.column_below(c, params.columns) ? float(__ldg(params.bias[side] + place.column(c))) : 0.f;
+  }
+};
+
+using Gemm = sm90::Gemm<T, 1, Both, FUSED_ALTERNATE, FUSED_CLUSTER, false, FUSED_TRANSPOSED, true>;
+
+cudaError_t linear(cudaStream_t stream, Matrix out, Matrix x, Matrix first, Matrix second, const T* first_bias,
+                   const T* second_bias, const float* constants) {
+  return Gemm::launch<StoreGates>(stream, {x, first, out, 1, second}, {{first_bias, second_bias}, constants, out.columns});
+}
+
+}  // namespace fused
+
+FUSED_ENTRY(linear, fused::linear)

@@ -1,0 +1,46 @@
+"""Gates: a product of two tensors of one shape, at least one of them through an activation."""
+
+from collections.abc import Iterator
+
+from fused_backend.graph.call import Call
+from fused_backend.graph.match import Family, Match
+from fused_backend.graph.sizes import describe
+from fused_backend.graph.trace import Trace, Value
+from fused_backend.ops._library import FLOATS
+from fused_backend.ops.gated.public import GATE, SPLIT_GATE
+from fused_backend.patterns.gated.layer import layer_match
+from fused_backend.patterns.gated.product import Gate, gate_of, glu_of, origins_in
+from fused_backend.patterns.policy import streaming_objection
+
+
+def find(trace: Trace) -> Iterator[Match]:
+    origins = origins_in(trace)
+    seen: set[Value] = set()
+    for value in reversed(trace.named("mul", "glu")):
+        if value not in seen and value.dtype in FLOATS:
+            gate = glu_of(value) if value.name == "glu" else gate_of(value, origins)
+            if gate:
+                seen |= gate.covers
+                yield layer_match(gate) or _streaming_match(trace, gate)
+
+
+def _streaming_match(trace: Trace, gate: Gate) -> Match:
+    match = Match(
+        gate.product, gate.covers, describe(gate.root.shape), assumptions=gate.assumptions
+    )
+    tensors, rest = (
+        map(Call.of, gate.operands),
+        [gate.root.dtype, *[gate.constants] * bool(gate.constants)],
+    )
+    if gate.dim is None:
+        match.replacements[gate.root] = Call(GATE, *tensors, gate.formula, *rest)
+    else:
+        match.replacements[gate.root] = Call(SPLIT_GATE, *tensors, gate.formula, gate.dim, *rest)
+    match.obstacle = gate.obstacle
+    match.objection = streaming_objection(trace, gate.covers, gate.operands, gate.root)
+    return match
+
+
+_ACTIVATIONS = "glu|elu|silu|sigmoid|expit|tanh|erf|clamp|clip|max|where|soft(?!max)|mish|hard"
+
+FAMILY = Family("gated", find, clues=("mul|glu", _ACTIVATIONS))

@@ -1,0 +1,102 @@
+"""A gate that directly follows its projections, which then need not be stored."""
+
+from typing import NamedTuple
+
+from fused_backend._torch import size_hint
+from fused_backend.graph.call import Call
+from fused_backend.graph.lift import is_cast
+from fused_backend.graph.match import Match
+from fused_backend.graph.sizes import describe, same, same_shape
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import RESHAPES, Axis, Load
+from fused_backend.ops._launch import use_hopper
+from fused_backend.ops.gated.linear import GATED_LINEAR
+from fused_backend.patterns.gated.product import Gate
+
+# The product must fill an H100 a few times over, and its bands of 256 rows must be mostly full:
+# 600 rows lose 13% to cuBLAS and the gate alone.
+_FEWEST_GATES = 2**22
+_FEWEST_ROWS = 2048
+# With longer inputs, the pass that is saved is within the spread of the product's own time.
+_LONGEST_INPUT = 3072
+
+
+class _Projection(NamedTuple):
+    x: Value
+    weight: Call  # as F.linear takes it
+    bias: Call | None
+    covers: set[Value]
+
+
+def layer_match(gate: Gate) -> Match | None:
+    """None unless the fused layer is what pays: the gate alone may still."""
+    if gate.obstacle or gate.root.tracked or gate.dim not in (None, gate.root.ndim - 1):
+        return None
+    found = [p for operand in gate.operands if (p := _projection(operand)) is not None]
+    if len(found) != len(gate.operands) or not _is_same(found[0].x, found[-1].x):
+        return None
+    x, covers, width = (
+        found[0].x,
+        gate.covers.union(*(p.covers for p in found)),
+        gate.root.shape[-1],
+    )
+    if x.dtype != gate.root.dtype or any(v.use_outside(covers) for v in covers - {gate.root}):
+        return None
+    if not _pays(x, size_hint(width)):
+        return None
+    weights, biases = [p.weight for p in found], [p.bias for p in found]
+    if gate.dim is not None:
+        weights = [weights[0].narrow(0, start, width) for start in (0, width)]
+        biases = [biases[0] and biases[0].narrow(0, start, width) for start in (0, width)]
+    call = Call(GATED_LINEAR, Call.of(x), *weights, gate.formula, *biases, gate.constants)
+    shapes = describe(x.shape, (2 * width, x.shape[1]))
+    saved = 2 * gate.root.bytes_hint
+    return Match(
+        gate.product,
+        covers,
+        shapes,
+        {gate.root: call},
+        saved_bytes=saved,
+        assumptions=gate.assumptions,
+    )
+
+
+def _pays(x: Value, width: int) -> bool:
+    rows, depth = map(size_hint, x.shape)
+    fits = x.dtype.itemsize == 2 and width % 8 == depth % 8 == 0 and use_hopper(x.device)
+    return (
+        fits and rows >= _FEWEST_ROWS and rows * width >= _FEWEST_GATES and depth <= _LONGEST_INPUT
+    )
+
+
+def _projection(value: Value) -> _Projection | None:
+    covers = {value}
+    while (
+        value.name in RESHAPES
+        and value.args[0].ndim
+        and same_shape(value.shape[-1:], value.args[0].shape[-1:])
+    ):
+        covers.add(value := value.args[0])
+    if value.name == "mm":
+        return _Projection(value["self"], _weight(value), None, covers)
+    if value.name != "addmm" or (value["alpha"], value["beta"]) != (1, 1):
+        return None
+    if value["self"].ndim != 1 or not same(value["self"].shape[0], value.shape[1]):
+        return None
+    return _Projection(value["mat1"], _weight(value), Call.of(value["self"]), covers)
+
+
+def _weight(product: Value) -> Call:
+    load = Load.whole(product["mat2"]).resolved()
+    is_whole = len(load.axes) == 2
+    return load.arranged([Axis(1), Axis(0)]) if is_whole else Call.of(product["mat2"]).t()
+
+
+def _is_same(a: Value, b: Value) -> bool:
+    """Each projection makes its own flat view of the input, and under autocast its own cast."""
+    while a is not b:
+        copies = a.name in (*RESHAPES, "clone") or is_cast(a)
+        if not copies or a.name != b.name or a.dtype != b.dtype or not same_shape(a.shape, b.shape):
+            return False
+        a, b = a.args[0], b.args[0]
+    return True

@@ -1,0 +1,134 @@
+"""Random formulas from the grammar: the generated C++, built for the host, against eager."""
+
+import ctypes
+import random
+import subprocess
+
+import pytest
+import torch
+
+from fused_backend import ops
+from fused_backend.build.kernel import SOURCES
+from fused_backend.build.toolchain import find_nvcc
+from fused_backend.formula import Input, evaluate, functor, parse, unparse
+from fused_backend.formula.expr import call, const, leaf
+from fused_backend.formula.grammar import FUNCTIONS
+
+INPUTS = [Input(0), Input(1)]
+SPECIAL = [torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 2.0, 3.0, -3.0]
+SEEDS = range(4 * len(FUNCTIONS))
+
+
+def draw(seed):
+    """Each function in turn, alone and then with other functions for arguments."""
+    choose = random.Random(seed).choice
+
+    def term(name, depth):
+        kinds = FUNCTIONS[name].takes
+        constants = iter(
+            sorted(choose([[-1, 1], [0.5, 3], [0, 2]] if name != "softplus" else [[1, 20], [2, 3]]))
+        )
+        arguments = []
+        for position, kind in enumerate(kinds):
+            if kind == "c" or (kind == "s" and choose([True, False])):
+                arguments.append(const(next(constants)))
+            elif depth:
+                arguments.append(term(choose([*FUNCTIONS]), depth - 1))
+            else:
+                arguments.append(leaf(INPUTS[(position + seed) % 2]))
+        return call(name, *arguments)
+
+    depth, number = divmod(seed, len(FUNCTIONS))
+    return parse(unparse(call("mul", term([*FUNCTIONS][number], min(depth, 2)), 1)))
+
+
+def points():
+    """Every pair of special values, which makes ties too, and some ordinary ones."""
+    special = torch.cartesian_prod(*[torch.tensor(SPECIAL)] * 2)
+    # torch does not say which of 0 and -0 is the greater.
+    special = special[(special != 0).any(1) | (special[:, 0].signbit() == special[:, 1].signbit())]
+    return torch.cat([special, 2 * torch.randn(40, 2, generator=torch.Generator().manual_seed(0))])
+
+
+def eager(root, x):
+    x = x.clone().requires_grad_()
+    (value,) = evaluate([root], dict(zip(INPUTS, x.unbind(1), strict=True)), x.dtype)
+    grad = (
+        torch.autograd.grad(value.sum() * 0.75, x)[0]
+        if value.requires_grad
+        else torch.zeros_like(x)
+    )
+    return torch.cat([value.detach().expand(len(x))[:, None], grad], 1)
+
+
+def mismatches(root, got, x):
+    """Where float32 and float64 differ, the formula is ill-conditioned, and either answer holds."""
+    narrow, wide = eager(root, x), eager(root, x.double())
+    rtol = 1e-2 if "round_" in unparse(root) else 2e-5
+    slack = 8 * (narrow - wide).abs().nan_to_num(0, 0) + 2e-5
+    good = torch.zeros_like(got, dtype=torch.bool)
+    for wanted in (narrow, wide.float()):
+        good |= got.isclose(wanted, rtol=rtol, atol=0, equal_nan=True) | (
+            (got - wanted).abs() <= slack
+        )
+    return (~good.all(1)).nonzero()[:, 0]
+
+
+def assert_matches(root, got, x):
+    """At a NaN, torch's vectorised CPU kernels differ from its scalar ones, which CUDA's follow."""
+    for row in mismatches(root, got, x):
+        point, ours = x[row, None], got[row, None]
+        assert not len(mismatches(root, ours, point)), (
+            f"{unparse(root)} at {point} gives {ours}, not {eager(root, point)}"
+        )
+
+
+@pytest.fixture(scope="module")
+def on_host(tmp_path_factory):
+    folder, parts = tmp_path_factory.mktemp("host"), ['#include "common/formula.cuh"']
+    for seed in SEEDS:
+        parts.append(f"""
+        namespace n{seed} {{ {functor(draw(seed), {name: name.operand for name in INPUTS}, (0, 1))} }}
+        extern "C" void run{seed}(const float* x, float* out, int count) {{
+          for (int i = 0; i < count; ++i, x += 2, out += 3) {{
+            out[0] = n{seed}::Formula::value(x);
+            n{seed}::Formula::gradient(x, .75f, out + 1);
+          }}
+        }}""")
+    (folder / "all.cpp").write_text("\n".join(parts))
+    command = [
+        find_nvcc().path,
+        "-std=c++17",
+        "--shared",
+        "-Xcompiler=-fPIC",
+        "-cudart=none",
+        f"-I{SOURCES}",
+        "all.cpp",
+        "-o",
+        "all.so",
+    ]
+    subprocess.run(command, cwd=folder, check=True)
+    return ctypes.CDLL(str(folder / "all.so"))
+
+
+def test_the_host_functor_matches_eager(on_host):
+    x = points()
+    for seed in SEEDS:
+        got = torch.zeros(len(x), 3)
+        on_host[f"run{seed}"](
+            ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(got.data_ptr()), len(x)
+        )
+        assert_matches(draw(seed), got, x)
+
+
+def test_text_round_trips():
+    for seed in SEEDS:
+        assert parse(unparse(draw(seed))) is draw(seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[2 * len(FUNCTIONS) :: 8])
+def test_the_op_matches_eager(seed, device):
+    x = points().to(device).requires_grad_()
+    value = ops.gate(*x.unbind(1), unparse(draw(seed)))
+    got = torch.cat([value[:, None], *torch.autograd.grad(value.sum() * 0.75, x)], 1)
+    assert_matches(draw(seed), got.detach().cpu(), x.detach().cpu())

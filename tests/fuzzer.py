@@ -1,0 +1,220 @@
+"""A differential fuzzer: mutants of each family's programs, compiled, against eager.
+
+    python tests/fuzzer.py 0 5000      # seeds from 0 up to 5000
+
+All sizes are alike, so that a mutant with a swapped axis or operand still runs.
+"""
+
+import ast
+import random
+import sys
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+
+from fused_backend._options import Options
+from fused_backend._rewrite import Rewrite
+
+from support import error, outcome
+
+N = 4
+MATRICES, IMAGES = [(N, N)] * 3, [(N, N, N, N), (N, N, 3, 3), (N,)]
+AREAS = (
+    "u = (a[..., 2] - a[..., 0]) * (a[..., 3] - a[..., 1]); v = (b[..., 2:] - b[..., :2]).prod(-1)"
+)
+OVERLAP = f"lo = torch.max(a[..., :2], b[..., :2]); hi = torch.min(a[..., 2:], b[..., 2:]); s = (hi - lo).clamp(min=0); i = s[..., 0] * s[..., 1]; {AREAS}; r = i / (u + v - i + 0.125)"
+
+# Each takes a, b and c, and returns `out`.
+PROGRAMS = {
+    "contrastive": (MATRICES, [
+        "p = (a * b).sum(1, keepdim=True); n = a @ c.T; z = torch.cat([p, n], 1) / 0.5; l = z.logsumexp(1); out = (l - z[:, 0]).mean()",
+        "q = F.normalize(a, dim=1); k = F.normalize(c, dim=1); p = F.cosine_similarity(a, b, dim=1) / 0.5; n = q @ k.T / 0.5; z = torch.cat([p[:, None], n], 1); out = (z.logsumexp(1) - p).mean()",
+        "t = c[0, 0].exp(); z = t * a @ b.T; y = torch.arange(4); w = z.T; out = F.cross_entropy(z, y) + F.cross_entropy(w, y)",
+        "z = a @ a.T / 0.5; m = torch.eye(4, dtype=torch.bool); w = z.masked_fill(m, -torch.inf); y = torch.arange(4).roll(1); out = F.cross_entropy(w, y)",
+        "z = a @ b.T; m = 1 - torch.eye(4); e = torch.exp(z / 2); d = (e * m).sum(1); p = z.diagonal(); out = (d + 0.125).log() - p",
+        "w = c[0]; z = F.linear(a, b, w); t = torch.tanh(z / 2) * 2; y = torch.tensor([1, 0, -100, 3]); out = F.cross_entropy(t, y, label_smoothing=0.125), t.argmax(1)",
+        "z = torch.einsum('id,jd->ij', a, b); m = z.max(1, keepdim=True).values; s = z - m; l = s - s.exp().sum(1, keepdim=True).log(); y = torch.tensor([[2], [0], [0], [1]]); out = l.gather(1, y)",
+        "z = F.cosine_similarity(a[:, None], b[None], dim=-1); l = z.log_softmax(1); y = torch.arange(4); out = F.nll_loss(l, y, reduction='sum')",
+    ]),
+    "gated": (MATRICES, [
+        "g, v = a.chunk(2, 1); h = F.silu(g); out = h * v",
+        "g = a @ b; v = a @ c; h = g * torch.sigmoid(g * 2); out = h * (v + 0.125)",
+        "g = a[:, :2]; v = a[:, 2:]; h = g.clamp(min=0); k = h * h; out = v * k",
+        "x = a + b; out = F.glu(x, 1)",
+    ]),
+    "boxes": (MATRICES, [
+        f"{OVERLAP}; out = (1 - r).mean()",
+        f"{OVERLAP}; w = c[:, 0]; out = (r * w - (hi - lo).square().sum(-1)).sum()",
+        f"a = a[:, None]; b = b[None]; {OVERLAP}; out = r",
+        f"a = a[:, None]; {OVERLAP}; out = r.max(0), r.amax(1)",
+    ]),
+    "hamming": (MATRICES, [
+        "x = a.round(); y = b.round(); d = x != y; out = d.sum(1).float()",
+        "x = a > 0; y = b > 0; d = x[:, None] ^ y[None]; n = d.sum(-1); out = n.min(1)",
+        "x = a.long(); y = b.long(); e = x[:, None] == y; n = 4 - e.sum(2); out = n, (n <= 2).sum(1)",
+        "x = a.round().detach(); y = b.round().detach(); n = torch.cdist(x, y, p=0); out = n.topk(2, 1, largest=False).values",
+    ]),
+    "conv": (IMAGES, [
+        "y = F.conv2d(a, b, c, 1, 1); out = F.relu(y)",
+        "p = F.pad(a, (1, 1, 1, 1), mode='reflect'); y = F.conv2d(p, b); s = c[:, None, None]; z = y + s; out = F.silu(z)",
+        "w = b[:, :1]; y = F.conv2d(a, w, None, 1, 1, groups=4); m = c.detach(); z = F.batch_norm(y, m, m.exp(), c, c); out = z.clamp(0, 2)",
+    ]),
+}  # fmt: skip
+
+TWINS = {
+    "min": "max",
+    "max": "min",
+    "amax": "amin",
+    "argmax": "argmin",
+    "sum": "mean",
+    "mean": "sum",
+    "exp": "sin",
+    "silu": "gelu",
+}
+WRAPPERS = ["{}.detach()", "{}.half().float()", "{}.double().float()", "{}.clone()", "{}.transpose(0, -1)", "{}.transpose(0, -1).contiguous().transpose(0, -1)", "{}.flip(0)", "({} + 0.125)", "({} * -2)", "{}.reshape({}.shape[::-1])", "{}[:1]"]  # fmt: skip
+WRITES = ["{}.mul_(2)", "{}.relu_()", "{}[0] = 1", "{}.transpose(0, -1)[1].add_(1)", "{}.detach().add_(0.5)", "{}.copy_({})", "{} /= 4", "{}.transpose_(0, -1)"]  # fmt: skip
+
+
+def _names(statements):
+    stored = (
+        n.id
+        for s in statements
+        for n in ast.walk(s)
+        if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+    )
+    return ["a", "b", "c", *stored]
+
+
+def _edit_expression(draw, statement, names):
+    """Swaps an axis, an operand or a function, or wraps a tensor."""
+    nodes = list(ast.walk(statement))
+    draw.shuffle(nodes)
+    kind = draw.choice(["axis", "operands", "twin", "name", "wrap", "wrap"])
+    for node in nodes:
+        is_tensor = (
+            isinstance(node, ast.Name) and node.id in names and isinstance(node.ctx, ast.Load)
+        )
+        if kind == "axis" and isinstance(node, ast.Constant) and type(node.value) is int:
+            node.value = draw.choice([0, 1, 2])
+        elif kind == "operands" and isinstance(node, ast.BinOp):
+            node.left, node.right = node.right, node.left
+        elif kind == "twin" and isinstance(node, ast.Attribute) and node.attr in TWINS:
+            node.attr = TWINS[node.attr]
+        elif kind == "name" and is_tensor:
+            node.id = draw.choice(names)
+        elif kind == "wrap" and is_tensor:
+            node.id = draw.choice(WRAPPERS).replace("{}", node.id)  # unparse prints it as it is
+        else:
+            continue
+        return
+
+
+def mutant(seed):
+    """The family, the source of a program, and its arguments."""
+    draw = random.Random(seed)
+    family = draw.choice([*PROGRAMS, "contrastive", "contrastive", "boxes"])
+    shapes, texts = PROGRAMS[family]
+    body, results = ast.parse(draw.choice(texts)).body, ["out"]
+    for _ in range(draw.choice([1, 1, 2, 2, 3])):
+        at, kind = draw.randrange(len(body)), draw.random()
+        names = _names(body[:at])
+        if kind < 0.55:
+            _edit_expression(draw, body[at], names)
+        elif kind < 0.8:
+            names = _names(body[: at + 1])
+            write = draw.choice(WRITES).format(draw.choice(names[-4:] + names), draw.choice(names))
+            body.insert(
+                at + 1,
+                ast.parse(draw.choice(["{}", "{}", "with torch.no_grad(): {}"]).format(write)).body[
+                    0
+                ],
+            )
+        elif kind < 0.9:
+            results.append(draw.choice(_names(body)))
+        else:
+            body[at] = ast.With(
+                [ast.withitem(ast.parse("torch.no_grad()").body[0].value)], [body[at]], lineno=0
+            )
+    lines = "\n".join(map(ast.unparse, body)).splitlines()
+    source = "\n    ".join(["def program(a, b, c):", *lines, f"return {', '.join(results)}"])
+    generator, trains = torch.Generator().manual_seed(seed), draw.random() < 0.7
+    args = [torch.randn(shape, generator=generator) for shape in shapes]
+    if family == "boxes":
+        args = [x.abs().cumsum(1) for x in args]
+    args = [x.requires_grad_(trains and draw.random() < 0.8) for x in args]
+    if shapes is MATRICES and draw.random() < 0.15:
+        args[1] = args[0]
+    return family, source, args
+
+
+def _differs(got, eager, exact, tolerance):
+    if [(x.shape, x.dtype) for x in got] != [(x.shape, x.dtype) for x in eager]:
+        return True
+    for ours, theirs, truth in zip(got, eager, exact, strict=True):
+        # A gradient that cancels to zero is noise, of the size of its terms.
+        is_noise = (
+            (ours.double() - theirs.double()).abs().max() < tolerance / 10 if ours.numel() else True
+        )
+        if not is_noise and error(ours, theirs) > tolerance + 4 * min(error(theirs, truth), 1):
+            return True
+    return False
+
+
+def check(seed):
+    """One of "invalid", "torch", "left alone", "replaced", or a description of the fault."""
+    _, source, args = mutant(seed)
+    scope = {"torch": torch, "F": F}
+    exec(source, scope)
+    program, tolerance, changed = scope["program"], 5e-3 if "half" in source else 1e-4, []
+    try:
+        eager = outcome(program, args)[0]
+    except (RuntimeError, TypeError, IndexError, ValueError, NameError, AttributeError):
+        return "invalid"
+    try:
+        exact = outcome(program, args, wide=True)[0]
+    except RuntimeError:  # its casts mix float32 into float64
+        exact = eager
+
+    def compiled(rewrites):
+        def backend(module, inputs):
+            if rewrites:
+                with Rewrite(Options("always")) as rewrite:
+                    rewrite.stage(module)
+                    changed.append(rewrite.apply())
+            # AOTAutograd takes most of the time, so only some mutants go through it.
+            return module if seed % 4 else torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+        torch.compiler.reset()
+        try:
+            got = outcome(
+                program,
+                args,
+                compiler=lambda f: torch.compile(f, backend=backend, dynamic=seed % 10 == 1),
+            )[0]
+        except Exception as problem:
+            return f"{type(problem).__name__}: {str(problem)[:300]}"
+        return "a wrong result" if _differs(got, eager, exact, tolerance) else None
+
+    if fault := compiled(rewrites=True):
+        return "torch" if compiled(rewrites=False) else f"seed {seed} gives {fault}\n{source}"
+    return "replaced" if any(changed) else "left alone"
+
+
+def run(seeds):
+    """How many mutants ended in each way. "torch": it goes wrong without this backend too."""
+    tally, faults = Counter(), []
+    for seed in seeds:
+        verdict = check(seed)
+        if verdict.startswith("seed"):
+            faults.append(verdict)
+            print(verdict, flush=True)
+        tally["FAULT" if verdict.startswith("seed") else verdict] += 1
+    return tally, faults
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    tally, faults = run(range(*map(int, sys.argv[1:])))
+    print(dict(tally))
+    sys.exit(bool(faults))

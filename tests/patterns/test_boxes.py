@@ -1,0 +1,252 @@
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+from fused_backend.ops._launch import assuming
+from fused_backend.ops._library import collecting_kernels
+
+from support import (
+    QUICK,
+    assert_agrees,
+    assert_left_alone,
+    assert_replaced,
+    boxes,
+    explain,
+    on_fake_gpu,
+    randn,
+    rewritten,
+)
+
+
+def shared_and_union(a, b):
+    sides = (a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).relu()
+    shared = sides[..., 0] * sides[..., 1]
+    return shared, (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - shared
+
+
+def iou(a, b):
+    shared, union = shared_and_union(a, b)
+    return shared / union
+
+
+def matrix(a, b):
+    return iou(a.unsqueeze(-2), b.unsqueeze(-3))
+
+
+def clamped_to_the_other(a, b):
+    low, high = a[:, :2].clamp(min=b[:, :2]), a[:, 2:].clamp(max=b[:, 2:])
+    return (high - low).clamp(min=0).prod(1) / (b[:, 2:] - b[:, :2]).prod(1)
+
+
+def decoded(deltas, anchors):
+    size = anchors[:, 2:] - anchors[:, :2]
+    centre, size = (
+        anchors[:, :2] + size * deltas[:, :2].sigmoid(),
+        size * deltas[:, 2:].tanh().exp(),
+    )
+    return (
+        -iou(torch.cat([centre - size / 2, centre + size / 2], 1), anchors)
+        .clamp(min=1e-3)
+        .log()
+        .mean()
+    )
+
+
+def masked(a, b):
+    low, high = a[:, :2].max(b[:, :2]), a[:, 2:].min(b[:, 2:])
+    meet = (high[:, 0] > low[:, 0]) & (high[:, 1] > low[:, 1])
+    shared = torch.zeros_like(a[:, 0])
+    shared[meet] = (high[:, 0][meet] - low[:, 0][meet]).sqrt() * (high[:, 1] - low[:, 1])[meet]
+    return shared / (b[:, 2] - b[:, 0])
+
+
+def weighted_by_its_own_value(a, b):
+    overlap = iou(a, b)
+    return ((1 - overlap) * overlap.detach().sqrt()).sum()
+
+
+SPELLINGS = [
+    iou,
+    matrix,
+    clamped_to_the_other,
+    decoded,
+    masked,
+    weighted_by_its_own_value,
+    lambda a, b: iou(a.T.contiguous().T, b.flip(0)),
+    lambda a, b: iou(torch.cat([a, a, b], 1)[:, 4:8].sin().cumsum(1), b),
+    lambda a, b: matrix(a, b).T.contiguous() > 0.1,
+    lambda a, b: matrix(a, b).max(1),
+    lambda a, b: matrix(a.view(3, -1, 4), b.view(3, -1, 4)).sum(),
+]
+
+
+def test_snapshot():
+    def assign(a, b):
+        quality = matrix(a, b)
+        return quality.argmax(0), quality.amax(1)
+
+    assert_expected_inline(
+        rewritten(lambda a, b: (1 - iou(a, b)).mean(), boxes(5), boxes(5)),
+        """\
+box_overlap_default = fused.box_overlap([a, b], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); 1 - t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', 'mean', torch.float32)
+return (box_overlap_default,)""",
+    )
+    assert_expected_inline(
+        rewritten(assign, boxes(5), boxes(7)),
+        """\
+unsqueeze_2 = a.unsqueeze(1)
+unsqueeze_3 = b.unsqueeze(0)
+box_best_default = fused.box_best([unsqueeze_2, unsqueeze_3], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', 'amax', 'max', torch.float32)
+getitem_10 = box_best_default[3]
+getitem_11 = box_best_default[0]
+return (getitem_10, getitem_11)""",
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("program", SPELLINGS)
+def test_spellings(program, dynamic, device):
+    assert_replaced(
+        "boxes", program, *(boxes(57, grad=True, device=device) for _ in range(2)), dynamic=dynamic
+    )
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda m: m.max(-1),
+        lambda m: (m.amax(-2, keepdim=True), m.argmax(-1)),
+        lambda m: (1 - m).min(-2),
+        lambda m: m.transpose(-1, -2).contiguous().mul(2).argmax(-1),
+    ],
+)
+def test_best_matches_store_no_matrix(reduce, device):
+    report = assert_replaced(
+        "boxes",
+        lambda a, b: reduce(matrix(a, b)),
+        boxes(2, 9, device=device),
+        boxes(2, 70, device=device),
+    )
+    assert report.matches[0].saved_bytes == 2 * 9 * 70 * 4
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda m: (m.max(1), m),
+        lambda m: (m.amax(1), m.amin(0)),
+        lambda m: m.max(),
+        lambda m: m.argmax(),
+    ],
+)
+def test_other_uses_keep_the_matrix(reduce):
+    assert (
+        assert_replaced("boxes", lambda a, b: reduce(matrix(a, b)), boxes(9), boxes(11))
+        .matches[0]
+        .saved_bytes
+        == 0
+    )
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda a, b: a.minimum(b) / b,
+        lambda a, b: shared_and_union(a, b),
+        lambda a, b: iou(a.double(), b.double()),
+        lambda a, b: iou(a.long(), b.long()),
+    ],
+)
+def test_near_misses(program):
+    assert_left_alone("boxes", program, boxes(9), boxes(9))
+
+
+def test_boxes_that_are_edited_midway():
+    def program(a, b):
+        a = a.clone()
+        shared, union = shared_and_union(a, b)
+        a[:, 2:] += 5
+        return shared / union, iou(a, b)
+
+    assert_agrees(program, boxes(9), boxes(9))
+
+
+def test_a_changing_eps_and_a_trained_weight():
+    def loss(a, b, weight, eps):
+        shared, union = shared_and_union(a, b)
+        return (weight * shared / (union + eps)).sum()
+
+    assert_replaced("boxes", loss, boxes(9, grad=True), boxes(9), randn(), 0.25, dynamic=True)
+
+
+def test_the_lacking_function_is_named():
+    def program(a, b):
+        sides = (a[:, 2:].minimum(b[:, 2:]) - a[:, :2].maximum(b[:, :2])).floor()
+        return sides[:, 0] * sides[:, 1] / a[:, 2]
+
+    (match,) = explain(program, boxes(9), boxes(9)).matches
+    assert (match.replaced, match.reason) == (False, "formulas have no floor")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda a, b: (1 - iou(a[: len(b)], b)).sum(),
+        matrix,
+        lambda a, b: matrix(a.detach(), b).max(0),
+    ],
+)
+def test_the_number_of_boxes_causes_no_build_and_no_compilation_of_ours(program):
+    def compilations(backend, **options):
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
+        compiled, kernels = torch.compile(program, backend=backend, **options), []
+        for count in (5, 9, 300, 0, 1, 2, 77):
+            with assuming("sm_90a"), collecting_kernels() as found:
+                compiled(boxes(400, grad=True), boxes(count))
+            kernels.append(found)
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"], kernels
+
+    count, kernels = compilations("fused", options=QUICK)
+    assert count == compilations("aot_eager")[0]
+    assert kernels[0] and all(later <= kernels[0] for later in kernels)
+
+
+@pytest.mark.parametrize(
+    "name", ["box_iou", "generalized_box_iou", "distance_box_iou", "complete_box_iou"]
+)
+def test_torchvision_matrices(name, device):
+    function = getattr(pytest.importorskip("torchvision.ops"), name)
+    report = assert_agrees(function, boxes(9, grad=True, device=device), boxes(60, device=device))
+    assert any(match.replaced and match.family == "boxes" for match in report.matches)
+
+
+@pytest.mark.parametrize(
+    "name", ["generalized_box_iou_loss", "distance_box_iou_loss", "complete_box_iou_loss"]
+)
+def test_torchvision_losses(name, device):
+    function = getattr(pytest.importorskip("torchvision.ops"), name)
+    a, b = boxes(30, grad=True, device=device), boxes(30, device=device)
+    assert_replaced("boxes", lambda a, b: function(a, b, reduction="mean"), a, b)
+    assert "index" not in rewritten(lambda a, b: function(a, b), a, b)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert explain(function, a, b).matches[0].replaced
+    torch.compiler.reset()
+    assert "capture_dynamic_output_shape_ops" in str(explain(function, a, b))
+
+
+@pytest.mark.parametrize(
+    ("program", "rows", "trained", "replaced"),
+    [
+        (matrix, 5000, False, True),
+        (lambda a, b: matrix(a, b).sort(1), 50, False, False),
+        (lambda a, b: iou(a.cumsum(1), b), 2**23, False, False),
+        (lambda a, b: iou(a.cumsum(1), b), 2**23, True, True),
+        (iou, 5, False, True),
+    ],
+)
+def test_policy(program, rows, trained, replaced):
+    report = on_fake_gpu(
+        program, lambda: [torch.empty(rows, 4, requires_grad=trained), torch.empty(rows, 4)]
+    )
+    assert report.matches[0].replaced == replaced, str(report)

@@ -1,0 +1,316 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fused_backend._options import Options
+from fused_backend._rewrite import Rewrite
+
+from support import (
+    QUICK,
+    assert_agrees,
+    assert_left_alone,
+    assert_replaced,
+    explain,
+    on_fake_gpu,
+    outcome,
+    randn,
+    rewritten,
+)
+
+INF = float("inf")
+
+
+def arange(x):
+    return torch.arange(len(x), device=x.device)
+
+
+def eye(x, dtype=torch.bool):
+    return torch.eye(len(x), dtype=dtype, device=x.device)
+
+
+def in_batch(logits):
+    return F.cross_entropy(logits, arange(logits))
+
+
+def clip(a, b, scale):
+    logits = scale.exp() * a @ b.T
+    return in_batch(logits) + in_batch(logits.T)
+
+
+def infonce(q, p, n):
+    own = F.cosine_similarity(q, p) / 0.2
+    others = F.normalize(q) @ F.normalize(n).T / 0.2
+    return (torch.cat([own[:, None], others], 1).logsumexp(1) - own).mean()
+
+
+def infonce_by_labels(q, p, n):
+    q, p, n = (x / x.norm(dim=1, keepdim=True) for x in (q, p, n))
+    logits = torch.cat([(q * p).sum(1, keepdim=True), q @ n.T], 1)
+    return F.cross_entropy(logits * 7, torch.zeros(len(q), dtype=torch.long, device=q.device))
+
+
+def partner_by_rolled_mask(a, b):
+    logits = F.cosine_similarity(a[:, None], a[None], dim=-1).masked_fill_(eye(a), -9e15) / 0.5
+    return (logits.logsumexp(-1) - logits[eye(a).roll(len(a) // 2, 0)]).mean()
+
+
+def two_blocks_with_a_large_penalty(a, b):
+    logits = torch.cat([a @ b.T, a @ a.T - eye(a, a.dtype) * 1e9], 1)
+    return in_batch(logits / 2)
+
+
+def diagonal_filled_in_place(a, b):
+    logits = a @ a.T
+    logits.fill_diagonal_(-INF)
+    return F.cross_entropy(logits, arange(a).roll(1)), logits.argmax(1)
+
+
+def softmax_by_hand(a, b):
+    exps = (a @ b.T).exp()
+    return -(exps / exps.sum(0, keepdim=True)).log().diagonal().sum()
+
+
+def with_z_loss(a, b):
+    logits = a @ b.T
+    return in_batch(logits) + 0.1 * logits.logsumexp(1).square().mean()
+
+
+def own_predictions(a, b):
+    logits = a @ b.T
+    return F.cross_entropy(logits, logits.detach().argmax(1))
+
+
+def positions_compared(a, b):
+    others = arange(a)[:, None] != arange(a)
+    return torch.where(others, a @ b.T, -INF).logsumexp(1)
+
+
+def accuracy_without_grad(a, b):
+    logits = torch.cat([(a * b).sum(1, keepdim=True), a @ b.flip(0).T], 1)
+    with torch.no_grad():
+        best, column = logits.max(1)
+    return F.cross_entropy(logits, (arange(a) * 7) % 5, ignore_index=2), best, column
+
+
+SPELLINGS = [
+    partner_by_rolled_mask,
+    two_blocks_with_a_large_penalty,
+    diagonal_filled_in_place,
+    softmax_by_hand,
+    with_z_loss,
+    own_predictions,
+    positions_compared,
+    accuracy_without_grad,
+    lambda a, b: clip(a, b, a[0, 0]),
+    lambda a, b: infonce(a, b, b.flip(0)[1:]),
+    lambda a, b: in_batch(3 * torch.tanh(F.linear(a, b, b[:, 0]) / 3)),
+    lambda a, b: in_batch(torch.einsum("di,jd->ij", a.T, b) + b[:, 1] - a[:, :1]),
+    lambda a, b: -(a @ b.T).softmax(1)[arange(a), -1 - arange(a)].log(),
+    lambda a, b: (-F.log_softmax(a @ b.T, 1)).diag().sum(),
+    lambda a, b: (a[:, None] * b).sum(2).logsumexp(0),
+    lambda a, b: F.cross_entropy(a @ b.T, arange(a) // 2, b[:, 0].detach().exp(), ignore_index=1),
+    lambda a, b: F.cross_entropy(
+        (a @ b.T)[2:, :-3], arange(a)[2:] // 2, reduction="none", label_smoothing=0.2
+    ),
+    lambda a, b: F.cross_entropy(
+        (a.view(2, -1, 8) @ b.T).transpose(1, 2), arange(a).view(2, -1), reduction="none"
+    ),
+    lambda a, b: in_batch(a @ b.T) + F.cross_entropy(b @ a.T, arange(a).flip(0)),
+    lambda a, b: F.cross_entropy((a @ b.T)[~eye(a)].view(len(a), -1), arange(a) // 2),
+]
+
+
+def largest_tensor(program, args):
+    """The most elements that an op outside ours gives, in a forward pass of the rewritten graph."""
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    def backend(module, inputs):
+        with Rewrite(Options("always")) as rewrite:
+            rewrite.stage(module)
+            rewrite.apply()
+        return lambda *xs: run(module, xs)
+
+    def run(module, xs):
+        with Watch():
+            return module(*xs)
+
+    torch.compiler.reset()
+    torch.compile(program, backend=backend, fullgraph=True)(*args)
+    return max(sizes)
+
+
+@pytest.mark.parametrize("program", SPELLINGS)
+def test_spellings(program, device):
+    args = [(randn(26, 8, grad=False, device=device) / 2).requires_grad_() for _ in range(2)]
+    assert_replaced("contrastive", program, *args)
+    assert largest_tensor(program, args) <= 26 * 8
+
+
+@pytest.mark.parametrize("program", SPELLINGS)
+def test_spellings_with_symbolic_sizes(program):
+    args = [(randn(26, 8, grad=False) / 2).requires_grad_() for _ in range(2)]
+    assert_replaced("contrastive", program, *args, dynamic=True)
+
+
+def test_snapshots():
+    assert_expected_inline(
+        rewritten(lambda a, b: in_batch(a @ b.T / 0.5), randn(5, 8), randn(7, 8)),
+        """\
+detach = a.detach()
+detach_1 = b.detach()
+arange_1 = torch.arange(5, device = device(type='cpu'))
+similarity_cross_entropy = fused.similarity_cross_entropy(detach, detach_1, arange_1, None, None, None, factor = 2.0, softcap = None, argmax = False, ignore_index = -100, label_smoothing = 0.0, reduction = 'mean')
+getitem = similarity_cross_entropy[0]
+return (getitem,)""",
+    )
+    assert_expected_inline(
+        rewritten(clip, randn(5, 8), randn(5, 8), randn()),
+        """\
+exp = scale.exp()
+detach = a.detach()
+detach_1 = b.detach()
+arange_2 = torch.arange(5, device = device(type='cpu'))
+similarity_logsumexp = fused.similarity_logsumexp(detach, detach_1, arange_2, exp, None, None, factor = 1.0, softcap = None, argmax = False, ignore_index = -4611686018427387904, columns = True)
+getitem = similarity_logsumexp[2]
+getitem_1 = similarity_logsumexp[0]
+neg = -getitem_1
+add_1 = getitem + neg
+neg_1 = -add_1
+mean = neg_1.mean()
+getitem_2 = similarity_logsumexp[1]
+neg_2 = -getitem_2
+add_2 = getitem + neg_2
+neg_3 = -add_2
+mean_1 = neg_3.mean()
+add = mean + mean_1
+return (add,)""",
+    )
+
+
+@pytest.mark.parametrize("program", [infonce, infonce_by_labels])
+def test_a_small_infonce_without_gradients_is_one_op(program, device):
+    args = [randn(rows, 8, grad=False, device=device) for rows in (5, 5, 9)]
+    assert_replaced("contrastive", program, *args)
+    assert len(rewritten(program, *args).splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda own, others: (own * 2, others),
+        lambda own, others: (own, others + 1),
+        lambda own, others: (own.flip(0), others),
+    ],
+)
+def test_near_misses_of_the_whole_infonce(change):
+    def program(q, p, n):
+        own = F.cosine_similarity(q, p)
+        joined, others = change(own, F.normalize(q) @ F.normalize(n).T)
+        return (torch.cat([joined[:, None], others], 1).logsumexp(1) - own).mean()
+
+    assert_agrees(program, *(randn(rows, 8, grad=False) for rows in (5, 5, 9)))
+
+
+def edited(a, b):
+    logits = a @ b.T
+    logits[0] = 0
+    return in_batch(logits)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        edited,
+        lambda a, b: (a @ b.T).softmax(1) @ b,
+        lambda a, b: (a @ b.T).argmax(1),
+        lambda a, b: in_batch((a @ b.T).relu()),
+        lambda a, b: in_batch((a @ b.T) * a[:, :1]),
+        lambda a, b: in_batch((a @ b.T).view(len(b), -1).T.reshape(len(a), -1)[:, ::1].roll(1, 1)),
+        lambda a, b: in_batch((a @ b.T).masked_fill(eye(a).flip(0), -INF)),
+        lambda a, b: in_batch((a @ b.T).detach() * a[0, 0]),
+        lambda a, b: in_batch(a.double() @ b.double().T),
+        lambda a, b: F.cross_entropy(a @ b.T, (b @ a.T).detach().softmax(1)),
+        lambda a, b: (a @ b.T).logsumexp((0, 1)),
+    ],
+)
+def test_near_misses(program):
+    assert_left_alone("contrastive", program, randn(6, 8), randn(6, 8))
+
+
+def test_a_queue_that_is_overwritten_before_backward(device):
+    class Queue(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("keys", torch.randn(8, 20))
+
+        def forward(self, q):
+            loss = in_batch(q @ self.keys.clone())
+            self.keys[:, : len(q)] = q.detach().T
+            return loss
+
+    assert_replaced(
+        "contrastive",
+        Queue().to(device),
+        randn(6, 8, device=device),
+        options={"fused.policy": "always"},
+    )
+
+
+@pytest.mark.parametrize("joined", [False, True])
+@pytest.mark.parametrize("label", [-1, 7])
+def test_a_label_out_of_range_is_an_error(label, joined):
+    def program(a, b, labels):
+        return F.cross_entropy(torch.cat([a[:, :1], a @ b[1:].T], 1) if joined else a @ b.T, labels)
+
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        outcome(
+            program,
+            (randn(2, 8), randn(7, 8), torch.tensor([0, label])),
+            compiler=lambda f: torch.compile(f, backend="fused", options=QUICK),
+        )
+
+
+def test_a_temperature_that_changes_does_not_recompile():
+    compiled = torch.compile(
+        lambda a, b, t: in_batch(a @ b.T / t), backend="fused", options=QUICK, dynamic=True
+    )
+    a, b = randn(6, 8), randn(7, 8)
+    compiled(a, b, 0.5)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(a, b, 0.25), in_batch(a @ b.T / 0.25))
+
+
+class TestPolicy:
+    def report(self, program, rows=20000):
+        return on_fake_gpu(
+            program, lambda: [torch.empty(rows, 256, requires_grad=True) for _ in range(2)]
+        ).matches[0]
+
+    def test_a_large_loss_under_autocast_is_taken(self):
+        match = self.report(lambda a, b: in_batch(a.bfloat16() @ b.bfloat16().T))
+        assert (match.replaced, match.saved_bytes) == (True, 2 * 20000**2)
+
+    def test_a_small_loss_is_left(self):
+        assert not self.report(lambda a, b: in_batch(a @ b.T), rows=16).replaced
+
+    def test_returned_logits_are_reported_with_their_cost(self):
+        reason = self.report(lambda a, b: (in_batch(logits := a @ b.T), logits)).reason
+        assert (
+            "test_contrastive.py" in reason and "also returned" in reason and "1,600 MB" in reason
+        )
+
+
+def test_soft_labels_are_reported():
+    (match,) = explain(
+        lambda a, b, p: F.cross_entropy(a @ b.T, p), randn(3, 8), randn(4, 8), torch.rand(3, 4)
+    ).matches
+    assert "soft labels" in match.reason

@@ -1,0 +1,262 @@
+"""The backend as a whole: options, fallbacks, and the ways of torch.compile around a match."""
+
+import logging
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
+
+from fused_backend import FusedBackendWarning, _backend, _rewrite, _torch
+from fused_backend._cli import programs
+from fused_backend.graph import splice
+
+from support import (
+    ALWAYS,
+    QUICK,
+    assert_agrees,
+    assert_left_alone,
+    assert_replaced,
+    boxes,
+    randn,
+    replaced,
+)
+
+
+def loss(x, weight):
+    logits = programs.reglu(x) @ weight.T
+    return F.cross_entropy(logits, torch.arange(len(x), device=x.device))
+
+
+def arguments(device="cpu"):
+    return randn(6, 16, device=device), randn(9, 8, device=device)
+
+
+def ops_that_run(call):
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        call()
+    return {event.name for event in trace.events() if event.name.startswith("fused::")}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"fused.polcy": "auto"},
+            "unknown option 'fused.polcy'.*'fused.policy', 'fused.disable', 'fused.downstream'",
+        ),
+        ({"fused.policy": "never"}, "cannot be 'never'.*'auto', 'always'"),
+        ({"fused.disable": ["conv", "iou"]}, "cannot be 'iou'.*'boxes'"),
+        ({"fused.downstream": None}, "cannot be None.*'aot_eager'"),
+        ({"no_such_option_of_inductors": 1}, "no_such_option_of_inductors"),
+    ],
+)
+def test_a_bad_option_is_an_error_that_lists_the_good_ones(options, message):
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=message):
+        torch.compile(loss, backend="fused", options=options)(*arguments())
+
+
+@pytest.mark.parametrize("disabled", [["gated"], "gated"])
+def test_a_family_can_be_disabled(disabled):
+    assert replaced(
+        assert_agrees(loss, *arguments(), options=QUICK | {"fused.disable": disabled})
+    ) == ["contrastive"]
+
+
+def test_auto_declines_on_the_cpu_and_logs_it(caplog):
+    with caplog.at_level(logging.INFO, "fused_backend"):
+        report = assert_agrees(loss, *arguments(), options={"fused.downstream": "aot_eager"})
+    assert not replaced(report)
+    assert "gated at programs.py" in caplog.text and "on the CPU" in caplog.text
+
+
+def test_the_rest_goes_through_inductor(device):
+    assert replaced(assert_agrees(loss, *arguments(device), options=ALWAYS)) == [
+        "gated",
+        "contrastive",
+    ]
+
+
+def test_mode_and_other_options_reach_inductor(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        torch._TorchCompileInductorWrapper,
+        "__call__",
+        lambda self, module, inputs: seen.append(self.config) or module,
+    )
+    for given in ({"mode": "max-autotune"}, {"options": ALWAYS | {"epilogue_fusion": False}}):
+        torch.compiler.reset()
+        torch.compile(programs.reglu, backend="fused", **given)(randn(2, 4))
+    assert seen[0]["max_autotune"] and "unsafe_marked_cacheable_functions" not in seen[0]
+    assert seen[1]["epilogue_fusion"] is False
+    assert seen[1]["unsafe_marked_cacheable_functions"]["fused_backend"] == _backend._cache_salt()
+
+
+def test_the_cache_salt_follows_the_autocast_dtype():
+    with torch.autocast("cpu", torch.float16):
+        inside = _backend._cache_salt()
+    assert inside != _backend._cache_salt()
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_graph_of_ops_alone_skips_inductor(grad, device, monkeypatch):
+    monkeypatch.setattr(_torch, "inductor", None)
+    torch.compiler.reset()
+    compiled = torch.compile(programs.iou_loss, backend="fused", options=ALWAYS)
+    for count in (5, 5, 9, 11):
+        a, b = boxes(count, grad=grad, device=device), boxes(count, device=device)
+        torch.testing.assert_close(compiled(a, b), programs.iou_loss(a, b))
+        assert compiled(a, b).requires_grad == grad
+        assert "fused::box_overlap" in ops_that_run(lambda: compiled(a, b))  # noqa: B023
+
+
+@pytest.mark.parametrize(
+    "victim", [(_rewrite, "record"), (_rewrite.Insertion, "_in_place_of"), (splice, "_dead_nodes")]
+)
+def test_a_failure_leaves_the_graph_whole_and_warns_once(victim, monkeypatch):
+    def fail(*args):
+        raise AttributeError("torch._private is gone")
+
+    monkeypatch.setattr(*victim, fail)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FusedBackendWarning)
+        for _ in range(2):
+            assert not replaced(assert_agrees(loss, *arguments()))
+        compiled = torch.compile(loss, backend="fused", options=QUICK)
+        assert not ops_that_run(lambda: compiled(*arguments()))
+    (warning,) = (w for w in caught if w.category is FusedBackendWarning)
+    assert "torch._private is gone" in str(warning.message)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_checkpointing(dynamic, device):
+    def program(x, weight):
+        return (
+            checkpoint(
+                lambda x: checkpoint(loss, x.sin(), weight, use_reentrant=False),
+                x,
+                use_reentrant=False,
+            )
+            * 2
+        )
+
+    assert replaced(assert_agrees(program, *arguments(device), dynamic=dynamic)) == [
+        "gated",
+        "contrastive",
+    ]
+
+
+def test_checkpointing_under_autocast():
+    def program(x, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            return checkpoint(
+                lambda x: programs.reglu(x[:, :8] @ weight[:8]), x, use_reentrant=False
+            )
+
+    assert_replaced("gated", program, *arguments())
+
+
+def test_a_custom_function_keeps_its_backward():
+    class Reversed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.relu()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    assert_left_alone("gated", lambda a, b: Reversed.apply(a) * b, randn(3, 4), randn(3, 4))
+
+
+def test_a_hook_changes_its_gradient():
+    def program(a, b):
+        logits = a @ b.T
+        logits.register_hook(lambda grad: grad * 3)
+        return logits.logsumexp(1)
+
+    assert_agrees(program, randn(3, 4), randn(5, 4))
+
+
+def test_retain_graph():
+    x, weight = arguments()
+    result = torch.compile(loss, backend="fused", options=QUICK)(x, weight)
+    first = torch.autograd.grad(result, (x, weight), retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(result, (x, weight)), first)
+    torch.testing.assert_close(first, torch.autograd.grad(loss(x, weight), (x, weight)))
+
+
+def test_inference_mode(device):
+    with torch.inference_mode():
+        assert_replaced("gated", loss, *(x.detach() for x in arguments(device)))
+
+
+def test_graph_breaks():
+    def program(x, weight):
+        first = loss(x, weight)
+        torch._dynamo.graph_break()
+        with torch.no_grad():
+            second = programs.reglu(x)
+            torch._dynamo.graph_break()
+            return first, second, programs.reglu(x + 1)
+
+    assert replaced(assert_agrees(program, *arguments())) == [
+        "gated",
+        "contrastive",
+        "gated",
+        "gated",
+    ]
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda x: torch.vmap(programs.reglu)(x),
+        lambda x: torch.func.grad(lambda y: programs.reglu(y).square().sum())(x),
+        lambda x: torch.func.jvp(programs.reglu, (x.detach(),), (x.detach(),)),
+    ],
+)
+def test_func_transforms(transformed):
+    assert_left_alone("gated", transformed, randn(3, 8))
+
+
+@pytest.mark.parametrize("options", [QUICK, ALWAYS])
+def test_double_backward_is_an_error_as_under_inductor(options):
+    torch.compiler.reset()
+    x = randn(3, 8)
+    result = torch.compile(programs.reglu, backend="fused", options=options)(x)
+    with pytest.raises(RuntimeError, match=r"double backward|differentiate twice|create_graph"):
+        (grad,) = torch.autograd.grad(result.sum(), x, create_graph=True)
+        (grad.square().sum() + x.sum()).backward()
+
+
+def test_aliased_inputs():
+    def program(a, b, value):
+        active = a.relu()
+        b.neg_()
+        return active * value
+
+    x = randn(4, 4, grad=False)
+    torch.compiler.reset()
+    copy = x.clone()
+    got = torch.compile(program, backend="fused", options=QUICK)(x, x.T, x + 1)
+    torch.testing.assert_close(got, program(copy, copy.T, copy + 1))
+    torch.testing.assert_close(x, copy)
+
+
+def test_module_compile():
+    torch.compiler.reset()
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GLU())
+    wrapper = type("Wrapper", (torch.nn.Module,), {"forward": lambda self, x: model(x)})()
+    wrapper.compile(backend="fused", options=QUICK)
+    x = randn(3, 4)
+    torch.testing.assert_close(wrapper(x), model(x))
+    assert "fused::_gate" in ops_that_run(lambda: wrapper(x))
+
+
+def test_a_graph_without_clues_is_not_recorded(monkeypatch):
+    monkeypatch.setattr(_rewrite, "record", None)
+    assert not assert_agrees(lambda x: (x @ x.T).sin().sum(), randn(3, 4)).matches

@@ -1,0 +1,100 @@
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from torch import nn
+
+import fused_backend
+from fused_backend import Finding, Report, _rewrite
+from fused_backend._cli import programs
+
+from support import explain, randn
+
+
+class Restless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.dropout = nn.BatchNorm1d(8), nn.Dropout()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, scale=1):
+        self.calls = self.calls + 1
+        result = programs.reglu(self.dropout(self.norm(x.mul_(scale))))
+        result.sum().backward()
+        with torch.no_grad():
+            self.norm.weight += 1
+
+
+def test_a_match_names_its_family_and_line():
+    (match,) = explain(programs.reglu, randn(3, 8)).matches
+    line = programs.reglu.__code__.co_firstlineno + 2
+    assert (match.family, match.replaced, match.reason, match.source) == (
+        "gated",
+        True,
+        "",
+        f"programs.py:{line}",
+    )
+
+
+def test_the_table():
+    matches = [
+        Finding("contrastive", True, "", "train.py:41", "4096x128, 65536x128", 1_073_741_824),
+        Finding("conv", False, "cuDNN is as fast", "net.py:7", "8x3x9x9"),
+    ]
+    assert_expected_inline(
+        str(Report(matches, ["A note."])),
+        """\
+family       source       shapes               saves   outcome
+contrastive  train.py:41  4096x128, 65536x128  1.1 GB  replaced
+conv         net.py:7     8x3x9x9              -       left alone: cuDNN is as fast
+1 of 2 matches replaced.
+A note.""",
+    )
+    assert str(Report()) == "Nothing to replace."
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda m: m,
+        lambda m: lambda *a, **k: m(*a, **k),
+        lambda m: torch.compile(m, backend="eager"),
+    ],
+)
+def test_state_is_left_as_it_was(wrap, device):
+    model, x = Restless().to(device), randn(4, 8, grad=False, device=device)
+    model.norm.bias.grad = torch.ones(8, device=device)
+
+    def state():
+        tensors = [x, *model.state_dict().values(), model.norm.bias.grad, torch.get_rng_state()]
+        return [
+            t.clone() for t in tensors + ([torch.cuda.get_rng_state()] if device == "cuda" else [])
+        ]
+
+    before = state()
+    assert fused_backend.explain(wrap(model), x, scale=3).matches
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert model.norm.weight.grad is None
+
+
+def test_nothing_is_built_and_calls_can_be_repeated(monkeypatch, device):
+    monkeypatch.setattr(_rewrite, "build", None)
+    for width in (8, 8, *range(10, 30, 2)):
+        assert len(explain(programs.reglu, randn(3, width, device=device)).matches) == 1
+
+
+def test_a_graph_break_is_reported_with_its_line():
+    def program(a, b):
+        logits = a @ b.T
+        if logits.sum() > 0:
+            logits = -logits
+        return logits.logsumexp(1)
+
+    (note,) = explain(program, randn(3, 4), randn(5, 4)).notes
+    assert f"test_explain.py:{program.__code__.co_firstlineno + 2}" in note
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="fn must be a function or a module, not Tensor"):
+        fused_backend.explain(torch.ones(1))
+    with pytest.raises(ValueError, match="unknown option"):
+        fused_backend.explain(programs.reglu, randn(2, 2), options={"fused.x": 1})

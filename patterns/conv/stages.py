@@ -117,7 +117,7 @@ def _take_activation(stage: Stage) -> None:
     start, region = stage.end, [stage.end]
     for value in region:  # grows meanwhile, with each value after its arguments
         for user in value.users:
-            known = all(x in region or fill_of(x) is not None for x in user.inputs)
+            known = all(x in region or _is_constant(x) for x in user.inputs)
             if known and user not in region and is_pointwise(user) and _continues(user, start):
                 region += [user] * (len(region) < _MAX_PARTS)
     for end in reversed(region[1:]):
@@ -129,6 +129,10 @@ def _take_activation(stage: Stage) -> None:
                 stage.activation = formula
                 stage.extend(end, *parts)
                 return
+
+
+def _is_constant(value: Value) -> bool:
+    return fill_of(Load.whole(value).resolved().value) is not None
 
 
 def _formula(start: Value, end: Value) -> tuple[str, set[Value]] | None:

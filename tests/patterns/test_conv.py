@@ -1,0 +1,205 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._inductor.utils import run_and_get_code
+
+from fused_backend.patterns.conv import cost
+
+from support import ALWAYS, assert_left_alone, assert_replaced, error, on_fake_gpu, randn, rewritten
+
+BF16 = torch.bfloat16
+
+
+def frozen(*shapes):
+    return [randn(*shape, grad=False) for shape in shapes]
+
+
+def norm(channels, **options):
+    layer = nn.BatchNorm2d(channels, **options)
+    for tensor in (layer.running_mean, layer.running_var, *layer.parameters()):
+        tensor.data.uniform_(0.5, 1.5)
+    return layer
+
+
+def inference(*layers):
+    return nn.Sequential(*layers).eval().requires_grad_(False)
+
+
+def last_line(program, *args):
+    """What the rewritten graph computes last."""
+    assert_replaced("conv", program, *args)
+    return rewritten(program, *args).splitlines()[-2]
+
+
+@pytest.mark.parametrize(
+    ("activation", "formula"),
+    [
+        (F.relu, "relu(x0)"),
+        (torch.relu_, "relu(x0)"),
+        (F.relu6, "hardtanh(x0, 0, 6)"),
+        (lambda y: F.leaky_relu(y, -0.5), "leaky_relu(x0, -0.5)"),
+        (lambda y: y * y.sigmoid(), "x0 * sigmoid(x0)"),
+        (lambda y: torch.where(y > 0, y, torch.zeros_like(y)), "where(gt(x0, 0), x0, 0)"),
+        (F.hardswish, "hardtanh(x0 + 3, 0, 6)"),
+        (F.hardsigmoid, "hardtanh(x0 + 3, 0, 6)"),
+    ],
+)
+def test_takes_in_the_activation(activation, formula):
+    line = last_line(lambda x, w: activation(F.conv2d(x, w)), *frozen((2, 3, 9, 9), (4, 3, 3, 3)))
+    assert "fused.conv2d" in line and formula in line
+
+
+@pytest.mark.parametrize("affine", [True, False])
+def test_takes_in_frozen_batch_norm(affine):
+    model = inference(nn.Conv2d(3, 4, 3), norm(4, affine=affine), nn.SiLU(inplace=True))
+    assert "fused.conv2d" in last_line(model, *frozen((2, 3, 9, 9)))
+    assert_replaced("conv", model, *frozen((2, 3, 9, 9)), dynamic=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_taken"),
+    [
+        (lambda y, v: y * v.view(1, -1, 1, 1) + v[:, None, None], True),
+        (lambda y, v: v.view(-1, 1, 1) * torch.sub(y, v.view(-1, 1, 1), alpha=3), True),
+        (lambda y, v: v.view(-1, 1, 1) - y, False),
+        (lambda y, v: torch.add(v.view(-1, 1, 1), y, alpha=2), False),
+        (lambda y, v: y + v, False),
+        (lambda y, v: y + v.view(-1, 1), False),
+        (lambda y, v: y * v.view(-1, 1, 1, 1), False),
+    ],
+)
+def test_takes_in_only_vectors_over_the_channels(line, is_taken):
+    tensors = frozen((4, 3, 6, 6), (4, 3, 3, 3), (4,))
+    assert (
+        "fused.conv2d" in last_line(lambda x, w, v: line(F.conv2d(x, w), v).relu(), *tensors)
+    ) == is_taken
+
+
+@pytest.mark.parametrize(
+    ("mode", "sides", "own", "is_taken"),
+    [
+        ("reflect", (2, 1, 0, 3), 0, True),
+        ("replicate", (1, 1, 2, 2), 0, True),
+        ("constant", (0, 1, 0, 1), 1, True),
+        ("constant", (2, 1), 0, True),
+        ("reflect", (1, 1, 1, 1), 1, False),
+        ("constant", (-1, 1, 1, 1), 0, False),
+        ("circular", (1, 1, 1, 1), 0, False),
+    ],
+)
+def test_takes_in_padding(mode, sides, own, is_taken):
+    def program(x, w):
+        return F.conv2d(F.pad(x, sides, mode), w, padding=own)
+
+    assert (
+        "fused.conv2d(x," in last_line(program, *frozen((2, 3, 9, 8), (4, 3, 3, 3)))
+    ) == is_taken
+
+
+def test_leaves_padding_with_other_values():
+    line = last_line(
+        lambda x, w: F.conv2d(F.pad(x, (1,) * 4, value=2), w), *frozen((2, 3, 9, 8), (4, 3, 3, 3))
+    )
+    assert "fused.conv2d(pad," in line
+
+
+def test_a_stage_ends_at_what_is_needed_elsewhere():
+    def program(x, w):
+        y = F.conv2d(x, w).relu()
+        return y, y.tanh()
+
+    assert "tanh" in last_line(program, *frozen((2, 3, 9, 9), (4, 3, 3, 3)))
+
+
+def test_operands_that_are_overwritten_before_the_stage_ends():
+    def program(x, w, v):
+        y = F.conv2d(x, w) * v.view(-1, 1, 1)
+        x.add_(1), v.mul_(2)
+        return y.relu()
+
+    assert_replaced("conv", program, *frozen((2, 3, 9, 9), (4, 3, 3, 3), (4,)))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_no_stage_hides_what_gradients_or_statistics_need(training):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), norm(4), nn.Tanh()).train(training)
+    model[0].requires_grad_(False)
+    assert_replaced("conv", model, *frozen((2, 3, 9, 9)))
+    assert "batch_norm" in rewritten(model, *frozen((2, 3, 9, 9)))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_depthwise_layer_takes_the_stage_of_the_layer_before(bias):
+    depthwise = nn.Conv2d(6, 6, 3, padding=1, groups=6)
+    model = inference(
+        nn.Conv2d(80, 6, 1, bias=bias), norm(6), nn.SiLU(inplace=True), depthwise, nn.ReLU()
+    )
+    line = last_line(model, *frozen((2, 80, 7, 7)))
+    assert "relu(x0)" in line and "silu(x0)" in line
+
+
+def test_autocast():
+    model = inference(nn.Conv2d(3, 4, 3), norm(4), nn.ReLU())
+    program = torch.autocast("cpu", BF16)(lambda x: model(x.float()))
+    assert_replaced("conv", program, *frozen((2, 3, 9, 9)))
+    assert "relu(x0)" in rewritten(program, *frozen((2, 3, 9, 9)))
+
+
+def test_leaves_other_convolutions():
+    assert_left_alone("conv", F.conv_transpose2d, randn(2, 3, 5, 5), randn(3, 4, 3, 3))
+    assert_left_alone("conv", F.conv1d, randn(2, 3, 5), randn(4, 3, 3))
+    assert_left_alone(
+        "conv", F.conv2d, *(randn(*s, dtype=torch.float64) for s in ((2, 3, 5, 5), (4, 3, 3, 3)))
+    )
+
+
+@pytest.mark.parametrize(
+    ("images", "filters", "reason"),
+    [
+        ((64, 3, 200, 200), (48, 3, 5, 5), ""),
+        ((64, 128, 60, 60), (128, 1, 3, 3), ""),
+        ((1, 3, 64, 64), (48, 3, 5, 5), "too small"),
+        ((64, 128, 60, 60), (128, 128, 3, 3), "cuDNN is as fast"),
+        ((64, 128, 60, 60), (128, 4, 3, 3), "cuDNN is as fast"),
+    ],
+)
+def test_policy(images, filters, reason):
+    def inputs():
+        return [
+            torch.empty(s, dtype=BF16).contiguous(memory_format=torch.channels_last)
+            for s in (images, filters)
+        ]
+
+    (match,) = on_fake_gpu(
+        lambda x, w: F.conv2d(x, w, groups=images[1] // filters[1]), inputs
+    ).matches
+    assert match.replaced == (not reason) and reason in match.reason
+
+
+@pytest.mark.gpu
+def test_follows_inductors_layout_without_copies(monkeypatch):
+    """Eager is planar throughout. Inductor runs the wide layers channels-last."""
+    monkeypatch.setattr(cost, "_LEAST_BYTES", 0)
+    layers = nn.Conv2d(3, 96, 3), nn.Conv2d(96, 96, 3, bias=False), nn.Conv2d(96, 96, 3, groups=96)
+    model = inference(*layers, nn.ReLU(), nn.Conv2d(96, 96, 3)).to("cuda", BF16)
+    x = randn(2, 3, 21, 21, grad=False, dtype=BF16, device="cuda")
+    torch.compiler.reset()
+    got, (code,) = run_and_get_code(torch.compile(model, backend="fused"), x)
+    assert error(got, model(x)) < 2e-2
+    calls = [
+        line.strip()
+        for line in code.splitlines()
+        if "_conv2d.default(" in line or "convolution(" in line
+    ]
+    results = [call.split(" = ")[0] for call in calls]
+    assert len(calls) == 4
+    assert all(f"({result}," in call for result, call in zip(results, calls[1:], strict=False))
+
+
+@pytest.mark.gpu
+def test_trains_through_inductor():
+    layers = nn.Conv2d(3, 16, 3), nn.Tanh(), nn.Conv2d(16, 16, 3, 2, 1, groups=16), nn.Tanh()
+    assert_replaced(
+        "conv", nn.Sequential(*layers).cuda(), randn(2, 3, 21, 21, device="cuda"), options=ALWAYS
+    )

@@ -148,7 +148,9 @@ struct Gemm {
         }
       }
     }
-    if constexpr (kPlanes == 2) tile.for_each([&](int r, int c, float& sum) { sum += large.at(r, c) + small.at(r, c); });
+    if constexpr (kPlanes == 2) {
+      tile.for_each([&](int r, int c, float& sum) { sum += large.at(r, c) + small.at(r, c); });
+    }
   }
 };
 

@@ -1,4 +1,4 @@
-// A summed cross-entropy whose gradients are formed during forward, in three products and with no
+// A reduced cross-entropy whose gradients are formed during forward, in three products and with no
 // pass over the logits between them.
 //
 // bfloat16 has float32's range, so the first product can store E = exp(z - shift) before the rows'

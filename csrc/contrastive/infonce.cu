@@ -44,7 +44,9 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(Triples in, int64_t
     if (!is_query) continue;
     const auto y = in.positive.chunk(row, column, d);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) positive_squares = fmaf(y.at[i], y.at[i], positive_squares), product = fmaf(x.at[i], y.at[i], product);
+    for (int i = 0; i < 8; ++i) {
+      positive_squares = fmaf(y.at[i], y.at[i], positive_squares), product = fmaf(x.at[i], y.at[i], product);
+    }
   }
   const float norm = sqrtf(warp_sum(squares, lanes));
   if (__any_sync(kFullWarp, is_query)) {
@@ -53,7 +55,9 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(Triples in, int64_t
     if (is_query && first == 0) own_logits[row] = cosine * inverse_temperature * kLogitUnit;
   }
   const float factor = (kSplit ? kHeadroom : 1.f) / fmaxf(norm, eps);
-  for (int64_t column = first; column < end; column += lanes * 8) store_chunk(out, row, column, source.chunk(row, column, d), factor);
+  for (int64_t column = first; column < end; column += lanes * 8) {
+    store_chunk(out, row, column, source.chunk(row, column, d), factor);
+  }
   if (blockIdx.x == 0 && threadIdx.x == 0) *finished = 0;
 }
 
@@ -109,7 +113,8 @@ cudaError_t infonce(cudaStream_t queue, Triples in, Plan plan, double temperatur
 #else
     FUSED_TRY(Gemm<>::launch<Statistics<false>>(queue, {rows, b}, {problem, nullptr, nullptr, parts}));
 #endif
-    loss_kernel<<<ceil_div(problem.m, block.x), block, 0, queue>>>(parts, first, problem.m, plan.m, losses, finished, mean);
+    loss_kernel<<<ceil_div(problem.m, block.x), block, 0, queue>>>(
+        parts, first, problem.m, plan.m, losses, finished, mean);
   }
   return cudaSuccess;
 }

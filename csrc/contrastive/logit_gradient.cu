@@ -47,7 +47,8 @@ struct StoreGradient {
     if (place.top >= params.problem.m) return;
     map.apply(tile, place, params.problem.bias);
     if (is_plain(place)) {
-      store_tile<Element, kPlanes>(tile, place, output, [&](int r, int c, float logit) { return plain(r, c, logit, place); });
+      store_tile<Element, kPlanes>(tile, place, output,
+                                   [&](int r, int c, float logit) { return plain(r, c, logit, place); });
     } else {
       store_marked(tile, place, output);
     }
@@ -79,7 +80,8 @@ struct StoreGradient {
 
   __device__ __forceinline__ float plain(int r, int c, float logit, Place place) const {
     if constexpr (kFactored) {
-      const float2 pair = __ldg(reinterpret_cast<const float2*>(params.terms.factors.columns + place.column(0)) + c / 2 * 4);
+      const float2 pair =
+          __ldg(reinterpret_cast<const float2*>(params.terms.factors.columns + place.column(0)) + c / 2 * 4);
       return exp_logit(logit - reference) * (row_factor[r] + (c % 2 ? pair.y : pair.x)) * map.slope(logit);
     } else {
       return gradient.unmarked(r, c, logit, place, params.terms, map);

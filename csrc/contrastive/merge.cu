@@ -1,7 +1,7 @@
 // The end of forward: merges what the parts of each row or column left, and forms the results.
 //
-// Threads run along the rows, with groups of them across the parts. Bound by memory, and at most
-// sizes by the launch.
+// Threads run along the rows, with groups of them across the parts; one block then reduces a loss.
+// Bound by memory, and at most sizes by the launch.
 #undef NDEBUG  // a label out of range must stop the program
 #include <cassert>
 
@@ -46,7 +46,8 @@ __global__ void merge_rows_kernel(Problem problem, RowParts parts, RowResults ou
   if (out.argmax) out.argmax[first + row] = column_of(best);
 }
 
-__global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t n, bool add, ExpSum* state, float* out) {
+__global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t n, bool add, ExpSum* state,
+                                     float* out) {
   const int64_t column = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   ExpSum whole = merge_sums(sums, parts, n, column);
   if (threadIdx.y || column >= n) return;
@@ -83,12 +84,15 @@ __global__ void reduce_losses_kernel(Problem problem, const float* losses, bool 
   double sum = 0;
   int count = 0;
 #pragma unroll 8
-  for (int64_t row = threadIdx.x; row < problem.m; row += blockDim.x) sum += losses[row], count += problem.label(row) >= 0;
+  for (int64_t row = threadIdx.x; row < problem.m; row += blockDim.x) {
+    sum += losses[row], count += problem.label(row) >= 0;
+  }
   sum = block_sum(sum), count = mean ? block_sum(count) : 1;
   if (threadIdx.x == 0) *out = float(sum / count), *share = 1.f / max(count, 1);
 }
 
-cudaError_t reduce_losses(cudaStream_t stream, Problem problem, const float* losses, int64_t mean, float* out, float* share) {
+cudaError_t reduce_losses(cudaStream_t stream, Problem problem, const float* losses, int64_t mean, float* out,
+                          float* share) {
   reduce_losses_kernel<<<1, 1024, 0, stream>>>(problem, losses, mean, out, share);
   return cudaSuccess;
 }
@@ -109,7 +113,8 @@ cudaError_t merge_columns(cudaStream_t stream, const ExpSum* sums, int64_t parts
 
 cudaError_t merge_expected(cudaStream_t stream, Problem problem, RowParts parts, const RowState* state,
                            const float* products, int64_t width, const float* b_unit, float* out) {
-  merge_expected_kernel<<<ceil_div(problem.m, 8), 8 * kWarp, 0, stream>>>(problem, parts, state, products, width, b_unit, out);
+  merge_expected_kernel<<<ceil_div(problem.m, 8), 8 * kWarp, 0, stream>>>(
+      problem, parts, state, products, width, b_unit, out);
   return cudaSuccess;
 }
 

@@ -25,7 +25,8 @@ __device__ __forceinline__ void for_each_chunk(const Strided& source, int64_t d,
   }
 }
 
-__global__ __launch_bounds__(kThreads, 4) void find_largest_kernel(Strided source, int64_t d, Matrix out, float* maxima) {
+__global__ __launch_bounds__(kThreads, 4) void find_largest_kernel(Strided source, int64_t d, Matrix out,
+                                                                   float* maxima) {
   float largest = 0;
   for_each_chunk(source, d, out, [&](int64_t, int64_t, const Vector<float, 8>& values) {
 #pragma unroll

@@ -37,8 +37,8 @@ __device__ __forceinline__ float unit_for(float largest) {
 
 // Stores eight values times `factor`. With two planes an infinity goes into the low one alone,
 // which meets only the other operand's high plane: so its products keep their signs.
-__device__ __forceinline__ void store_chunk(const Matrix& out, int64_t row, int64_t column, const Vector<float, 8>& values,
-                                            float factor) {
+__device__ __forceinline__ void store_chunk(const Matrix& out, int64_t row, int64_t column,
+                                            const Vector<float, 8>& values, float factor) {
   Vector<uint32_t, 4> high, low;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

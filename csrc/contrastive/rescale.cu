@@ -23,7 +23,9 @@ __global__ void rescale_kernel(const float* values, int64_t count, const float* 
 
 cudaError_t rescale(cudaStream_t stream, const float* values, int64_t count, const float* upstream, const float* share,
                     T* out) {
-  if (count) rescale_kernel<<<ceil_div(count, kThreads * kEach), kThreads, 0, stream>>>(values, count, upstream, share, out);
+  if (count) {
+    rescale_kernel<<<ceil_div(count, kThreads * kEach), kThreads, 0, stream>>>(values, count, upstream, share, out);
+  }
   return cudaSuccess;
 }
 

@@ -97,7 +97,9 @@ struct RowSoftmax {
     for (int r = 0; r < kRows; ++r) {
       float even = top[r], odd = top[r];  // two chains, to hide the latency of each step
 #pragma unroll
-      for (int c = 0; c < Tile::kColumns; c += 2) even = fmaxf(even, logits.at(r, c)), odd = fmaxf(odd, logits.at(r, c + 1));
+      for (int c = 0; c < Tile::kColumns; c += 2) {
+        even = fmaxf(even, logits.at(r, c)), odd = fmaxf(odd, logits.at(r, c + 1));
+      }
       const float raised = fminf(across_quad(fmaxf(even, odd), [](float x, float y) { return fmaxf(x, y); }), FLT_MAX);
       shrink[r] = exp_logit(top[r] - raised);
       sum[r] *= shrink[r], top[r] = raised;
@@ -248,8 +250,8 @@ inline dim3 merge_block(int64_t parts) {
 
 // Combines values[part, row] over the parts, in a fixed order. Threads with y = 0 get the result.
 template <typename Value, typename Combine>
-__device__ __forceinline__ Value merge_parts(const Value* values, int64_t parts, int64_t rows, int64_t row, Value merged,
-                                             Combine combine) {
+__device__ __forceinline__ Value merge_parts(const Value* values, int64_t parts, int64_t rows, int64_t row,
+                                             Value merged, Combine combine) {
   __shared__ Value groups[kMergeThreads];
 #pragma unroll 4
   for (int64_t part = threadIdx.y; part < (row < rows ? parts : 0); part += blockDim.y) {

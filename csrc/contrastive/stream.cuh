@@ -104,8 +104,8 @@ __device__ __forceinline__ void release(Barrier empty) {
 }
 
 template <typename Pass>
-__device__ __forceinline__ void consume(const typename Pass::Params& params, uint32_t x, uint32_t stages, Barrier x_full,
-                                        Ring<kStages> ring, int first, int end, int group) {
+__device__ __forceinline__ void consume(const typename Pass::Params& params, uint32_t x, uint32_t stages,
+                                        Barrier x_full, Ring<kStages> ring, int first, int end, int group) {
   // With one plane the sums stay on the tensor cores, and a turn is one tile's second product
   // together with the next tile's first.
   constexpr bool kChained = Pass::kMultiplies && !kSplit;

@@ -55,7 +55,8 @@ __device__ __forceinline__ float factor_of(float top, float weight, float refere
 
 // Also writes the gradient of each row's logsumexp to `weights`, if given.
 __global__ void prepare_terms_kernel(Problem problem, const RowState* row_states, const ExpSum* column_states,
-                                     Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n) {
+                                     Upstream upstream, Terms terms, float* weights, int64_t padded_m,
+                                     int64_t padded_n) {
   const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   const float per_unit = float(1 / or_one(terms.unit));
   const Factors& factors = terms.factors;
@@ -148,6 +149,20 @@ __global__ void finish_gradient_kernel(Problem problem, Unscaled in, Strided x, 
   if (dots && row < in.rows && threadIdx.x % lanes == 0) dots[row] = float(dot * unit * problem.factor);
 }
 
+// By one block.
+__global__ void add_dots_kernel(const float* dots, int64_t count, float* out) {
+  double sum = 0;
+#pragma unroll 8
+  for (int64_t i = threadIdx.x; i < count; i += blockDim.x) sum += dots[i];
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) *out = float(sum);
+}
+
+cudaError_t add_dots(cudaStream_t stream, const float* dots, int64_t count, float* out) {
+  add_dots_kernel<<<1, 1024, 0, stream>>>(dots, count, out);
+  return cudaSuccess;
+}
+
 cudaError_t prepare_terms(cudaStream_t stream, Problem problem, const RowState* rows, const ExpSum* columns,
                           Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n) {
   if (terms.unit) find_unit_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.unit);
@@ -167,6 +182,7 @@ cudaError_t finish_gradient(cudaStream_t stream, Problem problem, Unscaled in, S
 
 }  // namespace fused::contrastive
 
+FUSED_ENTRY(add_dots, fused::contrastive::add_dots)
 FUSED_ENTRY(prepare_terms, fused::contrastive::prepare_terms)
 FUSED_ENTRY(finish_gradient, fused::contrastive::finish_gradient<fused::contrastive::T>)
 FUSED_ENTRY(finish_gradient_float32, fused::contrastive::finish_gradient<float>)

@@ -187,6 +187,18 @@ def test_many_tiles_in_several_blocks(device, dtype, d, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(150, 333, 264), (4400, 9001, 776)], ids=str)
+def test_gradients_rounded_by_their_products(dtype, shape, monkeypatch):
+    monkeypatch.setattr(kernels, "rounds", lambda variant, *_: variant.hopper)
+    torch.manual_seed(0)
+    arguments = problem("cuda", *shape, dtype)
+    assert_agrees(CROSS_ENTROPY, **arguments, reduction="none")
+    scale = torch.tensor(-1.7, device="cuda", requires_grad=True)
+    assert_agrees(LOGSUMEXP, **arguments, scale=scale, factor=0.7, columns=True)
+
+
+@pytest.mark.gpu
 def test_memory_grows_with_the_sides_of_the_logits():
     """Stored, these logits would take 137 GB. A few rows and columns are checked."""
     size, some = 2**18, slice(None, None, 8191)

@@ -28,10 +28,11 @@ class Tile(NamedTuple):
         return self.height * (1 if self.alternate else 2)
 
 
+WIDE_TILE = Tile(64, 256, cluster=2)
 # By (Hopper, float32, deep).
 TILES = {
     (True, False, False): Tile(128, 128, alternate=True, cluster=2),
-    (True, False, True): Tile(64, 256, cluster=2),
+    (True, False, True): WIDE_TILE,
     (True, True, False): Tile(64, 128, cluster=2),
     (False, False, False): Tile(64, 128),
     (False, True, False): Tile(64, 64),
@@ -105,7 +106,7 @@ def plain(name: str, dtype: torch.dtype) -> Kernel:
 @functools.cache
 def tiled(name: str, variant: Variant) -> Kernel:
     """A library around the product's main loop."""
-    options = _options(variant) if name != "product" else {}
+    options = {} if name.endswith("product") else _options(variant)
     return Kernel.of(
         f"contrastive/{name}.cu",
         hopper=variant.hopper,
@@ -131,6 +132,10 @@ def _options(variant: Variant) -> dict[str, Any]:
     return {name.upper(): True for name in names if getattr(variant, name)}
 
 
+def rounded_product(dtype: torch.dtype) -> Kernel:
+    return tiled("rounded_product", Variant(dtype, hopper=True, deep=True))
+
+
 def infonce(dtype: torch.dtype, d: int, hopper: bool) -> tuple[Variant, Kernel]:
     variant = Variant.bare(dtype, d, hopper)
     return variant, (streaming if variant.stream_width else tiled)("infonce", variant)
@@ -147,14 +152,15 @@ def sides(needs: Needs) -> tuple[bool, bool]:
 
 def keeps_expected(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     """Whether forward also forms softmax(z) @ b. Sizes are hints here: either answer is right."""
-    return z.a.is_cuda and sides(needs)[0] and _variant(z, wanted).streams_forward
+    return sides(needs)[0] and z.a.is_cuda and _variant(z, wanted).streams_forward
 
 
 def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     """Whether forward forms the gradients too. Either answer is right at any size."""
+    if not (any(needs) and wanted.reduced and z.a.is_cuda) or z.per_query:
+        return False
     variant = _variant(z, wanted)
-    applies = z.a.is_cuda and wanted.reduced and any(needs) and not z.per_query
-    return applies and (variant.keeps_exponentials or variant.streams_forward)
+    return variant.keeps_exponentials or variant.streams_forward
 
 
 def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[Kernel]:
@@ -186,13 +192,15 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
         yield tiled("logit_gradient", variant)
         if variant.split:
             yield tiled("product", variant)
+        elif variant.hopper and needs.a and needs.b and not needs.bias:
+            yield rounded_product(dtype)
 
 
 def samples() -> list[Kernel]:
     """Each source once for each main loop that it has, with dtypes and options spread over them."""
     half, brain, single = torch.float16, torch.bfloat16, torch.float32
     found = [plain(name, single) for name in ("operand", "per_query", "merge", "terms")]
-    found.append(plain("rescale", brain))
+    found += [plain("rescale", brain), rounded_product(half)]
     for hopper in (False, True):
         found += [
             tiled("statistics", Variant(half, hopper, columns=True, argmax=True, bias=True)),
@@ -232,6 +240,18 @@ def best_parts(tiles: int, steps: int, overhead: int, device: int) -> int:
     )
 
 
+def rounds(variant: Variant, m: int, n: int, d: int, device: int) -> bool:
+    """Whether rounded_product.cu applies to both gradients, and keeps the GPU busy with each."""
+    if variant.split or not variant.hopper or d == 0 or d % 8:
+        return False
+    height, width, slots = WIDE_TILE.block_height, WIDE_TILE.width, multiprocessors(device)
+    tiles = (round_up(ceil_div(rows, height), 2) * ceil_div(d, width) for rows in (m, n))
+    paid = sum(
+        round_up(own, slots) * height * width * k for own, k in zip(tiles, (n, m), strict=True)
+    )
+    return 2 * m * n * d >= 0.8 * paid
+
+
 def stream_parts(variant: Variant, rows: int, others: int, device: int) -> int:
     length = 64 if variant.stream_width > 128 else 128
     overhead = 2 if variant.split else 4
@@ -244,7 +264,11 @@ def statistics_rows(variant: Variant, m: int, n: int) -> int:
 
 
 def gradient_rows(variant: Variant, m: int, n: int, d: int) -> int:
-    """How many rows of dz are stored at once. The block never outgrows a multiple of b."""
+    """How many rows of dz are stored at once: 128 MiB, or beyond that a multiple of b at most.
+
+    Each block reads and writes the float32 sums for b. With fewer than 2048 rows that costs more
+    than its product hides.
+    """
     row_bytes = n * variant.dtype.itemsize
     rows = min(4 * d if variant.split else 8 * d, max(2048, 3 * 2**27 // row_bytes))
     return _even_blocks(m, max(rows, 2**27 // row_bytes))

@@ -15,7 +15,15 @@ from fused_backend.ops.contrastive.arguments import (
 )
 from fused_backend.ops.contrastive.kernels import round_up
 from fused_backend.ops.contrastive.logits import Logits, Needs, Results, Saved, Upstream, Wanted
-from fused_backend.ops.contrastive.products import Unscaled, add_up, finish, multiply, rows_of
+from fused_backend.ops.contrastive.products import (
+    Unscaled,
+    add_dots,
+    add_up,
+    finish,
+    multiply,
+    multiply_and_round,
+    rows_of,
+)
 
 
 def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs) -> Results:
@@ -45,7 +53,7 @@ def gradients(
         work.streamed()
     else:
         work.blocked()
-    return work.da, work.db, None if work.dots is None else add_up(problem, work.dots), work.dbias
+    return work.da, work.db, add_dots(problem, work.dots), work.dbias
 
 
 class _Backward:
@@ -105,7 +113,13 @@ class _Backward:
 
     def blocked(self) -> None:
         z, problem = self.problem.z, self.problem
-        self._finish_columns(*self._blocks(kernels.gradient_rows(problem.variant, z.m, z.n, z.d)))
+        step = kernels.gradient_rows(problem.variant, z.m, z.n, z.d)
+        whole = step == z.m and self.dtype == z.a.dtype and self.needs[:2] == (True, True)
+        device = problem.script.device.index
+        if whole and not self.needs.bias and kernels.rounds(problem.variant, z.m, z.n, z.d, device):
+            self._whole()
+        else:
+            self._finish_columns(*self._blocks(step))
 
     def per_query(self) -> None:
         z, problem = self.problem.z, self.problem
@@ -129,17 +143,30 @@ class _Backward:
         problem.launch(kernel, "stream_backward", *inputs, sums, bias_sums)
         return sums, bias_sums
 
+    def _store_gradient(self, first: int, dz: Tensor) -> None:
+        problem = self.problem
+        kernel = kernels.tiled("logit_gradient", problem.variant)
+        problem.launch(kernel, "logit_gradient", *problem.operands, first, *self.terms, *matrix(dz))
+
+    def _whole(self) -> None:
+        """All of dz at once, in three launches: at such sizes the host bounds a step."""
+        z, problem, unit = self.problem.z, self.problem, self.unit
+        assert self.da is not None
+        self.db, dz = z.new(z.n, z.d, dtype=self.dtype), problem.new_block(z.m)
+        self._store_gradient(0, dz)
+        dots = self.needs.scale
+        self.dots = multiply_and_round(problem, dz, unit, self.da, transposed=False, dots=dots)
+        multiply_and_round(problem, dz, unit, self.db, transposed=True, dots=False)
+
     def _blocks(self, step: int) -> tuple[Tensor | None, Tensor | None]:
         """The sums for b and for the bias."""
         z, problem = self.problem.z, self.problem
-        kernel = kernels.tiled("logit_gradient", problem.variant)
         block, sums, bias_sums, ones = problem.new_block(step), None, None, None
         if self.needs.bias:
             problem.script.call(_fill_with_ones, ones := problem.new_planes(step, 8))
         for first in range(0, z.m, step):
             rows, dz = slice(first, first + step), block[:, : z.m - first]
-            inputs = *problem.operands, first, *self.terms
-            problem.launch(kernel, "logit_gradient", *inputs, *matrix(dz))
+            self._store_gradient(first, dz)
             if self.forms_a:
                 own = multiply(problem, dz, problem.b.planes, transposed=False)
                 outputs = rows_of(self.da, rows), rows_of(self.dots, rows)

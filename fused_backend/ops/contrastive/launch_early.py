@@ -12,7 +12,14 @@ from fused_backend.ops.contrastive import kernels, launch_backward, launch_forwa
 from fused_backend.ops.contrastive.arguments import Problem, matrix, run_pass
 from fused_backend.ops.contrastive.kernels import ceil_div
 from fused_backend.ops.contrastive.logits import Logits, Needs, Results, Upstream, Wanted
-from fused_backend.ops.contrastive.products import Unscaled, add_up, finish, multiply, rows_of
+from fused_backend.ops.contrastive.products import (
+    Unscaled,
+    add_dots,
+    add_up,
+    finish,
+    multiply,
+    rows_of,
+)
 
 
 def early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
@@ -73,7 +80,7 @@ def _from_exponentials(problem: Problem, wanted: Wanted, needs: Needs) -> Result
     gradients = (
         da,
         None if db is None else db[0] if z.d == problem.width else add_up(problem, db[..., : z.d]),
-        None if dots is None else add_up(problem, dots),
+        add_dots(problem, dots),
         None if dbias is None else add_up(problem, dbias[..., 0]),
     )
     return rows.out.rows, rows.out.argmax, rows.out.share, *gradients

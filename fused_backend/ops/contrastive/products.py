@@ -71,6 +71,28 @@ def _add_product(left: Tensor, right: Tensor, out: Tensor) -> None:
     torch.addmm(out, left, right, torch.float32, out=out)
 
 
+def multiply_and_round(
+    problem: Problem, dz: Tensor, unit: Tensor | None, out: Tensor, *, transposed: bool, dots: bool
+) -> Tensor | None:
+    """`multiply` and `finish` in one launch. With `dots`, returns what `add_dots` takes."""
+    x, other = (problem.b, problem.a) if transposed else (problem.a, problem.b)
+    tiles = ceil_div(problem.width, kernels.WIDE_TILE.width)
+    shares = problem.z.new(tiles * len(out)) if dots else None
+    operands = *matrix(dz), transposed, *matrix(other.planes), *matrix(out[None])
+    epilogue = *problem.flat, unit, *matrix(x.planes), shares
+    kernel = kernels.rounded_product(problem.variant.dtype)
+    problem.launch(kernel, "rounded_product", *operands, *epilogue)
+    return shares
+
+
+def add_dots(problem: Problem, dots: Tensor | None) -> Tensor | None:
+    """The gradient of the scale."""
+    if dots is None:
+        return None
+    problem.launch("terms", "add_dots", dots, len(dots), total := problem.z.new())
+    return total
+
+
 def add_up(problem: Problem, parts: Tensor) -> Tensor:
     total = problem.z.new(*parts.shape[1:])
     problem.script.call(lambda values, out: torch.sum(values, 0, out=out), parts, total)

@@ -28,8 +28,15 @@ class _Call(NamedTuple):
         check_logits(z, wanted)
         needs = Needs(*map(needs_grad, z.trainable))
         early = kernels.forms_gradients_early(z, wanted, needs)
-        wanted = wanted._replace(expected=kernels.keeps_expected(z, wanted, needs))
+        if kernels.keeps_expected(z, wanted, needs):
+            wanted = wanted._replace(expected=True)
         return _Call(z, wanted, needs, early)
+
+    def through(self, function: type[torch.autograd.Function]) -> Any:
+        """The rows' results first, and the argmax last."""
+        if any(self.needs):
+            return function.apply(self.wanted, self.needs, *self.z)
+        return raw.forward(*self.z, *self.wanted)[:4]
 
     def or_empty(self, result: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
         return self.z.new(0, dtype=dtype) if result is None else result
@@ -58,7 +65,7 @@ def _logsumexp_call(
 
 def _logsumexp(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     call = _logsumexp_call(*args, **kwargs)
-    rows, columns, picked, best = LogSumExp.apply(call.wanted, call.needs, *call.z)
+    rows, columns, picked, best = call.through(LogSumExp)
     return rows, call.or_empty(columns), call.or_empty(picked), call.or_empty(best, torch.int64)
 
 
@@ -83,8 +90,7 @@ def _cross_entropy_call(
 
 def _cross_entropy(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     call = _cross_entropy_call(*args, **kwargs)
-    function = EarlyCrossEntropy if call.early else CrossEntropy
-    loss, best = function.apply(call.wanted, call.needs, *call.z)
+    loss, *_, best = call.through(EarlyCrossEntropy if call.early else CrossEntropy)
     return loss, call.or_empty(best, torch.int64)
 
 

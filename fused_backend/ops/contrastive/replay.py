@@ -20,6 +20,7 @@ Argument = int | Tensor | None  # a tensor stands for its address, which is null
 Plan = Callable[..., Sequence[Tensor | None]]
 
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, int]
+_Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 _Place = tuple[int, int]  # which of a call's tensors, and how many bytes past its first element
 _Step = Callable[[list[Tensor], list[int]], None]  # takes those tensors, and their addresses
 
@@ -57,7 +58,10 @@ def replay(plan: Plan, tensors: Sequence[Tensor | None], *settings: Hashable) ->
     ]
     device = given[0].device
     buffers, steps, results = _record(plan, device, tuple(layouts), settings)
-    made = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in buffers]
+    made = [
+        torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        for shape, strides, dtype in buffers
+    ]
     everything = given + made
     addresses = [t.data_ptr() for t in everything]
     for step in steps:
@@ -76,7 +80,7 @@ def _record(
     device: torch.device,
     layouts: tuple[_Layout | None, ...],
     settings: tuple[Hashable, ...],
-) -> tuple[list[tuple[tuple[int, ...], torch.dtype]], list[_Step], list[int | None]]:
+) -> tuple[list[_Buffer], list[_Step], list[int | None]]:
     """What a call allocates (the workspace last), its steps, and which buffer each result is."""
     script, inputs = Script(device), [layout and _stand_in(*layout) for layout in layouts]
     returned = plan(script, inputs, *settings)
@@ -92,7 +96,8 @@ def _record(
         return slot, offset + _start(tensor)
 
     steps = [(_launch if line.takes_addresses else _call)(line, place) for line in script.lines]
-    buffers = [*((tuple(t.shape), t.dtype) for t in results), ((size,), torch.uint8)]
+    buffers = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
+    buffers.append(((size,), (1,), torch.uint8))
     slots = itertools.count()
     return buffers, steps, [None if t is None else next(slots) for t in returned]
 

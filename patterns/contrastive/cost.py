@@ -1,6 +1,55 @@
-"""Where the contrastive ops are no slower than Inductor."""
+"""Where the contrastive ops are no slower than Inductor.
+
+The ops save Inductor's trips to memory with the logits, and pay in products and in passes over the
+operands. The rates are least-squares fits to benchmarks/contrastive_sweep.py on an H100, moved
+towards declining where the fit was too hopeful.
+"""
+
+from typing import NamedTuple
 
 import torch
+
+from fused_backend.ops._launch import use_hopper
+
+
+class _Rates(NamedTuple):
+    """Microseconds of GPU time, beside Inductor's."""
+
+    saved_per_logit: float  # for each 1e6
+    lost_per_product: float  # for each 1e9 of m * n * d; float32 gains, by taking the tensor cores
+    lost_per_a: float  # for each 1e6 elements
+    lost_per_b: float
+    lost: float
+
+    def gain(self, m: int, n: int, d: int) -> float:
+        logits = m * n * (self.saved_per_logit - d * self.lost_per_product / 1e3)
+        return (logits - d * (m * self.lost_per_a + n * self.lost_per_b)) / 1e6 - self.lost
+
+
+# "early" is training in three products rather than four.
+_HOPPER = {
+    ("16-bit", "inference"): _Rates(1.4, 0.15, 0.1, 0.1, 5),
+    ("16-bit", "symmetric inference"): _Rates(2.9, 0.15, 1.8, 1.8, 0),
+    ("16-bit", "early"): _Rates(2.7, 0.55, 7.8, 2.9, 20),
+    ("16-bit", "training"): _Rates(1.5, 2.3, 3.5, 3.1, 20),
+    ("16-bit", "symmetric training"): _Rates(4.3, 1.6, 6.4, 6.4, 12),
+    ("float32", "inference"): _Rates(2.4, -30, 4.6, 4.1, 7),
+    ("float32", "training"): _Rates(5.1, -85, 12.4, 11.9, 33),
+    ("tf32", "inference"): _Rates(1.9, 2.8, 3.9, 4.0, 10),
+    ("tf32", "training"): _Rates(5.1, 14.1, 12.0, 11.3, 34),
+}
+# The portable kernels, also on an H100, where Inductor's products are twice as fast as theirs.
+_PORTABLE = {
+    ("16-bit", "inference"): _Rates(1.4, 3.5, 0.2, 0.2, 2),
+    ("16-bit", "early"): _Rates(0.6, 3.1, 8.5, 3.0, 17),
+    ("float32", "inference"): _Rates(1.9, -21, 4.5, 3.5, 9),
+    ("float32", "training"): _Rates(0, -41, 12.5, 10.5, 31),
+}
+_BALANCED_LIKE_AN_H100 = ((8, 0), (9, 0))  # in tensor cores against float32 units and memory
+
+# What an op may cost the host beyond Inductor's launches, in microseconds, by `training`.
+_HOST_TIME = {False: 150, True: 100}
+_H100_BYTES = 80 * 2**30
 
 
 def objection(
@@ -15,9 +64,46 @@ def objection(
     reduced: bool,
     device: torch.device,
 ) -> str | None:
-    """Why a loss over `m` by `n` logits of width `d` is better left to Inductor, if it is."""
+    """Why a loss over `m` by `n` logits of width `d` is better left to Inductor, if it is.
+
+    `reduced` is for the mean or the sum of a cross-entropy with no label smoothing.
+    """
     if per_query:
         return "with negatives for each query, the logits are small beside the inputs"
-    if m * n < (2**24 if training else 2**20):
+    table, memory = _card(device)
+    if 3 * m * n * dtype.itemsize > memory:  # Inductor holds two copies, and the model needs room
+        return None
+    precision, work = _precision(dtype), "training" if training else "inference"
+    if training and reduced and dtype == torch.bfloat16:
+        work = "early"
+    rates = table.get((precision, work))
+    if columns:  # which saves more, so the one-sided rates are safe where there are no others
+        rates = table.get((precision, f"symmetric {work}"), rates)
+    if rates is None:
+        return f"the {precision} kernels are not known to be faster on this GPU, and the logits fit"
+    if rates.gain(m, n, d) >= _HOST_TIME[training]:
+        return None
+    if rates.gain(m, n, 1) < _HOST_TIME[training] or rates.lost_per_product < 0:
         return f"{m} x {n} logits are too few to pay for the extra launches"
-    return None
+    how = " while TF32 is allowed" if precision == "tf32" else ""
+    return f"at a width of {d}, storing {m} x {n} logits is faster than avoiding them{how}"
+
+
+def _card(device: torch.device) -> tuple[dict[tuple[str, str], _Rates], int]:
+    """Its rates and its bytes. Fake tensors on a machine with no GPU are judged as on an H100."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return _HOPPER, _H100_BYTES
+    card = torch.cuda.get_device_properties(device)
+    if use_hopper(device):
+        return _HOPPER, card.total_memory
+    return _PORTABLE if (
+        card.major,
+        card.minor,
+    ) in _BALANCED_LIKE_AN_H100 else {}, card.total_memory
+
+
+def _precision(dtype: torch.dtype) -> str:
+    """That of Inductor's products."""
+    if dtype.itemsize == 2:
+        return "16-bit"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"

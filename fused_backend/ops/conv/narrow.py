@@ -24,8 +24,16 @@ class Tuning(NamedTuple):
 
 
 def _tuning(problem: Problem) -> Tuning:
-    channel_tiles = min(1 << (ceil_div(problem.filters[0], 8) - 1).bit_length(), 4)
-    return Tuning(4, channel_tiles, 256, 2, 32, 1024)
+    """Times are an H100's, for the best tiles and for 4 x 4."""
+    most = 1 << (ceil_div(problem.filters[0], 8) - 1).bit_length()
+    if problem.channels_last and most >= 8:  # 3 to 64 channels, 7x7: 315 us against 366
+        return Tuning(2, 8, 256, 2, 32, 2048)
+    if problem.channels_last:
+        return Tuning(4, most, 256, 2, 32, 2048)
+    # Long runs leave fewer sectors half written. 3 to 64 channels, 254 x 254: 122 us against 145.
+    if _planes(problem) * problem.taps <= 48:
+        return Tuning(8, min(most, 2), 256, 2, 32, 2048)
+    return Tuning(4, min(most, 4), 256, 2, 32, 1280)
 
 
 def _planes(problem: Problem) -> int:

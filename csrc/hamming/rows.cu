@@ -29,6 +29,10 @@ struct Rows {
   int64_t segment;                 // elements for each count
 };
 
+// Bytes are held four to a register: a vector of single bytes would be taken apart and put together.
+template <int V>
+using Piece = std::conditional_t<sizeof(T) == 1 && V % 4 == 0, Vector<uint32_t, (V + 3) / 4>, Vector<T, V>>;
+
 template <typename E, int V>
 __device__ __forceinline__ Count differences(const Vector<E, V>& a, const Vector<E, V>& b) {
   Count count = 0;
@@ -38,13 +42,10 @@ __device__ __forceinline__ Count differences(const Vector<E, V>& a, const Vector
       const E gap = a.at[i] - b.at[i];
       count += gap == gap ? Count(!(a.at[i] == b.at[i])) : Count(gap);
     }
-  } else if constexpr (sizeof(E) == 1 && V == 16) {
-    uint32_t x[4], y[4];
-    memcpy(x, &a, 16);
-    memcpy(y, &b, 16);
+  } else if constexpr (sizeof(E) > sizeof(T)) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t bits = x[i] ^ y[i];  // the sum carries into the top bit of each nonzero byte
+    for (int i = 0; i < V; ++i) {
+      const uint32_t bits = a.at[i] ^ b.at[i];  // the sum carries into the top bit of each nonzero byte
       count += __popc((((bits & 0x7f7f7f7fu) + 0x7f7f7f7fu) | bits) & 0x80808080u);
     }
   } else {
@@ -70,12 +71,12 @@ __global__ void __launch_bounds__(kThreads)
     const T* b = rows.b + offset[1] + start * b_step;
     const int length = min(rows.segment, rows.length - start);
     for (int first = lane * V; first < length; first += kLoadsInFlight * lanes * V) {
-      Vector<T, V> x[kLoadsInFlight] = {}, y[kLoadsInFlight] = {};
+      Piece<V> x[kLoadsInFlight] = {}, y[kLoadsInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
         if (const int at = first + i * lanes * V; at < length) {
-          x[i] = load_vector<V>(a + at * a_step);
-          y[i] = load_vector<V>(b + at * b_step);
+          x[i] = *reinterpret_cast<const Piece<V>*>(a + at * a_step);
+          y[i] = *reinterpret_cast<const Piece<V>*>(b + at * b_step);
         }
       }
 #pragma unroll

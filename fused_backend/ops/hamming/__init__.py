@@ -1,11 +1,37 @@
-"""Hamming distance: the number of positions at which two rows differ."""
+"""Hamming distance: the number of positions at which two rows differ.
+
+The searches take queries `a` [..., rows, length] and entries `b` [..., columns, length], whose
+leading dimensions broadcast. Their memory does not grow with rows times columns.
+"""
 
 import torch
 from torch import Tensor
 
-from fused_backend.ops.hamming.public import HAMMING_DISTANCE
+from fused_backend.ops.hamming import matrix, non_finite, packing, rows, search
+from fused_backend.ops.hamming.public import (
+    HAMMING_DISTANCE,
+    HAMMING_NEAREST,
+    HAMMING_TOPK,
+    HAMMING_WITHIN,
+)
 
-__all__ = ["hamming_distance"]
+__all__ = [
+    "SAMPLE_KERNELS",
+    "hamming_distance",
+    "hamming_nearest",
+    "hamming_topk",
+    "hamming_within",
+]
+
+SAMPLE_KERNELS = [
+    rows.kernel(torch.uint8, torch.int64, False),
+    packing.kernel(torch.float32),
+    matrix.kernel(torch.int64),
+    non_finite.kernel(torch.float32, torch.float32),
+    search.NEAREST,
+    search.TOPK[False],
+    search.WITHIN,
+]
 
 
 def hamming_distance(
@@ -13,6 +39,28 @@ def hamming_distance(
 ) -> Tensor:
     """`(a != b).sum(-1)` as `dtype` (int64 by default). The other dimensions broadcast.
 
-    With `by_difference`, a count is NaN if any `a - b` in it is, as in `torch.cdist(p=0)`.
+    With `by_difference`, a count is NaN if any `a - b` in it is, as in `torch.cdist(p=0)` on
+    the CPU.
     """
     return HAMMING_DISTANCE(a, b, dtype, by_difference)
+
+
+def hamming_nearest(a: Tensor, b: Tensor, largest: bool = False) -> tuple[Tensor, Tensor]:
+    """The distance and index of each query's nearest (or farthest) entry; the first at a tie."""
+    return HAMMING_NEAREST(a, b, largest)
+
+
+def hamming_topk(a: Tensor, b: Tensor, k: int, largest: bool = False) -> tuple[Tensor, Tensor]:
+    """The distances and indices of each query's `k` nearest (or farthest) entries, best first.
+
+    Ties fall as in `torch.topk`.
+    """
+    return HAMMING_TOPK(a, b, k, largest)
+
+
+def hamming_within(a: Tensor, b: Tensor, radius: int) -> Tensor:
+    """How many entries lie at a distance of at most `radius` from each query."""
+    if not isinstance(radius, int | torch.SymInt):
+        raise TypeError(f"hamming: radius must be an int, not {type(radius).__name__}")
+    low, high = (a.new_full((), bound, dtype=torch.int64) for bound in (0, radius))
+    return HAMMING_WITHIN(a, b, low, high)

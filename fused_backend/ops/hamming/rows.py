@@ -14,7 +14,7 @@ from fused_backend.ops._library import check_devices
 from fused_backend.ops.hamming.operands import checked_shape
 
 # A warp takes at most this much of a row, so that a few long rows still fill the card.
-_SEGMENT = 16384
+SEGMENT = 16384
 
 
 def kernels(
@@ -23,16 +23,16 @@ def kernels(
     """A symbolic length may come to need segments."""
     length, element = a.shape[-1], torch.promote_types(a.dtype, b.dtype)
     outs = {dtype or torch.int64}
-    if not isinstance(length, int) or length > _SEGMENT:
+    if not isinstance(length, int) or length > SEGMENT:
         outs.add(_segment_dtype(by_difference))
-    return [_kernel(element, out, by_difference) for out in outs]
+    return [kernel(element, out, by_difference) for out in outs]
 
 
 def _segment_dtype(by_difference: bool) -> torch.dtype:
     return torch.float64 if by_difference else torch.int64
 
 
-def _kernel(element: torch.dtype, out: torch.dtype, by_difference: bool) -> Kernel:
+def kernel(element: torch.dtype, out: torch.dtype, by_difference: bool) -> Kernel:
     element = torch.uint8 if element == torch.bool else element
     return Kernel.of("hamming/rows.cu", T=element, OUT=out, BY_DIFFERENCE=by_difference)
 
@@ -55,15 +55,17 @@ def _prepare(
     device: int,
 ) -> Callable[[Tensor, Tensor], Tensor] | None:
     shape, length = checked_shape(shapes, dtypes, dtype, by_difference), shapes[0][-1]
-    rows = (broadcast_strides(x[:-1], s[:-1], len(shape)) for x, s in zip(shapes, strides, strict=True))
+    rows = (
+        broadcast_strides(x[:-1], s[:-1], len(shape)) for x, s in zip(shapes, strides, strict=True)
+    )
     flat = layout(shape, *rows)
     if flat is None or dtypes[0] != dtypes[1] or 0 in (*shape, length):
         return None
-    segments = -(-length // _SEGMENT)
+    segments = -(-length // SEGMENT)
     out = dtype if segments == 1 else _segment_dtype(by_difference)
-    launch = entry(_kernel(dtypes[0], out, by_difference), "count", device)
+    launch = entry(kernel(dtypes[0], out, by_difference), "count", device)
     allocate = allocator(shape if segments == 1 else (*shape, segments), out, device)
-    arguments = (length, strides[0][-1], strides[1][-1], min(length, _SEGMENT), *flat)
+    arguments = (length, strides[0][-1], strides[1][-1], min(length, SEGMENT), *flat)
 
     def run(a: Tensor, b: Tensor) -> Tensor:
         counts = allocate()
@@ -85,4 +87,6 @@ def count(
     if a.dtype != b.dtype:
         element = torch.promote_types(a.dtype, b.dtype)
         return count(a.to(element), b.to(element), dtype, by_difference)
-    return count(a.expand(*shape, -1).contiguous(), b.expand(*shape, -1).contiguous(), dtype, by_difference)
+    return count(
+        a.expand(*shape, -1).contiguous(), b.expand(*shape, -1).contiguous(), dtype, by_difference
+    )

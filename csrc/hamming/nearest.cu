@@ -1,0 +1,85 @@
+// The nearest (or farthest) entry of each query, and the first of them at a tie. Bound by the engine.
+//
+// A lane keeps, for each of its queries, the least of cost * 2^15 + position: a multiply-add and a
+// minimum for each pair. Blocks combine their results by an atomic minimum of ranks.
+#include "ranking.cuh"
+#include "sweep.cuh"
+
+namespace fused {
+namespace {
+
+constexpr int kPositions = kMaxTiles * kColumns;
+static_assert(int64_t(kMaxDistance + 1) * kPositions - 1 <= INT32_MAX);
+
+struct Best {
+  Rank* ranks;  // [batches, rows], with all bits set at first
+  int64_t largest;
+};
+
+template <typename Engine>
+struct KeepBest {
+  static constexpr int kRun = 2;
+
+  const Best& best;
+  const Pairs& pairs;
+  const Place place;
+  int least[Engine::kRows];
+
+  __device__ __forceinline__ KeepBest(const Best& best, const Pairs& pairs, Place place)
+      : best(best), pairs(pairs), place(place) {
+#pragma unroll
+    for (int r = 0; r < Engine::kRows; ++r) least[r] = INT32_MAX;
+  }
+
+  __device__ __forceinline__ void take(const int (&sum)[Engine::kRows][kColumns], int, int tile) {
+    const int slope = bool(best.largest) == Engine::kCountsMatches ? kPositions : -kPositions;
+    const int start = flip_if(best.largest, Engine::kCountsMatches ? pairs.padded_length() : 0) * kPositions;
+#pragma unroll
+    for (int c = 0; c < kColumns; c += 2) {
+      const int offset = start + tile * kColumns + c;
+#pragma unroll
+      for (int r = 0; r < Engine::kRows; ++r) {
+        least[r] = __vimin3_s32(least[r], sum[r][c] * slope + offset, sum[r][c + 1] * slope + (offset + 1));
+      }
+    }
+  }
+
+  // A repeat of the last entry loses to the entry itself.
+  __device__ __forceinline__ void finish() {
+#pragma unroll
+    for (int r = 0; r < Engine::kRows; ++r) {
+      const int position = unsigned(least[r]) % kPositions, row = place.row + 8 * r;
+      const int column = piece_column(place.first_tile + position / kColumns, place.piece, 0) +
+                         column_of<kRun>(position % kColumns, place.quarter);
+      Rank rank = rank_of(unsigned(least[r]) / kPositions, pairs.first_column + column);
+      rank = min(rank, __shfl_xor_sync(kFullWarp, rank, 1));
+      rank = min(rank, __shfl_xor_sync(kFullWarp, rank, 2));
+      if (place.quarter == 0 && row < pairs.rows) atomicMin(best.ranks + place.batch * pairs.rows + row, rank);
+    }
+  }
+};
+
+constexpr int kThreads = 256;
+
+__global__ void __launch_bounds__(kThreads)
+    hamming_split_ranks(int64_t* distances, int64_t* ranks, int64_t count, bool largest) {
+  const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (i >= count) return;
+  distances[i] = flip_if(largest, cost_in(ranks[i]));
+  ranks[i] = index_in(ranks[i]);
+}
+
+// `indices` holds ranks from the first entries until the last have been seen.
+cudaError_t search(cudaStream_t stream, Pairs pairs, int64_t* distances, int64_t* indices, int64_t largest,
+                   int64_t is_last) {
+  const int64_t count = pairs.batches * pairs.rows;
+  if (pairs.first_column == 0) FUSED_TRY(cudaMemsetAsync(indices, 0xff, count * sizeof(Rank), stream));
+  FUSED_TRY(sweep<KeepBest>(stream, Best{reinterpret_cast<Rank*>(indices), largest}, pairs));
+  if (is_last) hamming_split_ranks<<<ceil_div(count, kThreads), kThreads, 0, stream>>>(distances, indices, count, largest);
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace fused
+
+FUSED_ENTRY(search, fused::search)

@@ -1,0 +1,205 @@
+// Finds the alphabet of one operand, and packs operands by it (see format.cuh). Bound by memory.
+//
+// Only the smaller operand is surveyed, so the larger is read once. A value of the larger that the
+// smaller lacks matches nothing: it has no one-hot plane, or it sets the spare bit plane.
+//
+// Macro: T (the elements' type).
+#include <algorithm>
+
+#include "keys.cuh"
+
+namespace fused {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kSurveyThreads = 512;
+constexpr int kSurveyBlocks = 128;
+
+// What a block has found. Those of all blocks lie behind the Alphabet.
+struct Findings {
+  unsigned long long deltas[kMaxSymbols], varying;
+};
+static_assert(sizeof(Alphabet) + kSurveyBlocks * sizeof(Findings) <= 16384, "Python allocates this much");
+
+// One delta in each lane, in the manner of Positions.
+struct Single {
+  Key delta;
+
+  __device__ __forceinline__ uint32_t other_than(Key other) const { return delta != other; }
+  __device__ __forceinline__ Key first_in(uint32_t) const { return delta; }
+};
+
+// The distinct deltas that a warp has met: lane s holds the s-th, and the first is zero. One more
+// than kMaxSymbols means too many.
+struct Symbols {
+  Key own = 0, varying = 0;
+  int count = 1;
+
+  template <typename Candidates>
+  __device__ __forceinline__ void absorb(Candidates& candidates) {
+    uint32_t unknown = ~0u;
+#pragma unroll 1
+    for (int s = 0; count <= kMaxSymbols; ++s) {
+      const uint32_t lanes = __ballot_sync(kFullWarp, unknown);
+      if (!lanes) break;
+      if (s == count) {
+        const Key delta = __shfl_sync(kFullWarp, candidates.first_in(unknown), __ffs(lanes) - 1);
+        if (threadIdx.x % kWarp == count++) own = delta;
+      }
+      unknown &= candidates.other_than(__shfl_sync(kFullWarp, own, s));
+    }
+  }
+
+  // Afterwards the first warp knows all that the block does.
+  __device__ __forceinline__ void gather() {
+    constexpr int kWarps = kSurveyThreads / kWarp;
+    __shared__ Key deltas[kWarps * kMaxSymbols], bits[kWarps];
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+    or_across_warp();
+    if (lane == 0) bits[warp] = varying;
+    if (1 <= lane && lane <= kMaxSymbols) deltas[warp * kMaxSymbols + lane - 1] = own;
+    __syncthreads();
+    if (warp > 0) return;
+#pragma unroll 1
+    for (int i = lane; i < kWarps * kMaxSymbols; i += kWarp) {
+      Single single{deltas[i]};
+      absorb(single);
+    }
+    varying = bits[lane % kWarps];
+    or_across_warp();
+  }
+
+  __device__ __forceinline__ void or_across_warp() {
+    for (int step = 1; step < kWarp; step *= 2) varying |= __shfl_xor_sync(kFullWarp, varying, step);
+  }
+};
+
+__device__ void choose_format(Alphabet* alphabet, int symbols, Key varying) {
+  int nibbles = 0, spare = -1;
+#pragma unroll 1
+  for (int n = 0; n < kBits / 4; ++n) {
+    const int bits = varying >> 4 * n & 15;
+    if (bits) nibbles |= 1 << n;
+    if (bits && bits != 15) spare = 4 * n + __ffs(~bits) - 1;
+  }
+  if (spare < 0 && __popc(nibbles) < kBits / 4) {
+    spare = 4 * (__ffs(~nibbles) - 1);
+    nibbles |= 1 << spare / 4;
+  }
+  const bool one_hot = symbols <= kMaxSymbols;
+  alphabet->format = {one_hot ? symbols : 4 * __popc(nibbles), one_hot};
+  alphabet->nibbles = nibbles;
+  alphabet->spare = spare;
+}
+
+// The block that finishes last merges the findings of all. Atomic insertions into one table took
+// 15 to 45 us on an H100.
+__global__ void __launch_bounds__(kSurveyThreads) hamming_survey(Alphabet* alphabet, Walk walk) {
+  Key origin = walk.codes.data[0];
+  if (kIsFloat && (origin & kMagnitude) > kInfinity) origin = 0;  // padding must match itself
+  Symbols symbols;
+  for (int64_t start = blockIdx.x * kSurveyThreads; start < walk.count; start += gridDim.x * kSurveyThreads) {
+    int64_t row = min(start + threadIdx.x, walk.count - 1);
+    const int word = walk.words.divide(row);
+    Positions positions;
+    positions.load(walk, row, word, origin);
+    positions.to_deltas(origin, 0);
+    symbols.varying |= positions.varying();
+    symbols.absorb(positions);
+  }
+  symbols.gather();
+
+  Findings* findings = reinterpret_cast<Findings*>(alphabet + 1);
+  if (threadIdx.x == 0) findings[blockIdx.x].varying = symbols.varying;
+  if (1 <= threadIdx.x && threadIdx.x <= kMaxSymbols) findings[blockIdx.x].deltas[threadIdx.x - 1] = symbols.own;
+  __threadfence();
+  __syncthreads();
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(&alphabet->surveyed, 1) == gridDim.x - 1)) return;
+  __threadfence();
+  static_assert(kSurveyBlocks * kMaxSymbols == 2 * kSurveyThreads);
+  const Findings& theirs = findings[min(threadIdx.x / (kMaxSymbols / 2), gridDim.x - 1)];
+  const int pair = threadIdx.x % (kMaxSymbols / 2) * 2;
+  Single first{Key(__ldcg(theirs.deltas + pair))}, second{Key(__ldcg(theirs.deltas + pair + 1))};
+  symbols.varying |= Key(__ldcg(&theirs.varying));
+  symbols.absorb(first);
+  symbols.absorb(second);
+  symbols.gather();
+  if (threadIdx.x < kMaxSymbols) alphabet->deltas[threadIdx.x] = symbols.own;
+  if (threadIdx.x == 0) {
+    alphabet->origin = origin;
+    choose_format(alphabet, symbols.count, symbols.varying);
+  }
+}
+
+// Plane `s` of a row is its words from `s * words` on.
+__device__ __forceinline__ void write_one_hot(uint32_t* row, int word, int words, Format format,
+                                              const Alphabet* alphabet, Positions& positions) {
+  if constexpr (std::is_same_v<T, bool>) {
+    row[word] = ~positions.plane(0);
+    row[words + word] = positions.plane(0);
+  } else {
+    for (int s = 0; s < format.planes; ++s) row[s * words + word] = ~positions.other_than(alphabet->deltas[s]);
+  }
+  for (int i = format.planes * words + word; i < format.pitch(words); i += words) row[i] = 0;
+}
+
+// The planes of one word lie together.
+__device__ __forceinline__ void write_bit_planes(uint32_t* planes, const Alphabet* alphabet, Positions& positions) {
+  const int nibbles = alphabet->nibbles, spare = alphabet->spare;
+  if constexpr (!kIsNarrow) positions.to_planes();
+  uint32_t strangers = 0;
+#pragma unroll
+  for (int bit = 0; bit < kBits; ++bit) strangers |= nibbles >> bit / 4 & 1 ? 0 : positions.plane(bit);
+#pragma unroll
+  for (int n = 0; n < kBits / 4; ++n) {
+    if (!(nibbles >> n & 1)) continue;
+    Vector<uint32_t, 4> four;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) four.at[i] = positions.plane(4 * n + i) | (4 * n + i == spare ? strangers : 0);
+    store_vector(planes, four);
+    planes += 4;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    hamming_pack(uint32_t* __restrict__ packed, Alphabet* alphabet, Walk walk, int side) {
+  int64_t row = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (row >= walk.count) return;
+  if constexpr (std::is_same_v<T, bool>) alphabet = nullptr;
+  const int word = walk.words.divide(row), words = walk.words.value;
+  const Key origin = alphabet ? alphabet->origin : 0;
+  const Format format = format_of(alphabet);
+  Positions positions;
+  positions.load(walk, row, word, origin);
+  if constexpr (kIsFloat) {
+    if (!positions.all_finite()) alphabet->non_finite = true;
+  }
+  positions.to_deltas(origin, side);
+  packed += row * format.pitch(words);
+  if (format.one_hot) {
+    write_one_hot(packed, word, words, format, alphabet, positions);
+  } else {
+    write_bit_planes(packed + word * format.planes, alphabet, positions);
+  }
+}
+
+cudaError_t survey(cudaStream_t stream, Alphabet* alphabet, Codes<Bits> codes) {
+  const Walk walk(codes);
+  FUSED_TRY(cudaMemsetAsync(alphabet, 0, sizeof(Alphabet), stream));
+  const int blocks = std::min<int64_t>(ceil_div(walk.count, kSurveyThreads), kSurveyBlocks);
+  hamming_survey<<<blocks, kSurveyThreads, 0, stream>>>(alphabet, walk);
+  return cudaSuccess;
+}
+
+// `side` is 0 for the operand that was surveyed, and 1 for the other.
+cudaError_t pack(cudaStream_t stream, uint32_t* packed, Alphabet* alphabet, Codes<Bits> codes, int64_t side) {
+  const Walk walk(codes);
+  hamming_pack<<<ceil_div(walk.count, kThreads), kThreads, 0, stream>>>(packed, alphabet, walk, side);
+  return cudaSuccess;
+}
+
+}  // namespace
+}  // namespace fused
+
+FUSED_ENTRY(survey, fused::survey)
+FUSED_ENTRY(pack, fused::pack)

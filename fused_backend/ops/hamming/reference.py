@@ -1,0 +1,30 @@
+"""The Hamming ops in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+from fused_backend.ops.hamming.operands import searched_dtype
+
+
+def distance(a: Tensor, b: Tensor, dtype: torch.dtype, by_difference: bool) -> Tensor:
+    counts = (a != b).sum(-1).to(dtype).contiguous()
+    return counts.masked_fill_((a - b).isnan().any(-1), torch.nan) if by_difference else counts
+
+
+def all_pairs(a: Tensor, b: Tensor, by_difference: bool) -> Tensor:
+    dtype = searched_dtype(a, b, by_difference)
+    return distance(a.unsqueeze(-2), b.unsqueeze(-3), dtype, by_difference)
+
+
+def nearest(distances: Tensor, largest: bool) -> tuple[Tensor, ...]:
+    return tuple(distances.max(-1) if largest else distances.min(-1))
+
+
+def topk(distances: Tensor, k: int, largest: bool, sorted: bool) -> tuple[Tensor, ...]:
+    return tuple(distances.topk(k, -1, largest, sorted))
+
+
+def within(distances: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Bounds are brought near the distances first: a comparison casts them to that dtype."""
+    low, high = (bound.clamp(-1, 2**31 - 1) for bound in (low, high))
+    return ((distances >= low) & (distances <= high)).sum(-1)

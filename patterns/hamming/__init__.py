@@ -1,0 +1,117 @@
+"""Hamming distances: a count of the places where two tensors differ, and searches among them."""
+
+from collections.abc import Iterator
+
+import torch
+
+from fused_backend.graph.call import Call
+from fused_backend.graph.lift import is_cast, plain_number
+from fused_backend.graph.match import Family, Match
+from fused_backend.graph.sizes import describe, same
+from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.views import Axis, Load
+from fused_backend.ops.hamming.operands import COUNTS
+from fused_backend.ops.hamming.pairing import Pairing
+from fused_backend.ops.hamming.public import HAMMING_DISTANCE
+from fused_backend.patterns.hamming import cost
+from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comparison_at
+from fused_backend.patterns.hamming.scores import Score
+from fused_backend.patterns.hamming.searches import searches_of
+from fused_backend.patterns.policy import fusable_consumer
+
+
+def find(trace: Trace) -> Iterator[Match]:
+    for count in trace.named(*COUNTING, "_cdist_forward"):
+        if found := comparison_at(Load.whole(count)):
+            match = _searched(count, found) or _stored(trace, count, found)
+            masks = found.covers - {count}
+            if shared := next((use for x in masks if (use := x.use_outside(match.covers))), None):
+                match.objection = f"the comparison is also needed at {shared.source}"
+            yield match
+
+
+def _searched(count: Value, found: Comparison) -> Match | None:
+    searches = searches_of(count, found.length)
+    if searches is None:
+        return None
+    covers, shapes = (
+        searches.covers | found.covers,
+        describe(found.a.value.shape, found.b.value.shape),
+    )
+    match = Match(count, covers, shapes, searches.replacements, assumptions=searches.assumptions)
+    match.saved_bytes = count.bytes_hint
+    match.objection = cost.search_objection(count, found, searches.pairings)
+    return match
+
+
+def _stored(trace: Trace, count: Value, found: Comparison) -> Match:
+    axes = _paired_axes(count, found)
+    pairing = Pairing.of_broadcast(found.shape(found.a, axes), found.shape(found.b, axes))
+    exact = _holders_of_distance(count, found)
+    root, covers = exact[-1] if exact else count, {*found.covers, *exact}
+    match = Match(count, covers, describe(found.a.value.shape, found.b.value.shape))
+    is_passed_on = pairing.suits_packing and (axes != sorted(axes) or fusable_consumer(root))
+    if found.by_difference:
+        dtype = count.dtype
+    elif (is_passed_on or not exact) and match.assumptions.hold(found.length < 2**15):
+        dtype = torch.int16  # Inductor makes another pass over the counts, and widens them then
+    else:
+        dtype = root.dtype if exact else torch.int64
+    a, b = (found.arranged(side, axes) for side in (found.a, found.b))
+    result = Call(HAMMING_DISTANCE, a, b, dtype, found.by_difference)
+    if axes != sorted(axes):
+        result = result.permute(*map(axes.index, sorted(axes)))
+    match.replacements[root] = result if exact else Score(count, found).of(result)
+    is_lone_op = bool(exact) and len(found.inner) == 1 and not found.infinities_differ
+    match.objection = cost.stored_objection(
+        trace, count, found, pairing, covers if is_lone_op else (), root
+    )
+    return match
+
+
+def _paired_axes(count: Value, found: Comparison) -> list[Axis]:
+    """The count's axes; for all pairs, those of the batch first, then each side's own."""
+    axes = Load.whole(count).axes
+    sides = sorted(
+        (found.own_axes(side) for side in (found.a, found.b)),
+        key=lambda own: max(own, default=Axis(0)),
+    )
+    if not all(sides):
+        return axes
+    return sorted(axes, key=lambda axis: (axis in sides[0]) + 2 * (axis in sides[1]))
+
+
+def _holders_of_distance(count: Value, found: Comparison) -> list[Value]:
+    """Values from `count` on, each the only user of the last, whose end the op can write itself."""
+
+    def only_user(value: Value) -> Value | None:
+        return value.users[0] if len(value.users) == 1 and not value.kept_by else None
+
+    if count.name == "mean" or count.dtype not in COUNTS:
+        return []
+    holders = [count]
+    if found.counts_matches:
+        rest = only_user(count)
+        if not rest or rest.name != "rsub" or not rest.dtype == count.dtype == torch.int64:
+            return []
+        if (
+            rest.inputs != [count]
+            or plain_number(rest["alpha"]) != 1
+            or not same(rest["other"], found.length)
+        ):
+            return []
+        holders.append(rest)
+    cast = only_user(holders[-1])
+    if count.dtype == torch.int64 and cast and is_cast(cast) and cast.dtype in COUNTS:
+        holders.append(cast)
+    return holders
+
+
+FAMILY = Family(
+    "hamming",
+    find,
+    clues=(
+        r"\b(ne|eq|not_equal|cdist|count_nonzero)\b|xor|__ne__|__eq__",
+        "sum|mean|count_nonzero|cdist",
+    ),
+)

@@ -1,0 +1,182 @@
+"""Reads a count back to the two tensors that it compares."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fused_backend.graph.call import Call
+from fused_backend.graph.lift import fill_of, is_cast, plain_number, reduced_dims
+from fused_backend.graph.sizes import Size, product, same_shape, size_hint
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import INNER, RESHAPES, Axis, Index, Load
+from fused_backend.ops.hamming.operands import ELEMENTS
+
+COUNTING = ("sum", "mean", "count_nonzero")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One element of a count: `a` against `b`, all along the `inner` axes."""
+
+    a: Load
+    b: Load
+    inner: tuple[Axis, ...]
+    length: Size
+    covers: frozenset[Value]
+    counts_matches: bool = False
+    by_difference: bool = False  # the count is NaN if a difference is
+    infinities_differ: bool = False  # even from themselves
+
+    def arranged(self, side: Load, axes: Sequence[Axis | None]) -> Call:
+        """One of the sides, with a dimension for each of `axes` and a last one to count along."""
+        codes = side.arranged([*axes, *self.inner])
+        if self.infinities_differ and side is min(self.a, self.b, key=lambda x: x.value.numel_hint):
+            codes = codes.masked_fill(codes.isinf(), torch.nan)
+        return codes.flatten(len(axes)) if len(self.inner) > 1 else codes
+
+    def shape(self, side: Load, axes: Sequence[Axis | None]) -> list[int]:
+        """That of `arranged`, with the sizes of the call being compiled."""
+        sizes: dict[Any, Size] = dict(zip(side.index, side.value.shape, strict=True))
+        return [*(size_hint(sizes.get(axis, 1)) for axis in axes), size_hint(self.length)]
+
+    def own_axes(self, side: Load) -> list[Axis]:
+        """Those along which only this side varies."""
+        return [axis for axis in side.axes if (axis in self.a.axes) != (axis in self.b.axes)]
+
+
+def comparison_at(count: Load) -> Comparison | None:
+    found = _cdist(count) if count.value.name == "_cdist_forward" else _count(count)
+    if found is None or count.value.dtype not in ELEMENTS:
+        return None
+    for side in (found.a, found.b):
+        if side.value.dtype not in ELEMENTS or not set(side.axes).issuperset(found.inner):
+            return None
+    return _before_casts(found) if {*found.a.axes, *found.b.axes}.issuperset(count.axes) else None
+
+
+def _count(count: Load) -> Comparison | None:
+    value, source = count.value, count.value.args[0]
+    dims = reduced_dims(value)
+    inner = tuple(Axis(INNER.number - i) for i in range(len(dims)))
+    kept = [i for d, i in enumerate(count.index) if not (value.get("keepdim") and d in dims)]
+    index = [inner[dims.index(d)] if d in dims else kept.pop(0) for d in range(source.ndim)]
+    load, covers, negated = count.into(source, index), {value}, False
+    inner = tuple(axis for axis in inner if axis in load.axes)
+    is_truth = value.name == "count_nonzero"  # all that matters of `load` is whether it is zero
+    while inner:
+        mask = load.value
+        covers.add(mask)
+        if viewed := load.through_view():
+            load = viewed
+        elif unflattened := _unflattened(load, inner):
+            load, inner = unflattened
+        elif step := _truth_step(mask):
+            argument, negates, is_truth = step
+            load, negated = load.broadcast(argument), negated != negates
+        elif _compares(mask, is_truth):
+            a, b = (load.broadcast(x).resolved() for x in mask.inputs)
+            length = product(source.shape[dim] for dim in dims)
+            matches = negated != (mask.name == "eq")
+            return Comparison(a, b, inner, length, frozenset(covers), matches)
+        else:
+            break
+    return None
+
+
+def _unflattened(load: Load, inner: tuple[Axis, ...]) -> tuple[Load, tuple[Axis, ...]] | None:
+    """A count along dimensions that were merged into the last is a count along all of them."""
+    value, kept = load.value, load.value.ndim - 1
+    if value.name not in RESHAPES or load.index[kept:] != inner:
+        return None
+    source = value.args[0]
+    if source.dtype != value.dtype or not same_shape(source.shape[:kept], value.shape[:kept]):
+        return None
+    axes = [Axis(INNER.number - i) for i in range(source.ndim - kept)]
+    load = load.into(source, (*load.index[:kept], *axes))
+    return load, tuple(axis for axis in axes if axis in load.axes)
+
+
+def _truth_step(mask: Value) -> tuple[Value, bool, bool] | None:
+    """If `mask` is the 0 or 1 of an argument: that argument, whether it is negated, and whether
+    any number other than zero would count as its 1."""
+    if is_cast(mask) and not mask.dtype.is_complex:
+        return mask.args[0], False, False
+    if mask.name == "logical_not" or (mask.name == "bitwise_not" and mask.dtype == torch.bool):
+        return mask.args[0], True, True
+    if mask.name in ("ne", "eq") and plain_number(mask.args[1]) == 0:
+        return mask.args[0], mask.name == "eq", True
+    if mask.name == "rsub" and plain_number(mask["other"]) == plain_number(mask["alpha"]) == 1:
+        return mask.args[0], True, False
+    if mask.name == "where" and len(mask.args) == 3:
+        fills = [_constant(x) for x in mask.args[1:]]
+        if fills in ([1, 0], [0, 1]):
+            return mask.args[0], fills[0] == 0, True
+    return None
+
+
+def _constant(value: Value) -> float | None:
+    fill = fill_of(value.args[0] if is_cast(value) else value)
+    return fill if fill in (0, 1) else None
+
+
+def _compares(mask: Value, is_truth: bool) -> bool:
+    if len(mask.inputs) != 2:
+        return False
+    if mask.name in ("ne", "eq"):
+        return not mask.in_place
+    a, b = (x.dtype for x in mask.inputs)
+    if a == b == torch.bool:
+        return mask.name in ("logical_xor", "bitwise_xor")
+    # The difference of two floats is no test: that of two infinities is not zero.
+    subtracts = mask.name == "sub" and plain_number(mask["alpha"]) == 1
+    integers = a == b and not a.is_floating_point
+    return is_truth and integers and (subtracts or mask.name == "bitwise_xor")
+
+
+def _cdist(count: Load) -> Comparison | None:
+    value = count.value
+    if value["p"] != 0:
+        return None
+    *batch, row, column = count.index
+
+    def side(x: Value, own: Axis | int) -> Load:
+        index: Index = (*batch[len(batch) + 2 - x.ndim :], own, INNER)
+        return count.into(x, index).resolved()
+
+    a, b = side(value["x1"], row), side(value["x2"], column)
+    length = value["x1"].shape[-1]
+    found = Comparison(a, b, (INNER,), length, frozenset({value}))
+    if _cdist_gives_nan(value.device):
+        return replace(found, by_difference=True)
+    return replace(found, infinities_differ=True)
+
+
+@functools.cache
+def _cdist_gives_nan(device: torch.device) -> bool:
+    """On CUDA, torch 2.11 counts a difference of NaN as one. Later releases pass the NaN on."""
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return True
+    nan = torch.full((1, 1), torch.nan, dtype=torch.float32, device=device)
+    return bool(torch.cdist(nan, nan, p=0).isnan())
+
+
+def _before_casts(found: Comparison) -> Comparison:
+    """Integers that were cast to floats, as `cdist` demands, have no NaN and take less room."""
+    casts = (found.a.value, found.b.value)
+    if not all(is_cast(x) and x.dtype in (torch.float32, torch.float64) for x in casts):
+        return found
+    sources = [x.args[0].dtype for x in casts]
+    if any(x.is_floating_point or x not in ELEMENTS for x in sources):
+        return found
+    found = replace(found, by_difference=False, infinities_differ=False)
+    if sources[0] != sources[1] or any(sources[0].itemsize >= x.dtype.itemsize for x in casts):
+        return found  # the cast may round different integers to one float
+    a, b = (x.broadcast(x.value.args[0]).resolved() for x in (found.a, found.b))
+    if not all(set(side.axes).issuperset(found.inner) for side in (a, b)):
+        return found
+    if {*a.axes, *b.axes} != {*found.a.axes, *found.b.axes}:
+        return found
+    return replace(found, a=a, b=b)

@@ -1,7 +1,27 @@
 """A torch.compile backend: `torch.compile(model, backend="fused")` needs no import."""
 
-from fused_backend._explain import explain
-from fused_backend._report import Finding, Report
-from fused_backend._warn import FusedBackendWarning
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Finding", "FusedBackendWarning", "Report", "explain"]
+if TYPE_CHECKING:
+    from fused_backend import ops
+    from fused_backend._explain import explain
+    from fused_backend._report import Finding, Report
+    from fused_backend._warn import FusedBackendWarning
+
+__all__ = ["Finding", "FusedBackendWarning", "Report", "explain", "ops"]
+
+_HOMES = {
+    "Finding": "_report",
+    "Report": "_report",
+    "FusedBackendWarning": "_warn",
+    "explain": "_explain",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """`import torch` imports this package (see _accelerate.py), so it loads nothing by itself."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = import_module(f"{__name__}.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fused_backend._torch import OpOverload, is_profiling, tree_leaves
+from fused_backend._torch import FakeTensor, OpOverload, is_profiling, tree_leaves
 from fused_backend.graph.ledger import tensors_in
 from fused_backend.graph.record import example
 from fused_backend.ops._library import needs_grad, shortcut_of
@@ -37,8 +37,14 @@ def _by_shortcut(module: fx.GraphModule) -> Callable[..., Any] | None:
     if shortcut is None or len(order) < 2:
         return None
     operands = operator.itemgetter(*order)
-    # A profile shows the op only if it goes through the dispatcher.
-    return lambda *args: module.forward(*args) if is_profiling() else (shortcut(*operands(args)),)
+
+    def run(*args: Tensor) -> Any:
+        # A profile shows an op only if it goes through the dispatcher. DDP makes trial calls.
+        if is_profiling() or type(args[0]) is FakeTensor:
+            return module.forward(*args)
+        return (shortcut(*operands(args)),)
+
+    return run
 
 
 def _needs_no_compiler(node: fx.Node) -> bool:

@@ -233,6 +233,16 @@ def test_double_backward_is_an_error_as_under_inductor(options):
         (grad.square().sum() + x.sum()).backward()
 
 
+def test_a_weight_that_is_clipped_under_no_grad_keeps_its_gradient():
+    def program(x, weight):
+        with torch.no_grad():
+            weight.mul_(0.5)
+            x[0] = 1
+        return loss(x, weight)
+
+    assert replaced(assert_agrees(program, *arguments())) == ["gated", "contrastive"]
+
+
 def test_aliased_inputs():
     def program(a, b, value):
         active = a.relu()

@@ -7,8 +7,12 @@ from typing import Any
 _ROW, _TOP, _WIDTH = 22, 62, 820
 _SPEED_LEFT, _SPEED_WIDTH, _MEMORY_LEFT, _MEMORY_WIDTH = 200, 310, 580, 170
 _COLOURS = {
-    "contrastive": "#0072b2", "gated": "#e69f00", "boxes": "#009e73", "hamming": "#cc79a7", "conv": "#d55e00",
-}  # fmt: skip
+    "contrastive": "#0072b2",
+    "gated": "#e69f00",
+    "boxes": "#009e73",
+    "hamming": "#cc79a7",
+    "conv": "#d55e00",
+}
 
 
 def chart(run: dict[str, Any]) -> str:

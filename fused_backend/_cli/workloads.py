@@ -108,18 +108,64 @@ def _channels_last(trained: int, *shapes: tuple[int, ...]) -> list[Tensor]:
 
 
 WORKLOADS = [
-    Workload("InfoNCE float32, training", "contrastive", programs.infonce, partial(_randn, FP32, 2, (4096, 128), (4096, 128), (49152, 128)), 4 * 4096 * 49152 * 128),
-    Workload("ranking float32, training", "contrastive", _ranking, partial(_randn, FP32, 2, (8192, 384), (24576, 384)), 6 * 8192 * 24576 * 384),
-    Workload("CLIP bfloat16, training", "contrastive", _clip, partial(_randn, BF16, 2, (24576, 640), (24576, 640)), 6 * 24576**2 * 640),
-    Workload("language head, training", "contrastive", _head, partial(_head_inputs, 16384, 1024, 32000), 6 * 16384 * 1024 * 32000),
+    Workload(
+        "InfoNCE float32, training",
+        "contrastive",
+        programs.infonce,
+        partial(_randn, FP32, 2, (4096, 128), (4096, 128), (49152, 128)),
+        4 * 4096 * 49152 * 128,
+    ),
+    Workload(
+        "ranking float32, training",
+        "contrastive",
+        _ranking,
+        partial(_randn, FP32, 2, (8192, 384), (24576, 384)),
+        6 * 8192 * 24576 * 384,
+    ),
+    Workload(
+        "CLIP bfloat16, training",
+        "contrastive",
+        _clip,
+        partial(_randn, BF16, 2, (24576, 640), (24576, 640)),
+        6 * 24576**2 * 640,
+    ),
+    Workload(
+        "language head, training",
+        "contrastive",
+        _head,
+        partial(_head_inputs, 16384, 1024, 32000),
+        6 * 16384 * 1024 * 32000,
+    ),
     Workload("GEGLU, training", "gated", _geglu, partial(_randn, BF16, 1, (49152, 10240))),
-    Workload("SwiGLU layer", "gated", _swiglu_layer, partial(_randn, BF16, 0, (32768, 1024), (2816, 1024), (2816, 1024)), 4 * 32768 * 1024 * 2816),
-    Workload("IoU loss, training", "boxes", programs.iou_loss, partial(_boxes, 30_000_000, 30_000_000, True)),
+    Workload(
+        "SwiGLU layer",
+        "gated",
+        _swiglu_layer,
+        partial(_randn, BF16, 0, (32768, 1024), (2816, 1024), (2816, 1024)),
+        4 * 32768 * 1024 * 2816,
+    ),
+    Workload(
+        "IoU loss, training",
+        "boxes",
+        programs.iou_loss,
+        partial(_boxes, 30_000_000, 30_000_000, True),
+    ),
     Workload("IoU matrix", "boxes", _iou_matrix, partial(_boxes, 10_000, 10_000)),
     Workload("best box for each anchor", "boxes", _best_boxes, partial(_boxes, 500, 200_000)),
     Workload("Hamming matrix", "hamming", _hamming_matrix, partial(_bits, 4096, 16384, 128)),
     Workload("nearest binary code", "hamming", _nearest_code, partial(_bits, 1024, 100_000, 128)),
-    Workload("7x7 stem", "conv", partial(_conv, stride=2), partial(_channels_last, 0, (192, 3, 256, 256), (64, 3, 7, 7)), 2 * 192 * 128**2 * 64 * 147),
+    Workload(
+        "7x7 stem",
+        "conv",
+        partial(_conv, stride=2),
+        partial(_channels_last, 0, (192, 3, 256, 256), (64, 3, 7, 7)),
+        2 * 192 * 128**2 * 64 * 147,
+    ),
     Workload("9x9 blur", "conv", _conv, partial(_randn, FP32, 0, (8, 3, 1080, 1920), (3, 1, 9, 9))),
-    Workload("depthwise 7x7, training", "conv", _conv, partial(_channels_last, 2, (128, 128, 56, 56), (128, 1, 7, 7))),
-]  # fmt: skip
+    Workload(
+        "depthwise 7x7, training",
+        "conv",
+        _conv,
+        partial(_channels_last, 2, (128, 128, 56, 56), (128, 1, 7, 7)),
+    ),
+]

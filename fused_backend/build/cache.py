@@ -20,7 +20,7 @@ def location() -> Path:
 
 
 def check_private() -> None:
-    """What lies in the cache is loaded as code, so nobody but its user, or root, may put it there."""
+    """The cache is loaded as code, so nobody but its user, or root, may write to it."""
     folder = location()
     try:
         status = folder.stat()

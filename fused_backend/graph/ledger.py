@@ -99,7 +99,11 @@ class Ledger(TorchDispatchMode):
     def settle(self) -> None:
         """Learns from autograd, which acts after this mode does, which new values it tracks."""
         for tensor, value in self._unsettled:
-            if tensor.requires_grad and not value.tracked and _has_history(tensor):
+            if (
+                tensor.requires_grad
+                and not value.tracked
+                and (value.in_place or _has_history(tensor))
+            ):
                 # Written under no_grad, or inside a custom Function: its gradient is not its op's.
                 value.name, value.tracked = "", True
             else:

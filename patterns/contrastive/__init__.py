@@ -19,13 +19,14 @@ def find(trace: Trace) -> Iterator[Match]:
 
 
 def _match(trace: Trace, loss: Loss) -> Match:
-    root = min(loss.ends, key=lambda value: value.step.position)
+    ends = [loss.near_miss[0]] if loss.near_miss else loss.ends
+    root = min(ends, key=lambda value: value.step.position)
     blocks = (block for matrix in loss.matrices.values() for block in matrix.blocks)
     first = next(block for block in blocks if isinstance(block, Product))
     shapes = describe((first.m, first.d), (first.m, first.n, first.d)[not first.per_query :])
     match = Match(root, {*loss.matrices, *loss.results}, shapes)
-    if not any(end in loss.results for end in loss.ends):
-        match.obstacle = "the loss has soft labels, or label smoothing with class weights or a mask"
+    if loss.near_miss:
+        match.obstacle = loss.near_miss[1]
         return match
     if not loss.escapes:
         sources = {source for matrix in loss.matrices.values() for source in matrix.sources}

@@ -13,6 +13,8 @@ from fused_backend.patterns.contrastive.matrix import Matrix
 from fused_backend.patterns.contrastive.sinks import is_loss, sink
 from fused_backend.patterns.contrastive.steps import step
 
+_NEAR = 6
+
 
 @dataclass
 class Loss:
@@ -22,6 +24,7 @@ class Loss:
     results: dict[Value, Call] = field(default_factory=dict)
     ends: list[Value] = field(default_factory=list)  # the results that make it a loss
     escapes: list[tuple[Value, Value | Step]] = field(default_factory=list)  # and who needs them
+    near_miss: tuple[Value, str] | None = None  # if it has no end: the loss, and what is in the way
 
 
 def follow(trace: Trace) -> list[Loss]:
@@ -73,7 +76,33 @@ def _grouped(
                 loss.escapes.append((value, user))
             elif user in results:
                 loss.results[user] = results[user]
-            is_end = user in results and is_loss(user, matrix)
-            if is_end or (user.name == "cross_entropy" and value is user["self"]):
+            if user in results and is_loss(user, matrix):
                 loss.ends.append(user)
-    return [loss for loss in losses.values() if loss.ends]
+    for loss in losses.values():
+        if not loss.ends:
+            blocked = (
+                _near_miss(logits, user) for logits, user in loss.escapes if isinstance(user, Value)
+            )
+            loss.near_miss = next(filter(None, blocked), None)
+    return [loss for loss in losses.values() if loss.ends or loss.near_miss]
+
+
+def _near_miss(logits: Value, user: Value) -> tuple[Value, str] | None:
+    """A cross-entropy that comes a few steps after an op that could not be followed."""
+    if user.name == "cross_entropy" and user["self"] is logits:
+        return user, "the loss has soft labels, or smooths labels beside class weights or a mask"
+    value = user
+    for _ in range(_NEAR):
+        same_size = value.numel_hint == logits.numel_hint and contraction(value) is None
+        if not same_size or not value.users:
+            return None
+        if end := next(
+            (x for x in value.users if x.name == "cross_entropy" and x["self"] is value), None
+        ):
+            what = user.name.strip("_") or "a write"
+            return (
+                end,
+                f"the logits go through {what} at {user.step.source}, which the op cannot do",
+            )
+        value = value.users[0]
+    return None

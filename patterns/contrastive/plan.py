@@ -130,7 +130,9 @@ class Plan:
 
     def _cross_entropy(self, loss: Request) -> Call:
         options = dict(loss.options)
-        work = Pass(loss.logits, reduced=options["reduction"] != "none")
+        work = Pass(
+            loss.logits, reduced=options["reduction"] != "none" and not options["label_smoothing"]
+        )
         return self._op(similarity_cross_entropy, work, loss.labels, options)
 
     def _op(self, op: Any, work: Pass, labels: Call | None, options: dict[str, Any]) -> Call:

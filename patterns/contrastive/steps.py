@@ -15,12 +15,12 @@ from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Scalar, scaling
 from fused_backend.graph.lift import is_cast, plain_number, selecting_mask
-from fused_backend.graph.sizes import is_one, product, same, same_shape
+from fused_backend.graph.sizes import is_one, known, product, same, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import RESHAPES, Along, Axis, Load, view_map
 from fused_backend.ops._library import FLOATS
 from fused_backend.patterns.contrastive.blocks import Block, Product, Refused, Stored
-from fused_backend.patterns.contrastive.masks import Marks, constant, marks
+from fused_backend.patterns.contrastive.masks import Marks, constant, counts_up, marks
 from fused_backend.patterns.contrastive.matrix import Matrix
 
 
@@ -142,21 +142,38 @@ def _by_row(value: Value, other: Value, matrix: Matrix) -> tuple[Matrix, Call]:
     return matrix, load.arranged(axes).float().expand(matrix.row_shape).reshape(-1)
 
 
+def _filled(value: Value, source: Value, matrix: Matrix) -> tuple[Call, Any]:
+    """The column that is overwritten in each row, and what with."""
+    if value.name == "where":
+        if source is value["self"]:
+            return _chosen(value["condition"], matrix, False), value["other"]
+        return _chosen(value["condition"], matrix, True), value["self"]
+    if source is not value["self"] or value.ndim != 2 or value.get("accumulate"):
+        raise Refused
+    if value.name == "masked_fill":
+        return _chosen(value["mask"], matrix, True), value["value"]
+    if value.name == "index_put" and (mask := selecting_mask(value)):
+        return _chosen(mask, matrix, True), value["values"]
+    if value.name == "index_put":  # logits[arange(n), arange(n)] = ...
+        indices = [index for index in value["indices"] if index and index.ndim == 1]
+        if len(indices) != 2 or not all(
+            counts_up(x) and same(x.shape[0], matrix.rows) for x in indices
+        ):
+            raise Refused
+    if not known(matrix.rows <= matrix.shape[matrix.dim]):
+        raise Refused
+    return matrix.only.diagonal, value["values" if value.name == "index_put" else "value"]
+
+
+def _chosen(mask: Value, matrix: Matrix, truth: bool) -> Call:
+    columns, found = marked_columns(mask, matrix)
+    if (bool(found.on), bool(found.off)) != (truth, not truth):
+        raise Refused
+    return columns
+
+
 def _fill(value: Value, source: Value, matrix: Matrix) -> Matrix:
-    if value.name == "fill_diagonal":
-        if value.ndim != 2 or not same(*value.shape):
-            raise Refused
-        columns, filler = matrix.only.diagonal, value["value"]
-    else:
-        selects = value.name == "masked_fill" or source is value["other"]  # where the mask is true
-        columns, found = marked_columns(
-            value["mask" if value.name == "masked_fill" else "condition"], matrix
-        )
-        if (bool(found.on), bool(found.off)) != (selects, not selects):
-            raise Refused
-        filler = (
-            value["value"] if value.name == "masked_fill" else value["self" if selects else "other"]
-        )
+    columns, filler = _filled(value, source, matrix)
     number = constant(filler) if isinstance(filler, Value) else plain_number(filler)
     if number is None or matrix.shift or (matrix.exponential and number != 0):
         raise Refused
@@ -193,7 +210,7 @@ _POINTWISE: dict[str, Callable[[Value, Value, Matrix], Matrix]] = {
     "tanh": _tanh,
     **dict.fromkeys(("mul", "div", "neg"), _scale),
     **dict.fromkeys(("add", "sub", "rsub"), _add),
-    **dict.fromkeys(("masked_fill", "where", "fill_diagonal"), _fill),
+    **dict.fromkeys(("masked_fill", "where", "fill_diagonal", "index_put"), _fill),
     **dict.fromkeys(("exp", "log"), _exp_or_log),
 }
 

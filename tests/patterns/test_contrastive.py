@@ -68,6 +68,13 @@ def diagonal_filled_in_place(a, b):
     return F.cross_entropy(logits, arange(a).roll(1)), logits.argmax(1)
 
 
+def diagonal_assigned(a, b):
+    first, second = a @ a.T, a @ b.T
+    first[arange(a), arange(a)] = -INF
+    second[eye(a)] = -3.0
+    return first.logsumexp(1) + second.logsumexp(1)
+
+
 def softmax_by_hand(a, b):
     exps = (a @ b.T).exp()
     return -(exps / exps.sum(0, keepdim=True)).log().diagonal().sum()
@@ -99,6 +106,7 @@ SPELLINGS = [
     partner_by_rolled_mask,
     two_blocks_with_a_large_penalty,
     diagonal_filled_in_place,
+    diagonal_assigned,
     softmax_by_hand,
     with_z_loss,
     own_predictions,
@@ -314,3 +322,18 @@ def test_soft_labels_are_reported():
         lambda a, b, p: F.cross_entropy(a @ b.T, p), randn(3, 8), randn(4, 8), torch.rand(3, 4)
     ).matches
     assert "soft labels" in match.reason
+
+
+def test_the_op_in_the_way_is_reported():
+    (match,) = explain(lambda a, b: in_batch((a @ b.T).sin() * 2), randn(3, 8), randn(4, 8)).matches
+    assert "go through sin at test_contrastive.py" in match.reason
+
+
+def test_a_gradient_through_the_positive_alone_is_kept():
+    def program(q, p, n):
+        own = F.cosine_similarity(q, p)
+        with torch.no_grad():
+            logits = torch.cat([own[:, None], F.normalize(q) @ F.normalize(n).T], 1)
+        return (logits.logsumexp(1) - own).mean()
+
+    assert_replaced("contrastive", program, randn(5, 8), randn(5, 8), randn(9, 8))

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from fused_backend.ops._library import first_order_only
 from fused_backend.ops.contrastive import raw
 from fused_backend.ops.contrastive.logits import (
     TENSOR_FIELDS,
@@ -28,7 +28,7 @@ class LogSumExp(torch.autograd.Function):
         return out.rows, out.columns, out.picked, out.argmax
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *grads: Tensor | None) -> Results:
         return _backward(ctx, Upstream(*grads[:3]))
 
@@ -42,7 +42,7 @@ class CrossEntropy(torch.autograd.Function):
         return out.rows, out.argmax
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor | None, _: None) -> Results:
         return _in_order([None] * 4) if grad is None else _backward(ctx, Upstream(grad))
 
@@ -62,7 +62,7 @@ class EarlyCrossEntropy(torch.autograd.Function):
         return loss, best
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> Results:
         share, *gradients = ctx.saved_tensors
         pairs = zip(gradients, ctx.dtypes, strict=True)

@@ -1,0 +1,241 @@
+"""What every op must stand: odd layouts and sizes, streams, CUDA graphs and long runs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fused_backend import ops
+from fused_backend._cli import demo
+from fused_backend.ops._launch import entry
+from fused_backend.ops.gated import stream
+
+from support import ALWAYS, assert_near, assert_same, misaligned, outcome
+
+BF16 = torch.bfloat16
+AREA = "clamp_min(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0]), 0) * x1[3] / (x0[3] * x0[3] + 1)"
+
+
+def area(a, b):
+    return (
+        (a[..., 2].minimum(b[..., 2]) - a[..., 0].maximum(b[..., 0])).clamp_min(0)
+        * b[..., 3]
+        / (a[..., 3] * a[..., 3] + 1)
+    )
+
+
+def differences(a, b):
+    return (a[:, None] != b).sum(-1)
+
+
+def labels(a, b):
+    return torch.arange(len(a), device=a.device) % len(b)
+
+
+def wide(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+class Case(NamedTuple):
+    """Each row of the first result follows from that row of `a`, and from `b`."""
+
+    op: Callable
+    plain: Callable
+    row: tuple
+    b: tuple
+    dtype: torch.dtype = torch.float32
+    trained: bool = True
+
+    def arguments(self, rows, device):
+        if self.dtype.is_floating_point:
+            tensors = [
+                torch.randn(shape, dtype=self.dtype, device=device).mul_(0.5)
+                for shape in ((rows, *self.row), self.b)
+            ]
+            return [tensor.requires_grad_(self.trained) for tensor in tensors]
+        return [
+            torch.randint(2, shape, dtype=self.dtype, device=device)
+            for shape in ((rows, *self.row), self.b)
+        ]
+
+    def step(self, a, b):
+        results = torch.utils._pytree.tree_leaves(self.op(a, b))
+        grads = (
+            torch.autograd.grad(results[0].sum(), (a, b), allow_unused=True)
+            if results[0].requires_grad
+            else ()
+        )
+        return [x.detach() for x in (*results, *grads) if x is not None]
+
+
+def losses(dtype, width):
+    return Case(
+        lambda a, b: ops.similarity_cross_entropy(a, b, labels(a, b), reduction="none")[0],
+        lambda a, b: F.cross_entropy(wide(a @ b.T), labels(a, b), reduction="none"),
+        (width,), (64, width), dtype,
+    )  # fmt: skip
+
+
+def conv(row, weight, groups=1, dtype=BF16):
+    return Case(
+        lambda a, b: ops.conv2d(a, b, None, 1, 1, 1, groups),
+        lambda a, b: F.conv2d(a, b, None, 1, 1, 1, groups),
+        row,
+        weight,
+        dtype,
+    )
+
+
+CASES = {
+    "streamed loss": losses(BF16, 64),
+    "blocked loss": losses(torch.float32, 192),
+    "gate": Case(lambda a, b: ops.split_gate(a, "silu(x0) * x1"), lambda a, b: F.silu(a[:, :32]) * a[:, 32:], (64,), (1, 1), BF16),
+    "gated layer": Case(
+        lambda a, b: ops.gated_linear(a, b[:64], b[64:], "silu(x0) * x1"), lambda a, b: F.silu(a @ b[:64].T) * (a @ b[64:].T), (64,), (128, 64), BF16, False
+    ),
+    "box rows": Case(lambda a, b: ops.box_overlap([a, b], AREA), area, (4,), (1, 4)),
+    "box pairs": Case(lambda a, b: ops.box_overlap([a[:, None], b], AREA), lambda a, b: area(a[:, None], b), (4,), (260, 4)),
+    "best boxes": Case(lambda a, b: ops.box_best([a[:, None], b], AREA, "max", "none")[0], lambda a, b: area(a[:, None], b).amax(1), (4,), (16, 4), trained=False),
+    "hamming rows": Case(ops.hamming_distance, lambda a, b: (a != b).sum(-1), (64,), (1, 64), torch.uint8),
+    "hamming matrix": Case(lambda a, b: ops.hamming_distance(a[:, None], b), differences, (256,), (256, 256), torch.uint8),
+    "hamming nearest": Case(lambda a, b: ops.hamming_nearest(a, b)[1], lambda a, b: differences(a, b).argmin(1), (128,), (64, 128), torch.bool),
+    "narrow conv": conv((3, 8, 8), (8, 3, 3, 3)),
+    "depthwise conv": conv((8, 6, 6), (8, 1, 3, 3), groups=8),
+    "grouped conv": conv((4, 4, 4), (4, 2, 3, 3), groups=2, dtype=torch.float32),
+}  # fmt: skip
+LAYOUTS = {
+    "misaligned": misaligned,
+    "expanded": lambda x: x[:1].expand_as(x),
+    "transposed": lambda x: x.transpose(0, -1).contiguous().transpose(0, -1),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(case, layout, device):
+    def laid_out(program):
+        return lambda *args: program(*map(LAYOUTS[layout], args))
+
+    assert_same(laid_out(case.op), laid_out(case.plain), *case.arguments(70, device))
+
+
+def test_no_rows(case, device):
+    assert_same(case.op, case.plain, *case.arguments(0, device))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("either_path")
+class TestOnGpu:
+    def test_more_rows_than_a_grid_dimension_holds(self, case):
+        assert_same(case.op, case.plain, *case.arguments(66000, "cuda"))
+
+    def test_more_than_two_billion_elements(self, case):
+        """The first and last rows, and their gradients, are held against a small call."""
+        if torch.cuda.mem_get_info()[0] < 50 * 2**30:
+            pytest.skip("needs 50 GB of GPU memory")
+        sample = case.arguments(1, "cuda")
+        rows = (2**31 // max(sample[0].numel(), case.step(*sample)[0].numel()) // 256 + 2) * 256
+        a, b = case.arguments(rows, "cuda")
+        got = [torch.cat([x[:128], x[-128:]]) for x in case.step(a, b) if len(x) == rows]
+        ends = torch.cat([a[:128], a[-128:]]).detach().requires_grad_(a.requires_grad)
+        del a
+        torch.cuda.empty_cache()
+        plain = case._replace(op=case.plain)
+        exact = [
+            x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+            for x in (ends, b)
+        ]
+        assert_near(got, plain.step(ends, b)[: len(got)], plain.step(*exact)[: len(got)])
+
+    def test_a_side_stream(self, case):
+        a, b = case.arguments(500, "cuda")
+        wanted, late = case.step(a, b), torch.zeros_like(a).requires_grad_(a.requires_grad)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)  # a launch on another stream would run ahead of the copy
+            late.detach().copy_(a)
+            got = case.step(late, b.detach().requires_grad_(b.requires_grad))
+        torch.cuda.synchronize()
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+    def test_a_cuda_graph_on_changed_inputs(self, case):
+        static, graph = case.arguments(500, "cuda"), torch.cuda.CUDAGraph()
+        case.step(*case.arguments(500, "cuda"))
+        with torch.cuda.graph(graph):
+            got = case.step(*static)
+        for _ in range(2):
+            changed = case.arguments(500, "cuda")
+            for target, source in zip(static, changed, strict=True):
+                target.detach().copy_(source)
+            graph.replay()
+            torch.testing.assert_close(got, case.step(*changed), rtol=0, atol=0)
+
+    def test_no_host_sync_and_the_same_bits_every_time(self, case, monkeypatch):
+        monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        arguments = case.arguments(5000, "cuda")
+        torch.use_deterministic_algorithms(True)  # which also fills new tensors with NaN
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            runs = [case.step(*arguments) for _ in range(4)]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            torch.use_deterministic_algorithms(False)
+        torch.testing.assert_close(runs[1:], runs[:1] * 3, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_memory_does_not_grow(case):
+    arguments = case.arguments(100, "cuda")
+    case.step(*arguments)
+    before = torch.cuda.memory_allocated()
+    for _ in range(1000):
+        case.step(*arguments)
+    assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.gpu
+def test_ops_run_on_their_tensors_device(case):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with torch.cuda.device(0):
+        assert_same(case.op, case.plain, *case.arguments(70, "cuda:1"))
+
+
+@pytest.mark.gpu
+def test_a_failed_launch_raises():
+    launch = entry(stream.kernel("silu(x0) * x1", BF16, BF16, BF16), "forward", 0)
+    too_many_blocks = (1, 256 * (2**31 + 1), 1, 1, 1, *[2, 0, 0, 0] * 3)
+    with pytest.raises(RuntimeError, match=r"forward in gated/gate\.cu failed: invalid"):
+        launch(0, 0, 0, 0, *too_many_blocks)
+
+
+@pytest.mark.gpu
+def test_inductors_cuda_graphs_on_changed_inputs():
+    def all_five(*inputs):
+        return [program(*args).sum() for (program, _), args in zip(drawn, inputs, strict=True)]
+
+    drawn = list(demo.programs_and_inputs(on_gpu=False))
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    compiled = torch.compile(
+        all_five, backend="fused", options=ALWAYS | {"triton.cudagraphs": True}
+    )
+    for step in range(4):
+        inputs = [
+            [
+                x.detach().roll(step * (1 + n), 0).cuda().requires_grad_(x.requires_grad)
+                for n, x in enumerate(args)
+            ]
+            for _, args in drawn
+        ]
+        torch.compiler.cudagraph_mark_step_begin()
+        got = [x.clone() for x in outcome(compiled, inputs)[0]]
+        assert_near(got, outcome(all_five, inputs)[0], outcome(all_five, inputs, wide=True)[0])
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

@@ -1,0 +1,127 @@
+"""Other people's code, unchanged, on small models with random weights."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from support import assert_agrees, on_fake_gpu, randn, replaced
+
+TEXT = {
+    "vocab_size": 99,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 16}
+T5 = {
+    "vocab_size": 99,
+    "d_model": 32,
+    "d_ff": 48,
+    "d_kv": 16,
+    "num_layers": 1,
+    "num_heads": 2,
+    "decoder_start_token_id": 0,
+}
+
+
+class LossOf(nn.Module):
+    def __init__(self, model, call):
+        super().__init__()
+        self.model, self.call = model.eval(), call
+
+    def forward(self, *args):
+        return self.call(self.model, *args).loss
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "config", "families"),
+    [
+        ("Llama", "ForCausalLM", DECODER, {"gated", "contrastive"}),
+        ("Gemma2", "ForCausalLM", DECODER, {"gated", "contrastive"}),
+        (
+            "T5",
+            "ForConditionalGeneration",
+            T5 | {"feed_forward_proj": "gated-gelu"},
+            {"gated", "contrastive"},
+        ),
+        ("Bert", "ForMaskedLM", TEXT, {"contrastive"}),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_transformers_language_models(name, head, config, families, device):
+    transformers = pytest.importorskip("transformers")
+    model = getattr(transformers, name + head)(getattr(transformers, f"{name}Config")(**config))
+    tokens = torch.randint(1, 99, (2, 9), device=device)
+    program = LossOf(model, lambda m, x, y: m(input_ids=x, labels=y, use_cache=False)).to(device)
+    report = assert_agrees(program, tokens, tokens.masked_fill(tokens < 20, -100))
+    assert set(replaced(report)) == families
+    assert report.matches[-1].saved_bytes
+
+
+def test_open_clip(device):
+    loss = pytest.importorskip("open_clip.loss").ClipLoss()
+    (match,) = assert_agrees(
+        loss, randn(9, 16, device=device), randn(9, 16, device=device), randn(device=device)
+    ).matches
+    assert match.replaced and match.saved_bytes
+
+
+@pytest.mark.parametrize("directions", [("query_to_doc",), ("query_to_doc", "doc_to_query")])
+def test_sentence_transformers(directions, device):
+    losses = pytest.importorskip("sentence_transformers.sentence_transformer.losses")
+    loss = losses.MultipleNegativesRankingLoss(nn.Sequential(nn.Identity()), directions=directions)
+    report = assert_agrees(
+        lambda *xs: loss.compute_loss_from_embeddings(list(xs), None),
+        *(randn(9, 16, device=device) for _ in range(3)),
+    )
+    assert report.matches and all(match.replaced and match.saved_bytes for match in report.matches)
+
+
+def test_logits_that_a_model_returns_are_reported():
+    transformers = pytest.importorskip("transformers")
+    loss = transformers.loss.loss_utils.ForCausalLMLoss
+
+    def head(hidden, weight, labels):
+        logits = hidden @ weight.T
+        return loss(logits, labels, len(weight)), logits
+
+    report = on_fake_gpu(
+        head,
+        lambda: [
+            torch.empty(4, 2048, 512),
+            torch.empty(32000, 512),
+            torch.empty(4, 2048, dtype=torch.long),
+        ],
+    )
+    assert "also returned, which keeps 1,049 MB in memory" in report.matches[0].reason
+
+
+TRAINER = f"""
+import logging, sys, torch, transformers
+assert "fused_backend._backend" not in sys.modules
+logging.basicConfig(stream=sys.stdout)
+logging.getLogger("fused_backend").setLevel(logging.INFO)
+torch._TorchCompileInductorWrapper.__call__ = lambda self, module, inputs: module  # for speed
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{DECODER}))
+data = [{{"input_ids": x, "labels": x}} for x in torch.randint(99, (16, 9))]
+arguments = transformers.TrainingArguments(sys.argv[1], torch_compile_backend="fused", max_steps=2, report_to=[], save_strategy="no")
+print("loss", transformers.Trainer(model, arguments, train_dataset=data).train().training_loss)
+"""
+
+
+def test_the_trainer_takes_the_backend_by_name(tmp_path):
+    pytest.importorskip("accelerate")
+    run = subprocess.run(
+        [sys.executable, "-c", TRAINER, tmp_path], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert run.returncode == 0, run.stderr
+    assert "gated at modeling_llama.py" in run.stdout and "loss 4." in run.stdout
+
+
+def test_accelerate_still_rejects_other_names():
+    with pytest.raises(ValueError, match="NONSENSE"):
+        pytest.importorskip("accelerate.utils").TorchDynamoPlugin(backend="nonsense")

@@ -5,12 +5,16 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from fused_backend import FusedBackendWarning, _backend, _rewrite, _torch
 from fused_backend._cli import programs
+from fused_backend._observers import listening
 from fused_backend.graph import splice
 
 from support import (
@@ -270,3 +274,17 @@ def test_module_compile():
 def test_a_graph_without_clues_is_not_recorded(monkeypatch):
     monkeypatch.setattr(_rewrite, "record", None)
     assert not assert_agrees(lambda x: (x @ x.T).sin().sum(), randn(3, 4)).matches
+
+
+def test_dtensors_are_declined_with_a_reason():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        x = randn(4, 8)
+        sharded = distribute_tensor(x, init_device_mesh("cpu", (1,)), [Shard(0)])
+        torch.compiler.reset()
+        with listening() as report:
+            got = torch.compile(programs.reglu, backend="fused", options=QUICK)(sharded)
+        torch.testing.assert_close(got.full_tensor(), programs.reglu(x))
+    finally:
+        dist.destroy_process_group()
+    assert not replaced(report) and "it holds a DTensor" in str(report)

@@ -11,6 +11,7 @@ from fused_backend.formula.grammar import FUNCTIONS
 
 # Bounds the time that analysis and nvcc take. CIoU on centre-size boxes has about 90 operations.
 MAX_OPERATIONS = 400
+TOO_LONG = f"the formula has too many operations; the limit is {MAX_OPERATIONS}"
 
 
 class FormulaError(ValueError):
@@ -130,9 +131,9 @@ def differentiable_leaves(root: Expr) -> set[Any]:
     return {expr.payload for expr in reached if expr.op == "leaf"}
 
 
-def check_size(root: Expr) -> None:
-    if (size := sum(bool(expr.args) for expr in walk(root))) > MAX_OPERATIONS:
-        raise FormulaError(f"the formula has {size} operations; the limit is {MAX_OPERATIONS}")
+def check_size(root: Expr, is_cut_short: bool = False) -> None:
+    if is_cut_short or sum(bool(expr.args) for expr in walk(root)) > MAX_OPERATIONS:
+        raise FormulaError(TOO_LONG)
 
 
 def replace_leaves(root: Expr, replacement: Callable[[Any], Expr]) -> Expr:

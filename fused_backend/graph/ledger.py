@@ -1,5 +1,6 @@
 """Keeps track of the value that each fake tensor holds, as ops read and write them."""
 
+from bisect import bisect_left
 from typing import Any
 
 import torch
@@ -45,8 +46,8 @@ class Ledger(TorchDispatchMode):
         if value.overwritten_by is None:
             return value
         writes = value.storage.writes
-        since = [w for w in writes if w.step.position >= value.overwritten_by.position]
-        return self.make(tensor, args=(value, *since), step=writes[-1].step)
+        first = bisect_left(writes, value.overwritten_by.position, key=lambda w: w.step.position)
+        return self.make(tensor, args=(value, *writes[first:]), step=writes[-1].step)
 
     def make(self, tensor: Tensor, step: Step | None = None, **how: Any) -> Value:
         """From now on `tensor` holds a new value, which is opaque unless `how` names an op."""

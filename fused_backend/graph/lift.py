@@ -10,6 +10,7 @@ import torch
 from fused_backend._torch import size_hint, symbolic_expression
 from fused_backend.formula.aten import RULES, convert
 from fused_backend.formula.expr import (
+    MAX_OPERATIONS,
     Expr,
     FormulaError,
     as_bool,
@@ -26,6 +27,7 @@ from fused_backend.graph.views import INNER, Axis, Load
 from fused_backend.ops._library import FLOATS
 
 _MAX_DEPTH = 100
+_MAX_TERMS = 2 * MAX_OPERATIONS  # views count too
 _MAX_UNROLLED = 3  # a sum or product over the sides of a box
 _FILLS = {"zeros": 0, "ones": 1, "full": "fill_value", "scalar_tensor": "s"}
 _COMPUTED = (*FLOATS, torch.bool)
@@ -97,6 +99,7 @@ class Lifter:
     def __init__(self, may_enter: Callable[[Load], bool] = lambda load: True) -> None:
         self.assumptions = Assumptions()
         self.entered: set[Value] = set()
+        self.is_exhausted = False  # it has stopped looking, and the rest became leaves
         self._may_enter = may_enter
         self._terms: dict[Load, Expr] = {}
         self._depth = 0
@@ -114,7 +117,9 @@ class Lifter:
         return as_bool(leaf(load)) if load.value.dtype == torch.bool else leaf(load)
 
     def _enter(self, load: Load) -> Expr | None:
-        if self._depth >= _MAX_DEPTH or not self._may_enter(load):
+        if len(self._terms) > _MAX_TERMS:
+            self.is_exhausted = True
+        if self.is_exhausted or self._depth >= _MAX_DEPTH or not self._may_enter(load):
             return None
         self._depth += 1
         try:

@@ -52,7 +52,7 @@ def _formula(end: Value, lifter: Lifter) -> BoxFormula:
     term = lifter.term(Load.whole(end))
     if end not in lifter.entered:
         raise FormulaError(f"formulas cannot express this use of {end.name}")
-    check_size(term)
+    check_size(term, lifter.is_exhausted)
     axes = Load.whole(end).axes
     found = BoxFormula("", [], [], [], lifter.entered, lifter.assumptions)
     inputs: dict[Load | Symbol, Expr] = {}

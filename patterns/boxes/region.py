@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fused_backend.formula import Expr
-from fused_backend.formula.expr import MAX_OPERATIONS, walk
+from fused_backend.formula.expr import MAX_OPERATIONS, TOO_LONG, walk
 from fused_backend.graph.lift import Lifter, is_pointwise, lacking_function
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import Load, is_rearrangement, view_map
@@ -36,17 +36,20 @@ def overlap_ratios(trace: Trace) -> Iterator[tuple[Value, str | None]]:
         )
         is_ratio = value.name == "div" and value.dtype in FLOATS and len(value.inputs) == 2
         if is_ratio and (top := sides.get(value.args[0])) and top.is_multiplied:
-            if _holds_area(value):
+            lifter = Lifter(lambda load: load.value in sides)
+            numerator = lifter.term(Load.whole(value).broadcast(value.args[0]))
+            if lifter.is_exhausted:
+                yield value, TOO_LONG
+            elif _holds_area(numerator):
                 yield value, lacking
             elif top.lacking:
                 yield value, top.lacking
 
 
-def _holds_area(ratio: Value) -> bool:
+def _holds_area(numerator: Expr) -> bool:
     """Whether the numerator has a product of two sides, each cut off by a corner of its own."""
-    numerator = Lifter().term(Load.whole(ratio).broadcast(ratio.args[0]))
     corners: dict[Expr, frozenset[Expr]] = {}
-    for expr in walk(numerator)[: 2 * MAX_OPERATIONS]:
+    for expr in walk(numerator):
         below = [corners[arg] for arg in expr.args[expr.op == "where" :]]
         if expr.op == "mul" and below[0] - below[1] and below[1] - below[0]:
             return True
@@ -56,7 +59,10 @@ def _holds_area(ratio: Value) -> bool:
 
 
 def ends(ratio: Value) -> list[Value]:
-    """The values through which all uses of `ratio` pass, from the last back to `ratio` itself."""
+    """The values through which all uses of `ratio` pass, from the last back to `ratio` itself.
+
+    Only a few are given, because each costs a reading of the whole formula.
+    """
     found, open_values, done = [ratio], {ratio}, {ratio}
     waiting = list(ratio.users)
     while waiting and len(done) < MAX_OPERATIONS and not any(x.kept_by for x in open_values):
@@ -68,7 +74,7 @@ def ends(ratio: Value) -> list[Value]:
         open_values = {x for x in open_values if not done.issuperset(x.users)} | {value}
         if len(open_values) == 1 and value.dtype in FLOATS and not _is_relabelling(value):
             found.append(value)
-    return found[::-1]
+    return list(dict.fromkeys([found[-1], found[len(found) // 2], ratio]))
 
 
 def _continues(value: Value, done: set[Value]) -> bool:

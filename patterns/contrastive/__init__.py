@@ -1,6 +1,6 @@
 """Contrastive and cross-entropy losses: a softmax over the products of two sets of vectors."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.match import Family, Match
@@ -15,10 +15,10 @@ from fused_backend.patterns.contrastive.plan import Pass, Plan
 
 def find(trace: Trace) -> Iterator[Match]:
     for loss in follow(trace):
-        yield _match(trace, loss)
+        yield _match(loss)
 
 
-def _match(trace: Trace, loss: Loss) -> Match:
+def _match(loss: Loss) -> Match:
     ends = [loss.near_miss[0]] if loss.near_miss else loss.ends
     root = min(ends, key=lambda value: value.step.position)
     blocks = (block for matrix in loss.matrices.values() for block in matrix.blocks)
@@ -34,7 +34,7 @@ def _match(trace: Trace, loss: Loss) -> Match:
     if whole := whole_infonce(loss):
         match.replacements[whole[0]] = whole[1]
         return match
-    plan = Plan(loss.results.values(), _dependents(trace, set(loss.results)))
+    plan = Plan(loss.results.values(), _dependents(loss.results))
     match.replacements = {value: plan.resolve(call) for value, call in loss.results.items()}
     if not plan.passes:
         match.obstacle = "it takes no softmax of the logits"
@@ -44,11 +44,15 @@ def _match(trace: Trace, loss: Loss) -> Match:
     return match
 
 
-def _dependents(trace: Trace, values: set[Value]) -> set[Value]:
-    for value in trace.values:
-        if not values.isdisjoint(value.inputs):
-            values.add(value)
-    return values
+def _dependents(results: Collection[Value]) -> set[Value]:
+    """The results, and what is computed from them before the last one is."""
+    found, pending = set(results), list(results)
+    end = max(value.step.position for value in results)
+    while pending:
+        users = [x for x in pending.pop().users if x not in found and x.step.position <= end]
+        found.update(users)
+        pending += users
+    return found
 
 
 def _escape(loss: Loss) -> str | None:

@@ -133,6 +133,10 @@ def test_no_rows(case, device):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("either_path")
 class TestOnGpu:
+    def test_odd_sizes(self, case):
+        for rows in (1, 301):
+            assert_same(case.op, case.plain, *case.arguments(rows, "cuda"))
+
     def test_more_rows_than_a_grid_dimension_holds(self, case):
         assert_same(case.op, case.plain, *case.arguments(66000, "cuda"))
 

@@ -179,6 +179,17 @@ def test_a_changing_eps_and_a_trained_weight():
     assert_replaced("boxes", loss, boxes(9, grad=True), boxes(9), randn(), 0.25, dynamic=True)
 
 
+def test_a_formula_past_the_limit_is_declined():
+    def program(a, b):
+        def spread(x, depth):
+            return spread(x.sin(), depth - 1) + spread(x.cos(), depth - 1) if depth else x
+
+        return iou(spread(a, 6), b)
+
+    (match,) = explain(program, boxes(9), boxes(9)).matches
+    assert not match.replaced and "limit" in match.reason
+
+
 def test_the_lacking_function_is_named():
     def program(a, b):
         sides = (a[:, 2:].minimum(b[:, 2:]) - a[:, :2].maximum(b[:, :2])).floor()

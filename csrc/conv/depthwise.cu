@@ -27,7 +27,7 @@ constexpr int floor_div(int a, int b) { return (a - (a % b + b) % b) / b; }
 constexpr int kLead = kTransposed ? floor_div(kColumns - 1 - kLeft, kStrideX) : kLeft;
 constexpr int kSpan = kTransposed ? std::max((kWidth - 1 + kLeft) / kStrideX + kLead + 1, 1)
                                   : (kWidth - 1) * kStrideX + kColumns;
-using Reader = RowReader<kSpan, kLead>;
+using Reader = RowReader<kSpan, kLead, kTransposed ? kWidth / kStrideX : kWidth * kStrideX>;
 
 // The filter's row between a row that is read and an open one; kRows or more if there is none.
 __device__ constexpr int filter_row(int read, int open) {
@@ -73,7 +73,8 @@ __device__ __forceinline__ void store_row(T* target, const float (&values)[kWidt
     float pixels[kWidth];
 #pragma unroll
     for (int x = 0; x < kWidth; ++x) pixels[x] = values[x][0];
-    if (store_width == kWidestStore) store_pixels<kWidestStore>(target, pixels, count);
+    if (kVector > 1) store_pixels<kWidestStore>(target, pixels, kWidestStore < kWidth ? count : kWidth);
+    else if (store_width == kWidestStore) store_pixels<kWidestStore>(target, pixels, count);
     else if (store_width > 1) store_pixels<std::min(kWidestStore, 2)>(target, pixels, count);
     else store_pixels<1>(target, pixels, count);
   }
@@ -96,20 +97,26 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   const int last_step = kTransposed ? (end_row - 1 + top) / kStrideY : end_row + kOpen - 2;
   const int reach = kTransposed ? last_step + 1 : (end_row - 1) * kStrideY - top + kRows;
   const int limit = kFolded ? reach : max(min(reach, height), 0);
-  const auto row_of = [&](int step, int read) { return kTransposed ? step : step * kStrideY - top + read; };
+  const auto row_of = [&](int step, int read) { return (kTransposed ? step : step * kStrideY - top) + read; };
   const auto exists = [&](int y) { return kFolded ? y < limit : within(y, limit); };
 
   const Reader reader(p.in, image, source_channel, kTransposed ? left / kStrideX : left * kStrideX);
+  const int end_of_prefetch = max(min(limit, height), 0);
+  const auto prefetch = [&](int y) {
+    if (kPrefetch > 0 && within(y, end_of_prefetch)) reader.prefetch(y);
+  };
   Reader::Row ahead[kAhead][kRead];
   const auto fetch = [&](Reader::Row(&rows)[kRead], int step) {
 #pragma unroll
     for (int read = 0; read < kRead; ++read) {
       if (exists(row_of(step, read))) reader.load(rows[read], unpadded(row_of(step, read), height));
       else rows[read] = {};
+      prefetch(row_of(step, read) + kPrefetch);
     }
   };
 #pragma unroll
   for (int i = 0; i < kAhead; ++i) fetch(ahead[i], first_step + i);
+  for (int y = kAhead * kRead; y < kPrefetch; ++y) prefetch(row_of(first_step, y));
 
   const T* filter = p.filter.data + channel * p.filter.stride[0];
   const auto load_tap = [&](float(&tap)[kChannels], int row, int column) {

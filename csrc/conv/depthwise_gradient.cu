@@ -7,7 +7,7 @@
 // depthwise.cu is.
 //
 // Macros: those of strip.cuh, BAND, LANES (neighbouring threads with different channels), RAGGED
-// (whether the last strip of a row is narrower), UNROLLED (steps), BLOCKS (per SM).
+// (whether the last strip of a row is narrower), BLOCKS (per SM).
 #include "conv/strip.cuh"
 
 namespace fused {
@@ -17,11 +17,10 @@ constexpr int kBand = FUSED_BAND, kBands = ceil_div(kRows, kBand), kLanes = FUSE
 constexpr int kThreads = 128, kTeams = kThreads / kLanes;
 constexpr int kOpen = ceil_div(kBand, kStrideY), kSpan = (kWidth - 1) * kStrideX + kColumns;
 constexpr int kSums = kBand * kColumns + 1;  // the last one is the bias's
-constexpr int kUnrolledSteps = FUSED_UNROLLED;
 static_assert(kDilationY == 1 && kDilationX == 1 && !kFolded && kWarp % kLanes == 0);
 
-using InputReader = RowReader<kSpan, kLeft>;
-using UpstreamReader = RowReader<kWidth, 0>;
+using InputReader = RowReader<kSpan, kLeft, kWidth * kStrideX>;
+using UpstreamReader = RowReader<kWidth, 0, kWidth>;
 using Sums = float[kSums][kChannels];
 
 struct Problem {
@@ -48,6 +47,12 @@ __device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_
   const UpstreamReader upstream(p.upstream, image, channel, left);
   InputReader::Row next_input[kStrideY];
   UpstreamReader::Row next_upstream;
+  const auto prefetch = [&](int step) {
+    if (step < rows) upstream.prefetch(first_row + step);
+#pragma unroll
+    for (int read = 0; read < kStrideY; ++read)
+      if (const int y = origin + step * kStrideY + read; within(y, limit)) input.prefetch(y);
+  };
   const auto fetch = [&](int step) {
     if (step < rows) upstream.load(next_upstream, first_row + step);
 #pragma unroll
@@ -55,11 +60,13 @@ __device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_
       const int y = origin + step * kStrideY + read;
       if (within(y, limit)) input.load(next_input[read], y);
     }
+    if (kPrefetch > 0) prefetch(step + kPrefetch);
   };
   fetch(0);
+  for (int step = 1; step < kPrefetch; ++step) prefetch(step);
 
   float recent[kOpen][kWidth][kChannels] = {};  // the upstream gradient, by age
-#pragma unroll kUnrolledSteps
+#pragma unroll 1  // unrolling spares the moves below, and was no faster
   for (int step = 0; step < rows + kOpen - 1; ++step) {
     float x[kStrideY][kSpan][kChannels];
 #pragma unroll

@@ -4,7 +4,8 @@
 //
 // Macros: those of geometry.cuh, CHANNELS_LAST, CHANNELS (1 for planes), WIDTH, LEFT (the padding),
 // VECTOR (the pixels of a plane in one load), PITCH (with channels last, their number, or 0 if
-// that is given at launch). All tensors are dense, and aligned to 16 bytes.
+// that is given at launch), PREFETCH (how many rows ahead L2 is asked for them, or 0).
+// All tensors are dense, and aligned to 16 bytes.
 #pragma once
 
 #include "conv/packed.cuh"
@@ -13,7 +14,7 @@ namespace fused {
 
 constexpr bool kChannelsLast = FUSED_CHANNELS_LAST;
 constexpr int kChannels = FUSED_CHANNELS, kWidth = FUSED_WIDTH, kLeft = FUSED_LEFT;
-constexpr int kVector = FUSED_VECTOR;
+constexpr int kVector = FUSED_VECTOR, kPrefetch = FUSED_PREFETCH;
 static_assert(kChannelsLast ? kVector == 1 : kChannels == 1);
 static_assert(kVector == 1 || !kFolded);
 
@@ -30,7 +31,8 @@ __device__ __forceinline__ int pixel_pitch(const Tensor4& images) {
 }
 
 // Reads kSpan pixels of any row, starting kLead before `origin`, which is a multiple of kVector.
-template <int kSpan, int kLead>
+// The next strip's origin is kOwn pixels on.
+template <int kSpan, int kLead, int kOwn>
 class RowReader {
   static constexpr int kSkipped = (-kLead % kVector + kVector) % kVector;
   static constexpr int kPieces = ceil_div(kSkipped + kSpan, kVector);
@@ -50,7 +52,10 @@ class RowReader {
     const int first = origin - kLead - kSkipped, pitch = pixel_pitch(tensor);
     source_ = tensor.data + image * tensor.stride[0] + channel * tensor.stride[1];
     if (!kFolded) source_ += first * pitch;
-    keep(source_);
+    // Several lanes share a sector, so one request of each covers all the pixels of the strip.
+    const int own = min(origin + (kChannelsLast ? int(threadIdx.x % kOwn) : 0), int(tensor.size[3]) - 1);
+    own_ = (own - (kFolded ? 0 : first)) * pitch;
+    keep(source_), keep(own_);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       inside_[i / 32] |= int(within(first + i * kVector, tensor.size[3])) << i % 32;
@@ -70,11 +75,15 @@ class RowReader {
       if (has(i)) row.pieces[i].load(source + offset_[i]);
   }
 
+  __device__ __forceinline__ void prefetch(int y) const {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(source_ + (int64_t(y) * row_pitch_ + own_)));
+  }
+
  private:
   __device__ __forceinline__ bool has(int piece) const { return kFolded || inside_[piece / 32] & 1u << piece % 32; }
 
   const T* source_;
-  int row_pitch_, offset_[kPieces], inside_[ceil_div(kPieces, 32)] = {};
+  int row_pitch_, own_, offset_[kPieces], inside_[ceil_div(kPieces, 32)] = {};
 };
 
 }  // namespace fused

@@ -23,9 +23,11 @@ class Tuning(NamedTuple):
     width: int
     ahead: int
     blocks: int
-    rows: int  # of a segment, if that leaves the GPU enough threads
+    prefetch: int
+    rows: int = 0
 
 
+@functools.lru_cache(maxsize=1024)
 def accepts(problem: Problem, backward: bool = False) -> bool:
     window, (outputs, depth, rows, columns) = problem.window, problem.filters
     multiplier = 1 if backward or _is_last(problem) else _MAX_MULTIPLIER
@@ -46,51 +48,63 @@ def _is_last(problem: Problem) -> bool:
 
 def _tuning(problem: Problem, part: str) -> Tuning:
     taps, strided = problem.taps, max(problem.window.stride) > 1
-    rows = 8 * problem.filters[2]
     if not _is_last(problem):
         width = 16 // problem.dtype.itemsize if taps <= 25 and not strided else 4
-        return Tuning(1, width, 2 if taps <= 25 else 1, 4 if taps <= 49 else 2, rows)
+        return Tuning(1, width, 1, 4 if taps <= 49 else 2, 4)
+    if part == "weight" and 25 < taps <= 49 and not strided:
+        return Tuning(1, 7 if problem.result[3] % 7 == 0 else 8, 1, 3, 4)
     channels = math.gcd(problem.filters[0], 4 if taps <= 9 else 2 if taps <= 49 else 1)
-    width = 2 if strided or channels == 4 else 4
-    return Tuning(channels, width, 1 if strided or taps > 9 else 2, 3 if taps <= 25 else 2, rows)
+    if taps <= 9:
+        return Tuning(channels, 2, 1 if strided else 2, 3 if strided else 4, 0)
+    return Tuning(channels, 2 if strided else 4, 1, 3 if taps <= 25 else 2, 4)
 
 
-def _strip_macros(problem: Problem, tuning: Tuning, step: int, widths: Ints) -> dict[str, Any]:
-    """For a kernel that reads rows of these `widths`, with its strips `step` pixels apart."""
-    last, vector = _is_last(problem), math.gcd(step, 16 // problem.dtype.itemsize)
-    is_aligned = all(width % vector == 0 for width in widths)
+def _strip_macros(problem: Problem, tuning: Tuning, step: int) -> dict[str, Any]:
+    """For a kernel that reads its strips `step` pixels apart."""
+    last, widest = _is_last(problem), 16 // problem.dtype.itemsize
+    is_aligned = (
+        math.gcd(problem.images[3], problem.result[3]) % math.gcd(max(step, tuning.width), widest)
+        == 0
+    )
+    in_vectors = is_aligned and not last and problem.window.border == "zeros"
     return {
         "CHANNELS_LAST": last,
         "CHANNELS": tuning.channels,
         "WIDTH": tuning.width,
         "LEFT": problem.window.padding[0],
-        "VECTOR": vector if is_aligned and not last and problem.window.border == "zeros" else 1,
+        "VECTOR": math.gcd(step, widest) if in_vectors else 1,
         # Only where instructions are the bound is a constant worth a build for each layer.
         "PITCH": problem.filters[0] if last and problem.taps > 25 else 0,
+        "PREFETCH": tuning.prefetch,
         "BLOCKS": tuning.blocks,
     }
 
 
 def _segment_rows(problem: Problem, tuning: Tuning, shape: Ints, sms: int) -> int:
-    """Each segment reads a filter's height of rows again, so only idle SMs make them shorter."""
+    """Short segments fill the last wave of blocks, but each reads the rows around it again."""
     images, channels, height, width = shape
     strips = images * channels // tuning.channels * ceil_div(width, tuning.width)
-    to_fill = ceil_div(sms * tuning.blocks * _THREADS, max(strips, 1))
-    segments = max(round(height / tuning.rows), min(to_fill, height // 2), 1)
-    return ceil_div(height, segments)
+    overhead = ceil_div(problem.filters[2], problem.window.stride[0]) + 1
+
+    def steps(rows: int) -> int:
+        waves = ceil_div(strips * ceil_div(height, rows), sms * tuning.blocks * _THREADS)
+        return waves * (rows + (overhead if rows < height else 2))
+
+    counts = (*range(1, 17), 24, 32, 48, 64, 96, 128, 192, 256)
+    return tuning.rows or min((ceil_div(height, count) for count in counts), key=steps)
 
 
 @functools.lru_cache(maxsize=1024)
 def plan(problem: Problem, transposed: bool, device: int = -1) -> Plan:
     tuning, stride = _tuning(problem, "input" if transposed else "result"), problem.window.stride[1]
-    source, result = (problem.images, problem.result)[:: -1 if transposed else 1]
+    result = problem.images if transposed else problem.result
     step = tuning.width // stride if transposed else tuning.width * stride
     kernel = problem.kernel(
         "depthwise",
         TRANSPOSED=transposed,
         AHEAD=tuning.ahead,
         RESIDENT=problem.taps * tuning.channels <= _RESIDENT_WEIGHTS,
-        **_strip_macros(problem, tuning, step, source[3:]),
+        **_strip_macros(problem, tuning, step),
     )
     rows = _segment_rows(problem, tuning, result, multiprocessors(device))
     return Plan(kernel, (problem.window.padding[2], rows))
@@ -103,21 +117,19 @@ def gradient_plan(problem: Problem, device: int = -1) -> Plan:
     vectors, lanes = channels // tuning.channels, 1
     if _is_last(problem):  # as many as leave at most an eighth of them idle
         lanes = next(n for n in (32, 16, 8, 4, 2, 1) if -vectors % n <= vectors // 7)
-    widths = problem.images[3], problem.result[3]
     kernel = problem.kernel(
         "depthwise_gradient",
         BAND=ceil_div(height, bands),
         LANES=lanes,
         RAGGED=problem.result[3] % tuning.width != 0,
-        UNROLLED=tuning.ahead,
-        **_strip_macros(problem, tuning, tuning.width, widths),
+        **_strip_macros(problem, tuning, tuning.width),
     )
     sms, (images, _, result_height, result_width) = multiprocessors(device), problem.result
     rows = _segment_rows(problem, tuning, problem.result, sms)
     strips = images * ceil_div(result_height, rows) * ceil_div(result_width, tuning.width)
     # A thread takes several strips if they are short, or the final sums would outweigh them.
-    slices = ceil_div(strips, _THREADS // lanes * ceil_div(tuning.rows // 2, rows))
-    filling = ceil_div(sms * tuning.blocks, bands * ceil_div(vectors, lanes))
+    slices = ceil_div(strips, _THREADS // lanes * ceil_div(4 * height, rows))
+    filling = max(sms * tuning.blocks // (bands * ceil_div(vectors, lanes)), 1)
     slices = min(max(slices, filling), 8 * filling, ceil_div(strips, _THREADS // lanes))
     return Plan(kernel, (problem.window.padding[2], rows, slices))
 
@@ -129,10 +141,14 @@ def _dense(images: Tensor, problem: Problem) -> Tensor:
 
 def _dense_filters(weight: Tensor, problem: Problem) -> Tensor:
     """Neighbouring threads read neighbouring elements."""
-    if _is_last(problem):
-        weight = weight.permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1)
-        return weight.clone() if weight.data_ptr() % 16 else weight
-    return weight if weight[0].is_contiguous() else weight.contiguous()
+    (channels, _, rows, columns), (outer, _, down, across) = problem.filters, weight.stride()
+    last = _is_last(problem)
+    step = channels if last else 1
+    is_dense = (rows == 1 or down == columns * step) and (columns == 1 or across == step)
+    if is_dense and (not last or (outer == 1 and weight.data_ptr() % 16 == 0)):
+        return weight
+    strides = (1 if last else rows * columns, 1, columns * step, step)
+    return weight.new_empty_strided(problem.filters, strides).copy_(weight)
 
 
 def convolve(

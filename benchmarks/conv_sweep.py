@@ -1,0 +1,176 @@
+"""Our convolutions beside cuDNN's: the measurements behind patterns/conv/cost.py.
+
+    python benchmarks/conv_sweep.py [--only REGEX] [--batches 1,32,256] [--compiled]
+
+Takes every distinct convolution of four torchvision models, and a grid of narrow layers and image
+filters. By default it times, on the GPU alone, what Inductor would launch: cuDNN's kernel, and one
+more pass for a bias or an activation. With --compiled it times conv, bias and ReLU on the clock,
+through plain `torch.compile` and through the default policy, which takes seconds for each layer.
+"""
+
+import argparse
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fused_backend import ops
+from fused_backend._cli.measuring import seconds
+from fused_backend.ops.conv import depthwise, narrow
+from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops.conv.window import Window, memory_format
+
+MODELS = ("resnet50", "mobilenet_v2", "efficientnet_b0", "convnext_tiny")
+BF16, FP32 = torch.bfloat16, torch.float32
+CALLS = 5
+
+
+class Case(NamedTuple):
+    source: str
+    problem: Problem
+    train: bool = False
+
+    def __str__(self) -> str:
+        problem = self.problem
+        images, filters = ("x".join(map(str, s)) for s in (problem.images, problem.filters))
+        layout = "last" if problem.channels_last else "planar"
+        return (
+            f"{self.source:15} {images:16} {filters:13} /{problem.window.stride[0]}"
+            f" {str(problem.dtype)[6:]:8} {layout:6} {'train' if self.train else 'infer'}"
+        )
+
+
+def layer(
+    images: tuple[int, ...], filters: tuple[int, ...], stride: int, dtype: torch.dtype, last: bool
+) -> Problem:
+    padding = [0 if taps == stride else taps // 2 for taps in filters[2:]]
+    window = Window.of((stride, stride), padding, (1, 1), images[1] // filters[1])
+    return Problem(dtype, images, filters, window, last)
+
+
+def layers_of(name: str) -> list[tuple[tuple[int, ...], tuple[int, ...], int]]:
+    """The shapes of one image and of the filters, and the stride."""
+    import torchvision
+
+    found = []
+    with torch.device("meta"):
+        model = torchvision.models.get_model(name).eval()
+        for module in model.modules():
+            if isinstance(module, nn.Conv2d):
+                module.register_forward_pre_hook(
+                    lambda conv, x: found.append(
+                        (x[0].shape[1:], conv.weight.shape, conv.stride[0])
+                    )
+                )
+        model(torch.empty(1, 3, 224, 224))
+    return found
+
+
+def cases(batches: list[int]) -> Iterator[Case]:
+    for name in MODELS:
+        for image, filters, stride in layers_of(name):
+            for batch in batches:
+                for dtype, last in ((BF16, True), (FP32, False)):
+                    problem = layer((batch, *image), filters, stride, dtype, last)
+                    yield Case(name, problem)
+                    if filters[1] == 1:
+                        yield Case(name, problem, train=True)
+    for dtype, last in ((BF16, True), (FP32, False)):
+        for inputs, outputs in ((4, 16), (8, 8), (16, 16), (16, 64), (32, 32), (32, 3)):
+            yield Case(
+                "narrow", layer((32, inputs, 160, 160), (outputs, inputs, 3, 3), 1, dtype, last)
+            )
+        for taps in (13, 31):
+            for train in (False, True):
+                yield Case(
+                    "large", layer((32, 256, 28, 28), (256, 1, taps, taps), 1, dtype, last), train
+                )
+    for width in (1024, 1023):
+        for rows, columns in ((3, 3), (1, 11), (11, 1), (21, 21)):
+            yield Case("filter", layer((8, 3, 768, width), (3, 1, rows, columns), 1, FP32, False))
+    for dtype, last in ((FP32, True), (BF16, False)):
+        for train in (False, True):
+            yield Case("depthwise", layer((64, 128, 56, 56), (128, 1, 3, 3), 1, dtype, last), train)
+    yield Case("filter", layer((8, 3, 768, 1024), (3, 1, 5, 5), 1, FP32, True))
+
+
+def tuned_cases(batches: list[int]) -> list[Case]:
+    """One of each. The default policy never takes a layer that has no tuned kernel."""
+    distinct = {case[1:]: case for case in reversed([*cases(batches)])}.values()
+    return [
+        c for c in reversed(distinct) if depthwise.accepts(c.problem) or narrow.accepts(c.problem)
+    ]
+
+
+def step_of(case: Case, convolve: Callable[..., Tensor]) -> Callable[[], object]:
+    problem, layout = case.problem, memory_format(case.problem.channels_last)
+    images, filters, upstream = (
+        torch.empty(shape, dtype=problem.dtype, device="cuda", memory_format=layout).normal_()
+        for shape in (problem.images, problem.filters, problem.result)
+    )
+    tensors = [x.requires_grad_(case.train) for x in (images, filters)]
+    if not case.train:
+        return lambda: convolve(*tensors, None, *problem.window.plain())
+    return lambda: torch.autograd.grad(
+        convolve(*tensors, None, *problem.window.plain()), tensors, upstream
+    )
+
+
+def gpu_microseconds(step: Callable[[], object]) -> float:
+    """A fill keeps the GPU busy while the host launches."""
+    filler = torch.empty(2**32, dtype=torch.uint8, device="cuda")
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    times = []
+    for _ in range(3):
+        filler.view(torch.int32).zero_()
+        filler.view(torch.int32).zero_()
+        start.record()
+        for _ in range(CALLS):
+            step()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / CALLS)
+    return min(times)
+
+
+def kernels_row(case: Case) -> str:
+    cudnn, ours = (gpu_microseconds(step_of(case, f)) for f in (F.conv2d, ops.conv2d))
+    one_pass = gpu_microseconds(
+        torch.randn(case.problem.result, dtype=case.problem.dtype, device="cuda").relu_
+    )
+    return (
+        f"{case} cuDNN {cudnn:7.1f} pass {one_pass:6.1f} ours {ours:7.1f}"
+        f" ratio {cudnn / ours:5.2f} with pass {(cudnn + one_pass) / ours:5.2f}"
+    )
+
+
+def compiled_row(case: Case) -> str:
+    bias = torch.randn(case.problem.filters[0], dtype=case.problem.dtype, device="cuda")
+
+    def program(images: Tensor, filters: Tensor, _: None, *window: Any) -> Tensor:
+        return F.conv2d(images, filters, bias, *window).relu()
+
+    torch.compiler.reset()
+    steps = (step_of(case, torch.compile(program, backend=name)) for name in ("inductor", "fused"))
+    inductor, fused = (seconds(step) * 1e6 for step in steps)
+    return f"{case} Inductor {inductor:7.1f} fused {fused:7.1f} ratio {inductor / fused:5.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a regex on the start of a row")
+    parser.add_argument("--batches", default="1,32,256")
+    parser.add_argument("--compiled", action="store_true")
+    args = parser.parse_args()
+    torch.backends.cudnn.benchmark = True
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in us")
+    for case in tuned_cases([int(batch) for batch in args.batches.split(",")]):
+        if re.search(args.only, str(case)):
+            print((compiled_row if args.compiled else kernels_row)(case), flush=True)
+
+
+if __name__ == "__main__":
+    main()

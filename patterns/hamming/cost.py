@@ -12,8 +12,8 @@ from fused_backend.ops.hamming.rows import SEGMENT
 from fused_backend.patterns.hamming.comparison import Comparison
 from fused_backend.patterns.policy import streaming_objection
 
-# Packing takes up to six launches. Inductor needs as long as the host does for these, or longer.
-_FEWEST_COMPARISONS = 2**28
+# In picoseconds. Packing takes six launches or more, for which a slow host needs this long.
+_LAUNCHES = 200e6
 # `cdist` is a library call that takes over a nanosecond for each pair, however short the rows.
 _FEWEST_CDIST_PAIRS = 2**17
 
@@ -67,14 +67,14 @@ def _element(found: Comparison) -> torch.dtype:
 def _packing_objection(found: Comparison, pairing: Pairing) -> str | None:
     """The values are not known yet, so it must pay even if they use every bit."""
     rows, columns = sorted((pairing.rows, pairing.columns))
-    comparisons, element = rows * columns * pairing.length, _element(found)
-    if not pairing.suits_packing or pairing.batches * comparisons < _FEWEST_COMPARISONS:
+    element = _element(found)
+    inductor = _INDUCTOR_COMPARES[element.itemsize] * rows * columns * pairing.length
+    if not pairing.suits_packing or pairing.batches * inductor < _LAUNCHES:
         return "there are too few pairs to pay for packing the codes"
     tiled = _round_up(rows, 16 if rows <= 32 else 128) * _round_up(columns, 128)
     per_byte = _PACKING * (rows + columns) + _BIT_PLANES * tiled
     size = _BOOL_SHARE if element == torch.bool else element.itemsize
-    ours = per_byte * size * _round_up(pairing.length, 32)
-    if ours > _INDUCTOR_COMPARES[element.itemsize] * comparisons:
+    if per_byte * size * _round_up(pairing.length, 32) > inductor:
         return "the codes are too short, or one side has too few, to pay for packing them"
     return None
 

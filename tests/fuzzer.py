@@ -162,7 +162,12 @@ def _differs(got, eager, exact, tolerance):
 
 
 def check(seed):
-    """One of "invalid", "torch", "left alone", "replaced", or a description of the fault."""
+    """A description of the fault, or "replaced", "left alone", or one of these:
+
+    invalid      eager rejects it
+    torch        it goes wrong in the same way without this backend
+    overwritten  an op's operand is written after a graph break, which backward reports as an error
+    """
     _, source, args = mutant(seed)
     scope = {"torch": torch, "F": F}
     exec(source, scope)
@@ -176,15 +181,14 @@ def check(seed):
     except RuntimeError:  # its casts mix float32 into float64
         exact = eager
 
-    def compiled(rewrites):
-        def backend(module, inputs):
-            if rewrites:
-                with Rewrite(Options("always")) as rewrite:
-                    rewrite.stage(module)
-                    changed.append(rewrite.apply())
-            # AOTAutograd takes most of the time, so only some mutants go through it.
-            return module if seed % 4 else torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+    def rewriting(module, inputs):
+        with Rewrite(Options("always")) as rewrite:
+            rewrite.stage(module)
+            changed.append(rewrite.apply())
+        # AOTAutograd takes most of the time, so only some mutants go through it.
+        return module if seed % 4 else torch._dynamo.lookup_backend("aot_eager")(module, inputs)
 
+    def fault_under(backend):
         torch.compiler.reset()
         try:
             got = outcome(
@@ -196,13 +200,20 @@ def check(seed):
             return f"{type(problem).__name__}: {str(problem)[:300]}"
         return "a wrong result" if _differs(got, eager, exact, tolerance) else None
 
-    if fault := compiled(rewrites=True):
-        return "torch" if compiled(rewrites=False) else f"seed {seed} gives {fault}\n{source}"
+    if fault := fault_under(rewriting):
+        if len(changed) > 1 and "modified by an inplace operation" in fault:
+            return "overwritten"
+        plain = fault_under("aot_eager")
+        return (
+            "torch"
+            if plain and plain[:14] == fault[:14]
+            else f"seed {seed} gives {fault}\n{source}"
+        )
     return "replaced" if any(changed) else "left alone"
 
 
 def run(seeds):
-    """How many mutants ended in each way. "torch": it goes wrong without this backend too."""
+    """How many mutants ended in each way."""
     tally, faults = Counter(), []
     for seed in seeds:
         verdict = check(seed)

@@ -247,6 +247,16 @@ def test_a_weight_that_is_clipped_under_no_grad_keeps_its_gradient():
     assert replaced(assert_agrees(program, *arguments())) == ["gated", "contrastive"]
 
 
+def test_an_operand_that_is_transposed_in_place_before_the_loss():
+    def program(a, b):
+        b = b + 1
+        logits = a @ b.clone()
+        b.t_()
+        return logits.logsumexp(1), b
+
+    assert_replaced("contrastive", program, randn(4, 4), randn(4, 4))
+
+
 def test_aliased_inputs():
     def program(a, b, value):
         active = a.relu()

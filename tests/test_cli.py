@@ -128,10 +128,24 @@ def test_bench_table_and_chart():
         "torch": "2",
         "workloads": [{"name": "a & b", "family": "boxes", "floor_us": 200, **result}],
     }
-    assert (
-        bench.summary(run).splitlines()[-1].split()
-        == ["a", "&", "b", "200", "us", "no", "memory", "900", "us", "300", "us", "3.00x", "4.0", "GB", "1.0", "GB"]
-    )
+    assert bench.summary(run).splitlines()[-1].split() == [
+        "a",
+        "&",
+        "b",
+        "200",
+        "us",
+        "no",
+        "memory",
+        "900",
+        "us",
+        "300",
+        "us",
+        "3.00x",
+        "4.0",
+        "GB",
+        "1.0",
+        "GB",
+    ]
     assert {"a & b", "3.0x", "25%"} <= {
         element.text for element in ElementTree.fromstring(chart(run))
     }

@@ -131,11 +131,11 @@ class Insertion:
     def _preserved(self, value: Value, holder: fx.Node) -> fx.Node:
         """The holder, or a copy of it if it is overwritten before our ops or backward read it."""
         self._stand_ins[holder] = value, fresh(value)
-        end = value.overwritten_by
-        if end is None or (end.position > self._end and not self._tracked):
+        end, saved_input = value.overwritten_by, self._tracked and not value.storage.local
+        stays = end is None or (end.position > self._end and not self._tracked)
+        if stays and not (saved_input and value.storage.cloned):
             return holder
-        with self._before(min(end, self._point, key=lambda step: step.position)):
-            saved_input = self._tracked and not value.storage.local
+        with self._before(min(end or self._point, self._point, key=lambda step: step.position)):
             return self._call(snapshot if saved_input else "clone", (holder,), {})
 
     def _replay(self, value: Value) -> fx.Node:

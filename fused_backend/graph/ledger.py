@@ -78,7 +78,7 @@ class Ledger(TorchDispatchMode):
         """`note`, for an op that overwrites `tensor` and so ends every value in its storage."""
         storage = self.read(tensor).storage
         for value in storage.current:
-            value.overwritten_by = self.step
+            value.overwritten_by = value.overwritten_by or self.step
         storage.current = []
         value = self.note(tensor, in_place=True, **how)
         storage.writes.append(value)
@@ -86,6 +86,11 @@ class Ledger(TorchDispatchMode):
             self.step.pure = False
             value.kept_by = self.step
         return value
+
+    def relabel(self, tensor: Tensor, **how: Any) -> Value:
+        """`note`, for an op such as `t_`, after which `tensor` alone no longer holds its value."""
+        self.read(tensor).overwritten_by, self.step.pure = self.step, False
+        return self.note(tensor, **how)
 
     def move(self, tensor: Tensor, to: Tensor) -> None:
         """`to` takes the place of `tensor`, which an op has just made."""
@@ -126,9 +131,8 @@ class Ledger(TorchDispatchMode):
             for tensor in tensors_in((args, kwargs)):
                 self.read(tensor).kept_by = self.step
         if twin := functional_twin(op) if len(written) == 1 and op.namespace == "aten" else None:
-            change = self.note if torch.Tag.inplace_view in op.tags else self.write
+            change = self.relabel if torch.Tag.inplace_view in op.tags else self.write
             change(written[0], name=op_name(twin), op=twin, **how)
-            self.step.pure &= change == self.write
             return result
         for tensor in written:
             self.write(tensor, **how)

@@ -125,6 +125,8 @@ class _Recorder:
 
     def _call(self, step: Step, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
         node = step.node
+        if target_name(node) == "clone" and step.reads:
+            step.reads[0].storage.cloned = True
         if _is_torch_function(node):
             step.pure = True
             try:

@@ -254,7 +254,8 @@ def test_near_misses(program):
     assert_left_alone("contrastive", program, randn(6, 8), randn(6, 8))
 
 
-def test_a_queue_that_is_overwritten_before_backward(device):
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_queue_that_is_overwritten_before_backward(breaks, device):
     class Queue(nn.Module):
         def __init__(self):
             super().__init__()
@@ -262,15 +263,15 @@ def test_a_queue_that_is_overwritten_before_backward(device):
 
         def forward(self, q):
             loss = in_batch(q @ self.keys.clone())
+            if breaks:
+                torch._dynamo.graph_break()
             self.keys[:, : len(q)] = q.detach().T
             return loss
 
-    assert_replaced(
-        "contrastive",
-        Queue().to(device),
-        randn(6, 8, device=device),
-        options={"fused.policy": "always"},
+    report = assert_agrees(
+        Queue().to(device), randn(6, 8, device=device), options={"fused.policy": "always"}
     )
+    assert report.matches[0].replaced
 
 
 @pytest.mark.parametrize("joined", [False, True])

@@ -40,6 +40,7 @@ class Towers(nn.Module):
 
 def gathered(features: Tensor) -> Tensor:
     """torch.compile can capture the functional collectives, and their gradients."""
+    assert dist.group.WORLD is not None
     return all_gather_tensor_autograd(features, 0, dist.group.WORLD)
 
 

@@ -32,7 +32,7 @@ TOKENS = 32
 def documented_functions() -> list[tuple[str, str]]:
     names: dict[str, str] = {}
     for module in map(importlib.import_module, MODULES.split()):
-        classes = [member for _, member in inspect.getmembers(module, inspect.isclass)]
+        classes: list[Any] = [member for _, member in inspect.getmembers(module, inspect.isclass)]
         for owner in (module, *classes):
             for name, function in inspect.getmembers(owner, inspect.isroutine):
                 summary = (inspect.getdoc(function) or "").split("\n\n")[0].split(". ")[0]

@@ -59,6 +59,7 @@ def is_profiling() -> bool:
 
 # What a size that depends on data is taken to be, where only speed is at stake.
 _UNKNOWN_SIZE = 4096
+_LONGEST_LITERAL = 2**16
 
 
 def size_hint(size: int | torch.SymInt) -> int:
@@ -110,6 +111,22 @@ def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[s
 
 def written_parameters(op: OpOverload) -> list[str]:
     return [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+
+
+def literal_of(tensor: Tensor) -> Any:
+    """`tolist()` of a tensor that the program spelled out, even under a fake mode, or None."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    real = getattr(tensor, "constant", tensor)
+    if (
+        real is None
+        or not 0 < real.numel() <= _LONGEST_LITERAL
+        or not real.is_cpu
+        or real.is_complex()
+    ):
+        return None
+    with unset_fake_temporarily():
+        return real.tolist()
 
 
 def storage_identity(tensor: Tensor) -> int:

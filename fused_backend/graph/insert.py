@@ -140,6 +140,10 @@ class Insertion:
 
     def _replay(self, value: Value) -> fx.Node:
         """Computes again what lies inside one of Dynamo's nodes, such as autocast's casts."""
+        if value.name == "literal":
+            return self._call(
+                torch.tensor, value.args, {"dtype": value.dtype, "device": value.device}
+            )
         same_autocast = value.step.modes.autocast == self._point.modes.autocast
         exact = is_cast(value) or is_rearrangement(value) or not value.dtype.is_floating_point
         if not is_replayable(value) or not (same_autocast or exact):

@@ -10,6 +10,7 @@ from fused_backend._torch import (
     OpOverload,
     TorchDispatchMode,
     functional_twin,
+    literal_of,
     named_arguments,
     op_name,
     storage_identity,
@@ -136,6 +137,10 @@ class Ledger(TorchDispatchMode):
             return result
         for tensor in written:
             self.write(tensor, **how)
+        if op_name(op) == "lift_fresh" and (elements := literal_of(args[0])) is not None:
+            # torch.tensor([0.5]), or the right side of x[mask] = 0
+            self.note(result, name="literal", args=(elements,))
+            return result
         name = op_name(op) if op.namespace == "aten" else str(op)
         for number, tensor in enumerate(tree_leaves(result)):
             if isinstance(tensor, Tensor) and not any(tensor is t for t in written):

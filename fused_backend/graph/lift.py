@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fused_backend._torch import size_hint, symbolic_expression
+from fused_backend._torch import size_hint, symbolic_expression, tree_leaves
 from fused_backend.formula.aten import RULES, convert
 from fused_backend.formula.expr import (
     MAX_OPERATIONS,
@@ -55,6 +55,10 @@ def plain_number(x: Any) -> float | None:
 
 def fill_of(value: Value) -> float | None:
     """The number that a factory such as `zeros_like` fills its result with."""
+    while value.name in ("detach", "alias", "lift_fresh"):
+        value = value.args[0]
+    if value.name == "literal":
+        return tree_leaves(value.args)[0] if value.numel_hint == 1 else None
     fill = _FILLS.get(value.name.removeprefix("new_").removesuffix("_like"))
     number = plain_number(value[fill] if isinstance(fill, str) else fill)
     if number is None or not value.dtype.is_floating_point:

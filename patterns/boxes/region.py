@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from fused_backend.formula import Expr
 from fused_backend.formula.expr import MAX_OPERATIONS, TOO_LONG, walk
 from fused_backend.graph.lift import Lifter, is_pointwise, lacking_function
@@ -10,6 +12,7 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import Load, is_rearrangement, view_map
 from fused_backend.ops._library import FLOATS
 
+_BOUNDS, _ORDERS = ("minimum", "clamp", "clamp_max"), ("lt", "le", "gt", "ge")
 _COMBINES = ("cat", "stack", "prod", "sum", "index", "index_put")
 
 
@@ -24,7 +27,7 @@ def overlap_ratios(trace: Trace) -> Iterator[tuple[Value, str | None]]:
     """Each quotient of an intersection's area, and why it cannot be replaced, if it cannot."""
     sides: dict[Value, _Side] = {}
     for value in trace.values:
-        takes_lesser = value.name in ("minimum", "clamp", "clamp_max") and len(value.inputs) > 1
+        takes_lesser = _takes_lesser(value)
         known, lacking = [sides[x] for x in value.inputs if x in sides], lacking_function(value)
         passes_on = is_pointwise(value) or is_rearrangement(value) or value.name in _COMBINES
         if not takes_lesser and not (known and (passes_on or lacking)):
@@ -34,16 +37,34 @@ def overlap_ratios(trace: Trace) -> Iterator[tuple[Value, str | None]]:
             multiplies or any(side.is_multiplied for side in known),
             lacking or next((side.lacking for side in known if side.lacking), None),
         )
-        is_ratio = value.name == "div" and value.dtype in FLOATS and len(value.inputs) == 2
-        if is_ratio and (top := sides.get(value.args[0])) and top.is_multiplied:
-            lifter = Lifter(lambda load: load.value in sides)
-            numerator = lifter.term(Load.whole(value).broadcast(value.args[0]))
+        if (area := _numerator(value)) and (top := sides.get(area)) and top.is_multiplied:
+            lifter = Lifter(lambda load: load.value in sides or load.value.dtype == torch.bool)
+            numerator = lifter.term(Load.whole(value).broadcast(area))
             if lifter.is_exhausted:
                 yield value, TOO_LONG
             elif _holds_area(numerator):
                 yield value, lacking
             elif top.lacking:
                 yield value, top.lacking
+
+
+def _takes_lesser(value: Value) -> bool:
+    if value.name == "where":  # where(a < b, a, b)
+        return value["condition"].name in _ORDERS and len(value["condition"].inputs) == 2
+    return value.name in _BOUNDS and len(value.inputs) > 1
+
+
+def _numerator(value: Value) -> Value | None:
+    """The `x` of `x / y`, `x * (1 / y)` or `log(x)`, of which a difference of logs is made."""
+    if value.dtype not in FLOATS:
+        return None
+    if value.name == "log" or (value.name == "div" and len(value.inputs) == 2):
+        return value.inputs[0]
+    if value.name == "mul" and len(value.inputs) == 2:
+        for x, other in (value.inputs, value.inputs[::-1]):
+            if "reciprocal" in (y.name for y in (other, *other.inputs[:1])):
+                return x
+    return None
 
 
 def _holds_area(numerator: Expr) -> bool:
@@ -53,7 +74,7 @@ def _holds_area(numerator: Expr) -> bool:
         below = [corners[arg] for arg in expr.args[expr.op == "where" :]]
         if expr.op == "mul" and below[0] - below[1] and below[1] - below[0]:
             return True
-        is_corner = expr.op in ("minimum", "clamp", "clamp_max") and expr.args[-1].op != "const"
+        is_corner = expr.op in (*_BOUNDS, "where") and expr.args[-1].op != "const"
         corners[expr] = frozenset([expr] if is_corner else ()).union(*below)
     return False
 

@@ -7,22 +7,19 @@ from fused_backend.graph.match import Family, Match
 from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.patterns.contrastive import cost
-from fused_backend.patterns.contrastive.blocks import Product
 from fused_backend.patterns.contrastive.follow import Loss, follow
 from fused_backend.patterns.contrastive.infonce import whole_infonce
 from fused_backend.patterns.contrastive.plan import Pass, Plan
 
 
 def find(trace: Trace) -> Iterator[Match]:
-    for loss in follow(trace):
-        yield _match(loss)
+    return filter(None, map(_match, follow(trace)))
 
 
-def _match(loss: Loss) -> Match:
+def _match(loss: Loss) -> Match | None:
     ends = [loss.near_miss[0]] if loss.near_miss else loss.ends
     root = min(ends, key=lambda value: value.step.position)
-    blocks = (block for matrix in loss.matrices.values() for block in matrix.blocks)
-    first = next(block for block in blocks if isinstance(block, Product))
+    first = next(iter(loss.matrices.values())).products[0]
     shapes = describe((first.m, first.d), (first.m, first.n, first.d)[not first.per_query :])
     match = Match(root, {*loss.matrices, *loss.results}, shapes)
     if loss.near_miss:
@@ -37,7 +34,7 @@ def _match(loss: Loss) -> Match:
     plan = Plan(loss.results.values(), _dependents(loss.results))
     match.replacements = {value: plan.resolve(call) for value, call in loss.results.items()}
     if not plan.passes:
-        match.obstacle = "it takes no softmax of the logits"
+        return None
     training = any(value.tracked for value in loss.results)
     objections = (_objection(work, training) for work in plan.passes.values())
     match.objection = _escape(loss) or next(filter(None, objections), None)

@@ -114,6 +114,13 @@ class Product:
         picked = Request("pick", self, labels).answer()
         return self.fill.where(labels.eq(self.excluded), picked) if self.fill else picked
 
+    def total(self) -> Call:
+        """The sum of each row, which is a product with the sum of `b`."""
+        if self.softcap or self.excluded:
+            raise Refused
+        total = self.scalar.times((self.a.float() * self.b.float().sum(-2)).sum(1))
+        return total + self.bias.float().sum() if self.bias else total
+
     def maximum(self) -> tuple[Call, Call]:
         """The greatest entry of each row, and its column."""
         if self.fill:
@@ -161,9 +168,9 @@ class Stored:
             self.entries.gather(1, labels.where(given, 0).unsqueeze(1)).squeeze(1).where(given, 0)
         )
 
+    def total(self) -> Call:
+        return self.entries.sum(1)
+
     def maximum(self) -> tuple[Call, Call]:
         both = self.entries.max(1)
         return both.item_at(0), both.item_at(1)
-
-
-Block = Product | Stored

@@ -8,7 +8,7 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import contraction
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.ops._library import FLOATS
-from fused_backend.patterns.contrastive.blocks import Product, Refused
+from fused_backend.patterns.contrastive.blocks import Refused
 from fused_backend.patterns.contrastive.matrix import Matrix
 from fused_backend.patterns.contrastive.sinks import is_loss, sink
 from fused_backend.patterns.contrastive.steps import step
@@ -62,7 +62,7 @@ def _grouped(
         return key
 
     for matrix in matrices.values():
-        operands = [frozenset((b.a, b.b)) for b in matrix.blocks if isinstance(b, Product)]
+        operands = [frozenset((logits.a, logits.b)) for logits in matrix.products]
         first, *others = dict.fromkeys(map(group, (*matrix.sources, *operands)))
         parents |= dict.fromkeys(others, first)
     losses: dict[object, Loss] = defaultdict(Loss)

@@ -9,12 +9,13 @@ from fused_backend._torch import tree_map_only
 from fused_backend.formula.aten import RULES
 from fused_backend.graph.call import Call
 from fused_backend.graph.lift import fill_of, plain_number
-from fused_backend.graph.sizes import Size, is_one, known, same
+from fused_backend.graph.sizes import Size, is_one, known, same, same_shape
 from fused_backend.graph.trace import Value
-from fused_backend.graph.views import Axis, Load
-from fused_backend.patterns.contrastive.blocks import diagonal
+from fused_backend.graph.views import RESHAPES, Axis, Load
+from fused_backend.patterns.contrastive.blocks import NO_LABEL, diagonal
 
 _MAX_STEPS = 12
+_COPIES = (*RESHAPES, "_to_copy", "lift_fresh", "clone", "alias", "detach")
 _WHOLE_NUMBERS = (torch.int64, torch.int32)
 
 
@@ -43,6 +44,16 @@ def marks(value: Value, steps: int = _MAX_STEPS) -> Marks | None:
         return None if on is None or off is None else _mapped(Marks(on, off), value.dtype)
     if value.name in ("eq", "ne") and _compares_positions(value):
         return Marks(1, 0) if value.name == "eq" else Marks(0, 1)
+    if value.name == "scatter" and value["dim"] % 2 == 1 and counts_up(value["index"]):
+        on, off = plain_number(value.get("value")), constant(value["self"])
+        is_column = same_shape(value["index"].shape, (value.shape[0], 1)) and not value.get(
+            "reduce"
+        )
+        return (
+            _mapped(Marks(on, off), value.dtype)
+            if is_column and on is not None and off is not None
+            else None
+        )
     varying = [x for x in value.inputs if constant(x) is None]
     if len(varying) != 1 or not (found := marks(varying[0], steps - 1)):
         return None
@@ -87,16 +98,30 @@ def _compares_positions(value: Value) -> bool:
     return axes == [[Axis(0)], [Axis(1)]] and all(counts_up(side.value) for side in sides)
 
 
+def one_hot_labels(value: Value, dim: int) -> Call | None:
+    """The position of the 1 along `dim` in each row of `F.one_hot(labels)`, flattened."""
+    while value.name == "_to_copy":
+        value = value.args[0]
+    if value.name != "eq" or len(value.inputs) != 2:
+        return None
+    sides = [Load.whole(value).broadcast(x).resolved() for x in value.inputs]
+    for labels, positions in (sides, sides[::-1]):
+        others = [axis for axis in Load.whole(value).axes if axis != Axis(dim)]
+        if (
+            positions.axes == [Axis(dim)]
+            and counts_up(positions.value)
+            and sorted(labels.axes) == others
+        ):
+            flat = labels.arranged(others).reshape(-1).long()
+            inside = flat.ge(0).logical_and(flat.lt(value.shape[dim]))
+            return flat.where(inside, NO_LABEL) if labels.value.dtype in _WHOLE_NUMBERS else None
+    return None
+
+
 def _before_copies(value: Value) -> Value:
-    while value.name in (
-        "_to_copy",
-        "lift_fresh",
-        "clone",
-        "alias",
-        "detach",
-        "view",
-        "unsqueeze",
-        "squeeze",
+    """The value whose elements these are, in the same order."""
+    while value.name in _COPIES or (
+        value.name == "slice" and same_shape(value.shape, value.args[0].shape)
     ):
         if value.dtype != value.args[0].dtype and value.dtype not in _WHOLE_NUMBERS:
             break
@@ -116,6 +141,8 @@ def counts_up(value: Value) -> bool:
     source = _before_copies(value)
     if source.name == "add" and plain_number(source["other"]) == 0:  # the offset of rank 0
         return counts_up(source["self"])
+    if source.name == "literal" and source.dtype in _WHOLE_NUMBERS:
+        return bool(source.args[0] == [*range(source.numel_hint)])
     if source.name != "arange" or source.dtype not in _WHOLE_NUMBERS:
         return False
     start, step = (source.get(name) for name in ("start", "step"))

@@ -1,6 +1,7 @@
 """A tensor of logits that is described, and never computed."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ from fused_backend.graph.contraction import Contraction, Scalar
 from fused_backend.graph.sizes import Size, is_one, known, product, without_ones
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import INNER, Axis, Load
-from fused_backend.patterns.contrastive.blocks import NO_LABEL, Block, Product, Refused, Stored
+from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Stored
 
 Labels = Call | int  # a column for each row, or the same one for all
 
@@ -23,13 +24,15 @@ class Matrix:
     The other dimensions of `shape`, flattened in order, number the rows.
     """
 
-    blocks: tuple[Block, ...]
+    blocks: tuple["Block", ...]
     shape: tuple[Size, ...]
     dim: int
     sources: frozenset[Value]
     shift: Call | None = None
     normalised: bool = False  # the shift is minus the rows' logsumexp
+    uniform: Scalar | None = None  # the shift is this one number
     exponential: bool = False
+    chosen: Call | None = None  # all entries but those in these columns are multiplied by zero
     detached: bool = False  # some gradient does not come through
 
     @staticmethod
@@ -74,6 +77,16 @@ class Matrix:
         return product(self.row_shape)
 
     @property
+    def device(self) -> torch.device:
+        return next(iter(self.sources)).device
+
+    @property
+    def products(self) -> list[Product]:
+        inner = (block.parts if isinstance(block, Stacked) else () for block in self.blocks)
+        own = [block for block in self.blocks if isinstance(block, Product)]
+        return own + [logits for parts in inner for part in parts for logits in part.products]
+
+    @property
     def only(self) -> Product:
         """The one block."""
         if len(self.blocks) > 1 or not isinstance(self.blocks[0], Product):
@@ -83,7 +96,7 @@ class Matrix:
     @property
     def plain(self) -> "Matrix":
         """Itself, if it is no more than its blocks."""
-        if self.shift or self.exponential:
+        if self.shift or self.exponential or self.chosen:
             raise Refused
         return self
 
@@ -91,31 +104,65 @@ class Matrix:
         return replace(self, blocks=(change(self.only),), normalised=False)
 
     def along(self, dim: int) -> "Matrix":
-        """The same tensor, with its columns along `dim`."""
+        """The same tensor, with its columns along `dim`. A bias and a shift change places."""
         dim %= len(self.shape)
         if dim == self.dim:
             return self
-        if self.shift or is_one(self.shape[dim]) or len(without_ones(self.row_shape)) != 1:
+        if self.chosen or is_one(self.shape[dim]) or len(without_ones(self.row_shape)) != 1:
             raise Refused
-        return replace(self.with_only(Product.transposed), dim=dim)
+        logits = self.only
+        if logits.bias and logits.softcap:
+            raise Refused
+        turned = replace(logits, bias=None).transposed()
+        if self.shift and not self.uniform:
+            turned = turned.plus(self.shift)
+        shift = logits.bias and logits.bias.float()
+        result = replace(
+            self, blocks=(turned,), dim=dim, shift=shift, normalised=False, uniform=None
+        )
+        return result.raised(self.uniform) if self.uniform else result
 
     def times(self, scalar: Scalar) -> "Matrix":
         if self.exponential:
             raise Refused
-        blocks = tuple(block.times(scalar) for block in self.blocks)
         return replace(
-            self, blocks=blocks, shift=self.shift and scalar.times(self.shift), normalised=False
+            self,
+            blocks=tuple(block.times(scalar) for block in self.blocks),
+            shift=self.shift and scalar.times(self.shift),
+            normalised=False,
+            uniform=self.uniform and self.uniform * scalar,
         )
 
+    def tanh(self) -> "Matrix":
+        return replace(self, blocks=tuple(block.tanh() for block in self.plain.blocks))
+
     def shifted(self, by: Call) -> "Matrix":
-        return replace(self, shift=self.shift + by if self.shift else by, normalised=False)
+        shift = self.shift + by if self.shift else by
+        return replace(self, shift=shift, normalised=False, uniform=None)
+
+    def raised(self, by: Scalar) -> "Matrix":
+        ones = Call(torch.ones, (self.rows,), dtype=torch.float32, device=self.device)
+        return replace(self.shifted(by.times(ones)), uniform=None if self.shift else by)
 
     def log_softmax(self) -> "Matrix":
         if self.exponential:
             raise Refused
-        if self.shift and not self.normalised:  # the shift cancels, but its NaNs and gradient stay
-            return self.shifted(-self.logsumexp())
-        return replace(self, shift=-replace(self, shift=None).logsumexp(), normalised=True)
+        is_constant = (
+            self.uniform and not self.uniform.tensor and math.isfinite(self.uniform.number)
+        )
+        if self.shift and not (self.normalised or is_constant):
+            return self.shifted(-self.logsumexp())  # it cancels, but its NaNs and gradient stay
+        shift = -replace(self, shift=None).logsumexp()
+        return replace(self, shift=shift, normalised=True, uniform=None)
+
+    def total(self) -> Call:
+        """The sum of each row."""
+        if self.chosen:
+            return self.pick(self.chosen).where(self.chosen.ne(NO_LABEL), 0)
+        if self.exponential:
+            return self.logsumexp().exp()
+        total = functools.reduce(Call.__add__, (block.total() for block in self.blocks))
+        return total + self.shift * self.shape[self.dim] if self.shift else total
 
     def logsumexp(self) -> Call:
         """Of the entries before exp."""
@@ -145,8 +192,9 @@ class Matrix:
         first = self.blocks[0]
         if isinstance(first, Stored) and column >= 0 and known(column < first.width):
             return first.entries.select(1, column)
-        device = next(iter(self.sources)).device
-        return self._pick(Call(torch.full, (self.rows,), column, dtype=torch.int64, device=device))
+        return self._pick(
+            Call(torch.full, (self.rows,), column, dtype=torch.int64, device=self.device)
+        )
 
     def _pick(self, labels: Call) -> Call:
         """The outer blocks also take the labels beyond them, which they reject as eager does."""
@@ -162,6 +210,40 @@ class Matrix:
                 local = local.where(labels.lt(start), NO_LABEL)
             parts.append(block.pick(local))
         return functools.reduce(Call.__add__, parts)
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """A block of matrices that lie above one another."""
+
+    parts: tuple[Matrix, ...]
+
+    @property
+    def width(self) -> Size:
+        return self.parts[0].shape[self.parts[0].dim]
+
+    def times(self, scalar: Scalar) -> "Stacked":
+        return Stacked(tuple(part.times(scalar) for part in self.parts))
+
+    def tanh(self) -> "Stacked":
+        return Stacked(tuple(part.tanh() for part in self.parts))
+
+    def logsumexp(self) -> Call:
+        return Call(torch.cat, [part.logsumexp() for part in self.parts])
+
+    def total(self) -> Call:
+        return Call(torch.cat, [part.total() for part in self.parts])
+
+    def pick(self, labels: Call) -> Call:
+        shares = labels.split([part.rows for part in self.parts])
+        return Call(torch.cat, [part.pick(shares.item_at(n)) for n, part in enumerate(self.parts)])
+
+    def maximum(self) -> tuple[Call, Call]:
+        values, columns = zip(*(part.maximum() for part in self.parts), strict=True)
+        return Call(torch.cat, values), Call(torch.cat, columns)
+
+
+Block = Product | Stored | Stacked
 
 
 def _unit(vectors: Call, eps: float) -> Call:

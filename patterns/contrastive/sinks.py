@@ -5,6 +5,7 @@ the same elements. It raises `Refused` if it cannot.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -12,17 +13,19 @@ from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.composites import REDUCTIONS
 from fused_backend.graph.lift import plain_number, reduced_dims, selecting_mask
-from fused_backend.graph.sizes import is_one, same
+from fused_backend.graph.sizes import is_one, known, product, same
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import Along, At, is_rearrangement, view_map
+from fused_backend.patterns.contrastive.arithmetic import hot_columns, marked_columns
 from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Request, diagonal
-from fused_backend.patterns.contrastive.masks import constant, counts_up
+from fused_backend.patterns.contrastive.masks import constant, counts_up, marks
 from fused_backend.patterns.contrastive.matrix import Labels, Matrix
-from fused_backend.patterns.contrastive.steps import marked_columns
 
 
 def sink(value: Value, matrix: Matrix) -> Call:
     if value.name not in _SINKS or matrix.dim < 0 or value.dtype == torch.float64:
+        raise Refused
+    if matrix.chosen and value.name not in ("sum", "mean"):
         raise Refused
     if is_rearrangement(value) and value.overwritten_by:
         raise Refused
@@ -31,8 +34,9 @@ def sink(value: Value, matrix: Matrix) -> Call:
 
 def is_loss(value: Value, matrix: Matrix) -> bool:
     """Whether `value` completes a softmax loss, and not merely an argmax or an attention."""
-    normalises = value.name in ("cross_entropy", "logsumexp") or matrix.shift is not None
-    return normalises or (matrix.exponential and value.name == "sum")
+    if value.name in ("sum", "mean") and not matrix.chosen:
+        return matrix.exponential and not matrix.normalised
+    return value.name in ("cross_entropy", "logsumexp") or bool(matrix.shift and not matrix.uniform)
 
 
 def labels_of(value: Value, matrix: Matrix) -> Labels:
@@ -40,10 +44,9 @@ def labels_of(value: Value, matrix: Matrix) -> Labels:
         raise Refused
     if (number := constant(value)) is not None:
         return int(number)
-    device = next(iter(matrix.sources)).device
     if counts_up(value):
-        return diagonal(matrix.rows, device)
-    return Call.of(value).reshape(-1).to(device, torch.int64)
+        return diagonal(matrix.rows, matrix.device)
+    return Call.of(value).reshape(-1).to(matrix.device, torch.int64)
 
 
 def _reduced(value: Value, matrix: Matrix) -> Matrix:
@@ -59,9 +62,13 @@ def _logsumexp(value: Value, matrix: Matrix) -> Call:
 
 
 def _sum(value: Value, matrix: Matrix) -> Call:
-    if not matrix.exponential:
-        raise Refused
-    return _reduced(value, matrix).logsumexp().exp()
+    dims = reduced_dims(value)
+    if matrix.dim not in dims:
+        matrix = _reduced(value, matrix)
+    total = matrix.total()
+    if others := [dim - (dim > matrix.dim) for dim in dims if dim != matrix.dim]:
+        total = total.reshape(matrix.row_shape).sum(others)
+    return total / product(matrix.shape[dim] for dim in dims) if value.name == "mean" else total
 
 
 def _maximum(value: Value, matrix: Matrix) -> Call:
@@ -82,7 +89,10 @@ def _cross_entropy(value: Value, matrix: Matrix) -> Call:
     matrix = matrix.along(len(matrix.shape) > 1)
     if value.name == "cross_entropy":
         matrix = matrix.log_softmax()
-    labels, reduction = labels_of(value["target"], matrix), REDUCTIONS[value["reduction"]]
+    target, reduction = value["target"], REDUCTIONS[value["reduction"]]
+    labels = (
+        _one_hot(value, matrix) if target.dtype.is_floating_point else labels_of(target, matrix)
+    )
     by_parts = _nll_loss(matrix, labels, value["weight"], ignored, reduction, value.device)
     logits = matrix.blocks[0]
     is_one_op = matrix.normalised and len(matrix.blocks) == 1 and not value["weight"]
@@ -98,6 +108,15 @@ def _cross_entropy(value: Value, matrix: Matrix) -> Call:
         ("reduction", reduction),
     )
     return Request("cross_entropy", logits, labels, options, by_parts).answer()
+
+
+def _one_hot(loss: Value, matrix: Matrix) -> Call:
+    """Probabilities that are an identity matrix. With others, eager's loss has every logit in it."""
+    if loss["weight"] or any(logits.excluded or logits.bias for logits in matrix.products):
+        raise Refused
+    if not marks(loss["target"]):
+        raise Refused
+    return hot_columns(loss["target"], matrix)
 
 
 def _nll_loss(
@@ -173,6 +192,24 @@ def _diagonal(value: Value, matrix: Matrix) -> Call:
     return matrix.pick(labels.where(inside, NO_LABEL)).narrow(0, rows.start, value.shape[0])
 
 
+def _trace(value: Value, matrix: Matrix) -> Call:
+    if not known(matrix.rows <= matrix.shape[matrix.dim]):
+        raise Refused
+    return matrix.pick(diagonal(matrix.rows, value.device)).sum()
+
+
+def _entries(matrix: Matrix, rows: Value, columns: Value) -> Call:
+    """Any pairs of a row and a column, straight from the operands."""
+    logits = matrix.only
+    if logits.excluded or logits.per_query or not same(rows.shape[0], columns.shape[0]):
+        raise Refused
+    at = [Call.of(x).to(matrix.device) for x in (rows, columns)]
+    at = [(x + size).where(x.lt(0), x) for x, size in zip(at, (logits.m, logits.n), strict=True)]
+    entries = replace(logits, a=logits.a.index_select(0, at[0]), m=rows.shape[0]).computed_at(at[1])
+    entries = entries + matrix.shift.index_select(0, at[0]) if matrix.shift else entries
+    return entries.exp() if matrix.exponential else entries
+
+
 def _index(value: Value, matrix: Matrix) -> Call:
     """`logits[eye]` or `logits[arange(n), labels]`"""
     if len(matrix.shape) != 2:
@@ -187,8 +224,10 @@ def _index(value: Value, matrix: Matrix) -> Call:
     if len(indices) != 2 or not all(index and index.ndim == 1 for index in indices):
         raise Refused
     rows, columns = indices[1 - matrix.dim], indices[matrix.dim]
-    if not counts_up(rows) or not same(rows.shape[0], matrix.rows):
+    if torch.bool in (rows.dtype, columns.dtype) or torch.uint8 in (rows.dtype, columns.dtype):
         raise Refused
+    if not counts_up(rows) or not same(rows.shape[0], matrix.rows):
+        return _entries(matrix, rows, columns)
     labels, width = labels_of(columns, matrix), matrix.shape[matrix.dim]
     if isinstance(labels, int):
         if labels < 0:
@@ -200,7 +239,8 @@ def _index(value: Value, matrix: Matrix) -> Call:
 
 _SINKS: dict[str, Callable[[Value, Matrix], Call]] = {
     "logsumexp": _logsumexp,
-    "sum": _sum,
+    **dict.fromkeys(("sum", "mean"), _sum),
+    "trace": _trace,
     "gather": _gather,
     **dict.fromkeys(("argmax", "max", "amax"), _maximum),
     **dict.fromkeys(("cross_entropy", "nll_loss_forward", "nll_loss2d_forward"), _cross_entropy),

@@ -41,6 +41,8 @@ def _streaming_match(trace: Trace, gate: Gate) -> Match:
     return match
 
 
-_ACTIVATIONS = "glu|elu|silu|sigmoid|expit|tanh|erf|clamp|clip|max|where|soft(?!max)|mish|hard"
+_ACTIVATIONS = (
+    r"glu|elu|silu|sigmoid|tanh|erf|clamp|clip|where|soft(?!max)|mish|hard|\b(max|exp(?!a)|gt)"
+)
 
 FAMILY = Family("gated", find, clues=("mul|glu", _ACTIVATIONS))

@@ -8,7 +8,7 @@ from fused_backend.formula import Expr, FormulaError, Input, unparse
 from fused_backend.formula.expr import check_size, leaf, leaves, replace_leaves, walk
 from fused_backend.graph.call import Call
 from fused_backend.graph.lift import Lifter, Symbol, fill_of, is_pointwise, lacking_function
-from fused_backend.graph.sizes import Assumptions, is_broadcast
+from fused_backend.graph.sizes import Assumptions, is_broadcast, is_one
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import Along, Load, is_rearrangement, view_map
 from fused_backend.ops._library import FLOATS
@@ -54,14 +54,21 @@ def gate_of(product: Value, origins: dict[Value, Value]) -> Gate | None:
         return origins.get(value, value) if is_rearrangement(value) else value
 
     def as_side(x: Load | Symbol) -> Expr:
+        if isinstance(x, Load) and _is_number(x.value) and x.value.device == root.device:
+            return leaf(Symbol(x.arranged([]).float()))
         return leaf(x if isinstance(x, Symbol) else side_of(x.value))
 
-    lifter = Lifter(lambda load: side_of(load.value) not in sides)
+    def may_enter(load: Load) -> bool:
+        is_constant = _is_number(load.value) and fill_of(load.value) is None
+        return side_of(load.value) not in sides and not is_constant
+
+    lifter = Lifter(may_enter)
     term = replace_leaves(lifter.term(Load.whole(root)), as_side)
     gate = Gate(product, root, lifter.entered, sides, assumptions=lifter.assumptions)
     if not all(isinstance(x, Symbol) or x in sides for x in leaves(term)):
         return None
-    if _ACTIVATIONS.isdisjoint(part.op for part in walk(term)):
+    functions = {part.op for part in walk(term)}
+    if _ACTIVATIONS.isdisjoint(functions) and not {"exp", "div"} <= functions:
         unary = (side for side in sides if len(side.inputs) == 1)
         gate.obstacle = next(filter(None, map(lacking_function, unary)), None)
         return gate if gate.obstacle else None
@@ -89,7 +96,11 @@ def _written(term: Expr, sides: list[Value]) -> tuple[str, Call | None]:
 
 
 def _variables(value: Value) -> list[Value]:
-    return [x for x in value.inputs if fill_of(x) is None]
+    return [x for x in value.inputs if fill_of(x) is None and not _is_number(x)]
+
+
+def _is_number(value: Value) -> bool:
+    return not value.tracked and value.dtype in FLOATS and all(map(is_one, value.shape))
 
 
 def _fills(part: Value, whole: Value) -> bool:

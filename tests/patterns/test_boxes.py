@@ -65,7 +65,20 @@ def weighted_by_its_own_value(a, b):
     return ((1 - overlap) * overlap.detach().sqrt()).sum()
 
 
+def without_min_or_clamp(a, b):
+    sides = torch.where(a < b, a, b)[:, 2:] - torch.where(a > b, a, b)[:, :2]
+    sides[sides < 0] = 0
+    return sides.prod(1) * (1 / b[:, 2])
+
+
+def difference_of_logs(a, b):
+    shared, union = shared_and_union(a, b)
+    return union.log() - (shared + 1).log()
+
+
 SPELLINGS = [
+    without_min_or_clamp,
+    difference_of_logs,
     iou,
     matrix,
     clamped_to_the_other,
@@ -88,17 +101,17 @@ def test_snapshot():
     assert_expected_inline(
         rewritten(lambda a, b: (1 - iou(a, b)).mean(), boxes(5), boxes(5)),
         """\
-box_overlap_default = fused.box_overlap([a, b], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); 1 - t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', 'mean', torch.float32)
-return (box_overlap_default,)""",
+box_overlap = fused.box_overlap([a, b], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); 1 - t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', 'mean', torch.float32)
+return (box_overlap,)""",
     )
     assert_expected_inline(
         rewritten(assign, boxes(5), boxes(7)),
         """\
 unsqueeze_2 = a.unsqueeze(1)
 unsqueeze_3 = b.unsqueeze(0)
-box_best_default = fused.box_best([unsqueeze_2, unsqueeze_3], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', 'amax', 'max', torch.float32)
-getitem_10 = box_best_default[3]
-getitem_11 = box_best_default[0]
+box_best = fused.box_best([unsqueeze_2, unsqueeze_3], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', 'amax', 'max', torch.float32)
+getitem_10 = box_best[3]
+getitem_11 = box_best[0]
 return (getitem_10, getitem_11)""",
     )
 

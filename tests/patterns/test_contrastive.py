@@ -102,7 +102,46 @@ def accuracy_without_grad(a, b):
     return F.cross_entropy(logits, (arange(a) * 7) % 5, ignore_index=2), best, column
 
 
+def four_blocks(a, b):
+    def others(x):
+        return (x @ x.T)[~eye(x)].view(len(x), -1)
+
+    logits = torch.cat([torch.cat([a @ b.T, others(a)], 1), torch.cat([b @ a.T, others(b)], 1)])
+    return F.cross_entropy(logits / 0.5, arange(a).repeat(2)), logits.argmax(1)
+
+
+def smoothed_by_hand(a, b):
+    log_p = F.linear(a, b, b[:, 0]).log_softmax(-1)
+    return (-0.9 * log_p.gather(-1, arange(a)[:, None] // 2)[:, 0] - 0.1 * log_p.mean(-1)).mean()
+
+
+def with_a_logit_bias(a, b):
+    logits = a @ b.T + b[0, 0]
+    return in_batch(logits) + in_batch(logits.T) + logits.trace()
+
+
+def ratio_with_eps(a, b):
+    exps = (a @ b.T).exp()
+    return -(exps / (exps.sum(1, keepdim=True) + 0.5)).diagonal().log()
+
+
+def scattered_mask(a, b):
+    keep = a.new_ones(len(a), len(b)).scatter(1, arange(a)[:, None], 0)
+    return ((a @ b.T).exp() * keep).sum(1)
+
+
 SPELLINGS = [
+    four_blocks,
+    smoothed_by_hand,
+    with_a_logit_bias,
+    ratio_with_eps,
+    scattered_mask,
+    lambda a, b: in_batch(30 * torch.sigmoid(a @ b.T / 0.75)),
+    lambda a, b: in_batch((b @ a.T + a[:, 0]).T + b[:, 1]),
+    lambda a, b: F.cross_entropy(a @ b.T, eye(a, a.dtype)),
+    lambda a, b: -(eye(a, a.dtype) * (a @ b.T).log_softmax(0)).mean(),
+    lambda a, b: -((a @ b.T).log_softmax(1) * (arange(a)[:, None] * 2 - 3 == arange(b))).sum(1),
+    lambda a, b: (a @ b.T).log_softmax(1)[[0, 0, -1, 5], [3, 4, 2, -2]],
     partner_by_rolled_mask,
     two_blocks_with_a_large_penalty,
     diagonal_filled_in_place,
@@ -160,7 +199,7 @@ def largest_tensor(program, args):
 def test_spellings(program, device):
     args = [(randn(26, 8, grad=False, device=device) / 2).requires_grad_() for _ in range(2)]
     assert_replaced("contrastive", program, *args)
-    assert largest_tensor(program, args) <= 26 * 8
+    assert largest_tensor(program, args) <= 2 * 26 * 8
 
 
 @pytest.mark.parametrize("program", SPELLINGS)
@@ -173,10 +212,8 @@ def test_snapshots():
     assert_expected_inline(
         rewritten(lambda a, b: in_batch(a @ b.T / 0.5), randn(5, 8), randn(7, 8)),
         """\
-detach = a.detach()
-detach_1 = b.detach()
 arange_1 = torch.arange(5, device = device(type='cpu'))
-similarity_cross_entropy = fused.similarity_cross_entropy(detach, detach_1, arange_1, None, None, None, factor = 2.0, softcap = None, argmax = False, ignore_index = -100, label_smoothing = 0.0, reduction = 'mean')
+similarity_cross_entropy = fused.similarity_cross_entropy(a, b, arange_1, None, None, None, factor = 2.0, softcap = None, argmax = False, ignore_index = -100, label_smoothing = 0.0, reduction = 'mean')
 getitem = similarity_cross_entropy[0]
 return (getitem,)""",
     )
@@ -184,10 +221,8 @@ return (getitem,)""",
         rewritten(clip, randn(5, 8), randn(5, 8), randn()),
         """\
 exp = scale.exp()
-detach = a.detach()
-detach_1 = b.detach()
 arange_2 = torch.arange(5, device = device(type='cpu'))
-similarity_logsumexp = fused.similarity_logsumexp(detach, detach_1, arange_2, exp, None, None, factor = 1.0, softcap = None, argmax = False, ignore_index = -4611686018427387904, columns = True)
+similarity_logsumexp = fused.similarity_logsumexp(a, b, arange_2, exp, None, None, factor = 1.0, softcap = None, argmax = False, ignore_index = -4611686018427387904, columns = True)
 getitem = similarity_logsumexp[2]
 getitem_1 = similarity_logsumexp[0]
 neg = -getitem_1

@@ -49,6 +49,8 @@ SPELLINGS = [
     clamped,
     by_hand,
     upcast,
+    lambda x: torch.max(x[0], torch.tensor(0.0)) * x[1],
+    lambda x: x[0] / (1 + torch.exp(-x[0] * x.detach()[2, 0, 0])) * x[1],
     lambda x: x[..., :5] * x[..., :5].sigmoid() * x[..., 5:],
     lambda x: F.glu(x, 1),
     lambda x: x[:, 3:].relu().square() * x[:, :3],
@@ -61,8 +63,8 @@ def test_snapshot():
     assert_expected_inline(
         rewritten(reglu, randn(4, 6)),
         """\
-split_gate_default = fused.split_gate(x, 'relu(x0) * x1', 1, torch.float32)
-return (split_gate_default,)""",
+split_gate = fused.split_gate(x, 'relu(x0) * x1', 1, torch.float32)
+return (split_gate,)""",
     )
 
 
@@ -149,13 +151,9 @@ class TestLayers:
         assert_expected_inline(
             rewritten(swiglu_layer, *tensors),
             """\
-view_default = aten.view(x, [10, 8])
-t_default = aten.t(gate)
-t = t_default.t()
-t_default_1 = aten.t(up)
-t_1 = t_default_1.t()
-gated_linear_default = fused.gated_linear(view_default, t, t_1, 'silu(x0) * x1', None, None, None)
-reshape = gated_linear_default.reshape((2, 5, 16))
+view = aten.view(x, [10, 8])
+gated_linear = fused.gated_linear(view, gate, up, 'silu(x0) * x1', None, None, None)
+reshape = gated_linear.reshape((2, 5, 16))
 return (reshape,)""",
         )
 

@@ -1,0 +1,210 @@
+"""The steps (see steps.py) that scale, shift, cap and mask a matrix of logits."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fused_backend._torch import size_hint
+from fused_backend.graph.call import Call
+from fused_backend.graph.contraction import Scalar, scaling
+from fused_backend.graph.lift import is_cast, plain_number, selecting_mask
+from fused_backend.graph.sizes import known, same
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import Axis, Load
+from fused_backend.patterns.contrastive.blocks import Refused
+from fused_backend.patterns.contrastive.masks import (
+    Marks,
+    constant,
+    counts_up,
+    marks,
+    one_hot_labels,
+)
+from fused_backend.patterns.contrastive.matrix import Matrix
+
+
+def marked_columns(mask: Any, matrix: Matrix) -> tuple[Call, Marks]:
+    """The column that a mask of the matrix's shape marks in each row."""
+    found = marks(mask) if isinstance(mask, Value) else None
+    if not found or [*map(size_hint, mask.shape)] != [*map(size_hint, matrix.shape)]:
+        raise Refused
+    if matrix.dim != 1 and not (same(found.offset, 0) and same(*matrix.shape)):
+        raise Refused
+    return found.columns(matrix.shape[0], matrix.shape[1], matrix.device), found
+
+
+def _unchanged(value: Value, source: Value, matrix: Matrix) -> Matrix:
+    """A cast that keeps the precision of the operands. Any other is meant to round."""
+    operands = {logits.dtype for logits in matrix.products}
+    if not is_cast(value) or not (value.dtype == torch.float32 or operands == {value.dtype}):
+        raise Refused
+    return matrix
+
+
+def _scale(value: Value, source: Value, matrix: Matrix) -> Matrix:
+    scaled = scaling(value)
+    if scaled and scaled[0] is source:
+        return matrix.times(scaled[1])
+    other = _other(value, source) if value.name != "neg" else None
+    if not isinstance(other, Value) or value.get("rounding_mode") or matrix.chosen:
+        raise Refused
+    if value.name == "div":
+        if not matrix.exponential or source is not value.args[0] or not _is_sum_of(other, source):
+            raise Refused
+        matrix, totals = _by_row(value, other, matrix)
+        return matrix.shifted(-totals.log())
+    if not matrix.exponential:
+        # Zero times -inf is NaN, and so is the whole of a normalised row that has any other NaN.
+        if not matrix.normalised or any(
+            logits.excluded or logits.bias for logits in matrix.products
+        ):
+            raise Refused
+        return replace(matrix, chosen=hot_columns(other, matrix))
+    columns, found = marked_columns(other, matrix)
+    if (found.on, found.off) != (0, 1):
+        raise Refused
+    # Zero times an exponential that overflows is NaN.
+    return _exclude(matrix, columns, (matrix.only.computed_at(columns).detach().exp() * 0).log())
+
+
+def hot_columns(mask: Value, matrix: Matrix) -> Call:
+    """The column of the one 1 in each row of a mask that is otherwise 0."""
+    fits = [*map(size_hint, mask.shape)] == [*map(size_hint, matrix.shape)]
+    if fits and not marks(mask) and (labels := one_hot_labels(mask, matrix.dim)):
+        return labels
+    columns, found = marked_columns(mask, matrix)
+    if (found.on, found.off) != (1, 0):
+        raise Refused
+    return columns
+
+
+def _is_sum_of(value: Value, exponentials: Value) -> bool:
+    """Perhaps with an eps. Such a divisor is not negative, and so has a log."""
+    value = Load.whole(value).resolved().value
+    if value.name == "add" and (plain_number(value["other"]) or 0) > 0 and value["alpha"] == 1:
+        value = Load.whole(value["self"]).resolved().value
+    return value.name == "sum" and value.args[0] is exponentials
+
+
+def _add(value: Value, source: Value, matrix: Matrix) -> Matrix:
+    other, alpha = _other(value, source), plain_number(value["alpha"])
+    if matrix.exponential or alpha is None:
+        raise Refused
+    signs = (1, alpha) if value.name == "add" else (1, -alpha)
+    own, sign = signs if (source is value.args[0]) != (value.name == "rsub") else signs[::-1]
+    if own != 1:
+        matrix = matrix.times(Scalar(own))
+    if scalar := Scalar.of(other, value):
+        return matrix.raised(scalar * Scalar(sign))
+    load = Load.whole(value).broadcast(other).resolved()
+    if load.axes == [Axis(matrix.dim)] and not _is_statistic_of(load.value, source):
+        return matrix.with_only(lambda logits: logits.plus(load.arranged(load.axes).float() * sign))
+    if len(load.axes) < len(Load.whole(value).axes):
+        matrix, shift = _by_row(value, other, matrix)
+        return matrix.shifted(shift * sign)
+    columns, found = marked_columns(other, matrix)
+    if found.off != 0 or matrix.only.excluded:
+        raise Refused
+    added = sign * found.on
+    return _exclude(
+        matrix.plain,
+        columns,
+        None if added == -math.inf else matrix.only.computed_at(columns) + added,
+    )
+
+
+def _is_statistic_of(value: Value, logits: Value) -> bool:
+    """Whether `value` is, say, the logits' maximum, and so a shift and not a bias."""
+    for _ in range(4):
+        if not value.name or len(value.inputs) != 1:
+            return False
+        if (value := value.inputs[0]) is logits:
+            return True
+    return False
+
+
+def _by_row(value: Value, other: Value, matrix: Matrix) -> tuple[Matrix, Call]:
+    """The matrix, turned so that `other` has one number for each of its rows, and those numbers."""
+    load = Load.whole(value).broadcast(other).resolved()
+    if Axis(matrix.dim) in load.axes:
+        matrix = matrix.along(next(a.number for a in Load.whole(value).axes if a not in load.axes))
+    axes: list[Axis | None] = [Axis(dim) for dim in range(value.ndim) if dim != matrix.dim]
+    return matrix, load.arranged(axes).float().expand(matrix.row_shape).reshape(-1)
+
+
+def _filled(value: Value, source: Value, matrix: Matrix) -> tuple[Call, Any]:
+    """The column that is overwritten in each row, and what with."""
+    if value.name == "where":
+        if source is value["self"]:
+            return _chosen(value["condition"], matrix, False), value["other"]
+        return _chosen(value["condition"], matrix, True), value["self"]
+    if source is not value["self"] or value.ndim != 2 or value.get("accumulate"):
+        raise Refused
+    if value.name == "masked_fill":
+        return _chosen(value["mask"], matrix, True), value["value"]
+    if value.name == "index_put" and (mask := selecting_mask(value)):
+        return _chosen(mask, matrix, True), value["values"]
+    if value.name == "index_put":  # logits[arange(n), arange(n)] = ...
+        indices = [index for index in value["indices"] if index and index.ndim == 1]
+        if len(indices) != 2 or not all(
+            counts_up(x) and same(x.shape[0], matrix.rows) for x in indices
+        ):
+            raise Refused
+    if not known(matrix.rows <= matrix.shape[matrix.dim]):
+        raise Refused
+    return matrix.only.diagonal, value["values" if value.name == "index_put" else "value"]
+
+
+def _chosen(mask: Value, matrix: Matrix, truth: bool) -> Call:
+    columns, found = marked_columns(mask, matrix)
+    if (bool(found.on), bool(found.off)) != (truth, not truth):
+        raise Refused
+    return columns
+
+
+def _fill(value: Value, source: Value, matrix: Matrix) -> Matrix:
+    columns, filler = _filled(value, source, matrix)
+    number = constant(filler) if isinstance(filler, Value) else plain_number(filler)
+    if number is None or matrix.shift or (matrix.exponential and number != 0):
+        raise Refused
+    number = torch.tensor(number, dtype=torch.float64, device="cpu").to(value.dtype).item()
+    if matrix.exponential or number == -math.inf:
+        return _exclude(matrix, columns, None)
+    return _exclude(
+        matrix,
+        columns,
+        Call(torch.full, (matrix.rows,), number, dtype=torch.float32, device=value.device),
+    )
+
+
+def _exclude(matrix: Matrix, columns: Call, fill: Call | None) -> Matrix:
+    return matrix.with_only(lambda logits: logits.without(columns, fill))
+
+
+def _tanh(value: Value, source: Value, matrix: Matrix) -> Matrix:
+    if value.name == "tanh":
+        return matrix.tanh()
+    half = Scalar(0.5)  # a sigmoid
+    return matrix.times(half).tanh().times(half).raised(half)
+
+
+def _exp_or_log(value: Value, source: Value, matrix: Matrix) -> Matrix:
+    if matrix.exponential != (value.name == "log"):
+        raise Refused
+    return replace(matrix, exponential=value.name == "exp")
+
+
+def _other(value: Value, source: Value) -> Any:
+    return value.args[source is value.args[0]]
+
+
+POINTWISE: dict[str, Callable[[Value, Value, Matrix], Matrix]] = {
+    "_to_copy": _unchanged,
+    **dict.fromkeys(("tanh", "sigmoid"), _tanh),
+    **dict.fromkeys(("mul", "div", "neg"), _scale),
+    **dict.fromkeys(("add", "sub", "rsub"), _add),
+    **dict.fromkeys(("masked_fill", "where", "fill_diagonal", "index_put"), _fill),
+    **dict.fromkeys(("exp", "log"), _exp_or_log),
+}

@@ -10,6 +10,7 @@ through plain `torch.compile` and through the default policy, which takes second
 
 import argparse
 import re
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,7 +26,8 @@ from fused_backend.ops.conv.window import Window, memory_format
 
 MODELS = ("resnet50", "mobilenet_v2", "efficientnet_b0", "convnext_tiny")
 BF16, FP32 = torch.bfloat16, torch.float32
-CALLS = 5
+CALLS = 4
+FILL_SECONDS = 1e-3  # of 4 GB
 
 
 class Case(NamedTuple):
@@ -95,6 +97,10 @@ def cases(batches: list[int]) -> Iterator[Case]:
         for train in (False, True):
             yield Case("depthwise", layer((64, 128, 56, 56), (128, 1, 3, 3), 1, dtype, last), train)
     yield Case("filter", layer((8, 3, 768, 1024), (3, 1, 5, 5), 1, FP32, True))
+    yield Case("filter", layer((8, 1, 768, 1024), (2, 1, 3, 3), 1, FP32, False))
+    yield Case("filter", layer((8, 3, 768, 1024), (3, 1, 3, 3), 1, FP32, False), train=True)
+    yield Case("narrow", layer((32, 3, 256, 256), (3, 3, 3, 3), 1, FP32, False))
+    yield Case("narrow", layer((32, 16, 160, 160), (16, 16, 3, 3), 1, BF16, False))
 
 
 def tuned_cases(batches: list[int]) -> list[Case]:
@@ -121,12 +127,16 @@ def step_of(case: Case, convolve: Callable[..., Tensor]) -> Callable[[], object]
 
 def gpu_microseconds(step: Callable[[], object]) -> float:
     """A fill keeps the GPU busy while the host launches."""
-    filler = torch.empty(2**32, dtype=torch.uint8, device="cuda")
+    filler = torch.empty(2**30, device="cuda")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times = []
-    for _ in range(3):
-        filler.view(torch.int32).zero_()
-        filler.view(torch.int32).zero_()
+    step()
+    before = time.perf_counter()
+    step()
+    fills = 1 + int(1.5 * CALLS * (time.perf_counter() - before) / FILL_SECONDS)
+    for _ in range(2):
+        for _ in range(fills):
+            filler.zero_()
         start.record()
         for _ in range(CALLS):
             step()

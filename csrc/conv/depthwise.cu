@@ -2,11 +2,11 @@
 //
 // Walking down its strip (see strip.cuh), a thread reads each row once, and adds it to the sums of
 // all the rows of the result that it reaches. The oldest of those is then complete. Sums and
-// filters stay in registers, and the next AHEAD rows are on their way meanwhile, so there is no
+// filters stay in registers, and the next row is on its way meanwhile, so there is no
 // shared memory and no barrier. Bound by memory up to 5x5, and by multiply-adds beyond.
 //
-// Macros: those of strip.cuh, TRANSPOSED, AHEAD, RESIDENT (whether a filter fits in registers),
-// BLOCKS (per SM).
+// Macros: those of strip.cuh, TRANSPOSED, RESIDENT (whether a filter fits in registers),
+// SEPARABLE (the filter is a row, which is applied first, and a column), BLOCKS (per SM).
 #include <algorithm>
 
 #include "conv/stage.cuh"
@@ -16,7 +16,9 @@ namespace fused {
 namespace {
 
 constexpr bool kTransposed = FUSED_TRANSPOSED, kResident = FUSED_RESIDENT;
-constexpr int kAhead = FUSED_AHEAD, kThreads = 128;
+constexpr bool kSeparable = FUSED_SEPARABLE;
+static_assert(!kSeparable || (kResident && !kTransposed));
+constexpr int kThreads = 128;
 static_assert(kDilationY == 1 && kDilationX == 1 && (!kTransposed || kWidth % kStrideX == 0));
 
 // In each step, kRead rows come in and kWritten go out, of the kOpen whose sums are incomplete.
@@ -44,6 +46,7 @@ __device__ constexpr int tapped(int pixel, int column) {
 struct Problem {
   Tensor4 out, in, filter;  // with channels last, the filters' channels are neighbours too
   Affine before, after;
+  const T* column;  // of a separable filter, whose row is `filter`
   int64_t top, segment_rows;
 };
 
@@ -103,32 +106,34 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   const Reader reader(p.in, image, source_channel, kTransposed ? left / kStrideX : left * kStrideX);
   const int end_of_prefetch = max(min(limit, height), 0);
   const auto prefetch = [&](int y) {
-    if (kPrefetch > 0 && within(y, end_of_prefetch)) reader.prefetch(y);
+    if (within(y, end_of_prefetch)) reader.prefetch(y);
   };
-  Reader::Row ahead[kAhead][kRead];
-  const auto fetch = [&](Reader::Row(&rows)[kRead], int step) {
+  Reader::Row next[kRead];
+  const auto fetch = [&](int step) {
 #pragma unroll
     for (int read = 0; read < kRead; ++read) {
-      if (exists(row_of(step, read))) reader.load(rows[read], unpadded(row_of(step, read), height));
-      else rows[read] = {};
+      if (exists(row_of(step, read))) reader.load(next[read], unpadded(row_of(step, read), height));
       prefetch(row_of(step, read) + kPrefetch);
     }
   };
-#pragma unroll
-  for (int i = 0; i < kAhead; ++i) fetch(ahead[i], first_step + i);
-  for (int y = kAhead * kRead; y < kPrefetch; ++y) prefetch(row_of(first_step, y));
+  fetch(first_step);
+  for (int y = kRead; y < kPrefetch; ++y) prefetch(row_of(first_step, y));
 
   const T* filter = p.filter.data + channel * p.filter.stride[0];
-  const auto load_tap = [&](float(&tap)[kChannels], int row, int column) {
+  const auto load_tap = [&](float(&tap)[kChannels], const T* first, int number) {
     Packed<kChannels> packed;
-    packed.load(filter + (row * kColumns + column) * pixel_pitch(p.out));
+    packed.load(first + number * pixel_pitch(p.out));
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) keep(tap[c] = packed[c]);
   };
-  float taps[kRows][kColumns][kChannels];
+  float taps[kSeparable ? kColumns + kRows : kTaps][kChannels];
   if constexpr (kResident) {
 #pragma unroll
-    for (int i = 0; i < kTaps; ++i) load_tap(taps[i / kColumns][i % kColumns], i / kColumns, i % kColumns);
+    for (int i = 0; i < (kSeparable ? kColumns : kTaps); ++i) load_tap(taps[i], filter, i);
+  }
+  if constexpr (kSeparable) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) load_tap(taps[kColumns + i], p.column + channel * (kChannelsLast ? 1 : kRows), i);
   }
   Line before[kChannels], after[kChannels];
 #pragma unroll
@@ -148,6 +153,18 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
       sums[open][pixel][c] = open + kWritten < kOpen ? sums[(open + kWritten) % kOpen][pixel][c] : 0.f;
     }
   };
+  const auto add_row = [&](float(&to)[kWidth][kChannels], const float(&x)[kSpan][kChannels], int row) {
+#pragma unroll
+    for (int column = 0; column < kColumns; ++column) {
+      const int tap = row * kColumns + column;
+      if constexpr (!kResident) load_tap(taps[tap], filter, tap);
+#pragma unroll
+      for (int k = 0; k < kWidth * kChannels; ++k) {
+        const int pixel = k / kChannels, c = k % kChannels, from = tapped(pixel, column);
+        if (from >= 0) to[pixel][c] += taps[tap][c] * x[from][c];
+      }
+    }
+  };
   const auto write = [&](int step) {
 #pragma unroll
     for (int open = 0; open < kWritten; ++open) {
@@ -163,38 +180,53 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
     }
   };
 
-  int step = first_step;
-#pragma unroll 1
-  while (row_of(step, 0) < limit) {
+  float x[kRead][kSpan][kChannels];
+  const auto unpack_and_fetch = [&](int step) {
+    int masks[kRead];
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i, ++step) {
-      float x[kRead][kSpan][kChannels];
+    for (int read = 0; read < kRead; ++read) masks[read] = mask_of(exists(row_of(step, read)));
 #pragma unroll
-      for (int j = 0; j < kRead * kSpan * kChannels; ++j) {
-        const int read = j / (kSpan * kChannels), pixel = j / kChannels % kSpan, c = j % kChannels;
-        const float value = prologue(ahead[i][read].at(pixel, c), before[c]);
-        x[read][pixel][c] = !kHasPrologue || (exists(row_of(step, read)) && reader.inside(pixel)) ? value : 0.f;
-        keep(x[read][pixel][c]);
+    for (int j = 0; j < kRead * kSpan * kChannels; ++j) {
+      const int read = j / (kSpan * kChannels), pixel = j / kChannels % kSpan, c = j % kChannels;
+      if constexpr (kHasPrologue) {
+        const float value = prologue(next[read].at(pixel, c, -1), before[c]);
+        x[read][pixel][c] = masks[read] && reader.inside(pixel) ? value : 0.f;
+      } else {
+        x[read][pixel][c] = next[read].at(pixel, c, masks[read]);
       }
-      fetch(ahead[i], step + kAhead);
-      age();  // costs nothing: the first product of each sum goes to the register of the row before
-      if constexpr (!kResident) keep(filter);  // or its loads would be hoisted
+      keep(x[read][pixel][c]);
+    }
+    fetch(step + 1);
+  };
+
+  // The loads end the loop's body. Anywhere else the compiler moves them behind the products.
+  int step = first_step;
+  unpack_and_fetch(step);
+#pragma unroll 1
+  for (; row_of(step, 0) < limit; ++step) {
+    age();  // costs nothing: the first product of each sum goes to the register of the row before
+    if constexpr (!kResident) keep(filter);  // or its loads would be hoisted
 #pragma unroll
-      for (int j = 0; j < kOpen * kRead; ++j) {
-        const int open = j / kRead, read = j % kRead, row = filter_row(read, open);
+    for (int read = 0; read < kRead; ++read) {
+      float filtered[kWidth][kChannels] = {};
+      if constexpr (kSeparable) add_row(filtered, x[read], 0);
+#pragma unroll
+      for (int open = 0; open < kOpen; ++open) {
+        const int row = filter_row(read, open);
         if (row >= kRows) continue;
-#pragma unroll
-        for (int column = 0; column < kColumns; ++column) {
-          if constexpr (!kResident) load_tap(taps[row][column], row, column);
+        if constexpr (kSeparable) {
 #pragma unroll
           for (int k = 0; k < kWidth * kChannels; ++k) {
-            const int pixel = k / kChannels, c = k % kChannels, from = tapped(pixel, column);
-            if (from >= 0) sums[open][pixel][c] += taps[row][column][c] * x[read][from][c];
+            const int pixel = k / kChannels, c = k % kChannels;
+            sums[open][pixel][c] += taps[kColumns + row][c] * filtered[pixel][c];
           }
+        } else {
+          add_row(sums[open], x[read], row);
         }
       }
-      write(step);
     }
+    write(step);
+    unpack_and_fetch(step + 1);
   }
 #pragma unroll 1
   for (; step <= last_step; ++step) {  // below the image

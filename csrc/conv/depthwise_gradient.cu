@@ -60,7 +60,7 @@ __device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_
       const int y = origin + step * kStrideY + read;
       if (within(y, limit)) input.load(next_input[read], y);
     }
-    if (kPrefetch > 0) prefetch(step + kPrefetch);
+    prefetch(step + kPrefetch);
   };
   fetch(0);
   for (int step = 1; step < kPrefetch; ++step) prefetch(step);
@@ -69,18 +69,23 @@ __device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_
 #pragma unroll 1  // unrolling spares the moves below, and was no faster
   for (int step = 0; step < rows + kOpen - 1; ++step) {
     float x[kStrideY][kSpan][kChannels];
+    const int has_upstream = mask_of(step < rows);
+    int has_input[kStrideY];
+#pragma unroll
+    for (int read = 0; read < kStrideY; ++read)
+      has_input[read] = mask_of(within(origin + step * kStrideY + read, limit));
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
 #pragma unroll
       for (int pixel = 0; pixel < kWidth; ++pixel) {
 #pragma unroll
         for (int age = kOpen - 1; age > 0; --age) recent[age][pixel][c] = recent[age - 1][pixel][c];
-        keep(recent[0][pixel][c] = next_upstream.at(pixel, c));
-        if (step < rows) sums[kSums - 1][c] += recent[0][pixel][c];
+        keep(recent[0][pixel][c] = next_upstream.at(pixel, c, has_upstream));
+        sums[kSums - 1][c] += recent[0][pixel][c];
       }
 #pragma unroll
       for (int j = 0; j < kStrideY * kSpan; ++j)
-        keep(x[j / kSpan][j % kSpan][c] = next_input[j / kSpan].at(j % kSpan, c));
+        keep(x[j / kSpan][j % kSpan][c] = next_input[j / kSpan].at(j % kSpan, c, has_input[j / kSpan]));
     }
     fetch(step + 1);
 
@@ -88,7 +93,7 @@ __device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_
 #pragma unroll
     for (int row = 0; row < kBand; ++row) {
       const int age = row / kStrideY, read = row % kStrideY;
-      if (!within(step - age, rows) || !within(origin + step * kStrideY + read, limit)) continue;
+      if (!within(step - age, rows) || !has_input[read]) continue;
 #pragma unroll
       for (int pixel = 0; pixel < kWidth; ++pixel) {
         if (FUSED_RAGGED && pixel > 0 && pixel >= pixels) continue;

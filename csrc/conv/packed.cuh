@@ -28,13 +28,16 @@ struct Packed {
     }
   }
 
-  __device__ __forceinline__ float operator[](int i) const {
+  __device__ __forceinline__ float operator[](int i) const { return masked(i, ~0u); }
+
+  // The element if all bits of `mask` are set, and zero if none is.
+  __device__ __forceinline__ float masked(int i, uint32_t mask) const {
     if constexpr (sizeof(T) == 4) {
-      return __uint_as_float(word[i]);
+      return __uint_as_float(word[i] & mask);
     } else if constexpr (std::is_same_v<T, bfloat16>) {
-      return __uint_as_float(i % 2 ? word[i / 2] & 0xffff0000u : word[i / 2] << 16);
+      return __uint_as_float(i % 2 ? word[i / 2] & mask & 0xffff0000u : word[i / 2] * (mask & 0x10000u));
     } else {
-      return __half2float(__ushort_as_half(word[i / 2] >> i % 2 * 16));
+      return __half2float(__ushort_as_half((word[i / 2] & mask) >> i % 2 * 16));
     }
   }
 };

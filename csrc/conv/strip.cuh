@@ -4,8 +4,7 @@
 //
 // Macros: those of geometry.cuh, CHANNELS_LAST, CHANNELS (1 for planes), WIDTH, LEFT (the padding),
 // VECTOR (the pixels of a plane in one load), PITCH (with channels last, their number, or 0 if
-// that is given at launch), PREFETCH (how many rows ahead L2 is asked for them, or 0).
-// All tensors are dense, and aligned to 16 bytes.
+// that is given at launch). All tensors are dense, and aligned to 16 bytes.
 #pragma once
 
 #include "conv/packed.cuh"
@@ -14,7 +13,10 @@ namespace fused {
 
 constexpr bool kChannelsLast = FUSED_CHANNELS_LAST;
 constexpr int kChannels = FUSED_CHANNELS, kWidth = FUSED_WIDTH, kLeft = FUSED_LEFT;
-constexpr int kVector = FUSED_VECTOR, kPrefetch = FUSED_PREFETCH;
+constexpr int kVector = FUSED_VECTOR;
+// How many rows ahead L2 is asked for them. On an H200 this took a strided 3x3 layer from 290 us to
+// 240. From 2 to 8 rows did equally well, and loading further ahead into registers did not.
+constexpr int kPrefetch = 4;
 static_assert(kChannelsLast ? kVector == 1 : kChannels == 1);
 static_assert(kVector == 1 || !kFolded);
 
@@ -24,6 +26,14 @@ __device__ __forceinline__ void keep(float& x) { asm volatile("" : "+f"(x)); }
 __device__ __forceinline__ void keep(int& x) { asm volatile("" : "+r"(x)); }
 template <typename U>
 __device__ __forceinline__ void keep(U*& x) { asm volatile("" : "+l"(x)); }
+
+// A row that does not exist is read as zeros through a mask. If its registers were cleared instead,
+// the compiler would move what it loads between registers, and so wait for each load at once.
+__device__ __forceinline__ int mask_of(bool exists) {
+  int mask = -int(exists);
+  keep(mask);
+  return mask;
+}
 
 // The elements from one pixel, or one tap, to the next.
 __device__ __forceinline__ int pixel_pitch(const Tensor4& images) {
@@ -42,8 +52,8 @@ class RowReader {
   struct Row {
     Packed<kChannels * kVector> pieces[kPieces] = {};
 
-    __device__ __forceinline__ float at(int pixel, int channel) const {
-      return pieces[(kSkipped + pixel) / kVector][(kSkipped + pixel) % kVector + channel];
+    __device__ __forceinline__ float at(int pixel, int channel, int mask) const {
+      return pieces[(kSkipped + pixel) / kVector].masked((kSkipped + pixel) % kVector + channel, mask);
     }
   };
 

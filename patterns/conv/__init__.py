@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from fused_backend.graph.call import Call
 from fused_backend.graph.match import Family, Match
-from fused_backend.graph.sizes import describe
+from fused_backend.graph.sizes import Assumptions, describe
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.conv import depthwise
+from fused_backend.patterns.conv import separable
 from fused_backend.patterns.conv.cost import objection
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.conv.stages import Stage
@@ -14,7 +16,7 @@ from fused_backend.patterns.conv.stages import Stage
 
 def find(trace: Trace) -> Iterator[Match]:
     values = [v for v in trace.named("convolution") if v.ndim == 4 and not v["transposed"]]
-    layers = {value: Layer.of(value) for value in values if value.dtype in FLOATS}
+    layers = {value: Layer.of(value, Assumptions()) for value in values if value.dtype in FLOATS}
     if layers:
         # Imported here, because it loads Inductor's lowerings.
         from fused_backend.patterns.conv import layouts
@@ -22,11 +24,15 @@ def find(trace: Trace) -> Iterator[Match]:
         layouts.register()
     objections = {value: objection(layer) for value, layer in layers.items()}
     _hand_over_stages(layers, objections)
-    for value in values:
+    pairs = _separable_pairs(layers)
+    firsts = {layers[second].input for second in pairs}
+    for value in (v for v in values if v not in firsts):
         match = Match(value, {value}, describe(value["input"].shape, value["weight"].shape))
         if layer := layers.get(value):
             match.covers |= layer.after.covers
-            match.replacements[layer.after.end] = layer.replacement()
+            match.replacements[layer.after.end] = pairs.get(value) or layer.replacement()
+            if value in pairs:
+                match.covers.add(layer.input)
             match.objection, match.assumptions = objections[value], layer.assumed
         else:
             match.obstacle = f"the kernels do not compute in {value.dtype}"
@@ -45,10 +51,20 @@ def _hand_over_stages(layers: dict[Value, Layer], objections: dict[Value, str | 
             or not depthwise.accepts(layer.problem)
         ):
             continue
-        readers = {end, layer.value["input"]}  # the second may be a padding
-        is_private = all(not x.kept_by and len(x.users) == 1 for x in readers)
-        if is_private and end.step.modes == layer.value.step.modes:
+        if layer.is_only_reader() and end.step.modes == layer.value.step.modes:
             layer.feeder, feeder.after = feeder, Stage(feeder.value)
+
+
+def _separable_pairs(layers: dict[Value, Layer]) -> dict[Value, Call]:
+    """By the second layer of each."""
+    pairs: dict[Value, Call] = {}
+    for value, second in layers.items():
+        if second.input in layers and second.input not in pairs:
+            first = Layer.of(second.input, second.assumed)
+            first.feeder = layers[second.input].feeder
+            if call := separable.as_one(first, second):
+                pairs[value] = call
+    return pairs
 
 
 FAMILY = Family("conv", find, clues=("conv",))

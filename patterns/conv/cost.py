@@ -1,21 +1,56 @@
-"""Where our kernels beat cuDNN. The rules come from benchmarks/conv_sweep.py on an H100."""
+"""Where our kernels beat cuDNN. The rules come from benchmarks/conv_sweep.py: see docs/conv.md."""
 
 import math
 
+import torch
+
 from fused_backend.ops.conv import depthwise, launch
+from fused_backend.ops.conv.problem import Problem, allows_tf32
 from fused_backend.patterns.conv.layer import Layer
-from fused_backend.patterns.policy import TOO_SMALL
+from fused_backend.patterns.policy import TOO_SMALL, fusable_consumer
 
 _AS_FAST = "cuDNN is as fast on this shape"
-_LEAST_BYTES = 2**25
+# Below these, cuDNN's kernel is shorter than the host's work for a call, which is more for ours.
+_LEAST_BYTES, _LEAST_DEPTHWISE_PRODUCTS = 2**25, 2**28
+_MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
 
 
 def objection(layer: Layer) -> str | None:
-    problem = layer.problem
-    if not depthwise.accepts(problem):
-        if problem.window.groups > 1 or problem.filters[1] > 16 or problem.filters[0] > 128:
-            return _AS_FAST
-        if not launch.takes_tensor_cores(problem):
-            return _AS_FAST
-    traffic = (math.prod(problem.images) + math.prod(problem.result)) * problem.dtype.itemsize
-    return TOO_SMALL if traffic < _LEAST_BYTES else None
+    problem, is_trained = layer.problem, layer.value.tracked
+    # Inductor applies a bias or a stage in a pass of its own, unless that pass is needed anyway.
+    has_stage = bool(layer.after.covers or layer.value["bias"])
+    saves_pass = has_stage and fusable_consumer(layer.after.end) is None
+    elements = math.prod(problem.result)
+    size = (math.prod(problem.images) + elements) * problem.dtype.itemsize / _LEAST_BYTES
+    if depthwise.accepts(problem):
+        wins = _depthwise_wins(problem)
+        size = max(size, elements * problem.taps / _LEAST_DEPTHWISE_PRODUCTS)
+    else:
+        wins = _dense_wins(problem, saves_pass)
+    if not wins:
+        return _AS_FAST
+    return TOO_SMALL if size < (2 if is_trained else 1) else None
+
+
+def _depthwise_wins(problem: Problem) -> bool:
+    if problem.taps == 1:
+        return False
+    # The rows of a small plane fill too little of a warp's accesses.
+    return problem.channels_last or problem.result[3] >= (14 if problem.taps < 25 else 7)
+
+
+def _dense_wins(problem: Problem, saves_pass: bool) -> bool:
+    window, (outputs, inputs, *taps) = problem.window, problem.filters
+    skips_pixels = any(step > side for step, side in zip(window.stride, taps, strict=True))
+    if window.groups > 1 or skips_pixels or max(window.dilation) > 2:
+        return False
+    if not launch.takes_tensor_cores(problem, allows_tf32()):
+        is_exact = problem.dtype == torch.float32 and not problem.channels_last
+        return is_exact and saves_pass and inputs * problem.taps <= 36
+    if problem.taps == 1:
+        pixels = math.prod(problem.result) // outputs
+        return saves_pass and outputs <= 256 and (inputs <= 32 or pixels >= 2**19)
+    if inputs <= 4:
+        return True
+    is_narrow = inputs <= 16 or (inputs <= 32 and (saves_pass or outputs <= 16))
+    return is_narrow and math.prod(problem.filters) <= _MOST_WEIGHTS

@@ -33,8 +33,7 @@ class Layer:
     feeder: "Layer | None" = None  # stays with cuDNN, and leaves its stage to this layer
 
     @staticmethod
-    def of(value: Value) -> "Layer":
-        assumed = Assumptions()
+    def of(value: Value, assumed: Assumptions) -> "Layer":
         filters, window = _geometry(value, assumed)
         input, window = _unpadded(value, window, assumed)
         return Layer(
@@ -52,8 +51,12 @@ class Layer:
     def has_tuned_backward(self) -> bool:
         return depthwise.accepts(self.problem, backward=True)
 
+    def is_only_reader(self) -> bool:
+        """Whether nothing else needs the input, padded or not."""
+        return all(not x.kept_by and len(x.users) == 1 for x in (self.input, self.value["input"]))
+
     def replacement(self) -> Call:
-        weight, bias = self._operand(self.value["weight"]), self._operand(self.value["bias"])
+        weight, bias = self.operand(self.value["weight"]), self.operand(self.value["bias"])
         input, before = self._staged_input()
         return Call(
             CONV2D,
@@ -63,12 +66,12 @@ class Layer:
             not self.has_tuned_backward,
         )
 
-    def _operand(self, value: Value | None) -> Call | None:
+    def operand(self, value: Value | None) -> Call | None:
         return value and (Call.of(value).detach() if self.value.cuts(value) else Call.of(value))
 
     def _staged_input(self) -> tuple[Call | None, Stage]:
         if self.feeder is None:
-            return self._operand(self.input), Stage(self.input)
+            return self.operand(self.input), Stage(self.input)
         source = self.feeder.value
         filters, window = _geometry(source, self.assumed)
         stage = stage_after(source, filters[0], self.assumed, source["bias"])

@@ -1,4 +1,4 @@
-"""What follows a convolution and can be done on its sums: a line per channel, then an activation."""
+"""What follows a convolution and can be done on its sums: a line per channel, an activation."""
 
 from dataclasses import dataclass, field
 

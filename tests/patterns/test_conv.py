@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -180,21 +182,19 @@ def test_policy(images, filters, reason):
 @pytest.mark.gpu
 def test_follows_inductors_layout_without_copies(monkeypatch):
     """Eager is planar throughout. Inductor runs the wide layers channels-last."""
-    monkeypatch.setattr(cost, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(cost, "_LEAST_BYTES", 1)
     layers = nn.Conv2d(3, 96, 3), nn.Conv2d(96, 96, 3, bias=False), nn.Conv2d(96, 96, 3, groups=96)
     model = inference(*layers, nn.ReLU(), nn.Conv2d(96, 96, 3)).to("cuda", BF16)
     x = randn(2, 3, 21, 21, grad=False, dtype=BF16, device="cuda")
     torch.compiler.reset()
     got, (code,) = run_and_get_code(torch.compile(model, backend="fused"), x)
     assert error(got, model(x)) < 2e-2
-    calls = [
-        line.strip()
-        for line in code.splitlines()
-        if "_conv2d.default(" in line or "convolution(" in line
-    ]
-    results = [call.split(" = ")[0] for call in calls]
-    assert len(calls) == 4
-    assert all(f"({result}," in call for result, call in zip(results, calls[1:], strict=False))
+    for alias, source in re.findall(r"(buf\d+) = (buf\d+)$", code, re.MULTILINE):
+        code = code.replace(f"({alias},", f"({source},")
+    calls = re.findall(r"(buf\d+) = \S*(_conv2d.default|convolution)\((\w+),", code)
+    results, kinds, inputs = zip(*calls, strict=True)
+    assert kinds == ("_conv2d.default", "convolution") * 2
+    assert inputs[0].startswith("arg") and inputs[1:] == results[:-1]
 
 
 @pytest.mark.gpu
@@ -203,3 +203,45 @@ def test_trains_through_inductor():
     assert_replaced(
         "conv", nn.Sequential(*layers).cuda(), randn(2, 3, 21, 21, device="cuda"), options=ALWAYS
     )
+
+
+def two_filters(first, second, pad=lambda x: x, between=lambda x: x):
+    def program(x, a, b, bias):
+        filtered = between(F.conv2d(pad(x), a, groups=3, **first))
+        return F.conv2d(filtered, b, bias, groups=3, **second).relu()
+
+    return program
+
+
+def reflected(*sides):
+    return lambda x: F.pad(x, sides, "reflect")
+
+
+ROW, COLUMN = (3, 1, 1, 5), (3, 1, 7, 1)
+
+
+@pytest.mark.parametrize(
+    ("program", "filters", "is_one"),
+    [
+        (two_filters({}, {}), (COLUMN, ROW), True),
+        (
+            two_filters(
+                {"padding": (0, 2), "stride": (1, 2)}, {"padding": (3, 0), "stride": (2, 1)}
+            ),
+            (ROW, COLUMN),
+            True,
+        ),
+        (two_filters({}, {}, reflected(2, 2, 3, 3)), (ROW, COLUMN), True),
+        (two_filters({}, {}, reflected(0, 0, 3, 3), reflected(2, 2, 0, 0)), (COLUMN, ROW), True),
+        (two_filters({}, {"padding": (3, 0)}, reflected(2, 2, 0, 0)), (ROW, COLUMN), False),
+        (two_filters({}, {"padding": 2}), (ROW, COLUMN), False),
+        (two_filters({"stride": 2}, {}), (ROW, COLUMN), False),
+        (two_filters({}, {}, between=torch.tanh), (ROW, COLUMN), False),
+        (two_filters({}, {}), (ROW, ROW), False),
+    ],
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_separable_filters_are_one_pass(program, filters, is_one, layout, device):
+    x, *others = (t.to(device) for t in frozen((2, 3, 37, 24), *filters, (3,)))
+    tensors = x.contiguous(memory_format=layout), *others
+    assert ("separable" in last_line(program, *tensors)) == is_one

@@ -1,14 +1,22 @@
 """Launches csrc/conv/depthwise.cu and depthwise_gradient.cu."""
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_backend.ops._launch import entry
-from fused_backend.ops.conv.problem import Ints, Plan, Problem, ceil_div, flat, multiprocessors
+from fused_backend.ops._launch import entry, pointer
+from fused_backend.ops.conv.problem import (
+    Convolve,
+    Ints,
+    Plan,
+    Problem,
+    ceil_div,
+    flat,
+    multiprocessors,
+)
 from fused_backend.ops.conv.window import memory_format
 
 _THREADS = 128
@@ -21,13 +29,10 @@ _MAX_SIDE = 2**30  # positions in a column, and offsets in a row, are 32-bit
 class Tuning(NamedTuple):
     channels: int
     width: int
-    ahead: int
-    blocks: int
-    prefetch: int
+    blocks: int  # that an SM holds, which limits the registers of a thread
     rows: int = 0
 
 
-@functools.lru_cache(maxsize=1024)
 def accepts(problem: Problem, backward: bool = False) -> bool:
     window, (outputs, depth, rows, columns) = problem.window, problem.filters
     multiplier = 1 if backward or _is_last(problem) else _MAX_MULTIPLIER
@@ -47,25 +52,30 @@ def _is_last(problem: Problem) -> bool:
 
 
 def _tuning(problem: Problem, part: str) -> Tuning:
+    """For the "result", or for the gradient of the "input" or the "weight"."""
     taps, strided = problem.taps, max(problem.window.stride) > 1
+    width = (problem.images if part == "input" else problem.result)[3]
+    if problem.is_separable:
+        return Tuning(1, 4, 4 if max(problem.filters[2:]) <= 11 and not strided else 2)
     if not _is_last(problem):
-        width = 16 // problem.dtype.itemsize if taps <= 25 and not strided else 4
-        return Tuning(1, width, 1, 4 if taps <= 49 else 2, 4)
-    if part == "weight" and 25 < taps <= 49 and not strided:
-        return Tuning(1, 7 if problem.result[3] % 7 == 0 else 8, 1, 3, 4)
+        if part == "weight" and taps <= 49 and width % 8 == 0 and not strided:
+            return Tuning(1, 8, 3)
+        is_light = taps <= 25 and not strided
+        return Tuning(1, 16 // problem.dtype.itemsize if is_light else 4, 4 if taps <= 49 else 2)
+    # Strips of 7 leave no pixel idle in the images of 224 / 2^n that most networks have.
+    if 25 < taps <= 49 and not strided and (width % 7 == 0 or part == "weight"):
+        return Tuning(1, 7 if width % 7 == 0 else 8, 3)
     channels = math.gcd(problem.filters[0], 4 if taps <= 9 else 2 if taps <= 49 else 1)
     if taps <= 9:
-        return Tuning(channels, 2, 1 if strided else 2, 3 if strided else 4, 0)
-    return Tuning(channels, 2 if strided else 4, 1, 3 if taps <= 25 else 2, 4)
+        return Tuning(channels, 2, 3 if strided or part == "weight" else 4)
+    return Tuning(channels, 2 if strided else 4, 3 if taps <= 25 else 2)
 
 
 def _strip_macros(problem: Problem, tuning: Tuning, step: int) -> dict[str, Any]:
     """For a kernel that reads its strips `step` pixels apart."""
     last, widest = _is_last(problem), 16 // problem.dtype.itemsize
-    is_aligned = (
-        math.gcd(problem.images[3], problem.result[3]) % math.gcd(max(step, tuning.width), widest)
-        == 0
-    )
+    common = math.gcd(problem.images[3], problem.result[3])
+    is_aligned = common % math.gcd(max(step, tuning.width), widest) == 0
     in_vectors = is_aligned and not last and problem.window.border == "zeros"
     return {
         "CHANNELS_LAST": last,
@@ -75,7 +85,6 @@ def _strip_macros(problem: Problem, tuning: Tuning, step: int) -> dict[str, Any]
         "VECTOR": math.gcd(step, widest) if in_vectors else 1,
         # Only where instructions are the bound is a constant worth a build for each layer.
         "PITCH": problem.filters[0] if last and problem.taps > 25 else 0,
-        "PREFETCH": tuning.prefetch,
         "BLOCKS": tuning.blocks,
     }
 
@@ -94,7 +103,6 @@ def _segment_rows(problem: Problem, tuning: Tuning, shape: Ints, sms: int) -> in
     return tuning.rows or min((ceil_div(height, count) for count in counts), key=steps)
 
 
-@functools.lru_cache(maxsize=1024)
 def plan(problem: Problem, transposed: bool, device: int = -1) -> Plan:
     tuning, stride = _tuning(problem, "input" if transposed else "result"), problem.window.stride[1]
     result = problem.images if transposed else problem.result
@@ -102,15 +110,14 @@ def plan(problem: Problem, transposed: bool, device: int = -1) -> Plan:
     kernel = problem.kernel(
         "depthwise",
         TRANSPOSED=transposed,
-        AHEAD=tuning.ahead,
-        RESIDENT=problem.taps * tuning.channels <= _RESIDENT_WEIGHTS,
+        SEPARABLE=problem.is_separable,
+        RESIDENT=problem.is_separable or problem.taps * tuning.channels <= _RESIDENT_WEIGHTS,
         **_strip_macros(problem, tuning, step),
     )
     rows = _segment_rows(problem, tuning, result, multiprocessors(device))
     return Plan(kernel, (problem.window.padding[2], rows))
 
 
-@functools.lru_cache(maxsize=1024)
 def gradient_plan(problem: Problem, device: int = -1) -> Plan:
     tuning, (channels, _, height, width) = _tuning(problem, "weight"), problem.filters
     bands = ceil_div(height, max(_RESIDENT_WEIGHTS // (width * tuning.channels), 1))
@@ -134,38 +141,43 @@ def gradient_plan(problem: Problem, device: int = -1) -> Plan:
     return Plan(kernel, (problem.window.padding[2], rows, slices))
 
 
-def _dense(images: Tensor, problem: Problem) -> Tensor:
-    images = images.contiguous(memory_format=memory_format(_is_last(problem)))
+def _dense(images: Tensor, last: bool) -> Tensor:
+    images = images.contiguous(memory_format=memory_format(last))
     return images.clone() if images.data_ptr() % 16 else images
 
 
-def _dense_filters(weight: Tensor, problem: Problem) -> Tensor:
-    """Neighbouring threads read neighbouring elements."""
-    (channels, _, rows, columns), (outer, _, down, across) = problem.filters, weight.stride()
-    last = _is_last(problem)
-    step = channels if last else 1
-    is_dense = (rows == 1 or down == columns * step) and (columns == 1 or across == step)
-    if is_dense and (not last or (outer == 1 and weight.data_ptr() % 16 == 0)):
+def _dense_filters(weight: Tensor, last: bool) -> Tensor:
+    """With channels last, the channels of a tap are neighbours too."""
+    (channels, _, rows, columns), (outer, _, down, across) = weight.shape, weight.stride()
+    apart, step = (1, channels) if last else (rows * columns, 1)
+    has_rows = (rows == 1 or down == columns * step) and (columns == 1 or across == step)
+    if has_rows and (outer == apart or channels == 1) and not (last and weight.data_ptr() % 16):
         return weight
-    strides = (1 if last else rows * columns, 1, columns * step, step)
-    return weight.new_empty_strided(problem.filters, strides).copy_(weight)
+    return weight.new_empty_strided(weight.shape, (apart, 1, columns * step, step)).copy_(weight)
 
 
-def convolve(
-    problem: Problem, transposed: bool, result: Tensor, source: Tensor, weight: Tensor, lines: Ints
-) -> None:
-    device = result.get_device()
-    kernel, numbers = plan(problem, transposed, device)
-    source, weight = _dense(source, problem), _dense_filters(weight, problem)
-    entry(kernel, "convolve", device)(*flat(result, source, weight), *lines, *numbers)
+def launcher(problem: Problem, transposed: bool, device: int) -> Convolve:
+    (kernel, numbers), last = plan(problem, transposed, device), _is_last(problem)
+    launch = entry(kernel, "convolve", device)
+
+    def convolve(
+        result: Tensor, source: Tensor, weight: Tensor, lines: Ints, column: Tensor | None = None
+    ) -> None:
+        source, weight = _dense(source, last), _dense_filters(weight, last)
+        column = None if column is None else _dense_filters(column, last)
+        launch(*flat(result, source, weight), *lines, pointer(column), *numbers)
+
+    return convolve
 
 
-def filter_gradients(
-    problem: Problem, for_weight: Tensor, for_bias: Tensor, grad: Tensor, input: Tensor
-) -> None:
-    device = grad.get_device()
-    kernel, numbers = gradient_plan(problem, device)
-    grad, input = _dense(grad, problem), _dense(input, problem)
-    partials = grad.new_empty((numbers[-1], problem.taps + 1, len(for_bias)), dtype=torch.float32)
+def gradient_launcher(problem: Problem, device: int) -> Callable[..., None]:
+    (kernel, numbers), last = gradient_plan(problem, device), _is_last(problem)
     launch = entry(kernel, "filter_gradient", device)
-    launch(*flat(for_weight, grad, input), for_bias.data_ptr(), partials.data_ptr(), *numbers)
+    partial_sums = numbers[-1] * (problem.taps + 1) * problem.filters[0]
+
+    def add_up(for_weight: Tensor, for_bias: Tensor, grad: Tensor, input: Tensor) -> None:
+        grad, input = _dense(grad, last), _dense(input, last)
+        partials = grad.new_empty(partial_sums, dtype=torch.float32)
+        launch(*flat(for_weight, grad, input), for_bias.data_ptr(), partials.data_ptr(), *numbers)
+
+    return add_up

@@ -1,36 +1,31 @@
 """The CUDA side of the raw ops: gives each pass to the kernel that suits it."""
 
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import pointer
 from fused_backend.ops.conv import depthwise, direct, narrow
-from fused_backend.ops.conv.problem import Problem, allows_tf32
+from fused_backend.ops.conv.problem import Convolve, Ints, Problem, addresses, allows_tf32
 from fused_backend.ops.conv.stage import Stage
-from fused_backend.ops.conv.window import (
-    Window,
-    empty_filter_gradients,
-    empty_input_gradient,
-    empty_result,
-)
+from fused_backend.ops.conv.window import Window, empty_filter_gradients, memory_format
 
 _NO_LINES = (0,) * 6
 
 
-def takes_tensor_cores(problem: Problem) -> bool:
-    is_allowed = problem.dtype != torch.float32 or allows_tf32()
+def takes_tensor_cores(problem: Problem, tf32: bool) -> bool:
+    is_allowed = problem.dtype != torch.float32 or tf32
     return is_allowed and not depthwise.accepts(problem) and narrow.accepts(problem)
 
 
 def forward_kernel(problem: Problem) -> Kernel:
-    if depthwise.accepts(problem):
-        return depthwise.plan(problem, False).kernel
-    return (
-        narrow.plan(problem).kernel
-        if takes_tensor_cores(problem)
-        else direct.kernel(problem, False)
-    )
+    if takes_tensor_cores(problem, allows_tf32()):
+        return narrow.plan(problem).kernel
+    is_tuned = depthwise.accepts(problem)
+    return depthwise.plan(problem, False).kernel if is_tuned else direct.kernel(problem, False)
 
 
 def input_gradient_kernel(problem: Problem) -> Kernel:
@@ -43,6 +38,35 @@ def filter_gradients_kernel(problem: Problem) -> Kernel:
     return depthwise.gradient_plan(problem).kernel if is_tuned else direct.gradient_kernel(problem)
 
 
+class Prepared(NamedTuple):
+    """All of a call that is the same for tensors of the same shapes."""
+
+    shape: Ints  # of what it makes
+    strides: Ints
+    convolve: Convolve | None  # None if that is empty
+
+
+@functools.lru_cache(maxsize=4096)
+def prepared(problem: Problem, transposed: bool, tf32: bool, device: int) -> Prepared:
+    shape, layout = (
+        problem.images if transposed else problem.result,
+        memory_format(problem.channels_last),
+    )
+    strides = torch.empty(shape, device="meta", memory_format=layout).stride()
+    if 0 in shape:
+        return Prepared(shape, strides, None)
+    if not transposed and takes_tensor_cores(problem, tf32):
+        return Prepared(shape, strides, narrow.launcher(problem, device))
+    kernels = depthwise if depthwise.accepts(problem, backward=transposed) else direct
+    return Prepared(shape, strides, kernels.launcher(problem, transposed, device))
+
+
+@functools.lru_cache(maxsize=4096)
+def _gradient_launcher(problem: Problem, device: int) -> Callable[..., None]:
+    kernels = depthwise if depthwise.accepts(problem, backward=True) else direct
+    return kernels.gradient_launcher(problem, device)
+
+
 def forward(
     input: Tensor,
     weight: Tensor,
@@ -52,29 +76,27 @@ def forward(
     before: Stage,
     after: Stage,
 ) -> Tensor:
-    result = empty_result(input, weight, window, channels_last)
-    if result.numel() == 0:
-        return result
-    formulas = None if before.is_empty else before.activation, after.activation
-    problem = Problem(input.dtype, input.shape, weight.shape, window, channels_last, *formulas)
-    vectors = [x if x is None else x.contiguous() for x in (None, *before[:2], bias, *after[:2])]
-    lines = tuple(map(pointer, vectors))
-    if takes_tensor_cores(problem):
-        narrow.convolve(problem, result, input, weight, lines[3:])
-    else:
-        kernels = depthwise if depthwise.accepts(problem) else direct
-        kernels.convolve(problem, False, result, input, weight, lines)
+    dtype, first = input.dtype, None if before.is_empty else before.activation
+    problem = Problem(
+        dtype, input.shape, weight.shape, window, channels_last, first, after.activation
+    )
+    tf32 = dtype == torch.float32 and allows_tf32()
+    shape, strides, convolve = prepared(problem, False, tf32, input.get_device())
+    result = input.new_empty_strided(shape, strides)
+    if convolve:
+        _held, lines = addresses(None, before.scale, before.shift, bias, after.scale, after.shift)
+        convolve(result, input, weight, lines)
     return result
 
 
 def input_gradient(
     grad: Tensor, input: Tensor, weight: Tensor, window: Window, channels_last: bool
 ) -> Tensor:
-    result = empty_input_gradient(input, channels_last)
-    if result.numel():
-        problem = Problem(input.dtype, input.shape, weight.shape, window, channels_last)
-        kernels = depthwise if depthwise.accepts(problem, backward=True) else direct
-        kernels.convolve(problem, True, result, grad, weight, _NO_LINES)
+    problem = Problem(input.dtype, input.shape, weight.shape, window, channels_last)
+    shape, strides, convolve = prepared(problem, True, False, input.get_device())
+    result = input.new_empty_strided(shape, strides)
+    if convolve:
+        convolve(result, grad, weight, _NO_LINES)
     return result
 
 
@@ -85,6 +107,5 @@ def filter_gradients(
     if grad.numel() == 0:
         return for_weight.zero_(), for_bias.zero_()
     problem = Problem(input.dtype, input.shape, weight.shape, window, channels_last)
-    kernels = depthwise if depthwise.accepts(problem, backward=True) else direct
-    kernels.filter_gradients(problem, for_weight, for_bias, grad, input)
+    _gradient_launcher(problem, input.get_device())(for_weight, for_bias, grad, input)
     return for_weight, for_bias

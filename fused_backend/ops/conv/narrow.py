@@ -1,12 +1,19 @@
 """Launches csrc/conv/narrow.cu, for convolutions of few input channels."""
 
-import functools
 from typing import NamedTuple
 
 from torch import Tensor
 
 from fused_backend.ops._launch import entry
-from fused_backend.ops.conv.problem import Ints, Plan, Problem, ceil_div, flat, multiprocessors
+from fused_backend.ops.conv.problem import (
+    Convolve,
+    Ints,
+    Plan,
+    Problem,
+    ceil_div,
+    flat,
+    multiprocessors,
+)
 
 _SHARED_BYTES = 99 * 1024  # what a block can have on every GPU from sm_80 on
 _MAX_INPUTS = 64
@@ -32,7 +39,7 @@ def _tuning(problem: Problem) -> Tuning:
         return Tuning(4, most, 256, 2, 32, 2048)
     # Long runs leave fewer sectors half written. 3 to 64 channels, 254 x 254: 122 us against 145.
     if _planes(problem) * problem.taps <= 48:
-        return Tuning(8, min(most, 2), 256, 2, 32, 2048)
+        return Tuning(8, min(most, 2), 256, 2, 32, 4096)
     return Tuning(4, min(most, 4), 256, 2, 32, 1280)
 
 
@@ -56,7 +63,6 @@ def _patch_side(problem: Problem, dim: int, size: int) -> int:
     )
 
 
-@functools.lru_cache(maxsize=1024)
 def accepts(problem: Problem) -> bool:
     if problem.window.groups > 1 or problem.filters[1] > _MAX_INPUTS or problem.before:
         return False
@@ -93,7 +99,6 @@ def _tile(problem: Problem, tuning: Tuning, sms: int) -> Ints:
     return 1, *min(tiles, key=cost)
 
 
-@functools.lru_cache(maxsize=1024)
 def plan(problem: Problem, device: int = -1) -> Plan:
     tuning = _tuning(problem)
     kernel = problem.kernel(
@@ -112,7 +117,11 @@ def plan(problem: Problem, device: int = -1) -> Plan:
     return Plan(kernel, (*problem.window.top_left, *tile))
 
 
-def convolve(problem: Problem, result: Tensor, input: Tensor, weight: Tensor, line: Ints) -> None:
-    device = result.get_device()
+def launcher(problem: Problem, device: int) -> Convolve:
     kernel, numbers = plan(problem, device)
-    entry(kernel, "convolve", device)(*flat(result, input, weight), *line, *numbers)
+    launch = entry(kernel, "convolve", device)
+
+    def convolve(result: Tensor, input: Tensor, weight: Tensor, lines: Ints) -> None:
+        launch(*flat(result, input, weight), *lines[3:], *numbers)
+
+    return convolve

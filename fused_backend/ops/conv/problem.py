@@ -1,6 +1,7 @@
 """All that the choice of a kernel and of its tiles depends on, as a key for their caches."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from fused_backend.ops.conv.stage import IDENTITY, generated
 from fused_backend.ops.conv.window import Window
 
 Ints = tuple[int, ...]
+# Takes the result, the source, the weight, and the pointers of the two `Affine`s of stage.cuh.
+Convolve = Callable[..., None]
 
 
 class Problem(NamedTuple):
@@ -21,6 +24,7 @@ class Problem(NamedTuple):
     channels_last: bool  # the layout of the result
     before: str | None = None  # the activation of the input, if it has a stage at all
     after: str = IDENTITY
+    is_separable: bool = False  # the filters are given as a row and a column
 
     @property
     def result(self) -> Ints:
@@ -57,6 +61,12 @@ class Plan(NamedTuple):
 def flat(*tensors: Tensor) -> list[int]:
     """Each as a `Tensor4` of geometry.cuh."""
     return [number for t in tensors for number in (t.data_ptr(), *t.shape, *t.stride())]
+
+
+def addresses(*vectors: Tensor | None) -> tuple[list[Tensor | None], Ints]:
+    """Dense vectors, to be held until the launch, and their pointers."""
+    dense = [x if x is None else x.contiguous() for x in vectors]
+    return dense, tuple([0 if x is None else x.data_ptr() for x in dense])
 
 
 def ceil_div(a: int, b: int) -> int:

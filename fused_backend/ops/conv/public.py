@@ -1,6 +1,6 @@
 """The public convolution op, and the checks of its arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,13 @@ from torch import Tensor
 
 from fused_backend._torch import check_value, size_hint
 from fused_backend.build import Kernel
-from fused_backend.ops._library import check_devices, check_floats, define_public, needs_grad
+from fused_backend.ops._library import (
+    check_devices,
+    check_floats,
+    define_public,
+    define_shortcut,
+    needs_grad,
+)
 from fused_backend.ops.conv import launch
 from fused_backend.ops.conv.problem import Problem
 from fused_backend.ops.conv.raw import FORWARD, Convolution
@@ -151,6 +157,14 @@ def _kernels(*args: Any, **kwargs: Any) -> list[Kernel]:
     return kernels
 
 
+def _shortcut(*args: Any, **kwargs: Any) -> Callable[..., Tensor] | None:
+    input, weight, _, window, before, after, _ = _gathered(*args, **kwargs)
+    if input.ndim != 4 or any(x is not None for x in (*before[:2], *after[:2])):
+        return None
+    others = window, gives_channels_last(input, weight), before, after
+    return lambda input, weight, bias=None: launch.forward(input, weight, bias, *others)
+
+
 CONV2D = define_public(
     "conv2d(Tensor input, Tensor weight, Tensor? bias=None, int[2] stride=1, int[] padding=[0],"
     ' int[2] dilation=1, int groups=1, str padding_mode="zeros",'
@@ -160,3 +174,4 @@ CONV2D = define_public(
     _conv2d,
     kernels=_kernels,
 )
+define_shortcut(CONV2D, _shortcut)

@@ -84,7 +84,8 @@ def empty_result(input: Tensor, weight: Tensor, window: Window, channels_last: b
 
 
 def empty_input_gradient(input: Tensor, channels_last: bool) -> Tensor:
-    return torch.empty_like(input, memory_format=memory_format(channels_last))
+    layout = memory_format(channels_last)
+    return torch.empty(input.shape, dtype=input.dtype, device=input.device, memory_format=layout)
 
 
 def empty_filter_gradients(weight: Tensor) -> tuple[Tensor, Tensor]:

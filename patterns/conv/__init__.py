@@ -22,7 +22,7 @@ def find(trace: Trace) -> Iterator[Match]:
         from fused_backend.patterns.conv import layouts
 
         layouts.register()
-    objections = {value: objection(layer) for value, layer in layers.items()}
+    objections = {value: objection(layer, len(values) == 1) for value, layer in layers.items()}
     _hand_over_stages(layers, objections)
     pairs = _separable_pairs(layers)
     firsts = {layers[second].input for second in pairs}

@@ -15,7 +15,8 @@ _LEAST_BYTES, _LEAST_DEPTHWISE_PRODUCTS = 2**25, 2**28
 _MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
 
 
-def objection(layer: Layer) -> str | None:
+def objection(layer: Layer, is_alone: bool) -> str | None:
+    """`is_alone` says that the graph has no other convolution."""
     problem, is_trained = layer.problem, layer.value.tracked
     # Inductor applies a bias or a stage in a pass of its own, unless that pass is needed anyway.
     has_stage = bool(layer.after.covers or layer.value["bias"])
@@ -26,7 +27,7 @@ def objection(layer: Layer) -> str | None:
         wins = _depthwise_wins(problem)
         size = max(size, elements * problem.taps / _LEAST_DEPTHWISE_PRODUCTS)
     else:
-        wins = _dense_wins(problem, saves_pass)
+        wins = _dense_wins(problem, saves_pass, stays_planar=is_alone and not problem.channels_last)
     if not wins:
         return _AS_FAST
     return TOO_SMALL if size < (2 if is_trained else 1) else None
@@ -39,14 +40,19 @@ def _depthwise_wins(problem: Problem) -> bool:
     return problem.channels_last or problem.result[3] >= (14 if problem.taps < 25 else 7)
 
 
-def _dense_wins(problem: Problem, saves_pass: bool) -> bool:
+def _dense_wins(problem: Problem, saves_pass: bool, stays_planar: bool) -> bool:
     window, (outputs, inputs, *taps) = problem.window, problem.filters
     skips_pixels = any(step > side for step, side in zip(window.stride, taps, strict=True))
     if window.groups > 1 or skips_pixels or max(window.dilation) > 2:
         return False
     if not launch.takes_tensor_cores(problem, allows_tf32()):
-        is_exact = problem.dtype == torch.float32 and not problem.channels_last
-        return is_exact and saves_pass and inputs * problem.taps <= 36
+        # The direct kernel wins only on planes, which Inductor may give up for other layers.
+        return (
+            problem.dtype == torch.float32
+            and stays_planar
+            and saves_pass
+            and inputs * problem.taps <= 36
+        )
     if problem.taps == 1:
         pixels = math.prod(problem.result) // outputs
         return saves_pass and outputs <= 256 and (inputs <= 32 or pixels >= 2**19)

@@ -67,7 +67,9 @@ class Layer:
         )
 
     def operand(self, value: Value | None) -> Call | None:
-        return value and (Call.of(value).detach() if self.value.cuts(value) else Call.of(value))
+        if value is None:
+            return None
+        return Call.of(value).detach() if self.value.cuts(value) else Call.of(value)
 
     def _staged_input(self) -> tuple[Call | None, Stage]:
         if self.feeder is None:

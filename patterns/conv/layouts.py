@@ -8,7 +8,7 @@ from torch import fx
 from fused_backend import _inductor
 from fused_backend._inductor import Operand
 from fused_backend.ops.conv.raw import FILTER_GRADIENTS, FORWARD, INPUT_GRADIENT
-from fused_backend.ops.conv.window import gives_channels_last
+from fused_backend.ops.conv.window import is_channels_last
 
 _ORDERS = {False: (0, 1, 2, 3), True: (0, 2, 3, 1)}
 _TAPS_OUTERMOST = (1, 2, 3, 0)
@@ -45,10 +45,10 @@ def _forward(node: fx.Node, input: Operand, weight: Operand, *others: Any) -> li
         input = _inductor.dense_in_order(input, _ORDERS[last])
         weight = _depthwise_filters(weight, last)
     else:  # the other kernels read any strides
-        last = last or _inductor.feeds_channels_last(node)
+        last = last or (groups == 1 and _inductor.feeds_channels_last(node))
         if _inductor.settled_channels_last(input) is None:
-            eager = fx.map_arg(node.args[0], lambda source: source.meta["val"])
-            input = _inductor.dense_in_order(input, _ORDERS[gives_channels_last(eager, eager)])
+            eager = node.all_input_nodes[0].meta["val"]
+            input = _inductor.dense_in_order(input, _ORDERS[is_channels_last(eager)])
     return [input, weight, bias, stride, padding, dilation, groups, border, last, *stages]
 
 

@@ -47,7 +47,7 @@ def stage_after(
     start: Value, channels: int, assumed: Assumptions, bias: Value | None = None
 ) -> Stage:
     """With a `bias`, the stage starts before `start` has added it."""
-    stage = Stage(start, shift=bias and _vector(bias))
+    stage = Stage(start, shift=None if bias is None else _vector(bias))
     while (user := _only_user(stage.end)) and _fold(stage, user, channels, assumed):
         stage.extend(user)
     if user and user.name in _ACTIVATIONS:

@@ -75,7 +75,8 @@ def ceil_div(a: int, b: int) -> int:
 
 def allows_tf32() -> bool:
     """Asked at each call, as cuDNN does."""
-    return torch.backends.cudnn.enabled and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    cudnn: Any = torch.backends.cudnn  # reading `allow_tf32` raises if `fp32_precision` was set
+    return cudnn.enabled and cudnn.conv.fp32_precision == "tf32"
 
 
 @functools.cache

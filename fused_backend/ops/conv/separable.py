@@ -11,7 +11,7 @@ from fused_backend.ops._library import arithmetic_dtype, define_raw
 from fused_backend.ops.conv import launch, reference
 from fused_backend.ops.conv.problem import Problem, addresses
 from fused_backend.ops.conv.stage import Stage
-from fused_backend.ops.conv.window import Window, empty_result, gives_channels_last
+from fused_backend.ops.conv.window import Window, empty_result, is_channels_last
 
 
 def _arranged(
@@ -26,7 +26,7 @@ def _arranged(
 ) -> tuple[Window, bool, Tensor]:
     """The window, whether the result is channels-last, and a tensor of the whole filter's shape."""
     window = Window.of(stride, padding, (1, 1), int(row.shape[0]), border)
-    return window, gives_channels_last(input, input), row.expand(-1, -1, column.shape[2], -1)
+    return window, is_channels_last(input), row.expand(-1, -1, column.shape[2], -1)
 
 
 def _problem(input: Tensor, *others: Any) -> Problem:

@@ -66,10 +66,10 @@ def memory_format(channels_last: bool) -> torch.memory_format:
 
 def gives_channels_last(input: Tensor, weight: Tensor) -> bool:
     """torch's result is channels-last if either operand is."""
-    return _is_channels_last(input) or _is_channels_last(weight)
+    return is_channels_last(input) or is_channels_last(weight)
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
+def is_channels_last(tensor: Tensor) -> bool:
     """Asks torch only about the strides that are not plainly planar, which takes 10 us."""
     channel, _, column = tensor.stride()[1:]
     if type(channel) is type(column) is int and channel > column:
@@ -90,5 +90,5 @@ def empty_input_gradient(input: Tensor, channels_last: bool) -> Tensor:
 
 def empty_filter_gradients(weight: Tensor) -> tuple[Tensor, Tensor]:
     """For the weight and the bias."""
-    like_weight = torch.empty_like(weight, memory_format=memory_format(_is_channels_last(weight)))
+    like_weight = torch.empty_like(weight, memory_format=memory_format(is_channels_last(weight)))
     return like_weight, weight.new_empty(weight.shape[:1])

@@ -61,7 +61,7 @@ struct Store {
   }
 
   // Rows that do not start at a sector are stored by a whole warp each, so that few sectors are
-  // written in parts. Single stores from the lanes' own runs took 3 times as long on an H100.
+  // written in parts. For 4096 x 4097 on an H100: 77 us, against 171 from the lanes' own runs.
   __device__ __forceinline__ void store_through_shared(const int (&sum)[Engine::kRows][kColumns], int column) const {
     __shared__ __align__(8) int buffers[kSweepThreads / kWarp][8][kWarp + 8];
     auto& buffer = buffers[threadIdx.x / kWarp];

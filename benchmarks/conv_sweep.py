@@ -96,7 +96,13 @@ def cases(batches: list[int]) -> Iterator[Case]:
     for dtype, last in ((FP32, True), (BF16, False)):
         for train in (False, True):
             yield Case("depthwise", layer((64, 128, 56, 56), (128, 1, 3, 3), 1, dtype, last), train)
-    yield Case("filter", layer((8, 3, 768, 1024), (3, 1, 5, 5), 1, FP32, True))
+    for taps, stride in ((3, 2), (5, 1), (7, 1)):
+        yield Case(
+            "depthwise", layer((64, 128, 56, 56), (128, 1, taps, taps), stride, FP32, True), True
+        )
+    for dtype in (FP32, BF16):
+        for taps in (3, 5):
+            yield Case("filter", layer((8, 3, 768, 1024), (3, 1, taps, taps), 1, dtype, True))
     yield Case("filter", layer((8, 1, 768, 1024), (2, 1, 3, 3), 1, FP32, False))
     yield Case("filter", layer((8, 3, 768, 1024), (3, 1, 3, 3), 1, FP32, False), train=True)
     yield Case("narrow", layer((32, 3, 256, 256), (3, 3, 3, 3), 1, FP32, False))

@@ -205,7 +205,11 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
 #pragma unroll 1
   for (; row_of(step, 0) < limit; ++step) {
     age();  // costs nothing: the first product of each sum goes to the register of the row before
-    if constexpr (!kResident) keep(filter);  // or its loads would be hoisted
+    if constexpr (!kResident) {  // adds zero: if the compiler knew, it would hoist the loads and spill
+      int zero = step;
+      keep(zero);
+      filter += min(zero, 0);
+    }
 #pragma unroll
     for (int read = 0; read < kRead; ++read) {
       float filtered[kWidth][kChannels] = {};

@@ -5,7 +5,7 @@
 // The filters of a block's channels are broadcast from shared memory. With few input channels it is
 // bound by writing the result, and otherwise by multiply-adds.
 //
-// Macros: those of geometry.cuh, TRANSPOSED, PIXELS, CHANNELS.
+// Needs the header of stage.cuh. Macros: those of geometry.cuh, TRANSPOSED, PIXELS, CHANNELS.
 #include <algorithm>
 
 #include "conv/stage.cuh"

@@ -24,7 +24,7 @@ def objection(layer: Layer, is_alone: bool) -> str | None:
     elements = math.prod(problem.result)
     size = (math.prod(problem.images) + elements) * problem.dtype.itemsize / _LEAST_BYTES
     if depthwise.accepts(problem):
-        wins = _depthwise_wins(problem)
+        wins = _depthwise_wins(problem, saves_pass and not is_trained)
         size = max(size, elements * problem.taps / _LEAST_DEPTHWISE_PRODUCTS)
     else:
         wins = _dense_wins(problem, saves_pass, stays_planar=is_alone and not problem.channels_last)
@@ -33,9 +33,11 @@ def objection(layer: Layer, is_alone: bool) -> str | None:
     return TOO_SMALL if size < (2 if is_trained else 1) else None
 
 
-def _depthwise_wins(problem: Problem) -> bool:
+def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:
     if problem.taps == 1:
         return False
+    if problem.channels_last and problem.dtype == torch.float32 and problem.taps < 25:
+        return saves_pass  # both kernels are at the limit of the memory
     # The rows of a small plane fill too little of a warp's accesses.
     return problem.channels_last or problem.result[3] >= (14 if problem.taps < 25 else 7)
 

@@ -30,7 +30,6 @@ class Tuning(NamedTuple):
     channels: int
     width: int
     blocks: int  # that an SM holds, which limits the registers of a thread
-    rows: int = 0
 
 
 def accepts(problem: Problem, backward: bool = False) -> bool:
@@ -65,7 +64,8 @@ def _tuning(problem: Problem, part: str) -> Tuning:
     # Strips of 7 leave no pixel idle in the images of 224 / 2^n that most networks have.
     if 25 < taps <= 49 and not strided and (width % 7 == 0 or part == "weight"):
         return Tuning(1, 7 if width % 7 == 0 else 8, 3)
-    channels = math.gcd(problem.filters[0], 4 if taps <= 9 else 2 if taps <= 49 else 1)
+    most = 8 // problem.dtype.itemsize if taps <= 9 else 2 if taps <= 49 else 1
+    channels = math.gcd(problem.filters[0], most)
     if taps <= 9:
         return Tuning(channels, 2, 3 if strided or part == "weight" else 4)
     return Tuning(channels, 2 if strided else 4, 3 if taps <= 25 else 2)
@@ -100,7 +100,7 @@ def _segment_rows(problem: Problem, tuning: Tuning, shape: Ints, sms: int) -> in
         return waves * (rows + (overhead if rows < height else 2))
 
     counts = (*range(1, 17), 24, 32, 48, 64, 96, 128, 192, 256)
-    return tuning.rows or min((ceil_div(height, count) for count in counts), key=steps)
+    return min((ceil_div(height, count) for count in counts), key=steps)
 
 
 def plan(problem: Problem, transposed: bool, device: int = -1) -> Plan:

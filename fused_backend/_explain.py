@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -75,6 +75,8 @@ def _surroundings(fn: Callable[..., Any]) -> Iterator[Any]:
     yield fn
     yield getattr(fn, "__self__", None)
     if inspect.isfunction(fn):
-        named = inspect.getclosurevars(fn)
-        values = (*named.nonlocals.values(), *named.globals.values())
+        values = [fn.__globals__.get(name) for name in fn.__code__.co_names]
+        for cell in fn.__closure__ or ():
+            with suppress(ValueError):  # not yet assigned
+                values.append(cell.cell_contents)
         yield from (value for value in values if isinstance(value, nn.Module | Tensor))

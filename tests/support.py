@@ -63,7 +63,9 @@ def outcome(program, args, *, wide=False, compiler=None):
     if roots and trained:
         random = torch.Generator().manual_seed(0)
         upstream = [torch.randint(4, 13, x.shape, generator=random).to(x) / 8 for x in roots]
-        grads = torch.autograd.grad(roots, trained, upstream, materialize_grads=True)
+        found = torch.autograd.grad(roots, trained, upstream, allow_unused=True)
+        # No gradient is not a zero one: an optimizer skips the first, and decays the second.
+        grads = [torch.empty(0, 0, 0, dtype=torch.bool) if x is None else x for x in found]
     return [x.detach() for x in (*results, *grads, *tensors)], results
 
 

@@ -32,18 +32,18 @@ struct GemmJob {
 };
 
 // Divides numbers below 2^31 by multiplying. The tensor cores wait while a tile's place is found.
-struct Divisor {
+struct TileDivisor {
   unsigned value;
   uint64_t inverse;
 
-  static Divisor of(unsigned value) { return {value, (uint64_t(1) << 63) / value + 1}; }
+  static TileDivisor of(unsigned value) { return {value, (uint64_t(1) << 63) / value + 1}; }
 
   __device__ __forceinline__ unsigned quotient(unsigned number) const { return __umul64hi(2 * number, inverse); }
 };
 
 // The order of tiles. Bands of rows are walked column by column, so that a band stays in L2.
 struct GemmSchedule {
-  Divisor tiles, band_tiles, band, last_band;
+  TileDivisor tiles, band_tiles, band, last_band;
   unsigned tile_rows, parts, steps, longer_parts;
 
   struct Work {
@@ -58,8 +58,8 @@ struct GemmSchedule {
     const unsigned columns = ceil_div(kTransposeB ? job.b.columns : job.b.rows, width);
     const unsigned steps = ceil_div(kTransposeA ? job.a.rows : job.a.columns, kBox);
     const unsigned band = kBandRows / height, parts = job.parts;
-    return {Divisor::of(rows * columns), Divisor::of(band * columns), Divisor::of(band),
-            Divisor::of((rows - 1) % band + 1), rows, parts, steps / parts, steps % parts};
+    return {TileDivisor::of(rows * columns), TileDivisor::of(band * columns), TileDivisor::of(band),
+            TileDivisor::of((rows - 1) % band + 1), rows, parts, steps / parts, steps % parts};
   }
 
   __host__ __device__ int size() const { return tiles.value * parts; }
@@ -68,7 +68,7 @@ struct GemmSchedule {
     const unsigned part = tiles.quotient(index), tile = index - part * tiles.value;
     const unsigned bands = band_tiles.quotient(tile), within = tile - bands * band_tiles.value;
     const unsigned first_row = bands * band.value;
-    const Divisor rows = first_row + band.value < tile_rows ? band : last_band;
+    const TileDivisor rows = first_row + band.value < tile_rows ? band : last_band;
     const unsigned column = rows.quotient(within);
     return {int(first_row + within - column * rows.value), int(column), int(part),
             int(part * steps + min(part, longer_parts)), int(steps + (part < longer_parts))};

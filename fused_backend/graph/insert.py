@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
-from fused_backend._torch import OpOverload, analysing, set_grad_enabled, symbolic_expression
+from fused_backend._torch import (
+    OpOverload,
+    analysing,
+    set_grad_enabled,
+    storage_identity,
+    symbolic_expression,
+)
 from fused_backend.build import Kernel
 from fused_backend.graph.call import Call
 from fused_backend.graph.ledger import is_pure
@@ -51,6 +57,7 @@ class Insertion:
         self._trace = trace
         self._graph = trace.module.graph
         self._made: dict[Call | Value, fx.Node] = {}
+        self._begun: set[Value] = set()
         self._stand_ins: dict[fx.Node, tuple[Value, Tensor]] = {}
         self._tracked = any(value.tracked for value in match.replacements)
         self._end = max(value.step.position for value in match.replacements)
@@ -113,6 +120,9 @@ class Insertion:
 
     def _value(self, value: Value) -> fx.Node:
         if value not in self._made:
+            if value in self._begun:
+                raise Obstacle("one of its operands is made from its own result")
+            self._begun.add(value)
             holder = self._holder(value)
             if value in self.match.replacements:
                 node = self._like(value, self._argument(self.match.replacements[value]))
@@ -179,8 +189,13 @@ class Insertion:
     def _in_place_of(self, value: Value, node: fx.Node) -> fx.Node:
         if value.tracked and not self._fake(node).requires_grad:
             raise Obstacle("its gradient would be lost")
-        # The program may write to its result, which our op may have saved or shared.
-        return node if value.overwritten_by is None else self._call("clone", (node,), {})
+        # The program may write to its result, which our op may have saved, or to what it shares.
+        others = [
+            *(fake for _, fake in self._stand_ins.values()),
+            *map(self._fake, self.results.values()),
+        ]
+        shared = storage_identity(self._fake(node)) in map(storage_identity, others)
+        return self._call("clone", (node,), {}) if shared or value.overwritten_by else node
 
     def _number(self, expression: Any) -> Any:
         if expression.is_Integer:
@@ -237,4 +252,5 @@ def _plain(number: torch.SymInt | torch.SymFloat) -> float:
 
 def _is_only_alias(written: Value) -> bool:
     """Whether the write is seen only through the tensor that it was made to."""
-    return written.storage.local and all(user.name for user in written.users if not user.in_place)
+    is_whole = written.storage.local and written.numel_hint == written.storage.elements
+    return is_whole and all(user.name for user in written.users if not user.in_place)

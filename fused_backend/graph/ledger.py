@@ -59,7 +59,7 @@ class Ledger(TorchDispatchMode):
             tuple(map(simplified, sizes)) for sizes in (tensor.shape, tensor.stride())
         )
         value = Value(shape, strides, tensor.dtype, tensor.device, storage, step, **how)
-        value.tracked = tensor.requires_grad
+        value.tracked, storage.elements = tensor.requires_grad, storage.elements or value.numel_hint
         if id(tensor) in self._held:
             value.holders = list(self._held[id(tensor)][1].holders)
         self._held[id(tensor)] = tensor, value

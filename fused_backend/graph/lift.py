@@ -23,13 +23,14 @@ from fused_backend.formula.expr import (
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions
 from fused_backend.graph.trace import Value
-from fused_backend.graph.views import INNER, Axis, Load
+from fused_backend.graph.views import INNER, Axis, Load, holds_coordinates
 from fused_backend.ops._library import FLOATS
 
 _MAX_DEPTH = 100
 _MAX_TERMS = 2 * MAX_OPERATIONS  # views count too
 _MAX_UNROLLED = 3  # a sum or product over the sides of a box
 _FILLS = {"zeros": 0, "ones": 1, "full": "fill_value", "scalar_tensor": "s"}
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _COMPUTED = (*FLOATS, torch.bool)
 _UNTAGGED = ("log_sigmoid_forward", "softshrink", "hardshrink", "threshold", "celu", "floor_divide")
 
@@ -63,7 +64,15 @@ def fill_of(value: Value) -> float | None:
     number = plain_number(value[fill] if isinstance(fill, str) else fill)
     if number is None or not value.dtype.is_floating_point:
         return number and (bool(number) if value.dtype == torch.bool else int(number))
-    return float(torch.tensor(number, dtype=value.dtype, device="cpu"))
+    return _rounded(number, value.dtype)
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    return (
+        float(torch.tensor(number, dtype=dtype, device="cpu"))
+        if dtype.is_floating_point
+        else number
+    )
 
 
 def is_cast(value: Value) -> bool:
@@ -175,8 +184,10 @@ class Lifter:
             if term.args and source in FLOATS and not term.op.startswith("round_"):
                 term = convert(term, torch.float32, source)  # a cast shows the rounding before it
             return convert(term, source, value.dtype)
-        kwargs = {name: read(x) for name, x in value.kwargs.items()}
-        term = RULES[value.name](*map(read, value.args), **kwargs)
+        args, kwargs = [*map(read, value.args)], {name: read(x) for name, x in value.kwargs.items()}
+        if value.name in _COMPARISONS and isinstance(args[1], int | float):  # in the tensor's dtype
+            args[1] = _rounded(args[1], value.args[0].dtype)
+        term = RULES[value.name](*args, **kwargs)
         return as_bool(term) if value.dtype == torch.bool else as_number(term)
 
     def _piece(self, load: Load) -> Expr | None:
@@ -188,7 +199,7 @@ class Lifter:
         if load.value.name == "stack":
             return self.term(load.into(load.value["tensors"][position], (*before, *after)))
         for piece in load.value["tensors"]:
-            if piece.ndim != load.value.ndim:
+            if piece.ndim != load.value.ndim or not _can_pin(piece, dim):
                 return None
             if position < (size := self.assumptions.pin(piece.shape[dim])):
                 return self.term(load.into(piece, (*before, position, *after)))
@@ -224,11 +235,17 @@ class Lifter:
         if source.ndim == 1 and load.value.ndim == 0:
             return None  # a total over a few rows, whose number will change
         (dim,) = dims
+        if not _can_pin(source, dim):
+            return None
         before, after = load.index[:dim], load.index[dim + bool(value.get("keepdim")) :]
         size = self.assumptions.pin(source.shape[dim])
         terms = [as_number(self.term(load.into(source, (*before, i, *after)))) for i in range(size)]
         total = functools.reduce(Expr.__mul__ if value.name == "prod" else Expr.__add__, terms)
         return total / size if value.name == "mean" else total
+
+
+def _can_pin(value: Value, dim: int) -> bool:
+    return isinstance(value.shape[dim], int) or holds_coordinates(value, dim)
 
 
 def selecting_mask(value: Value) -> Value | None:

@@ -32,7 +32,7 @@ _MODE_SWITCHES = {"_set_grad_enabled", "set_grad_enabled", "set_autocast_enabled
 _TRANSFORMS = ("_vmap_", "_grad_increment", "_jvp_", "dual_level", "_func_increment")
 _STREAMS = ("set_stream", "wait_stream", "record_event", "wait_event", "record_stream")
 _SHAPE_READERS = {"size", "sym_size", "stride", "numel", "sym_numel", "dim", "getattr", "getitem"}
-_AUTOGRAD_SETTERS = ("requires_grad_", "detach_", "retain_grad", "hook")
+_AUTOGRAD_SETTERS = ("requires_grad_", "detach_", "retain_grad")
 
 
 class Unrecordable(Exception):
@@ -107,7 +107,7 @@ class _Recorder:
             self._keep(step)
         elif name in _MODE_SWITCHES:
             result = self._switch(node, args, kwargs)
-        elif any(setter in name for setter in _AUTOGRAD_SETTERS):
+        elif given and (name in _AUTOGRAD_SETTERS or "hook" in name):
             result = self._autograd_barrier(step, given, result)
         elif not tensors_in(result) and node.target is not operator.setitem:
             step.pure = name in _SHAPE_READERS
@@ -177,7 +177,7 @@ class _Recorder:
     def _unknown(self, step: Step, given: list[Tensor]) -> None:
         """Assumes that a node reads all that it is given, and writes it unless known not to."""
         self._keep(step)
-        if target_name(step.node) not in ("tag_activation_checkpoint", "flex_attention", "cond"):
+        if target_name(step.node) != "flex_attention":
             for tensor in given:
                 self.ledger.write(tensor, args=(self.ledger.read(tensor),))
         self.ledger.settle()
@@ -185,7 +185,7 @@ class _Recorder:
     def _autograd_barrier(self, step: Step, given: list[Tensor], result: Any) -> Any:
         """A hook or a change of `requires_grad`: no match may reach through this tensor."""
         self._keep(step)
-        step.reads[0].name = ""
+        step.reads[0].name, step.reads[0].overwritten_by = "", step
         result = self._opaque(result)
         self.ledger.make(given[0], args=(step.reads[0],))
         return result

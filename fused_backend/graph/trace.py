@@ -72,6 +72,7 @@ class Step:
 @dataclass(eq=False)
 class Storage:
     local: bool  # allocated by an op that was recorded, so that all its aliases are known
+    elements: int = 0  # of the first tensor in it, by the size hints
     cloned: bool = False  # by the program, which may be about to overwrite it outside this graph
     current: list["Value"] = field(default_factory=list)  # made since the last write
     writes: list["Value"] = field(default_factory=list)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import (
     Assumptions,
@@ -19,6 +20,7 @@ from fused_backend.graph.sizes import (
 )
 from fused_backend.graph.trace import Value
 
+_MOST_COORDINATES = 16
 RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
 
 
@@ -137,6 +139,11 @@ _MAPS: dict[str, Callable[[Value, Value], ViewMap | None]] = {
 }
 
 
+def holds_coordinates(value: Value, dim: int) -> bool:
+    """Whether a dimension is like the 4 of a box, which will not change though it is symbolic."""
+    return dim == value.ndim - 1 > 0 and size_hint(value.shape[dim]) <= _MOST_COORDINATES
+
+
 class Axis(NamedTuple):
     """A variable that runs along a dimension."""
 
@@ -179,7 +186,7 @@ class Load:
     def through_view(self, assumptions: Assumptions | None = None) -> "Load | None":
         """The same element in the view's source, if each axis runs along a whole dimension there.
 
-        Without `assumptions`, a position must be a plain int.
+        A position must be a plain int, or with `assumptions`, one among coordinates.
         """
         if (dims := view_map(self.value)) is None:
             return None
@@ -193,7 +200,10 @@ class Load:
                 index.append(entry)
             else:
                 return None
-        if assumptions is None and any(isinstance(i, torch.SymInt) for i in index):
+        symbolic = [dim for dim, i in enumerate(index) if isinstance(i, torch.SymInt)]
+        if symbolic and not (
+            assumptions and all(holds_coordinates(self.value.args[0], d) for d in symbolic)
+        ):
             return None
         pin = (assumptions or Assumptions()).pin
         load = self.into(self.value.args[0], [i if isinstance(i, Axis) else pin(i) for i in index])

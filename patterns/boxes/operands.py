@@ -22,6 +22,8 @@ from fused_backend.graph.views import INNER, Axis, Load
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.boxes.signature import MAX_LANES, MAX_OPERANDS
 
+_JOINS = ("cat", "stack")
+
 
 @dataclass
 class BoxFormula:
@@ -45,7 +47,7 @@ def box_formula(end: Value) -> BoxFormula:
     try:
         return _formula(end, Lifter())
     except FormulaError:
-        return _formula(end, Lifter(lambda load: load.value.name not in ("cat", "stack")))
+        return _formula(end, Lifter(lambda load: load.value.name not in _JOINS))
 
 
 def _formula(end: Value, lifter: Lifter) -> BoxFormula:
@@ -53,6 +55,10 @@ def _formula(end: Value, lifter: Lifter) -> BoxFormula:
     if end not in lifter.entered:
         raise FormulaError(f"formulas cannot express this use of {end.name}")
     check_size(term, lifter.is_exhausted)
+    read = lifter.entered | {x.value for x in leaves(term) if isinstance(x, Load)}
+    joined = (piece for value in lifter.entered if value.name in _JOINS for piece in value.inputs)
+    if end.tracked and any(piece.tracked and piece not in read for piece in joined):
+        raise FormulaError("a part of its boxes that it does not read would get no gradient")
     axes = Load.whole(end).axes
     found = BoxFormula("", [], [], [], lifter.entered, lifter.assumptions)
     inputs: dict[Load | Symbol, Expr] = {}

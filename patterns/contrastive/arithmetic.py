@@ -66,7 +66,9 @@ def _scale(value: Value, source: Value, matrix: Matrix) -> Matrix:
     if (found.on, found.off) != (0, 1):
         raise Refused
     # Zero times an exponential that overflows is NaN.
-    return _exclude(matrix, columns, (matrix.only.computed_at(columns).detach().exp() * 0).log())
+    masked = matrix.only.computed_at(columns)
+    masked = masked + matrix.shift if matrix.shift else masked
+    return _exclude(matrix, columns, (masked.detach().exp() * 0).log())
 
 
 def hot_columns(mask: Value, matrix: Matrix) -> Call:
@@ -129,7 +131,9 @@ def _by_row(value: Value, other: Value, matrix: Matrix) -> tuple[Matrix, Call]:
     """The matrix, turned so that `other` has one number for each of its rows, and those numbers."""
     load = Load.whole(value).broadcast(other).resolved()
     if Axis(matrix.dim) in load.axes:
-        matrix = matrix.along(next(a.number for a in Load.whole(value).axes if a not in load.axes))
+        if not (others := [axis for axis in Load.whole(value).axes if axis not in load.axes]):
+            raise Refused
+        matrix = matrix.along(others[0].number)
     axes: list[Axis | None] = [Axis(dim) for dim in range(value.ndim) if dim != matrix.dim]
     return matrix, load.arranged(axes).float().expand(matrix.row_shape).reshape(-1)
 

@@ -9,7 +9,7 @@ from fused_backend._torch import tree_map_only
 from fused_backend.formula.aten import RULES
 from fused_backend.graph.call import Call
 from fused_backend.graph.lift import fill_of, plain_number
-from fused_backend.graph.sizes import Size, is_one, known, same, same_shape
+from fused_backend.graph.sizes import Size, is_one, known, same, same_shape, without_ones
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import RESHAPES, Axis, Load
 from fused_backend.patterns.contrastive.blocks import NO_LABEL, diagonal
@@ -95,7 +95,11 @@ def _compares_positions(value: Value) -> bool:
     """`arange(m)[:, None] == arange(n)`"""
     sides = [Load.whole(value).broadcast(x).resolved() for x in value.inputs]
     axes = sorted(side.axes for side in sides)
-    return axes == [[Axis(0)], [Axis(1)]] and all(counts_up(side.value) for side in sides)
+    return axes == [[Axis(0)], [Axis(1)]] and all(map(_is_position, sides))
+
+
+def _is_position(load: Load) -> bool:
+    return len(without_ones(load.value.shape)) == 1 and counts_up(load.value)
 
 
 def one_hot_labels(value: Value, dim: int) -> Call | None:
@@ -109,7 +113,7 @@ def one_hot_labels(value: Value, dim: int) -> Call | None:
         others = [axis for axis in Load.whole(value).axes if axis != Axis(dim)]
         if (
             positions.axes == [Axis(dim)]
-            and counts_up(positions.value)
+            and _is_position(positions)
             and sorted(labels.axes) == others
         ):
             flat = labels.arranged(others).reshape(-1).long()
@@ -123,7 +127,8 @@ def _before_copies(value: Value) -> Value:
     while value.name in _COPIES or (
         value.name == "slice" and same_shape(value.shape, value.args[0].shape)
     ):
-        if value.dtype != value.args[0].dtype and value.dtype not in _WHOLE_NUMBERS:
+        keeps_values = value.name == "_to_copy" and value.dtype in _WHOLE_NUMBERS
+        if value.dtype != value.args[0].dtype and not keeps_values:
             break
         value = value.args[0]
     return value

@@ -12,6 +12,7 @@ from fused_backend.graph.contraction import Contraction, Scalar
 from fused_backend.graph.sizes import Size, is_one, known, product, without_ones
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import INNER, Axis, Load
+from fused_backend.ops._library import FLOATS
 from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Stored
 
 Labels = Call | int  # a column for each row, or the same one for all
@@ -38,6 +39,8 @@ class Matrix:
     @staticmethod
     def of(value: Value, found: Contraction) -> "Matrix":
         """The columns are the last axis that only one of the operands has."""
+        if found.dtype not in FLOATS:
+            raise Refused
         axes = Load.whole(value).axes
         for a, b in ((found.left, found.right), (found.right, found.left)):
             own = [axis for axis in b.axes if axis not in a.axes]
@@ -160,6 +163,8 @@ class Matrix:
         if self.chosen:
             return self.pick(self.chosen).where(self.chosen.ne(NO_LABEL), 0)
         if self.exponential:
+            if any(logits.bias for logits in self.products):
+                raise Refused  # a row of -inf has a sum with a gradient, and a logsumexp without
             return self.logsumexp().exp()
         total = functools.reduce(Call.__add__, (block.total() for block in self.blocks))
         return total + self.shift * self.shape[self.dim] if self.shift else total

@@ -62,6 +62,8 @@ def _logsumexp(value: Value, matrix: Matrix) -> Call:
 
 
 def _sum(value: Value, matrix: Matrix) -> Call:
+    if not value.dtype.is_floating_point:
+        raise Refused
     dims = reduced_dims(value)
     if matrix.dim not in dims:
         matrix = _reduced(value, matrix)
@@ -72,12 +74,8 @@ def _sum(value: Value, matrix: Matrix) -> Call:
 
 
 def _maximum(value: Value, matrix: Matrix) -> Call:
-    # amax shares its gradient among ties.
-    if (
-        value.name == "amax"
-        and value.tracked
-        and (value.kept_by or any(u.tracked for u in value.users))
-    ):
+    shares_among_ties = value.output is None and value.tracked  # amax, and max with no dimension
+    if shares_among_ties and (value.kept_by or any(user.tracked for user in value.users)):
         raise Refused
     return _reduced(value, matrix).maximum()[value.dtype == torch.int64]
 
@@ -111,7 +109,7 @@ def _cross_entropy(value: Value, matrix: Matrix) -> Call:
 
 
 def _one_hot(loss: Value, matrix: Matrix) -> Call:
-    """Probabilities that are an identity matrix. With others, eager's loss has every logit in it."""
+    """Probabilities that are an identity matrix. With any others, the loss needs every logit."""
     if loss["weight"] or any(logits.excluded or logits.bias for logits in matrix.products):
         raise Refused
     if not marks(loss["target"]):

@@ -46,6 +46,8 @@ def step(value: Value, source: Value, matrices: Mapping[Value, Matrix]) -> Matri
 
 def _cat(value: Value, matrices: Mapping[Value, Matrix]) -> Matrix:
     dim, blocks, joined = value["dim"] % value.ndim, list[Block](), []
+    if any(piece.numel_hint == 0 for piece in value["tensors"]):
+        raise Refused
     parts = [matrices[piece] for piece in value["tensors"] if piece in matrices]
     if any(part.dim < 0 or (part.detached and value.tracked) for part in parts):
         raise Refused

@@ -28,10 +28,10 @@ def _streaming_match(trace: Trace, gate: Gate) -> Match:
     match = Match(
         gate.product, gate.covers, describe(gate.root.shape), assumptions=gate.assumptions
     )
-    tensors, rest = (
-        map(Call.of, gate.operands),
-        [gate.root.dtype, *[gate.constants] * bool(gate.constants)],
-    )
+    tensors = [
+        Call.of(x).detach() if x.tracked and x in gate.frozen else Call.of(x) for x in gate.operands
+    ]
+    rest = [gate.root.dtype, *[gate.constants] * bool(gate.constants)]
     if gate.dim is None:
         match.replacements[gate.root] = Call(GATE, *tensors, gate.formula, *rest)
     else:

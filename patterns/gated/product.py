@@ -5,7 +5,14 @@ from dataclasses import dataclass, field
 import torch
 
 from fused_backend.formula import Expr, FormulaError, Input, unparse
-from fused_backend.formula.expr import check_size, leaf, leaves, replace_leaves, walk
+from fused_backend.formula.expr import (
+    check_size,
+    differentiable_leaves,
+    leaf,
+    leaves,
+    replace_leaves,
+    walk,
+)
 from fused_backend.graph.call import Call
 from fused_backend.graph.lift import Lifter, Symbol, fill_of, is_pointwise, lacking_function
 from fused_backend.graph.sizes import Assumptions, is_broadcast, is_one
@@ -30,6 +37,7 @@ class Gate:
     dim: int | None = None
     formula: str = ""
     constants: Call | None = None
+    frozen: set[Value] = field(default_factory=set)  # operands that no gradient reaches
     obstacle: str | None = None
     assumptions: Assumptions = field(default_factory=Assumptions)
 
@@ -76,6 +84,10 @@ def gate_of(product: Value, origins: dict[Value, Value]) -> Gate | None:
         if (dim := _halving_dim(first, second, gate.assumptions)) is not None:
             sides, gate.operands, gate.dim = [first, second], [first.args[0]], dim
             gate.covers |= {first, second}
+    reached = differentiable_leaves(term)
+    gate.frozen = (
+        set(gate.operands) - reached if gate.dim is None or reached.isdisjoint(sides) else set()
+    )
     try:
         gate.formula, gate.constants = _written(term, sides)
     except FormulaError as error:
@@ -155,6 +167,8 @@ def _halving_dim(first: Value, second: Value, assumed: Assumptions) -> int | Non
         return None
     low, high, size = maps[0][dim], maps[1][dim], first.shape[dim]
     assert isinstance(low, Along) and isinstance(high, Along)
+    if isinstance(size, int) != isinstance(whole.shape[dim], int):
+        return None  # that would fix a size that is meant to vary
     conditions = (low.start == 0, high.start == size, whole.shape[dim] == 2 * size)
     if low.step == high.step == 1 and all(map(assumed.hold, conditions)):
         return dim

@@ -137,6 +137,11 @@ class TestOnGpu:
         for rows in (1, 301):
             assert_same(case.op, case.plain, *case.arguments(rows, "cuda"))
 
+    def test_the_op_alone(self, case):
+        """What scripts/sanitize runs: racecheck faults on cuBLAS, which the plain programs use."""
+        for rows in (1, 301):
+            assert all(x.isfinite().all() for x in case.step(*case.arguments(rows, "cuda")))
+
     def test_more_rows_than_a_grid_dimension_holds(self, case):
         assert_same(case.op, case.plain, *case.arguments(66000, "cuda"))
 
@@ -201,7 +206,8 @@ def test_memory_does_not_grow(case):
     before = torch.cuda.memory_allocated()
     for _ in range(1000):
         case.step(*arguments)
-    assert torch.cuda.memory_allocated() <= before
+    # A leak takes 512 bytes or more a step. Autograd's thread may still hold the last step.
+    assert torch.cuda.memory_allocated() - before < 999 * 512
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from torch import Tensor
 from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
 from fused_backend.ops._launch import entry, pointer
-from fused_backend.ops._layout import Ints, broadcast_strides, layout
+from fused_backend.ops._layout import Ints, broadcast_strides, cached_unless_symbolic, layout
 from fused_backend.ops.boxes import reference
 from fused_backend.ops.boxes.signature import generated, signature
 
@@ -31,14 +31,16 @@ class Axes(NamedTuple):
     @staticmethod
     def of(operands: Sequence[Tensor], formula: str) -> "Axes | None":
         """None unless one operand has rows alone, and another columns alone."""
-        shapes = [
-            (1, 1, *shape)[-2:] for shape in signature(formula).rows([t.shape for t in operands])
-        ]
-        rows, columns = (
-            sum((size_hint(shape[axis]) != 1) << n for n, shape in enumerate(shapes))
-            for axis in (0, 1)
-        )
-        return Axes(rows, columns) if rows & ~columns and columns & ~rows else None
+        return _axes(formula, *[t.shape for t in operands])
+
+
+@cached_unless_symbolic
+def _axes(formula: str, *shapes: Sequence[int]) -> Axes | None:
+    sides = [(1, 1, *shape)[-2:] for shape in signature(formula).rows(shapes)]
+    rows, columns = (
+        sum((size_hint(side[axis]) != 1) << n for n, side in enumerate(sides)) for axis in (0, 1)
+    )
+    return Axes(rows, columns) if rows & ~columns and columns & ~rows else None
 
 
 def kernel(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fused_backend.formula import Expr, FormulaError, Input, functor, parse
 from fused_backend.formula.expr import leaves
+from fused_backend.ops._layout import cached_unless_symbolic
 
 MAX_OPERANDS = 12
 MAX_LANES = 8  # a row's operands live in registers
@@ -25,13 +26,7 @@ class Signature:
         return [shape[:-1] if n else shape for shape, n in zip(shapes, self.lanes, strict=True)]
 
     def row_shape(self, shapes: Sequence[Sequence[int]]) -> torch.Size:
-        try:
-            return torch.broadcast_shapes(*self.rows(shapes))
-        except RuntimeError:
-            listed = ", ".join(str(list(shape)) for shape in shapes)
-            raise ValueError(
-                f"box_overlap: the operands' rows do not broadcast: {listed}"
-            ) from None
+        return _row_shape(self, *shapes)
 
     def widths(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
         return tuple(int(s[-1]) if n else 1 for s, n in zip(shapes, self.lanes, strict=True))
@@ -43,6 +38,15 @@ class Signature:
             else operands[name.operand][..., name.lane]
             for name in leaves(self.root)
         }
+
+
+@cached_unless_symbolic
+def _row_shape(used: Signature, *shapes: Sequence[int]) -> torch.Size:
+    try:
+        return torch.broadcast_shapes(*used.rows(shapes))
+    except RuntimeError:
+        listed = ", ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"box_overlap: the operands' rows do not broadcast: {listed}") from None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,6 +1,6 @@
 """Our convolutions beside cuDNN's: the measurements behind patterns/conv/cost.py.
 
-    python benchmarks/conv_sweep.py [--only REGEX] [--batches 1,32,256] [--compiled]
+    python benchmarks/conv_sweep.py [--only REGEX] [--batches 1,32,256] [--compiled] [--autotune]
 
 Takes every distinct convolution of four torchvision models, and a grid of narrow layers and image
 filters. By default it times, on the GPU alone, what Inductor would launch: cuDNN's kernel, and one
@@ -180,8 +180,9 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regex on the start of a row")
     parser.add_argument("--batches", default="1,32,256")
     parser.add_argument("--compiled", action="store_true")
+    parser.add_argument("--autotune", action="store_true", help="set cudnn.benchmark")
     args = parser.parse_args()
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = args.autotune
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in us")
     for case in tuned_cases([int(batch) for batch in args.batches.split(",")]):
         if re.search(args.only, str(case)):

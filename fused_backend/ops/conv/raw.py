@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fused_backend._torch import OpOverload
-from fused_backend.ops._library import arithmetic_dtype, define_raw
+from fused_backend.ops._library import arithmetic_dtype, define_raw, first_order_only
 from fused_backend.ops.conv import launch, reference
 from fused_backend.ops.conv.stage import Stage
 from fused_backend.ops.conv.window import (
@@ -79,7 +78,7 @@ class Convolution(torch.autograd.Function):
         return FORWARD(input, weight, bias, *window, channels_last, *Stage(), *Stage())
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wanted, tensors = ctx.needs_input_grad[:3], (grad, *ctx.saved_tensors)
         if ctx.torch_backward:

@@ -119,7 +119,7 @@ def _sentence_encoder(device: str, trains: bool) -> Model:
     return Model(_ready(transformers.BertModel(config), device, trains).eval(), [tokens], call)
 
 
-_DECODER = {
+_DECODER: dict[str, Any] = {
     "hidden_size": 1024,
     "intermediate_size": 2816,
     "num_hidden_layers": 3,
@@ -128,7 +128,11 @@ _DECODER = {
     "head_dim": 64,
     "vocab_size": 32000,
 }
-_T5 = {"num_layers": 2, "feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}
+_T5: dict[str, Any] = {
+    "num_layers": 2,
+    "feed_forward_proj": "gated-gelu",
+    "decoder_start_token_id": 0,
+}
 
 MODELS: dict[str, Callable[[str, bool], Model]] = {
     **{

@@ -1,5 +1,6 @@
 """A torch.compile backend: `torch.compile(model, backend="fused")` needs no import."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,10 @@ _HOMES = {
     "FusedBackendWarning": "_warn",
     "explain": "_explain",
 }
+
+# In a checkout, csrc/ and patterns/ lie beside this package, and Python may import it from there.
+if not os.path.isdir(os.path.join(__path__[0], "patterns")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 
 def __getattr__(name: str) -> Any:

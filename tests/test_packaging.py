@@ -84,3 +84,11 @@ def test_it_works_beside_a_users_own_patterns(wheel, tmp_path):
     )
     assert run.returncode == 0, run.stderr
     assert run.stdout.startswith("mine ") and run.stdout.count(str(tmp_path / "site")) == 2
+
+
+def test_a_checkout_in_the_current_folder_is_whole():
+    code = "import fused_backend.csrc as csrc; print(csrc.__file__)"
+    run = subprocess.run(
+        [sys.executable, "-S", "-c", code], cwd=ROOT, capture_output=True, text=True
+    )
+    assert run.stdout.strip() == str(ROOT / "csrc" / "__init__.py"), run.stderr

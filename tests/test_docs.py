@@ -19,6 +19,8 @@ def test_the_code_runs(page, caplog):
     """A page's blocks run as one script."""
     caplog.set_level(logging.WARNING, "fused_backend")  # restores the level afterwards
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "torchvision" in code:
+        pytest.importorskip("torchvision")
     torch.compiler.reset()
     with warnings.catch_warnings():
         exec(compile(code, str(page), "exec"), {"__name__": "page"})

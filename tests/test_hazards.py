@@ -1,5 +1,6 @@
 """Programs at the edges of the matchers' assumptions. Replaced or not, each behaves as in eager."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
@@ -105,6 +106,7 @@ def test_write_inside_checkpoint():
     check(f, lambda: [normal(6, 8), normal(6, 8)])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="cond may not write to its operands")
 def test_write_inside_cond():
     def f(a, b):
         with torch.no_grad():

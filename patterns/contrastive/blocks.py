@@ -63,7 +63,7 @@ class Product:
 
     @property
     def width(self) -> Size:
-        return self.n - self.dropped
+        return self.n - 1 if self.dropped else self.n
 
     @property
     def diagonal(self) -> Call:

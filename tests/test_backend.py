@@ -26,6 +26,7 @@ from support import (
     boxes,
     randn,
     replaced,
+    rewritten,
 )
 
 
@@ -255,6 +256,18 @@ def test_an_operand_that_is_transposed_in_place_before_the_loss():
         return logits.logsumexp(1), b
 
     assert_replaced("contrastive", program, randn(4, 4), randn(4, 4))
+
+
+def test_a_long_chain_of_writes():
+    def program(x):
+        x = x.clone()
+        row = x[0]
+        for _ in range(1100):
+            row += 1
+            x.sum()
+        return programs.reglu(x)
+
+    assert "split_gate" in rewritten(program, randn(2, 4, grad=False))
 
 
 def test_aliased_inputs():

@@ -51,12 +51,13 @@ def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
         replaced |= set(insertion.results)
     needed: set[Value] = set()
 
-    def need(value: Value) -> None:
-        if value not in needed and value not in replaced:
-            needed.add(value)
-            if not value.name:  # what an alias holds is made by the writes to its storage
-                for write in value.inputs:
-                    need(write)
+    def need(values: Sequence[Value]) -> None:
+        pending = list(values)
+        while pending:
+            if (value := pending.pop()) not in needed and value not in replaced:
+                needed.add(value)
+                if not value.name:  # what an alias holds is made by the writes to its storage
+                    pending += value.inputs
 
     checks = _size_checks(trace.module.graph)
     dead: set[fx.Node] = set()
@@ -73,8 +74,7 @@ def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
         ):
             dead.add(node)
         else:
-            for value in reads.get(node, ()):
-                need(value)
+            need(reads.get(node, ()))
     for node in trace.module.graph.nodes:
         if node in checks and not dead.isdisjoint(node.all_input_nodes):
             dead.add(node)

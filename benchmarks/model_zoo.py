@@ -51,7 +51,9 @@ def _timm(name: str, device: str, trains: bool, **options: Any) -> Model:
     import timm
 
     images = _images(64, 224, device)
-    sized = {"img_size": images.shape[-1]} if name.startswith(("vit", "gmixer")) else {}
+    sized: dict[str, Any] = (
+        {"img_size": images.shape[-1]} if name.startswith(("vit", "gmixer")) else {}
+    )
     return Model(
         _ready(timm.create_model(name, **sized, **options), device, trains), [images.contiguous()]
     )

@@ -64,10 +64,10 @@ def fill_of(value: Value) -> float | None:
     number = plain_number(value[fill] if isinstance(fill, str) else fill)
     if number is None or not value.dtype.is_floating_point:
         return number and (bool(number) if value.dtype == torch.bool else int(number))
-    return _rounded(number, value.dtype)
+    return rounded(number, value.dtype)
 
 
-def _rounded(number: float, dtype: torch.dtype) -> float:
+def rounded(number: float, dtype: torch.dtype) -> float:
     return (
         float(torch.tensor(number, dtype=dtype, device="cpu"))
         if dtype.is_floating_point
@@ -186,7 +186,7 @@ class Lifter:
             return convert(term, source, value.dtype)
         args, kwargs = [*map(read, value.args)], {name: read(x) for name, x in value.kwargs.items()}
         if value.name in _COMPARISONS and isinstance(args[1], int | float):  # in the tensor's dtype
-            args[1] = _rounded(args[1], value.args[0].dtype)
+            args[1] = rounded(args[1], value.args[0].dtype)
         term = RULES[value.name](*args, **kwargs)
         return as_bool(term) if value.dtype == torch.bool else as_number(term)
 

@@ -136,6 +136,11 @@ class Value:
     def bytes_hint(self) -> int:
         return self.numel_hint * self.dtype.itemsize
 
+    @property
+    def only_user(self) -> "Value | None":
+        """The one value that needs this one, if nothing else does."""
+        return self.users[0] if len(self.users) == 1 and not self.kept_by else None
+
     def cuts(self, argument: "Value") -> bool:
         """Whether a `detach` or `no_grad` keeps this value's gradient from `argument`."""
         return argument.tracked and not self.tracked and self.dtype.is_floating_point

@@ -42,8 +42,8 @@ def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match
     if best := best_matches(end, formula):
         match.replacements, match.saved_bytes = best, end.bytes_hint
     else:
-        is_total = len(end.users) == 1 and not end.kept_by and _is_total(end.users[0])
-        root, reduction = (end.users[0], end.users[0].name) if is_total else (end, "none")
+        user = end.only_user
+        root, reduction = (user, user.name) if user and _is_total(user) else (end, "none")
         match.replacements[root] = Call(
             BOX_OVERLAP, formula.operands, formula.text, reduction, root.dtype
         )

@@ -10,7 +10,7 @@ import torch
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Scalar, scaling
-from fused_backend.graph.lift import is_cast, plain_number, selecting_mask
+from fused_backend.graph.lift import is_cast, plain_number, rounded, selecting_mask
 from fused_backend.graph.sizes import known, same
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import Axis, Load
@@ -173,7 +173,7 @@ def _fill(value: Value, source: Value, matrix: Matrix) -> Matrix:
     number = constant(filler) if isinstance(filler, Value) else plain_number(filler)
     if number is None or matrix.shift or (matrix.exponential and number != 0):
         raise Refused
-    number = torch.tensor(number, dtype=torch.float64, device="cpu").to(value.dtype).item()
+    number = rounded(number, value.dtype)
     if matrix.exponential or number == -math.inf:
         return _exclude(matrix, columns, None)
     return _exclude(

@@ -89,7 +89,8 @@ def _mean_loss(loss: Loss, end: Value, positive: Value, factor: float) -> Value 
         return end if is_plain and is_alone and constant(end["target"]) == 0 else None
     if end.name != "logsumexp" or end.ndim != 1 or reduced_dims(end) != [1]:
         return None
-    gap, mean = _only_user(end), _only_user(_only_user(end))
+    gap = end.only_user
+    mean = gap.only_user if gap else None
     if not (gap and mean and gap.name == "sub" and mean.name == "mean" and gap.args[0] is end):
         return None
     own = gap.args[1]
@@ -104,10 +105,6 @@ def _mean_loss(loss: Loss, end: Value, positive: Value, factor: float) -> Value 
         return mean if (own["dim"] % 2, own["index"]) == (1, 0) else None
     source, own_factor = _unscaled(own)
     return mean if source is positive and math.isclose(own_factor, factor, rel_tol=1e-12) else None
-
-
-def _only_user(value: Value | None) -> Value | None:
-    return value.users[0] if value and len(value.users) == 1 and not value.kept_by else None
 
 
 def _cosines(value: Value) -> tuple[Value, Value, float] | None:

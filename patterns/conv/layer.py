@@ -53,7 +53,7 @@ class Layer:
 
     def is_only_reader(self) -> bool:
         """Whether nothing else needs the input, padded or not."""
-        return all(not x.kept_by and len(x.users) == 1 for x in (self.input, self.value["input"]))
+        return all(x.only_user for x in (self.input, self.value["input"]))
 
     def replacement(self) -> Call:
         weight, bias = self.operand(self.value["weight"]), self.operand(self.value["bias"])

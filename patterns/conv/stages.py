@@ -70,10 +70,8 @@ def _continues(value: Value, start: Value) -> bool:
 
 
 def _only_user(value: Value) -> Value | None:
-    if value.kept_by or len(value.users) != 1:
-        return None
-    (user,) = value.users
-    return user if _continues(user, value) and user.dtype == value.dtype else None
+    user = value.only_user
+    return user if user and _continues(user, value) and user.dtype == value.dtype else None
 
 
 def _vector(value: Value) -> Call:

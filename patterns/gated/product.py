@@ -53,10 +53,8 @@ def gate_of(product: Value, origins: dict[Value, Value]) -> Gate | None:
     if len(sides) != 2 or any(side.dtype not in FLOATS for side in sides):
         return None
     root = product
-    while len(root.users) == 1 and not root.kept_by and origins.get(root.users[0]) is product:
-        if root.users[0].dtype not in FLOATS:
-            break
-        root = root.users[0]
+    while (user := root.only_user) and origins.get(user) is product and user.dtype in FLOATS:
+        root = user
 
     def side_of(value: Value) -> Value:
         return origins.get(value, value) if is_rearrangement(value) else value

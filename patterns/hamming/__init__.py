@@ -83,15 +83,11 @@ def _paired_axes(count: Value, found: Comparison) -> list[Axis]:
 
 def _holders_of_distance(count: Value, found: Comparison) -> list[Value]:
     """Values from `count` on, each the only user of the last, whose end the op can write itself."""
-
-    def only_user(value: Value) -> Value | None:
-        return value.users[0] if len(value.users) == 1 and not value.kept_by else None
-
     if count.name == "mean" or count.dtype not in COUNTS:
         return []
     holders = [count]
     if found.counts_matches:
-        rest = only_user(count)
+        rest = count.only_user
         if not rest or rest.name != "rsub" or not rest.dtype == count.dtype == torch.int64:
             return []
         if (
@@ -101,7 +97,7 @@ def _holders_of_distance(count: Value, found: Comparison) -> list[Value]:
         ):
             return []
         holders.append(rest)
-    cast = only_user(holders[-1])
+    cast = holders[-1].only_user
     if count.dtype == torch.int64 and cast and is_cast(cast) and cast.dtype in COUNTS:
         holders.append(cast)
     return holders

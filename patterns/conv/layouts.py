@@ -8,11 +8,10 @@ from torch import fx
 from fused_backend import _inductor
 from fused_backend._inductor import Operand
 from fused_backend.ops.conv.raw import FILTER_GRADIENTS, FORWARD, INPUT_GRADIENT
-from fused_backend.ops.conv.window import is_channels_last
+from fused_backend.ops.conv.window import LEAST_LAST_CHANNELS, is_channels_last
 
 _ORDERS = {False: (0, 1, 2, 3), True: (0, 2, 3, 1)}
 _TAPS_OUTERMOST = (1, 2, 3, 0)
-_LEAST_CHANNELS = 8  # fewer do not fill the accesses of a channels-last depthwise kernel
 
 
 @functools.cache
@@ -31,7 +30,7 @@ def _depthwise_layout(in_eager: bool, channels: int, *images: Operand) -> bool:
     settled = {_inductor.settled_channels_last(x) for x in images} - {None}
     if settled:
         return in_eager or True in settled
-    return in_eager or (_inductor.is_graph_channels_last() and channels >= _LEAST_CHANNELS)
+    return in_eager or (_inductor.is_graph_channels_last() and channels >= LEAST_LAST_CHANNELS)
 
 
 def _depthwise_filters(weight: Operand, last: bool) -> Operand:

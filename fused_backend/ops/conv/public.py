@@ -19,7 +19,7 @@ from fused_backend.ops.conv import launch
 from fused_backend.ops.conv.problem import Problem
 from fused_backend.ops.conv.raw import FORWARD, Convolution
 from fused_backend.ops.conv.stage import IDENTITY, Stage, check_activation
-from fused_backend.ops.conv.window import BORDERS, Window, gives_channels_last
+from fused_backend.ops.conv.window import BORDERS, Window, gives_channels_last, suits_channels_last
 
 
 class _Arguments(NamedTuple):
@@ -149,12 +149,14 @@ def _kernels(*args: Any, **kwargs: Any) -> list[Kernel]:
     problem = Problem(input.dtype, next(shapes), next(shapes), window, channels_last, *formulas)
     if problem.images[0] == 0:
         return []
-    kernels = [launch.forward_kernel(problem)]
+    passes = [launch.forward_kernel]
     if needs_grad(input, *before[:2]) and not torch_backward:
-        kernels.append(launch.input_gradient_kernel(problem))
+        passes.append(launch.input_gradient_kernel)
     if needs_grad(weight) and not torch_backward:
-        kernels.append(launch.filter_gradients_kernel(problem))
-    return kernels
+        passes.append(launch.filter_gradients_kernel)
+    # Inductor chooses its layout later, and a kernel that is missing then is built in a call.
+    layouts = {channels_last, channels_last or suits_channels_last(problem.filters, window.groups)}
+    return [kernel(problem._replace(channels_last=last)) for last in layouts for kernel in passes]
 
 
 def _shortcut(*args: Any, **kwargs: Any) -> Callable[..., Tensor] | None:

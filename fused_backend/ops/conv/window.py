@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fused_backend._torch import suggested_memory_format
 
+LEAST_LAST_CHANNELS = 8  # fewer do not fill the accesses of a channels-last depthwise kernel
 BORDERS = ("zeros", "reflect", "replicate")
 
 
@@ -58,6 +59,11 @@ class Window(NamedTuple):
         added = sum(self.padding[2:]), sum(self.padding[:2])
         sides = zip(image[-2:], filter[-2:], self.stride, added, self.dilation, strict=True)
         return [(size + p - d * (taps - 1) - 1) // s + 1 for size, taps, s, p, d in sides]
+
+
+def suits_channels_last(filters: Sequence[int], groups: int) -> bool:
+    """Whether the op follows Inductor from planes to channels-last."""
+    return groups == 1 or (tuple(filters[:2]) == (groups, 1) and groups >= LEAST_LAST_CHANNELS)
 
 
 def memory_format(channels_last: bool) -> torch.memory_format:

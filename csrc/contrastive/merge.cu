@@ -79,8 +79,21 @@ __global__ void merge_expected_kernel(Problem problem, RowParts parts, const Row
   }
 }
 
+// The cross-entropies of the rows, and in a symmetric loss what gives those of the columns.
+struct Losses {
+  const float* rows;
+  const RowState* row_states;
+  const ExpSum* column_states;  // or null
+
+  __device__ __forceinline__ float operator[](int64_t i) const {
+    if (!column_states) return rows[i];
+    const ExpSum column = column_states[i];
+    return rows[i] + (column.sum == INFINITY ? NAN : column.log_over(row_states[i].picked));
+  }
+};
+
 // By one block. As in eager, a mean over no rows is NaN, and its gradients are zero.
-__global__ void reduce_losses_kernel(Problem problem, const float* losses, bool mean, float* out, float* share) {
+__global__ void reduce_losses_kernel(Problem problem, Losses losses, bool mean, float* out, float* share) {
   double sum = 0;
   int count = 0;
 #pragma unroll 8
@@ -91,8 +104,7 @@ __global__ void reduce_losses_kernel(Problem problem, const float* losses, bool 
   if (threadIdx.x == 0) *out = float(sum / count), *share = 1.f / max(count, 1);
 }
 
-cudaError_t reduce_losses(cudaStream_t stream, Problem problem, const float* losses, int64_t mean, float* out,
-                          float* share) {
+cudaError_t reduce_losses(cudaStream_t stream, Problem problem, Losses losses, int64_t mean, float* out, float* share) {
   reduce_losses_kernel<<<1, 1024, 0, stream>>>(problem, losses, mean, out, share);
   return cudaSuccess;
 }

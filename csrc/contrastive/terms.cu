@@ -20,11 +20,17 @@ struct Upstream {
   Sequence<float> rows, columns, picked;
   Real smoothing;      // negative for a logsumexp; otherwise `rows` is that of a cross-entropy, or absent for 1
   const float* share;  // of each row in a reduced cross-entropy
+  int64_t symmetric;   // the cross-entropy of column i is added to that of row i, and both have the label i
+
+  __device__ __forceinline__ float of_loss(int64_t i) const { return rows.get(i, 1) * (share ? *share : 1); }
+  __device__ __forceinline__ bool has_columns() const { return symmetric || columns.data; }
+  __device__ __forceinline__ float of_column(int64_t j) const { return symmetric ? of_loss(j) : columns.get(j); }
 
   __device__ __forceinline__ RowUpstream of_row(const Problem& problem, int64_t i) const {
     const float smoothed = float(smoothing);
     if (smoothed < 0) return {rows.get(i), picked.get(i), 0};
-    const float loss = problem.label(i) >= 0 ? rows.get(i, 1) * (share ? *share : 1) : 0;
+    const float loss = problem.label(i) >= 0 ? of_loss(i) : 0;
+    if (symmetric) return {loss, -2 * loss, 0};
     return {loss, loss * (smoothed - 1), smoothed > 0 ? loss * -smoothed / problem.n : 0};
   }
 };
@@ -39,8 +45,8 @@ __global__ void find_unit_kernel(Problem problem, Upstream upstream, float* unit
     rows = larger_if_finite(rows, fabsf(row.softmax) + fabsf(row.picked) + fabsf(row.total));
   }
 #pragma unroll 4
-  for (int64_t j = threadIdx.x; j < (upstream.columns.data ? problem.n : 0); j += blockDim.x) {
-    columns = larger_if_finite(columns, upstream.columns.get(j));
+  for (int64_t j = threadIdx.x; j < (upstream.has_columns() ? problem.n : 0); j += blockDim.x) {
+    columns = larger_if_finite(columns, upstream.of_column(j));
   }
   const float bound = block_max(rows) + block_max(columns);
   if (threadIdx.x == 0) *unit = unit_for(bound);
@@ -63,8 +69,8 @@ __global__ void prepare_terms_kernel(Problem problem, const RowState* row_states
   if (i < padded_n) {
     float top = FLT_MAX, weight = 0;
     if (i < problem.n) top = column_states[i].top;
-    if (i < problem.n && upstream.columns.data) weight = upstream.columns.get(i) * per_unit / column_states[i].sum;
-    terms.columns[i / 2].softmax[i % 2] = {upstream.columns.data ? top : FLT_MAX, weight};
+    if (i < problem.n && upstream.has_columns()) weight = upstream.of_column(i) * per_unit / column_states[i].sum;
+    terms.columns[i / 2].softmax[i % 2] = {upstream.has_columns() ? top : FLT_MAX, weight};
     if (factors.reference) {
       const float factor = i < problem.n ? factor_of(top, weight, *factors.reference) : 0;
       factors.columns[i] = __any_sync(kFullWarp, isnan(factor)) ? NAN : factor;
@@ -84,9 +90,9 @@ __global__ void prepare_terms_kernel(Problem problem, const RowState* row_states
     terms.rows[i / 2].softmax[i % 2] = {row.top, weight};
     at_label = own.softmax * (exp_logit(row.picked - row.top) / row.sum);
   }
-  if (upstream.columns.data && label >= 0) {
+  if (upstream.has_columns() && label >= 0) {
     const ExpSum column = column_states[label];
-    at_label += upstream.columns.get(label) * (exp_logit(row.picked - column.top) / column.sum);
+    at_label += upstream.of_column(label) * (exp_logit(row.picked - column.top) / column.sum);
   }
   at_label = (at_label + own.picked + own.total) * LogitMap(problem).slope(row.picked, true);
   terms.at_label[i] = label >= 0 && label != excluded ? at_label * per_unit : 0;

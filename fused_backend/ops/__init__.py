@@ -4,7 +4,12 @@ Each op runs a CUDA kernel, built on first use, or on the CPU a plain PyTorch re
 """
 
 from fused_backend.ops.boxes import box_best, box_overlap
-from fused_backend.ops.contrastive import infonce, similarity_cross_entropy, similarity_logsumexp
+from fused_backend.ops.contrastive import (
+    infonce,
+    similarity_cross_entropy,
+    similarity_logsumexp,
+    symmetric_cross_entropy,
+)
 from fused_backend.ops.conv import conv2d
 from fused_backend.ops.gated import gate, gated_linear, split_gate
 from fused_backend.ops.hamming import (
@@ -28,4 +33,5 @@ __all__ = [
     "similarity_cross_entropy",
     "similarity_logsumexp",
     "split_gate",
+    "symmetric_cross_entropy",
 ]

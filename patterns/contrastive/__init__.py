@@ -10,6 +10,7 @@ from fused_backend.patterns.contrastive import cost
 from fused_backend.patterns.contrastive.follow import Loss, follow
 from fused_backend.patterns.contrastive.infonce import whole_infonce
 from fused_backend.patterns.contrastive.plan import Pass, Plan
+from fused_backend.patterns.contrastive.symmetric import with_symmetric_sum
 
 
 def find(trace: Trace) -> Iterator[Match]:
@@ -34,8 +35,9 @@ def _match(loss: Loss) -> Match | None:
     if whole := whole_infonce(loss):
         match.replacements[whole[0]] = whole[1]
         return match
-    plan = Plan(loss.results.values(), _dependents(loss.results))
-    match.replacements = {value: plan.resolve(call) for value, call in loss.results.items()}
+    results = with_symmetric_sum(loss.results)
+    plan = Plan(results.values(), _dependents(results))
+    match.replacements = {value: plan.resolve(call) for value, call in results.items()}
     if not plan.passes:
         return None
     training = any(value.tracked for value in loss.results)

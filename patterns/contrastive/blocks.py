@@ -27,7 +27,7 @@ def diagonal(rows: Size, device: torch.device) -> Call:
 
 @dataclass(frozen=True)
 class Request:
-    kind: str  # "logsumexp", "pick", "argmax" or "cross_entropy"
+    kind: str  # "logsumexp", "pick", "argmax", "cross_entropy" or "symmetric"
     logits: "Product"
     labels: Call | None = None
     # Of a cross-entropy: the op's options, and the same loss in terms of the other requests.

@@ -52,6 +52,11 @@ _HOST_TIME = {False: 150, True: 100}
 _H100_BYTES = 80 * 2**30
 
 
+def is_bound_by_launches(m: int, n: int, d: int) -> bool:
+    """Whether the launches around the products take longer than they do."""
+    return m * n * d <= 2**31
+
+
 def objection(
     m: int,
     n: int,

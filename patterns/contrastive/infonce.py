@@ -11,11 +11,9 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.views import INNER, Axis, Load
 from fused_backend.ops.contrastive.public import infonce
 from fused_backend.patterns.contrastive.blocks import Product
+from fused_backend.patterns.contrastive.cost import is_bound_by_launches
 from fused_backend.patterns.contrastive.follow import Loss
 from fused_backend.patterns.contrastive.masks import constant
-
-# Beyond this many multiply-adds, the launches around the products no longer matter.
-_LAUNCH_BOUND = 2**31
 
 
 def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
@@ -39,7 +37,7 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
         or not is_one(own.shape[1])
     ):
         return None
-    if matrix.dim != 1 or math.prod(map(size_hint, (logits.m, logits.n, logits.d))) > _LAUNCH_BOUND:
+    if matrix.dim != 1 or not is_bound_by_launches(*map(size_hint, (logits.m, logits.n, logits.d))):
         return None
     positive, factor = _unscaled(own)
     rescaled = logits.scalar.number / joined.scalar.number

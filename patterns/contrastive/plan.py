@@ -8,7 +8,11 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Scalar
 from fused_backend.graph.sizes import same
 from fused_backend.graph.trace import Value
-from fused_backend.ops.contrastive.public import similarity_cross_entropy, similarity_logsumexp
+from fused_backend.ops.contrastive.public import (
+    similarity_cross_entropy,
+    similarity_logsumexp,
+    symmetric_cross_entropy,
+)
 from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Request, unplanned
 
 
@@ -27,10 +31,12 @@ class Plan:
         self.passes: dict[Call, Pass] = {}
         self._derived = derived
         self._resolved: dict[Call, Call] = {}
-        self._asked = _requests(results)
+        self._asked = requests_in(results)
         losses = [r for r in self._asked if r.kind == "cross_entropy"]
         self._whole = [loss for loss in losses if self._is_whole(loss)]
-        self._asked += _requests(r.by_parts for r in losses if r not in self._whole and r.by_parts)
+        self._asked += requests_in(
+            r.by_parts for r in losses if r not in self._whole and r.by_parts
+        )
 
     def resolve(self, call: Call) -> Call:
         """`call`, with an op's result in the place of each request."""
@@ -91,6 +97,8 @@ class Plan:
             return (
                 self._cross_entropy(request).item_at(0) if whole else self.resolve(request.by_parts)
             )
+        if request.kind == "symmetric":
+            return self._symmetric(request).item_at(0)
         if request.kind == "logsumexp":
             return self._logsumexp(self._leader(logits)).item_at(self._leader(logits) != logits)
         if request.kind == "pick":
@@ -99,6 +107,8 @@ class Plan:
             (r for r in self._whole if r.logits == logits and self._is_free(r.labels)), None
         ):
             return self._cross_entropy(loss).item_at(1)
+        if symmetric := self._about(logits, "symmetric"):
+            return self._symmetric(symmetric[0]).item_at(1)
         return self._logsumexp(logits).item_at(3)
 
     def _kernel_pick(self, logits: Product) -> Request | None:
@@ -135,6 +145,18 @@ class Plan:
         )
         return self._op(similarity_cross_entropy, work, loss.labels, options)
 
+    def _symmetric(self, loss: Request) -> Call:
+        z = loss.logits
+        call = Call(
+            symmetric_cross_entropy,
+            *(tensor and self.resolve(tensor) for tensor in (z.a, z.b, z.scalar.tensor)),
+            factor=z.scalar.number,
+            argmax=bool(self._about(z, "argmax")),
+            **dict(loss.options),
+        )
+        self.passes[call] = Pass(z, columns=True)
+        return call
+
     def _op(self, op: Any, work: Pass, labels: Call | None, options: dict[str, Any]) -> Call:
         z = work.logits
         tensors = (z.a, z.b, labels, z.scalar.tensor, z.bias, z.excluded)
@@ -150,7 +172,7 @@ class Plan:
         return call
 
 
-def _requests(calls: Iterable[Call]) -> list[Request]:
+def requests_in(calls: Iterable[Call]) -> list[Request]:
     parts = (part for call in calls for part in call.parts())
     return list(dict.fromkeys(part.args[0] for part in parts if part.target is unplanned))
 

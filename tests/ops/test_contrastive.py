@@ -13,6 +13,7 @@ from fused_backend.ops.contrastive import (
     kernels,
     similarity_cross_entropy,
     similarity_logsumexp,
+    symmetric_cross_entropy,
 )
 
 INF, NAN = float("inf"), float("nan")
@@ -76,6 +77,11 @@ def fused_cross_entropy(**arguments):
     return similarity_cross_entropy(**arguments)[:1]
 
 
+def plain_symmetric(a, b, reduction="mean", **logits):
+    z, pairs = plain_logits(a, b, **logits), torch.arange(len(a), device=a.device)
+    return [sum(F.cross_entropy(x, pairs, reduction=reduction) for x in (z, z.T))]
+
+
 def plain_infonce(query, positive, negatives, temperature, eps=1e-12, positive_eps=1e-8):
     own = F.cosine_similarity(query, positive, dim=1, eps=positive_eps) / temperature
     others = F.normalize(query, eps=eps) @ F.normalize(negatives, eps=eps).T / temperature
@@ -85,6 +91,7 @@ def plain_infonce(query, positive, negatives, temperature, eps=1e-12, positive_e
 
 LOGSUMEXP = fused_logsumexp, plain_logsumexp
 CROSS_ENTROPY = fused_cross_entropy, plain_cross_entropy
+SYMMETRIC = (lambda **arguments: symmetric_cross_entropy(**arguments)[:1]), plain_symmetric
 INFONCE = (lambda **arguments: [infonce(**arguments)]), plain_infonce
 
 
@@ -175,6 +182,36 @@ def test_cross_entropy(device, dtype, shape, reduction):
     assert_agrees(CROSS_ENTROPY, **arguments, factor=2.5, reduction=reduction)
 
 
+def paired(device, size, d, dtype, grad=(True, True)):
+    arguments = problem(device, size, size, d, dtype, grad)
+    return {"a": arguments["a"], "b": arguments["b"]}
+
+
+@every_dtype
+@pytest.mark.parametrize("d", WIDTHS)
+@pytest.mark.parametrize("grad", [(True, True), (False, True), (False, False)], ids=str)
+def test_symmetric_cross_entropy(device, dtype, d, grad):
+    scale = torch.tensor(-1.7, device=device, requires_grad=any(grad))
+    arguments = paired(device, 301, d, dtype, grad)
+    assert_agrees(SYMMETRIC, **arguments, scale=scale, factor=2.5, loss_scale=1024)
+    assert_agrees(SYMMETRIC, **arguments, reduction="sum")
+
+
+@pytest.mark.parametrize("fill", [NAN, INF, -INF])
+def test_symmetric_cross_entropy_of_no_rows_or_no_number(device, fill):
+    assert_agrees(SYMMETRIC, **paired(device, 0, 8, torch.float32))
+    arguments = paired(device, 9, 40, torch.bfloat16, grad=(False, False))
+    arguments["b"][3, 5] = fill
+    assert_agrees(SYMMETRIC, **arguments)
+
+
+def test_symmetric_cross_entropy_needs_square_logits_and_a_reduction():
+    with pytest.raises(ValueError, match=r"b must have shape \[3, 8\]"):
+        symmetric_cross_entropy(torch.ones(3, 8), torch.ones(4, 8))
+    with pytest.raises(ValueError, match="reduction must be 'mean' or 'sum'"):
+        symmetric_cross_entropy(torch.ones(3, 8), torch.ones(3, 8), reduction="none")
+
+
 @on_gpu
 @every_dtype
 @pytest.mark.parametrize("d", [128, 328, 1544])
@@ -184,6 +221,7 @@ def test_many_tiles_in_several_blocks(device, dtype, d, monkeypatch):
     arguments = problem(device, 4400, 9001, d, dtype)
     assert_agrees(CROSS_ENTROPY, **arguments, factor=2.5)
     assert_agrees(LOGSUMEXP, **arguments, factor=2.5, columns=True)
+    assert_agrees(SYMMETRIC, **paired(device, 4400, d, dtype), factor=2.5)
 
 
 @pytest.mark.gpu
@@ -196,6 +234,7 @@ def test_gradients_rounded_by_their_products(dtype, shape, monkeypatch):
     assert_agrees(CROSS_ENTROPY, **arguments, reduction="none")
     scale = torch.tensor(-1.7, device="cuda", requires_grad=True)
     assert_agrees(LOGSUMEXP, **arguments, scale=scale, factor=0.7, columns=True)
+    assert_agrees(SYMMETRIC, **paired("cuda", *shape[1:], dtype), scale=scale, factor=0.7)
 
 
 @pytest.mark.gpu
@@ -203,17 +242,18 @@ def test_memory_grows_with_the_sides_of_the_logits():
     """Stored, these logits would take 137 GB. A few rows and columns are checked."""
     size, some = 2**18, slice(None, None, 8191)
     a, b = (torch.randn(size, 320, device="cuda").mul(0.3).bfloat16() for _ in range(2))
+    rows, columns, *_ = similarity_logsumexp(a, b, columns=True)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    rows, columns, *_ = similarity_logsumexp(a.requires_grad_(), b.requires_grad_(), columns=True)
-    gradients = torch.autograd.grad(rows.sum() + columns.sum(), [a, b])
+    clip = torch.compile(plain_symmetric, backend="fused")
+    gradients = torch.autograd.grad(clip(a.requires_grad_(), b.requires_grad_(), "sum"), [a, b])
     assert torch.cuda.max_memory_allocated() - before < 12 * a.nbytes
     sides = (a, b, rows, columns), (b, a, columns, rows)
     for gradient, (x, y, own, others) in zip(gradients, sides, strict=True):
         x, y = x.detach()[some].double(), y.detach().double()
         z = x @ y.T
-        assert error(own.detach()[some], z.logsumexp(1)) < 1e-6
-        exact = (z.softmax(1) + (z - others.detach()).exp()) @ y
+        assert error(own[some], z.logsumexp(1)) < 1e-6
+        exact = (z.softmax(1) + (z - others).exp()) @ y - 2 * y[some]
         assert error(gradient[some], exact) < 2 * ROUNDING[torch.bfloat16]
 
 
@@ -427,6 +467,7 @@ def test_opcheck(device, d):
     torch.library.opcheck(
         ops.similarity_cross_entropy.default, (a, b, labels, *more), {"argmax": True}
     )
+    torch.library.opcheck(ops.symmetric_cross_entropy.default, (a, b[:9].detach(), more[0]))
     torch.library.opcheck(ops.infonce.default, (a.detach(), a.detach(), b.detach(), 0.1))
 
 

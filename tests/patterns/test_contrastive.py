@@ -40,6 +40,22 @@ def clip(a, b, scale):
     return in_batch(logits) + in_batch(logits.T)
 
 
+def clip_with_accuracy(a, b):
+    logits = a @ b.T
+    loss = 0.5 * in_batch(logits)
+    loss += in_batch(b @ a.T) / 2
+    return loss, logits.argmax(1), logits.argmax(0)
+
+
+def clip_with_one_side_reported(a, b):
+    by_rows = in_batch(a @ b.T)
+    return by_rows + in_batch(b @ a.T), by_rows
+
+
+def clip_with_one_side_detached(a, b):
+    return in_batch(a @ b.T) + in_batch(b @ a.T).detach()
+
+
 def infonce(q, p, n):
     own = F.cosine_similarity(q, p) / 0.2
     others = F.normalize(q) @ F.normalize(n).T / 0.2
@@ -152,6 +168,15 @@ SPELLINGS = [
     positions_compared,
     accuracy_without_grad,
     lambda a, b: clip(a, b, a[0, 0]),
+    clip_with_accuracy,
+    clip_with_one_side_reported,
+    clip_with_one_side_detached,
+    lambda a, b: 0.3 * in_batch(a @ b.T) + 0.7 * in_batch(b @ a.T),
+    lambda a, b: torch.add(in_batch(a @ b.T), in_batch(b @ a.T), alpha=2),
+    lambda a, b: in_batch(a @ b.T) + in_batch(2 * b @ a.T),
+    lambda a, b: in_batch(a @ b.T) + in_batch(a @ b.T),
+    lambda a, b: in_batch(a @ b.T) + in_batch(b @ a.detach().T),
+    lambda a, b: in_batch(a @ b.T) + F.cross_entropy(b @ a.T, arange(a), reduction="sum"),
     lambda a, b: infonce(a, b, b.flip(0)[1:]),
     lambda a, b: in_batch(3 * torch.tanh(F.linear(a, b, b[:, 0]) / 3)),
     lambda a, b: in_batch(torch.einsum("di,jd->ij", a.T, b) + b[:, 1] - a[:, :1]),
@@ -221,22 +246,14 @@ return (getitem,)""",
         rewritten(clip, randn(5, 8), randn(5, 8), randn()),
         """\
 exp = scale.exp()
-arange_2 = torch.arange(5, device = device(type='cpu'))
-similarity_logsumexp = fused.similarity_logsumexp(a, b, arange_2, exp, None, None, factor = 1.0, softcap = None, argmax = False, ignore_index = -4611686018427387904, columns = True)
-getitem = similarity_logsumexp[2]
-getitem_1 = similarity_logsumexp[0]
-neg = -getitem_1
-add_1 = getitem + neg
-neg_1 = -add_1
-mean = neg_1.mean()
-getitem_2 = similarity_logsumexp[1]
-neg_2 = -getitem_2
-add_2 = getitem + neg_2
-neg_3 = -add_2
-mean_1 = neg_3.mean()
-add = mean + mean_1
-return (add,)""",
+symmetric_cross_entropy = fused.symmetric_cross_entropy(a, b, exp, factor = 1.0, argmax = False, reduction = 'mean')
+getitem = symmetric_cross_entropy[0]
+return (getitem,)""",
     )
+
+
+def test_evenly_weighted_sides_are_one_op():
+    assert "symmetric_cross_entropy" in rewritten(clip_with_accuracy, randn(5, 8), randn(5, 8))
 
 
 @pytest.mark.parametrize("program", [infonce, infonce_by_labels])

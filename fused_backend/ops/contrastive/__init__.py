@@ -11,7 +11,13 @@ from torch import Tensor
 
 from fused_backend.ops.contrastive import kernels, public
 
-__all__ = ["SAMPLE_KERNELS", "infonce", "similarity_cross_entropy", "similarity_logsumexp"]
+__all__ = [
+    "SAMPLE_KERNELS",
+    "infonce",
+    "similarity_cross_entropy",
+    "similarity_logsumexp",
+    "symmetric_cross_entropy",
+]
 
 SAMPLE_KERNELS = kernels.samples()
 
@@ -79,6 +85,24 @@ def similarity_cross_entropy(
         label_smoothing=label_smoothing,
         reduction=reduction,
         argmax=argmax,
+    )
+
+
+def symmetric_cross_entropy(
+    a: Tensor,
+    b: Tensor,
+    scale: Tensor | None = None,
+    *,
+    factor: float = 1.0,
+    reduction: str = "mean",
+    argmax: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """CLIP's `F.cross_entropy(z, arange) + F.cross_entropy(z.T, arange)`, and `z.argmax(1)`.
+
+    `b` has the shape of `a`. `reduction` is "mean" or "sum". The argmax is empty without `argmax`.
+    """
+    return public.symmetric_cross_entropy(
+        a, b, scale, factor=factor, reduction=reduction, argmax=argmax
     )
 
 

@@ -50,13 +50,13 @@ class CrossEntropy(torch.autograd.Function):
 class EarlyCrossEntropy(torch.autograd.Function):
     """A reduced `CrossEntropy`, whose gradients forward forms as if the upstream one were 1.
 
-    They stay in float32 until that one arrives, so they are rounded once, under any loss scale.
+    They keep float32's range until that one arrives, so any loss scale is safe.
     """
 
     @staticmethod
     def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> Results:
         z = Logits(*fields)
-        loss, best, *saved = raw.early(*z, wanted.reduction, wanted.argmax, needs)
+        loss, best, *saved = raw.early(*z, wanted.reduction, wanted.columns, wanted.argmax, needs)
         ctx.save_for_backward(*saved)
         ctx.dtypes = [None if t is None else t.dtype for t in z.trainable]
         return loss, best
@@ -72,8 +72,8 @@ class EarlyCrossEntropy(torch.autograd.Function):
 def _rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
     """A compiler fuses the plain form with what follows; run eagerly, it stores a float32 copy."""
     is_traced = type(gradient) is not Tensor
-    if is_traced or gradient.ndim < 2:
-        return (gradient * (upstream * share)).to(dtype)
+    if is_traced or gradient.ndim < 2 or gradient.dtype != torch.float32:
+        return (gradient.to(share.dtype) * (upstream * share)).to(dtype)
     return raw.rescale(gradient, upstream, share, dtype)
 
 

@@ -88,7 +88,8 @@ class Variant(NamedTuple):
     @property
     def keeps_exponentials(self) -> bool:
         """Whether early.cu applies."""
-        return self.dtype == torch.bfloat16 and not (self.stream_width or self.totals)
+        is_plain = not (self.stream_width or self.totals or self.columns)
+        return self.dtype == torch.bfloat16 and is_plain
 
 
 def stream_width(d: int, dtype: torch.dtype) -> int:
@@ -159,6 +160,8 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     """Whether forward forms the gradients too. Either answer is right at any size."""
     if not (any(needs) and wanted.reduced and z.a.is_cuda) or z.per_query:
         return False
+    if wanted.symmetric:  # its gradients wait in the operands' dtype, which must have the range
+        return z.a.dtype != torch.float16
     variant = _variant(z, wanted)
     return variant.keeps_exponentials or variant.streams_forward
 

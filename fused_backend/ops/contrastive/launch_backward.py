@@ -92,6 +92,7 @@ class _Backward:
             *given,
             smoothing(wanted),
             saved.share,
+            wanted.symmetric,
         )
         problem.launch("terms", "prepare_terms", *inputs, *self.terms, self.weights, *padded)
 

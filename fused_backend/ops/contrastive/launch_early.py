@@ -1,7 +1,8 @@
 """A reduced cross-entropy and its gradients in one call on a GPU.
 
-Wide operands take early.cu, which saves a product. Narrow ones take forward and backward as they
-are: at their speed the host bounds a step, and this saves it a call.
+Wide operands take early.cu, which saves a product. Narrow ones and symmetric losses take forward
+and backward as they are: the host often bounds their step, and a call costs it less here than in
+autograd's thread.
 """
 
 import torch
@@ -11,7 +12,14 @@ from fused_backend.ops._launch import entry
 from fused_backend.ops.contrastive import kernels, launch_backward, launch_forward, reference
 from fused_backend.ops.contrastive.arguments import Problem, matrix, run_pass
 from fused_backend.ops.contrastive.kernels import ceil_div
-from fused_backend.ops.contrastive.logits import Logits, Needs, Results, Upstream, Wanted
+from fused_backend.ops.contrastive.logits import (
+    Logits,
+    Needs,
+    Results,
+    Upstream,
+    Wanted,
+    early_dtype,
+)
 from fused_backend.ops.contrastive.products import (
     Unscaled,
     add_dots,
@@ -23,7 +31,7 @@ from fused_backend.ops.contrastive.products import (
 
 
 def early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
-    """The loss, the argmax, each row's share, and the float32 gradients of the losses' sum."""
+    """The loss, the argmax, each row's share, and the gradients of the losses' sum."""
     if z.m == 0 or z.n == 0:
         return reference.early(z, wanted, needs)
     return run_pass(_plan, z, wanted, needs)
@@ -43,8 +51,8 @@ def _plan(problem: Problem, wanted: Wanted, needs: Needs) -> Results:
     expected = problem.variant.streams_forward and kernels.sides(needs)[0]
     out = launch_forward.plan(problem, wanted._replace(expected=expected))
     problem.variant = problem.variant._replace(argmax=False)
-    saved = out.saved._replace(share=None)
-    gradients = launch_backward.gradients(problem, wanted, saved, Upstream(), needs, torch.float32)
+    saved, dtype = out.saved._replace(share=None), early_dtype(problem.z, wanted)
+    gradients = launch_backward.gradients(problem, wanted, saved, Upstream(), needs, dtype)
     return out.rows, out.argmax, out.share, *gradients
 
 

@@ -30,7 +30,7 @@ class Rows:
         outputs = self._unreduced, out.picked, out.argmax, out.row_state
         problem.launch("merge", "merge_rows", *inputs, *outputs, smoothing(wanted))
         if wanted.reduced and first + count == problem.z.m:
-            losses = self._unreduced, wanted.reduction == "mean"
+            losses = self._unreduced, out.row_state, out.column_state, wanted.reduction == "mean"
             problem.launch("merge", "reduce_losses", *problem.flat, *losses, out.rows, out.share)
 
 
@@ -74,11 +74,11 @@ def _tiled(problem: Problem, wanted: Wanted) -> Forward:
     for first in range(0, z.m, step):
         count = min(step, z.m - first)
         problem.launch(kernel, "statistics", *problem.operands, first, count, *rows.parts, columns)
-        rows.merge(first, count)
         if wanted.columns:
             inputs = columns, ceil_div(count, tile.height), z.n, first > 0
             outputs = rows.out.column_state, rows.out.columns
             problem.launch("merge", "merge_columns", *inputs, *outputs)
+        rows.merge(first, count)
     return rows.out
 
 

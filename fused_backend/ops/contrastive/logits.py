@@ -73,6 +73,11 @@ class Wanted(NamedTuple):
     def reduced(self) -> bool:
         return self.reduction != "none"
 
+    @property
+    def symmetric(self) -> bool:
+        """A reduced cross-entropy with `columns` adds theirs. Its labels are the diagonal."""
+        return self.reduced and self.columns
+
 
 class Saved(NamedTuple):
     """What forward leaves for backward, in units that are private to the device."""
@@ -124,6 +129,11 @@ def result_dtype(operand: Tensor) -> torch.dtype:
     return torch.float64 if operand.dtype == torch.float64 else torch.float32
 
 
+def early_dtype(z: Logits, wanted: Wanted) -> torch.dtype:
+    """That of the operands' gradients, if forward forms them."""
+    return z.a.dtype if wanted.symmetric else result_dtype(z.a)
+
+
 def empty_forward(z: Logits, wanted: Wanted) -> Forward:
     return Forward(
         rows=z.new() if wanted.reduced else z.new(z.m),
@@ -150,6 +160,8 @@ def check_logits(z: Logits, wanted: Wanted) -> None:
         raise ValueError(f"softcap must be finite and not zero, but is {z.softcap}")
     if wanted.columns and z.per_query:
         raise ValueError("columns needs a b of shape [N, D], which all rows share")
+    if wanted.symmetric:
+        _check_like("b", z.b, z.a, (z.m, z.d))
     if wanted.reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {wanted.reduction!r}")
     if wanted.smoothing is not None and not 0 <= wanted.smoothing <= 1:

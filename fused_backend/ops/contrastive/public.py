@@ -1,12 +1,12 @@
-"""The three public ops: their schemas, what each is composed of, and the kernels that it needs."""
+"""The public ops: their schemas, what each is composed of, and the kernels that it needs."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_backend._torch import size_hint
+from fused_backend._torch import OpOverload, size_hint
 from fused_backend.build import Kernel
 from fused_backend.ops._launch import use_hopper
 from fused_backend.ops._library import define_public, needs_grad
@@ -88,10 +88,35 @@ def _cross_entropy_call(
     return _Call.of(z, Wanted(label_smoothing, reduction, argmax=argmax))
 
 
-def _cross_entropy(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    call = _cross_entropy_call(*args, **kwargs)
-    loss, *_, best = call.through(EarlyCrossEntropy if call.early else CrossEntropy)
-    return loss, call.or_empty(best, torch.int64)
+def _symmetric_call(
+    a: Tensor,
+    b: Tensor,
+    scale: Tensor | None = None,
+    *,
+    factor: float = 1.0,
+    reduction: str = "mean",
+    argmax: bool = False,
+) -> _Call:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    diagonal = torch.arange(a.shape[0] if a.ndim else 0, device=a.device)
+    z = Logits(a, b, diagonal, scale, factor=factor, ignore_index=-1)
+    return _Call.of(z, Wanted(0.0, reduction, columns=True, argmax=argmax))
+
+
+def _define_loss(schema: str, checked: Callable[..., _Call]) -> OpOverload:
+    """An op that gives a cross-entropy and an argmax."""
+
+    def composite(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        call = checked(*args, **kwargs)
+        loss, *_, best = call.through(EarlyCrossEntropy if call.early else CrossEntropy)
+        return loss, call.or_empty(best, torch.int64)
+
+    return define_public(
+        f"{schema} -> (Tensor, Tensor)",
+        composite,
+        kernels=lambda *args, **kwargs: checked(*args, **kwargs).launched(),
+    )
 
 
 def _infonce(
@@ -129,13 +154,17 @@ similarity_logsumexp = define_public(
     kernels=lambda *args, **kwargs: _logsumexp_call(*args, **kwargs).launched(),
 )
 
-similarity_cross_entropy = define_public(
+similarity_cross_entropy = _define_loss(
     "similarity_cross_entropy(Tensor a, Tensor b, Tensor labels, Tensor? scale=None,"
     " Tensor? bias=None, Tensor? excluded=None, *, float factor=1.0, float? softcap=None,"
-    ' int ignore_index=-100, float label_smoothing=0.0, str reduction="mean", bool argmax=False)'
-    " -> (Tensor, Tensor)",
-    _cross_entropy,
-    kernels=lambda *args, **kwargs: _cross_entropy_call(*args, **kwargs).launched(),
+    ' int ignore_index=-100, float label_smoothing=0.0, str reduction="mean", bool argmax=False)',
+    _cross_entropy_call,
+)
+
+symmetric_cross_entropy = _define_loss(
+    "symmetric_cross_entropy(Tensor a, Tensor b, Tensor? scale=None, *, float factor=1.0,"
+    ' str reduction="mean", bool argmax=False)',
+    _symmetric_call,
 )
 
 infonce = define_public(

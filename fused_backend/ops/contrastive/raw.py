@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from fused_backend.ops._library import define_raw
 from fused_backend.ops.contrastive import (
     launch_backward,
@@ -20,6 +22,7 @@ from fused_backend.ops.contrastive.logits import (
     Saved,
     Upstream,
     Wanted,
+    early_dtype,
     empty_forward,
     result_dtype,
 )
@@ -50,8 +53,8 @@ def _flat_backward(backward: Callable[..., Results]) -> Flat:
 
 def _flat_early(early: Callable[[Logits, Wanted, Needs], Results]) -> Flat:
     def run(*args: Any) -> Results:
-        reduction, argmax, needs = args[_FIELDS:]
-        wanted = Wanted(0.0, reduction, argmax=argmax)
+        reduction, columns, argmax, needs = args[_FIELDS:]
+        wanted = Wanted(0.0, reduction, columns, argmax)
         return tuple(early(Logits(*args[:_FIELDS]), wanted, Needs(*needs)))
 
     return run
@@ -59,12 +62,16 @@ def _flat_early(early: Callable[[Logits, Wanted, Needs], Results]) -> Flat:
 
 def _empty_early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
     out = empty_forward(z, wanted)
-    return [out.rows, out.argmax, out.share, *_empty_gradients(z, needs)]
+    return [out.rows, out.argmax, out.share, *_empty_gradients(z, needs, early_dtype(z, wanted))]
 
 
-def _empty_gradients(z: Logits, needs: Needs) -> Results:
-    pairs = zip(z.trainable, needs, strict=True)
-    return [z.new(*t.shape) if needed and t is not None else None for t, needed in pairs]
+def _empty_gradients(z: Logits, needs: Needs, of_operands: torch.dtype | None = None) -> Results:
+    return [
+        z.new(*t.shape, dtype=dtype) if needed and t is not None else None
+        for t, needed, dtype in zip(
+            z.trainable, needs, (of_operands,) * 2 + (None,) * 2, strict=True
+        )
+    ]
 
 
 forward = define_raw(
@@ -85,8 +92,8 @@ backward = define_raw(
 )
 
 early = define_raw(
-    f"_cross_entropy_with_gradients({LOGITS_SCHEMA}, str reduction, bool argmax, bool[] needs)"
-    " -> (Tensor, Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    f"_cross_entropy_with_gradients({LOGITS_SCHEMA}, str reduction, bool columns, bool argmax,"
+    " bool[] needs) -> (Tensor, Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     cpu=_flat_early(reference.early),
     cuda=_flat_early(launch_early.early),
     fake=_flat_early(_empty_early),

@@ -14,6 +14,7 @@ from fused_backend.ops.contrastive.logits import (
     Saved,
     Upstream,
     Wanted,
+    early_dtype,
     empty_forward,
     result_dtype,
 )
@@ -52,6 +53,9 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
     if out.columns is not None and out.column_state is not None:
         out.columns.copy_(column_state[0] + column_state[1].log())
         out.column_state.copy_(torch.stack(column_state, 1))
+    if wanted.symmetric:
+        top, total = column_state
+        unreduced += top - out.row_state[:, 2] + total.where(total < _INF, torch.nan).log()
     if out.share is not None:  # as in eager, a mean over no rows is NaN, and its gradients are zero
         count = (
             z.counted.sum().to(out.rows.dtype) if wanted.reduction == "mean" else z.new().fill_(1)
@@ -78,6 +82,8 @@ def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs:
     if wanted.smoothing is not None and upstream.rows is not None:
         losses = (upstream.rows * (1 if saved.share is None else saved.share)).where(z.counted, 0)
         upstream = Upstream(losses, picked=losses * (wanted.smoothing - 1))
+        if wanted.symmetric:
+            upstream = Upstream(losses, losses, -2 * losses)
         totals = losses * -wanted.smoothing / z.n if wanted.smoothing else None
     da, db = z.new(*z.a.shape).zero_(), z.new(*z.b.shape if needs.b else (0,)).zero_()
     dscale, dbias = z.new().zero_(), z.new(z.n).zero_()
@@ -113,8 +119,9 @@ def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs:
 def early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
     """The loss, the argmax, each row's share, and the gradients of the losses' sum."""
     out, ones = forward(z, wanted), Upstream(z.new(z.m).fill_(1))
-    gradients = backward(z, wanted, out.saved._replace(share=None), ones, needs)
-    return [out.rows, out.argmax, out.share, *gradients]
+    da, db, *others = backward(z, wanted, out.saved._replace(share=None), ones, needs)
+    rounded = (None if g is None else g.to(early_dtype(z, wanted)) for g in (da, db))
+    return [out.rows, out.argmax, out.share, *rounded, *others]
 
 
 def rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:

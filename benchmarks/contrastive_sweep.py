@@ -1,21 +1,19 @@
 """Times the contrastive ops against Inductor over sizes and dtypes, and judges the `auto` policy.
 
-    python benchmarks/contrastive_sweep.py sweep.json            # measures on a GPU, then judges
-    python benchmarks/contrastive_sweep.py sweep.json --reuse    # judges an earlier run
+    python benchmarks/contrastive_sweep.py sweep.json [--only REGEX]   # measures, then judges
+    python benchmarks/contrastive_sweep.py sweep.json --reuse          # judges an earlier run
 
 `gpu` is the time of a call whose launches are already queued, and `wall` that of a call in a loop.
-It fails if `auto` accepts a case that is more than 5% slower than Inductor by either. The one
-exception is `wall` in a training step that the host bounds: timed twice, that differs by a third.
+It fails if `auto` accepts a case that is more than 5% slower than Inductor by either.
 """
 
 import argparse
+import functools
 import itertools
 import json
-import multiprocessing
 import os
-import statistics
+import re
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,10 +21,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from turns import Job, Step, alone, results_of, wall_us
 
 from fused_backend.patterns.contrastive import cost
 
-Step = Callable[[], object]
 Row = dict[str, Any]
 
 DTYPES = {
@@ -39,8 +37,13 @@ BACKENDS: dict[str, dict[str, Any]] = {
     "inductor": {},
     "fused": {"backend": "fused", "options": {"fused.policy": "always"}},
 }
-SIDES = [(256, 4096), (2048, 2048), (8192, 4096), (256, 65536), (65536, 256), (8192, 32768)]
-SQUARES = [(1024, 1024), (4096, 4096), (16384, 16384)]
+SIDES = {
+    "one-sided": [
+        (256, 4096), (2048, 2048), (8192, 4096), (256, 65536), (65536, 256), (8192, 32768),
+    ],
+    "symmetric": [(1024, 1024), (4096, 4096), (8192, 8192), (16384, 16384)],
+    "infonce": [(32, 256), (8, 65536), (512, 4096), (16384, 32)],
+}  # fmt: skip
 WIDTHS = [32, 128, 384, 1024, 4096]
 TOLERANCE = 1.05
 
@@ -49,18 +52,36 @@ def one_sided(a: Tensor, b: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy((a @ b.T).float(), labels)
 
 
-def symmetric(a: Tensor, b: Tensor, labels: Tensor) -> Tensor:
+def symmetric(a: Tensor, b: Tensor, _: Tensor) -> Tensor:
     logits, diagonal = (a @ b.T).float(), torch.arange(len(a), device=a.device)
     return F.cross_entropy(logits, diagonal) + F.cross_entropy(logits.T, diagonal)
 
 
+def infonce(query: Tensor, negatives: Tensor, positive: Tensor) -> Tensor:
+    own = F.cosine_similarity(query, positive) / 0.2
+    others = F.normalize(query) @ F.normalize(negatives).T / 0.2
+    return (torch.cat([own[:, None], others], 1).logsumexp(1) - own).mean()
+
+
+PROGRAMS: dict[str, Callable[..., Tensor]] = {
+    "one-sided": one_sided,
+    "symmetric": symmetric,
+    "infonce": infonce,
+}
+
+
 class Case(NamedTuple):
-    columns: bool
+    loss: str
     precision: str
     training: bool
     m: int
     n: int
     d: int
+
+    @property
+    def group(self) -> str:
+        mode = "train" if self.training else "infer"
+        return f"{self.loss:9} {self.precision} {mode} {self.m:>8} x {self.n:<8}"
 
     def allow_its_precision(self) -> None:
         torch.set_float32_matmul_precision("high" if self.precision == "tf32" else "highest")
@@ -74,35 +95,36 @@ class Case(NamedTuple):
             for rows in (self.m, self.n)
         )
         labels = torch.randint(self.n, (self.m,), device="cuda")
+        third = torch.randn_like(a) if self.loss == "infonce" else labels
         if self.training:
-            return lambda: torch.autograd.grad(program(a, b, labels), [a, b])
-        return lambda: program(a, b, labels)
+            return lambda: torch.autograd.grad(program(a, b, third), [a, b])
+        return lambda: program(a, b, third)
 
     def is_accepted(self) -> bool:
         self.allow_its_precision()
-        options = {"training": self.training, "columns": self.columns, "reduced": not self.columns}
         sizes, device = (self.m, self.n, self.d), torch.device("cuda", 0)
-        dtype = DTYPES[self.precision]
-        return not cost.objection(*sizes, dtype, **options, per_query=False, device=device)
+        if self.loss == "infonce" and cost.is_bound_by_launches(*sizes):
+            return True
+        return not cost.objection(
+            *sizes,
+            DTYPES[self.precision],
+            training=self.training,
+            columns=self.loss == "symmetric",
+            per_query=False,
+            reduced=self.loss == "one-sided",
+            device=device,
+        )
 
 
 def groups() -> Iterator[list[Case]]:
     """Cases that differ in width alone, and so share Inductor's own kernels."""
-    kinds = [(False, precision, True) for precision in DTYPES]
-    kinds += [(False, precision, False) for precision in ("bf16", "fp32", "tf32")]
-    kinds += [(True, "bf16", True), (True, "bf16", False), (True, "fp32", True)]
+    kinds = [("one-sided", precision, True) for precision in DTYPES]
+    kinds += [("one-sided", precision, False) for precision in ("bf16", "fp32", "tf32")]
+    kinds += [("symmetric", precision, True) for precision in ("bf16", "fp16", "fp32")]
+    kinds += [("symmetric", "bf16", False), ("infonce", "bf16", False), ("infonce", "tf32", False)]
     for kind in kinds:
-        for sides in SQUARES if kind[0] else SIDES:
+        for sides in SIDES[kind[0]]:
             yield [Case(*kind, *sides, d) for d in WIDTHS]
-
-
-def wall_us(step: Step, calls: int) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls * 1e6
 
 
 def gpu_us(step: Step) -> float:
@@ -115,72 +137,46 @@ def gpu_us(step: Step) -> float:
     return start.elapsed_time(end) * 1e3
 
 
-def measure(step: Step) -> dict[str, float]:
-    once = min(wall_us(step, 1) for _ in range(2))
-    if once > 5000:  # the host plays no part
-        return {"gpu": once, "wall": once}
-    calls = max(2, int(5000 / once))
-    return {
-        "gpu": min(gpu_us(step) for _ in range(2)),
-        "wall": statistics.median(wall_us(step, calls) for _ in range(5)),
-    }
+def measure(case: Case, programs: dict[str, Callable[..., Tensor]]) -> Row:
+    steps = {name: case.step(program) for name, program in programs.items()}
+    gpu = {name: min(gpu_us(step) for _ in range(2)) for name, step in steps.items()}
+    wall = gpu if min(gpu.values()) > 3000 else wall_us(steps)  # then the host plays no part
+    return case._asdict() | {name: {"gpu": gpu[name], "wall": wall[name]} for name in steps}
 
 
-def work(cases: list[Case], compiled: Any, card: Any, results: Any) -> None:
-    """Compiles beside the other workers, then waits to have the host and the GPU to itself."""
+def work(cases: list[Case]) -> list[Row]:
     torch._dynamo.config.recompile_limit = 2 * len(cases)
-    torch._dynamo.config.accumulated_recompile_limit = 2 * len(cases)
+    program = PROGRAMS[cases[0].loss]
     programs = {
-        (columns, name): torch.compile(symmetric if columns else one_sided, dynamic=False, **how)
-        for columns, (name, how) in itertools.product((False, True), BACKENDS.items())
+        name: torch.compile(program, dynamic=False, **how) for name, how in BACKENDS.items()
     }
-    try:
-        for case, name in itertools.product(cases, BACKENDS):
-            case.step(programs[case.columns, name])()
-            torch.cuda.empty_cache()
-    finally:
-        compiled.wait()
-    with card:
-        for case in cases:
-            times = {name: measure(case.step(programs[case.columns, name])) for name in BACKENDS}
-            results.append(case._asdict() | times)
+    for case, compiled in itertools.product(cases, programs.values()):
+        case.step(compiled)()
         torch.cuda.empty_cache()
+    with alone():
+        return [measure(case, programs) for case in cases]
 
 
-def sweep(workers: int) -> list[Row]:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    context = multiprocessing.get_context("spawn")
-    shares = [list(itertools.chain(*list(groups())[i::workers])) for i in range(workers)]
-    with context.Manager() as manager, context.Pool(workers) as pool:
-        shared = manager.Barrier(workers), manager.Lock(), (results := manager.list())
-        pool.starmap(work, [(share, *shared) for share in shares], chunksize=1)
-        return list(results)
+def jobs(only: str) -> list[Job]:
+    return [functools.partial(work, cases) for cases in groups() if re.search(only, cases[0].group)]
 
 
-def speed(row: Row) -> float:
-    theirs, ours = row["inductor"], row["fused"]
-    is_noise = row["training"] and theirs["wall"] > 1.2 * theirs["gpu"]
-    return min(theirs[time] / ours[time] for time in (["gpu"] if is_noise else ["gpu", "wall"]))
+def speeds(row: Row) -> list[float]:
+    return [row["inductor"][time] / row["fused"][time] for time in ("gpu", "wall")]
 
 
 def judge(rows: list[Row]) -> bool:
     """Prints Inductor's time over ours. A star marks what `auto` accepts."""
-    cases = {Case(*(row[field] for field in Case._fields)): row for row in rows}
-    speeds = {case: speed(row) for case, row in cases.items()}
+    cases = {Case(*(row[field] for field in Case._fields)): speeds(row) for row in rows}
     accepted = {case for case in cases if case.is_accepted()}
     print(f"{'gpu/wall, by width':40}" + "".join(f"{d:>11} " for d in WIDTHS))
-    for (columns, precision, training, m, n), group in itertools.groupby(
-        sorted(cases), lambda case: case[:-1]
-    ):
-        kind = "symmetric" if columns else "one-sided"
-        line = f"{kind} {precision} {'train' if training else 'infer'} {m:>8} x {n:<8}"
+    for line, group in itertools.groupby(sorted(cases), lambda case: case.group):
         for case in group:
-            theirs, ours = cases[case]["inductor"], cases[case]["fused"]
-            ratios = "/".join(f"{theirs[time] / ours[time]:.2f}" for time in ("gpu", "wall"))
+            ratios = "/".join(f"{ratio:.2f}" for ratio in cases[case])
             line += f"{ratios:>11}{'*' if case in accepted else ' '}"
         print(line)
-    worst = min((speeds[case] for case in accepted), default=1)
-    missed = sum(ratio > 1.25 for case, ratio in speeds.items() if case not in accepted)
+    worst = min((min(cases[case]) for case in accepted), default=1)
+    missed = sum(min(ratios) > 1.25 for case, ratios in cases.items() if case not in accepted)
     print(f"auto accepts {len(accepted)} of {len(cases)} cases, the slowest at {worst:.2f}x,")
     print(f"and declines {missed} that would run at 1.25x or more")
     return worst * TOLERANCE >= 1
@@ -191,11 +187,13 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("results", type=Path)
+    parser.add_argument("--only", default="", help="a regex on the start of a row")
     parser.add_argument("--reuse", action="store_true")
     parser.add_argument("--workers", type=int, default=min(16, os.cpu_count() or 1))
     args = parser.parse_args()
     if not args.reuse:
-        args.results.write_text(json.dumps(sweep(args.workers)))
+        rows = [row for rows in results_of(jobs(args.only), args.workers) for row in rows]
+        args.results.write_text(json.dumps(rows))
     return 0 if judge(json.loads(args.results.read_text())) else 1
 
 

@@ -4,29 +4,38 @@
 
 Takes every distinct convolution of four torchvision models, and a grid of narrow layers and image
 filters. By default it times, on the GPU alone, what Inductor would launch: cuDNN's kernel, and one
-more pass for a bias or an activation. With --compiled it times conv, bias and ReLU on the clock,
-through plain `torch.compile` and through the default policy, which takes seconds for each layer.
+more pass for a bias or an activation. With --compiled it takes the layers that the default policy
+replaces, bare and with a bias and a ReLU, and times them on the clock beside plain `torch.compile`.
+It then fails if one is more than 5% slower.
 """
 
 import argparse
+import functools
+import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from turns import Job, alone, results_of, wall_us
 
 from fused_backend import ops
-from fused_backend._cli.measuring import seconds
+from fused_backend._options import Options
+from fused_backend._rewrite import Rewrite
 from fused_backend.ops.conv import depthwise, narrow
 from fused_backend.ops.conv.problem import Problem
 from fused_backend.ops.conv.window import Window, memory_format
 
 MODELS = ("resnet50", "mobilenet_v2", "efficientnet_b0", "convnext_tiny")
 BF16, FP32 = torch.bfloat16, torch.float32
+BACKENDS = ("inductor", "fused")
 CALLS = 4
+TOLERANCE = 1.05
+CASES_IN_A_JOB = 16
 FILL_SECONDS = 1e-3  # of 4 GB
 
 
@@ -77,9 +86,7 @@ def cases(batches: list[int]) -> Iterator[Case]:
             for batch in batches:
                 for dtype, last in ((BF16, True), (FP32, False)):
                     problem = layer((batch, *image), filters, stride, dtype, last)
-                    yield Case(name, problem)
-                    if filters[1] == 1:
-                        yield Case(name, problem, train=True)
+                    yield from (Case(name, problem, train) for train in (False, True))
     for dtype, last in ((BF16, True), (FP32, False)):
         for inputs, outputs in ((4, 16), (8, 8), (16, 16), (16, 64), (32, 32), (32, 3)):
             yield Case(
@@ -117,18 +124,25 @@ def tuned_cases(batches: list[int]) -> list[Case]:
     ]
 
 
-def step_of(case: Case, convolve: Callable[..., Tensor]) -> Callable[[], object]:
+def tensors_of(case: Case) -> list[Tensor]:
+    """The images, the filters, a bias and an upstream gradient."""
     problem, layout = case.problem, memory_format(case.problem.channels_last)
     images, filters, upstream = (
         torch.empty(shape, dtype=problem.dtype, device="cuda", memory_format=layout).normal_()
         for shape in (problem.images, problem.filters, problem.result)
     )
-    tensors = [x.requires_grad_(case.train) for x in (images, filters)]
+    bias = torch.randn(problem.filters[0], dtype=problem.dtype, device="cuda")
+    return [images.requires_grad_(case.train), filters.requires_grad_(case.train), bias, upstream]
+
+
+def step_of(
+    case: Case, convolve: Callable[..., Tensor], tensors: list[Any]
+) -> Callable[[], object]:
+    *operands, upstream = tensors
+    arguments = *operands, *case.problem.window.plain()
     if not case.train:
-        return lambda: convolve(*tensors, None, *problem.window.plain())
-    return lambda: torch.autograd.grad(
-        convolve(*tensors, None, *problem.window.plain()), tensors, upstream
-    )
+        return lambda: convolve(*arguments)
+    return lambda: torch.autograd.grad(convolve(*arguments), operands[:2], upstream)
 
 
 def gpu_microseconds(step: Callable[[], object]) -> float:
@@ -153,7 +167,9 @@ def gpu_microseconds(step: Callable[[], object]) -> float:
 
 
 def kernels_row(case: Case) -> str:
-    cudnn, ours = (gpu_microseconds(step_of(case, f)) for f in (F.conv2d, ops.conv2d))
+    images, filters, _, upstream = tensors_of(case)
+    steps = (step_of(case, f, [images, filters, None, upstream]) for f in (F.conv2d, ops.conv2d))
+    cudnn, ours = map(gpu_microseconds, steps)
     one_pass = gpu_microseconds(
         torch.randn(case.problem.result, dtype=case.problem.dtype, device="cuda").relu_
     )
@@ -163,31 +179,79 @@ def kernels_row(case: Case) -> str:
     )
 
 
-def compiled_row(case: Case) -> str:
-    bias = torch.randn(case.problem.filters[0], dtype=case.problem.dtype, device="cuda")
-
-    def program(images: Tensor, filters: Tensor, _: None, *window: Any) -> Tensor:
-        return F.conv2d(images, filters, bias, *window).relu()
-
-    torch.compiler.reset()
-    steps = (step_of(case, torch.compile(program, backend=name)) for name in ("inductor", "fused"))
-    inductor, fused = (seconds(step) * 1e6 for step in steps)
-    return f"{case} Inductor {inductor:7.1f} fused {fused:7.1f} ratio {inductor / fused:5.2f}"
+def bare(images: Tensor, filters: Tensor, _: Tensor, *window: Any) -> Tensor:
+    return F.conv2d(images, filters, None, *window)
 
 
-def main() -> None:
+def staged(images: Tensor, filters: Tensor, bias: Tensor, *window: Any) -> Tensor:
+    return F.conv2d(images, filters, bias, *window).relu()
+
+
+def is_replaced(program: Callable[..., Tensor], *arguments: Any) -> bool:
+    verdicts = []
+
+    def judge(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        with Rewrite(Options()) as rewrite:
+            rewrite.stage(module)
+            verdicts.append(rewrite.report().matches[0].replaced)
+        return lambda *_: (None,)
+
+    torch.compile(program, backend=judge, dynamic=False)(*arguments)
+    return verdicts[0]
+
+
+def compiled_rows(cases: list[Case]) -> list[tuple[str, float]]:
+    """A line for each replaced layer, and Inductor's time over ours."""
+    torch._dynamo.config.recompile_limit = 3 * len(cases)
+    taken = []
+    for case in cases:
+        tensors = tensors_of(case)
+        for program in (bare, staged):
+            if is_replaced(program, *tensors[:3], *case.problem.window.plain()):
+                both = {b: torch.compile(program, backend=b, dynamic=False) for b in BACKENDS}
+                for compiled in both.values():
+                    step_of(case, compiled, tensors)()
+                taken.append((case, program.__name__, both))
+        del tensors
+        torch.cuda.empty_cache()
+    rows = []
+    with alone():
+        for case, name, both in taken:
+            tensors = tensors_of(case)
+            steps = {backend: step_of(case, both[backend], tensors) for backend in both}
+            inductor, fused = wall_us(steps).values()
+            figures = f"Inductor {inductor:7.1f} fused {fused:7.1f} ratio {inductor / fused:5.2f}"
+            rows.append((f"{case} {name:6} {figures}", inductor / fused))
+    return rows
+
+
+def jobs(chosen: list[Case]) -> list[Job]:
+    starts = range(0, len(chosen), CASES_IN_A_JOB)
+    return [functools.partial(compiled_rows, chosen[i : i + CASES_IN_A_JOB]) for i in starts]
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regex on the start of a row")
     parser.add_argument("--batches", default="1,32,256")
-    parser.add_argument("--compiled", action="store_true")
-    parser.add_argument("--autotune", action="store_true", help="set cudnn.benchmark")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--compiled", action="store_true")
+    how.add_argument("--autotune", action="store_true", help="set cudnn.benchmark")
+    parser.add_argument("--workers", type=int, default=min(16, os.cpu_count() or 1))
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = args.autotune
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; times in us")
-    for case in tuned_cases([int(batch) for batch in args.batches.split(",")]):
-        if re.search(args.only, str(case)):
-            print((compiled_row if args.compiled else kernels_row)(case), flush=True)
+    batches = [int(batch) for batch in args.batches.split(",")]
+    chosen = [case for case in tuned_cases(batches) if re.search(args.only, str(case))]
+    if not args.compiled:
+        for case in chosen:
+            print(kernels_row(case), flush=True)
+        return 0
+    rows = sorted(row for rows in results_of(jobs(chosen), args.workers) for row in rows)
+    worst = min((ratio for _, ratio in rows), default=1)
+    print(*(line for line, _ in rows), f"the slowest of {len(rows)} is at {worst:.2f}x", sep="\n")
+    return int(worst * TOLERANCE < 1)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

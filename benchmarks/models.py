@@ -1,32 +1,44 @@
 """Whole, unchanged models beside Inductor: agreement with eager, step time and compile time.
 
-    python benchmarks/models.py [--only REGEX] [--jobs 12] [--json models.json]
+    python benchmarks/models.py [--only REGEX] [--json models.json] [--compile-time | --cpu]
 
 Needs torchvision, timm, transformers and sentence-transformers. Weights are random, so nothing is
-downloaded. Each model and mode has a process of its own: they compile side by side, and then take
-turns at the GPU. `--cpu` checks small batches against eager through the references, untimed.
+downloaded. `--compile-time` gives each backend empty caches, and counts CPU seconds. `--cpu` checks
+small batches against eager through the references, untimed.
 """
 
 import argparse
+import functools
 import json
-import multiprocessing
+import os
 import re
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from model_zoo import MODELS, Model
 from torch import Tensor
+from torch._inductor.utils import fresh_cache
+from tqdm import tqdm
+from turns import Job, alone, results_of, wall_us
 
-from fused_backend._cli.measuring import Step, peak_bytes, seconds
+from fused_backend._cli.measuring import Step, peak_bytes
 from fused_backend._observers import listening
 from fused_backend._report import table
+from fused_backend.build import builder
+
+Row = dict[str, Any]
 
 # Both are taken from eager in float32; the compiled models run under bfloat16 autocast.
 _ERROR_OVER_EAGERS, _ERROR_FLOOR = 3, 2e-3
 _SLOWEST = 1.03
+_SAMPLE_SECONDS = 0.04
 
 
 def _step(program: Callable[..., Tensor], model: Model, trains: bool, narrow: bool = True) -> Step:
@@ -59,48 +71,74 @@ def _error(got: list[Tensor], exact: list[Tensor]) -> float:
     )
 
 
-def _measure(name: str, trains: bool, on_gpu: bool, turn: Any, all_compiled: Any) -> dict[str, Any]:
-    row: dict[str, Any] = {"model": name, "mode": "training" if trains else "inference"}
-    steps = {}
-    try:
-        torch.manual_seed(0)
-        model = MODELS[name]("cuda" if on_gpu else "cpu", trains)
-        with turn:
-            exact = [x.cpu() for x in _step(model.call, model, trains, narrow=False)()]
-            row["eager_error"] = _error(_step(model.call, model, trains)(), exact)
-            torch.cuda.empty_cache()
-        quick: Any = None if on_gpu else {"fused.policy": "always", "fused.downstream": "aot_eager"}
-        for backend in ("inductor", "fused") if on_gpu else ("fused",):
-            steps[backend] = _step(
-                torch.compile(model.call, backend=backend, options=quick), model, trains
-            )
-            start = time.process_time()
-            with listening() as report:
-                row[f"{backend}_error"] = _error(steps[backend](), exact)
-            row[f"{backend}_compile_s"] = time.process_time() - start
-            torch.cuda.empty_cache()
-        row["replaced"] = sorted(match.family for match in report.matches if match.replaced)
-    except Exception as error:  # one model must not cost the others' results
-        return row | {"failure": f"{type(error).__name__}: {error}"[:300]}
-    finally:
-        all_compiled.wait()
-    with turn:
-        for backend in [*steps] * 2 if on_gpu else ():
-            row[f"{backend}_ms"] = min(seconds(steps[backend]) * 1e3, row.get(f"{backend}_ms", 1e9))
-            row[f"{backend}_bytes"] = peak_bytes(steps[backend])
+def _cpu_seconds() -> float:
+    """With those of the compilers that this process has run."""
+    return sum(os.times()[:4])
+
+
+@contextmanager
+def _from_scratch(row: Row, backend: str) -> Iterator[None]:
+    """Times a compilation on empty caches. Our kernels' builds count apart, and on the clock."""
+    compile_kernels, row["build_s"], building = builder._compile, 0.0, []
+
+    def timed(*args: Any) -> None:
+        with alone():
+            start, cpu = time.perf_counter(), _cpu_seconds()
+            compile_kernels(*args)
+            row["build_s"] += time.perf_counter() - start
+            building.append(_cpu_seconds() - cpu)
+
+    with (
+        fresh_cache(),
+        tempfile.TemporaryDirectory() as kernels,
+        mock.patch.dict(os.environ, FUSED_BACKEND_CACHE=kernels),
+        mock.patch.object(builder, "_compile", timed),
+    ):
+        start = _cpu_seconds()
+        yield
+        row[f"{backend}_compile_s"] = _cpu_seconds() - start - sum(building)
+
+
+def _measure(name: str, mode: str, on_gpu: bool, fresh: bool) -> Row:
+    row: Row = {"model": name, "mode": mode}
+    trains, steps = mode == "training", {}
+    torch.manual_seed(0)
+    model = MODELS[name]("cuda" if on_gpu else "cpu", trains)
+    exact = [x.cpu() for x in _step(model.call, model, trains, narrow=False)()]
+    row["eager_error"] = _error(_step(model.call, model, trains)(), exact)
+    if fresh:  # what the first compilation of a process loads is neither backend's own
+        ones = torch.ones(8, 8, device="cuda", requires_grad=True)
+        torch.compile(lambda x: (x @ x).relu().sum())(ones).backward()
+    quick: Any = None if on_gpu else {"fused.policy": "always", "fused.downstream": "aot_eager"}
+    for backend in ("inductor", "fused") if on_gpu else ("fused",):
         torch.cuda.empty_cache()
+        program = torch.compile(model.call, backend=backend, options=quick)
+        steps[backend] = _step(program, model, trains)
+        with listening() as report, _from_scratch(row, backend) if fresh else nullcontext():
+            results = steps[backend]()
+        row[f"{backend}_error"] = _error(results, exact)
+    row["replaced"] = sorted(match.family for match in report.matches if match.replaced)
+    if on_gpu:
+        with alone():
+            for backend, microseconds in wall_us(steps, _SAMPLE_SECONDS).items():
+                row[f"{backend}_ms"] = microseconds / 1e3
+                row[f"{backend}_bytes"] = peak_bytes(steps[backend])
     return row
 
 
-def _faults(row: dict[str, Any]) -> str:
-    if "failure" in row:
-        return str(row["failure"])
+def jobs(only: str, on_gpu: bool = True, fresh: bool = False) -> list[Job]:
+    cases = [(name, mode) for mode in ("training", "inference") for name in MODELS]
+    chosen = (case for case in cases if re.search(only, " ".join(case)))
+    return [functools.partial(_measure, *case, on_gpu, fresh) for case in chosen]
+
+
+def _faults(row: Row) -> str:
     agrees = row["fused_error"] <= _ERROR_OVER_EAGERS * row["eager_error"] + _ERROR_FLOOR
     slower = row.get("fused_ms", 0) > _SLOWEST * row.get("inductor_ms", 0)
     return " ".join(["DIFFERS"] * (not agrees) + ["SLOWER"] * slower)
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
+def _cells(row: Row) -> list[str]:
     def pair(key: str, form: str, unit: float = 1) -> str:
         return " / ".join(
             format(row[k] / unit, form) for b in ("inductor", "fused") if (k := f"{b}_{key}") in row
@@ -111,8 +149,9 @@ def _cells(row: dict[str, Any]) -> list[str]:
     figures = (
         pair("ms", ".2f"),
         pair("bytes", ".0f", 1e6),
-        pair("compile_s", ".0f"),
         pair("error", ".0e"),
+        pair("compile_s", ".1f"),
+        f"{row['build_s']:.1f}" if "build_s" in row else "",
     )
     return [row["model"], row["mode"], replaced, *figures, _faults(row)]
 
@@ -120,30 +159,19 @@ def _cells(row: dict[str, Any]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description="Whole models beside Inductor.")
     parser.add_argument("--only", default="", metavar="REGEX", help="on 'name mode'")
-    parser.add_argument("--jobs", type=int, default=12)
-    parser.add_argument("--json")
-    parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--workers", type=int, default=min(12, os.cpu_count() or 1))
+    parser.add_argument("--json", type=Path)
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--cpu", action="store_true")
+    how.add_argument("--compile-time", action="store_true")
     arguments = parser.parse_args()
-    modes = {"inference": False, "training": True}
-    cases = [
-        (name, modes[mode])
-        for name in MODELS
-        for mode in modes
-        if re.search(arguments.only, f"{name} {mode}")
-    ]
-    context, rows = multiprocessing.get_context("spawn"), []
-    with context.Manager() as manager:
-        for first in range(0, len(cases), arguments.jobs):
-            wave = cases[first : first + arguments.jobs]
-            shared = not arguments.cpu, manager.Lock(), manager.Barrier(len(wave))
-            with context.Pool(len(wave)) as pool:
-                rows += pool.starmap(_measure, [(*case, *shared) for case in wave], chunksize=1)
-            print(f"{len(rows)} of {len(cases)} done", file=sys.stderr)
-            if arguments.json:
-                with open(arguments.json, "w") as file:
-                    json.dump(rows, file, indent=1)
-    heads = ["model", "mode", "replaced", "ms", "MB", "compile, s", "error", ""]
-    print("Inductor / fused", *table([heads, *map(_cells, rows)]), sep="\n")
+    chosen, rows = jobs(arguments.only, not arguments.cpu, arguments.compile_time), []
+    for row in tqdm(results_of(chosen, arguments.workers), total=len(chosen)):
+        rows.append(row)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(rows, indent=1))
+    heads = ["model", "mode", "replaced", "ms", "MB", "error", "compile, s", "build, s", ""]
+    print("Inductor / fused", *table([heads, *sorted(map(_cells, rows))]), sep="\n")
     return int(any(map(_faults, rows)))
 
 

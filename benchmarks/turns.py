@@ -1,0 +1,113 @@
+"""Runs jobs that compile side by side, and that take turns at timing.
+
+Each job is a process. While one is timed, the others are stopped, with the compilers that they have
+started, so that it has the host and the GPU to itself.
+"""
+
+import multiprocessing
+import os
+import signal
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+Job = Callable[[], Any]
+Step = Callable[[], object]
+
+_ASKS, _DONE, _RESULT = range(3)
+_DRAIN_SECONDS = 0.15  # for the kernels that the stopped jobs have queued
+_ROUNDS = 5
+_parent: list[Connection] = []
+
+
+def results_of(jobs: Iterable[Job], workers: int) -> Iterator[Any]:
+    """In the order in which the jobs end."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", "torch._inductor.compile_fx"])
+    pending, running = [*jobs][::-1], dict[Any, Any]()
+    failures = 0
+    try:
+        while pending or running:
+            while pending and len(running) < workers:
+                ours, theirs = context.Pipe()
+                running[ours] = context.Process(target=_work, args=(pending.pop(), theirs))
+                running[ours].start()
+                theirs.close()
+            link: Any = wait(running)[0]
+            try:
+                kind, result = link.recv()
+                if kind == _ASKS:
+                    with _stopped([job.pid for other, job in running.items() if other is not link]):
+                        link.send(None)
+                        link.recv()
+                    continue
+                yield result
+            except (EOFError, ConnectionError):  # its traceback is printed, and the others go on
+                failures += 1
+            del running[link]
+    finally:
+        _signal([job.pid for job in running.values()], signal.SIGKILL)
+    if failures:
+        raise ChildProcessError(f"{failures} jobs failed")
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within a job: its turn."""
+    _parent[0].send((_ASKS, None))
+    _parent[0].recv()
+    try:
+        yield
+    finally:
+        _parent[0].send((_DONE, None))
+
+
+def wall_us(steps: Mapping[str, Step], sample_seconds: float = 0.004) -> dict[str, float]:
+    """The median time of a call in a loop. The steps alternate, so that drift meets them alike."""
+    calls = {
+        name: max(2, round(sample_seconds / min(_loop(step, 1) for _ in range(2))))
+        for name, step in steps.items()
+    }
+    rounds = [{name: _loop(steps[name], calls[name]) for name in steps} for _ in range(_ROUNDS)]
+    return {name: 1e6 * statistics.median(times[name] for times in rounds) for name in steps}
+
+
+def _loop(step: Step, calls: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+def _work(job: Job, parent: Connection) -> None:
+    os.setpgrp()
+    torch.set_num_threads(1)
+    _parent.append(parent)
+    parent.send((_RESULT, job()))
+
+
+@contextmanager
+def _stopped(groups: list[int]) -> Iterator[None]:
+    try:
+        _signal(groups, signal.SIGSTOP)
+        time.sleep(_DRAIN_SECONDS)
+        yield
+    finally:
+        _signal(groups, signal.SIGCONT)
+
+
+def _signal(groups: list[int], number: int) -> None:
+    for group in groups:
+        with suppress(ProcessLookupError):
+            try:
+                os.killpg(group, number)
+            except ProcessLookupError:  # it is too young to lead a group, or has ended
+                os.kill(group, number)

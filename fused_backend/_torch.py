@@ -121,7 +121,7 @@ def literal_of(tensor: Tensor) -> Any:
     if (
         real is None
         or not 0 < real.numel() <= _LONGEST_LITERAL
-        or not real.is_cpu
+        or real.is_meta
         or real.is_complex()
     ):
         return None

@@ -53,8 +53,11 @@ _H100_BYTES = 80 * 2**30
 
 
 def is_bound_by_launches(m: int, n: int, d: int) -> bool:
-    """Whether the launches around the products take longer than they do."""
-    return m * n * d <= 2**31
+    """Whether a whole InfoNCE is small enough to gain from its fewer launches alone.
+
+    With wider or larger operands, its normalising is slower than Inductor's.
+    """
+    return d <= 512 and (2 * m + n) * d <= 2**23 and m * n * d <= 2**31
 
 
 def objection(

@@ -11,7 +11,9 @@ from fused_backend.patterns.policy import TOO_SMALL, fusable_consumer
 
 _AS_FAST = "cuDNN is as fast on this shape"
 # Below these, cuDNN's kernel is shorter than the host's work for a call, which is more for ours.
-_LEAST_BYTES, _LEAST_DEPTHWISE_PRODUCTS = 2**25, 2**28
+# They are for inference and for training.
+_LEAST_BYTES = 2**25, 2**26
+_LEAST_DEPTHWISE_PRODUCTS = 2**28, 3 * 2**27
 _MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
 
 
@@ -22,15 +24,19 @@ def objection(layer: Layer, is_alone: bool) -> str | None:
     has_stage = bool(layer.after.covers or layer.value["bias"])
     saves_pass = has_stage and fusable_consumer(layer.after.end) is None
     elements = math.prod(problem.result)
-    size = (math.prod(problem.images) + elements) * problem.dtype.itemsize / _LEAST_BYTES
+    traffic = (math.prod(problem.images) + elements) * problem.dtype.itemsize
+    size = traffic / _LEAST_BYTES[is_trained]
     if depthwise.accepts(problem):
-        wins = _depthwise_wins(problem, saves_pass and not is_trained)
-        size = max(size, elements * problem.taps / _LEAST_DEPTHWISE_PRODUCTS)
+        saves_pass &= not is_trained
+        wins = _depthwise_wins(problem, saves_pass)
+        if problem.channels_last and not saves_pass:  # where cuDNN is nearest to us
+            size /= 3
+        size = max(size, elements * problem.taps / _LEAST_DEPTHWISE_PRODUCTS[is_trained])
     else:
         wins = _dense_wins(problem, saves_pass, stays_planar=is_alone and not problem.channels_last)
     if not wins:
         return _AS_FAST
-    return TOO_SMALL if size < (2 if is_trained else 1) else None
+    return TOO_SMALL if size < 1 else None
 
 
 def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:

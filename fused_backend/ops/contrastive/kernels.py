@@ -252,7 +252,7 @@ def rounds(variant: Variant, m: int, n: int, d: int, device: int) -> bool:
     paid = sum(
         round_up(own, slots) * height * width * k for own, k in zip(tiles, (n, m), strict=True)
     )
-    return 2 * m * n * d >= 0.8 * paid
+    return 2 * m * n * d >= 0.7 * paid
 
 
 def stream_parts(variant: Variant, rows: int, others: int, device: int) -> int:

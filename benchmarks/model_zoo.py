@@ -139,19 +139,13 @@ _T5: dict[str, Any] = {
 MODELS: dict[str, Callable[[str, bool], Model]] = {
     **{
         name: partial(_torchvision, name)
-        for name in (
-            "resnet18",
-            "mobilenet_v2",
-            "mobilenet_v3_small",
-            "efficientnet_b0",
-            "convnext_tiny",
-            "shufflenet_v2_x1_0",
-        )
+        for name in ("efficientnet_b0", "mobilenet_v2", "resnet18", "squeezenet1_1", "vgg11")
     },
     "ssdlite": _detector,
-    "timm mnasnet": partial(_timm, "mnasnet_100"),
+    "timm convnext": partial(_timm, "convnext_atto"),
+    "timm mobilenet": partial(_timm, "mobilenetv1_100"),
     "timm vit": partial(_timm, "vit_small_patch16_224", depth=4),
-    "timm gmixer": partial(_timm, "gmixer_12_224"),
+    "timm gmixer": partial(_timm, "gmixer_12_224", num_classes=0),  # its head starts as zeros
     "llama": partial(_language, "LlamaForCausalLM", "LlamaConfig", **_DECODER),
     "gemma2": partial(_language, "Gemma2ForCausalLM", "Gemma2Config", **_DECODER),
     "t5": partial(_language, "T5ForConditionalGeneration", "T5Config", **_T5),

@@ -38,7 +38,7 @@ Row = dict[str, Any]
 # Both are taken from eager in float32; the compiled models run under bfloat16 autocast.
 _ERROR_OVER_EAGERS, _ERROR_FLOOR = 3, 2e-3
 _SLOWEST = 1.03
-_SAMPLE_SECONDS = 0.04
+_SAMPLE_SECONDS = 0.03
 
 
 def _step(program: Callable[..., Tensor], model: Model, trains: bool, narrow: bool = True) -> Step:
@@ -159,7 +159,7 @@ def _cells(row: Row) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description="Whole models beside Inductor.")
     parser.add_argument("--only", default="", metavar="REGEX", help="on 'name mode'")
-    parser.add_argument("--workers", type=int, default=min(12, os.cpu_count() or 1))
+    parser.add_argument("--workers", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument("--json", type=Path)
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--cpu", action="store_true")

@@ -7,7 +7,6 @@ started, so that it has the host and the GPU to itself.
 import multiprocessing
 import os
 import signal
-import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -20,16 +19,17 @@ Job = Callable[[], Any]
 Step = Callable[[], object]
 
 _ASKS, _DONE, _RESULT = range(3)
-_DRAIN_SECONDS = 0.15  # for the kernels that the stopped jobs have queued
-_ROUNDS = 5
+_DRAIN_SECONDS = 0.1  # for the kernels that the stopped jobs have queued
+_ROUNDS = 7
 _parent: list[Connection] = []
 
 
 def results_of(jobs: Iterable[Job], workers: int) -> Iterator[Any]:
     """In the order in which the jobs end."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or importing Inductor would start CUDA
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "torch._inductor.compile_fx"])
+    context.set_forkserver_preload(["torch._inductor.compile_fx"])
     pending, running = [*jobs][::-1], dict[Any, Any]()
     failures = 0
     try:
@@ -68,14 +68,14 @@ def alone() -> Iterator[None]:
         _parent[0].send((_DONE, None))
 
 
-def wall_us(steps: Mapping[str, Step], sample_seconds: float = 0.004) -> dict[str, float]:
-    """The median time of a call in a loop. The steps alternate, so that drift meets them alike."""
+def wall_us(steps: Mapping[str, Step], sample_seconds: float = 0.003) -> dict[str, float]:
+    """The time of a call in its best loop. The steps alternate, so that drift meets them alike."""
     calls = {
         name: max(2, round(sample_seconds / min(_loop(step, 1) for _ in range(2))))
         for name, step in steps.items()
     }
     rounds = [{name: _loop(steps[name], calls[name]) for name in steps} for _ in range(_ROUNDS)]
-    return {name: 1e6 * statistics.median(times[name] for times in rounds) for name in steps}
+    return {name: 1e6 * min(times[name] for times in rounds) for name in steps}
 
 
 def _loop(step: Step, calls: int) -> float:
@@ -90,6 +90,8 @@ def _loop(step: Step, calls: int) -> float:
 def _work(job: Job, parent: Connection) -> None:
     os.setpgrp()
     torch.set_num_threads(1)
+    # On a virtual machine, waking autograd's thread has added 1 to 2 ms of noise to every step.
+    torch.autograd.set_multithreading_enabled(False)
     _parent.append(parent)
     parent.send((_RESULT, job()))
 

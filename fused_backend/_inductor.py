@@ -1,13 +1,14 @@
-"""Inductor's private API for choosing the layouts of an op's operands while it lowers a graph.
-
-By default it gives an op that it does not know the strides of eager mode, and copies to get them.
-"""
+"""Inductor's private API for how it calls an op, and with which layouts."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
 from torch._inductor import ir, lowering
+from torch._inductor.codegen.custom_extern_kernel_codegen import (
+    CUSTOM_EXTERN_KERNEL_CODEGEN,
+    CustomCodegen,
+)
 from torch._inductor.virtualized import V
 
 from fused_backend._torch import OpOverload
@@ -15,10 +16,21 @@ from fused_backend._torch import OpOverload
 Operand = Any  # a tensor in Inductor's IR
 
 
+def call_undispatched(op: OpOverload) -> None:
+    """Has generated code call the op's implementation, which saves a third of the host's time."""
+
+    def generate(node: Any, _: Callable[[str], None]) -> None:
+        node.python_kernel_name += f".undispatched[{node.inputs[0].get_device().type!r}]"
+        V.graph.wrapper_code.generate_fallback_kernel(node)
+
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=generate)
+
+
 def constrain(op: OpOverload, arrange: Callable[..., Sequence[Any]]) -> None:
     """`arrange` takes the op's node and arguments, and gives the arguments to call it with.
 
-    The layout of the result is then what the op's fake makes of those.
+    By default Inductor gives an op the strides of eager mode, and copies to get them. The layout of
+    the result is what the op's fake makes of the arguments.
     """
     lowering.make_fallback(op, layout_constraint=lambda node, *args: (arrange(node, *args), {}))
 

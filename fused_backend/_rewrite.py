@@ -16,6 +16,7 @@ from fused_backend.graph.match import Family, Match
 from fused_backend.graph.record import Unrecordable, record, target_name
 from fused_backend.graph.splice import splice
 from fused_backend.graph.trace import Trace, Value
+from fused_backend.ops._library import UNDISPATCHED
 from fused_backend.patterns import FAMILIES
 
 
@@ -87,6 +88,11 @@ class Rewrite:
         """Whether anything was replaced."""
         changes = [(t, [v.insertion for v in vs if v.insertion]) for t, vs in self._verdicts]
         changes = [(trace, insertions) for trace, insertions in changes if insertions]
+        if changes and self.options.downstream == "inductor":
+            from fused_backend._inductor import call_undispatched  # which loads Inductor
+
+            for op in UNDISPATCHED:
+                call_undispatched(op)
         for trace, insertions in changes:
             for insertion in insertions:
                 insertion.match.assumptions.guard()

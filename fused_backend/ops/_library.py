@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fused_backend._torch import OpOverload
+from fused_backend._torch import OpOverload, is_profiling
 from fused_backend.build import Kernel
 
 Implementation = Callable[..., Any]
@@ -19,6 +19,9 @@ KernelList = Callable[..., Iterable[Kernel]]
 Preparation = Callable[..., Implementation | None]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+# The ops that have an attribute `undispatched`, which generated code may call with plain tensors.
+UNDISPATCHED: list[OpOverload] = []
 
 _library = torch.library.Library("fused", "DEF")
 _kernels: dict[OpOverload, KernelList] = {}
@@ -38,9 +41,15 @@ def define_raw(
     op = _define(schema, kernels)
     if kernels is not None:
         _library.impl(op, torch.library.fallthrough_kernel, "Autograd")
-    _library.impl(op, _noted(op, _without_autocast(cpu)), "CPU")
+    _library.impl(op, cpu := _noted(op, _without_autocast(cpu)), "CPU")
     _library.impl(op, cuda, "CUDA")
     torch.library.register_fake(op, fake, lib=_library)
+    if "=" not in schema:  # only the dispatcher knows the defaults
+        vars(op)["undispatched"] = {
+            "cpu": _unless_profiled(op, cpu),
+            "cuda": _unless_profiled(op, cuda),
+        }
+        UNDISPATCHED.append(op)
     return op
 
 
@@ -149,6 +158,11 @@ def _noted(op: OpOverload, implementation: Implementation) -> Implementation:
         return result
 
     return run
+
+
+def _unless_profiled(op: OpOverload, implementation: Implementation) -> Implementation:
+    """A profile shows an op only if it goes through the dispatcher."""
+    return lambda *args: (op if is_profiling() else implementation)(*args)
 
 
 def _without_autocast(reference: Implementation) -> Implementation:

@@ -63,6 +63,7 @@ def _rewrite(module: fx.GraphModule, options: Options) -> bool:
         # Imported here, so that a torch release that lacks a private API ends in the warning.
         from fused_backend._rewrite import Rewrite
 
+        _torch.drop_idle_to_dense(module)
         with Rewrite(options) as rewrite:
             rewrite.stage(module)
             rewrite.build()

@@ -154,6 +154,18 @@ def inductor(mode: str | None, options: dict[str, Any], name: str | None = None)
     return torch._TorchCompileInductorWrapper(mode, options, None, **named)
 
 
+def drop_idle_to_dense(module: fx.GraphModule) -> None:
+    """On a dense tensor it does nothing, but AOTAutograd in torch 2.11 cuts the gradient there."""
+    for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+        for node in part.graph.find_nodes(op="call_method", target="to_dense"):
+            tensor = node.args[0].meta.get("example_value")
+            is_dense = isinstance(tensor, FakeTensor) and tensor.layout == torch.strided
+            if is_dense and len(node.args) == 1 and not node.kwargs:
+                node.replace_all_uses_with(node.args[0])
+                part.graph.erase_node(node)
+                part.recompile()
+
+
 def aot_eager(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     from torch._dynamo.backends.registry import lookup_backend
 

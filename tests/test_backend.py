@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.profiler import ProfilerActivity, profile
@@ -83,6 +84,21 @@ def test_the_rest_goes_through_inductor(device):
         "gated",
         "contrastive",
     ]
+
+
+def test_inductors_code_passes_the_dispatcher_by_except_in_a_profile(device):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: programs.reglu(x).sum(), backend="fused", options=ALWAYS)
+    x = randn(6, 16, grad=False, device=device)
+    got, (code,) = run_and_get_code(compiled, x)
+    torch.testing.assert_close(got, programs.reglu(x).sum())
+    assert f"fused._gate.default.undispatched['{device}'](" in code
+    assert ops_that_run(lambda: compiled(x)) == {"fused::_gate"}
+
+
+def test_a_gradient_passes_to_dense():
+    """sentence-transformers' similarities end in it."""
+    assert_agrees(lambda a, b: (a @ b.T).to_dense().sin() + a.sum(), randn(3, 4), randn(5, 4))
 
 
 def test_mode_and_other_options_reach_inductor(monkeypatch):

@@ -13,9 +13,9 @@ from fused_backend.ops._launch import use_hopper
 from fused_backend.ops.gated.linear import GATED_LINEAR
 from fused_backend.patterns.gated.product import Gate
 
-# The product must fill an H100 a few times over, and its bands of 256 rows must be mostly full:
-# 600 rows lose 13% to cuBLAS and the gate alone.
-_FEWEST_GATES = 2**22
+# The pass that is saved must take longer than the op's launch, and the product's bands of 256 rows
+# must be mostly full: on an H100, 600 rows lose 13% to cuBLAS and the gate alone.
+_FEWEST_GATES = 2**24
 _FEWEST_ROWS = 2048
 # With longer inputs, the pass that is saved is within the spread of the product's own time.
 _LONGEST_INPUT = 3072

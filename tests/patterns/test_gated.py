@@ -204,6 +204,6 @@ class TestPolicy:
         with assuming(arch):
             report = on_fake_gpu(
                 swiglu_layer,
-                lambda: [torch.empty(n, 640, dtype=torch.bfloat16) for n in (rows, 1728, 1728)],
+                lambda: [torch.empty(n, 640, dtype=torch.bfloat16) for n in (rows, 1984, 1984)],
             )
         assert bool(report.matches[0].saved_bytes) == fused

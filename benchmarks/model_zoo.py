@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 _DROPOUTS = ("Dropout", "DropPath", "StochasticDepth")
@@ -60,7 +61,7 @@ def _timm(name: str, device: str, trains: bool, **options: Any) -> Model:
 
 
 def _detector(device: str, trains: bool) -> Model:
-    """SSDlite's network, and the overlaps of its boxes with the truth."""
+    """SSDlite's network, of which the heads are trained, and the overlaps of its boxes with the truth."""
     import torchvision
 
     from fused_backend._cli.programs import random_boxes
@@ -75,6 +76,7 @@ def _detector(device: str, trains: bool) -> Model:
         return torchvision.ops.generalized_box_iou(truth, boxes).amax(0)
 
     module = torchvision.models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None)
+    module.backbone.requires_grad_(False)
     inputs = [_images(32, 320, device), random_boxes(100, device)]
     return Model(_ready(module, device, trains).eval(), inputs, call)
 
@@ -111,7 +113,10 @@ def _sentence_encoder(device: str, trains: bool) -> Model:
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     loss: Any = MultipleNegativesRankingLoss
-    ranking = loss(nn.Sequential(nn.Identity())).compute_loss_from_embeddings
+    # Under torch 2.11, Inductor loses the gradient in the default similarity's `to_dense`.
+    ranking = loss(
+        nn.Sequential(nn.Identity()), 20, lambda a, b: F.normalize(a) @ F.normalize(b).T
+    ).compute_loss_from_embeddings
 
     def call(module: nn.Module, tokens: Tensor) -> Tensor:
         return ranking([*module(input_ids=tokens).last_hidden_state.mean(1).chunk(2)], None)

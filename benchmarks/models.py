@@ -38,7 +38,7 @@ Row = dict[str, Any]
 # Both are taken from eager in float32; the compiled models run under bfloat16 autocast.
 _ERROR_OVER_EAGERS, _ERROR_FLOOR = 3, 2e-3
 _SLOWEST = 1.03
-_SAMPLE_SECONDS = 0.03
+_SAMPLE_SECONDS = 0.02
 
 
 def _step(program: Callable[..., Tensor], model: Model, trains: bool, narrow: bool = True) -> Step:

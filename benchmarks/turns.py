@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
+from statistics import median
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ Step = Callable[[], object]
 
 _ASKS, _DONE, _RESULT = range(3)
 _DRAIN_SECONDS = 0.1  # for the kernels that the stopped jobs have queued
-_ROUNDS = 7
+_ROUNDS = 9
 _parent: list[Connection] = []
 
 
@@ -69,13 +70,19 @@ def alone() -> Iterator[None]:
 
 
 def wall_us(steps: Mapping[str, Step], sample_seconds: float = 0.003) -> dict[str, float]:
-    """The time of a call in its best loop. The steps alternate, so that drift meets them alike."""
+    """The time of a call in a loop.
+
+    A shared host's speed drifts by a third, so the steps alternate, and each is held against the
+    first one's time in the same round.
+    """
     calls = {
         name: max(2, round(sample_seconds / min(_loop(step, 1) for _ in range(2))))
         for name, step in steps.items()
     }
     rounds = [{name: _loop(steps[name], calls[name]) for name in steps} for _ in range(_ROUNDS)]
-    return {name: 1e6 * min(times[name] for times in rounds) for name in steps}
+    first = next(iter(steps))
+    unit = 1e6 * median(times[first] for times in rounds)
+    return {name: unit * median(times[name] / times[first] for times in rounds) for name in steps}
 
 
 def _loop(step: Step, calls: int) -> float:

@@ -16,6 +16,13 @@
 
 namespace fused {
 
+// A double inside an aggregate argument, which Python can only fill with integers.
+struct Real {
+  int64_t bits;
+
+  __device__ __forceinline__ operator double() const { return __longlong_as_double(bits); }
+};
+
 template <typename T>
 T take_argument(const char*& slots) {
   static_assert(sizeof(T) % 8 == 0 && std::is_trivially_copyable_v<T>, "arguments fill 8-byte slots");

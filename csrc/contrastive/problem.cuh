@@ -48,13 +48,6 @@ __device__ __forceinline__ float exp_logit(float difference) {
   return fast_exp2(kSplit ? difference * kLog2e : difference);
 }
 
-// A double inside an aggregate argument, which Python can only fill with integers.
-struct Real {
-  int64_t bits;
-
-  __device__ __forceinline__ operator double() const { return __longlong_as_double(bits); }
-};
-
 // A vector with any stride; null if absent.
 template <typename Item>
 struct Sequence {

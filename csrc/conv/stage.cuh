@@ -13,16 +13,19 @@ struct alignas(8) Line {
   float slope, offset;
 };
 
-// (x + bias) * scale + shift, of which any vector may be absent.
+// (x + bias - mean) / sqrt(variance + eps) * scale + shift, of which any vector may be absent.
 struct Affine {
   const T* bias;
-  const float* scale;
-  const float* shift;
+  const float *scale, *shift, *mean, *variance;
+  Real eps;
 
   __device__ __forceinline__ Line operator[](int64_t channel) const {
-    Line line{scale ? scale[channel] : 1.f, shift ? shift[channel] : 0.f};
-    if (bias) line.offset += float(bias[channel]) * line.slope;
-    return line;
+    // All loads come before any use, so that they are in flight together.
+    const float factor = scale ? scale[channel] : 1.f, offset = shift ? shift[channel] : 0.f;
+    const float centre = mean ? mean[channel] : 0.f, spread = variance ? variance[channel] : 1.f;
+    const T own = bias ? bias[channel] : T(0.f);
+    const float slope = variance ? factor * rsqrtf(spread + float(eps)) : factor;
+    return {slope, bias || mean ? fmaf(float(own) - centre, slope, offset) : offset};
   }
 };
 

@@ -44,6 +44,11 @@ def pointer(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def real(number: float) -> int:
+    """As a `Real`."""
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
 def use_hopper(device: torch.device | int) -> bool:
     """Whether to take the sm_90a path. FUSED_BACKEND_PORTABLE=1 forces the portable one."""
     if os.environ.get("FUSED_BACKEND_PORTABLE") == "1":

@@ -14,6 +14,7 @@ _AS_FAST = "cuDNN is as fast on this shape"
 # They are for inference and for training.
 _LEAST_BYTES = 2**25, 2**26
 _LEAST_DEPTHWISE_PRODUCTS = 2**28, 3 * 2**27
+_LEAST_LONE_PRODUCTS = 2**30  # the only layer of a training step must also hide the step's own work
 _MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
 
 
@@ -31,7 +32,11 @@ def objection(layer: Layer, is_alone: bool) -> str | None:
         wins = _depthwise_wins(problem, saves_pass)
         if problem.channels_last and not saves_pass:  # where cuDNN is nearest to us
             size /= 3
-        size = max(size, elements * problem.taps / _LEAST_DEPTHWISE_PRODUCTS[is_trained])
+        least = _LEAST_DEPTHWISE_PRODUCTS[is_trained]
+        size = max(
+            size,
+            elements * problem.taps / (_LEAST_LONE_PRODUCTS if is_trained and is_alone else least),
+        )
     else:
         wins = _dense_wins(problem, saves_pass, stays_planar=is_alone and not problem.channels_last)
     if not wins:
@@ -44,6 +49,8 @@ def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:
         return False
     if problem.channels_last and problem.dtype == torch.float32 and problem.taps < 25:
         return saves_pass  # both kernels are at the limit of the memory
+    if problem.channels_last and problem.images[3] < 14 and problem.taps <= 25:
+        return saves_pass  # a thread's strip is too short to pay for loading its filters
     # The rows of a small plane fill too little of a warp's accesses.
     return problem.channels_last or problem.result[3] >= (14 if problem.taps < 25 else 7)
 

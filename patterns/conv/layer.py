@@ -13,7 +13,7 @@ from fused_backend.ops.conv import depthwise
 from fused_backend.ops.conv.problem import Problem
 from fused_backend.ops.conv.public import CONV2D
 from fused_backend.ops.conv.window import Window
-from fused_backend.patterns.conv.stages import Stage, stage_after
+from fused_backend.patterns.conv.stages import Stage, stage_after, uncast
 
 _BORDERS = {
     "constant_pad_nd": "zeros",
@@ -56,20 +56,33 @@ class Layer:
         return all(x.only_user for x in (self.input, self.value["input"]))
 
     def replacement(self) -> Call:
-        weight, bias = self.operand(self.value["weight"]), self.operand(self.value["bias"])
+        weight, (bias, shift) = self.operand(self.value["weight"]), self._bias_and_shift()
         input, before = self._staged_input()
         return Call(
             CONV2D,
             *(input, weight, bias, *self.window),
-            *(self.after.scale, self.after.shift, self.after.activation),
+            *(self.after.scale, shift, self.after.activation),
             *(before.scale, before.shift, before.activation),
             not self.has_tuned_backward,
+            *(*self.after.statistics, *before.statistics),
         )
 
     def operand(self, value: Value | None) -> Call | None:
         if value is None:
             return None
         return Call.of(value).detach() if self.value.cuts(value) else Call.of(value)
+
+    def _bias_and_shift(self) -> tuple[Call | None, Call | None]:
+        """A shift is float32, so as one the bias needs no launch for autocast's cast."""
+        bias = self.value["bias"]
+        if (
+            bias
+            and uncast(bias) is not bias
+            and self.after.is_identity_line
+            and not self.value.tracked
+        ):
+            return None, self.operand(uncast(bias))
+        return self.operand(bias), self.after.shift
 
     def _staged_input(self) -> tuple[Call | None, Stage]:
         if self.feeder is None:

@@ -26,6 +26,7 @@ def as_one(first: Layer, second: Layer) -> Call | None:
         second.operand(second.value["bias"]),
         *(window.stride, window.padding, window.border),
         *(second.after.scale, second.after.shift, second.after.activation),
+        *second.after.statistics,
     )
 
 

@@ -1,13 +1,14 @@
 """What follows a convolution and can be done on its sums: a line per channel, an activation."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from fused_backend.formula import FormulaError, unparse
 from fused_backend.formula.expr import check_size, leaf, leaves, replace_leaves
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import Lifter, fill_of, is_pointwise, plain_number
+from fused_backend.graph.lift import Lifter, fill_of, is_cast, is_pointwise, plain_number
 from fused_backend.graph.sizes import Assumptions, is_one, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import Load
@@ -19,17 +20,33 @@ _ACTIVATIONS = {
     "hardsigmoid": "hardtanh(x0 + 3, 0, 6) * 0.16666666666666666",
 }
 _MAX_PARTS = 24  # of an activation
+_NO_STATISTICS = None, None, 0.0
 
 
 @dataclass
 class Stage:
-    """`end` is `activation(start * scale + shift)`, and nothing else needs what lies between."""
+    """`end` is what the op's stage makes of a start, and nothing else needs what lies between.
+
+    Arithmetic on the vectors costs a launch, so the op is given them as they are where it can be.
+    """
 
     end: Value
     covers: set[Value] = field(default_factory=set)
     scale: Call | None = None
     shift: Call | None = None
     activation: str = IDENTITY
+    statistics: tuple[Call | None, Call | None, float] = _NO_STATISTICS  # mean, variance and eps
+
+    @property
+    def is_identity_line(self) -> bool:
+        return self.scale is None and self.shift is None and self.statistics == _NO_STATISTICS
+
+    def normalise(self, mean: Call, variance: Call, eps: Any) -> None:
+        if self.is_identity_line and (number := plain_number(eps)) is not None:
+            self.statistics = mean, variance, float(number)
+        else:
+            self.add(-mean)
+            self.multiply((variance + eps).rsqrt())
 
     def multiply(self, factor: Call) -> None:
         self.scale = factor if self.scale is None else self.scale * factor
@@ -47,7 +64,7 @@ def stage_after(
     start: Value, channels: int, assumed: Assumptions, bias: Value | None = None
 ) -> Stage:
     """With a `bias`, the stage starts before `start` has added it."""
-    stage = Stage(start, shift=None if bias is None else _vector(bias))
+    stage = Stage(start, shift=None if bias is None else _vector(uncast(bias)))
     while (user := _only_user(stage.end)) and _fold(stage, user, channels, assumed):
         stage.extend(user)
     if user and user.name in _ACTIVATIONS:
@@ -74,14 +91,18 @@ def _only_user(value: Value) -> Value | None:
     return user if user and _continues(user, value) and user.dtype == value.dtype else None
 
 
+def uncast(bias: Value) -> Value:
+    """The float32 vector that autocast has narrowed, or else `bias`."""
+    return bias.args[0] if is_cast(bias) and bias.args[0].dtype == torch.float32 else bias
+
+
 def _vector(value: Value) -> Call:
     return Call.of(value).reshape(-1).float()
 
 
 def _fold(stage: Stage, user: Value, channels: int, assumed: Assumptions) -> bool:
     if user.name == "frozen_batch_norm" and user["input"] is stage.end:
-        stage.add(-_vector(user["running_mean"]))
-        stage.multiply((_vector(user["running_var"]) + user["eps"]).rsqrt())
+        stage.normalise(_vector(user["running_mean"]), _vector(user["running_var"]), user["eps"])
         if user["weight"]:
             stage.multiply(_vector(user["weight"]))
         if user["bias"]:

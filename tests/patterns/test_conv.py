@@ -52,11 +52,26 @@ def test_takes_in_the_activation(activation, formula):
     assert "fused.conv2d" in line and formula in line
 
 
-@pytest.mark.parametrize("affine", [True, False])
-def test_takes_in_frozen_batch_norm(affine):
-    model = inference(nn.Conv2d(3, 4, 3), norm(4, affine=affine), nn.SiLU(inplace=True))
-    assert "fused.conv2d" in last_line(model, *frozen((2, 3, 9, 9)))
-    assert_replaced("conv", model, *frozen((2, 3, 9, 9)), dynamic=True)
+@pytest.mark.parametrize("affines", [[True], [False], [False, True]], ids=str)
+def test_takes_in_frozen_batch_norm(affines, device):
+    norms = (norm(4, affine=affine, eps=0.3) for affine in affines)
+    model = inference(nn.Conv2d(3, 4, 3), *norms, nn.SiLU(inplace=True)).to(device)
+    x = randn(2, 3, 9, 9, grad=False, device=device)
+    assert "fused.conv2d" in last_line(model, x)
+    assert_replaced("conv", model, x, dynamic=True)
+
+
+def test_under_autocast_only_images_and_filters_take_a_launch(device):
+    model = inference(
+        *(nn.Conv2d(3, 80, 3), nn.ReLU(), nn.Conv2d(80, 8, 1, bias=False), norm(8), nn.ReLU()),
+        *(nn.Conv2d(8, 8, 3, groups=8, bias=False), norm(8)),
+    ).to(device)
+    program = torch.autocast(device, BF16)(lambda x: model(x))
+    x = randn(2, 3, 9, 9, grad=False, device=device)
+    got = torch.compile(program, backend="fused", options=ALWAYS)(x)
+    assert error(got, model(x)) < 2e-2
+    code = rewritten(program, x)
+    assert "rsqrt" not in code and not re.search(r"_to_copy\(\w*bias", code)
 
 
 @pytest.mark.parametrize(
@@ -132,12 +147,12 @@ def test_no_stage_hides_what_gradients_or_statistics_need(training):
 
 
 @pytest.mark.parametrize("bias", [True, False])
-def test_a_depthwise_layer_takes_the_stage_of_the_layer_before(bias):
+def test_a_depthwise_layer_takes_the_stage_of_the_layer_before(bias, device):
     depthwise = nn.Conv2d(6, 6, 3, padding=1, groups=6)
     model = inference(
         nn.Conv2d(80, 6, 1, bias=bias), norm(6), nn.SiLU(inplace=True), depthwise, nn.ReLU()
     )
-    line = last_line(model, *frozen((2, 80, 7, 7)))
+    line = last_line(model.to(device), randn(2, 80, 7, 7, grad=False, device=device))
     assert "relu(x0)" in line and "silu(x0)" in line
 
 
@@ -182,7 +197,7 @@ def test_policy(images, filters, reason):
 @pytest.mark.gpu
 def test_follows_inductors_layout_without_copies(monkeypatch):
     """Eager is planar throughout. Inductor runs the wide layers channels-last."""
-    monkeypatch.setattr(cost, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(cost, "_LEAST_BYTES", (1, 1))
     layers = nn.Conv2d(3, 96, 3), nn.Conv2d(96, 96, 3, bias=False), nn.Conv2d(96, 96, 3, groups=96)
     model = inference(*layers, nn.ReLU(), nn.Conv2d(96, 96, 3)).to("cuda", BF16)
     x = randn(2, 3, 21, 21, grad=False, dtype=BF16, device="cuda")
@@ -191,7 +206,7 @@ def test_follows_inductors_layout_without_copies(monkeypatch):
     assert error(got, model(x)) < 2e-2
     for alias, source in re.findall(r"(buf\d+) = (buf\d+)$", code, re.MULTILINE):
         code = code.replace(f"({alias},", f"({source},")
-    calls = re.findall(r"(buf\d+) = \S*(_conv2d.default|convolution)\((\w+),", code)
+    calls = re.findall(r"(buf\d+) = \S*(_conv2d.default|convolution)\S*?\((\w+),", code)
     results, kinds, inputs = zip(*calls, strict=True)
     assert kinds == ("_conv2d.default", "convolution") * 2
     assert inputs[0].startswith("arg") and inputs[1:] == results[:-1]

@@ -1,14 +1,13 @@
 """Tensors as the flat arguments of the kernels. Each function names its struct in csrc."""
 
 import functools
-import struct
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import use_hopper
+from fused_backend.ops._launch import real, use_hopper
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant, round_up
 from fused_backend.ops.contrastive.logits import TENSOR_FIELDS, Logits, Needs, Results, Wanted
@@ -19,11 +18,6 @@ Flat = tuple[Argument, ...]
 WIDEST_TILE = 256
 _MOST_ROWS = 2**31 - 2 * WIDEST_TILE  # coordinates are 32 bits wide; addresses are 64
 _PACK_BLOCKS = 512
-
-
-def real(number: float) -> int:
-    """`Real`."""
-    return struct.unpack("q", struct.pack("d", number))[0]
 
 
 def smoothing(wanted: Wanted) -> int:

@@ -161,11 +161,16 @@ def launcher(problem: Problem, transposed: bool, device: int) -> Convolve:
     launch = entry(kernel, "convolve", device)
 
     def convolve(
-        result: Tensor, source: Tensor, weight: Tensor, lines: Ints, column: Tensor | None = None
+        result: Tensor,
+        source: Tensor,
+        weight: Tensor,
+        before: Ints,
+        after: Ints,
+        column: Tensor | None = None,
     ) -> None:
         source, weight = _dense(source, last), _dense_filters(weight, last)
         column = None if column is None else _dense_filters(column, last)
-        launch(*flat(result, source, weight), *lines, pointer(column), *numbers)
+        launch(*flat(result, source, weight), *before, *after, pointer(column), *numbers)
 
     return convolve
 

@@ -36,8 +36,8 @@ def launcher(problem: Problem, transposed: bool, device: int) -> Convolve:
     launch = entry(kernel(problem, transposed), "convolve", device)
     numbers = *problem.window.top_left, problem.window.groups
 
-    def convolve(result: Tensor, source: Tensor, weight: Tensor, lines: Ints) -> None:
-        launch(*flat(result, source, weight), *lines, *numbers)
+    def convolve(result: Tensor, source: Tensor, weight: Tensor, before: Ints, after: Ints) -> None:
+        launch(*flat(result, source, weight), *before, *after, *numbers)
 
     return convolve
 

@@ -9,11 +9,9 @@ from torch import Tensor
 
 from fused_backend.build import Kernel
 from fused_backend.ops.conv import depthwise, direct, narrow
-from fused_backend.ops.conv.problem import Convolve, Ints, Problem, addresses, allows_tf32
-from fused_backend.ops.conv.stage import Stage
+from fused_backend.ops.conv.problem import Convolve, Ints, Problem, allows_tf32
+from fused_backend.ops.conv.stage import NO_AFFINE, Stage
 from fused_backend.ops.conv.window import Window, empty_filter_gradients, memory_format
-
-_NO_LINES = (0,) * 6
 
 
 def takes_tensor_cores(problem: Problem, tf32: bool) -> bool:
@@ -84,8 +82,9 @@ def forward(
     shape, strides, convolve = prepared(problem, False, tf32, input.get_device())
     result = input.new_empty_strided(shape, strides)
     if convolve:
-        _held, lines = addresses(None, before.scale, before.shift, bias, after.scale, after.shift)
-        convolve(result, input, weight, lines)
+        held: list[Tensor] = []
+        on_input = NO_AFFINE if first is None else before.affine(None, held)
+        convolve(result, input, weight, on_input, after.affine(bias, held))
     return result
 
 
@@ -96,7 +95,7 @@ def input_gradient(
     shape, strides, convolve = prepared(problem, True, False, input.get_device())
     result = input.new_empty_strided(shape, strides)
     if convolve:
-        convolve(result, grad, weight, _NO_LINES)
+        convolve(result, grad, weight, NO_AFFINE, NO_AFFINE)
     return result
 
 

@@ -121,7 +121,7 @@ def launcher(problem: Problem, device: int) -> Convolve:
     kernel, numbers = plan(problem, device)
     launch = entry(kernel, "convolve", device)
 
-    def convolve(result: Tensor, input: Tensor, weight: Tensor, lines: Ints) -> None:
-        launch(*flat(result, input, weight), *lines[3:], *numbers)
+    def convolve(result: Tensor, input: Tensor, weight: Tensor, _: Ints, after: Ints) -> None:
+        launch(*flat(result, input, weight), *after, *numbers)
 
     return convolve

@@ -12,7 +12,7 @@ from fused_backend.ops.conv.stage import IDENTITY, generated
 from fused_backend.ops.conv.window import Window
 
 Ints = tuple[int, ...]
-# Takes the result, the source, the weight, and the pointers of the two `Affine`s of stage.cuh.
+# Takes the result, the source, the weight, and the two `Affine`s of stage.cuh.
 Convolve = Callable[..., None]
 
 
@@ -61,12 +61,6 @@ class Plan(NamedTuple):
 def flat(*tensors: Tensor) -> list[int]:
     """Each as a `Tensor4` of geometry.cuh."""
     return [number for t in tensors for number in (t.data_ptr(), *t.shape, *t.stride())]
-
-
-def addresses(*vectors: Tensor | None) -> tuple[list[Tensor | None], Ints]:
-    """Dense vectors, to be held until the launch, and their pointers."""
-    dense = [x if x is None else x.contiguous() for x in vectors]
-    return dense, tuple([0 if x is None else x.data_ptr() for x in dense])
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -33,7 +33,9 @@ class _Arguments(NamedTuple):
 
     @property
     def is_trained(self) -> bool:
-        return needs_grad(self.input, self.weight, self.bias, *self.before[:2], *self.after[:2])
+        return needs_grad(
+            self.input, self.weight, self.bias, *self.before.vectors, *self.after.vectors
+        )
 
 
 def _gathered(
@@ -52,10 +54,19 @@ def _gathered(
     input_shift: Tensor | None = None,
     input_activation: str = IDENTITY,
     torch_backward: bool = False,
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
+    eps: float = 0.0,
+    input_mean: Tensor | None = None,
+    input_variance: Tensor | None = None,
+    input_eps: float = 0.0,
 ) -> _Arguments:
     window = Window.of(stride, padding, dilation, groups, padding_mode)
-    stages = Stage(input_scale, input_shift, input_activation), Stage(scale, shift, activation)
-    return _Arguments(input, weight, bias, window, *stages, torch_backward)
+    before = Stage(
+        input_scale, input_shift, input_activation, input_mean, input_variance, input_eps
+    )
+    after = Stage(scale, shift, activation, mean, variance, eps)
+    return _Arguments(input, weight, bias, window, before, after, torch_backward)
 
 
 def _check_window(window: Window) -> None:
@@ -104,8 +115,8 @@ def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, window: W
 
 def _check_stage(prefix: str, stage: Stage, input: Tensor, channels: int) -> None:
     check_activation(stage.activation)
-    for name, vector in ((f"{prefix}scale", stage.scale), (f"{prefix}shift", stage.shift)):
-        if vector is not None:
+    for name, vector in ((prefix + name, field) for name, field in stage._asdict().items()):
+        if isinstance(vector, Tensor):
             check_devices("conv2d", input=input, **{name: vector})
             if vector.dtype not in (torch.float32, torch.promote_types(input.dtype, torch.float32)):
                 raise TypeError(f"conv2d: {name} must be float32, not {vector.dtype}")
@@ -150,7 +161,7 @@ def _kernels(*args: Any, **kwargs: Any) -> list[Kernel]:
     if problem.images[0] == 0:
         return []
     passes = [launch.forward_kernel]
-    if needs_grad(input, *before[:2]) and not torch_backward:
+    if needs_grad(input, *before.vectors) and not torch_backward:
         passes.append(launch.input_gradient_kernel)
     if needs_grad(weight) and not torch_backward:
         passes.append(launch.filter_gradients_kernel)
@@ -161,7 +172,7 @@ def _kernels(*args: Any, **kwargs: Any) -> list[Kernel]:
 
 def _shortcut(*args: Any, **kwargs: Any) -> Callable[..., Tensor] | None:
     input, weight, _, window, before, after, _ = _gathered(*args, **kwargs)
-    if input.ndim != 4 or any(x is not None for x in (*before[:2], *after[:2])):
+    if input.ndim != 4 or any(x is not None for x in (*before.vectors, *after.vectors)):
         return None
     others = window, gives_channels_last(input, weight), before, after
     return lambda input, weight, bias=None: launch.forward(input, weight, bias, *others)
@@ -172,7 +183,8 @@ CONV2D = define_public(
     ' int[2] dilation=1, int groups=1, str padding_mode="zeros",'
     ' Tensor? scale=None, Tensor? shift=None, str activation="x0",'
     ' Tensor? input_scale=None, Tensor? input_shift=None, str input_activation="x0",'
-    " bool torch_backward=False) -> Tensor",
+    " bool torch_backward=False, Tensor? mean=None, Tensor? variance=None, float eps=0.0,"
+    " Tensor? input_mean=None, Tensor? input_variance=None, float input_eps=0.0) -> Tensor",
     _conv2d,
     kernels=_kernels,
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_backend._torch import OpOverload
 from fused_backend.ops._library import arithmetic_dtype, define_raw, first_order_only
 from fused_backend.ops.conv import launch, reference
-from fused_backend.ops.conv.stage import Stage
+from fused_backend.ops.conv.stage import STAGE_FIELDS, Stage, stage_schema
 from fused_backend.ops.conv.window import (
     Window,
     empty_filter_gradients,
@@ -18,10 +18,7 @@ from fused_backend.ops.conv.window import (
 )
 
 _WINDOW = "int[2] stride, int[4] padding, int[2] dilation, int groups, str border"
-_STAGES = (
-    "Tensor? input_scale, Tensor? input_shift, str input_activation,"
-    " Tensor? scale, Tensor? shift, str activation"
-)
+_STAGES = f"{stage_schema('input_')}, {stage_schema()}"
 
 
 def _define(schema: str, **implementations: Callable[..., Any]) -> OpOverload:
@@ -29,7 +26,9 @@ def _define(schema: str, **implementations: Callable[..., Any]) -> OpOverload:
 
     def gathered(run: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
-            stages = (Stage(*args[9:12]), Stage(*args[12:])) if len(args) > 9 else ()
+            stages = (
+                (Stage(*args[9:-STAGE_FIELDS]), Stage(*args[-STAGE_FIELDS:])) if args[9:] else ()
+            )
             return run(*args[:3], Window.of(*args[3:8]), args[8], *stages)
 
         return call

@@ -9,8 +9,8 @@ from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
 from fused_backend.ops._library import arithmetic_dtype, define_raw
 from fused_backend.ops.conv import launch, reference
-from fused_backend.ops.conv.problem import Problem, addresses
-from fused_backend.ops.conv.stage import Stage
+from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops.conv.stage import NO_AFFINE, STAGE_FIELDS, Stage, stage_schema
 from fused_backend.ops.conv.window import Window, empty_result, is_channels_last
 
 
@@ -29,10 +29,23 @@ def _arranged(
     return window, is_channels_last(input), row.expand(-1, -1, column.shape[2], -1)
 
 
+def _stage(arguments: Sequence[Any]) -> Stage:
+    return Stage(*arguments[-STAGE_FIELDS:])
+
+
 def _problem(input: Tensor, *others: Any) -> Problem:
     window, last, whole = _arranged(input, *others)
     images, filters = (tuple(map(size_hint, x.shape)) for x in (input, whole))
-    return Problem(input.dtype, images, filters, window, last, None, others[-1], is_separable=True)
+    return Problem(
+        input.dtype,
+        images,
+        filters,
+        window,
+        last,
+        None,
+        _stage(others).activation,
+        is_separable=True,
+    )
 
 
 def _fake(input: Tensor, *others: Any) -> Tensor:
@@ -43,7 +56,7 @@ def _fake(input: Tensor, *others: Any) -> Tensor:
 def _cpu(input: Tensor, row: Tensor, column: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
     window, last, _ = _arranged(input, row, column, bias, *others)
     whole = row.to(arithmetic_dtype(row.dtype)) * column
-    return reference.forward(input, whole, bias, window, last, Stage(), Stage(*others[-3:]))
+    return reference.forward(input, whole, bias, window, last, Stage(), _stage(others))
 
 
 def _cuda(input: Tensor, row: Tensor, column: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
@@ -51,8 +64,8 @@ def _cuda(input: Tensor, row: Tensor, column: Tensor, bias: Tensor | None, *othe
     shape, strides, convolve = launch.prepared(problem, False, False, input.get_device())
     result = input.new_empty_strided(shape, strides)
     if convolve:
-        _held, lines = addresses(None, None, None, bias, *others[-3:-1])
-        convolve(result, input, row, lines, column)
+        held: list[Tensor] = []
+        convolve(result, input, row, NO_AFFINE, _stage(others).affine(bias, held), column)
     return result
 
 
@@ -62,7 +75,7 @@ def _kernels(*arguments: Any) -> list[Kernel]:
 
 SEPARABLE = define_raw(
     "_separable_conv2d(Tensor input, Tensor row, Tensor column, Tensor? bias, int[2] stride,"
-    " int[4] padding, str border, Tensor? scale, Tensor? shift, str activation) -> Tensor",
+    f" int[4] padding, str border, {stage_schema()}) -> Tensor",
     cpu=_cpu,
     cuda=_cuda,
     fake=_fake,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fused_backend.formula import FormulaError, Input, evaluate, functor, parse
 from fused_backend.formula.expr import leaves
+from fused_backend.ops._launch import real
 from fused_backend.ops._library import arithmetic_dtype
 
 IDENTITY = "x0"
@@ -14,24 +15,59 @@ ELEMENT = Input(0)
 
 
 class Stage(NamedTuple):
-    """`activation(x * scale + shift)`, with float32 vectors over the channels."""
+    """`activation((x - mean) / sqrt(variance + eps) * scale + shift)`.
+
+    The tensors are float32 vectors over the channels.
+    """
 
     scale: Tensor | None = None
     shift: Tensor | None = None
     activation: str = IDENTITY
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    eps: float = 0.0
+
+    @property
+    def vectors(self) -> tuple[Tensor | None, ...]:
+        return self.scale, self.shift, self.mean, self.variance
 
     @property
     def is_empty(self) -> bool:
-        return self.scale is None and self.shift is None and self.activation == IDENTITY
+        has_no_vector = self.scale is self.shift is self.mean is self.variance is None
+        return has_no_vector and self.activation == IDENTITY
+
+    def affine(self, bias: Tensor | None, held: list[Tensor]) -> tuple[int, ...]:
+        """As an `Affine`. The copies of vectors that are not dense go into `held`."""
+        pointers = []
+        for vector in (bias, *self.vectors):
+            if vector is not None and not vector.is_contiguous():
+                held.append(vector := vector.contiguous())
+            pointers.append(0 if vector is None else vector.data_ptr())
+        return *pointers, real(self.eps) if self.eps else 0
 
     def apply(self, images: Tensor) -> Tensor:
         """In plain torch ops. The result is not rounded to 16 bits."""
         images = images.to(arithmetic_dtype(images.dtype))
+        if self.mean is not None:
+            images = images - self.mean[:, None, None]
+        if self.variance is not None:
+            images = images * (self.variance + self.eps).rsqrt()[:, None, None]
         if self.scale is not None:
             images = images * self.scale[:, None, None]
         if self.shift is not None:
             images = images + self.shift[:, None, None]
         return evaluate([parse(self.activation)], {ELEMENT: images}, images.dtype)[0]
+
+
+STAGE_FIELDS = len(Stage._fields)
+NO_AFFINE = Stage().affine(None, [])
+
+
+def stage_schema(prefix: str = "") -> str:
+    kinds = "Tensor?", "Tensor?", "str", "Tensor?", "Tensor?", "float"
+    return ", ".join(
+        f"{kind} {prefix}{name}" for kind, name in zip(kinds, Stage._fields, strict=True)
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""The models of models.py, as their libraries define them. Dropout is off, so that runs compare."""
+"""Whole models, as their libraries define them. Dropout is off, so that runs compare."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fused_backend._cli.measuring import Step
+
 _DROPOUTS = ("Dropout", "DropPath", "StochasticDepth")
 
 
@@ -15,6 +17,21 @@ class Model(NamedTuple):
     module: nn.Module
     inputs: list[Any]
     call: Callable[..., Tensor] = lambda module, *inputs: module(*inputs)
+
+    def step(self, program: Callable[..., Tensor], trains: bool, narrow: bool = True) -> Step:
+        """Gives the result and the gradients. `narrow` is for bfloat16 autocast."""
+        trained = [p for p in self.module.parameters() if p.requires_grad]
+        device = trained[0].device.type
+
+        def step() -> list[Tensor]:
+            with torch.set_grad_enabled(trains), torch.autocast(device, torch.bfloat16, narrow):
+                result = program(self.module, *self.inputs)
+            if not trains:
+                return [result]
+            loss = result.float().square().mean()
+            return [result.detach(), *torch.autograd.grad(loss, trained, materialize_grads=True)]
+
+        return step
 
 
 def _ready(module: nn.Module, device: str, trains: bool) -> nn.Module:
@@ -41,11 +58,11 @@ def _tokens(size: int, length: int, device: str) -> Tensor:
     )
 
 
-def _torchvision(name: str, device: str, trains: bool) -> Model:
+def _torchvision(name: str, device: str, trains: bool, batch: int = 64) -> Model:
     import torchvision
 
     module = torchvision.models.get_model(name).to(memory_format=torch.channels_last)
-    return Model(_ready(module, device, trains), [_images(64, 224, device)])
+    return Model(_ready(module, device, trains), [_images(batch, 224, device)])
 
 
 def _timm(name: str, device: str, trains: bool, **options: Any) -> Model:
@@ -61,7 +78,7 @@ def _timm(name: str, device: str, trains: bool, **options: Any) -> Model:
 
 
 def _detector(device: str, trains: bool) -> Model:
-    """SSDlite's network, of which the heads are trained, and the overlaps of its boxes with the truth."""
+    """SSDlite's network with a frozen backbone, and the overlaps of its boxes with the truth."""
     import torchvision
 
     from fused_backend._cli.programs import random_boxes
@@ -146,6 +163,7 @@ MODELS: dict[str, Callable[[str, bool], Model]] = {
         name: partial(_torchvision, name)
         for name in ("efficientnet_b0", "mobilenet_v2", "resnet18", "squeezenet1_1", "vgg11")
     },
+    "mobilenet_v2 batch 256": partial(_torchvision, "mobilenet_v2", batch=256),
     "ssdlite": _detector,
     "timm convnext": partial(_timm, "convnext_atto"),
     "timm mobilenet": partial(_timm, "mobilenetv1_100"),

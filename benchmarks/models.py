@@ -1,10 +1,9 @@
 """Whole, unchanged models beside Inductor: agreement with eager, step time and compile time.
 
-    python benchmarks/models.py [--only REGEX] [--json models.json] [--compile-time | --cpu]
+    python benchmarks/models.py [--only REGEX] [--json models.json] [--cpu]
 
 Needs torchvision, timm, transformers and sentence-transformers. Weights are random, so nothing is
-downloaded. `--compile-time` gives each backend empty caches, and counts CPU seconds. `--cpu` checks
-small batches against eager through the references, untimed.
+downloaded. `--cpu` checks small batches against eager through the references, untimed.
 """
 
 import argparse
@@ -13,25 +12,18 @@ import json
 import os
 import re
 import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-from model_zoo import MODELS, Model
+from model_zoo import MODELS
 from torch import Tensor
-from torch._inductor.utils import fresh_cache
 from tqdm import tqdm
 from turns import Job, alone, results_of, wall_us
 
-from fused_backend._cli.measuring import Step, peak_bytes
+from fused_backend._cli.measuring import peak_bytes
 from fused_backend._observers import listening
 from fused_backend._report import table
-from fused_backend.build import builder
 
 Row = dict[str, Any]
 
@@ -39,25 +31,6 @@ Row = dict[str, Any]
 _ERROR_OVER_EAGERS, _ERROR_FLOOR = 3, 2e-3
 _SLOWEST = 1.03
 _SAMPLE_SECONDS = 0.02
-
-
-def _step(program: Callable[..., Tensor], model: Model, trains: bool, narrow: bool = True) -> Step:
-    trained = [p for p in model.module.parameters() if p.requires_grad]
-
-    def step() -> list[Tensor]:
-        with (
-            torch.set_grad_enabled(trains),
-            torch.autocast(trained[0].device.type, torch.bfloat16, narrow),
-        ):
-            result = program(model.module, *model.inputs)
-        grads = (
-            torch.autograd.grad(result.float().square().mean(), trained, materialize_grads=True)
-            if trains
-            else ()
-        )
-        return [result.detach(), *grads]
-
-    return step
 
 
 def _error(got: list[Tensor], exact: list[Tensor]) -> float:
@@ -71,50 +44,19 @@ def _error(got: list[Tensor], exact: list[Tensor]) -> float:
     )
 
 
-def _cpu_seconds() -> float:
-    """With those of the compilers that this process has run."""
-    return sum(os.times()[:4])
-
-
-@contextmanager
-def _from_scratch(row: Row, backend: str) -> Iterator[None]:
-    """Times a compilation on empty caches. Our kernels' builds count apart, and on the clock."""
-    compile_kernels, row["build_s"], building = builder._compile, 0.0, []
-
-    def timed(*args: Any) -> None:
-        with alone():
-            start, cpu = time.perf_counter(), _cpu_seconds()
-            compile_kernels(*args)
-            row["build_s"] += time.perf_counter() - start
-            building.append(_cpu_seconds() - cpu)
-
-    with (
-        fresh_cache(),
-        tempfile.TemporaryDirectory() as kernels,
-        mock.patch.dict(os.environ, FUSED_BACKEND_CACHE=kernels),
-        mock.patch.object(builder, "_compile", timed),
-    ):
-        start = _cpu_seconds()
-        yield
-        row[f"{backend}_compile_s"] = _cpu_seconds() - start - sum(building)
-
-
-def _measure(name: str, mode: str, on_gpu: bool, fresh: bool) -> Row:
+def _measure(name: str, mode: str, on_gpu: bool) -> Row:
     row: Row = {"model": name, "mode": mode}
     trains, steps = mode == "training", {}
     torch.manual_seed(0)
     model = MODELS[name]("cuda" if on_gpu else "cpu", trains)
-    exact = [x.cpu() for x in _step(model.call, model, trains, narrow=False)()]
-    row["eager_error"] = _error(_step(model.call, model, trains)(), exact)
-    if fresh:  # what the first compilation of a process loads is neither backend's own
-        ones = torch.ones(8, 8, device="cuda", requires_grad=True)
-        torch.compile(lambda x: (x @ x).relu().sum())(ones).backward()
+    exact = [x.cpu() for x in model.step(model.call, trains, narrow=False)()]
+    row["eager_error"] = _error(model.step(model.call, trains)(), exact)
     quick: Any = None if on_gpu else {"fused.policy": "always", "fused.downstream": "aot_eager"}
     for backend in ("inductor", "fused") if on_gpu else ("fused",):
         torch.cuda.empty_cache()
         program = torch.compile(model.call, backend=backend, options=quick)
-        steps[backend] = _step(program, model, trains)
-        with listening() as report, _from_scratch(row, backend) if fresh else nullcontext():
+        steps[backend] = model.step(program, trains)
+        with listening() as report:
             results = steps[backend]()
         row[f"{backend}_error"] = _error(results, exact)
     row["replaced"] = sorted(match.family for match in report.matches if match.replaced)
@@ -126,10 +68,10 @@ def _measure(name: str, mode: str, on_gpu: bool, fresh: bool) -> Row:
     return row
 
 
-def jobs(only: str, on_gpu: bool = True, fresh: bool = False) -> list[Job]:
+def jobs(only: str, on_gpu: bool = True) -> list[Job]:
     cases = [(name, mode) for mode in ("training", "inference") for name in MODELS]
     chosen = (case for case in cases if re.search(only, " ".join(case)))
-    return [functools.partial(_measure, *case, on_gpu, fresh) for case in chosen]
+    return [functools.partial(_measure, *case, on_gpu) for case in chosen]
 
 
 def _faults(row: Row) -> str:
@@ -150,8 +92,6 @@ def _cells(row: Row) -> list[str]:
         pair("ms", ".2f"),
         pair("bytes", ".0f", 1e6),
         pair("error", ".0e"),
-        pair("compile_s", ".1f"),
-        f"{row['build_s']:.1f}" if "build_s" in row else "",
     )
     return [row["model"], row["mode"], replaced, *figures, _faults(row)]
 
@@ -161,16 +101,14 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="REGEX", help="on 'name mode'")
     parser.add_argument("--workers", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument("--json", type=Path)
-    how = parser.add_mutually_exclusive_group()
-    how.add_argument("--cpu", action="store_true")
-    how.add_argument("--compile-time", action="store_true")
+    parser.add_argument("--cpu", action="store_true")
     arguments = parser.parse_args()
-    chosen, rows = jobs(arguments.only, not arguments.cpu, arguments.compile_time), []
+    chosen, rows = jobs(arguments.only, not arguments.cpu), []
     for row in tqdm(results_of(chosen, arguments.workers), total=len(chosen)):
         rows.append(row)
         if arguments.json:
             arguments.json.write_text(json.dumps(rows, indent=1))
-    heads = ["model", "mode", "replaced", "ms", "MB", "error", "compile, s", "build, s", ""]
+    heads = ["model", "mode", "replaced", "ms", "MB", "error", ""]
     print("Inductor / fused", *table([heads, *sorted(map(_cells, rows))]), sep="\n")
     return int(any(map(_faults, rows)))
 

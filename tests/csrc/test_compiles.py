@@ -6,9 +6,16 @@ import torch
 from fused_backend import ops
 from fused_backend.build import build
 from fused_backend.build.kernel import SOURCES
-from fused_backend.ops import contrastive, conv, hamming
 from fused_backend.ops._launch import assuming
 from fused_backend.ops._library import collecting_kernels
+from fused_backend.ops.contrastive import kernels as losses
+from fused_backend.ops.contrastive.kernels import Variant
+from fused_backend.ops.conv import launch
+from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops.conv.window import Window
+from fused_backend.ops.hamming import matrix, non_finite, packing, rows, search
+
+FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 
 def formula_kernels():
@@ -22,10 +29,38 @@ def formula_kernels():
     return {k.source: k for k in sorted(found, key=repr)}.values()
 
 
-KERNELS = [
-    *formula_kernels(),
-    *(k for family in (contrastive, conv, hamming) for k in family.SAMPLE_KERNELS),
-]
+def loss_kernels():
+    """Each source once for each main loop that it has, with dtypes and options spread over them."""
+    yield from (losses.plain(name, FP32) for name in ("operand", "per_query", "merge", "terms"))
+    yield from (losses.plain("rescale", BF16), losses.rounded_product(FP16))
+    for hopper in (False, True):
+        yield losses.tiled(
+            "statistics", Variant(FP16, hopper, columns=True, argmax=True, bias=True)
+        )
+        yield losses.tiled("logit_gradient", Variant(BF16, hopper, deep=hopper, columns=True))
+        yield losses.tiled("early", Variant(BF16, hopper, softcap=True))
+        yield losses.tiled("product", Variant(FP32, hopper))
+        yield losses.infonce(FP32, 128, hopper)[1]
+    yield losses.streaming("stream_forward", Variant(BF16, True, 256), EXPECTS=True)
+    yield losses.streaming("stream_backward", Variant(FP16, True, 64, bias=True), TRANSPOSED=True)
+
+
+def conv_kernels():
+    def layer(channels, depth):
+        window = Window.of((1, 1), (1, 1), (1, 1), channels // depth)
+        return Problem(BF16, (1, channels, 8, 8), (32, depth, 3, 3), window, True)
+
+    yield from map(launch.forward_kernel, (layer(3, 3), layer(32, 1), layer(32, 8)))
+    yield from map(launch.filter_gradients_kernel, (layer(32, 1), layer(32, 8)))
+
+
+def hamming_kernels():
+    yield from (rows.kernel(torch.uint8, torch.int64, False), packing.kernel(FP32))
+    yield from (matrix.kernel(torch.int64), non_finite.kernel(FP32, FP32))
+    yield from (search.NEAREST, search.TOPK[False], search.WITHIN)
+
+
+KERNELS = [*formula_kernels(), *loss_kernels(), *conv_kernels(), *hamming_kernels()]
 
 
 def test_each_source_has_a_sample():

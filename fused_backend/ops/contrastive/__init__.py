@@ -9,17 +9,14 @@ an error.
 
 from torch import Tensor
 
-from fused_backend.ops.contrastive import kernels, public
+from fused_backend.ops.contrastive import public
 
 __all__ = [
-    "SAMPLE_KERNELS",
     "infonce",
     "similarity_cross_entropy",
     "similarity_logsumexp",
     "symmetric_cross_entropy",
 ]
-
-SAMPLE_KERNELS = kernels.samples()
 
 
 def similarity_logsumexp(

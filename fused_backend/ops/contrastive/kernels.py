@@ -199,24 +199,6 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
             yield rounded_product(dtype)
 
 
-def samples() -> list[Kernel]:
-    """Each source once for each main loop that it has, with dtypes and options spread over them."""
-    half, brain, single = torch.float16, torch.bfloat16, torch.float32
-    found = [plain(name, single) for name in ("operand", "per_query", "merge", "terms")]
-    found += [plain("rescale", brain), rounded_product(half)]
-    for hopper in (False, True):
-        found += [
-            tiled("statistics", Variant(half, hopper, columns=True, argmax=True, bias=True)),
-            tiled("logit_gradient", Variant(brain, hopper, deep=hopper, columns=True)),
-            tiled("early", Variant(brain, hopper, softcap=True)),
-            tiled("product", Variant(single, hopper)),
-            infonce(single, 128, hopper)[1],
-        ]
-    found.append(streaming("stream_forward", Variant(brain, True, 256), EXPECTS=True))
-    found.append(streaming("stream_backward", Variant(half, True, 64, bias=True), TRANSPOSED=True))
-    return found
-
-
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

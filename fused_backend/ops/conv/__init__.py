@@ -2,16 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from fused_backend.ops.conv import launch
-from fused_backend.ops.conv.problem import Problem
 from fused_backend.ops.conv.public import CONV2D
 from fused_backend.ops.conv.stage import IDENTITY
-from fused_backend.ops.conv.window import Window
 
-__all__ = ["SAMPLE_KERNELS", "conv2d"]
+__all__ = ["conv2d"]
 
 
 def conv2d(
@@ -53,17 +49,3 @@ def _named_padding(
         raise ValueError(f'conv2d: padding may be "valid", or "same" with stride 1, not {name!r}')
     down, across = (d * (taps - 1) for d, taps in zip(dilation, weight.shape[-2:], strict=True))
     return across // 2, across - across // 2, down // 2, down - down // 2
-
-
-def _sample(channels: int, depth: int) -> Problem:
-    window = Window.of((1, 1), (1, 1), (1, 1), channels // depth)
-    return Problem(torch.bfloat16, (1, channels, 8, 8), (32, depth, 3, 3), window, True)
-
-
-SAMPLE_KERNELS = [
-    launch.forward_kernel(_sample(3, 3)),
-    launch.forward_kernel(_sample(32, 1)),
-    launch.forward_kernel(_sample(32, 8)),
-    launch.filter_gradients_kernel(_sample(32, 1)),
-    launch.filter_gradients_kernel(_sample(32, 8)),
-]

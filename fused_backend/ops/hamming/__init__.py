@@ -7,7 +7,6 @@ leading dimensions broadcast. Their memory does not grow with rows times columns
 import torch
 from torch import Tensor
 
-from fused_backend.ops.hamming import matrix, non_finite, packing, rows, search
 from fused_backend.ops.hamming.public import (
     HAMMING_DISTANCE,
     HAMMING_NEAREST,
@@ -16,21 +15,10 @@ from fused_backend.ops.hamming.public import (
 )
 
 __all__ = [
-    "SAMPLE_KERNELS",
     "hamming_distance",
     "hamming_nearest",
     "hamming_topk",
     "hamming_within",
-]
-
-SAMPLE_KERNELS = [
-    rows.kernel(torch.uint8, torch.int64, False),
-    packing.kernel(torch.float32),
-    matrix.kernel(torch.int64),
-    non_finite.kernel(torch.float32, torch.float32),
-    search.NEAREST,
-    search.TOPK[False],
-    search.WITHIN,
 ]
 
 

@@ -49,6 +49,7 @@ _BALANCED_LIKE_AN_H100 = ((8, 0), (9, 0))  # in tensor cores against float32 uni
 
 # What an op may cost the host beyond Inductor's launches, in microseconds, by `training`.
 _HOST_TIME = {False: 150, True: 100}
+_SPLITTING_TIME = 150  # for the launches that split float32 operands and scale their gradients
 _H100_BYTES = 80 * 2**30
 
 
@@ -89,9 +90,10 @@ def objection(
         rates = table.get((precision, f"symmetric {work}"), rates)
     if rates is None:
         return f"the {precision} kernels are not known to be faster on this GPU, and the logits fit"
-    if rates.gain(m, n, d) >= _HOST_TIME[training]:
+    host_time = _HOST_TIME[training] + _SPLITTING_TIME * (training and dtype == torch.float32)
+    if rates.gain(m, n, d) >= host_time:
         return None
-    if rates.gain(m, n, 1) < _HOST_TIME[training] or rates.lost_per_product < 0:
+    if rates.gain(m, n, 1) < host_time or rates.lost_per_product < 0:
         return f"{m} x {n} logits are too few to pay for the extra launches"
     how = " while TF32 is allowed" if precision == "tf32" else ""
     return f"at a width of {d}, storing {m} x {n} logits is faster than avoiding them{how}"

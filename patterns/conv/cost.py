@@ -10,11 +10,11 @@ from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.policy import TOO_SMALL, fusable_consumer
 
 _AS_FAST = "cuDNN is as fast on this shape"
-# Below these, cuDNN's kernel is shorter than the host's work for a call, which is more for ours.
-# They are for inference and for training.
-_LEAST_BYTES = 2**25, 2**26
-_LEAST_DEPTHWISE_PRODUCTS = 2**28, 3 * 2**27
-_LEAST_LONE_PRODUCTS = 2**30  # the only layer of a training step must also hide the step's own work
+# Below these bytes, or these products of a depthwise layer, cuDNN's kernel is shorter than the
+# host's work for a call, which is more for ours.
+_LEAST_IN_INFERENCE = 2**25, 2**28
+_LEAST_IN_TRAINING = 2**26, 3 * 2**27
+_LEAST_IN_TRAINING_ALONE = 2**27, 2**30  # which must also hide the host's work for a step
 _MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
 
 
@@ -24,24 +24,23 @@ def objection(layer: Layer, is_alone: bool) -> str | None:
     # Inductor applies a bias or a stage in a pass of its own, unless that pass is needed anyway.
     has_stage = bool(layer.after.covers or layer.value["bias"])
     saves_pass = has_stage and fusable_consumer(layer.after.end) is None
-    elements = math.prod(problem.result)
-    traffic = (math.prod(problem.images) + elements) * problem.dtype.itemsize
-    size = traffic / _LEAST_BYTES[is_trained]
+    least_bytes, least_products = _LEAST_IN_TRAINING if is_trained else _LEAST_IN_INFERENCE
+    elements, products = math.prod(problem.result), 0
     if depthwise.accepts(problem):
         saves_pass &= not is_trained
-        wins = _depthwise_wins(problem, saves_pass)
+        wins, products = _depthwise_wins(problem, saves_pass), elements * problem.taps
         if problem.channels_last and not saves_pass:  # where cuDNN is nearest to us
-            size /= 3
-        least = _LEAST_DEPTHWISE_PRODUCTS[is_trained]
-        size = max(
-            size,
-            elements * problem.taps / (_LEAST_LONE_PRODUCTS if is_trained and is_alone else least),
-        )
+            least_bytes *= 3
     else:
         wins = _dense_wins(problem, saves_pass, stays_planar=is_alone and not problem.channels_last)
     if not wins:
         return _AS_FAST
-    return TOO_SMALL if size < 1 else None
+    if is_trained and is_alone:
+        least_bytes, least_products = map(
+            max, (least_bytes, least_products), _LEAST_IN_TRAINING_ALONE
+        )
+    traffic = (math.prod(problem.images) + elements) * problem.dtype.itemsize
+    return TOO_SMALL if traffic < least_bytes and products < least_products else None
 
 
 def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:

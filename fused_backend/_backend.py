@@ -16,7 +16,9 @@ from torch import fx
 from fused_backend import _torch
 from fused_backend._observers import publish
 from fused_backend._options import Options, split_options
+from fused_backend._report import Report
 from fused_backend._warn import warn_once
+from fused_backend.patterns import is_promising
 
 log = logging.getLogger("fused_backend")
 
@@ -36,7 +38,7 @@ class Backend:
         options: dict[str, Any] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        ours, others = split_options(options)
+        ours, others = split_options(options, mode)
         tuned = bool(others) or mode not in (None, "default")
         changed = _rewrite(module, ours)
         if ours.downstream == "aot_eager":
@@ -60,10 +62,13 @@ def _rewrite(module: fx.GraphModule, options: Options) -> bool:
     """Whether the graph was changed. After a failure it is still a valid one."""
     changed = False
     try:
+        _torch.drop_idle_to_dense(module)
+        if not is_promising(module, options.disable):
+            publish(Report(), module)
+            return False
         # Imported here, so that a torch release that lacks a private API ends in the warning.
         from fused_backend._rewrite import Rewrite
 
-        _torch.drop_idle_to_dense(module)
         with Rewrite(options) as rewrite:
             rewrite.stage(module)
             rewrite.build()

@@ -16,9 +16,12 @@ class Options:
     policy: str = "auto"
     disable: frozenset[str] = frozenset()
     downstream: str = "inductor"
+    cuda_graphs: bool = False  # then the host's time does not count
 
 
-def split_options(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
+def split_options(
+    given: Mapping[str, Any] | None, mode: str | None = None
+) -> tuple[Options, dict[str, Any]]:
     """Our options, and those that are passed on to Inductor."""
     ours: dict[str, Any] = {}
     others = {}
@@ -32,7 +35,8 @@ def split_options(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, A
             ours["disable"] = frozenset(_checked(key, name) for name in names)
         else:
             ours[key.removeprefix("fused.")] = _checked(key, value)
-    return Options(**ours), others
+    graphed = mode in ("reduce-overhead", "max-autotune") or bool(others.get("triton.cudagraphs"))
+    return Options(**ours, cuda_graphs=graphed), others
 
 
 def _checked(key: str, value: Any) -> str:

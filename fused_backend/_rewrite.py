@@ -13,11 +13,13 @@ from fused_backend._warn import warn_once
 from fused_backend.build import BuildError, Kernel, architecture, build
 from fused_backend.graph.insert import Insertion, Obstacle
 from fused_backend.graph.match import Family, Match
-from fused_backend.graph.record import Unrecordable, record, target_name
+from fused_backend.graph.nodes import regions
+from fused_backend.graph.record import Unrecordable, record
 from fused_backend.graph.splice import splice
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.ops._library import UNDISPATCHED
-from fused_backend.patterns import FAMILIES
+from fused_backend.patterns import families_in, is_promising
+from fused_backend.patterns.host import host_objection
 
 
 @dataclass
@@ -52,9 +54,10 @@ class Rewrite:
         self._undo.close()
 
     def stage(self, module: fx.GraphModule) -> None:
-        families = self._families(module)
-        regions = {n: inner for n, inner in _regions(module) if self._is_promising(inner)}
-        if not families and not regions:
+        disabled = self.options.disable
+        families = families_in(module, disabled)
+        bodies = {n: inner for n, inner in regions(module) if is_promising(inner, disabled)}
+        if not families and not bodies:
             return
         try:
             trace = record(module)
@@ -62,7 +65,7 @@ class Rewrite:
             self._notes.append(f"A graph was left to Inductor because {reason}.")
             return
         self._verdicts.append((trace, list(self._judge(trace, families))))
-        for node, inner in regions.items():
+        for node, inner in bodies.items():
             with trace.steps[node].modes.entered():
                 self.stage(inner)
 
@@ -107,22 +110,13 @@ class Rewrite:
         ]
         return Report(findings, self._notes)
 
-    def _families(self, module: fx.GraphModule) -> list[Family]:
-        functions = " ".join(
-            {target_name(n) for n in module.graph.nodes if n.op.startswith("call")}
-        )
-        return [
-            f for f in FAMILIES if f.name not in self.options.disable and f.may_be_in(functions)
-        ]
-
-    def _is_promising(self, module: fx.GraphModule) -> bool:
-        inner = (self._is_promising(region) for _, region in _regions(module))
-        return bool(self._families(module)) or any(inner)
-
     def _judge(self, trace: Trace, families: list[Family]) -> Iterator[_Verdict]:
         claimed: set[Value] = set()
+        of_layers = None if self.options.cuda_graphs else host_objection(trace)
         for family in families:
             for match in family.find(trace):
+                if family.is_layer:
+                    match.objection = match.objection or of_layers
                 if match.root in claimed or not claimed.isdisjoint(match.replacements):
                     continue
                 verdict = _Verdict(family.name, match, self._reason_to_decline(match))
@@ -154,10 +148,3 @@ class Rewrite:
             verdict.reason = str(obstacle)
         else:
             verdict.insertion = insertion
-
-
-def _regions(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModule]]:
-    """The bodies of `torch.utils.checkpoint` calls."""
-    for node in module.graph.nodes:
-        if node.op == "call_function" and target_name(node) == "tag_activation_checkpoint":
-            yield node, getattr(module, str(node.all_input_nodes[0].target))

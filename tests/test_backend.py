@@ -1,6 +1,8 @@
 """The backend as a whole: options, fallbacks, and the ways of torch.compile around a match."""
 
 import logging
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -308,6 +310,13 @@ def test_module_compile():
     x = randn(3, 4)
     torch.testing.assert_close(wrapper(x), model(x))
     assert "fused::_gate" in ops_that_run(lambda: wrapper(x))
+
+
+def test_a_graph_without_clues_loads_no_family():
+    code = """import sys, torch
+torch.compile(torch.sin, backend="fused", options={"fused.downstream": "aot_eager"})(torch.ones(2))
+assert "fused_backend._backend" in sys.modules and "fused_backend.ops" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_graph_without_clues_is_not_recorded(monkeypatch):

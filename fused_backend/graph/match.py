@@ -1,6 +1,5 @@
 """What a pattern finds, and how the backend asks for it."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -25,10 +24,7 @@ class Match:
 class Family:
     name: str
     find: Callable[[Trace], Iterable[Match]]
-    # Recording takes time, so a graph is skipped unless each of these finds one of its functions.
-    clues: tuple[str, ...]
     # Whether even a declined match keeps later families out: the sides of a box are not a gate.
     is_exclusive: bool = False
-
-    def may_be_in(self, functions: str) -> bool:
-        return all(re.search(clue, functions) for clue in self.clues)
+    # Whether it is one of a network's many layers, and so pays only if the GPU bounds the network.
+    is_layer: bool = False

@@ -23,6 +23,7 @@ from fused_backend._torch import (
 )
 from fused_backend.graph.composites import as_composite
 from fused_backend.graph.ledger import Ledger, tensors_in
+from fused_backend.graph.nodes import target_name
 from fused_backend.graph.trace import Modes, Step, Trace, Value
 
 _MODE_SWITCHES = {"_set_grad_enabled", "set_grad_enabled", "set_autocast_enabled"} | {
@@ -37,10 +38,6 @@ _AUTOGRAD_SETTERS = ("requires_grad_", "detach_", "retain_grad")
 
 class Unrecordable(Exception):
     """The whole graph is left alone, for this reason."""
-
-
-def target_name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target)).split(".")[0]
 
 
 def example(node: fx.Node) -> Any:

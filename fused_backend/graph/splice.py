@@ -6,7 +6,8 @@ from torch import fx
 
 from fused_backend.graph.insert import Insertion
 from fused_backend.graph.ledger import tensors_in
-from fused_backend.graph.record import example, target_name
+from fused_backend.graph.nodes import target_name
+from fused_backend.graph.record import example
 from fused_backend.graph.trace import Trace, Value
 
 

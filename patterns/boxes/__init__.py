@@ -68,6 +68,4 @@ def _is_total(value: Value) -> bool:
     return len(reduced_dims(value)) == value.args[0].ndim and not value.cuts(value.args[0])
 
 
-FAMILY = Family(
-    "boxes", find, clues=("min|clamp|clip|where", "div|reciprocal|log"), is_exclusive=True
-)
+FAMILY = Family("boxes", find, is_exclusive=True)

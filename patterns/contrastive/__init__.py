@@ -88,11 +88,4 @@ def _objection(work: Pass, training: bool) -> str | None:
     )
 
 
-FAMILY = Family(
-    "contrastive",
-    find,
-    clues=(
-        "cross_entropy|softmax|exp|nll_loss",
-        "mm|matmul|linear|einsum|sum|cosine|inner|tensordot",
-    ),
-)
+FAMILY = Family("contrastive", find)

@@ -41,8 +41,4 @@ def _streaming_match(trace: Trace, gate: Gate) -> Match:
     return match
 
 
-_ACTIVATIONS = (
-    r"glu|elu|silu|sigmoid|tanh|erf|clamp|clip|where|soft(?!max)|mish|hard|\b(max|exp(?!a)|gt)"
-)
-
-FAMILY = Family("gated", find, clues=("mul|glu", _ACTIVATIONS))
+FAMILY = Family("gated", find, is_layer=True)

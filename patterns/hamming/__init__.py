@@ -103,11 +103,4 @@ def _holders_of_distance(count: Value, found: Comparison) -> list[Value]:
     return holders
 
 
-FAMILY = Family(
-    "hamming",
-    find,
-    clues=(
-        r"\b(ne|eq|not_equal|cdist|count_nonzero)\b|xor|__ne__|__eq__",
-        "sum|mean|count_nonzero|cdist",
-    ),
-)
+FAMILY = Family("hamming", find)

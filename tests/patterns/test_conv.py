@@ -194,10 +194,34 @@ def test_policy(images, filters, reason):
     assert match.replaced == (not reason) and reason in match.reason
 
 
+@pytest.mark.parametrize(
+    ("batch", "taps", "options", "is_taken"),
+    [
+        (32, 3, {}, False),
+        (128, 3, {}, True),
+        (32, 21, {}, True),
+        (32, 3, {"cuda_graphs": True}, True),
+    ],
+)
+def test_a_network_that_the_host_bounds_is_left(batch, taps, options, is_taken):
+    def network(x, depthwise, dense):
+        x = F.conv2d(x, depthwise, padding="same", groups=128).relu()[..., ::2, ::2]
+        for _ in range(12):
+            x = F.conv2d(x, dense).relu()
+        return x
+
+    def inputs():
+        shapes = (batch, 128, 56, 56), (128, 1, taps, taps), (128, 128, 1, 1)
+        return [torch.empty(s, dtype=BF16, memory_format=torch.channels_last) for s in shapes]
+
+    match = on_fake_gpu(network, inputs, options).matches[0]
+    assert match.replaced if is_taken else "the host bounds this network" in match.reason
+
+
 @pytest.mark.gpu
 def test_follows_inductors_layout_without_copies(monkeypatch):
     """Eager is planar throughout. Inductor runs the wide layers channels-last."""
-    monkeypatch.setattr(cost, "_LEAST_BYTES", (1, 1))
+    monkeypatch.setattr(cost, "_LEAST_IN_INFERENCE", (1, 1))
     layers = nn.Conv2d(3, 96, 3), nn.Conv2d(96, 96, 3, bias=False), nn.Conv2d(96, 96, 3, groups=96)
     model = inference(*layers, nn.ReLU(), nn.Conv2d(96, 96, 3)).to("cuda", BF16)
     x = randn(2, 3, 21, 21, grad=False, dtype=BF16, device="cuda")

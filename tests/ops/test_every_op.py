@@ -39,8 +39,6 @@ def wide(x):
 
 
 class Case(NamedTuple):
-    """Each row of the first result follows from that row of `a`, and from `b`."""
-
     op: Callable
     plain: Callable
     row: tuple
@@ -88,7 +86,28 @@ def conv(row, weight, groups=1, dtype=BF16):
     )
 
 
-CASES = {
+def symmetric(a, b):
+    z, pairs = wide(a @ (a * b).flip(0).T), torch.arange(len(a), device=a.device)
+    return F.cross_entropy(z, pairs) + F.cross_entropy(z.T, pairs)
+
+
+def infonce(a, b):
+    own = F.cosine_similarity(a, a.flip(0))
+    others = F.normalize(a) @ F.normalize(b).T
+    return (torch.cat([own[:, None], others], 1).logsumexp(1) - own).mean()
+
+
+def normalised_conv(a, b):
+    mean, variance = b[:, 0, 0, 0], b[:, 0, 1, 1].exp()
+    return torch.ops.fused.conv2d(a, b, groups=8, mean=mean, variance=variance, eps=0.1)
+
+
+def conv_and_norm(a, b):
+    return F.batch_norm(F.conv2d(a, b, groups=8), b[:, 0, 0, 0], b[:, 0, 1, 1].exp(), eps=0.1)
+
+
+# Each row of the first result follows from that row of `a`, and from `b`.
+BY_ROWS = {
     "streamed loss": losses(BF16, 64),
     "blocked loss": losses(torch.float32, 192),
     "gate": Case(lambda a, b: ops.split_gate(a, "silu(x0) * x1"), lambda a, b: F.silu(a[:, :32]) * a[:, 32:], (64,), (1, 1), BF16),
@@ -101,10 +120,17 @@ CASES = {
     "hamming rows": Case(ops.hamming_distance, lambda a, b: (a != b).sum(-1), (64,), (1, 64), torch.uint8),
     "hamming matrix": Case(lambda a, b: ops.hamming_distance(a[:, None], b), differences, (256,), (256, 256), torch.uint8),
     "hamming nearest": Case(lambda a, b: ops.hamming_nearest(a, b)[1], lambda a, b: differences(a, b).argmin(1), (128,), (64, 128), torch.bool),
+    "hamming top 3": Case(lambda a, b: ops.hamming_topk(a, b, 3)[0], lambda a, b: differences(a, b).topk(3, largest=False)[0], (128,), (64, 128), torch.bool),
     "narrow conv": conv((3, 8, 8), (8, 3, 3, 3)),
     "depthwise conv": conv((8, 6, 6), (8, 1, 3, 3), groups=8),
     "grouped conv": conv((4, 4, 4), (4, 2, 3, 3), groups=2, dtype=torch.float32),
+    "normalised conv": Case(normalised_conv, conv_and_norm, (8, 6, 6), (8, 1, 3, 3), trained=False),
 }  # fmt: skip
+CASES = BY_ROWS | {
+    "symmetric loss": Case(lambda a, b: ops.symmetric_cross_entropy(a, (a * b).flip(0))[0], symmetric, (192,), (1, 192)),
+    "infonce": Case(lambda a, b: ops.infonce(a, a.flip(0), b, 1), infonce, (64,), (64, 64), trained=False),
+}  # fmt: skip
+by_rows = pytest.mark.parametrize("case", BY_ROWS, indirect=True)
 LAYOUTS = {
     "misaligned": misaligned,
     "expanded": lambda x: x[:1].expand_as(x),
@@ -142,9 +168,11 @@ class TestOnGpu:
         for rows in (1, 301):
             assert all(x.isfinite().all() for x in case.step(*case.arguments(rows, "cuda")))
 
+    @by_rows
     def test_more_rows_than_a_grid_dimension_holds(self, case):
         assert_same(case.op, case.plain, *case.arguments(66000, "cuda"))
 
+    @by_rows
     def test_more_than_two_billion_elements(self, case):
         """The first and last rows, and their gradients, are held against a small call."""
         if torch.cuda.mem_get_info()[0] < 50 * 2**30:

@@ -16,6 +16,8 @@ from typing import Any
 
 import torch
 
+from fused_backend._cli.measuring import seconds_in_loop
+
 Job = Callable[[], Any]
 Step = Callable[[], object]
 
@@ -76,29 +78,21 @@ def wall_us(steps: Mapping[str, Step], sample_seconds: float = 0.003) -> dict[st
     first one's time in the same round.
     """
     calls = {
-        name: max(2, round(sample_seconds / min(_loop(step, 1) for _ in range(2))))
+        name: max(2, round(sample_seconds / min(seconds_in_loop(step, 1) for _ in range(2))))
         for name, step in steps.items()
     }
-    rounds = [{name: _loop(steps[name], calls[name]) for name in steps} for _ in range(_ROUNDS)]
+    rounds = [
+        {name: seconds_in_loop(steps[name], calls[name]) for name in steps} for _ in range(_ROUNDS)
+    ]
     first = next(iter(steps))
     unit = 1e6 * median(times[first] for times in rounds)
     return {name: unit * median(times[name] / times[first] for times in rounds) for name in steps}
 
 
-def _loop(step: Step, calls: int) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls
-
-
 def _work(job: Job, parent: Connection) -> None:
     os.setpgrp()
     torch.set_num_threads(1)
-    # On a virtual machine, waking autograd's thread has added 1 to 2 ms of noise to every step.
-    torch.autograd.set_multithreading_enabled(False)
+    torch.autograd.set_multithreading_enabled(False)  # as in `measuring.seconds`
     _parent.append(parent)
     parent.send((_RESULT, job()))
 

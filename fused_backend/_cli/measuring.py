@@ -34,18 +34,20 @@ def step_of(program: Callable[..., Any], inputs: Sequence[Tensor]) -> Step:
 
 def seconds(step: Callable[[], object]) -> float:
     """The median time of a call in a loop, on the clock: the host's share counts too."""
+    # On a virtual machine, waking autograd's thread has added 1 to 2 ms of noise to every step.
+    with torch.autograd.set_multithreading_enabled(False):
+        seconds_in_loop(step, 2)
+        calls = max(2, round(_SAMPLE_SECONDS / seconds_in_loop(step, 2)))
+        return statistics.median(seconds_in_loop(step, calls) for _ in range(_SAMPLES))
 
-    def loop(calls: int) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / calls
 
-    loop(2)
-    calls = max(2, round(_SAMPLE_SECONDS / loop(2)))
-    return statistics.median(loop(calls) for _ in range(_SAMPLES))
+def seconds_in_loop(step: Callable[[], object], calls: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
 
 
 def peak_bytes(step: Step) -> int:

@@ -7,6 +7,7 @@ import torch
 from fused_backend.graph.sizes import size_hint
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import Axis, Load
+from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.rows import SEGMENT
 from fused_backend.patterns.hamming.comparison import Comparison
@@ -71,10 +72,10 @@ def _packing_objection(found: Comparison, pairing: Pairing) -> str | None:
     inductor = _INDUCTOR_COMPARES[element.itemsize] * rows * columns * pairing.length
     if not pairing.suits_packing or pairing.batches * inductor < _LAUNCHES:
         return "there are too few pairs to pay for packing the codes"
-    tiled = _round_up(rows, 16 if rows <= 32 else 128) * _round_up(columns, 128)
+    tiled = round_up(rows, 16 if rows <= 32 else 128) * round_up(columns, 128)
     per_byte = _PACKING * (rows + columns) + _BIT_PLANES * tiled
     size = _BOOL_SHARE if element == torch.bool else element.itemsize
-    if per_byte * size * _round_up(pairing.length, 32) > inductor:
+    if per_byte * size * round_up(pairing.length, 32) > inductor:
         return "the codes are too short, or one side has too few, to pay for packing them"
     return None
 
@@ -87,7 +88,7 @@ def _row_objection(count: Value, found: Comparison, pairing: Pairing) -> str | N
     steps = pairing.length * size // 16 if is_wide else pairing.length
     if (
         steps > _LONG_ROW_STEPS
-        and count.numel_hint * -(-pairing.length // SEGMENT) < _WARPS_TO_FILL
+        and count.numel_hint * ceil_div(pairing.length, SEGMENT) < _WARPS_TO_FILL
     ):
         return "the rows are too few for their length to fill the card"
     if count.numel_hint * pairing.length * size <= _FEW_BYTES:
@@ -109,7 +110,3 @@ def _is_in_vectors(found: Comparison, side: Load) -> bool:
     return all(
         n % wide == 0 for n in (length, *(size_hint(value.strides[d]) for d in dims.values()))
     )
-
-
-def _round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
+from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._launch import entry, pointer
 from fused_backend.ops._layout import Ints, broadcast_strides, cached_unless_symbolic, layout
 from fused_backend.ops.boxes import reference
@@ -99,17 +100,17 @@ def _plan(
         return None
     axes = (-1, -2) if swapped else (-2, -1)
     rows, columns = (shape[axis] for axis in axes)
-    tiles = -(-columns // _WARP_COLUMNS)
+    tiles = ceil_div(columns, _WARP_COLUMNS)
     chunk_rows = min(
         max(shape[:-2].numel() * rows * tiles // _TASKS, _CHUNK_ROWS[0]), _CHUNK_ROWS[1]
     )
-    chunks = -(-rows // chunk_rows)
-    chunk_rows = -(-rows // chunks)
+    chunks = ceil_div(rows, chunk_rows)
+    chunk_rows = ceil_div(rows, chunks)
     lane_strides = (s[-1] if n else 1 for s, n in zip(strides, used.lanes, strict=True))
     along = (step[axis] for axis in axes for step in steps)
     return _Problem(
         shape,
-        -(-rows // chunk_rows),
+        ceil_div(rows, chunk_rows),
         tiles,
         (*lane_strides, rows, columns, chunk_rows, *along, *batch),
     )

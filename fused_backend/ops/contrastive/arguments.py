@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
+from fused_backend.ops._grid import round_up
 from fused_backend.ops._launch import real, use_hopper
 from fused_backend.ops.contrastive import kernels
-from fused_backend.ops.contrastive.kernels import Variant, round_up
+from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.ops.contrastive.logits import TENSOR_FIELDS, Logits, Needs, Results, Wanted
 from fused_backend.ops.contrastive.replay import Argument, Plan, Script, is_aligned, replay
 

@@ -8,6 +8,7 @@ import torch
 
 from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
+from fused_backend.ops._grid import ceil_div, multiprocessors, round_up
 from fused_backend.ops._launch import use_hopper
 from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
 
@@ -197,19 +198,6 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
             yield tiled("product", variant)
         elif variant.hopper and needs.a and needs.b and not needs.bias:
             yield rounded_product(dtype)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return ceil_div(size, multiple) * multiple
-
-
-@functools.cache
-def multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fused_backend.ops._grid import round_up
 from fused_backend.ops.contrastive import kernels, reference
 from fused_backend.ops.contrastive.arguments import (
     WIDEST_TILE,
@@ -13,7 +14,6 @@ from fused_backend.ops.contrastive.arguments import (
     sequence,
     smoothing,
 )
-from fused_backend.ops.contrastive.kernels import round_up
 from fused_backend.ops.contrastive.logits import Logits, Needs, Results, Saved, Upstream, Wanted
 from fused_backend.ops.contrastive.products import (
     Unscaled,

@@ -8,10 +8,10 @@ autograd's thread.
 import torch
 from torch import Tensor
 
+from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._launch import entry
 from fused_backend.ops.contrastive import kernels, launch_backward, launch_forward, reference
 from fused_backend.ops.contrastive.arguments import Problem, matrix, run_pass
-from fused_backend.ops.contrastive.kernels import ceil_div
 from fused_backend.ops.contrastive.logits import (
     Logits,
     Needs,

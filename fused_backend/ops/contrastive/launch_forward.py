@@ -2,9 +2,9 @@
 
 import torch
 
+from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.contrastive import kernels, reference
 from fused_backend.ops.contrastive.arguments import Flat, Problem, run_pass, smoothing
-from fused_backend.ops.contrastive.kernels import ceil_div
 from fused_backend.ops.contrastive.logits import Forward, Logits, Wanted, empty_forward
 
 

@@ -6,10 +6,10 @@ import itertools
 import torch
 from torch import Tensor
 
+from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops._launch import Entry, entry, use_hopper
 from fused_backend.ops.contrastive import kernels, reference
 from fused_backend.ops.contrastive.arguments import Flat, check_rows
-from fused_backend.ops.contrastive.kernels import ceil_div, round_up
 
 
 def infonce(

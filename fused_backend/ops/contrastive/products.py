@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.arguments import Problem, matrix, strided
-from fused_backend.ops.contrastive.kernels import ceil_div
 
 
 class Unscaled(NamedTuple):

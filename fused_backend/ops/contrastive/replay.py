@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fused_backend.build import Kernel
+from fused_backend.ops._grid import round_up
 from fused_backend.ops._launch import entry
 
 Argument = int | Tensor | None  # a tensor stands for its address, which is null if it is empty
@@ -124,7 +125,7 @@ def _share_workspace(
             lives[storage] = range(lives[storage].start if storage in lives else number, number + 1)
     spans: dict[UntypedStorage, tuple[int, int]] = {}
     for storage in sorted(lives, key=lambda storage: -storage.nbytes()):
-        size = -(-storage.nbytes() // _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+        size = round_up(storage.nbytes(), _WORKSPACE_ALIGNMENT)
         life, offset = lives[storage], 0
         rivals = (s for s in spans if lives[s].start < life.stop and life.start < lives[s].stop)
         for start, end in sorted(spans[rival] for rival in rivals):

@@ -4,16 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fused_backend.ops._grid import ceil_div, multiprocessors
 from fused_backend.ops._launch import entry
-from fused_backend.ops.conv.problem import (
-    Convolve,
-    Ints,
-    Plan,
-    Problem,
-    ceil_div,
-    flat,
-    multiprocessors,
-)
+from fused_backend.ops.conv.problem import Convolve, Ints, Plan, Problem, flat
 
 _SHARED_BYTES = 99 * 1024  # what a block can have on every GPU from sm_80 on
 _MAX_INPUTS = 64

@@ -1,6 +1,5 @@
 """All that the choice of a kernel and of its tiles depends on, as a key for their caches."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,17 +62,7 @@ def flat(*tensors: Tensor) -> list[int]:
     return [number for t in tensors for number in (t.data_ptr(), *t.shape, *t.stride())]
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def allows_tf32() -> bool:
     """Asked at each call, as cuDNN does."""
     cudnn: Any = torch.backends.cudnn  # reading `allow_tf32` raises if `fp32_precision` was set
     return cudnn.enabled and cudnn.conv.fp32_precision == "tf32"
-
-
-@functools.cache
-def multiprocessors(device: int) -> int:
-    """An H100's where there is no GPU to ask. No kernel's code depends on it."""
-    return 132 if device < 0 else torch.cuda.get_device_properties(device).multi_processor_count

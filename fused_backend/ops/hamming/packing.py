@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
+from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._launch import entry, pointer
 from fused_backend.ops._layout import Ints
 
@@ -37,9 +38,9 @@ class Packer:
     def __init__(self, queries: Tensor, entries: Tensor) -> None:
         self.queries, self.entries = queries, entries
         self.device = queries.get_device()
-        self.words = -(-queries.shape[2] // 32)
+        self.words = ceil_div(queries.shape[2], 32)
         planes = 2 if queries.dtype == torch.bool else 8 * queries.itemsize
-        self._row_bytes = -(-planes * self.words // 8) * 32
+        self._row_bytes = ceil_div(planes * self.words, 8) * 32
         self._capacity = WORKSPACE_BYTES // self._row_bytes
         self.columns_at_once = _even_share(entries.shape[1], self._capacity)
         self._surveys_entries = entries.shape[1] < queries.shape[1]
@@ -85,7 +86,7 @@ class Packer:
 
 def _even_share(count: int, most: int) -> int:
     """The size of the fewest pieces of at most `most`, if they are of nearly one size."""
-    return -(-count // -(-count // most))
+    return ceil_div(count, ceil_div(count, most))
 
 
 def _ranges(count: int, step: int) -> Iterator[range]:

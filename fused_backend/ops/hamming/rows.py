@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fused_backend._torch import allocator
 from fused_backend.build import Kernel
+from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._launch import entry
 from fused_backend.ops._layout import Ints, broadcast_strides, layout
 from fused_backend.ops._library import check_devices
@@ -61,7 +62,7 @@ def _prepare(
     flat = layout(shape, *rows)
     if flat is None or dtypes[0] != dtypes[1] or 0 in (*shape, length):
         return None
-    segments = -(-length // SEGMENT)
+    segments = ceil_div(length, SEGMENT)
     out = dtype if segments == 1 else _segment_dtype(by_difference)
     launch = entry(kernel(dtypes[0], out, by_difference), "count", device)
     allocate = allocator(shape if segments == 1 else (*shape, segments), out, device)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
+from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._launch import entry
 from fused_backend.ops.hamming import matrix, non_finite, packing, reference
 from fused_backend.ops.hamming.operands import check_bounds, checked_queries, searched_dtype
@@ -78,7 +79,7 @@ def topk(
     distances, indices = (a.new_empty(shape, dtype=torch.int64) for _ in range(2))
     packer = packing.Packer(*pairing.arranged(a, b))
     depth = _group_depth(packer.columns_at_once, k)
-    pitch = -(-packer.columns_at_once // (8 * _GROUP << depth)) * 8
+    pitch = ceil_div(packer.columns_at_once, 8 * _GROUP << depth) * 8
     most_queries = min(max(GROUP_COSTS // pitch, 1), pairing.batches * pairing.rows)
     costs = a.new_empty(most_queries * pitch, dtype=torch.int16)
     search = entry(TOPK[largest], "search", packer.device)

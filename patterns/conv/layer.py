@@ -75,13 +75,9 @@ class Layer:
     def _bias_and_shift(self) -> tuple[Call | None, Call | None]:
         """A shift is float32, so as one the bias needs no launch for autocast's cast."""
         bias = self.value["bias"]
-        if (
-            bias
-            and uncast(bias) is not bias
-            and self.after.is_identity_line
-            and not self.value.tracked
-        ):
-            return None, self.operand(uncast(bias))
+        wide = bias and uncast(bias, self.value)
+        if wide is not bias and self.after.is_identity_line and not self.value.tracked:
+            return None, self.operand(wide)
         return self.operand(bias), self.after.shift
 
     def _staged_input(self) -> tuple[Call | None, Stage]:

@@ -64,7 +64,7 @@ def stage_after(
     start: Value, channels: int, assumed: Assumptions, bias: Value | None = None
 ) -> Stage:
     """With a `bias`, the stage starts before `start` has added it."""
-    stage = Stage(start, shift=None if bias is None else _vector(uncast(bias)))
+    stage = Stage(start, shift=None if bias is None else _vector(uncast(bias, start)))
     while (user := _only_user(stage.end)) and _fold(stage, user, channels, assumed):
         stage.extend(user)
     if user and user.name in _ACTIVATIONS:
@@ -91,9 +91,10 @@ def _only_user(value: Value) -> Value | None:
     return user if user and _continues(user, value) and user.dtype == value.dtype else None
 
 
-def uncast(bias: Value) -> Value:
-    """The float32 vector that autocast has narrowed, or else `bias`."""
-    return bias.args[0] if is_cast(bias) and bias.args[0].dtype == torch.float32 else bias
+def uncast(bias: Value, user: Value) -> Value:
+    """The float32 vector that autocast has narrowed for `user`, or else `bias`."""
+    by_autocast = is_cast(bias) and bias.step is user.step
+    return bias.args[0] if by_autocast and bias.args[0].dtype == torch.float32 else bias
 
 
 def _vector(value: Value) -> Call:

@@ -8,7 +8,16 @@ from torch._inductor.utils import run_and_get_code
 
 from fused_backend.patterns.conv import cost
 
-from support import ALWAYS, assert_left_alone, assert_replaced, error, on_fake_gpu, randn, rewritten
+from support import (
+    ALWAYS,
+    QUICK,
+    assert_left_alone,
+    assert_replaced,
+    error,
+    on_fake_gpu,
+    randn,
+    rewritten,
+)
 
 BF16 = torch.bfloat16
 
@@ -161,6 +170,15 @@ def test_autocast():
     program = torch.autocast("cpu", BF16)(lambda x: model(x.float()))
     assert_replaced("conv", program, *frozen((2, 3, 9, 9)))
     assert "relu(x0)" in rewritten(program, *frozen((2, 3, 9, 9)))
+
+
+def test_a_bias_that_the_program_rounds_stays_rounded():
+    def program(x, w, bias):
+        return F.conv2d(x, w, bias.bfloat16())
+
+    tensors = torch.full((1, 1, 2, 2), -1000, dtype=BF16), torch.ones(1, 1, 1, 1, dtype=BF16)
+    compiled = torch.compile(program, backend="fused", options=QUICK)
+    assert not compiled(*tensors, torch.tensor([1001.5])).any()
 
 
 def test_leaves_other_convolutions():

@@ -69,7 +69,10 @@ __global__ void prepare_terms_kernel(Problem problem, const RowState* row_states
   if (i < padded_n) {
     float top = FLT_MAX, weight = 0;
     if (i < problem.n) top = column_states[i].top;
-    if (i < problem.n && upstream.has_columns()) weight = upstream.of_column(i) * per_unit / column_states[i].sum;
+    if (i < problem.n && upstream.has_columns()) {
+      const float sum = column_states[i].sum;
+      weight = upstream.symmetric && sum == INFINITY ? NAN : upstream.of_column(i) * per_unit / sum;  // as log_softmax
+    }
     terms.columns[i / 2].softmax[i % 2] = {upstream.has_columns() ? top : FLT_MAX, weight};
     if (factors.reference) {
       const float factor = i < problem.n ? factor_of(top, weight, *factors.reference) : 0;

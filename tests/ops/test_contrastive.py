@@ -200,9 +200,10 @@ def test_symmetric_cross_entropy(device, dtype, d, grad):
 @pytest.mark.parametrize("fill", [NAN, INF, -INF])
 def test_symmetric_cross_entropy_of_no_rows_or_no_number(device, fill):
     assert_agrees(SYMMETRIC, **paired(device, 0, 8, torch.float32))
-    arguments = paired(device, 9, 40, torch.bfloat16, grad=(False, False))
-    arguments["b"][3, 5] = fill
-    assert_agrees(SYMMETRIC, **arguments)
+    for side, d in (("a", 40), ("a", 328), ("b", 328)):
+        arguments = paired(device, 9, d, torch.bfloat16)
+        arguments[side].data[3, 5] = fill
+        assert_agrees(SYMMETRIC, **arguments)
 
 
 def test_symmetric_cross_entropy_needs_square_logits_and_a_reduction():

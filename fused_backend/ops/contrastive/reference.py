@@ -50,12 +50,13 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
             out.argmax[rows] = logits.argmax(1)
         if wanted.columns:
             column_state = _merge(column_state, _softmax_state(logits, 0))
+    if wanted.symmetric:
+        top, total = column_state[0], column_state[1].where(column_state[1] < _INF, torch.nan)
+        unreduced += top - out.row_state[:, 2] + total.log()
+        column_state = top, total
     if out.columns is not None and out.column_state is not None:
         out.columns.copy_(column_state[0] + column_state[1].log())
         out.column_state.copy_(torch.stack(column_state, 1))
-    if wanted.symmetric:
-        top, total = column_state
-        unreduced += top - out.row_state[:, 2] + total.where(total < _INF, torch.nan).log()
     if out.share is not None:  # as in eager, a mean over no rows is NaN, and its gradients are zero
         count = (
             z.counted.sum().to(out.rows.dtype) if wanted.reduction == "mean" else z.new().fill_(1)

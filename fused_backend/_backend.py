@@ -40,7 +40,7 @@ class Backend:
     ) -> Callable[..., Any]:
         ours, others = split_options(options, mode)
         tuned = bool(others) or mode not in (None, "default")
-        changed = _rewrite(module, ours)
+        changed = _rewrite(module, inputs, ours)
         if ours.downstream == "aot_eager":
             return _torch.aot_eager(module, inputs)
         if changed:
@@ -58,11 +58,11 @@ class Backend:
             self._used.popitem()[1].reset()
 
 
-def _rewrite(module: fx.GraphModule, options: Options) -> bool:
+def _rewrite(module: fx.GraphModule, inputs: list[Any], options: Options) -> bool:
     """Whether the graph was changed. After a failure it is still a valid one."""
     changed = False
     try:
-        _torch.drop_idle_to_dense(module)
+        _torch.drop_idle_to_dense(module, inputs)
         if not is_promising(module, options.disable):
             publish(Report(), module)
             return False

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fused_backend._torch import uses_cuda_graphs
+
 _CHOICES = {
     "fused.policy": ("auto", "always"),
     "fused.disable": ("contrastive", "gated", "boxes", "hamming", "conv"),
@@ -35,8 +37,7 @@ def split_options(
             ours["disable"] = frozenset(_checked(key, name) for name in names)
         else:
             ours[key.removeprefix("fused.")] = _checked(key, value)
-    graphed = mode in ("reduce-overhead", "max-autotune") or bool(others.get("triton.cudagraphs"))
-    return Options(**ours, cuda_graphs=graphed), others
+    return Options(**ours, cuda_graphs=uses_cuda_graphs(mode, others)), others
 
 
 def _checked(key: str, value: Any) -> str:

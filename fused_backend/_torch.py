@@ -154,16 +154,28 @@ def inductor(mode: str | None, options: dict[str, Any], name: str | None = None)
     return torch._TorchCompileInductorWrapper(mode, options, None, **named)
 
 
-def drop_idle_to_dense(module: fx.GraphModule) -> None:
+def drop_idle_to_dense(module: fx.GraphModule, inputs: list[Any]) -> None:
     """On a dense tensor it does nothing, but AOTAutograd in torch 2.11 cuts the gradient there."""
+    if any(isinstance(x, Tensor) and x.is_mkldnn for x in inputs):  # whose fakes look dense
+        return
     for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+        if part.graph.find_nodes(op="call_method", target="to_mkldnn"):
+            return
         for node in part.graph.find_nodes(op="call_method", target="to_dense"):
-            tensor = node.args[0].meta.get("example_value")
-            is_dense = isinstance(tensor, FakeTensor) and tensor.layout == torch.strided
-            if is_dense and len(node.args) == 1 and not node.kwargs:
-                node.replace_all_uses_with(node.args[0])
+            source, dtype = (*node.args, node.kwargs.get("dtype"))[:2]
+            tensor = source.meta.get("example_value")
+            if isinstance(tensor, FakeTensor) and tensor.layout == torch.strided and dtype is None:
+                node.replace_all_uses_with(source)
                 part.graph.erase_node(node)
                 part.recompile()
+
+
+def uses_cuda_graphs(mode: str | None, options: dict[str, Any]) -> bool:
+    from torch._inductor import config
+
+    if mode in ("reduce-overhead", "max-autotune"):
+        return True
+    return bool(options.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
 def aot_eager(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

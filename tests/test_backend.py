@@ -98,9 +98,12 @@ def test_inductors_code_passes_the_dispatcher_by_except_in_a_profile(device):
     assert ops_that_run(lambda: compiled(x)) == {"fused::_gate"}
 
 
-def test_a_gradient_passes_to_dense():
+@pytest.mark.parametrize("options", [{}, {"dtype": None, "masked_grad": False}])
+def test_a_gradient_passes_to_dense(options):
     """sentence-transformers' similarities end in it."""
-    assert_agrees(lambda a, b: (a @ b.T).to_dense().sin() + a.sum(), randn(3, 4), randn(5, 4))
+    assert_agrees(
+        lambda a, b: (a @ b.T).to_dense(**options).sin() + a.sum(), randn(3, 4), randn(5, 4)
+    )
 
 
 def test_mode_and_other_options_reach_inductor(monkeypatch):

@@ -8,8 +8,8 @@ import math
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.trace import Trace, Value
+from fused_backend.patterns.policy import PRODUCTS
 
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 # A smaller graph may be a piece of a step that is bound by the GPU.
 _FEWEST_LAYERS = 12
 # The forward time of a layer, in us, that hides the host's work for it, by `training`. This is
@@ -20,7 +20,7 @@ _BYTES, _DENSE_PRODUCTS, _STEM_PRODUCTS, _DEPTHWISE_PRODUCTS = 2.5e6, 2.5e8, 1.6
 
 
 def host_objection(trace: Trace) -> str | None:
-    layers = trace.named("convolution", *_PRODUCTS)
+    layers = trace.named("convolution", *PRODUCTS)
     if len(layers) < _FEWEST_LAYERS:
         return None
     if sum(_time(x) - _LEAST_TIME[x.tracked] for x in layers) >= 0:
@@ -31,7 +31,7 @@ def host_objection(trace: Trace) -> str | None:
 def _time(layer: Value) -> float:
     """Under Inductor, with one pointwise pass after it."""
     traffic = sum(x.bytes_hint for x in layer.inputs) + 3 * layer.bytes_hint
-    if layer.name in _PRODUCTS:
+    if layer.name in PRODUCTS:
         depth, rate = size_hint(layer.inputs[-1].shape[-2]), _DENSE_PRODUCTS
     else:
         _, channels, *taps = map(size_hint, layer["weight"].shape)

@@ -6,8 +6,9 @@ from fused_backend.graph.lift import fill_of
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import is_rearrangement
 
+PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 # Ops that Inductor leaves to a library, so that their operands and results are in memory anyway.
-_LIBRARY_CALLS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "_grouped_mm", "sort", "topk")
+_LIBRARY_CALLS = (*PRODUCTS, "convolution", "_grouped_mm", "sort", "topk")
 
 # An op costs about 10 us more on the host than a kernel of Inductor's. From here on, an H100 needs
 # longer than that for the memory traffic, and the host stays ahead.

@@ -10,7 +10,7 @@ from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
 from fused_backend.ops._grid import ceil_div, multiprocessors, round_up
 from fused_backend.ops._launch import use_hopper
-from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
+from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted, early_dtype
 
 STREAM_HEIGHT = 128
 _PART_BYTES = 2**26  # of what the tiles of one launch leave to be merged
@@ -177,7 +177,7 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
         yield plain("terms", dtype)
     if z.per_query:
         return
-    if early:
+    if early and early_dtype(z, wanted) == torch.float32:
         yield plain("rescale", dtype)
     if early and variant.keeps_exponentials:
         yield tiled("early", variant)

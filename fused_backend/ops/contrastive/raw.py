@@ -66,11 +66,10 @@ def _empty_early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
 
 
 def _empty_gradients(z: Logits, needs: Needs, of_operands: torch.dtype | None = None) -> Results:
+    dtypes = of_operands, of_operands, None, None
     return [
         z.new(*t.shape, dtype=dtype) if needed and t is not None else None
-        for t, needed, dtype in zip(
-            z.trainable, needs, (of_operands,) * 2 + (None,) * 2, strict=True
-        )
+        for t, needed, dtype in zip(z.trainable, needs, dtypes, strict=True)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Whole, unchanged models beside Inductor: agreement with eager, step time and compile time.
+"""Whole, unchanged models beside Inductor: agreement with eager, step time and memory.
 
     python benchmarks/models.py [--only REGEX] [--json models.json] [--cpu]
 

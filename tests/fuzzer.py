@@ -9,12 +9,14 @@ import ast
 import random
 import sys
 from collections import Counter
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 from fused_backend._options import Options
 from fused_backend._rewrite import Rewrite
+from fused_backend.patterns.gated import layer
 
 from support import error, outcome
 
@@ -182,7 +184,8 @@ def check(seed):
         exact = eager
 
     def rewriting(module, inputs):
-        with Rewrite(Options("always")) as rewrite:
+        layers_pay = mock.patch.object(layer, "_pays", lambda *_: seed % 3)
+        with layers_pay, Rewrite(Options("always")) as rewrite:
             rewrite.stage(module)
             changed.append(rewrite.apply())
         # AOTAutograd takes most of the time, so only some mutants go through it.

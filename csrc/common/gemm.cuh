@@ -13,9 +13,9 @@
 //   void finish(Tile&, Place, Output&)              by a whole warpgroup
 //
 // A tile may reach beyond the product's edges, where its operands are zero. `Output` has
-// `store(panel, plane, row, column)` for store_tile, which writes to `job.out`; and, for an
-// epilogue that stores no tile, `scratch()` and `sync()`: 32 bytes of shared memory for each
-// column of the tile, and a barrier, both the warpgroup's own.
+// `store(panel, plane, row, column)` for store_tile, which writes to `job.out`; and `scratch()` and
+// `sync()`: 32 bytes of shared memory for each column of the tile, and a barrier, both the
+// warpgroup's own. Stores pass through the scratch, which is free again after `drain()` and `sync()`.
 #pragma once
 
 #include "entry.cuh"
@@ -29,6 +29,7 @@ struct GemmJob {
   Matrix out = {};
   int64_t parts = 1;  // cuts the inner dimension; each part has tiles of its own
   Matrix second = {};  // like b, for a paired product
+  Matrix sides = {};   // its second output, of two planes
 };
 
 // Divides numbers below 2^31 by multiplying. The tensor cores wait while a tile's place is found.

@@ -28,6 +28,7 @@ struct Output {
     }
   }
 
+  __device__ __forceinline__ void drain() const {}
   __device__ __forceinline__ void* scratch() const { return shared; }
   __device__ __forceinline__ void sync() const { barrier_sync(1 + group, kWarpGroup); }
 };

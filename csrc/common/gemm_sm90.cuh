@@ -17,7 +17,7 @@
 namespace fused::sm90 {
 
 struct GemmMaps {
-  CUtensorMap a, b, out, second;
+  CUtensorMap a, b, second, out[2];
 };
 
 // Each warp stages panels in two buffers of its own, so that storing needs no wider barrier.
@@ -25,12 +25,12 @@ struct GemmMaps {
 struct Output {
   static constexpr int kPanelBytes = 16 * kBoxRowBytes, kGroupBytes = 4 * 2 * kPanelBytes;
 
-  const CUtensorMap& map;
+  const CUtensorMap* maps;
   uint32_t staging;
   int group;
   int buffer = 0;
 
-  __device__ __forceinline__ void store(const Panel& panel, int plane, int row, int column) {
+  __device__ __forceinline__ void store(const Panel& panel, int plane, int row, int column, int matrix = 0) {
     const int lane = Place::lane();
     const uint32_t address = staging + (Place::warp() * 2 + buffer) * kPanelBytes;
     buffer ^= 1;
@@ -40,7 +40,11 @@ struct Output {
     for (int i = 0; i < 4; ++i) store_matrices(address + swizzled(lane % 16, 2 * i + lane / 16), panel + 4 * i);
     fence_for_copy_engine();
     __syncwarp();
-    if (lane == 0) store_box(address, map, plane, row, column);
+    if (lane == 0) store_box(address, maps[matrix], plane, row, column);
+  }
+
+  __device__ __forceinline__ void drain() const {
+    if (Place::lane() == 0) wait_for_stores<0>();
   }
 
   __device__ __forceinline__ void* scratch() const { return __cvta_shared_to_generic(staging); }
@@ -80,7 +84,8 @@ struct Gemm {
     FUSED_TRY(map_matrix(&maps.a, job.a, kPlanes));
     FUSED_TRY(map_matrix(&maps.b, job.b, kPlanes));
     if (kPaired) FUSED_TRY(map_matrix(&maps.second, job.second, kPlanes));
-    if (job.out.data) FUSED_TRY(map_matrix(&maps.out, job.out, kPlanes, 16));
+    if (job.out.data) FUSED_TRY(map_matrix(&maps.out[0], job.out, kPlanes, 16));
+    if (job.sides.data) FUSED_TRY(map_matrix(&maps.out[1], job.sides, 2, 16));
     const auto schedule = GemmSchedule::of<kTransposeA, kTransposeB>(job, kHeight * kCluster, kWidth);
     cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
     cluster.val.clusterDim = {kCluster, 1, 1};

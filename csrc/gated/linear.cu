@@ -3,8 +3,9 @@
 // A tile holds the same columns of both projections side by side (gemm_sm90.cuh, kPaired), so each
 // thread has both sides of its gates in registers. Bound by the tensor cores.
 //
-// Macros: T (a 16-bit type), TRANSPOSED (the weights lie inner dimension first), BIASED, and the
-// main loop's HEIGHT, WIDTH, ALTERNATE and CLUSTER. generated.cuh holds the Formula.
+// Macros: T (a 16-bit type), TRANSPOSED (the weights lie inner dimension first), BIASED, KEEPS (both
+// projections are stored too, for backward), and the main loop's HEIGHT, WIDTH, ALTERNATE and
+// CLUSTER. generated.cuh holds the Formula.
 #include "common/gemm_sm90.cuh"
 #include "gated/formula.cuh"
 
@@ -13,6 +14,16 @@ namespace fused {
 using T = FUSED_T;
 using Both = Fragment<FUSED_HEIGHT / kBox, FUSED_WIDTH>;
 using Gated = Fragment<Both::kSlabs, Both::kWidth / 2>;
+
+// Takes a store_tile's panels to one plane of `job.sides`.
+struct SideOutput {
+  sm90::Output& output;
+  int side;
+
+  __device__ __forceinline__ void store(const Panel& panel, int, int row, int column) {
+    output.store(panel, side, row, column, 1);
+  }
+};
 
 struct StoreGates {
   struct Params {
@@ -36,11 +47,17 @@ struct StoreGates {
   template <typename Output>
   __device__ __forceinline__ void finish(Both& both, Place place, Output& output) {
     Gated gated{};
-    store_tile<T, 1>(gated, place, output, [&](int r, int c, float) {
-      float first = both.at(r, c), second = both.at(r, c + Gated::kColumns);
-      if constexpr (FUSED_BIASED) first += bias(0, place, c), second += bias(1, place, c);
-      return gate.value(first, second);
-    });
+    const auto projection = [&](int side, int r, int c) {
+      const float product = both.at(r, c + side * Gated::kColumns);
+      return FUSED_BIASED ? product + bias(side, place, c) : product;
+    };
+#pragma unroll
+    for (int side = 0; side < 2 * FUSED_KEEPS; ++side) {
+      SideOutput kept{output, side};
+      store_tile<T, 1>(gated, place, kept, [&](int r, int c, float) { return projection(side, r, c); });
+    }
+    store_tile<T, 1>(gated, place, output,
+                     [&](int r, int c, float) { return gate.value(projection(0, r, c), projection(1, r, c)); });
   }
 
   __device__ __forceinline__ float bias(int side, Place place, int c) const {
@@ -50,9 +67,10 @@ struct StoreGates {
 
 using Gemm = sm90::Gemm<T, 1, Both, FUSED_ALTERNATE, FUSED_CLUSTER, false, FUSED_TRANSPOSED, true>;
 
-cudaError_t linear(cudaStream_t stream, Matrix out, Matrix x, Matrix first, Matrix second, const T* first_bias,
-                   const T* second_bias, const float* constants) {
-  return Gemm::launch<StoreGates>(stream, {x, first, out, 1, second}, {{first_bias, second_bias}, constants, out.columns});
+cudaError_t linear(cudaStream_t stream, Matrix out, Matrix x, Matrix first, Matrix second, Matrix sides,
+                   const T* first_bias, const T* second_bias, const float* constants) {
+  return Gemm::launch<StoreGates>(stream, {x, first, out, 1, second, sides},
+                                  {{first_bias, second_bias}, constants, out.columns});
 }
 
 }  // namespace fused

@@ -145,6 +145,13 @@ WORKLOADS = [
         4 * 32768 * 1024 * 2816,
     ),
     Workload(
+        "SwiGLU layer, training",
+        "gated",
+        _swiglu_layer,
+        partial(_randn, BF16, 3, (32768, 1024), (2816, 1024), (2816, 1024)),
+        12 * 32768 * 1024 * 2816,
+    ),
+    Workload(
         "IoU loss, training",
         "boxes",
         programs.iou_loss,

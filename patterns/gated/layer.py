@@ -1,4 +1,4 @@
-"""A gate that directly follows its projections, which then need not be stored."""
+"""A gate that directly follows its projections, which then need not be read back."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from fused_backend.graph.views import RESHAPES, Axis, Load
 from fused_backend.ops._launch import use_hopper
 from fused_backend.ops.gated.linear import GATED_LINEAR
 from fused_backend.patterns.gated.product import Gate
+from fused_backend.patterns.policy import fusable_consumer
 
 # The pass that is saved must take longer than the op's launch, and the product's bands of 256 rows
 # must be mostly full: on an H100, 600 rows lose 13% to cuBLAS and the gate alone.
@@ -30,7 +31,7 @@ class _Projection(NamedTuple):
 
 def layer_match(gate: Gate) -> Match | None:
     """None unless the fused layer is what pays: the gate alone may still."""
-    if gate.obstacle or gate.root.tracked or gate.dim not in (None, gate.root.ndim - 1):
+    if gate.obstacle or gate.dim not in (None, gate.root.ndim - 1):
         return None
     found = [p for operand in gate.operands if (p := _projection(operand)) is not None]
     if len(found) != len(gate.operands) or not _is_same(found[0].x, found[-1].x):
@@ -42,6 +43,9 @@ def layer_match(gate: Gate) -> Match | None:
     )
     if x.dtype != gate.root.dtype or any(v.use_outside(covers) for v in covers - {gate.root}):
         return None
+    trained = gate.root.tracked
+    if trained and not _trains_well(gate, found):
+        return None
     if not _pays(x, size_hint(width)):
         return None
     weights, biases = [p.weight for p in found], [p.bias for p in found]
@@ -50,7 +54,7 @@ def layer_match(gate: Gate) -> Match | None:
         biases = [biases[0] and biases[0].narrow(0, start, width) for start in (0, width)]
     call = Call(GATED_LINEAR, Call.of(x), *weights, gate.formula, *biases, gate.constants)
     shapes = describe(x.shape, (2 * width, x.shape[1]))
-    saved = 2 * gate.root.bytes_hint
+    saved = 0 if trained else 2 * gate.root.bytes_hint
     return Match(
         gate.product,
         covers,
@@ -59,6 +63,18 @@ def layer_match(gate: Gate) -> Match | None:
         saved_bytes=saved,
         assumptions=gate.assumptions,
     )
+
+
+def _trains_well(gate: Gate, found: list[_Projection]) -> bool:
+    """Whether the gradient passes through both sides, and backward is no slower than Inductor's.
+
+    Packed projections take one product there, where the op takes two. And the backward of a
+    pointwise user would share a kernel with the gate's.
+    """
+    if gate.dim is not None or fusable_consumer(gate.root):
+        return False
+    is_cut = gate.frozen or found[0].x.tracked != found[1].x.tracked
+    return not is_cut and all(value.tracked for side in found for value in side.covers)
 
 
 def _pays(x: Value, width: int) -> bool:

@@ -125,10 +125,11 @@ def fused_layer(x, first, second, first_bias=None, second_bias=None):
     ],
 )
 @pytest.mark.parametrize("biases", [0, 1, 2])
-def test_layer(rows, depth, width, biases, device):
+@pytest.mark.parametrize("trained", [False, True])
+def test_layer(rows, depth, width, biases, trained, device):
     shapes = [(*rows, depth), (width, depth), (width, depth)] + [(width,)] * biases
     tensors = [
-        randn(*shape, grad=False, dtype=torch.bfloat16, device=device) / 2 for shape in shapes
+        randn(*shape, grad=trained, dtype=torch.bfloat16, device=device) / 2 for shape in shapes
     ]
     assert_same(fused_layer, plain_layer, *tensors)
 
@@ -143,9 +144,10 @@ def test_layer(rows, depth, width, biases, device):
         lambda x: x[:1].expand_as(x),
     ],
 )
-def test_layer_layouts(layout, dtype, device):
+@pytest.mark.parametrize("trained", [False, True])
+def test_layer_layouts(layout, dtype, trained, device):
     tensors = [
-        randn(rows, 80, grad=False, dtype=dtype, device=device) / 2 for rows in (300, 136, 136)
+        randn(rows, 80, grad=trained, dtype=dtype, device=device) / 2 for rows in (300, 136, 136)
     ]
     assert_same(
         lambda *xs: fused_layer(*map(layout, xs)),
@@ -154,12 +156,17 @@ def test_layer_layouts(layout, dtype, device):
     )
 
 
-def test_layer_gradients_and_opcheck(device):
-    tensors = [randn(*shape, device=device) for shape in ((5, 8), (16, 8), (16, 8), (16,))]
+@pytest.mark.parametrize("trained", range(5))
+def test_layer_with_one_trained_tensor(trained, device):
+    shapes = (2, 5, 8), (16, 8), (16, 8), (16,), (16,)
+    tensors = [randn(*shape, grad=i == trained, device=device) for i, shape in enumerate(shapes)]
     assert_same(fused_layer, plain_layer, *tensors)
-    torch.library.opcheck(
-        torch.ops.fused.gated_linear, (*(t.detach().half() for t in tensors[:3]), "silu(x0) * x1")
-    )
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_layer_opcheck(trained, device):
+    tensors = [randn(n, 8, grad=trained, dtype=torch.half, device=device) for n in (5, 16, 16)]
+    torch.library.opcheck(torch.ops.fused.gated_linear, (*tensors, "silu(x0) * x1"))
 
 
 def test_layer_names_bad_arguments(device):

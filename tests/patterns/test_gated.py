@@ -139,6 +139,17 @@ class Packed(nn.Module):
             return value * F.gelu(gate)
 
 
+def under_autocast(x, gate, up):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return swiglu_layer(x, gate, up)
+
+
+def with_one_side_under_no_grad(x, gate, up):
+    with torch.no_grad():
+        value = F.linear(x, up)
+    return F.silu(F.linear(x, gate)) * value
+
+
 @pytest.fixture
 def _small_layers_pay(monkeypatch):
     monkeypatch.setattr(layer, "_pays", lambda *_: True)
@@ -176,6 +187,26 @@ return (reshape,)""",
     def test_near_misses_keep_their_projections(self, program):
         report = assert_replaced("gated", program, *(randn(8, 8, grad=False) for _ in range(3)))
         assert report.matches[0].saved_bytes == 0
+
+    @pytest.mark.parametrize("dynamic", [False, True])
+    @pytest.mark.parametrize(
+        ("program", "fused"),
+        [
+            (swiglu_layer, True),
+            (lambda x, g, u: swiglu_layer(x.detach(), g, u), True),
+            (lambda x, g, u: swiglu_layer(x, g.detach(), u.T.detach().T), True),
+            (under_autocast, True),
+            (lambda x, g, u: F.silu(x @ g.T) * (x @ u.T).detach(), False),
+            (lambda x, g, u: F.silu(x.detach() @ g.T) * (x @ u.T), False),
+            (with_one_side_under_no_grad, False),
+            (lambda x, g, u: swiglu_layer(x, g, u) + x[..., :1], False),
+            (lambda x, g, u: reglu(x @ torch.cat([g, u]).T), False),
+        ],
+    )
+    def test_training(self, program, fused, dynamic, device):
+        tensors = [randn(*shape, device=device) for shape in ((2, 5, 8), (16, 8), (16, 8))]
+        assert_replaced("gated", program, *tensors, dynamic=dynamic)
+        assert ("gated_linear" in rewritten(program, *tensors)) == fused
 
 
 class TestPolicy:

@@ -19,7 +19,7 @@ from fused_backend.graph.splice import splice
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.ops._library import UNDISPATCHED
 from fused_backend.patterns import families_in, is_promising
-from fused_backend.patterns.host import host_objection
+from fused_backend.patterns.host import HOST_BOUND, idle_time
 
 
 @dataclass
@@ -112,11 +112,11 @@ class Rewrite:
 
     def _judge(self, trace: Trace, families: list[Family]) -> Iterator[_Verdict]:
         claimed: set[Value] = set()
-        of_layers = None if self.options.cuda_graphs else host_objection(trace)
+        idle = 0 if self.options.cuda_graphs else idle_time(trace)
         for family in families:
             for match in family.find(trace):
-                if family.is_layer:
-                    match.objection = match.objection or of_layers
+                if family.needs_busy_gpu and match.pointwise_time < idle:
+                    match.objection = match.objection or HOST_BOUND
                 if match.root in claimed or not claimed.isdisjoint(match.replacements):
                     continue
                 verdict = _Verdict(family.name, match, self._reason_to_decline(match))

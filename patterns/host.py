@@ -18,14 +18,15 @@ _LEAST_TIME = {False: 45, True: 70}
 # In a microsecond, with 16 bits.
 _BYTES, _DENSE_PRODUCTS, _STEM_PRODUCTS, _DEPTHWISE_PRODUCTS = 2.5e6, 2.5e8, 1.6e7, 6e6
 
+HOST_BOUND = "the host bounds this network: try a larger batch, or mode='reduce-overhead'"
 
-def host_objection(trace: Trace) -> str | None:
+
+def idle_time(trace: Trace) -> float:
+    """How long the GPU waits for the host to launch the graph's layers, in us."""
     layers = trace.named("convolution", *PRODUCTS)
     if len(layers) < _FEWEST_LAYERS:
-        return None
-    if sum(_time(x) - _LEAST_TIME[x.tracked] for x in layers) >= 0:
-        return None
-    return "the host bounds this network: try a larger batch, or mode='reduce-overhead'"
+        return 0
+    return sum(_LEAST_TIME[x.tracked] - _time(x) for x in layers)
 
 
 def _time(layer: Value) -> float:

@@ -17,6 +17,7 @@ class Match:
     obstacle: str | None = None  # why it cannot be replaced
     objection: str | None = None  # why replacing it would not pay
     saved_bytes: int = 0
+    pointwise_time: float = 0  # Inductor's, in us, where that may outweigh a network's layers
     assumptions: Assumptions = field(default_factory=Assumptions)
 
 
@@ -26,5 +27,5 @@ class Family:
     find: Callable[[Trace], Iterable[Match]]
     # Whether even a declined match keeps later families out: the sides of a box are not a gate.
     is_exclusive: bool = False
-    # Whether it is one of a network's many layers, and so pays only if the GPU bounds the network.
-    is_layer: bool = False
+    # Whether it is a small part of a network, and so pays only if the GPU bounds the network.
+    needs_busy_gpu: bool = False

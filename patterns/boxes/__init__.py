@@ -14,8 +14,9 @@ from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
 from fused_backend.patterns.boxes.region import ends, overlap_ratios
 from fused_backend.patterns.policy import TOO_SMALL, is_whole_graph, streaming_objection
 
-# Inductor takes 3 to 8 ps for a pair, and 50 ps for a row with its backward pass (H100), so from
-# here on we save more on the GPU than the op costs on the host.
+# What Inductor takes for a pair or a row on an H100, in us, without and with its backward pass.
+_INDUCTORS_TIME = {False: 5e-6, True: 5e-5}
+# From here on we save more on the GPU than the op costs on the host.
 _FEWEST_PAIRS = 2**23
 _FEWEST_TRAINED_ROWS = 2**20
 
@@ -48,6 +49,7 @@ def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match
             BOX_OVERLAP, formula.operands, formula.text, reduction, root.dtype
         )
     match.covers |= set(match.replacements)
+    match.pointwise_time = end.numel_hint * _INDUCTORS_TIME[end.tracked]
     match.objection = _objection(trace, match, end, formula)
     return match
 
@@ -68,4 +70,4 @@ def _is_total(value: Value) -> bool:
     return len(reduced_dims(value)) == value.args[0].ndim and not value.cuts(value.args[0])
 
 
-FAMILY = Family("boxes", find, is_exclusive=True)
+FAMILY = Family("boxes", find, is_exclusive=True, needs_busy_gpu=True)

@@ -67,4 +67,4 @@ def _separable_pairs(layers: dict[Value, Layer]) -> dict[Value, Call]:
     return pairs
 
 
-FAMILY = Family("conv", find, is_layer=True)
+FAMILY = Family("conv", find, needs_busy_gpu=True)

@@ -41,4 +41,4 @@ def _streaming_match(trace: Trace, gate: Gate) -> Match:
     return match
 
 
-FAMILY = Family("gated", find, is_layer=True)
+FAMILY = Family("gated", find, needs_busy_gpu=True)

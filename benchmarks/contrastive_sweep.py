@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from turns import Job, Step, alone, results_of, wall_us
+from turns import Job, Step, alone, gpu_us, results_of, wall_us
 
 from fused_backend.patterns.contrastive import cost
 
@@ -127,19 +127,9 @@ def groups() -> Iterator[list[Case]]:
             yield [Case(*kind, *sides, d) for d in WIDTHS]
 
 
-def gpu_us(step: Step) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(6_000_000)  # 3 ms, in which the host gets ahead
-    start.record()
-    step()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3
-
-
 def measure(case: Case, programs: dict[str, Callable[..., Tensor]]) -> Row:
     steps = {name: case.step(program) for name, program in programs.items()}
-    gpu = {name: min(gpu_us(step) for _ in range(2)) for name, step in steps.items()}
+    gpu = {name: gpu_us(step) for name, step in steps.items()}
     wall = gpu if min(gpu.values()) > 3000 else wall_us(steps)  # then the host plays no part
     return case._asdict() | {name: {"gpu": gpu[name], "wall": wall[name]} for name in steps}
 

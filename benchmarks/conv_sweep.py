@@ -14,14 +14,13 @@ import functools
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
-from turns import Job, alone, results_of, wall_us
+from turns import Job, alone, gpu_us, results_of, wall_us
 
 from fused_backend import ops
 from fused_backend._options import Options
@@ -36,7 +35,6 @@ BACKENDS = ("inductor", "fused")
 CALLS = 4
 TOLERANCE = 1.05
 CASES_IN_A_JOB = 16
-FILL_SECONDS = 1e-3  # of 4 GB
 
 
 class Case(NamedTuple):
@@ -145,33 +143,12 @@ def step_of(
     return lambda: torch.autograd.grad(convolve(*arguments), operands[:2], upstream)
 
 
-def gpu_microseconds(step: Callable[[], object]) -> float:
-    """A fill keeps the GPU busy while the host launches."""
-    filler = torch.empty(2**30, device="cuda")
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    times = []
-    step()
-    before = time.perf_counter()
-    step()
-    fills = 1 + int(1.5 * CALLS * (time.perf_counter() - before) / FILL_SECONDS)
-    for _ in range(2):
-        for _ in range(fills):
-            filler.zero_()
-        start.record()
-        for _ in range(CALLS):
-            step()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / CALLS)
-    return min(times)
-
-
 def kernels_row(case: Case) -> str:
     images, filters, _, upstream = tensors_of(case)
     steps = (step_of(case, f, [images, filters, None, upstream]) for f in (F.conv2d, ops.conv2d))
-    cudnn, ours = map(gpu_microseconds, steps)
-    one_pass = gpu_microseconds(
-        torch.randn(case.problem.result, dtype=case.problem.dtype, device="cuda").relu_
+    cudnn, ours = (gpu_us(step, CALLS) for step in steps)
+    one_pass = gpu_us(
+        torch.randn(case.problem.result, dtype=case.problem.dtype, device="cuda").relu_, CALLS
     )
     return (
         f"{case} cuDNN {cudnn:7.1f} pass {one_pass:6.1f} ours {ours:7.1f}"

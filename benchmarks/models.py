@@ -4,6 +4,9 @@
 
 Needs torchvision, timm, transformers and sentence-transformers. Weights are random, so nothing is
 downloaded. `--cpu` checks small batches against eager through the references, untimed.
+
+Inductor tunes its kernels while other jobs use the GPU, and may then choose badly. So a model that
+comes out slower is compiled and timed once more, by itself.
 """
 
 import argparse
@@ -18,6 +21,7 @@ from typing import Any
 import torch
 from model_zoo import MODELS
 from torch import Tensor
+from torch._inductor import config as inductor_config
 from tqdm import tqdm
 from turns import Job, alone, results_of, wall_us
 
@@ -48,6 +52,7 @@ def _measure(name: str, mode: str, on_gpu: bool) -> Row:
     row: Row = {"model": name, "mode": mode}
     trains, steps = mode == "training", {}
     torch.manual_seed(0)
+    inductor_config.autotune_local_cache = False
     model = MODELS[name]("cuda" if on_gpu else "cpu", trains)
     exact = [x.cpu() for x in model.step(model.call, trains, narrow=False)()]
     row["eager_error"] = _error(model.step(model.call, trains)(), exact)
@@ -103,11 +108,18 @@ def main() -> int:
     parser.add_argument("--json", type=Path)
     parser.add_argument("--cpu", action="store_true")
     arguments = parser.parse_args()
-    chosen, rows = jobs(arguments.only, not arguments.cpu), []
-    for row in tqdm(results_of(chosen, arguments.workers), total=len(chosen)):
-        rows.append(row)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(rows, indent=1))
+    found: dict[tuple[str, str], Row] = {}
+
+    def run(chosen: list[Job], workers: int) -> None:
+        for row in tqdm(results_of(chosen, workers), total=len(chosen)):
+            found[row["model"], row["mode"]] = row
+            if arguments.json:
+                arguments.json.write_text(json.dumps([*found.values()], indent=1))
+
+    run(jobs(arguments.only, not arguments.cpu), arguments.workers)
+    if slower := [case for case, row in found.items() if _faults(row) == "SLOWER"]:
+        run([functools.partial(_measure, *case, True) for case in slower], 1)
+    rows = found.values()
     heads = ["model", "mode", "replaced", "ms", "MB", "error", ""]
     print("Inductor / fused", *table([heads, *sorted(map(_cells, rows))]), sep="\n")
     return int(any(map(_faults, rows)))

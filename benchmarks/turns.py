@@ -24,6 +24,7 @@ Step = Callable[[], object]
 _ASKS, _DONE, _RESULT = range(3)
 _DRAIN_SECONDS = 0.1  # for the kernels that the stopped jobs have queued
 _ROUNDS = 9
+_HEAD_START_SECONDS, _CYCLES_PER_SECOND = 1e-3, 2e9
 _parent: list[Connection] = []
 
 
@@ -87,6 +88,25 @@ def wall_us(steps: Mapping[str, Step], sample_seconds: float = 0.003) -> dict[st
     first = next(iter(steps))
     unit = 1e6 * median(times[first] for times in rounds)
     return {name: unit * median(times[name] / times[first] for times in rounds) for name in steps}
+
+
+def gpu_us(step: Step, calls: int = 1) -> float:
+    """The time of a call whose launches are already queued."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    step()
+    before = time.perf_counter()
+    step()
+    head_start = _HEAD_START_SECONDS + 2 * calls * (time.perf_counter() - before)
+    times = []
+    for _ in range(2):
+        torch.cuda._sleep(int(head_start * _CYCLES_PER_SECOND))
+        start.record()
+        for _ in range(calls):
+            step()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / calls)
+    return min(times)
 
 
 def _work(job: Job, parent: Connection) -> None:

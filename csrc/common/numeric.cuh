@@ -57,4 +57,19 @@ __device__ __forceinline__ T block_sum(T value) {
   return warp_sum(lane < blockDim.x / kWarp ? sums[lane] : T(0));
 }
 
+// The block_sum of term(i) for all i below `count`, with several loads in flight in each thread.
+template <typename Term>
+__device__ __forceinline__ double block_sum(int64_t count, Term term) {
+  constexpr int kBatch = 8;
+  double sum = 0;
+  for (int64_t first = threadIdx.x; first < count; first += kBatch * blockDim.x) {
+    float terms[kBatch];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) terms[k] = term(min(first + k * blockDim.x, count - 1));
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) sum += first + k * blockDim.x < count ? terms[k] : 0;
+  }
+  return block_sum(sum);
+}
+
 }  // namespace fused

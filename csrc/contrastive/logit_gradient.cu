@@ -16,6 +16,7 @@ struct StoreGradient {
     Problem problem;
     const float *a_unit, *b_unit;
     Terms terms;
+    const int* only_if;
   };
 
   const Params& params;
@@ -23,7 +24,7 @@ struct StoreGradient {
   LogitGradient<GemmTile, false> gradient;
   float reference, row_factor[GemmTile::kRows], some_column_factor;
 
-  __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
+  __device__ __forceinline__ static bool is_needed(const Params& params) { return !params.only_if || *params.only_if; }
 
   __device__ __forceinline__ explicit StoreGradient(const Params& params)
       : params(params), map(params.problem, params.a_unit, params.b_unit),
@@ -90,9 +91,9 @@ struct StoreGradient {
 };
 
 cudaError_t logit_gradient(cudaStream_t stream, Problem problem, Operand a, Operand b, int64_t first, Terms terms,
-                           Matrix out) {
+                           Matrix out, const int* only_if) {
   return Gemm<>::launch<StoreGradient>(stream, {a.matrix.slice(first, out.rows), b.matrix, out},
-                                       {problem.slice(first, out.rows), a.unit, b.unit, terms.from(first)});
+                                       {problem.slice(first, out.rows), a.unit, b.unit, terms.from(first), only_if});
 }
 
 }  // namespace fused::contrastive

@@ -46,12 +46,13 @@ __global__ void merge_rows_kernel(Problem problem, RowParts parts, RowResults ou
   if (out.argmax) out.argmax[first + row] = column_of(best);
 }
 
-__global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t n, bool add, ExpSum* state,
-                                     float* out) {
+__global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t n, bool add, bool is_loss,
+                                     ExpSum* state, float* out) {
   const int64_t column = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   ExpSum whole = merge_sums(sums, parts, n, column);
   if (threadIdx.y || column >= n) return;
   if (add) whole.add(state[column]);
+  if (is_loss && whole.sum == INFINITY) whole.sum = NAN;
   state[column] = whole;
   out[column] = whole.log_over(0);
 }
@@ -84,24 +85,21 @@ struct Losses {
   const float* rows;
   const RowState* row_states;
   const ExpSum* column_states;  // or null
-
-  __device__ __forceinline__ float operator[](int64_t i) const {
-    if (!column_states) return rows[i];
-    const ExpSum column = column_states[i];
-    return rows[i] + (column.sum == INFINITY ? NAN : column.log_over(row_states[i].picked));
-  }
 };
 
 // By one block. As in eager, a mean over no rows is NaN, and its gradients are zero.
 __global__ void reduce_losses_kernel(Problem problem, Losses losses, bool mean, float* out, float* share) {
-  double sum = 0;
-  int count = 0;
-#pragma unroll 8
-  for (int64_t row = threadIdx.x; row < problem.m; row += blockDim.x) {
-    sum += losses[row], count += problem.label(row) >= 0;
+  const auto is_counted = [&](int64_t i) { return !problem.is_ignored(problem.labels.data[i * problem.labels.stride]); };
+  double sum, count = mean ? problem.m : 1;
+  if (losses.column_states) {
+    sum = block_sum(problem.m, [&](int64_t i) {
+      return losses.rows[i] + losses.column_states[i].log_over(losses.row_states[i].picked);
+    });
+  } else {
+    sum = block_sum(problem.m, [&](int64_t i) { return losses.rows[i]; });
+    if (mean) count = block_sum(problem.m, is_counted);
   }
-  sum = block_sum(sum), count = mean ? block_sum(count) : 1;
-  if (threadIdx.x == 0) *out = float(sum / count), *share = 1.f / max(count, 1);
+  if (threadIdx.x == 0) *out = float(sum / count), *share = float(1 / max(count, 1.0));
 }
 
 cudaError_t reduce_losses(cudaStream_t stream, Problem problem, Losses losses, int64_t mean, float* out, float* share) {
@@ -116,10 +114,10 @@ cudaError_t merge_rows(cudaStream_t stream, Problem problem, int64_t first, int6
   return cudaSuccess;
 }
 
-cudaError_t merge_columns(cudaStream_t stream, const ExpSum* sums, int64_t parts, int64_t n, int64_t add, ExpSum* state,
-                          float* out) {
+cudaError_t merge_columns(cudaStream_t stream, const ExpSum* sums, int64_t parts, int64_t n, int64_t add,
+                          int64_t is_loss, ExpSum* state, float* out) {
   const dim3 block = merge_block(parts);
-  merge_columns_kernel<<<ceil_div(n, block.x), block, 0, stream>>>(sums, parts, n, add, state, out);
+  merge_columns_kernel<<<ceil_div(n, block.x), block, 0, stream>>>(sums, parts, n, add, is_loss, state, out);
   return cudaSuccess;
 }
 

@@ -6,7 +6,7 @@
 
 namespace fused::contrastive {
 
-// With kKeep it also stores exp(z - shift) times the cap's slope: see early.cu.
+// With kKeep it also stores exponentials: see early.cu, or with kColumns kept.cu.
 template <bool kKeep>
 struct Statistics {
   using Tile = GemmTile;
@@ -32,7 +32,7 @@ struct Statistics {
 
   __device__ __forceinline__ void prepare(Place place) {
     entries = params.problem.entries(place.lane_row(Tile::kSlabs));
-    if constexpr (kKeep) {
+    if constexpr (kKeep && !kColumns) {
 #pragma unroll
       for (int r = 0; r < Tile::kRows; ++r) shift[r] = params.shift[min(place.row(r), int(params.problem.m) - 1)];
     }
@@ -50,7 +50,17 @@ struct Statistics {
     rows.raise(tile, factor);
     if constexpr (kColumns) {
       ColumnSoftmax<Tile> columns(rows.top);
-      rows.accumulate(tile, [&](int r, int c, float&, float power) { columns.add(r, c, power); });
+      if constexpr (kKeep) {
+        output.sync();  // the scratch of the tile before may still be read
+        store_tile<Element, kPlanes>(tile, place, output, [&](int r, int c, float logit) {
+          const float power = exp_logit(logit - rows.top[r]);
+          rows.sum[r] += power, columns.add(r, c, power);
+          return power;
+        });
+        output.drain();
+      } else {
+        rows.accumulate(tile, [&](int r, int c, float&, float power) { columns.add(r, c, power); });
+      }
       columns.write(tile, place, n, params.columns + int64_t(place.top / Tile::kHeight) * n, output);
     } else if constexpr (kKeep) {
 #pragma unroll

@@ -26,11 +26,6 @@ struct Upstream {
   __device__ __forceinline__ bool has_columns() const { return symmetric || columns.data; }
   __device__ __forceinline__ float of_column(int64_t j) const { return symmetric ? of_loss(j) : columns.get(j); }
 
-  // An infinite logit spoils its whole column in a log_softmax, unlike in a logsumexp.
-  __device__ __forceinline__ float of_column(int64_t j, ExpSum column) const {
-    return symmetric && column.sum == INFINITY ? NAN : of_column(j);
-  }
-
   __device__ __forceinline__ RowUpstream of_row(const Problem& problem, int64_t i) const {
     const float smoothed = float(smoothing);
     if (smoothed < 0) return {rows.get(i), picked.get(i), 0};
@@ -74,9 +69,7 @@ __global__ void prepare_terms_kernel(Problem problem, const RowState* row_states
   if (i < padded_n) {
     float top = FLT_MAX, weight = 0;
     if (i < problem.n) top = column_states[i].top;
-    if (i < problem.n && upstream.has_columns()) {
-      weight = upstream.of_column(i, column_states[i]) * per_unit / column_states[i].sum;
-    }
+    if (i < problem.n && upstream.has_columns()) weight = upstream.of_column(i) * per_unit / column_states[i].sum;
     terms.columns[i / 2].softmax[i % 2] = {upstream.has_columns() ? top : FLT_MAX, weight};
     if (factors.reference) {
       const float factor = i < problem.n ? factor_of(top, weight, *factors.reference) : 0;
@@ -99,7 +92,7 @@ __global__ void prepare_terms_kernel(Problem problem, const RowState* row_states
   }
   if (upstream.has_columns() && label >= 0) {
     const ExpSum column = column_states[label];
-    at_label += upstream.of_column(label, column) * (exp_logit(row.picked - column.top) / column.sum);
+    at_label += upstream.of_column(label) * (exp_logit(row.picked - column.top) / column.sum);
   }
   at_label = (at_label + own.picked + own.total) * LogitMap(problem).slope(row.picked, true);
   terms.at_label[i] = label >= 0 && label != excluded ? at_label * per_unit : 0;
@@ -164,10 +157,7 @@ __global__ void finish_gradient_kernel(Problem problem, Unscaled in, Strided x, 
 
 // By one block.
 __global__ void add_dots_kernel(const float* dots, int64_t count, float* out) {
-  double sum = 0;
-#pragma unroll 8
-  for (int64_t i = threadIdx.x; i < count; i += blockDim.x) sum += dots[i];
-  sum = block_sum(sum);
+  const double sum = block_sum(count, [&](int64_t i) { return dots[i]; });
   if (threadIdx.x == 0) *out = float(sum);
 }
 

@@ -38,6 +38,7 @@ def loss_kernels():
             "statistics", Variant(FP16, hopper, columns=True, argmax=True, bias=True)
         )
         yield losses.tiled("logit_gradient", Variant(BF16, hopper, deep=hopper, columns=True))
+        yield losses.tiled("kept", Variant(BF16, hopper, columns=True))
         yield losses.tiled("early", Variant(BF16, hopper, softcap=True))
         yield losses.tiled("product", Variant(FP32, hopper))
         yield losses.infonce(FP32, 128, hopper)[1]

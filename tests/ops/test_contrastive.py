@@ -206,6 +206,34 @@ def test_symmetric_cross_entropy_of_no_rows_or_no_number(device, fill):
         assert_agrees(SYMMETRIC, **arguments)
 
 
+@on_gpu
+@pytest.mark.parametrize(("size", "d"), [(9, 648), (1301, 648), (515, 1544)])
+@pytest.mark.parametrize("rows", [256, 2048])
+def test_a_kept_block(device, size, d, rows, monkeypatch):
+    monkeypatch.setattr(kernels, "gradient_rows", lambda _, m, *__: min(m, rows))
+    arguments = paired(device, size + rows // 256, d, torch.bfloat16)
+    scale = torch.tensor(-1.7, device=device, requires_grad=True)
+    assert_agrees(SYMMETRIC, **arguments, scale=scale, factor=2.5)
+    for fill in (NAN, INF, -INF):
+        arguments["b"].data[3, 5] = fill
+        assert_agrees(SYMMETRIC, **arguments)
+
+
+@on_gpu
+@pytest.mark.parametrize("gap", [-200, -40, 24, 40, 200])
+@pytest.mark.parametrize("side", ["a", "b"])
+def test_a_kept_block_with_logits_far_from_the_rest(device, gap, side):
+    """Beside the others in its tile, one row's or column's exponentials may underflow."""
+    a, b = (randn(device, 300, 648, dtype=torch.bfloat16, std=0.2) for _ in range(2))
+    own, other = (a.data, b.data) if side == "a" else (b.data, a.data)
+    own[:, 0], other[:, 0], own[7, 0] = 0, 1, gap
+    wide = {"a": a.double(), "b": b.double()}
+    got, exact = evaluate(SYMMETRIC[0], {"a": a, "b": b}, 1), evaluate(SYMMETRIC[1], wide, 1)
+    for ours, truth in zip(got[1:], exact[1:], strict=True):
+        for row in (0, 7, 299):
+            assert error(ours[row, 1:], truth[row, 1:]) < 3 * ROUNDING[torch.bfloat16]
+
+
 def test_symmetric_cross_entropy_needs_square_logits_and_a_reduction():
     with pytest.raises(ValueError, match=r"b must have shape \[3, 8\]"):
         symmetric_cross_entropy(torch.ones(3, 8), torch.ones(4, 8))

@@ -106,14 +106,21 @@ def conv_and_norm(a, b):
     return F.batch_norm(F.conv2d(a, b, groups=8), b[:, 0, 0, 0], b[:, 0, 1, 1].exp(), eps=0.1)
 
 
+LAYER = Case(
+    lambda a, b: ops.gated_linear(a, b[:64], b[64:], "silu(x0) * x1"),
+    lambda a, b: F.silu(a @ b[:64].T) * (a @ b[64:].T),
+    (64,), (128, 64), BF16,
+)  # fmt: skip
+SYMMETRIC = Case(
+    lambda a, b: ops.symmetric_cross_entropy(a, (a * b).flip(0))[0], symmetric, (192,), (1, 192)
+)
 # Each row of the first result follows from that row of `a`, and from `b`.
 BY_ROWS = {
     "streamed loss": losses(BF16, 64),
     "blocked loss": losses(torch.float32, 192),
     "gate": Case(lambda a, b: ops.split_gate(a, "silu(x0) * x1"), lambda a, b: F.silu(a[:, :32]) * a[:, 32:], (64,), (1, 1), BF16),
-    "gated layer": Case(
-        lambda a, b: ops.gated_linear(a, b[:64], b[64:], "silu(x0) * x1"), lambda a, b: F.silu(a @ b[:64].T) * (a @ b[64:].T), (64,), (128, 64), BF16, False
-    ),
+    "gated layer": LAYER._replace(trained=False),
+    "trained gated layer": LAYER,
     "box rows": Case(lambda a, b: ops.box_overlap([a, b], AREA), area, (4,), (1, 4)),
     "box pairs": Case(lambda a, b: ops.box_overlap([a[:, None], b], AREA), lambda a, b: area(a[:, None], b), (4,), (260, 4)),
     "best boxes": Case(lambda a, b: ops.box_best([a[:, None], b], AREA, "max", "none")[0], lambda a, b: area(a[:, None], b).amax(1), (4,), (16, 4), trained=False),
@@ -127,7 +134,8 @@ BY_ROWS = {
     "normalised conv": Case(normalised_conv, conv_and_norm, (8, 6, 6), (8, 1, 3, 3), trained=False),
 }  # fmt: skip
 CASES = BY_ROWS | {
-    "symmetric loss": Case(lambda a, b: ops.symmetric_cross_entropy(a, (a * b).flip(0))[0], symmetric, (192,), (1, 192)),
+    "symmetric loss": SYMMETRIC,
+    "kept loss": SYMMETRIC._replace(row=(648,), b=(1, 648), dtype=BF16),
     "infonce": Case(lambda a, b: ops.infonce(a, a.flip(0), b, 1), infonce, (64,), (64, 64), trained=False),
 }  # fmt: skip
 by_rows = pytest.mark.parametrize("case", BY_ROWS, indirect=True)

@@ -41,6 +41,8 @@ TILES = {
 # From this width on, the wide tile's lighter loads outweigh its exposed epilogue. On an H100 it was
 # 3 to 6% slower at 768, and 7% faster at 2048. Letting its warpgroups end in turn lost at both.
 _DEEP = 1536
+# From this width on, a pass over a kept block is faster than its product. They tie at 512.
+_WORTH_KEEPING = 640
 
 
 class Variant(NamedTuple):
@@ -167,6 +169,12 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     return variant.keeps_exponentials or variant.streams_forward
 
 
+def keeps_first_block(variant: Variant, d: int) -> bool:
+    """Whether a forward that forms the gradients too takes kept.cu."""
+    applies = variant.columns and variant.dtype == torch.bfloat16 and not variant.stream_width
+    return applies and d >= _WORTH_KEEPING
+
+
 def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[Kernel]:
     """What forward and backward will launch."""
     variant, dtype = _variant(z, wanted), z.a.dtype
@@ -186,6 +194,8 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
         yield streaming("stream_forward", variant, EXPECTS=expected)
     else:
         yield tiled("statistics", variant)
+    if early and keeps_first_block(variant, size_hint(z.d)):
+        yield tiled("kept", variant)
     variant = variant._replace(argmax=False)
     if variant.stream_width:
         if sides(needs)[0] and not expected:

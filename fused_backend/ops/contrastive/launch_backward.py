@@ -1,5 +1,7 @@
 """Backward on a GPU: the terms of dz, its products with the operands, and their rounding."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from fused_backend.ops.contrastive.arguments import (
     sequence,
     smoothing,
 )
+from fused_backend.ops.contrastive.launch_forward import Kept
 from fused_backend.ops.contrastive.logits import Logits, Needs, Results, Saved, Upstream, Wanted
 from fused_backend.ops.contrastive.products import (
     Unscaled,
@@ -44,6 +47,7 @@ def gradients(
     upstream: Upstream,
     needs: Needs,
     dtype: torch.dtype,
+    kept: Kept | None = None,
 ) -> Results:
     """Those of the operands come in `dtype`. A cross-entropy's absent upstream counts as 1."""
     work = _Backward(problem, wanted, saved, upstream, needs, dtype)
@@ -52,7 +56,7 @@ def gradients(
     elif problem.variant.stream_width:
         work.streamed()
     else:
-        work.blocked()
+        work.blocked(kept)
     return work.da, work.db, add_dots(problem, work.dots), work.dbias
 
 
@@ -112,15 +116,16 @@ class _Backward:
         if self.needs.b or self.needs.bias:
             self._finish_columns(*self._stream(transposed=True))
 
-    def blocked(self) -> None:
+    def blocked(self, kept: Kept | None) -> None:
         z, problem = self.problem.z, self.problem
         step = kernels.gradient_rows(problem.variant, z.m, z.n, z.d)
         whole = step == z.m and self.dtype == z.a.dtype and self.needs[:2] == (True, True)
         device = problem.script.device.index
+        blocks = self._gradient_blocks(step, kept)
         if whole and not self.needs.bias and kernels.rounds(problem.variant, z.m, z.n, z.d, device):
-            self._whole()
+            self._whole(next(blocks)[1])
         else:
-            self._finish_columns(*self._blocks(step))
+            self._finish_columns(*self._by_blocks(blocks, step))
 
     def per_query(self) -> None:
         z, problem = self.problem.z, self.problem
@@ -144,30 +149,38 @@ class _Backward:
         problem.launch(kernel, "stream_backward", *inputs, sums, bias_sums)
         return sums, bias_sums
 
-    def _store_gradient(self, first: int, dz: Tensor) -> None:
-        problem = self.problem
+    def _gradient_blocks(self, step: int, kept: Kept | None) -> Iterator[tuple[slice, Tensor]]:
+        """Stores dz, `step` rows at a time, in one place."""
+        z, problem = self.problem.z, self.problem
+        block = problem.new_block(step) if kept is None else kept.block
         kernel = kernels.tiled("logit_gradient", problem.variant)
-        problem.launch(kernel, "logit_gradient", *problem.operands, first, *self.terms, *matrix(dz))
+        for first in range(0, z.m, step):
+            dz, again = block[:, : z.m - first], None
+            if kept is not None and first == 0:
+                again = z.new(1, dtype=torch.int32)
+                inputs = *matrix(dz), kept.tiles, *self.terms
+                problem.launch(kept.kernel, "weigh_kept", *inputs, again)
+            inputs = *problem.operands, first, *self.terms
+            problem.launch(kernel, "logit_gradient", *inputs, *matrix(dz), again)
+            yield slice(first, first + step), dz
 
-    def _whole(self) -> None:
-        """All of dz at once, in three launches: at such sizes the host bounds a step."""
+    def _whole(self, dz: Tensor) -> None:
+        """All of dz at once, in few launches: at such sizes the host bounds a step."""
         z, problem, unit = self.problem.z, self.problem, self.unit
         assert self.da is not None
-        self.db, dz = z.new(z.n, z.d, dtype=self.dtype), problem.new_block(z.m)
-        self._store_gradient(0, dz)
-        dots = self.needs.scale
+        self.db, dots = z.new(z.n, z.d, dtype=self.dtype), self.needs.scale
         self.dots = multiply_and_round(problem, dz, unit, self.da, transposed=False, dots=dots)
         multiply_and_round(problem, dz, unit, self.db, transposed=True, dots=False)
 
-    def _blocks(self, step: int) -> tuple[Tensor | None, Tensor | None]:
+    def _by_blocks(
+        self, blocks: Iterator[tuple[slice, Tensor]], step: int
+    ) -> tuple[Tensor | None, Tensor | None]:
         """The sums for b and for the bias."""
         z, problem = self.problem.z, self.problem
-        block, sums, bias_sums, ones = problem.new_block(step), None, None, None
+        sums, bias_sums, ones = None, None, None
         if self.needs.bias:
             problem.script.call(_fill_with_ones, ones := problem.new_planes(step, 8))
-        for first in range(0, z.m, step):
-            rows, dz = slice(first, first + step), block[:, : z.m - first]
-            self._store_gradient(first, dz)
+        for rows, dz in blocks:
             if self.forms_a:
                 own = multiply(problem, dz, problem.b.planes, transposed=False)
                 outputs = rows_of(self.da, rows), rows_of(self.dots, rows)
@@ -175,7 +188,7 @@ class _Backward:
             if self.needs.b:
                 sums = multiply(problem, dz, problem.a.planes[:, rows], transposed=True, onto=sums)
             if ones is not None:
-                own_ones = ones[:, : z.m - first]
+                own_ones = ones[:, : dz.shape[1]]
                 bias_sums = multiply(problem, dz, own_ones, transposed=True, onto=bias_sums)
         return sums, None if bias_sums is None else bias_sums[..., 0]
 

@@ -49,10 +49,13 @@ def _plan(problem: Problem, wanted: Wanted, needs: Needs) -> Results:
     if problem.variant.keeps_exponentials:
         return _from_exponentials(problem, wanted, needs)
     expected = problem.variant.streams_forward and kernels.sides(needs)[0]
-    out = launch_forward.plan(problem, wanted._replace(expected=expected))
+    if kernels.keeps_first_block(problem.variant, problem.z.d):
+        out, kept = launch_forward.plan_keeping(problem, wanted)
+    else:
+        out, kept = launch_forward.plan(problem, wanted._replace(expected=expected)), None
     problem.variant = problem.variant._replace(argmax=False)
     saved, dtype = out.saved._replace(share=None), early_dtype(problem.z, wanted)
-    gradients = launch_backward.gradients(problem, wanted, saved, Upstream(), needs, dtype)
+    gradients = launch_backward.gradients(problem, wanted, saved, Upstream(), needs, dtype, kept)
     return out.rows, out.argmax, out.share, *gradients
 
 

@@ -1,11 +1,23 @@
 """Forward on a GPU: parts of each row's softmax, then their merging."""
 
-import torch
+from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
+from fused_backend.build import Kernel
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.contrastive import kernels, reference
-from fused_backend.ops.contrastive.arguments import Flat, Problem, run_pass, smoothing
+from fused_backend.ops.contrastive.arguments import Flat, Problem, matrix, run_pass, smoothing
 from fused_backend.ops.contrastive.logits import Forward, Logits, Wanted, empty_forward
+
+
+class Kept(NamedTuple):
+    """The exponentials of the first rows, and the sums of their tiles: see kept.cu."""
+
+    block: Tensor
+    tiles: Tensor
+    kernel: Kernel
 
 
 class Rows:
@@ -16,9 +28,11 @@ class Rows:
         self._problem, self._wanted = problem, wanted
         self.out = empty_forward(z, wanted)
         self._unreduced = z.new(z.m) if wanted.reduced else self.out.rows
+        self._unmerged = z.m
+        self.sums = z.new(parts, step, 2)
         self.parts: Flat = (
             parts,
-            z.new(parts, step, 2),
+            self.sums,
             z.new(parts, step, dtype=torch.int64) if variant.argmax else None,
             z.new(parts, step) if variant.totals else None,
             None if z.labels is None else z.new(step),
@@ -29,7 +43,8 @@ class Rows:
         inputs = *problem.flat, first, count, *self.parts
         outputs = self._unreduced, out.picked, out.argmax, out.row_state
         problem.launch("merge", "merge_rows", *inputs, *outputs, smoothing(wanted))
-        if wanted.reduced and first + count == problem.z.m:
+        self._unmerged -= count
+        if wanted.reduced and not self._unmerged:
             losses = self._unreduced, out.row_state, out.column_state, wanted.reduction == "mean"
             problem.launch("merge", "reduce_losses", *problem.flat, *losses, out.rows, out.share)
 
@@ -46,7 +61,15 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
 def plan(problem: Problem, wanted: Wanted, _: None = None) -> Forward:
     if problem.variant.streams_forward:
         return _streamed(problem, wanted)
-    return (_per_query if problem.z.per_query else _tiled)(problem, wanted._replace(expected=False))
+    wanted = wanted._replace(expected=False)
+    return _per_query(problem, wanted) if problem.z.per_query else _tiled(problem, wanted).out
+
+
+def plan_keeping(problem: Problem, wanted: Wanted) -> tuple[Forward, Kept]:
+    z = problem.z
+    block = problem.new_block(kernels.gradient_rows(problem.variant, z.m, z.n, z.d))
+    rows = _tiled(problem, wanted, block)
+    return rows.out, Kept(block, rows.sums, kernels.tiled("kept", problem.variant))
 
 
 def _streamed(problem: Problem, wanted: Wanted) -> Forward:
@@ -65,21 +88,31 @@ def _streamed(problem: Problem, wanted: Wanted) -> Forward:
     return rows.out
 
 
-def _tiled(problem: Problem, wanted: Wanted) -> Forward:
-    z, tile = problem.z, problem.variant.tile
-    step = kernels.statistics_rows(problem.variant, z.m, z.n)
-    rows = Rows(problem, wanted, ceil_div(z.n, tile.width), step)
-    columns = z.new(ceil_div(step, tile.height), z.n, 2) if wanted.columns else None
-    kernel = kernels.tiled("statistics", problem.variant)
-    for first in range(0, z.m, step):
-        count = min(step, z.m - first)
-        problem.launch(kernel, "statistics", *problem.operands, first, count, *rows.parts, columns)
+def _tiled(problem: Problem, wanted: Wanted, block: Tensor | None = None) -> Rows:
+    """The first rows, if they are kept in a `block`, come last."""
+    z, variant, tile = problem.z, problem.variant, problem.variant.tile
+    kept = 0 if block is None else block.shape[1]
+    step = kernels.statistics_rows(variant, max(z.m - kept, 1), z.n)
+    rows = Rows(problem, wanted, ceil_div(z.n, tile.width), max(step, kept))
+    columns = z.new(ceil_div(max(step, kept), tile.height), z.n, 2) if wanted.columns else None
+    outputs = *rows.parts, columns
+
+    def merge(first: int, count: int, is_first: bool) -> None:
         if wanted.columns:
-            inputs = columns, ceil_div(count, tile.height), z.n, first > 0
-            outputs = rows.out.column_state, rows.out.columns
-            problem.launch("merge", "merge_columns", *inputs, *outputs)
+            inputs = columns, ceil_div(count, tile.height), z.n, not is_first, wanted.symmetric
+            merged = rows.out.column_state, rows.out.columns
+            problem.launch("merge", "merge_columns", *inputs, *merged)
         rows.merge(first, count)
-    return rows.out
+
+    for first in range(kept, z.m, step):
+        count, kernel = min(step, z.m - first), kernels.tiled("statistics", variant)
+        problem.launch(kernel, "statistics", *problem.operands, first, count, *outputs)
+        merge(first, count, first == kept)
+    if block is not None:
+        kernel = kernels.tiled("kept", variant)
+        problem.launch(kernel, "keep", *problem.operands, *matrix(block), *outputs)
+        merge(0, kept, kept == z.m)
+    return rows
 
 
 def _per_query(problem: Problem, wanted: Wanted) -> Forward:

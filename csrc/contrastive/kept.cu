@@ -1,0 +1,71 @@
+// A symmetric loss's first block of dz, without computing its logits a second time.
+//
+// Forward takes that block last, and keeps exp(z - the top of its row in its tile) in bfloat16. All
+// sums are known after it, so one pass, which memory bounds, turns those into dz where they lie.
+// Where tops are so far apart that a column's exponentials may have underflowed, the pass sets
+// `*again`, and logit_gradient.cu overwrites the block.
+#include "contrastive/logit_gradient.cuh"
+#include "contrastive/operand.cuh"
+#include "contrastive/statistics.cuh"
+
+namespace fused::contrastive {
+
+static_assert(std::is_same_v<T, bfloat16> && kColumns);
+
+constexpr int kThreads = 128, kRowsEach = 8;
+// In powers of two above the reference. A column's top lies at most 60 below that (see Factors), so
+// its exponentials keep a range of 26.
+constexpr float kHighestTop = 40;
+
+// A thread takes eight columns of a few rows. `tiles` is [columns of tiles, rows].
+__global__ __launch_bounds__(kThreads) void weigh_kept_kernel(Matrix kept, const ExpSum* tiles, Terms terms,
+                                                              int* again) {
+  const int left = 8 * (blockIdx.x * kThreads + threadIdx.x), top = blockIdx.y * kRowsEach;
+  if (left >= kept.columns) return;
+  const float reference = *terms.factors.reference;
+  Vector<T, 8> powers[kRowsEach];
+  float tops[kRowsEach], row_factors[kRowsEach];
+#pragma unroll
+  for (int r = 0; r < kRowsEach; ++r) {
+    const int64_t row = min(top + r, int(kept.rows) - 1);
+    powers[r] = load_vector<8>(static_cast<const T*>(kept.data) + row * kept.stride + left);
+    tops[r] = tiles[left / GemmTile::kWidth * kept.rows + row].top - reference;
+    row_factors[r] = terms.factors.rows[row];
+  }
+  const auto column_factors = load_vector<8>(terms.factors.columns + left);
+  bool is_lost = isnan(column_factors.at[0]);
+#pragma unroll
+  for (int r = 0; r < kRowsEach; ++r) {
+    const int row = top + r;
+    if (row >= kept.rows) break;
+    is_lost |= isnan(row_factors[r]) | !(tops[r] <= kHighestTop);
+    const float unit = exp_logit(tops[r]);
+    Vector<float, 8> gradient;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      gradient.at[i] = float(powers[r].at[i]) * unit * (row_factors[r] + column_factors.at[i]);
+      if (left + i == row) gradient.at[i] = terms.at_label[row];
+    }
+    store_chunk(kept, row, left, gradient, 1);
+  }
+  if (is_lost) *again = 1;
+}
+
+// statistics.cu's entry, for the first rows.
+cudaError_t keep(cudaStream_t stream, Problem problem, Operand a, Operand b, Matrix kept, RowParts rows,
+                 ExpSum* columns) {
+  return Gemm<>::launch<Statistics<true>>(stream, {a.matrix.slice(0, kept.rows), b.matrix, kept},
+                                          {problem.slice(0, kept.rows), nullptr, nullptr, rows, columns});
+}
+
+cudaError_t weigh_kept(cudaStream_t stream, Matrix kept, const ExpSum* tiles, Terms terms, int* again) {
+  FUSED_TRY(cudaMemsetAsync(again, 0, sizeof(int), stream));
+  const dim3 grid(ceil_div(kept.columns, 8 * kThreads), ceil_div(kept.rows, kRowsEach));
+  weigh_kept_kernel<<<grid, kThreads, 0, stream>>>(kept, tiles, terms, again);
+  return cudaSuccess;
+}
+
+}  // namespace fused::contrastive
+
+FUSED_ENTRY(keep, fused::contrastive::keep)
+FUSED_ENTRY(weigh_kept, fused::contrastive::weigh_kept)

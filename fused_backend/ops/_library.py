@@ -98,6 +98,7 @@ def first_order_only(backward: Implementation) -> Implementation:
     """For `Function.backward`: differentiating its results is an error, as under Inductor.
 
     torch's `once_differentiable` lets that pass, as zero, unless the upstream gradient has a graph.
+    The error is reached through the saved tensors, so save every input or else one of the outputs.
     """
 
     def run(ctx: Any, *grads: Any) -> Any:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from fused_backend import ops
 from fused_backend._cli import demo
 from fused_backend.ops._launch import entry
+from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.gated import stream
 
 from support import ALWAYS, assert_near, assert_same, misaligned, outcome
@@ -158,6 +159,20 @@ def test_layouts(case, layout, device):
         return lambda *args: program(*map(LAYOUTS[layout], args))
 
     assert_same(laid_out(case.op), laid_out(case.plain), *case.arguments(70, device))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [name for name, x in CASES.items() if x.trained and "hamming" not in name],
+    indirect=True,
+)
+def test_a_second_derivative_is_an_error_and_not_zero(case, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(kernels, "forms_gradients_early", lambda _, wanted, __: wanted.reduced)
+    a, b = case.arguments(3, device)
+    (grad,) = torch.autograd.grad(case.op(a, b.detach()).sum(), a, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(grad.square().sum() + a.sum(), a)
 
 
 def test_no_rows(case, device):

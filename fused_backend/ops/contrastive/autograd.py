@@ -50,7 +50,8 @@ class CrossEntropy(torch.autograd.Function):
 class EarlyCrossEntropy(torch.autograd.Function):
     """A reduced `CrossEntropy`, whose gradients forward forms as if the upstream one were 1.
 
-    They keep float32's range until that one arrives, so any loss scale is safe.
+    They keep float32's range until that one arrives, so any loss scale is safe. Between the loss
+    and the argmax it gives the rows' share, for `first_order_only`.
     """
 
     @staticmethod
@@ -59,11 +60,14 @@ class EarlyCrossEntropy(torch.autograd.Function):
         loss, best, *saved = raw.early(*z, wanted.reduction, wanted.columns, wanted.argmax, needs)
         ctx.save_for_backward(*saved)
         ctx.dtypes = [None if t is None else t.dtype for t in z.trainable]
-        return loss, best
+        ctx.set_materialize_grads(False)
+        return loss, saved[0], best
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> Results:
+    def backward(ctx: Any, grad: Tensor | None, *_: None) -> Results:
+        if grad is None:
+            return _in_order([None] * 4)
         share, *gradients = ctx.saved_tensors
         pairs = zip(gradients, ctx.dtypes, strict=True)
         return _in_order([None if g is None else _rescale(g, grad, share, to) for g, to in pairs])

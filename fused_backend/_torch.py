@@ -170,6 +170,10 @@ def drop_idle_to_dense(module: fx.GraphModule, inputs: list[Any]) -> None:
                 part.recompile()
 
 
+def is_checkpointed_selectively(region: fx.GraphModule) -> bool:
+    return "_checkpoint_context_fn" in region.meta
+
+
 def uses_cuda_graphs(mode: str | None, options: dict[str, Any]) -> bool:
     from torch._inductor import config
 

@@ -21,7 +21,7 @@ def find(trace: Trace) -> Iterator[Match]:
             gate = glu_of(value) if value.name == "glu" else gate_of(value, origins)
             if gate:
                 seen |= gate.covers
-                yield layer_match(gate) or _streaming_match(trace, gate)
+                yield layer_match(trace, gate) or _streaming_match(trace, gate)
 
 
 def _streaming_match(trace: Trace, gate: Gate) -> Match:

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from fused_backend._torch import size_hint
+from fused_backend._torch import is_checkpointed_selectively, size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.lift import is_cast
 from fused_backend.graph.match import Match
 from fused_backend.graph.sizes import describe, same, same_shape
-from fused_backend.graph.trace import Value
+from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import RESHAPES, Axis, Load
 from fused_backend.ops._launch import use_hopper
 from fused_backend.ops.gated.linear import GATED_LINEAR
@@ -29,7 +29,7 @@ class _Projection(NamedTuple):
     covers: set[Value]
 
 
-def layer_match(gate: Gate) -> Match | None:
+def layer_match(trace: Trace, gate: Gate) -> Match | None:
     """None unless the fused layer is what pays: the gate alone may still."""
     if gate.obstacle or gate.dim not in (None, gate.root.ndim - 1):
         return None
@@ -44,7 +44,7 @@ def layer_match(gate: Gate) -> Match | None:
     if x.dtype != gate.root.dtype or any(v.use_outside(covers) for v in covers - {gate.root}):
         return None
     trained = gate.root.tracked
-    if trained and not _trains_well(gate, found):
+    if trained and not _trains_well(trace, gate, found):
         return None
     if not _pays(x, size_hint(width)):
         return None
@@ -65,16 +65,19 @@ def layer_match(gate: Gate) -> Match | None:
     )
 
 
-def _trains_well(gate: Gate, found: list[_Projection]) -> bool:
+def _trains_well(trace: Trace, gate: Gate, found: list[_Projection]) -> bool:
     """Whether the gradient passes through both sides, and backward is no slower than Inductor's.
 
-    Packed projections take one product there, where the op takes two. And the backward of a
-    pointwise user would share a kernel with the gate's.
+    Packed projections take one product there, where the op takes two. The backward of a pointwise
+    user would share a kernel with the gate's. A checkpoint's policy may want the products saved.
     """
-    if gate.dim is not None or fusable_consumer(gate.root):
+    if (
+        gate.dim is not None
+        or fusable_consumer(gate.root)
+        or is_checkpointed_selectively(trace.module)
+    ):
         return False
-    is_cut = gate.frozen or found[0].x.tracked != found[1].x.tracked
-    return not is_cut and all(value.tracked for side in found for value in side.covers)
+    return not gate.frozen and all(value.tracked for side in found for value in side.covers)
 
 
 def _pays(x: Value, width: int) -> bool:
@@ -112,7 +115,11 @@ def _is_same(a: Value, b: Value) -> bool:
     """Each projection makes its own flat view of the input, and under autocast its own cast."""
     while a is not b:
         copies = a.name in (*RESHAPES, "clone") or is_cast(a)
-        if not copies or a.name != b.name or a.dtype != b.dtype or not same_shape(a.shape, b.shape):
+        is_alike = (a.name, a.dtype, a.tracked) == (b.name, b.dtype, b.tracked)
+        if (
+            not (copies and is_alike and same_shape(a.shape, b.shape))
+            or a.step.modes != b.step.modes
+        ):
             return False
         a, b = a.args[0], b.args[0]
     return True

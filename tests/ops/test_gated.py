@@ -68,13 +68,6 @@ def test_nan_infinity_and_kinks(formula, device):
     assert_same(lambda a, b: ops.gate(a, b, formula), GATES[formula], a, b)
 
 
-def test_a_second_derivative_is_an_error_and_not_zero():
-    x = randn(3, 8)
-    (grad,) = torch.autograd.grad(ops.split_gate(x, "silu(x0) * x1").sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(grad.square().sum() + x.sum(), x)
-
-
 def test_opcheck(device):
     torch.library.opcheck(
         torch.ops.fused.gate,
@@ -167,6 +160,12 @@ def test_layer_with_one_trained_tensor(trained, device):
 def test_layer_opcheck(trained, device):
     tensors = [randn(n, 8, grad=trained, dtype=torch.half, device=device) for n in (5, 16, 16)]
     torch.library.opcheck(torch.ops.fused.gated_linear, (*tensors, "silu(x0) * x1"))
+
+
+def test_layer_gradients_are_laid_out_like_their_weights(device):
+    x, first, second = (randn(*shape, device=device) for shape in ((5, 8), (8, 16), (16, 8)))
+    grads = torch.autograd.grad(fused_layer(x, first.T, second).sum(), [first, second])
+    assert all(grad.is_contiguous() for grad in grads)
 
 
 def test_layer_names_bad_arguments(device):

@@ -1,10 +1,12 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fused_backend.ops._launch import assuming
 from fused_backend.patterns.gated import layer
@@ -150,6 +152,12 @@ def with_one_side_under_no_grad(x, gate, up):
     return F.silu(F.linear(x, gate)) * value
 
 
+def with_one_view_under_no_grad(x, gate, up):
+    with torch.no_grad():
+        view = x.view(x.shape)
+    return F.silu(F.linear(view, gate)) * F.linear(x.view(x.shape), up)
+
+
 @pytest.fixture
 def _small_layers_pay(monkeypatch):
     monkeypatch.setattr(layer, "_pays", lambda *_: True)
@@ -199,6 +207,7 @@ return (reshape,)""",
             (lambda x, g, u: F.silu(x @ g.T) * (x @ u.T).detach(), False),
             (lambda x, g, u: F.silu(x.detach() @ g.T) * (x @ u.T), False),
             (with_one_side_under_no_grad, False),
+            (with_one_view_under_no_grad, False),
             (lambda x, g, u: swiglu_layer(x, g, u) + x[..., :1], False),
             (lambda x, g, u: reglu(x @ torch.cat([g, u]).T), False),
         ],
@@ -207,6 +216,16 @@ return (reshape,)""",
         tensors = [randn(*shape, device=device) for shape in ((2, 5, 8), (16, 8), (16, 8))]
         assert_replaced("gated", program, *tensors, dynamic=dynamic)
         assert ("gated_linear" in rewritten(program, *tensors)) == fused
+
+    @pytest.mark.parametrize("selective", [False, True])
+    def test_a_selective_checkpoint_keeps_its_products(self, selective):
+        saves = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+        options = {"use_reentrant": False} | ({"context_fn": saves} if selective else {})
+        tensors = [randn(*shape) for shape in ((5, 8), (16, 8), (16, 8))]
+        report = assert_replaced(
+            "gated", lambda *xs: checkpoint(swiglu_layer, *xs, **options), *tensors
+        )
+        assert report.matches[0].shapes == ("5x16" if selective else "5x8, 32x8")
 
 
 class TestPolicy:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_backend._torch import check_value
+from fused_backend._torch import check_value, size_hint
 from fused_backend.build import Kernel
 from fused_backend.ops._library import check_floats, define_public, first_order_only, needs_grad
 from fused_backend.ops.gated import projections, public, stream
@@ -14,21 +14,25 @@ from fused_backend.ops.gated.signature import check_constants
 
 
 class _GatedLinear(torch.autograd.Function):
-    """Takes the fields of `Layer`."""
+    """Takes the fields of `Layer`, and gives the gates and the projections."""
 
     @staticmethod
-    def forward(ctx: Any, *fields: Any) -> Tensor:
+    def forward(ctx: Any, *fields: Any) -> tuple[Tensor, Tensor]:
         layer, needs = Layer(*fields), Layer(*ctx.needs_input_grad)
         result, sides = projections.forward_keeping(*layer)
         x = layer.x if needs.first or needs.second else None
         weights = (layer.first, layer.second) if needs.x else (None, None)
         ctx.save_for_backward(sides, layer.constants, x, *weights)
+        ctx.set_materialize_grads(False)
         ctx.formula = layer.formula
-        return result
+        ctx.transposed = [size_hint(weight.stride(0)) == 1 for weight, _ in layer.weights]
+        return result, sides
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * len(Layer._fields)
         sides, constants, x, first, second = ctx.saved_tensors
         needs = Layer(*ctx.needs_input_grad)
         both = public.backward(grad, sides.unbind(), constants, ctx.formula, None)
@@ -36,13 +40,18 @@ class _GatedLinear(torch.autograd.Function):
         with torch.autocast(grad.device.type, enabled=False):
             return (
                 both[0] @ first + both[1] @ second if needs.x else None,
-                to_first.T @ _rows(x) if needs.first else None,
-                to_second.T @ _rows(x) if needs.second else None,
+                _weight_gradient(to_first, x, ctx.transposed[0]) if needs.first else None,
+                _weight_gradient(to_second, x, ctx.transposed[1]) if needs.second else None,
                 None,
                 to_first.sum(0) if needs.first_bias else None,
                 to_second.sum(0) if needs.second_bias else None,
                 None,
             )
+
+
+def _weight_gradient(grad: Tensor, x: Tensor, transposed: bool) -> Tensor:
+    """Laid out like its weight."""
+    return (_rows(x).T @ grad).T if transposed else grad.T @ _rows(x)
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -84,7 +93,7 @@ def _is_trained(layer: Layer) -> bool:
 
 def _gated_linear(*args: Any) -> Tensor:
     _check(layer := Layer(*args))
-    return _GatedLinear.apply(*layer) if _is_trained(layer) else projections.forward(*layer)
+    return _GatedLinear.apply(*layer)[0] if _is_trained(layer) else projections.forward(*layer)
 
 
 def _kernels(*args: Any) -> list[Kernel]:

@@ -14,11 +14,6 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.views import Load
 from fused_backend.ops.conv.stage import ELEMENT, IDENTITY
 
-# Formulas lack these, because a gradient would differ at their kinks. A stage has no gradient.
-_ACTIVATIONS = {
-    "hardswish": "x0 * hardtanh(x0 + 3, 0, 6) * 0.16666666666666666",
-    "hardsigmoid": "hardtanh(x0 + 3, 0, 6) * 0.16666666666666666",
-}
 _MAX_PARTS = 24  # of an activation
 _NO_STATISTICS = None, None, 0.0
 
@@ -67,11 +62,7 @@ def stage_after(
     stage = Stage(start, shift=None if bias is None else _vector(uncast(bias, start)))
     while (user := _only_user(stage.end)) and _fold(stage, user, channels, assumed):
         stage.extend(user)
-    if user and user.name in _ACTIVATIONS:
-        stage.activation = _ACTIVATIONS[user.name]
-        stage.extend(user)
-    else:
-        _take_activation(stage)
+    _take_activation(stage)
     return stage
 
 

@@ -52,8 +52,8 @@ def last_line(program, *args):
         (lambda y: F.leaky_relu(y, -0.5), "leaky_relu(x0, -0.5)"),
         (lambda y: y * y.sigmoid(), "x0 * sigmoid(x0)"),
         (lambda y: torch.where(y > 0, y, torch.zeros_like(y)), "where(gt(x0, 0), x0, 0)"),
-        (F.hardswish, "hardtanh(x0 + 3, 0, 6)"),
-        (F.hardsigmoid, "hardtanh(x0 + 3, 0, 6)"),
+        (F.hardswish, "hardswish(x0)"),
+        (F.hardsigmoid, "hardsigmoid(x0)"),
     ],
 )
 def test_takes_in_the_activation(activation, formula):

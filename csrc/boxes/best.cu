@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 __global__ void __launch_bounds__(256) unpack(Best first, int64_t first_count, Best second, int64_t second_count) {
-  int64_t at = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  int64_t at = thread_index();
   if (at >= first_count + second_count) return;
   const Best best = at < first_count ? first : second;
   if (at >= first_count) at -= first_count;

@@ -18,10 +18,6 @@ using RowIndexer = Indexer<kOperands>;
 constexpr int kThreads = 256;
 constexpr int kRowsInFlight = 2;
 
-__device__ __forceinline__ int64_t first_row() {
-  return int64_t(blockIdx.x) * kThreads + threadIdx.x;
-}
-
 template <bool Vectors>
 __device__ __forceinline__ void load_row(const Sources& sources, const RowIndexer& indexer,
                                          int64_t row, float (&x)[kSlots]) {
@@ -33,12 +29,12 @@ __device__ __forceinline__ void load_row(const Sources& sources, const RowIndexe
 template <bool Vectors>
 __global__ void __launch_bounds__(kThreads)
     box_values(Out* __restrict__ out, Sources sources, RowIndexer indexer, int64_t rows) {
-  if (first_row() >= rows) return;
+  if (thread_index() >= rows) return;
   float x[kSlots];
-  load_row<Vectors>(sources, indexer, first_row(), x);
+  load_row<Vectors>(sources, indexer, thread_index(), x);
   float value;
   with_division([&](auto&& div) { value = Formula::value(x, div); });
-  out[first_row()] = Out(value);
+  out[thread_index()] = Out(value);
 }
 
 // A grid of one block writes the result; a larger one writes a partial sum for each block.
@@ -48,7 +44,7 @@ __global__ void __launch_bounds__(kThreads)
             float divisor) {
   const int64_t step = int64_t(gridDim.x) * kThreads;
   float sum = 0.f;
-  for (int64_t row = first_row(); row < rows; row += kRowsInFlight * step) {
+  for (int64_t row = thread_index(); row < rows; row += kRowsInFlight * step) {
     float x[kRowsInFlight][kSlots];
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i)
@@ -81,7 +77,7 @@ template <bool Vectors>
 __global__ void __launch_bounds__(kThreads)
     box_gradients(Gradients gradients, const Out* __restrict__ upstream, Sources sources,
                   Indexer<kOperands + 1> indexer, int64_t rows, float divisor) {
-  const int64_t row = first_row();
+  const int64_t row = thread_index();
   if (row >= rows) return;
   int64_t offset[kOperands + 1];
   indexer.offsets(row, offset);

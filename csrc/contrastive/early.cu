@@ -17,7 +17,7 @@ static_assert(std::is_same_v<T, bfloat16>);
 constexpr int kThreads = 256;
 constexpr float kFarthestShift = 60;  // in powers of two; leaves 2^66 of range for the operands
 
-__device__ __forceinline__ int64_t warp_index() { return (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp; }
+__device__ __forceinline__ int64_t warp_index() { return thread_index() / kWarp; }
 
 __device__ __forceinline__ Strided strided(const Matrix& matrix) {
   return {static_cast<const T*>(matrix.data), matrix.stride, 1};
@@ -41,7 +41,7 @@ __global__ void guess_shift_kernel(Problem problem, Matrix a, Matrix b, float* s
 }
 
 __global__ void check_shift_kernel(Problem problem, const RowState* states, float* shift, int* again) {
-  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  const int64_t row = thread_index();
   if (row >= problem.m || problem.label(row) < 0) return;
   if (fabsf(states[row].top - shift[row]) > kFarthestShift) shift[row] = states[row].top, *again = 1;
 }

@@ -30,7 +30,7 @@ struct Plan {
 __global__ __launch_bounds__(kThreads) void normalise_kernel(Triples in, int64_t d, int lanes, float eps,
                                                              float positive_eps, float inverse_temperature, Matrix a,
                                                              Matrix b, float* own_logits, unsigned* finished) {
-  const int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) / lanes;
+  const int64_t index = thread_index() / lanes;
   const bool is_query = index < a.rows;
   const Strided source = is_query ? in.query : in.negatives;
   const Matrix out = is_query ? a : b;
@@ -64,7 +64,7 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(Triples in, int64_t
 // Replaces the positive logits of rows [first, first + count) by their losses.
 __global__ __launch_bounds__(kMergeThreads) void loss_kernel(RowParts parts, int64_t first, int64_t count, int64_t m,
                                                              float* losses, unsigned* finished, float* mean) {
-  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  const int64_t row = thread_index();
   ExpSum whole = merge_sums(parts.sums, parts.parts, count, row);
   if (threadIdx.y == 0 && row < count) {
     const float own = losses[first + row];

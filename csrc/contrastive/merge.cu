@@ -19,7 +19,7 @@ struct RowResults {
 };
 
 __global__ void merge_rows_kernel(Problem problem, RowParts parts, RowResults out, int64_t first) {
-  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, m = problem.m;
+  const int64_t row = thread_index(), m = problem.m;
   ExpSum whole = merge_sums(parts.sums, parts.parts, m, row);
   float total = 0;
   Rank best = 0;
@@ -48,7 +48,7 @@ __global__ void merge_rows_kernel(Problem problem, RowParts parts, RowResults ou
 
 __global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t n, bool add, bool is_loss,
                                      ExpSum* state, float* out) {
-  const int64_t column = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  const int64_t column = thread_index();
   ExpSum whole = merge_sums(sums, parts, n, column);
   if (threadIdx.y || column >= n) return;
   if (add) whole.add(state[column]);
@@ -60,7 +60,7 @@ __global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t 
 // products[parts, m, width] hold exp(z - top of the part) @ b. A warp takes a row.
 __global__ void merge_expected_kernel(Problem problem, RowParts parts, const RowState* state, const float* products,
                                       int64_t width, const float* b_unit, float* out) {
-  const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
+  const int64_t row = thread_index() / kWarp;
   if (row >= problem.m) return;
   const float unit = float(or_one(b_unit)), share = 1 / (kHeadroom * state[row].sum), top = state[row].top;
   for (int64_t column = 4 * Place::lane(); column < problem.d; column += 4 * kWarp) {

@@ -8,7 +8,7 @@ namespace fused::contrastive {
 constexpr int kThreads = 256, kEach = 8;
 
 __global__ void rescale_kernel(const float* values, int64_t count, const float* upstream, const float* share, T* out) {
-  const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kEach;
+  const int64_t first = thread_index() * kEach;
   const float factor = *upstream * *share;
   if (first + kEach <= count && reinterpret_cast<uintptr_t>(values) % 16 == 0) {
     const auto own = load_vector<kEach>(values + first);

@@ -63,7 +63,7 @@ __device__ __forceinline__ float factor_of(float top, float weight, float refere
 __global__ void prepare_terms_kernel(Problem problem, const RowState* row_states, const ExpSum* column_states,
                                      Upstream upstream, Terms terms, float* weights, int64_t padded_m,
                                      int64_t padded_n) {
-  const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  const int64_t i = thread_index();
   const float per_unit = float(1 / or_one(terms.unit));
   const Factors& factors = terms.factors;
   if (i < padded_n) {
@@ -123,7 +123,7 @@ __device__ __forceinline__ Vector<float, kWidth> piece_of(const Strided& matrix,
 // Also writes dots[i], the share of row i of the operand `x` in the gradient of the scale.
 template <typename Out, int kWidth>
 __global__ void finish_gradient_kernel(Problem problem, Unscaled in, Strided x, int lanes, Out* out, float* dots) {
-  const int64_t row = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) / lanes;
+  const int64_t row = thread_index() / lanes;
   const double unit = or_one(in.first_unit) * or_one(in.second_unit);
   float dot = 0;
   if (row < in.rows) {

@@ -21,10 +21,6 @@ using Out = FUSED_OUT;
 constexpr int kThreads = 256;
 constexpr int kWide = 16 / std::min({sizeof(First), sizeof(Second), sizeof(Out)});
 
-__device__ __forceinline__ int64_t thread_index() {
-  return int64_t(blockIdx.x) * kThreads + threadIdx.x;
-}
-
 template <int V>
 __global__ void __launch_bounds__(kThreads)
     gate_forward(Out* __restrict__ out, const First* __restrict__ first,

@@ -63,7 +63,7 @@ constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
     hamming_split_ranks(int64_t* distances, int64_t* ranks, int64_t count, bool largest) {
-  const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  const int64_t i = thread_index();
   if (i >= count) return;
   distances[i] = flip_if(largest, cost_in(ranks[i]));
   ranks[i] = index_in(ranks[i]);

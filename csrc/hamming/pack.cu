@@ -163,7 +163,7 @@ __device__ __forceinline__ void write_bit_planes(uint32_t* planes, const Alphabe
 
 __global__ void __launch_bounds__(kThreads)
     hamming_pack(uint32_t* __restrict__ packed, Alphabet* alphabet, Walk walk, int side) {
-  int64_t row = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  int64_t row = thread_index();
   if (row >= walk.count) return;
   if constexpr (std::is_same_v<T, bool>) alphabet = nullptr;
   const int word = walk.words.divide(row), words = walk.words.value;

@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
     hamming_rows(Out* __restrict__ out, Rows rows, Indexer<2> indexer, Divisor segments,
                  int64_t counts, int log_lanes) {
   const int lanes = 1 << log_lanes, lane = threadIdx.x & (lanes - 1);
-  const int64_t number = (int64_t(blockIdx.x) * kThreads + threadIdx.x) >> log_lanes;
+  const int64_t number = thread_index() >> log_lanes;
   Count count = 0;
   if (number < counts) {
     int64_t row = number, offset[2];

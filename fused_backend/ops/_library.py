@@ -2,16 +2,16 @@
 
 An op has two layers. Raw ops (private, named with a leading underscore) do one pass each, and have
 a CPU reference, a CUDA launch and a fake. The public op is a composite that applies an
-`autograd.Function` over them. A call costs a third of what `torch.library.custom_op` takes.
+`autograd.Function` over them. An op that has no gradient is one raw op with a public name.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from fused_backend._torch import OpOverload, is_profiling
+from fused_backend._torch import OpOverload, check_value, is_profiling
 from fused_backend.build import Kernel
 
 Implementation = Callable[..., Any]
@@ -123,7 +123,7 @@ class _NoSecondOrder(torch.autograd.Function):
 
 
 def arithmetic_dtype(*dtypes: torch.dtype) -> torch.dtype:
-    """What a reference computes in."""
+    """What sums and references are computed in."""
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
@@ -134,6 +134,15 @@ def check_floats(op: str, dtype: torch.dtype | None, **tensors: torch.Tensor) ->
     for name, given in (("dtype", dtype), *((name, t.dtype) for name, t in tensors.items())):
         if given and given not in FLOATS and not (given == torch.float64 and on_cpu):
             raise TypeError(f"{op}: {name} must be float32, float16 or bfloat16, not {given}")
+
+
+def check_shape(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
+    def message() -> str:
+        return f"{name} must have shape {list(shape)}, not {list(tensor.shape)}"
+
+    check_value(tensor.ndim == len(shape), message)
+    for size, wanted in zip(tensor.shape, shape, strict=True):
+        check_value(size == wanted, message)
 
 
 def check_devices(op: str, **tensors: torch.Tensor) -> None:

@@ -9,8 +9,8 @@ from fused_backend.graph.match import Match
 from fused_backend.graph.sizes import describe, same, same_shape
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import RESHAPES, Axis, Load
-from fused_backend.ops._launch import use_hopper
 from fused_backend.ops.gated.linear import GATED_LINEAR
+from fused_backend.ops.gated.projections import accepts
 from fused_backend.patterns.gated.product import Gate
 from fused_backend.patterns.policy import fusable_consumer
 
@@ -82,7 +82,7 @@ def _trains_well(trace: Trace, gate: Gate, found: list[_Projection]) -> bool:
 
 def _pays(x: Value, width: int) -> bool:
     rows, depth = map(size_hint, x.shape)
-    fits = x.dtype.itemsize == 2 and width % 8 == depth % 8 == 0 and use_hopper(x.device)
+    fits = accepts(x.dtype, x.device, width, depth)
     return (
         fits and rows >= _FEWEST_ROWS and rows * width >= _FEWEST_GATES and depth <= _LONGEST_INPUT
     )

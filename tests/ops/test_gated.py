@@ -81,7 +81,7 @@ def test_opcheck(device):
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
-        (lambda x: ops.gate(x, x[:1], "x0 * x1"), ValueError, "second has shape"),
+        (lambda x: ops.gate(x, x[:1], "x0 * x1"), ValueError, "second must have shape"),
         (lambda x: ops.gate(x.long(), x, "x0 * x1"), TypeError, "first must be float32"),
         (lambda x: ops.gate(x, x.to("meta"), "x0 * x1"), ValueError, "second is on meta"),
         (lambda x: ops.gate(x, x, "x0 * x3"), FormulaError, "may use only"),

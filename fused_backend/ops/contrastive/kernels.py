@@ -89,7 +89,7 @@ class Variant(NamedTuple):
         return self.stream_width > 0 and not self.columns
 
     @property
-    def keeps_exponentials(self) -> bool:
+    def takes_early(self) -> bool:
         """Whether early.cu applies."""
         is_plain = not (self.stream_width or self.totals or self.columns)
         return self.dtype == torch.bfloat16 and is_plain
@@ -166,7 +166,7 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     if wanted.symmetric:  # its gradients wait in the operands' dtype, which must have the range
         return z.a.dtype != torch.float16
     variant = _variant(z, wanted)
-    return variant.keeps_exponentials or variant.streams_forward
+    return variant.takes_early or variant.streams_forward
 
 
 def keeps_first_block(variant: Variant, d: int) -> bool:
@@ -187,7 +187,7 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
         return
     if early and early_dtype(z, wanted) == torch.float32:
         yield plain("rescale", dtype)
-    if early and variant.keeps_exponentials:
+    if early and variant.takes_early:
         yield tiled("early", variant)
         return
     if variant.streams_forward:

@@ -1,8 +1,8 @@
 """A reduced cross-entropy and its gradients in one call on a GPU.
 
 Wide operands take early.cu, which saves a product. Narrow ones and symmetric losses take forward
-and backward as they are: the host often bounds their step, and a call costs it less here than in
-autograd's thread.
+and backward in a row: the host often bounds their step, and a call costs it less here than in
+autograd's thread. That also lets a wide symmetric loss pass a block between them (kept.cu).
 """
 
 import torch
@@ -46,7 +46,7 @@ def rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtyp
 
 
 def _plan(problem: Problem, wanted: Wanted, needs: Needs) -> Results:
-    if problem.variant.keeps_exponentials:
+    if problem.variant.takes_early:
         return _from_exponentials(problem, wanted, needs)
     expected = problem.variant.streams_forward and kernels.sides(needs)[0]
     if kernels.keeps_first_block(problem.variant, problem.z.d):

@@ -12,7 +12,8 @@ from fused_backend.ops._launch import use_hopper
 from fused_backend.ops._library import define_public, needs_grad
 from fused_backend.ops.contrastive import kernels, raw, reference
 from fused_backend.ops.contrastive.autograd import CrossEntropy, EarlyCrossEntropy, LogSumExp
-from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted, check_logits, check_triples
+from fused_backend.ops.contrastive.checks import check_logits, check_triples
+from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
 
 
 class _Call(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fused_backend.ops._library import define_raw
+from fused_backend.ops._library import arithmetic_dtype, define_raw
 from fused_backend.ops.contrastive import (
     launch_backward,
     launch_early,
@@ -24,7 +24,6 @@ from fused_backend.ops.contrastive.logits import (
     Wanted,
     early_dtype,
     empty_forward,
-    result_dtype,
 )
 
 _FIELDS, _SAVED = len(Logits._fields), len(Saved._fields)
@@ -110,5 +109,5 @@ infonce = define_raw(
     " float positive_eps) -> Tensor",
     cpu=reference.infonce,
     cuda=launch_infonce.infonce,
-    fake=lambda query, *rest: query.new_empty((), dtype=result_dtype(query)),
+    fake=lambda query, *rest: query.new_empty((), dtype=arithmetic_dtype(query.dtype)),
 )

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_backend.ops._library import arithmetic_dtype
 from fused_backend.ops.contrastive.logits import (
     Forward,
     Logits,
@@ -16,7 +17,6 @@ from fused_backend.ops.contrastive.logits import (
     Wanted,
     early_dtype,
     empty_forward,
-    result_dtype,
 )
 
 _BLOCK_LOGITS = 2**24
@@ -133,7 +133,7 @@ def cosines(
     query: Tensor, positive: Tensor, negatives: Tensor, eps: float, positive_eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """InfoNCE's positive similarities, and the unit vectors whose products are the others."""
-    wide = result_dtype(query)
+    wide = arithmetic_dtype(query.dtype)
     own = F.cosine_similarity(query.to(wide), positive.to(wide), dim=1, eps=positive_eps)
     a, b = (F.normalize(t.to(wide), dim=1, eps=eps).to(t.dtype) for t in (query, negatives))
     return own, a, b
@@ -159,7 +159,7 @@ def infonce(
 
 def _blocks(z: Logits) -> Iterator[tuple[slice, Logits]]:
     """The problem, widened and cut into blocks of rows."""
-    wide = result_dtype(z.a)
+    wide = arithmetic_dtype(z.a.dtype)
     a, b = z.a.to(wide), z.b.to(wide)
     step = max(1, _BLOCK_LOGITS // max(z.n, 1))
     for start in range(0, z.m, step):

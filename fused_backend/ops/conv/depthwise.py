@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div, multiprocessors
 from fused_backend.ops._launch import entry, pointer
-from fused_backend.ops.conv.problem import Convolve, Ints, Plan, Problem, flat
+from fused_backend.ops._layout import Ints
+from fused_backend.ops.conv.problem import Convolve, Plan, Problem, flat
 from fused_backend.ops.conv.window import memory_format
 
 _THREADS = 128

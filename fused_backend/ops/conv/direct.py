@@ -9,7 +9,8 @@ from torch import Tensor
 from fused_backend.build import Kernel
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._launch import entry
-from fused_backend.ops.conv.problem import Convolve, Ints, Problem, flat
+from fused_backend.ops._layout import Ints
+from fused_backend.ops.conv.problem import Convolve, Problem, flat
 
 _STAGED_WEIGHTS = 8192  # floats of shared memory for the filters of one input channel
 _SLICE_PIXELS = 4096  # fewer do not pay for a block's final reduction

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
+from fused_backend.ops._layout import Ints
 from fused_backend.ops.conv import depthwise, direct, narrow
-from fused_backend.ops.conv.problem import Convolve, Ints, Problem, allows_tf32
+from fused_backend.ops.conv.problem import Convolve, Problem, allows_tf32
 from fused_backend.ops.conv.stage import NO_AFFINE, Stage
 from fused_backend.ops.conv.window import Window, empty_filter_gradients, memory_format
 

@@ -4,22 +4,22 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fused_backend.ops._grid import ceil_div, multiprocessors
+from fused_backend.ops._grid import ceil_div, multiprocessors, round_up
 from fused_backend.ops._launch import entry
-from fused_backend.ops.conv.problem import Convolve, Ints, Plan, Problem, flat
+from fused_backend.ops._layout import Ints
+from fused_backend.ops.conv.problem import Convolve, Plan, Problem, flat
 
 _SHARED_BYTES = 99 * 1024  # what a block can have on every GPU from sm_80 on
 _MAX_INPUTS = 64
 _MAX_SIDE = 2**30  # positions are 32-bit
 _LEAST_TILE = 8, 16
+_THREADS, _BLOCKS = 256, 2  # of a block, and of a multiprocessor
+_IN_FLIGHT = 32  # words that a thread loads before it waits for them
 
 
 class Tuning(NamedTuple):
     pixel_tiles: int
     channel_tiles: int
-    threads: int
-    blocks: int
-    in_flight: int  # words that a thread loads before it waits for them
     pixels: int  # of a tile, at most
 
 
@@ -27,13 +27,13 @@ def _tuning(problem: Problem) -> Tuning:
     """Times are an H100's, for the best tiles and for 4 x 4."""
     most = 1 << (ceil_div(problem.filters[0], 8) - 1).bit_length()
     if problem.channels_last and most >= 8:  # 3 to 64 channels, 7x7: 315 us against 366
-        return Tuning(2, 8, 256, 2, 32, 2048)
+        return Tuning(2, 8, 2048)
     if problem.channels_last:
-        return Tuning(4, most, 256, 2, 32, 2048)
+        return Tuning(4, most, 2048)
     # Long runs leave fewer sectors half written. 3 to 64 channels, 254 x 254: 122 us against 145.
     if _planes(problem) * problem.taps <= 48:
-        return Tuning(8, min(most, 2), 256, 2, 32, 4096)
-    return Tuning(4, min(most, 4), 256, 2, 32, 1280)
+        return Tuning(8, min(most, 2), 4096)
+    return Tuning(4, min(most, 4), 1280)
 
 
 def _planes(problem: Problem) -> int:
@@ -43,8 +43,8 @@ def _planes(problem: Problem) -> int:
 def _patch_room(problem: Problem, tuning: Tuning) -> int:
     """The pixels of a patch that fit beside the kernel's `Shared`."""
     steps, width = ceil_div(_planes(problem) * problem.taps, 8), 8 * tuning.channel_tiles
-    outputs = ceil_div(problem.filters[0], width) * width
-    staged = 128 if problem.channels_last else tuning.threads * (16 * tuning.pixel_tiles + 4)
+    outputs = round_up(problem.filters[0], width)
+    staged = 128 if problem.channels_last else _THREADS * (16 * tuning.pixel_tiles + 4)
     taken = 32 * steps * (outputs + 1) + 8 * outputs + staged
     return (_SHARED_BYTES - taken) // (4 * _planes(problem)) - 31
 
@@ -67,8 +67,8 @@ def accepts(problem: Problem) -> bool:
 def _tile(problem: Problem, tuning: Tuning, sms: int) -> Ints:
     """The images, rows and columns of a tile."""
     images, _, height, width = problem.result
-    room, at_once = _patch_room(problem, tuning), tuning.threads // 2 * tuning.pixel_tiles
-    pixels = min(tuning.pixels, max(images * height * width // (2 * tuning.blocks * sms), 256))
+    room, at_once = _patch_room(problem, tuning), _THREADS // 2 * tuning.pixel_tiles
+    pixels = min(tuning.pixels, max(images * height * width // (2 * _BLOCKS * sms), 256))
     whole = _patch_side(problem, 0, height) * _patch_side(problem, 1, width)
     if height * width <= pixels and whole <= room:
         return min(pixels // (height * width), room // whole), height, width
@@ -85,7 +85,7 @@ def _tile(problem: Problem, tuning: Tuning, sms: int) -> Ints:
 
     tiles = []
     for most in (width, 512, 256, 128, 64, 32, _LEAST_TILE[1]):
-        columns = min(ceil_div(ceil_div(width, ceil_div(width, most)), 8) * 8, width)
+        columns = min(round_up(ceil_div(width, ceil_div(width, most)), 8), width)
         spare = room // _patch_side(problem, 1, columns) - _patch_side(problem, 0, 1)
         rows = min(spare // problem.window.stride[0] + 1, pixels // columns, height)
         tiles += [(n, columns) for n in {rows, rows & -2, rows & -4, rows & -8} if n > 0]
@@ -101,9 +101,9 @@ def plan(problem: Problem, device: int = -1) -> Plan:
         CHANNELS_LAST=problem.channels_last,
         PIXEL_TILES=tuning.pixel_tiles,
         CHANNEL_TILES=tuning.channel_tiles,
-        THREADS=tuning.threads,
-        BLOCKS=tuning.blocks,
-        IN_FLIGHT=tuning.in_flight,
+        THREADS=_THREADS,
+        BLOCKS=_BLOCKS,
+        IN_FLIGHT=_IN_FLIGHT,
         SHARED_BYTES=_SHARED_BYTES,
     )
     tile = _tile(problem, tuning, multiprocessors(device))

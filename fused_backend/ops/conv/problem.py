@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
+from fused_backend.ops._layout import Ints
 from fused_backend.ops.conv.stage import IDENTITY, generated
 from fused_backend.ops.conv.window import Window
 
-Ints = tuple[int, ...]
 # Takes the result, the source, the weight, and the two `Affine`s of stage.cuh.
 Convolve = Callable[..., None]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fused_backend.formula import FormulaError, Input, evaluate, functor, parse
 from fused_backend.formula.expr import leaves
-from fused_backend.ops._launch import real
+from fused_backend.ops._launch import pointer, real
 from fused_backend.ops._library import arithmetic_dtype
 
 IDENTITY = "x0"
@@ -42,7 +42,7 @@ class Stage(NamedTuple):
         for vector in (bias, *self.vectors):
             if vector is not None and not vector.is_contiguous():
                 held.append(vector := vector.contiguous())
-            pointers.append(0 if vector is None else vector.data_ptr())
+            pointers.append(pointer(vector))
         return *pointers, real(self.eps) if self.eps else 0
 
     def apply(self, images: Tensor) -> Tensor:

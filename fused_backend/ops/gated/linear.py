@@ -5,9 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_backend._torch import check_value, size_hint
+from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
-from fused_backend.ops._library import check_floats, define_public, first_order_only, needs_grad
+from fused_backend.ops._library import (
+    check_floats,
+    check_shape,
+    define_public,
+    first_order_only,
+    needs_grad,
+)
 from fused_backend.ops.gated import projections, public, stream
 from fused_backend.ops.gated.projections import Layer
 from fused_backend.ops.gated.signature import check_constants
@@ -73,18 +79,9 @@ def _check(layer: Layer) -> None:
         if tensor.dtype != layer.x.dtype:
             raise TypeError(f"gated_linear: {name} is {tensor.dtype}, but x is {layer.x.dtype}")
         if name != "x":
-            _check_shape(name, tensor, shape[:1] if name.endswith("bias") else shape)
-
-
-def _check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-    for holds in (
-        tensor.ndim == len(shape),
-        *(a == b for a, b in zip(tensor.shape, shape, strict=False)),
-    ):
-        check_value(
-            holds,
-            lambda: f"gated_linear: {name} must have shape {list(shape)}, not {list(tensor.shape)}",
-        )
+            check_shape(
+                f"gated_linear: {name}", tensor, shape[:1] if name.endswith("bias") else shape
+            )
 
 
 def _is_trained(layer: Layer) -> bool:

@@ -25,6 +25,12 @@ _BLOCK_ELEMENTS = 2**25
 _ALIGNMENT = 8  # elements: the copy engine moves rows of whole 16 bytes
 
 
+def accepts(dtype: torch.dtype, device: torch.device, width: int, depth: int) -> bool:
+    """Whether linear.cu applies."""
+    aligned = all(size % _ALIGNMENT == 0 < size for size in (width, depth))
+    return aligned and dtype.itemsize == 2 and use_hopper(device)
+
+
 class Layer(NamedTuple):
     x: Tensor
     first: Tensor
@@ -43,10 +49,7 @@ class Layer(NamedTuple):
 
     def kernel(self, keeps: bool) -> Kernel | None:
         """The product with the gate as its epilogue, if these sizes and this GPU allow it."""
-        aligned = all(
-            size_hint(size) % _ALIGNMENT == 0 < size_hint(size) for size in self.first.shape
-        )
-        if self.x.dtype.itemsize != 2 or not aligned or not use_hopper(self.x.device):
+        if not accepts(self.x.dtype, self.x.device, *map(size_hint, self.first.shape)):
             return None
         biased = self.first_bias is not None or self.second_bias is not None
         tile = _SHARED if size_hint(self.x.shape[-1]) >= _LONG_INPUT else _IN_TURN

@@ -9,6 +9,7 @@ from fused_backend._torch import check_value
 from fused_backend.build import Kernel
 from fused_backend.ops._library import (
     check_floats,
+    check_shape,
     define_public,
     define_raw,
     first_order_only,
@@ -75,13 +76,7 @@ def _gate(
     constants: Tensor | None = None,
 ) -> Tensor:
     check_floats("gate", dtype, first=first, second=second)
-
-    def mismatch() -> str:
-        return f"gate: second has shape {list(second.shape)}, but first has {list(first.shape)}"
-
-    check_value(first.ndim == second.ndim, mismatch)
-    for size, other in zip(first.shape, second.shape, strict=True):
-        check_value(size == other, mismatch)
+    check_shape("gate: second", second, first.shape)
     return _apply([first, second], constants, formula, None, dtype)
 
 

@@ -1,13 +1,13 @@
 """What the Hamming ops accept."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
-from fused_backend.ops._library import FLOATS, check_devices
+from fused_backend.ops._layout import cached_unless_symbolic
+from fused_backend.ops._library import FLOATS, arithmetic_dtype, check_devices
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 ELEMENTS = (*FLOATS, torch.float64, torch.bool, *_INTEGERS)
@@ -44,19 +44,17 @@ def checked_shape(
 
 def searched_dtype(a: Tensor, b: Tensor, by_difference: bool) -> torch.dtype:
     """That of the distances that a search returns."""
-    if not by_difference:
-        return torch.int64
-    return torch.float64 if torch.float64 in (a.dtype, b.dtype) else torch.float32
+    return arithmetic_dtype(a.dtype, b.dtype) if by_difference else torch.int64
 
 
 def checked_queries(a: Tensor, b: Tensor, by_difference: bool, k: int = 0) -> torch.Size:
     """The shape of one result for each query, for a search that needs `k` entries."""
     check_devices("hamming", a=a, b=b)
     metadata = a.shape, b.shape, a.dtype, b.dtype, searched_dtype(a, b, by_difference)
-    is_fixed = all(isinstance(size, int) for size in (*a.shape, *b.shape))
-    return (_remembered_queries if is_fixed else _queries)(*metadata, by_difference, k)
+    return _queries(*metadata, by_difference, k)
 
 
+@cached_unless_symbolic
 def _queries(
     a: torch.Size,
     b: torch.Size,
@@ -74,9 +72,6 @@ def _queries(
     check_value(k >= 0, lambda: f"hamming: k must not be negative, but is {k}")
     check_value(k <= shape[-1], lambda: f"hamming: b has {shape[-1]} rows, too few to pick {k}")
     return shape[:-1]
-
-
-_remembered_queries = functools.lru_cache(maxsize=1024)(_queries)
 
 
 def check_bounds(a: Tensor, low: Tensor, high: Tensor) -> None:

@@ -18,6 +18,7 @@ from fused_backend._observers import publish
 from fused_backend._options import Options, split_options
 from fused_backend._report import Report
 from fused_backend._warn import warn_once
+from fused_backend.graph.repairs import drop_idle_to_dense
 from fused_backend.patterns import is_promising
 
 log = logging.getLogger("fused_backend")
@@ -62,7 +63,7 @@ def _rewrite(module: fx.GraphModule, inputs: list[Any], options: Options) -> boo
     """Whether the graph was changed. After a failure it is still a valid one."""
     changed = False
     try:
-        _torch.drop_idle_to_dense(module, inputs)
+        drop_idle_to_dense(module, inputs)
         if not is_promising(module, options.disable):
             publish(Report(), module)
             return False

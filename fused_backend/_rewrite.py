@@ -24,7 +24,7 @@ from fused_backend.patterns.host import HOST_BOUND, idle_time
 
 @dataclass
 class _Verdict:
-    family: str
+    family: Family
     match: Match
     reason: str = ""
     insertion: Insertion | None = None
@@ -33,7 +33,7 @@ class _Verdict:
         match, replaced = self.match, not self.reason
         saved = match.saved_bytes if replaced else 0
         return Finding(
-            self.family, replaced, self.reason, match.root.step.source, match.shapes, saved
+            self.family.name, replaced, self.reason, match.root.step.source, match.shapes, saved
         )
 
 
@@ -96,6 +96,8 @@ class Rewrite:
 
             for op in UNDISPATCHED:
                 call_undispatched(op)
+            for family in {v.family for _, vs in self._verdicts for v in vs if v.insertion}:
+                family.prepare_inductor()
         for trace, insertions in changes:
             for insertion in insertions:
                 insertion.match.assumptions.guard()
@@ -119,7 +121,7 @@ class Rewrite:
                     match.objection = match.objection or HOST_BOUND
                 if match.root in claimed or not claimed.isdisjoint(match.replacements):
                     continue
-                verdict = _Verdict(family.name, match, self._reason_to_decline(match))
+                verdict = _Verdict(family, match, self._reason_to_decline(match))
                 if not verdict.reason:
                     self._insert(trace, verdict)
                 if verdict.insertion or family.is_exclusive:

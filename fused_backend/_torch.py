@@ -1,4 +1,4 @@
-"""Every use of a private torch API, so that a new torch release is checked in one place.
+"""Torch's private APIs, so that a new release is checked here and in `_inductor.py` alone.
 
 Whatever imports Dynamo or Inductor does so when it is called: the ops alone need neither.
 """
@@ -152,22 +152,6 @@ def inductor(mode: str | None, options: dict[str, Any], name: str | None = None)
     """The compiler of plain `torch.compile`. It validates `mode` and `options`."""
     named = {} if name is None else {"name": name}  # since torch 2.12
     return torch._TorchCompileInductorWrapper(mode, options, None, **named)
-
-
-def drop_idle_to_dense(module: fx.GraphModule, inputs: list[Any]) -> None:
-    """On a dense tensor it does nothing, but AOTAutograd in torch 2.11 cuts the gradient there."""
-    if any(isinstance(x, Tensor) and x.is_mkldnn for x in inputs):  # whose fakes look dense
-        return
-    for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
-        if part.graph.find_nodes(op="call_method", target="to_mkldnn"):
-            return
-        for node in part.graph.find_nodes(op="call_method", target="to_dense"):
-            source, dtype = (*node.args, node.kwargs.get("dtype"))[:2]
-            tensor = source.meta.get("example_value")
-            if isinstance(tensor, FakeTensor) and tensor.layout == torch.strided and dtype is None:
-                node.replace_all_uses_with(source)
-                part.graph.erase_node(node)
-                part.recompile()
 
 
 def is_checkpointed_selectively(region: fx.GraphModule) -> bool:

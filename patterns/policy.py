@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from fused_backend.graph.lift import fill_of
 from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.values import fill_of
 from fused_backend.graph.views import is_rearrangement
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")

@@ -6,15 +6,10 @@ from typing import Any
 import torch
 
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import (
-    fill_of,
-    is_cast,
-    plain_number,
-    reduced_dims,
-    symbol_tensor,
-)
+from fused_backend.graph.lift import symbol_tensor
 from fused_backend.graph.sizes import Size, is_one
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import fill_of, is_cast, plain_number, reduced_dims
 from fused_backend.graph.views import INNER, Axis, Load
 
 

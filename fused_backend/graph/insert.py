@@ -21,11 +21,11 @@ from fused_backend._torch import (
 from fused_backend.build import Kernel
 from fused_backend.graph.call import Call
 from fused_backend.graph.ledger import is_pure
-from fused_backend.graph.lift import is_cast, plain_number
 from fused_backend.graph.match import Match
 from fused_backend.graph.record import example, fresh
 from fused_backend.graph.sizes import is_one, same, same_shape, size_hint
 from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.graph.views import is_rearrangement
 from fused_backend.ops._library import kernels_of
 from fused_backend.ops._snapshot import snapshot

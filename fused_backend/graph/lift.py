@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fused_backend._torch import size_hint, symbolic_expression, tree_leaves
+from fused_backend._torch import size_hint
 from fused_backend.formula.aten import RULES, convert
 from fused_backend.formula.expr import (
     MAX_OPERATIONS,
@@ -23,13 +23,20 @@ from fused_backend.formula.expr import (
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import (
+    fill_of,
+    is_cast,
+    plain_number,
+    reduced_dims,
+    rounded,
+    selecting_mask,
+)
 from fused_backend.graph.views import INNER, Axis, Load, holds_coordinates
 from fused_backend.ops._library import FLOATS
 
 _MAX_DEPTH = 100
 _MAX_TERMS = 2 * MAX_OPERATIONS  # views count too
 _MAX_UNROLLED = 3  # a sum or product over the sides of a box
-_FILLS = {"zeros": 0, "ones": 1, "full": "fill_value", "scalar_tensor": "s"}
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _COMPUTED = (*FLOATS, torch.bool)
 _UNTAGGED = ("log_sigmoid_forward", "softshrink", "hardshrink", "threshold", "celu", "floor_divide")
@@ -45,38 +52,6 @@ class Symbol:
 def symbol_tensor(number: torch.SymInt | torch.SymFloat, device: torch.device) -> Call:
     """torch.compile turns a product with a changing float into tensor code, with no recompile."""
     return Call(torch.ones, (), dtype=torch.float32, device=device) * number
-
-
-def plain_number(x: Any) -> float | None:
-    """`x` if it is a Python number, or a symbolic one that can take only one value."""
-    if isinstance(x, torch.SymInt | torch.SymFloat) and symbolic_expression(x).is_number:
-        return float(symbolic_expression(x))
-    return x if isinstance(x, int | float) else None
-
-
-def fill_of(value: Value) -> float | None:
-    """The number that a factory such as `zeros_like` fills its result with."""
-    while value.name in ("detach", "alias", "lift_fresh"):
-        value = value.args[0]
-    if value.name == "literal":
-        return tree_leaves(value.args)[0] if value.numel_hint == 1 else None
-    fill = _FILLS.get(value.name.removeprefix("new_").removesuffix("_like"))
-    number = plain_number(value[fill] if isinstance(fill, str) else fill)
-    if number is None or not value.dtype.is_floating_point:
-        return number and (bool(number) if value.dtype == torch.bool else int(number))
-    return rounded(number, value.dtype)
-
-
-def rounded(number: float, dtype: torch.dtype) -> float:
-    return (
-        float(torch.tensor(number, dtype=dtype, device="cpu"))
-        if dtype.is_floating_point
-        else number
-    )
-
-
-def is_cast(value: Value) -> bool:
-    return value.name == "_to_copy" and value.device == value.args[0].device
 
 
 def is_pointwise(value: Value) -> bool:
@@ -246,17 +221,3 @@ class Lifter:
 
 def _can_pin(value: Value, dim: int) -> bool:
     return isinstance(value.shape[dim], int) or holds_coordinates(value, dim)
-
-
-def selecting_mask(value: Value) -> Value | None:
-    """The mask of `x[mask]`, `x[mask] = ...` or `x.masked_select(mask)`."""
-    given = [value["mask"]] if value.name == "masked_select" else value["indices"]
-    return given[0] if len(given) == 1 and given[0] and given[0].dtype == torch.bool else None
-
-
-def reduced_dims(value: Value) -> list[int]:
-    """The dimensions of its first argument that a reduction removes."""
-    ndim, dims = value.args[0].ndim, value.get("dim")
-    if isinstance(dims, int):
-        dims = [dims]
-    return sorted(dim % ndim for dim in dims) if dims and ndim else list(range(ndim))

@@ -29,3 +29,5 @@ class Family:
     is_exclusive: bool = False
     # Whether it is a small part of a network, and so pays only if the GPU bounds the network.
     needs_busy_gpu: bool = False
+    # Called before Inductor gets a graph in which one of its matches is replaced.
+    prepare_inductor: Callable[[], None] = lambda: None

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from fused_backend.formula import FormulaError
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import reduced_dims
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.values import reduced_dims
 from fused_backend.ops.boxes.public import BOX_OVERLAP
 from fused_backend.patterns.boxes.best import best_matches
 from fused_backend.patterns.boxes.operands import BoxFormula, box_formula

@@ -5,8 +5,8 @@ import torch
 from fused_backend.formula import parse, unparse
 from fused_backend.formula.expr import call
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import reduced_dims
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.views import Axis, Load
 from fused_backend.ops.boxes.public import BOX_BEST
 from fused_backend.patterns.boxes.operands import BoxFormula

@@ -10,9 +10,9 @@ import torch
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Scalar, scaling
-from fused_backend.graph.lift import is_cast, plain_number, rounded, selecting_mask
 from fused_backend.graph.sizes import known, same
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import is_cast, plain_number, rounded, selecting_mask
 from fused_backend.graph.views import Axis, Load
 from fused_backend.patterns.contrastive.blocks import Refused
 from fused_backend.patterns.contrastive.masks import (

@@ -5,9 +5,9 @@ import math
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Operand, contraction, scaling
-from fused_backend.graph.lift import plain_number, reduced_dims
 from fused_backend.graph.sizes import is_one
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import plain_number, reduced_dims
 from fused_backend.graph.views import INNER, Axis, Load
 from fused_backend.ops.contrastive.public import infonce
 from fused_backend.patterns.contrastive.blocks import Product

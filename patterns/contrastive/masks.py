@@ -8,9 +8,9 @@ import torch
 from fused_backend._torch import tree_map_only
 from fused_backend.formula.aten import RULES
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import fill_of, plain_number
 from fused_backend.graph.sizes import Size, is_one, known, same, same_shape, without_ones
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import fill_of, plain_number
 from fused_backend.graph.views import RESHAPES, Axis, Load
 from fused_backend.patterns.contrastive.blocks import NO_LABEL, diagonal
 

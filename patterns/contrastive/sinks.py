@@ -12,9 +12,9 @@ import torch
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.composites import REDUCTIONS
-from fused_backend.graph.lift import plain_number, reduced_dims, selecting_mask
 from fused_backend.graph.sizes import is_one, known, product, same
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import plain_number, reduced_dims, selecting_mask
 from fused_backend.graph.views import Along, At, is_rearrangement, view_map
 from fused_backend.patterns.contrastive.arithmetic import hot_columns, marked_columns
 from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Request, diagonal

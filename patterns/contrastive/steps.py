@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import selecting_mask
 from fused_backend.graph.sizes import is_one, product, same, same_shape
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import selecting_mask
 from fused_backend.graph.views import RESHAPES, Along, view_map
 from fused_backend.ops._library import FLOATS
 from fused_backend.patterns.contrastive.arithmetic import POINTWISE, marked_columns

@@ -17,11 +17,6 @@ from fused_backend.patterns.conv.stages import Stage
 def find(trace: Trace) -> Iterator[Match]:
     values = [v for v in trace.named("convolution") if v.ndim == 4 and not v["transposed"]]
     layers = {value: Layer.of(value, Assumptions()) for value in values if value.dtype in FLOATS}
-    if layers:
-        # Imported here, because it loads Inductor's lowerings.
-        from fused_backend.patterns.conv import layouts
-
-        layouts.register()
     objections = {value: objection(layer, len(values) == 1) for value, layer in layers.items()}
     _hand_over_stages(layers, objections)
     pairs = _separable_pairs(layers)
@@ -67,4 +62,10 @@ def _separable_pairs(layers: dict[Value, Layer]) -> dict[Value, Call]:
     return pairs
 
 
-FAMILY = Family("conv", find, needs_busy_gpu=True)
+def _follow_inductors_layouts() -> None:
+    from fused_backend.ops.conv import layouts  # which loads Inductor's lowerings
+
+    layouts.register()
+
+
+FAMILY = Family("conv", find, needs_busy_gpu=True, prepare_inductor=_follow_inductors_layouts)

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import plain_number
 from fused_backend.graph.sizes import Assumptions
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import plain_number
 from fused_backend.ops.conv import depthwise
 from fused_backend.ops.conv.problem import Problem
 from fused_backend.ops.conv.public import CONV2D

@@ -8,9 +8,10 @@ import torch
 from fused_backend.formula import FormulaError, unparse
 from fused_backend.formula.expr import check_size, leaf, leaves, replace_leaves
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import Lifter, fill_of, is_cast, is_pointwise, plain_number
+from fused_backend.graph.lift import Lifter, is_pointwise
 from fused_backend.graph.sizes import Assumptions, is_one, same_shape
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import fill_of, is_cast, plain_number
 from fused_backend.graph.views import Load
 from fused_backend.ops.conv.stage import ELEMENT, IDENTITY
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from fused_backend._torch import is_checkpointed_selectively, size_hint
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import is_cast
 from fused_backend.graph.match import Match
 from fused_backend.graph.sizes import describe, same, same_shape
 from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import RESHAPES, Axis, Load
 from fused_backend.ops.gated.linear import GATED_LINEAR
 from fused_backend.ops.gated.projections import accepts

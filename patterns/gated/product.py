@@ -14,9 +14,10 @@ from fused_backend.formula.expr import (
     walk,
 )
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import Lifter, Symbol, fill_of, is_pointwise, lacking_function
+from fused_backend.graph.lift import Lifter, Symbol, is_pointwise, lacking_function
 from fused_backend.graph.sizes import Assumptions, is_broadcast, is_one
 from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.values import fill_of
 from fused_backend.graph.views import Along, Load, is_rearrangement, view_map
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.gated.signature import CONSTANTS, constant_count

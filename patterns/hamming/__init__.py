@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import is_cast, plain_number
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.sizes import describe, same
 from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.graph.views import Axis, Load
 from fused_backend.ops.hamming.operands import COUNTS
 from fused_backend.ops.hamming.pairing import Pairing

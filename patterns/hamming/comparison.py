@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import fill_of, is_cast, plain_number, reduced_dims
 from fused_backend.graph.sizes import Size, product, same_shape, size_hint
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import fill_of, is_cast, plain_number, reduced_dims
 from fused_backend.graph.views import INNER, RESHAPES, Axis, Index, Load
 from fused_backend.ops.hamming.operands import ELEMENTS
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import is_cast, plain_number
 from fused_backend.graph.sizes import Assumptions, Size, same
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.patterns.hamming.comparison import Comparison
 
 _ARITHMETIC = ("neg", "add", "sub", "rsub", "mul", "div")

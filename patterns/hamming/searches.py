@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import torch
 
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import is_cast, reduced_dims
 from fused_backend.graph.sizes import Assumptions, Size, product
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import is_cast, reduced_dims
 from fused_backend.graph.views import Axis, Load, view_map
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.public import HAMMING_NEAREST, HAMMING_TOPK, HAMMING_WITHIN

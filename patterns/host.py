@@ -1,7 +1,7 @@
 """Whether a network keeps its GPU busy. If it does not, a faster kernel gains nothing.
 
-The figures are an H100's, with the models of benchmarks/models.py. There, one of our ops took the
-host about 20 us longer than the launches that it replaced.
+The figures are an H100's, with the models of benchmarks/models.py. docs/performance.md says what
+our ops cost the host there.
 """
 
 import math

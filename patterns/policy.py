@@ -10,8 +10,7 @@ PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 # Ops that Inductor leaves to a library, so that their operands and results are in memory anyway.
 _LIBRARY_CALLS = (*PRODUCTS, "convolution", "_grouped_mm", "sort", "topk")
 
-# An op costs about 10 us more on the host than a kernel of Inductor's. From here on, an H100 needs
-# longer than that for the memory traffic, and the host stays ahead.
+# From here on, an H100 needs longer for the memory traffic than the host needs for an op's launch.
 LAUNCH_BOUND_BYTES = 2**26
 TOO_SMALL = "it is too small to pay for a launch of its own"
 

@@ -1,4 +1,5 @@
-// The gradients of a formula over all pairs of boxes, as partial sums in a fixed order.
+// The gradients of a formula over all pairs of boxes, as partial sums in a fixed order. pairs.cuh
+// has the tiling.
 //
 // A column's gradient adds up in registers over a chunk of rows, and a row's across the warp.
 // Bound by the formula's arithmetic. Each gradient is float32, of the shape

@@ -1,6 +1,6 @@
 // A formula over all pairs of boxes: the matrix of its values, or partial sums of them.
 //
-// The matrix is bound by writing it; a sum, by the formula's arithmetic.
+// The matrix is bound by writing it; a sum, by the formula's arithmetic. pairs.cuh has the tiling.
 #include "boxes/pairs.cuh"
 
 namespace fused {

@@ -1,7 +1,8 @@
 // The two ways in which a warp compares 8 * kRows packed queries with 32 packed entries.
 //
 // Both leave their sums as the tensor cores do: sum[r][c] of a lane belongs to query 8 r + lane / 4
-// and to entry slot_of(c, lane % 4). Rows lie in shared memory, kRowBytes apart.
+// and to entry slot_of(c, lane % 4). Rows lie in shared memory, kRowBytes apart. Each is bound by
+// its arithmetic: 1-bit products, or integer instructions.
 #pragma once
 
 #include "common/ptx.cuh"

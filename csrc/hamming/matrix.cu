@@ -1,5 +1,5 @@
-// Stores the distances of all pairs, 16 bytes to a lane. Bound by these stores, unless the rows are
-// long or need many bit planes.
+// Stores the distances of all pairs, 16 bytes to a lane, as a sink of sweep.cuh. Bound by these
+// stores, unless the rows are long or need many bit planes.
 //
 // Macro: OUT (the distances' type).
 #include "sweep.cuh"

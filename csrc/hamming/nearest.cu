@@ -1,4 +1,5 @@
-// The nearest (or farthest) entry of each query, and the first of them at a tie. Bound by the engine.
+// The nearest (or farthest) entry of each query, and the first of them at a tie.
+// A sink of sweep.cuh, which has the tiling. Bound by the engine.
 //
 // A lane keeps, for each of its queries, the least of cost * 2^15 + position: a multiply-add and a
 // minimum for each pair. Blocks combine their results by an atomic minimum of ranks.

@@ -1,4 +1,6 @@
-// Counts, for each query, the entries whose distance lies between two bounds. Bound by the engine.
+// Counts, for each query, the entries whose distance lies between two bounds.
+//
+// A sink of sweep.cuh, which has the tiling. Bound by the engine.
 #include "sweep.cuh"
 
 namespace fused {

@@ -5,8 +5,8 @@
 Needs torchvision, timm, transformers and sentence-transformers. Weights are random, so nothing is
 downloaded. `--cpu` checks small batches against eager through the references, untimed.
 
-Inductor tunes its kernels while other jobs use the GPU, and may then choose badly. So a model that
-comes out slower is compiled and timed once more, by itself.
+Where the host bounds a model, the same graph timed twice can differ by more than the 3% allowed. So
+one that comes out slower is compiled and timed once more, by itself.
 """
 
 import argparse
@@ -21,7 +21,6 @@ from typing import Any
 import torch
 from model_zoo import MODELS
 from torch import Tensor
-from torch._inductor import config as inductor_config
 from tqdm import tqdm
 from turns import Job, alone, results_of, wall_us
 
@@ -52,7 +51,6 @@ def _measure(name: str, mode: str, on_gpu: bool) -> Row:
     row: Row = {"model": name, "mode": mode}
     trains, steps = mode == "training", {}
     torch.manual_seed(0)
-    inductor_config.autotune_local_cache = False
     model = MODELS[name]("cuda" if on_gpu else "cpu", trains)
     exact = [x.cpu() for x in model.step(model.call, trains, narrow=False)()]
     row["eager_error"] = _error(model.step(model.call, trains)(), exact)

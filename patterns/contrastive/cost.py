@@ -49,7 +49,7 @@ _BALANCED_LIKE_AN_H100 = ((8, 0), (9, 0))  # in tensor cores against float32 uni
 
 # What an op may cost the host beyond Inductor's launches, in microseconds, by `training`.
 _HOST_TIME = {False: 150, True: 100}
-_SPLITTING_TIME = 150  # for the launches that split float32 operands and scale their gradients
+_SCALING_TIME = 150  # for the launches that bring gradients into float16's range, or its planes'
 _H100_BYTES = 80 * 2**30
 
 
@@ -90,7 +90,7 @@ def objection(
         rates = table.get((precision, f"symmetric {work}"), rates)
     if rates is None:
         return f"the {precision} kernels are not known to be faster on this GPU, and the logits fit"
-    host_time = _HOST_TIME[training] + _SPLITTING_TIME * (training and dtype == torch.float32)
+    host_time = _HOST_TIME[training] + _SCALING_TIME * (training and dtype != torch.bfloat16)
     if rates.gain(m, n, d) >= host_time:
         return None
     if rates.gain(m, n, 1) < host_time or rates.lost_per_product < 0:

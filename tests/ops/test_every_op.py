@@ -186,8 +186,9 @@ class TestOnGpu:
         for rows in (1, 301):
             assert_same(case.op, case.plain, *case.arguments(rows, "cuda"))
 
-    def test_the_op_alone(self, case):
+    def test_the_op_alone(self, case, monkeypatch):
         """What scripts/sanitize runs: racecheck faults on cuBLAS, which the plain programs use."""
+        monkeypatch.setattr(kernels, "rounds", lambda x, *_: x.hopper and not x.split)
         for rows in (1, 301):
             assert all(x.isfinite().all() for x in case.step(*case.arguments(rows, "cuda")))
 

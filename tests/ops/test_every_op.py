@@ -28,7 +28,7 @@ def area(a, b):
 
 
 def differences(a, b):
-    return (a[:, None] != b).sum(-1)
+    return torch.cat([(rows[:, None] != b).sum(-1) for rows in a.split(2048)])
 
 
 def labels(a, b):

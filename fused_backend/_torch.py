@@ -39,16 +39,18 @@ current_device_index: Callable[[], int] = getattr(
 )
 
 
-def allocator(shape: Sequence[int], dtype: torch.dtype, device: int) -> Callable[[], Tensor]:
-    """Makes dense, unwritten CUDA tensors, in a third of the time of `torch.empty`."""
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, device: int, strides: tuple[int, ...] | None = None
+) -> Callable[[], Tensor]:
+    """Makes unwritten CUDA tensors, in a third of the time of `torch.empty`."""
     guards: Any = torch._C._dynamo.guards
     shape, empty = tuple(shape), guards._empty_strided_cuda
-    strides = torch.empty(shape, device="meta").stride()
+    steps = strides or torch.empty(shape, device="meta").stride()
 
     def allocate() -> Tensor:
         if current_device_index() == device:
-            return empty(shape, strides, dtype)
-        return torch.empty(shape, dtype=dtype, device=torch.device("cuda", device))
+            return empty(shape, steps, dtype)
+        return torch.empty_strided(shape, steps, dtype=dtype, device=torch.device("cuda", device))
 
     return allocate
 

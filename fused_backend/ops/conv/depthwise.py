@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div, multiprocessors
-from fused_backend.ops._launch import entry, pointer
+from fused_backend.ops._launch import entry
 from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.problem import Convolve, Plan, Problem, flat
+from fused_backend.ops.conv.problem import Launcher, Plan, Problem, flat
 from fused_backend.ops.conv.window import memory_format
 
 _THREADS = 128
@@ -150,23 +150,20 @@ def _dense_filters(weight: Tensor, last: bool) -> Tensor:
     return weight.new_empty_strided(weight.shape, (apart, 1, columns * step, step)).copy_(weight)
 
 
-def launcher(problem: Problem, transposed: bool, device: int) -> Convolve:
+def launcher(problem: Problem, transposed: bool, device: int) -> Launcher:
     (kernel, numbers), last = plan(problem, transposed, device), _is_last(problem)
-    launch = entry(kernel, "convolve", device)
 
-    def convolve(
-        result: Tensor,
-        source: Tensor,
-        weight: Tensor,
-        before: Ints,
-        after: Ints,
-        column: Tensor | None = None,
-    ) -> None:
-        source, weight = _dense(source, last), _dense_filters(weight, last)
-        column = None if column is None else _dense_filters(column, last)
-        launch(*flat(result, source, weight), *before, *after, pointer(column), *numbers)
+    def readable(source: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return _dense(source, last), _dense_filters(weight, last)
 
-    return convolve
+    no_column = 0
+    return Launcher(entry(kernel, "convolve", device), (no_column, *numbers), readable=readable)
+
+
+def with_column(rows: Launcher, problem: Problem, column: Tensor, held: list[Tensor]) -> Launcher:
+    """The launcher of a separable filter. A copy of the column goes into `held`."""
+    held.append(column := _dense_filters(column, _is_last(problem)))
+    return rows._replace(numbers=(column.data_ptr(), *rows.numbers[1:]))
 
 
 def gradient_launcher(problem: Problem, device: int) -> Callable[..., None]:

@@ -9,8 +9,7 @@ from torch import Tensor
 from fused_backend.build import Kernel
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._launch import entry
-from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.problem import Convolve, Problem, flat
+from fused_backend.ops.conv.problem import Launcher, Problem, flat
 
 _STAGED_WEIGHTS = 8192  # floats of shared memory for the filters of one input channel
 _SLICE_PIXELS = 4096  # fewer do not pay for a block's final reduction
@@ -34,14 +33,9 @@ def gradient_kernel(problem: Problem) -> Kernel:
     return problem.kernel("filter_gradient", CHANNELS=tile)
 
 
-def launcher(problem: Problem, transposed: bool, device: int) -> Convolve:
+def launcher(problem: Problem, transposed: bool, device: int) -> Launcher:
     launch = entry(kernel(problem, transposed), "convolve", device)
-    numbers = *problem.window.top_left, problem.window.groups
-
-    def convolve(result: Tensor, source: Tensor, weight: Tensor, before: Ints, after: Ints) -> None:
-        launch(*flat(result, source, weight), *before, *after, *numbers)
-
-    return convolve
+    return Launcher(launch, (*problem.window.top_left, problem.window.groups))
 
 
 def gradient_launcher(problem: Problem, device: int) -> Callable[..., None]:

@@ -10,8 +10,8 @@ from torch import Tensor
 from fused_backend.build import Kernel
 from fused_backend.ops._layout import Ints
 from fused_backend.ops.conv import depthwise, direct, narrow
-from fused_backend.ops.conv.problem import Convolve, Problem, allows_tf32
-from fused_backend.ops.conv.stage import NO_AFFINE, Stage
+from fused_backend.ops.conv.problem import Launcher, Problem, allows_tf32
+from fused_backend.ops.conv.stage import NO_AFFINE
 from fused_backend.ops.conv.window import Window, empty_filter_gradients, memory_format
 
 
@@ -42,7 +42,7 @@ class Prepared(NamedTuple):
 
     shape: Ints  # of what it makes
     strides: Ints
-    convolve: Convolve | None  # None if that is empty
+    convolve: Launcher | None  # None if that is empty
 
 
 @functools.lru_cache(maxsize=4096)
@@ -64,29 +64,6 @@ def prepared(problem: Problem, transposed: bool, tf32: bool, device: int) -> Pre
 def _gradient_launcher(problem: Problem, device: int) -> Callable[..., None]:
     kernels = depthwise if depthwise.accepts(problem, backward=True) else direct
     return kernels.gradient_launcher(problem, device)
-
-
-def forward(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    window: Window,
-    channels_last: bool,
-    before: Stage,
-    after: Stage,
-) -> Tensor:
-    dtype, first = input.dtype, None if before.is_empty else before.activation
-    problem = Problem(
-        dtype, input.shape, weight.shape, window, channels_last, first, after.activation
-    )
-    tf32 = dtype == torch.float32 and allows_tf32()
-    shape, strides, convolve = prepared(problem, False, tf32, input.get_device())
-    result = input.new_empty_strided(shape, strides)
-    if convolve:
-        held: list[Tensor] = []
-        on_input = NO_AFFINE if first is None else before.affine(None, held)
-        convolve(result, input, weight, on_input, after.affine(bias, held))
-    return result
 
 
 def input_gradient(

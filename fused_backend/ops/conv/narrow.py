@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
-
 from fused_backend.ops._grid import ceil_div, multiprocessors, round_up
 from fused_backend.ops._launch import entry
 from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.problem import Convolve, Plan, Problem, flat
+from fused_backend.ops.conv.problem import Launcher, Plan, Problem
 
 _SHARED_BYTES = 99 * 1024  # what a block can have on every GPU from sm_80 on
 _MAX_INPUTS = 64
@@ -110,11 +108,6 @@ def plan(problem: Problem, device: int = -1) -> Plan:
     return Plan(kernel, (*problem.window.top_left, *tile))
 
 
-def launcher(problem: Problem, device: int) -> Convolve:
+def launcher(problem: Problem, device: int) -> Launcher:
     kernel, numbers = plan(problem, device)
-    launch = entry(kernel, "convolve", device)
-
-    def convolve(result: Tensor, input: Tensor, weight: Tensor, _: Ints, after: Ints) -> None:
-        launch(*flat(result, input, weight), *after, *numbers)
-
-    return convolve
+    return Launcher(entry(kernel, "convolve", device), numbers, has_input_stage=False)

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
+from fused_backend.ops._launch import Entry
 from fused_backend.ops._layout import Ints
 from fused_backend.ops.conv.stage import IDENTITY, generated
 from fused_backend.ops.conv.window import Window
-
-# Takes the result, the source, the weight, and the two `Affine`s of stage.cuh.
-Convolve = Callable[..., None]
 
 
 class Problem(NamedTuple):
@@ -55,6 +53,23 @@ class Problem(NamedTuple):
 class Plan(NamedTuple):
     kernel: Kernel
     numbers: Ints  # the last arguments of its entry point
+
+
+class Launcher(NamedTuple):
+    """An entry point that takes three `Tensor4`s, the `Affine`s of stage.cuh, and `numbers`."""
+
+    launch: Entry
+    numbers: Ints
+    has_input_stage: bool = True
+    # The source and the weight themselves, or copies that the kernel can read.
+    readable: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda *given: given
+
+    def __call__(
+        self, result: Tensor, source: Tensor, weight: Tensor, before: Ints, after: Ints
+    ) -> None:
+        source, weight = self.readable(source, weight)
+        stages = (*before, *after) if self.has_input_stage else after
+        self.launch(*flat(result, source, weight), *stages, *self.numbers)
 
 
 def flat(*tensors: Tensor) -> list[int]:

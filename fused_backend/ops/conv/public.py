@@ -15,7 +15,7 @@ from fused_backend.ops._library import (
     define_shortcut,
     needs_grad,
 )
-from fused_backend.ops.conv import launch
+from fused_backend.ops.conv import launch, launch_forward
 from fused_backend.ops.conv.problem import Problem
 from fused_backend.ops.conv.raw import FORWARD, Convolution
 from fused_backend.ops.conv.stage import IDENTITY, Stage, check_activation
@@ -174,8 +174,8 @@ def _shortcut(*args: Any, **kwargs: Any) -> Callable[..., Tensor] | None:
     input, weight, _, window, before, after, _ = _gathered(*args, **kwargs)
     if input.ndim != 4 or any(x is not None for x in (*before.vectors, *after.vectors)):
         return None
-    others = window, gives_channels_last(input, weight), before, after
-    return lambda input, weight, bias=None: launch.forward(input, weight, bias, *others)
+    others = *window, gives_channels_last(input, weight), *before, *after
+    return lambda input, weight, bias=None: launch_forward.forward(input, weight, bias, *others)
 
 
 CONV2D = define_public(

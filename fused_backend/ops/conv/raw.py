@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_backend._torch import OpOverload
 from fused_backend.ops._library import arithmetic_dtype, define_raw, first_order_only
-from fused_backend.ops.conv import launch, reference
+from fused_backend.ops.conv import launch, launch_forward, reference
 from fused_backend.ops.conv.stage import STAGE_FIELDS, Stage, stage_schema
 from fused_backend.ops.conv.window import (
     Window,
@@ -21,41 +20,37 @@ _WINDOW = "int[2] stride, int[4] padding, int[2] dilation, int groups, str borde
 _STAGES = f"{stage_schema('input_')}, {stage_schema()}"
 
 
-def _define(schema: str, **implementations: Callable[..., Any]) -> OpOverload:
-    """An op of three tensors, a window, a layout and perhaps two stages."""
+def _gathered(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run` takes three tensors, a window, a layout and perhaps two stages."""
 
-    def gathered(run: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            stages = (
-                (Stage(*args[9:-STAGE_FIELDS]), Stage(*args[-STAGE_FIELDS:])) if args[9:] else ()
-            )
-            return run(*args[:3], Window.of(*args[3:8]), args[8], *stages)
+    def call(*args: Any) -> Any:
+        stages = (Stage(*args[9:-STAGE_FIELDS]), Stage(*args[-STAGE_FIELDS:])) if args[9:] else ()
+        return run(*args[:3], Window.of(*args[3:8]), args[8], *stages)
 
-        return call
-
-    cpu, cuda, fake = (gathered(implementations[name]) for name in ("cpu", "cuda", "fake"))
-    return define_raw(schema, cpu=cpu, cuda=cuda, fake=fake)
+    return call
 
 
-FORWARD = _define(
+FORWARD = define_raw(
     f"_conv2d(Tensor input, Tensor weight, Tensor? bias, {_WINDOW}, bool channels_last, {_STAGES})"
     " -> Tensor",
-    cpu=reference.forward,
-    cuda=launch.forward,
-    fake=lambda input, weight, bias, window, last, *_: empty_result(input, weight, window, last),
+    cpu=_gathered(reference.forward),
+    cuda=launch_forward.forward,
+    fake=_gathered(
+        lambda input, weight, bias, window, last, *_: empty_result(input, weight, window, last)
+    ),
 )
 _BACKWARD = f"Tensor grad, Tensor input, Tensor weight, {_WINDOW}, bool channels_last"
-INPUT_GRADIENT = _define(
+INPUT_GRADIENT = define_raw(
     f"_conv2d_input_gradient({_BACKWARD}) -> Tensor",
-    cpu=reference.input_gradient,
-    cuda=launch.input_gradient,
-    fake=lambda grad, input, weight, window, last: empty_input_gradient(input, last),
+    cpu=_gathered(reference.input_gradient),
+    cuda=_gathered(launch.input_gradient),
+    fake=_gathered(lambda grad, input, weight, window, last: empty_input_gradient(input, last)),
 )
-FILTER_GRADIENTS = _define(
+FILTER_GRADIENTS = define_raw(
     f"_conv2d_filter_gradients({_BACKWARD}) -> (Tensor, Tensor)",
-    cpu=reference.filter_gradients,
-    cuda=launch.filter_gradients,
-    fake=lambda grad, input, weight, window, last: empty_filter_gradients(weight),
+    cpu=_gathered(reference.filter_gradients),
+    cuda=_gathered(launch.filter_gradients),
+    fake=_gathered(lambda grad, input, weight, window, last: empty_filter_gradients(weight)),
 )
 
 

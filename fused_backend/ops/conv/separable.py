@@ -8,7 +8,7 @@ from torch import Tensor
 from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
 from fused_backend.ops._library import arithmetic_dtype, define_raw
-from fused_backend.ops.conv import launch, reference
+from fused_backend.ops.conv import depthwise, launch, reference
 from fused_backend.ops.conv.problem import Problem
 from fused_backend.ops.conv.stage import NO_AFFINE, STAGE_FIELDS, Stage, stage_schema
 from fused_backend.ops.conv.window import Window, empty_result, is_channels_last
@@ -65,7 +65,8 @@ def _cuda(input: Tensor, row: Tensor, column: Tensor, bias: Tensor | None, *othe
     result = input.new_empty_strided(shape, strides)
     if convolve:
         held: list[Tensor] = []
-        convolve(result, input, row, NO_AFFINE, _stage(others).affine(bias, held), column)
+        convolve = depthwise.with_column(convolve, problem, column, held)
+        convolve(result, input, row, NO_AFFINE, _stage(others).affine(bias, held))
     return result
 
 

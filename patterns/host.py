@@ -1,7 +1,6 @@
 """Whether a network keeps its GPU busy. If it does not, a faster kernel gains nothing.
 
-The figures are an H100's, with the models of benchmarks/models.py. docs/performance.md says what
-our ops cost the host there.
+The figures are an H100's, with the models of benchmarks/models.py.
 """
 
 import math

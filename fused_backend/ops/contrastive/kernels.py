@@ -41,7 +41,8 @@ TILES = {
 # From this width on, the wide tile's lighter loads outweigh its exposed epilogue. On an H100 it was
 # 3 to 6% slower at 768, and 7% faster at 2048. Letting its warpgroups end in turn lost at both.
 _DEEP = 1536
-# From this width on, a pass over a kept block is faster than its product. They tie at 512.
+# From this width on, a pass over a kept block is faster than its product. On an H100 they tie
+# at 512. Bands of 1024 to 8192 rows, L2 eviction hints and own products gained under 1%.
 _WORTH_KEEPING = 640
 
 

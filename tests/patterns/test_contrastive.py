@@ -360,6 +360,14 @@ class TestPolicy:
         match = self.report(lambda a, b: in_batch(a.bfloat16() @ b.bfloat16().T))
         assert (match.replaced, match.saved_bytes) == (True, 2 * 20000**2)
 
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+    def test_float16_must_also_pay_for_its_scaling(self, dtype):
+        def clip(a, b):
+            logits = a.to(dtype) @ b.to(dtype).T
+            return in_batch(logits) + in_batch(logits.T)
+
+        assert self.report(clip, rows=7500).replaced == (dtype == torch.bfloat16)
+
     def test_a_small_loss_is_left(self):
         assert not self.report(lambda a, b: in_batch(a @ b.T), rows=16).replaced
 

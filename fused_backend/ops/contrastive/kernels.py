@@ -172,8 +172,7 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
 
 def keeps_first_block(variant: Variant, d: int) -> bool:
     """Whether a forward that forms the gradients too takes kept.cu."""
-    applies = variant.columns and variant.dtype == torch.bfloat16 and not variant.stream_width
-    return applies and d >= _WORTH_KEEPING
+    return variant.columns and variant.dtype == torch.bfloat16 and d >= _WORTH_KEEPING
 
 
 def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[Kernel]:

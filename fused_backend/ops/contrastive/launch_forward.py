@@ -28,7 +28,7 @@ class Rows:
         self._problem, self._wanted = problem, wanted
         self.out = empty_forward(z, wanted)
         self._unreduced = z.new(z.m) if wanted.reduced else self.out.rows
-        self._unmerged = z.m
+        self.merged = 0
         self.sums = z.new(parts, step, 2)
         self.parts: Flat = (
             parts,
@@ -43,8 +43,8 @@ class Rows:
         inputs = *problem.flat, first, count, *self.parts
         outputs = self._unreduced, out.picked, out.argmax, out.row_state
         problem.launch("merge", "merge_rows", *inputs, *outputs, smoothing(wanted))
-        self._unmerged -= count
-        if wanted.reduced and not self._unmerged:
+        self.merged += count
+        if wanted.reduced and self.merged == problem.z.m:
             losses = self._unreduced, out.row_state, out.column_state, wanted.reduction == "mean"
             problem.launch("merge", "reduce_losses", *problem.flat, *losses, out.rows, out.share)
 
@@ -97,9 +97,9 @@ def _tiled(problem: Problem, wanted: Wanted, block: Tensor | None = None) -> Row
     columns = z.new(ceil_div(max(step, kept), tile.height), z.n, 2) if wanted.columns else None
     outputs = *rows.parts, columns
 
-    def merge(first: int, count: int, is_first: bool) -> None:
+    def merge(first: int, count: int) -> None:
         if wanted.columns:
-            inputs = columns, ceil_div(count, tile.height), z.n, not is_first, wanted.symmetric
+            inputs = columns, ceil_div(count, tile.height), z.n, rows.merged > 0, wanted.symmetric
             merged = rows.out.column_state, rows.out.columns
             problem.launch("merge", "merge_columns", *inputs, *merged)
         rows.merge(first, count)
@@ -107,11 +107,11 @@ def _tiled(problem: Problem, wanted: Wanted, block: Tensor | None = None) -> Row
     for first in range(kept, z.m, step):
         count, kernel = min(step, z.m - first), kernels.tiled("statistics", variant)
         problem.launch(kernel, "statistics", *problem.operands, first, count, *outputs)
-        merge(first, count, first == kept)
+        merge(first, count)
     if block is not None:
         kernel = kernels.tiled("kept", variant)
         problem.launch(kernel, "keep", *problem.operands, *matrix(block), *outputs)
-        merge(0, kept, kept == z.m)
+        merge(0, kept)
     return rows
 
 

@@ -266,6 +266,35 @@ def test_gradients_rounded_by_their_products(dtype, shape, monkeypatch):
     assert_agrees(SYMMETRIC, **paired("cuda", *shape[1:], dtype), scale=scale, factor=0.7)
 
 
+def far_apart(device, ends):
+    """Those rows at both ends of zeros. On a GPU the last lie beyond 2^31 elements."""
+    if device == "cuda" and torch.cuda.mem_get_info()[0] < 50 * 2**30:
+        pytest.skip("needs 50 GB of GPU memory")
+    half, d = len(ends) // 2, ends.shape[1]
+    between = ends.new_zeros(1, d).expand(2**31 // d if device == "cuda" else 100, d)
+    return torch.cat([ends[:half], between, ends[half:]]), len(between)
+
+
+def test_a_symmetric_loss_of_more_than_two_billion_elements(device):
+    ends = paired(device, 128, 8192, torch.bfloat16)
+    (a, zeros), (b, _) = (far_apart(device, x) for x in ends.values())
+    loss, _ = symmetric_cross_entropy(a, b, factor=4.0, reduction="sum")
+    wide = [x.detach().double().requires_grad_() for x in ends.values()]
+    z = 4 * wide[0] @ wide[1].T
+    exact = sum(((x.exp().sum(1) + zeros).log() - x.diagonal()).sum() for x in (z, z.T))
+    assert error(loss.detach(), exact.detach() + 2 * zeros * math.log(len(a))) < 1e-5
+    got, wanted = torch.autograd.grad(loss, [*ends.values()]), torch.autograd.grad(exact, wide)
+    assert max(map(error, got, wanted)) < 2 * ROUNDING[torch.bfloat16]
+
+
+def test_infonce_of_more_than_two_billion_elements(device):
+    """Each query is among the negatives, and there outweighs all the zeros."""
+    query, positive = (randn(device, 4, 64, dtype=torch.bfloat16, grad=False) for _ in range(2))
+    got = infonce(query, positive, far_apart(device, query)[0], 0.02)
+    (exact,) = plain_infonce(query.double(), positive.double(), query.double(), 0.02)
+    assert error(got, exact) < 2 * ROUNDING[torch.bfloat16]
+
+
 @pytest.mark.gpu
 def test_memory_grows_with_the_sides_of_the_logits():
     """Stored, these logits would take 137 GB. A few rows and columns are checked."""

@@ -3,6 +3,7 @@
 import copy
 import re
 
+import pytest
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -32,6 +33,12 @@ def boxes(*shape, grad=False, device="cpu"):
 def misaligned(tensor):
     """The same values, one element into a storage."""
     return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+
+def needs_gpu_memory(gigabytes):
+    torch.cuda.empty_cache()  # or what an earlier test has freed would count as taken
+    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
+        pytest.skip(f"needs {gigabytes} GB of GPU memory")
 
 
 def _copies(args, wide):

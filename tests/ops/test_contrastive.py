@@ -16,6 +16,8 @@ from fused_backend.ops.contrastive import (
     symmetric_cross_entropy,
 )
 
+from support import needs_gpu_memory
+
 INF, NAN = float("inf"), float("nan")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # What one rounding of a result may add, where eager happens to be exact.
@@ -268,8 +270,8 @@ def test_gradients_rounded_by_their_products(dtype, shape, monkeypatch):
 
 def far_apart(device, ends):
     """Those rows at both ends of zeros. On a GPU the last lie beyond 2^31 elements."""
-    if device == "cuda" and torch.cuda.mem_get_info()[0] < 50 * 2**30:
-        pytest.skip("needs 50 GB of GPU memory")
+    if device == "cuda":
+        needs_gpu_memory(50)
     half, d = len(ends) // 2, ends.shape[1]
     between = ends.new_zeros(1, d).expand(2**31 // d if device == "cuda" else 100, d)
     return torch.cat([ends[:half], between, ends[half:]]), len(between)

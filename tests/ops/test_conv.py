@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from fused_backend import ops
 from fused_backend.formula import FormulaError
 
-from support import FLOATS, assert_same, error, misaligned, randn
+from support import FLOATS, assert_same, error, misaligned, needs_gpu_memory, randn
 
 BORDERS = ["zeros", "zeros", "reflect", "replicate"]
 ACTIVATIONS = {
@@ -195,8 +195,7 @@ def test_tf32_is_used_only_where_it_is_allowed():
 @pytest.mark.parametrize("groups", [1, 8])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_more_than_two_billion_elements(groups, channels_last):
-    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
-        pytest.skip("needs 12 GB of GPU memory")
+    needs_gpu_memory(12)
     image, weight = (
         operand(s, torch.float16, "cuda", channels_last)
         for s in ((1, 8, 12, 24), (8, 8 // groups, 3, 3))

@@ -13,7 +13,7 @@ from fused_backend.ops._launch import entry
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.gated import stream
 
-from support import ALWAYS, assert_near, assert_same, misaligned, outcome
+from support import ALWAYS, assert_near, assert_same, misaligned, needs_gpu_memory, outcome
 
 BF16 = torch.bfloat16
 AREA = "clamp_min(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0]), 0) * x1[3] / (x0[3] * x0[3] + 1)"
@@ -199,8 +199,7 @@ class TestOnGpu:
     @by_rows
     def test_more_than_two_billion_elements(self, case):
         """The first and last rows, and their gradients, are held against a small call."""
-        if torch.cuda.mem_get_info()[0] < 50 * 2**30:
-            pytest.skip("needs 50 GB of GPU memory")
+        needs_gpu_memory(50)
         sample = case.arguments(1, "cuda")
         rows = (2**31 // max(sample[0].numel(), case.step(*sample)[0].numel()) // 256 + 2) * 256
         a, b = case.arguments(rows, "cuda")

@@ -5,7 +5,7 @@ from fused_backend import ops
 from fused_backend.ops.hamming import packing, search
 from fused_backend.ops.hamming.operands import COUNTS, ELEMENTS
 
-from support import misaligned
+from support import misaligned, needs_gpu_memory
 
 LAYOUTS = [
     misaligned,
@@ -311,6 +311,7 @@ def test_a_captured_graph_follows_the_values():
 
 @pytest.mark.gpu
 def test_more_than_two_billion_elements():
+    needs_gpu_memory(30)
     b = torch.zeros(2**23 + 1000, 256, dtype=torch.bool, device="cuda")
     b[-7] = True
     a = b[-7].repeat(260, 1)

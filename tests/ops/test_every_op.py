@@ -1,6 +1,7 @@
-"""What every op must stand: odd layouts and sizes, streams, CUDA graphs and long runs."""
+"""What every op must stand: odd layouts and sizes, streams, threads, CUDA graphs and long runs."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
@@ -223,6 +224,14 @@ class TestOnGpu:
             late.detach().copy_(a)
             got = case.step(late, b.detach().requires_grad_(b.requires_grad))
         torch.cuda.synchronize()
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+    def test_new_threads_at_once(self, case):
+        """A new thread has no CUDA context, and the launches release the GIL."""
+        calls = [case.arguments(rows, "cuda") for rows in (300, 300, 500, 500) * 5]
+        wanted = [case.step(*arguments) for arguments in calls]
+        with ThreadPoolExecutor(4) as pool:
+            got = [*pool.map(lambda arguments: case.step(*arguments), calls)]
         torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
     def test_a_cuda_graph_on_changed_inputs(self, case):

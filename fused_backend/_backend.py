@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from fused_backend import _torch
-from fused_backend._observers import publish
+from fused_backend import _downstream
 from fused_backend._options import Options, split_options
 from fused_backend._report import Report
 from fused_backend._warn import warn_once
+from fused_backend.graph.backup import Backup
 from fused_backend.graph.repairs import drop_idle_to_dense
 from fused_backend.patterns import is_promising
 
@@ -40,18 +40,42 @@ class Backend:
         name: str | None = None,
     ) -> Callable[..., Any]:
         ours, others = split_options(options, mode)
-        tuned = bool(others) or mode not in (None, "default")
-        changed = _rewrite(module, inputs, ours)
-        if ours.downstream == "aot_eager":
-            return _torch.aot_eager(module, inputs)
-        if changed:
-            from fused_backend._direct import run_directly
+        backup, compiled, failure = Backup(), None, ""
 
-            if not tuned and (direct := run_directly(module)):
-                return direct
-            others = _torch.with_cache_salt(others, _cache_salt())
-        inductor = self._used[repr((mode, options))] = _torch.inductor(mode, others, name)
-        return inductor(module, inputs)
+        def hand_on(settings: dict[str, Any]) -> Callable[..., Any]:
+            if ours.downstream == "aot_eager":
+                return _downstream.aot_eager(module, inputs)
+            self._used[repr((mode, options))] = _downstream.inductor(mode, settings, name)
+            return self._used[repr((mode, options))](module, inputs)
+
+        try:
+            # Whatever else rests on torch's private APIs is imported within this guard.
+            from fused_backend._observers import publish, with_graph_break
+            from fused_backend._torch import with_cache_salt
+
+            changed, report = _rewrite(module, inputs, ours, backup)
+            report = with_graph_break(report, module)
+            if changed:
+                from fused_backend._direct import run_directly
+
+                plain = ours.downstream == "inductor" and not others and mode in (None, "default")
+                compiled = run_directly(module) if plain else None
+                compiled = compiled or hand_on(with_cache_salt(others, _cache_salt()))
+            publish(report)
+        except Exception as error:
+            if isinstance(error, Warning) or _downstream.is_compile_control_flow(error):
+                raise
+            log.debug("a graph could not be rewritten", exc_info=True)
+            backup.restore()
+            failure = f"{type(error).__name__}: {error}"
+        compiled = compiled or hand_on(others)
+        if failure:  # an error that the user's own graph has too was raised above
+            warn_once(
+                "failure",
+                "a graph runs through Inductor alone, because rewriting it failed under torch"
+                f" {torch.__version__} with {failure}",
+            )
+        return compiled
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`, which must also free Inductor's CUDA graphs."""
@@ -59,33 +83,20 @@ class Backend:
             self._used.popitem()[1].reset()
 
 
-def _rewrite(module: fx.GraphModule, inputs: list[Any], options: Options) -> bool:
-    """Whether the graph was changed. After a failure it is still a valid one."""
-    changed = False
-    try:
-        drop_idle_to_dense(module, inputs)
-        if not is_promising(module, options.disable):
-            publish(Report(), module)
-            return False
-        # Imported here, so that a torch release that lacks a private API ends in the warning.
-        from fused_backend._rewrite import Rewrite
+def _rewrite(
+    module: fx.GraphModule, inputs: list[Any], options: Options, backup: Backup
+) -> tuple[bool, Report]:
+    """Whether anything was replaced, and the report."""
+    drop_idle_to_dense(module, inputs)
+    if not is_promising(module, options.disable):
+        return False, Report()
+    from fused_backend._rewrite import Rewrite
 
-        with Rewrite(options) as rewrite:
-            rewrite.stage(module)
-            rewrite.build()
-            changed = True  # from here on, a failure may leave some regions rewritten
-            changed = rewrite.apply()
-            publish(rewrite.report(), module)
-    except Exception as error:
-        if isinstance(error, Warning) or _torch.is_compile_control_flow(error):
-            raise
-        log.debug("a graph could not be rewritten", exc_info=True)
-        warn_once(
-            "failure",
-            f"a graph runs through Inductor alone, because reading it failed under torch"
-            f" {torch.__version__} with {type(error).__name__}: {error}",
-        )
-    return changed
+    backup.save(module)
+    with Rewrite(options) as rewrite:
+        rewrite.stage(module)
+        rewrite.build()
+        return rewrite.apply(), rewrite.report()
 
 
 def _cache_salt() -> str:

@@ -34,8 +34,7 @@ def with_graph_break(report: Report, module: fx.GraphModule) -> Report:
     return Report(report.matches, [*report.notes, note + cure])
 
 
-def publish(report: Report, module: fx.GraphModule) -> None:
-    report = with_graph_break(report, module)
+def publish(report: Report) -> None:
     for line in (*report.matches, *report.notes):
         log.info("%s", line)
     for listener in _listeners:

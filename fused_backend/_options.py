@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fused_backend._torch import uses_cuda_graphs
+from fused_backend._downstream import uses_cuda_graphs
 
 _CHOICES = {
     "fused.policy": ("auto", "always"),

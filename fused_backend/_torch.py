@@ -1,6 +1,7 @@
-"""Torch's private APIs, so that a new release is checked here and in `_inductor.py` alone.
+"""Torch's private APIs, apart from those in `_inductor.py` and `_downstream.py`.
 
-Whatever imports Dynamo or Inductor does so when it is called: the ops alone need neither.
+Whatever imports Dynamo or Inductor does so when it is called: the ops alone need neither. What a
+running op needs is looked up on import, so that it is missed while a graph can still fall back.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -38,18 +40,21 @@ current_device_index: Callable[[], int] = getattr(
     torch._C, "_cuda_getDevice", torch.cuda.current_device
 )
 
+_guards: Any = torch._C._dynamo.guards
+_empty_strided_cuda = _guards._empty_strided_cuda
+_check_value = torch._check_value
+
 
 def allocator(
     shape: Sequence[int], dtype: torch.dtype, device: int, strides: tuple[int, ...] | None = None
 ) -> Callable[[], Tensor]:
     """Makes unwritten CUDA tensors, in a third of the time of `torch.empty`."""
-    guards: Any = torch._C._dynamo.guards
-    shape, empty = tuple(shape), guards._empty_strided_cuda
+    shape = tuple(shape)
     steps = strides or torch.empty(shape, device="meta").stride()
 
     def allocate() -> Tensor:
         if current_device_index() == device:
-            return empty(shape, steps, dtype)
+            return _empty_strided_cuda(shape, steps, dtype)
         return torch.empty_strided(shape, steps, dtype=dtype, device=torch.device("cuda", device))
 
     return allocate
@@ -57,6 +62,9 @@ def allocator(
 
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
+
+
+is_profiling()  # a variable, which cannot be looked up once and for all
 
 
 # What a size that depends on data is taken to be, where only speed is at stake.
@@ -85,7 +93,7 @@ def symbol_identity(number: torch.SymInt | torch.SymFloat) -> tuple[int, Any]:
 def check_value(holds: bool | torch.SymBool, message: Callable[[], str]) -> None:
     """Raises ValueError unless `holds`. One that depends on data is checked when the graph runs."""
     if holds is not True:
-        torch._check_value(holds, message)
+        _check_value(holds, message)
 
 
 def symbolic_expression(number: torch.SymInt | torch.SymFloat) -> Any:
@@ -150,28 +158,8 @@ def analysing(mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-def inductor(mode: str | None, options: dict[str, Any], name: str | None = None) -> Any:
-    """The compiler of plain `torch.compile`. It validates `mode` and `options`."""
-    named = {} if name is None else {"name": name}  # since torch 2.12
-    return torch._TorchCompileInductorWrapper(mode, options, None, **named)
-
-
 def is_checkpointed_selectively(region: fx.GraphModule) -> bool:
     return "_checkpoint_context_fn" in region.meta
-
-
-def uses_cuda_graphs(mode: str | None, options: dict[str, Any]) -> bool:
-    from torch._inductor import config
-
-    if mode in ("reduce-overhead", "max-autotune"):
-        return True
-    return bool(options.get("triton.cudagraphs", config.triton.cudagraphs))
-
-
-def aot_eager(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    from torch._dynamo.backends.registry import lookup_backend
-
-    return lookup_backend("aot_eager")(module, inputs)
 
 
 def with_cache_salt(options: dict[str, Any], salt: str) -> dict[str, Any]:
@@ -180,13 +168,6 @@ def with_cache_salt(options: dict[str, Any], salt: str) -> dict[str, Any]:
 
     key = "unsafe_marked_cacheable_functions"
     return options | {key: {**options.get(key, getattr(config, key)), "fused_backend": salt}}
-
-
-def is_compile_control_flow(error: Exception) -> bool:
-    """Whether Dynamo raised `error` to restart or skip a frame, and must get to see it."""
-    from torch._dynamo.exc import RestartAnalysis, SkipFrame
-
-    return isinstance(error, RestartAnalysis | SkipFrame)
 
 
 def graph_break(module: fx.GraphModule) -> tuple[str, str, int] | None:
@@ -212,6 +193,4 @@ def unlimited_recompiles() -> Iterator[None]:
 
 def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
     """`Tensor::suggest_memory_format`, by which torch chooses a convolution's layout."""
-    from torch._prims_common import suggest_memory_format
-
     return suggest_memory_format(tensor)

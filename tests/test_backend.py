@@ -1,6 +1,7 @@
 """The backend as a whole: options, fallbacks, and the ways of torch.compile around a match."""
 
 import logging
+import runpy
 import subprocess
 import sys
 import warnings
@@ -15,7 +16,15 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
-from fused_backend import FusedBackendWarning, _backend, _rewrite, _torch
+from fused_backend import (
+    FusedBackendWarning,
+    _backend,
+    _direct,
+    _downstream,
+    _inductor,
+    _rewrite,
+    _torch,
+)
 from fused_backend._cli import programs
 from fused_backend._observers import listening
 from fused_backend.graph import splice
@@ -129,7 +138,7 @@ def test_the_cache_salt_follows_the_autocast_dtype():
 
 @pytest.mark.parametrize("grad", [False, True])
 def test_a_graph_of_ops_alone_skips_inductor(grad, device, monkeypatch):
-    monkeypatch.setattr(_torch, "inductor", None)
+    monkeypatch.setattr(_downstream, "inductor", None)
     torch.compiler.reset()
     compiled = torch.compile(programs.iou_loss, backend="fused", options=ALWAYS)
     for count in (5, 5, 9, 11):
@@ -139,22 +148,81 @@ def test_a_graph_of_ops_alone_skips_inductor(grad, device, monkeypatch):
         assert "fused::box_overlap" in ops_that_run(lambda: compiled(a, b))  # noqa: B023
 
 
-@pytest.mark.parametrize(
-    "victim", [(_rewrite, "record"), (_rewrite.Insertion, "_in_place_of"), (splice, "_dead_nodes")]
-)
-def test_a_failure_leaves_the_graph_whole_and_warns_once(victim, monkeypatch):
-    def fail(*args):
+class Gone:
+    def __call__(self, *args):
         raise AttributeError("torch._private is gone")
 
-    monkeypatch.setattr(*victim, fail)
+    __getattr__ = __call__
+
+
+def warnings_of_ours(call):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FusedBackendWarning)
+        call()
+    return [str(warning.message) for warning in caught if warning.category is FusedBackendWarning]
+
+
+@pytest.mark.parametrize(
+    "victim",
+    [
+        (_rewrite, "record"),
+        (_rewrite.Insertion, "_in_place_of"),
+        (splice, "_dead_nodes"),
+        (_torch, "with_cache_salt"),
+    ],
+)
+def test_a_failure_leaves_the_graph_whole_and_warns_once(victim, monkeypatch):
+    def compile_thrice():
         for _ in range(2):
             assert not replaced(assert_agrees(loss, *arguments()))
         compiled = torch.compile(loss, backend="fused", options=QUICK)
         assert not ops_that_run(lambda: compiled(*arguments()))
-    (warning,) = (w for w in caught if w.category is FusedBackendWarning)
-    assert "torch._private is gone" in str(warning.message)
+
+    monkeypatch.setattr(*victim, Gone())
+    (warning,) = warnings_of_ours(compile_thrice)
+    assert "torch._private is gone" in warning
+
+
+@pytest.mark.parametrize(
+    ("victim", "dynamic"),
+    [((_inductor, "V"), False), ((_inductor, "V"), True), ((_direct, "run_directly"), False)],
+)
+def test_a_failure_after_the_rewrite_compiles_the_original(victim, dynamic, device, monkeypatch):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return checkpoint(loss, x, self.weight, use_reentrant=False) + programs.reglu(x).sum()
+
+    def compile_once():
+        model, x = Model(8, 9, device=device), randn(6, 16, device=device)
+        assert not replaced(assert_agrees(model, x, options=ALWAYS, dynamic=dynamic))
+
+    monkeypatch.setattr(*victim, Gone())
+    (warning,) = warnings_of_ours(compile_once)
+    assert "torch._private is gone" in warning
+
+
+def test_a_private_import_that_fails_is_a_warning():
+    code = """import sys, torch
+sys.modules["fused_backend._torch"] = None
+glu = torch.compile(torch.nn.GLU(), backend="fused", options={"fused.downstream": "aot_eager"})
+assert glu(torch.tensor([4.0, 0.0])) == 2"""
+    run = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True)
+    assert run.stderr.count("FusedBackendWarning") == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch._C._dynamo.guards._empty_strided_cuda",
+        "torch._check_value",
+        "torch._prims_common.suggest_memory_format",
+        "torch.autograd.profiler._is_profiler_enabled",
+    ],
+)
+def test_what_a_running_op_needs_is_missed_on_import(name, monkeypatch):
+    monkeypatch.delattr(name)
+    with pytest.raises((AttributeError, ImportError), match=name.rpartition(".")[2]):
+        runpy.run_path(_torch.__file__)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

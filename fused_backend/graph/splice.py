@@ -12,19 +12,14 @@ from fused_backend.graph.trace import Trace, Value
 
 
 def splice(trace: Trace, insertions: Sequence[Insertion]) -> None:
-    """If this fails, the graph's own nodes are as they were."""
     graph = trace.module.graph
-    before = {node: (node.args, node.kwargs) for node in graph.nodes}
     try:
         _redirect(trace, insertions)
         graph.lint()
         dead = _dead_nodes(trace, insertions)
-    except Exception:
-        for node, (args, kwargs) in before.items():
-            node.args, node.kwargs = args, kwargs
-        raise
-    for insertion in insertions:
-        insertion.keep()
+    finally:  # nodes that may have users cannot be taken back one by one
+        for insertion in insertions:
+            insertion.keep()
     for node in dead:
         graph.erase_node(node)
     trace.module.recompile()

@@ -165,6 +165,20 @@ def test_a_later_detach_in_place_keeps_the_gradient():
     check(f, lambda: [normal(6, 8, grad=True), normal(6, 8, grad=True)])
 
 
+@pytest.mark.parametrize(
+    "reshape", [lambda m: m.t_(), lambda m: m.transpose_(0, 1), lambda m: m.squeeze_(1)]
+)
+def test_a_reshape_in_place_that_autograd_does_not_see(reshape):
+    def f(a, b):
+        z = a @ b.T
+        m = z.max(1, keepdim=True).values
+        with torch.no_grad():
+            reshape(m)
+        return (z - m).log_softmax(1).gather(1, torch.tensor([[2], [0], [0], [1]]))
+
+    check(f, lambda: [normal(4, 8, grad=True), normal(4, 8, grad=True)])
+
+
 def test_labels_shaped_like_a_result():
     def f(a, b, y):
         z = a @ b.T

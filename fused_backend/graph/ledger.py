@@ -35,6 +35,7 @@ class Ledger(TorchDispatchMode):
         super().__init__()
         self.step: Step
         self.values: list[Value] = []
+        self.misleads_autograd = False
         self._held: dict[int, tuple[Tensor, Value]] = {}
         self._storages: dict[int, Storage] = {}
         self._unsettled: list[tuple[Tensor, Value]] = []
@@ -131,6 +132,9 @@ class Ledger(TorchDispatchMode):
             self.step.pure = False
             for tensor in tensors_in((args, kwargs)):
                 self.read(tensor).kept_by = self.step
+        if torch.Tag.inplace_view in op.tags and not torch.is_grad_enabled():
+            # Autograd goes on summing the tensor's gradients to its old shape.
+            self.misleads_autograd |= any(tensor.requires_grad for tensor in written)
         if twin := functional_twin(op) if len(written) == 1 and op.namespace == "aten" else None:
             change = self.relabel if torch.Tag.inplace_view in op.tags else self.write
             change(written[0], name=op_name(twin), op=twin, **how)

@@ -62,6 +62,8 @@ def record(module: fx.GraphModule) -> Trace:
     with Modes.current().entered(), analysing(fake_mode), recorder.cleanup:
         for node in module.graph.nodes:
             recorder.visit(node)
+    if recorder.ledger.misleads_autograd:
+        raise Unrecordable("it reshapes a tensor that needs a gradient in place, under no_grad")
     return Trace(module, fake_mode, recorder.steps, _needed(recorder.ledger.values))
 
 

@@ -217,10 +217,18 @@ def test_an_unread_piece_of_cat_gets_zeros():
     check(f, lambda: [boxes(5).requires_grad_(), normal(5, 1, grad=True), boxes(5)])
 
 
-def test_an_unread_block_gets_zeros():
+@pytest.mark.parametrize(
+    "detached",
+    [
+        lambda z: z.detach().logsumexp(1),
+        lambda z: z.logsumexp(1).detach(),
+        lambda z: (2 * z.logsumexp(1) > 3).float(),
+    ],
+)
+def test_an_unread_block_gets_zeros(detached):
     def f(p, a, b):
         z = torch.cat([p, a @ b.T], 1)
-        return z.detach().logsumexp(1) - z[:, 0]
+        return detached(z) - z[:, 0]
 
     check(f, lambda: [normal(6, 1, grad=True), normal(6, 8, grad=True), normal(6, 8, grad=True)])
 

@@ -229,6 +229,8 @@ def _needed(values: list[Value]) -> list[Value]:
     for value in reversed(values):
         if value.users or value.kept_by:
             needed.append(value)
+            reached = bool(value.kept_by) or any(user.trained for user in value.users)
+            value.trained = value.tracked and reached
             for argument in dict.fromkeys(value.inputs):
                 argument.users.insert(0, value)
     return needed[::-1]

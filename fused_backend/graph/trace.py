@@ -98,6 +98,7 @@ class Value:
     kwargs: dict[str, Any] = field(default_factory=dict)
     output: int | None = None  # which of the op's results, if it has several
     tracked: bool = False  # autograd carries a gradient from here back to the arguments
+    trained: bool = False  # tracked, and nothing cuts every way from the graph's ends to here
     in_place: bool = False
     holders: list[fx.Node] = field(default_factory=list)  # Dynamo's nodes for this very tensor
     overwritten_by: Step | None = None

@@ -26,7 +26,7 @@ def _match(loss: Loss) -> Match | None:
     if loss.near_miss:
         match.obstacle = loss.near_miss[1]
         return match
-    if any(x.tracked for x in loss.results) and not any(end.tracked for end in loss.ends):
+    if any(x.trained for x in loss.results) and not any(end.trained for end in loss.ends):
         match.obstacle = "the softmax is detached, but other parts of the logits are trained"
         return match
     if not loss.escapes:

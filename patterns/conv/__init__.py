@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.sizes import Assumptions, describe
@@ -16,6 +17,7 @@ from fused_backend.patterns.conv.stages import Stage
 
 def find(trace: Trace) -> Iterator[Match]:
     values = [v for v in trace.named("convolution") if v.ndim == 4 and not v["transposed"]]
+    values = [value for value in values if not _is_degenerate(value)]
     layers = {value: Layer.of(value, Assumptions()) for value in values if value.dtype in FLOATS}
     objections = {value: objection(layer, len(values) == 1) for value, layer in layers.items()}
     _hand_over_stages(layers, objections)
@@ -32,6 +34,11 @@ def find(trace: Trace) -> Iterator[Match]:
         else:
             match.obstacle = f"the kernels do not compute in {value.dtype}"
         yield match
+
+
+def _is_degenerate(conv: Value) -> bool:
+    """Without channels, taps or pixels: torch takes some of these, and the op none."""
+    return 0 in map(size_hint, (*conv["weight"].shape, *conv["input"].shape[1:]))
 
 
 def _hand_over_stages(layers: dict[Value, Layer], objections: dict[Value, str | None]) -> None:

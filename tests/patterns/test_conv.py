@@ -181,6 +181,11 @@ def test_a_bias_that_the_program_rounds_stays_rounded():
     assert not compiled(*tensors, torch.tensor([1001.5])).any()
 
 
+@pytest.mark.parametrize("shapes", [[(2, 0, 5, 5), (4, 0, 3, 3)], [(0, 3, 0, 5), (4, 3, 3, 3)]])
+def test_leaves_a_convolution_without_channels_or_pixels(shapes):
+    assert_left_alone("conv", lambda x, w: F.conv2d(x, w, padding=2), *(randn(*s) for s in shapes))
+
+
 def test_leaves_other_convolutions():
     assert_left_alone("conv", F.conv_transpose2d, randn(2, 3, 5, 5), randn(3, 4, 3, 3))
     assert_left_alone("conv", F.conv1d, randn(2, 3, 5), randn(4, 3, 3))

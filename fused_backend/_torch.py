@@ -23,6 +23,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
+    "suggest_memory_format",
     "tree_leaves",
     "tree_map_only",
 ]
@@ -189,8 +190,3 @@ def unlimited_recompiles() -> Iterator[None]:
 
     with config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
         yield
-
-
-def suggested_memory_format(tensor: Tensor) -> torch.memory_format:
-    """`Tensor::suggest_memory_format`, by which torch chooses a convolution's layout."""
-    return suggest_memory_format(tensor)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_backend._torch import suggested_memory_format
+from fused_backend._torch import suggest_memory_format
 
 LEAST_LAST_CHANNELS = 8  # fewer do not fill the accesses of a channels-last depthwise kernel
 BORDERS = ("zeros", "reflect", "replicate")
@@ -80,7 +80,7 @@ def is_channels_last(tensor: Tensor) -> bool:
     channel, _, column = tensor.stride()[1:]
     if type(channel) is type(column) is int and channel > column:
         return False
-    return suggested_memory_format(tensor) == torch.channels_last
+    return suggest_memory_format(tensor) == torch.channels_last
 
 
 def empty_result(input: Tensor, weight: Tensor, window: Window, channels_last: bool) -> Tensor:

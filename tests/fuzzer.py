@@ -21,6 +21,7 @@ from fused_backend.patterns.gated import layer
 from support import error, outcome
 
 N = 4
+EPS = " + 0.125"  # large enough for its place to show
 MATRICES, IMAGES = [(N, N)] * 3, [(N, N, N, N), (N, N, 3, 3), (N,)]
 AREAS = (
     "u = (a[..., 2] - a[..., 0]) * (a[..., 3] - a[..., 1]); v = (b[..., 2:] - b[..., :2]).prod(-1)"
@@ -112,12 +113,25 @@ def _edit_expression(draw, statement, names):
         return
 
 
+def _move_eps(draw, body):
+    """From where the program adds it to any tensor that is read there."""
+    at = next(i for i, statement in enumerate(body) if EPS in ast.unparse(statement))
+    (body[at],) = ast.parse(ast.unparse(body[at]).replace(EPS, "", 1)).body
+    names = _names(body[:at])
+    read = [n for n in ast.walk(body[at].value) if isinstance(n, ast.Name) and n.id in names]
+    target = draw.choice(read)
+    target.id = f"({target.id}{EPS})"
+
+
 def mutant(seed):
     """The family, the source of a program, and its arguments."""
     draw = random.Random(seed)
     family = draw.choice([*PROGRAMS, "contrastive", "contrastive", "boxes"])
     shapes, texts = PROGRAMS[family]
-    body, results = ast.parse(draw.choice(texts)).body, ["out"]
+    text = draw.choice(texts)
+    body, results = ast.parse(text).body, ["out"]
+    if EPS in text and draw.random() < 0.25:
+        _move_eps(draw, body)
     for _ in range(draw.choice([1, 1, 2, 2, 3])):
         at, kind = draw.randrange(len(body)), draw.random()
         names = _names(body[:at])

@@ -118,7 +118,9 @@ def test_random_padding_and_stages(kind, seed, device):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_large_depthwise_filter(channels_last, device):
+def test_large_depthwise_filter(channels_last, device, monkeypatch):
+    # On a CPU with AVX512-BF16, oneDNN never finishes generating code for eager's filter.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     tensors = [
         operand(s, torch.bfloat16, device, channels_last, True)
         for s in ((2, 4, 14, 36), (4, 1, 31, 31))

@@ -10,7 +10,7 @@ from torch import fx
 from fused_backend._options import Options
 from fused_backend._report import Finding, Report
 from fused_backend._warn import warn_once
-from fused_backend.build import BuildError, Kernel, architecture, build
+from fused_backend.build import BuildError, Kernel, architecture, load
 from fused_backend.graph.insert import Insertion, Obstacle
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.nodes import regions
@@ -70,7 +70,7 @@ class Rewrite:
                 self.stage(inner)
 
     def build(self) -> None:
-        """Builds at compile time, so that a failure is a decline and not an error in the call."""
+        """Builds and loads the kernels now, so that a failure is a decline and not an error."""
         staged = [v for _, verdicts in self._verdicts for v in verdicts if v.insertion]
         needed: dict[torch.device, set[Kernel]] = {}
         for verdict in staged:
@@ -80,7 +80,7 @@ class Rewrite:
                 )
         try:
             for device, kernels in needed.items():
-                build(kernels, architecture(device))
+                load(kernels, architecture(device))
         except BuildError as error:
             warn_once("build", f"running through Inductor alone, because {error}")
             self._undo.close()

@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
@@ -67,6 +68,15 @@ def test_the_wheel_has_every_source_under_one_import_name(wheel, source):
     assert packed == {
         str(p if p.parts[0] == "fused_backend" else "fused_backend" / p) for p in files
     }
+
+
+def test_the_wheel_takes_the_prereleases_of_torch_that_containers_ship(wheel):
+    (metadata,) = (name for name in zipfile.ZipFile(wheel).namelist() if name.endswith("METADATA"))
+    lines = zipfile.ZipFile(wheel).read(metadata).decode().splitlines()
+    (torch,) = (
+        Requirement(x.split(":")[1]) for x in lines if x.startswith("Requires-Dist: torch>")
+    )
+    assert "2.11.0a0+eb65b36914.nv26.2" in torch.specifier and "2.10.1" not in torch.specifier
 
 
 def test_it_works_beside_a_users_own_patterns(wheel, tmp_path):

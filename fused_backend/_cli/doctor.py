@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 import torch
 
 from fused_backend._report import format_bytes, table
-from fused_backend.build import BuildError, architecture, build, cache
+from fused_backend.build import BuildError, architecture, cache, load
 from fused_backend.build.toolchain import find_host_compiler, find_ninja, find_nvcc
 
 
@@ -31,7 +31,9 @@ def main(arguments: argparse.Namespace) -> int:
             rows.append(("MISSING", name, str(problem)))
     print("\n".join(table(rows)))
     healthy = all(verdict == "ok" for verdict, _, _ in rows)
-    print("All is well." if healthy else "Programs still run, through Inductor alone.")
+    print(
+        "All is well." if healthy else "Programs still run: what has no kernel is left to Inductor."
+    )
     return 0 if healthy else 1
 
 
@@ -73,7 +75,7 @@ def _kernel() -> str:
 
     codes = torch.tensor([[1, 2, 3], [1, 0, 0]])
     if not torch.cuda.is_available():
-        build(kernels(codes, codes), "sm_80")
+        load(kernels(codes, codes), "sm_80")
         return "one builds; none can run without a GPU"
     if (found := hamming_distance(*codes.cuda()).item()) != 2:
         raise BuildError(f"a test kernel gave {found} in place of 2. Delete {cache.location()}")

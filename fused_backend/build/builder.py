@@ -1,12 +1,14 @@
 """Compiles the kernels that the cache lacks, in parallel, with nvcc under ninja."""
 
+import ctypes
 import hashlib
 import logging
 import re
 import shlex
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from fused_backend.build.kernel import SOURCES, Kernel
 from fused_backend.build.toolchain import (
     BuildError,
     Nvcc,
+    cuda_major_version,
     find_host_compiler,
     find_ninja,
     find_nvcc,
@@ -28,34 +31,88 @@ FLAGS = (
     "--expt-relaxed-constexpr",
     "--shared",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
+    # g++ defines _GNU_SOURCE, under which glibc 2.42 and later declare rsqrt as noexcept. That
+    # contradicts CUDA's declaration. The price is that <mutex> and <thread> cannot be included.
+    "-U_GNU_SOURCE",
+    "-D_DEFAULT_SOURCE",
 )
+
+_loaded: dict[Path, ctypes.CDLL] = {}
 
 
 def build(kernels: Iterable[Kernel], arch: str) -> dict[Kernel, Path]:
-    """The library of each kernel for `arch` (such as "sm_80"). Needs no GPU."""
-    nvcc = find_nvcc()
+    """The library of each kernel for `arch` (such as "sm_80").
+
+    Needs no GPU. If the cache holds them all, it needs no compiler either, and writes nothing.
+    """
+    return _find_or_build(kernels, arch, cache.is_whole)
+
+
+def load(kernels: Iterable[Kernel], arch: str) -> dict[Kernel, ctypes.CDLL]:
+    """Like `build`, but loads the libraries. A cached one that does not load is built again."""
+    problems: dict[Path, str] = {}
+
+    def loads(library: Path) -> bool:
+        if library not in _loaded and cache.is_whole(library):
+            try:
+                _loaded[library] = _open(library)
+            except (OSError, AttributeError) as error:
+                problems[library] = str(error)
+        return library in _loaded
+
+    try:
+        libraries = _find_or_build(kernels, arch, loads)
+    except BuildError as error:
+        if problem := next(iter(problems.values()), None):
+            raise BuildError(f"a cached kernel does not load ({problem}), and {error}") from error
+        raise
+    for library in libraries.values():
+        if not loads(library):
+            raise BuildError(
+                f"a kernel that was just built does not load ({problems.get(library, library)})."
+                " If the cache is mounted noexec, set FUSED_BACKEND_CACHE to another folder"
+            )
+    return {kernel: _loaded[library] for kernel, library in libraries.items()}
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    library.fused_error_text.restype = ctypes.c_char_p
+    return library
+
+
+def _find_or_build(
+    kernels: Iterable[Kernel], arch: str, is_usable: Callable[[Path], bool]
+) -> dict[Kernel, Path]:
     cache.check_private()
-    libraries = {kernel: cache.location() / _file_name(kernel, arch, nvcc) for kernel in kernels}
-    if missing := _missing(libraries):
+    libraries, missing = {}, {}
+    for kernel in kernels:
+        own = cache.path_for(_name(kernel, arch))
+        if found := next(filter(is_usable, cache.candidates(own)), None):
+            libraries[kernel] = found
+        else:
+            libraries[kernel] = missing[kernel] = own
+    if missing:
+        nvcc = find_nvcc()
         with cache.writing() as folder, ExitStack() as locks:
             for library in sorted(missing.values()):  # in one order, so that none can deadlock
                 locks.enter_context(cache.locked(library))
-            if missing := _missing(missing):  # another process may have held the lock
+            # Another process may have built some while it held their locks.
+            if missing := {k: path for k, path in missing.items() if not is_usable(path)}:
                 with tempfile.TemporaryDirectory(prefix="building-", dir=folder) as work:
                     _compile(missing, arch, nvcc, Path(work))
     return libraries
 
 
-def _file_name(kernel: Kernel, arch: str, nvcc: Nvcc) -> str:
-    key = hashlib.sha256(repr((kernel.fingerprint(), FLAGS, nvcc.version)).encode())
-    return f"{kernel.name}-{arch}-{key.hexdigest()[:24]}.so"
-
-
-def _missing(libraries: dict[Kernel, Path]) -> dict[Kernel, Path]:
-    return {kernel: path for kernel, path in libraries.items() if not cache.is_whole(path)}
+def _name(kernel: Kernel, arch: str) -> str:
+    """nvcc's exact version is not in the key, so that a host without nvcc finds the library."""
+    key = hashlib.sha256(repr((kernel.fingerprint(), FLAGS, cuda_major_version())).encode())
+    return f"{kernel.name}-{arch}-{key.hexdigest()[:24]}"
 
 
 def _compile(libraries: dict[Kernel, Path], arch: str, nvcc: Nvcc, work: Path) -> None:
+    if sys.platform != "linux":
+        raise BuildError(f"the kernels can only be built on Linux, not on {sys.platform}")
     # A warning, because logging shows one without being set up.
     log.warning(
         "fused-backend: building %d CUDA kernel%s for %s, once. That takes a few seconds each.",

@@ -1,11 +1,14 @@
 """The folder of built libraries. It is disposable: whatever is missing or damaged is rebuilt."""
 
-import fcntl
 import hashlib
 import os
+import platform
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+
+from filelock import FileLock
 
 from fused_backend.build.toolchain import BuildError
 
@@ -19,8 +22,32 @@ def location() -> Path:
     return Path(home, "fused-backend").absolute()
 
 
+def path_for(name: str) -> Path:
+    """Where the library `name` goes when it is built for this host's processor and C library."""
+    return location() / f"{name}-{platform.machine()}-{''.join(platform.libc_ver())}.so"
+
+
+def candidates(library: Path) -> Iterator[Path]:
+    """`library`, then its builds against older versions of glibc, which newer versions can run.
+
+    So a container image may be built on an older system than it runs on, and hosts that share a
+    cache never overwrite each other's libraries.
+    """
+    yield library
+    name, _, _ = library.name.rpartition("-glibc")
+    for other in sorted(library.parent.glob(f"{name}-glibc*.so")):
+        if _glibc_version(other) < _glibc_version(library):
+            yield other
+
+
+def _glibc_version(library: Path) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", library.name.rpartition("-glibc")[2])]
+
+
 def check_private() -> None:
     """The cache is loaded as code, so nobody but its user, or root, may write to it."""
+    if not hasattr(os, "geteuid"):  # Windows has no such owners and modes
+        return
     folder = location()
     try:
         status = folder.stat()
@@ -30,6 +57,10 @@ def check_private() -> None:
         raise BuildError(
             f"the kernel cache {folder} can be written by other users. Run chmod 700 on it, or set"
             " FUSED_BACKEND_CACHE to a folder of your own"
+        )
+    if folder.is_dir() and not os.access(folder, os.R_OK | os.X_OK):
+        raise BuildError(
+            f"the kernel cache {folder} cannot be read. Have its owner run chmod -R a+rX on it"
         )
 
 
@@ -47,12 +78,9 @@ def writing() -> Iterator[Path]:
         ) from error
 
 
-@contextmanager
-def locked(library: Path) -> Iterator[None]:
+def locked(library: Path) -> AbstractContextManager[object]:
     """Excludes other builders of `library`. The lock dies with its process."""
-    with library.with_suffix(".lock").open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+    return FileLock(library.with_suffix(".lock"))
 
 
 def publish(built: Path, library: Path) -> None:

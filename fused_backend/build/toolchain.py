@@ -45,14 +45,20 @@ def architecture(device: torch.device | int) -> str:
     return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
 
 
+def cuda_major_version() -> int:
+    """Decides which drivers can run a library. Only a CPU build of torch has to ask nvcc."""
+    return _major(torch.version.cuda or find_nvcc().version)
+
+
 def find_nvcc() -> Nvcc:
     """The first working nvcc whose major version is that of torch's own CUDA."""
-    wanted = int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None
-    chosen = os.environ.get("FUSED_BACKEND_NVCC")
+    wanted = _major(torch.version.cuda) if torch.version.cuda else None
+    chosen = os.path.expanduser(os.environ.get("FUSED_BACKEND_NVCC", ""))
+    paths = [Path(shutil.which(chosen) or chosen)] if chosen else _usual_places()
     rejected = []
-    for path in [Path(chosen)] if chosen else filter(Path.is_file, _usual_places()):
+    for path in paths if chosen else filter(Path.is_file, paths):
         version = _version(path)
-        major = int(version.split(".")[0]) if version else 0
+        major = _major(version) if version else 0
         if not version:
             rejected.append(f"{path} does not run")
         elif major < OLDEST_NVCC or wanted not in (None, major):
@@ -81,6 +87,10 @@ def find_ninja() -> Path:
     if not found:
         raise BuildError("ninja was not found. Install it with: pip install ninja")
     return Path(found).absolute()
+
+
+def _major(version: str) -> int:
+    return int(version.split(".")[0])
 
 
 def _usual_places() -> Iterator[Path]:

@@ -6,16 +6,27 @@ import os
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_backend._torch import current_device_index, current_stream_handle
-from fused_backend.build import Kernel, architecture, build
+from fused_backend.build import Kernel, architecture, load
 
 Entry = Callable[..., None]
 
-_assumed: list[str] = []
+
+class Assumed(NamedTuple):
+    """A run on a GPU, whose kernels `fused-backend build` lists. The defaults assume nothing."""
+
+    arch: str = ""
+    large_batch: bool = False  # the batch is past every threshold, whatever its size is here
+    tf32: bool = True  # False if that run turns TF32 off
+    cdist_gives_nan: bool = True  # for a NaN and p=0, which depends on torch's version
+
+
+_assumed = [Assumed()]
 
 
 @functools.cache
@@ -53,13 +64,39 @@ def use_hopper(device: torch.device | int) -> bool:
     """Whether to take the sm_90a path. FUSED_BACKEND_PORTABLE=1 forces the portable one."""
     if os.environ.get("FUSED_BACKEND_PORTABLE") == "1":
         return False
-    return _assumed[-1] == "sm_90a" if _assumed else _is_hopper(device)
+    return arch == "sm_90a" if (arch := _assumed[-1].arch) else _is_hopper(device)
+
+
+def tf32_is_overridden() -> bool:
+    """NVIDIA_TF32_OVERRIDE=0 turns TF32 off in cuDNN and cuBLAS, whatever torch's flags say."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" or not _assumed[-1].tf32
+
+
+def stands_for_gpu(tensor: Tensor) -> bool:
+    """Whether the tensor is on a GPU, or kernels are being listed as if it were."""
+    return tensor.is_cuda or bool(_assumed[-1].arch)
+
+
+def assumed() -> Assumed:
+    return _assumed[-1]
+
+
+def possible_runs() -> list[Assumed]:
+    """Runs on the assumed GPU that, between them, make each choice that a CPU cannot foresee.
+
+    No family depends on both TF32 and `cdist`, so those two need not be varied apart.
+    """
+    return [
+        assumed()._replace(large_batch=large_batch, tf32=usual, cdist_gives_nan=usual)
+        for large_batch in (False, True)
+        for usual in (True, False)
+    ]
 
 
 @contextmanager
-def assuming(arch: str) -> Iterator[None]:
-    """Chooses kernels as if the tensors were on such a GPU."""
-    _assumed.append(arch)
+def assuming(arch: str, *others: bool) -> Iterator[None]:
+    """Chooses kernels as for a run on such a GPU. Takes the fields of `Assumed`."""
+    _assumed.append(Assumed(arch, *others))
     try:
         yield
     finally:
@@ -74,6 +111,4 @@ def _is_hopper(device: torch.device | int) -> bool:
 
 @functools.cache
 def _load(kernel: Kernel, arch: str) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(build([kernel], arch)[kernel]))
-    library.fused_error_text.restype = ctypes.c_char_p
-    return library
+    return load([kernel], arch)[kernel]

@@ -1,6 +1,7 @@
 """The cache and the toolchain. Most tests build with a stand-in for nvcc that logs its calls."""
 
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import torch
 from fused_backend import FusedBackendWarning
 from fused_backend._cli import programs
 from fused_backend._observers import listening
-from fused_backend.build import BuildError, Kernel, build, cache, toolchain
+from fused_backend.build import BuildError, Kernel, build, cache, load, toolchain
 from fused_backend.build import kernel as kernel_module
 
 from support import on_fake_gpu
@@ -106,8 +107,14 @@ def test_whatever_the_compiler_reads_is_in_the_key(nvcc, tmp_path, monkeypatch):
         library(Kernel(KERNEL.source)),
         library(Kernel(KERNEL.source, generated="//")),
     ]
-    nvcc.with_suffix(".version").write_text(f"{torch.version.cuda or '13.0'}.2")
-    found.append(library())
+    nvcc.with_suffix(".version").write_text("99.0.1")
+    for module, name, value in [
+        (torch.version, "cuda", "99.0"),
+        (platform, "machine", lambda: "riscv64"),
+        (platform, "libc_ver", lambda: ("musl", "1.2.5")),
+    ]:
+        monkeypatch.setattr(module, name, value)
+        found.append(library())
     monkeypatch.setattr(kernel_module, "SOURCES", tmp_path)
     for name in ("common/a.cuh", "hamming/rows.cu"):
         (tmp_path / name).parent.mkdir()
@@ -115,6 +122,45 @@ def test_whatever_the_compiler_reads_is_in_the_key(nvcc, tmp_path, monkeypatch):
         found.append(library())
     kernel_module._folder_digest.cache_clear()
     assert len(set(found)) == len(found)
+
+
+def test_a_library_serves_a_newer_glibc_but_not_an_older_one(nvcc, monkeypatch):
+    def library(glibc):
+        monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", glibc))
+        return build([KERNEL], "sm_80")[KERNEL]
+
+    first = library("2.35")
+    assert library("2.100") == first != library("2.9")
+    assert library("2.35") == first and builds(nvcc) == 2
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="a CPU build of torch asks nvcc for its version")
+def test_a_full_cache_needs_no_compiler_and_is_not_written(nvcc, folder, monkeypatch):
+    libraries = build([KERNEL], "sm_80")
+    nvcc.unlink()
+    toolchain._version.cache_clear()
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(cache, "writing", None)
+    assert build([KERNEL], "sm_80") == libraries
+
+
+def test_a_cached_library_that_does_not_load_is_built_again(nvcc, monkeypatch):
+    library = build([KERNEL], "sm_80")[KERNEL]  # whole, but no library
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(BuildError, match=r"not load.*no usable nvcc"),
+    ):
+        patch.setenv("FUSED_BACKEND_NVCC", "/no/such/nvcc")
+        load([KERNEL], "sm_80")
+    monkeypatch.delenv("FUSED_BACKEND_NVCC")
+    assert load([KERNEL], "sm_80")[KERNEL].fused_error_text(0) == b"no error"
+    assert library.read_bytes().startswith(b"\x7fELF")
+
+
+def test_nvcc_is_looked_up_on_the_path(nvcc, monkeypatch):
+    monkeypatch.setenv("PATH", str(nvcc.parent), prepend=os.pathsep)
+    monkeypatch.setenv("FUSED_BACKEND_NVCC", "nvcc")
+    assert toolchain.find_nvcc().path == nvcc
 
 
 def test_a_failed_build_shows_the_error_and_keeps_the_others(nvcc):
@@ -166,8 +212,24 @@ def no_space(*args):
             ),
             "capability 7.5.*Ampere",
         ),
+        (lambda patch, nvcc, folder: None, "does not load.*noexec"),
+        (
+            lambda patch, nvcc, folder: (
+                folder.mkdir(0o700) or patch.setattr(os, "access", lambda path, _: path != folder)
+            ),
+            "cannot be read.*chmod -R a.rX",
+        ),
     ],
-    ids=["missing", "mismatched", "no g++", "unwritable", "full", "old GPU"],
+    ids=[
+        "missing",
+        "mismatched",
+        "no g++",
+        "unwritable",
+        "full",
+        "old GPU",
+        "unloadable",
+        "unreadable",
+    ],
 )
 def test_what_cannot_be_built_is_declined_with_one_warning(spoil, cure, nvcc, folder, monkeypatch):
     monkeypatch.delenv("CXX", raising=False)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fused_backend import ops
-from fused_backend.build import build
+from fused_backend.build import BuildError, build, builder
 from fused_backend.build.kernel import SOURCES
 from fused_backend.ops._launch import assuming
 from fused_backend.ops._library import collecting_kernels
@@ -82,3 +82,25 @@ def test_each_source_has_a_sample():
 )
 def test_compiles(kernel, arch):
     assert b"fused_error_text" in build([kernel], arch)[kernel].read_bytes()
+
+
+# glibc's <math.h> includes this file once for each float type, and from 2.42 on it has rsqrt.
+MATHCALLS = """
+#include_next <bits/mathcalls.h>
+#if __GLIBC_USE (IEC_60559_FUNCS_EXT)
+__MATHCALL (rsqrt,, (_Mdouble_ __x));
+#endif
+"""
+
+
+def test_compiles_where_glibc_declares_rsqrt(tmp_path, monkeypatch):
+    (tmp_path / "bits").mkdir()
+    (tmp_path / "bits" / "mathcalls.h").write_text(MATHCALLS)
+    monkeypatch.setenv("FUSED_BACKEND_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(tmp_path))
+    kernel = rows.kernel(torch.uint8, torch.int64, False)
+    assert build([kernel], "sm_80")[kernel].exists()
+    (tmp_path / "bits" / "mathcalls.h").write_text("#error the stand-in is read")
+    monkeypatch.setattr(builder, "FLAGS", (*builder.FLAGS, "-DAGAIN"))
+    with pytest.raises(BuildError, match="the stand-in is read"):
+        build([kernel], "sm_80")

@@ -16,6 +16,7 @@ from torch import fx
 from fused_backend import _downstream
 from fused_backend._options import Options, split_options
 from fused_backend._report import Report
+from fused_backend._saved import savable
 from fused_backend._warn import warn_once
 from fused_backend.graph.backup import Backup
 from fused_backend.graph.repairs import drop_idle_to_dense
@@ -75,7 +76,7 @@ class Backend:
                 "a graph runs through Inductor alone, because rewriting it failed under torch"
                 f" {torch.__version__} with {failure}",
             )
-        return compiled
+        return savable(compiled)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`, which must also free Inductor's CUDA graphs."""

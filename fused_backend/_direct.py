@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from fused_backend._downstream import is_saving
 from fused_backend._torch import FakeTensor, OpOverload, is_profiling, tree_leaves
 from fused_backend.graph.ledger import tensors_in
 from fused_backend.graph.record import example
@@ -15,7 +16,8 @@ _VIEWS = ("unsqueeze", "squeeze", "permute", "select", "narrow", "expand", "resh
 
 
 def run_directly(module: fx.GraphModule) -> Callable[..., Any] | None:
-    if not all(map(_needs_no_compiler, module.graph.nodes)):
+    """None if the graph needs Inductor. That includes any graph which torch is going to save."""
+    if is_saving() or not all(map(_needs_no_compiler, module.graph.nodes)):
         return None
     return _by_shortcut(module) or module.forward
 

@@ -19,6 +19,27 @@ def aot_eager(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     return lookup_backend("aot_eager")(module, inputs)
 
 
+def is_saving() -> bool:
+    """Whether torch will serialize the graph, for `aot_compile` or for its precompile cache."""
+    from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
+
+    return bool(should_bundle_autograd_cache())
+
+
+def is_aot_compiling() -> bool:
+    from torch._functorch import config
+
+    flags = "bundled_autograd_cache", "bypass_autograd_cache_key"  # which `aot_compile` sets
+    return all(getattr(config, flag, False) for flag in flags)
+
+
+def serializers() -> tuple[Any, Any]:
+    """The interface that `aot_compile` asks of a compiled graph, and AOTAutograd's class for it."""
+    from torch._dynamo import aot_compile_types as types
+
+    return types.SerializableCallable, types.BundledAOTAutogradSerializableCallable
+
+
 def uses_cuda_graphs(mode: str | None, options: dict[str, Any]) -> bool:
     from torch._inductor import config
 

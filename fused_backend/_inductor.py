@@ -20,6 +20,8 @@ def call_undispatched(op: OpOverload) -> None:
     """Has generated code call the op's implementation, which saves a third of the host's time."""
 
     def generate(node: Any, _: Callable[[str], None]) -> None:
+        # A process that loads this code from torch's precompile cache has not registered the ops.
+        V.graph.wrapper_code.add_import_once("import fused_backend.ops")
         node.python_kernel_name += f".undispatched[{node.inputs[0].get_device().type!r}]"
         V.graph.wrapper_code.generate_fallback_kernel(node)
 

@@ -3,6 +3,7 @@
 Each op runs a CUDA kernel, built on first use, or on the CPU a plain PyTorch reference.
 """
 
+from fused_backend.ops import _snapshot  # noqa: F401  (a saved graph may call any private op)
 from fused_backend.ops.boxes import box_best, box_overlap
 from fused_backend.ops.contrastive import (
     infonce,
@@ -10,7 +11,7 @@ from fused_backend.ops.contrastive import (
     similarity_logsumexp,
     symmetric_cross_entropy,
 )
-from fused_backend.ops.conv import conv2d
+from fused_backend.ops.conv import conv2d, separable  # noqa: F401
 from fused_backend.ops.gated import gate, gated_linear, split_gate
 from fused_backend.ops.hamming import (
     hamming_distance,

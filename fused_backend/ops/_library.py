@@ -13,6 +13,7 @@ import torch
 
 from fused_backend._torch import OpOverload, check_value, is_profiling
 from fused_backend.build import Kernel
+from fused_backend.ops._launch import assuming, possible_runs
 
 Implementation = Callable[..., Any]
 KernelList = Callable[..., Iterable[Kernel]]
@@ -44,12 +45,12 @@ def define_raw(
     _library.impl(op, cpu := _noted(op, _without_autocast(cpu)), "CPU")
     _library.impl(op, cuda, "CUDA")
     torch.library.register_fake(op, fake, lib=_library)
-    if "=" not in schema:  # only the dispatcher knows the defaults
-        vars(op)["undispatched"] = {
-            "cpu": _unless_profiled(op, cpu),
-            "cuda": _unless_profiled(op, cuda),
-        }
-        UNDISPATCHED.append(op)
+    has_defaults = "=" in schema  # which only the dispatcher knows
+    vars(op)["undispatched"] = {
+        "cpu": op if has_defaults else _unless_profiled(op, cpu),
+        "cuda": op if has_defaults else _unless_profiled(op, cuda),
+    }
+    UNDISPATCHED.append(op)
     return op
 
 
@@ -77,12 +78,15 @@ def shortcut_of(
 
 def kernels_of(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Kernel]:
     """What a call would launch, given real or fake arguments. None for an op of torch's own."""
-    return list(_kernels[op](*args, **kwargs)) if op in _kernels else []
+    kernels = list(_kernels[op](*args, **kwargs)) if op in _kernels else []
+    if _collections:
+        _collections[-1].update(kernels)
+    return kernels
 
 
 @contextmanager
 def collecting_kernels() -> Iterator[set[Kernel]]:
-    """The kernels that the calls made meanwhile on the CPU would need on a GPU."""
+    """The kernels of the ops that are meanwhile put into a graph, or called on any device."""
     _collections.append(found := set[Kernel]())
     try:
         yield found
@@ -164,7 +168,9 @@ def _noted(op: OpOverload, implementation: Implementation) -> Implementation:
     def run(*args: Any, **kwargs: Any) -> Any:
         result = implementation(*args, **kwargs)
         if _collections:
-            _collections[-1].update(kernels_of(op, args, kwargs))
+            for possible in possible_runs():
+                with assuming(*possible):
+                    kernels_of(op, args, kwargs)
         return result
 
     return run

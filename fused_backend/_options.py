@@ -6,9 +6,11 @@ from typing import Any
 
 from fused_backend._downstream import uses_cuda_graphs
 
+FAMILIES = ("contrastive", "gated", "boxes", "hamming", "conv")
+
 _CHOICES = {
     "fused.policy": ("auto", "always"),
-    "fused.disable": ("contrastive", "gated", "boxes", "hamming", "conv"),
+    "fused.disable": FAMILIES,
     "fused.downstream": ("inductor", "aot_eager"),
 }
 

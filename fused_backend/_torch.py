@@ -190,3 +190,16 @@ def unlimited_recompiles() -> Iterator[None]:
 
     with config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
         yield
+
+
+@contextmanager
+def overriding_aten() -> Iterator[torch.library.Library]:
+    """A library of kernels for ATen's ops, which are taken back at the end."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        yield library
+
+
+def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
+    key = f"Autocast{device_type.upper()}"
+    is_dispatched = torch._C._dispatch_has_kernel(op.name())  # some overloads are TorchScript's
+    return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)

@@ -1,5 +1,8 @@
 import json
+import os
+import subprocess
 import sys
+import zipapp
 from xml.etree import ElementTree
 
 import pytest
@@ -66,17 +69,86 @@ def test_run_reports_and_passes_arguments_and_status_on(script, capsys):
     assert (torch.compile, sys.argv) == before
 
 
+SELF_PORTRAIT = """
+import pickle, sys
+class Own: pass
+print(__file__, __name__, __package__, type(__loader__), type(__builtins__), sys.argv, sys.path[0])
+print(type(pickle.loads(pickle.dumps(Own()))))
+"""
+
+
+@pytest.mark.parametrize(
+    "command_line",
+    [
+        ["app/__main__.py", "--", "-x", "--"],
+        ["./link.py", "--help", "--version"],
+        ["--", "link.py", ""],
+        ["app", "a"],
+        ["app.pyz"],
+    ],
+    ids=" ".join,
+)
+def test_run_starts_a_script_as_python_does(command_line, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app" / "__main__.py").write_text(SELF_PORTRAIT)
+    (tmp_path / "link.py").symlink_to("app/__main__.py")
+    zipapp.create_archive("app")
+    assert main(["run", *command_line]) == 0
+    expected = subprocess.check_output([sys.executable, *command_line], text=True)
+    assert capsys.readouterr().out == expected
+
+
+BARE_PYTHON = """
+import os, sys
+sys.modules["fcntl"] = None
+import torch._dynamo
+del os.geteuid
+import fused_backend
+from fused_backend._cli import main, programs
+main.main(["doctor"])
+options, x = {"fused.policy": "always"}, torch.ones(2, 4)
+print(fused_backend.explain(programs.reglu, x, options=options))
+print(torch.compile(programs.reglu, backend="fused", options=options)(x).sum())
+"""
+
+
+def test_it_works_without_docstrings_asserts_or_unix_modules():
+    warnings = "error:fused-backend:UserWarning"
+    run = subprocess.run(
+        [sys.executable, "-OO", "-W", warnings, "-c", BARE_PYTHON], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    assert "one builds" in run.stdout and "1 of 1 matches" in run.stdout
+    assert "tensor(4.)" in run.stdout
+
+
+def test_accelerate_launch_takes_the_name(tmp_path):
+    pytest.importorskip("accelerate")
+    (script := tmp_path / "train.py").write_text(
+        "import accelerate; print(accelerate.Accelerator().state.dynamo_plugin.to_kwargs())"
+    )
+    launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", "1"]
+    run = subprocess.run(
+        [*launch, "--dynamo_backend", "fused", script],
+        env=os.environ | {"HF_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert "'backend': 'fused'" in run.stdout, run.stderr
+
+
 def test_build_makes_what_a_script_needs(script, tmp_path, monkeypatch):
     monkeypatch.setenv("FUSED_BACKEND_CACHE", str(tmp_path / "cache"))
     assert main(["build", "--arch", "sm_89", script, "0"]) == 0
-    assert [path.name.rsplit("-", 1)[0] for path in (tmp_path / "cache").glob("*.so")] == [
+    assert [path.name.rsplit("-", 3)[0] for path in (tmp_path / "cache").glob("*.so")] == [
         "gated_gate-sm_89"
     ]
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_build_without_a_script_covers_every_family(arch, monkeypatch):
-    monkeypatch.setattr(build, "build", lambda kernels, arch: built.extend(kernels))
+    monkeypatch.setattr(build, "load", lambda kernels, arch: built.extend(kernels))
     built = []
     torch.compiler.reset()
     assert main(["build", "--arch", arch]) == 0
@@ -94,6 +166,7 @@ def test_build_without_a_script_covers_every_family(arch, monkeypatch):
     ("arguments", "message"),
     [
         ([], "required"),
+        (["run"], "a script is required"),
         (["run", "nowhere.py"], "no file 'nowhere.py'"),
         (["build", "--arch", "sm_70"], "not sm_80 or a later"),
     ],

@@ -1,19 +1,25 @@
 """Fill the kernel cache ahead of time. Needs no GPU.
 
-With a script, runs it on the CPU and builds the kernels that its matches would need on a GPU: give
-it the real model and dtypes, and small batches. Without one, builds those of the demo's programs
-and of the contrastive losses, in each float dtype.
+With a script, runs it and builds every kernel that it may need on a GPU: give it the real model
+and dtypes, and small batches. Without one, builds those of the demo's programs and of the
+contrastive losses, in each float dtype.
 """
 
 import argparse
 import re
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor, fx
 
-from fused_backend._cli import demo, script
-from fused_backend.build import BuildError, architecture, build, cache
+from fused_backend._cli import autocast, demo, script
+from fused_backend._downstream import is_saving
+from fused_backend._options import FAMILIES, split_options
+from fused_backend.build import BuildError, architecture, cache, load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +35,18 @@ def main(arguments: argparse.Namespace) -> int:
     from fused_backend.ops._launch import assuming
     from fused_backend.ops._library import collecting_kernels
 
+    has_gpu = torch.cuda.is_available()
     try:
-        arch = arguments.arch or (architecture(0) if torch.cuda.is_available() else "sm_90a")
+        arch = arguments.arch or (architecture(0) if has_gpu else "sm_90a")
         with assuming(arch), collecting_kernels() as kernels:
-            if arguments.script is None:
+            if not arguments.command_line:
                 _call_common_ops()
-            elif status := script.run(arguments.script, arguments.arguments, _everywhere):
-                return status
-        build(kernels, arch)
+            else:
+                with nullcontext() if has_gpu else autocast.as_on_cuda():
+                    status = script.run(arguments.command_line, _for_listing)
+                if status:
+                    return status
+        load(kernels, arch)
     except BuildError as error:
         print(f"fused-backend: {error}", file=sys.stderr)
         return 1
@@ -50,19 +60,51 @@ def _architecture(name: str) -> str:
     return "sm_90a" if name == "sm_90" else name
 
 
-def _everywhere(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _for_listing(kwargs: dict[str, Any]) -> dict[str, Any]:
     options = {"fused.policy": "always", "fused.downstream": "aot_eager"}
-    return kwargs | {"mode": None, "options": (kwargs.get("options") or {}) | options}
+    return kwargs | {
+        "backend": _list_kernels,
+        "mode": None,
+        "options": (kwargs.get("options") or {}) | options,
+    }
+
+
+def _list_kernels(
+    module: fx.GraphModule, inputs: list[Any], *, options: dict[str, Any], **others: Any
+) -> Callable[..., Any]:
+    """A backend that tries each replacement that a GPU may make, so that its kernels are listed."""
+    from fused_backend._backend import backend
+    from fused_backend._rewrite import Rewrite
+    from fused_backend.ops._launch import assumed, assuming, possible_runs
+
+    for device in {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}:
+        if architecture(device) != assumed().arch:
+            raise BuildError(
+                f"the script runs on an {architecture(device)} GPU, and --arch is {assumed().arch}."
+                " Hide the GPU with CUDA_VISIBLE_DEVICES="
+            )
+    ours, _ = split_options(options)
+    # Each family alone, because a match that the GPU's policy declines leaves room for another's.
+    for family in sorted({*FAMILIES} - ours.disable):
+        alone = replace(ours, disable=frozenset(FAMILIES) - {family})
+        for run in possible_runs():
+            with assuming(*run), Rewrite(alone) as rewrite:
+                rewrite.stage(module)
+    compiled = backend(module, inputs, options=options, **others)
+    # Run uncompiled, the rewritten graph shows the ops the sizes of each call, not just the first.
+    return compiled if is_saving() else module.forward
 
 
 def _call_common_ops() -> None:
     from fused_backend import ops
 
     for program, inputs in demo.programs_and_inputs(on_gpu=False):
-        torch.compile(program, **_everywhere({"backend": "fused"}))(*inputs)
+        torch.compile(program, **_for_listing({}))(*inputs)
     labels = torch.arange(8)
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         for width in (64, 128, 1024):
-            x = torch.ones(8, width, dtype=dtype, requires_grad=True)
-            ops.similarity_cross_entropy(x, x, labels)
-            ops.similarity_logsumexp(x, x, labels, columns=True)
+            for trained in (False, True):
+                x = torch.ones(8, width, dtype=dtype, requires_grad=trained)
+                ops.similarity_cross_entropy(x, x, labels)
+                ops.symmetric_cross_entropy(x, x)
+                ops.similarity_logsumexp(x, x, labels, columns=True)

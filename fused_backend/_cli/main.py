@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=version("fused-backend"))
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
-        summary = (module.__doc__ or "").splitlines()[0]
+        summary = (module.__doc__ or "").partition("\n")[0]  # python -OO drops docstrings
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         if hasattr(module, "add_arguments"):
             module.add_arguments(command)

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     with listening() as report:
         try:
-            return script.run(arguments.script, arguments.arguments, lambda kwargs: kwargs)
+            return script.run(arguments.command_line, lambda kwargs: kwargs)
         finally:
             sys.stdout.flush()
             print(f"\nfused-backend:\n{report}", file=sys.stderr)

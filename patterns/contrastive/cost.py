@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fused_backend.ops._launch import use_hopper
+from fused_backend.ops._launch import assumed, tf32_is_overridden, use_hopper
 
 
 class _Rates(NamedTuple):
@@ -58,7 +58,8 @@ def is_bound_by_launches(m: int, n: int, d: int) -> bool:
 
     With wider or larger operands, its normalising is slower than Inductor's.
     """
-    return d <= 512 and (2 * m + n) * d <= 2**23 and m * n * d <= 2**31
+    is_small = d <= 512 and (2 * m + n) * d <= 2**23 and m * n * d <= 2**31
+    return is_small and not assumed().large_batch
 
 
 def objection(
@@ -116,4 +117,5 @@ def _precision(dtype: torch.dtype) -> str:
     """That of Inductor's products."""
     if dtype.itemsize == 2:
         return "16-bit"
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "float32"
+    allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" and not tf32_is_overridden()
+    return "tf32" if allows_tf32 else "float32"

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from fused_backend.ops._launch import assumed
 from fused_backend.ops.conv import depthwise, launch
 from fused_backend.ops.conv.problem import Problem, allows_tf32
 from fused_backend.patterns.conv.layer import Layer
@@ -40,7 +41,8 @@ def objection(layer: Layer, is_alone: bool) -> str | None:
             max, (least_bytes, least_products), _LEAST_IN_TRAINING_ALONE
         )
     traffic = (math.prod(problem.images) + elements) * problem.dtype.itemsize
-    return TOO_SMALL if traffic < least_bytes and products < least_products else None
+    is_small = traffic < least_bytes and products < least_products
+    return TOO_SMALL if is_small and not assumed().large_batch else None
 
 
 def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:

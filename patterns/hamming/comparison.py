@@ -12,6 +12,7 @@ from fused_backend.graph.sizes import Size, product, same_shape, size_hint
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import fill_of, is_cast, plain_number, reduced_dims
 from fused_backend.graph.views import INNER, RESHAPES, Axis, Index, Load
+from fused_backend.ops._launch import assumed
 from fused_backend.ops.hamming.operands import ELEMENTS
 
 COUNTING = ("sum", "mean", "count_nonzero")
@@ -149,7 +150,7 @@ def _cdist(count: Load) -> Comparison | None:
     a, b = side(value["x1"], row), side(value["x2"], column)
     length = value["x1"].shape[-1]
     found = Comparison(a, b, (INNER,), length, frozenset({value}))
-    if _cdist_gives_nan(value.device):
+    if _cdist_gives_nan(value.device) and assumed().cdist_gives_nan:
         return replace(found, by_difference=True)
     return replace(found, infinities_differ=True)
 

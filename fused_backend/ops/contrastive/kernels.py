@@ -9,7 +9,7 @@ import torch
 from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
 from fused_backend.ops._grid import ceil_div, multiprocessors, round_up
-from fused_backend.ops._launch import use_hopper
+from fused_backend.ops._launch import stands_for_gpu, use_hopper
 from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted, early_dtype
 
 STREAM_HEIGHT = 128
@@ -157,12 +157,12 @@ def sides(needs: Needs) -> tuple[bool, bool]:
 
 def keeps_expected(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     """Whether forward also forms softmax(z) @ b. Sizes are hints here: either answer is right."""
-    return sides(needs)[0] and z.a.is_cuda and _variant(z, wanted).streams_forward
+    return sides(needs)[0] and stands_for_gpu(z.a) and _variant(z, wanted).streams_forward
 
 
 def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     """Whether forward forms the gradients too. Either answer is right at any size."""
-    if not (any(needs) and wanted.reduced and z.a.is_cuda) or z.per_query:
+    if not (any(needs) and wanted.reduced and stands_for_gpu(z.a)) or z.per_query:
         return False
     if wanted.symmetric:  # its gradients wait in the operands' dtype, which must have the range
         return z.a.dtype != torch.float16

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import Entry
+from fused_backend.ops._launch import Entry, tf32_is_overridden
 from fused_backend.ops._layout import Ints
 from fused_backend.ops.conv.stage import IDENTITY, generated
 from fused_backend.ops.conv.window import Window
@@ -80,4 +80,4 @@ def flat(*tensors: Tensor) -> list[int]:
 def allows_tf32() -> bool:
     """Asked at each call, as cuDNN does."""
     cudnn: Any = torch.backends.cudnn  # reading `allow_tf32` raises if `fp32_precision` was set
-    return cudnn.enabled and cudnn.conv.fp32_precision == "tf32"
+    return cudnn.enabled and cudnn.conv.fp32_precision == "tf32" and not tf32_is_overridden()

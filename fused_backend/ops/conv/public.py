@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fused_backend._torch import check_value, size_hint
 from fused_backend.build import Kernel
+from fused_backend.ops._launch import assumed
 from fused_backend.ops._library import (
     check_devices,
     check_floats,
@@ -167,6 +168,8 @@ def _kernels(*args: Any, **kwargs: Any) -> list[Kernel]:
         passes.append(launch.filter_gradients_kernel)
     # Inductor chooses its layout later, and a kernel that is missing then is built in a call.
     layouts = {channels_last, channels_last or suits_channels_last(problem.filters, window.groups)}
+    if assumed().arch:  # a run on the CPU does not show which layout the GPU's images will have
+        layouts = {False, True}
     return [kernel(problem._replace(channels_last=last)) for last in layouts for kernel in passes]
 
 

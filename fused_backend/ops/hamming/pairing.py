@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fused_backend.ops._launch import assumed
+
 Shape = Sequence[int]
 
 _MAX_LENGTH = 2**20  # so that the workspace holds some rows of any dtype
@@ -47,7 +49,7 @@ class Pairing(NamedTuple):
     @property
     def is_symbolic(self) -> bool:
         sizes = (*self.batch, self.rows, self.columns, self.length)
-        return not all(isinstance(size, int) for size in sizes)
+        return assumed().large_batch or not all(isinstance(size, int) for size in sizes)
 
     @property
     def is_all_pairs(self) -> bool:
@@ -56,6 +58,8 @@ class Pairing(NamedTuple):
     @property
     def suits_packing(self) -> bool:
         """Whether rows are reused often enough to be worth packing, and tiles are well filled."""
+        if assumed().large_batch:
+            return self.is_all_pairs
         pairs = self.rows * self.columns
         enough = min(self.rows, self.columns) >= 4 and pairs >= 2**12
         return enough and self.batches * pairs >= 2**16 and 0 < self.length <= _MAX_LENGTH

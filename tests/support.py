@@ -2,11 +2,13 @@
 
 import copy
 import re
+from contextlib import contextmanager
 
 import pytest
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fused_backend
@@ -76,16 +78,37 @@ def outcome(program, args, *, wide=False, compiler=None):
     return [x.detach() for x in (*results, *grads, *tensors)], results
 
 
-def error(got, exact):
-    """Relative distance; infinite unless NaNs and infinities are in the same places."""
+def error(got, exact, least=1e-6):
+    """Relative distance; infinite unless NaNs and infinities are in the same places.
+
+    Norms below `least` count as that.
+    """
+    if (both := _gaps(got, exact)) is None:
+        return float("inf")
+    return float(both[0].norm() / both[1].norm().clamp(min=least))
+
+
+def row_error(got, exact, least=1e-6):
+    """The `error` of the worst row, which one norm over many rows hides.
+
+    A row lies along the last dimension, or is one element of a vector. One below the median's size
+    is judged against the median, since it may be what was left when larger terms cancelled.
+    """
+    if (both := _gaps(got, exact)) is None:
+        return float("inf")
+    gaps, sizes = ((x.norm(dim=-1) if x.ndim > 1 else x.abs()).flatten() for x in both)
+    typical = float(sizes[sizes > 0].median()) if sizes.any() else 0
+    return float((gaps / sizes.clamp(min=max(typical, least))).max()) if len(gaps) else 0.0
+
+
+def _gaps(got, exact):
+    """The differences and the exact values, with zeros where both have one NaN or infinity."""
     got, exact = got.double(), exact.double()
     finite = exact.isfinite()
-    if (
-        not torch.allclose(got[~finite], exact[~finite], equal_nan=True)
-        or not got[finite].isfinite().all()
-    ):
-        return float("inf")
-    return float((got[finite] - exact[finite]).norm() / exact[finite].norm().clamp(min=1e-6))
+    agree = torch.allclose(got[~finite], exact[~finite], equal_nan=True)
+    if not agree or not got[finite].isfinite().all():
+        return None
+    return (got - exact).where(finite, 0), exact.where(finite, 0)
 
 
 def assert_near(got, eager, exact):
@@ -97,11 +120,19 @@ def assert_near(got, eager, exact):
             assert torch.equal(ours, theirs) or torch.equal(ours, truth), f"result {number}"
             continue
         roundings = torch.finfo(ours.dtype).eps * (16 if ours.dtype == torch.float32 else 1)
-        bound = error(theirs, truth)
-        near_truth = bound < float("inf") and error(ours, truth) <= 3 * bound + roundings
-        assert near_truth or error(ours, theirs) <= roundings, (
-            f"result {number} is off by {error(ours, truth):.1e}, eager by {bound:.1e}"
-        )
+        for measure in (error, row_error):
+            bound = measure(theirs, truth)
+            near_truth = bound < float("inf") and measure(ours, truth) <= 3 * bound + roundings
+            assert near_truth or measure(ours, theirs) <= roundings, (
+                f"result {number}: {measure.__name__} {measure(ours, truth):.1e}, eager's {bound:.1e}"
+            )
+
+
+def in_another_layout(tensor):
+    """The same values as a hook may give them back: misaligned, by columns, and with gaps."""
+    reverse = list(reversed(range(tensor.ndim)))
+    room = tensor.new_empty(2 * tensor.numel() + 1)[1::2]
+    return room.view(tensor.shape[::-1]).permute(reverse).copy_(tensor.detach())
 
 
 def assert_same(op, program, *args):
@@ -191,6 +222,20 @@ def on_fake_gpu(program, make_inputs, options=None, build=False):
         if not isinstance(failure.inner_exception, Stop):
             raise
     return reports[0]
+
+
+def ops_that_run(call):
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        call()
+    return {event.name for event in trace.events() if event.name.startswith("fused::")}
+
+
+@contextmanager
+def new_graphs():
+    """A function that gives how many graphs Dynamo has compiled since the block began."""
+    counters = torch._dynamo.utils.counters["stats"]
+    before = counters["unique_graphs"]
+    yield lambda: counters["unique_graphs"] - before
 
 
 def explain(program, *args):

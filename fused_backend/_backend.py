@@ -19,6 +19,7 @@ from fused_backend._report import Report
 from fused_backend._saved import savable
 from fused_backend._warn import warn_once
 from fused_backend.graph.backup import Backup
+from fused_backend.graph.modes import Modes
 from fused_backend.graph.repairs import drop_idle_to_dense
 from fused_backend.patterns import is_promising
 
@@ -47,7 +48,8 @@ class Backend:
             if ours.downstream == "aot_eager":
                 return _downstream.aot_eager(module, inputs)
             self._used[repr((mode, options))] = _downstream.inductor(mode, settings, name)
-            return self._used[repr((mode, options))](module, inputs)
+            with _downstream.guarding_floats(module):
+                return self._used[repr((mode, options))](module, inputs)
 
         try:
             # Whatever else rests on torch's private APIs is imported within this guard.
@@ -61,7 +63,8 @@ class Backend:
 
                 plain = ours.downstream == "inductor" and not others and mode in (None, "default")
                 compiled = run_directly(module) if plain else None
-                compiled = compiled or hand_on(with_cache_salt(others, _cache_salt()))
+                with Modes.current().entered():  # a trace that fails leaves them as they were there
+                    compiled = compiled or hand_on(with_cache_salt(others, _cache_salt()))
             publish(report)
         except Exception as error:
             if isinstance(error, Warning) or _downstream.is_compile_control_flow(error):
@@ -77,6 +80,10 @@ class Backend:
                 f" {torch.__version__} with {failure}",
             )
         return savable(compiled)
+
+    def __reduce__(self) -> str:
+        """A copy is this very object: Dynamo reuses a graph only for an equal backend."""
+        return "backend"
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`, which must also free Inductor's CUDA graphs."""

@@ -28,7 +28,7 @@ def _by_shortcut(module: fx.GraphModule) -> Callable[..., Any] | None:
     if any(node.op != "placeholder" for node in inputs) or tree_leaves(output.args) != [call]:
         return None
     for tensor in map(example, inputs):
-        if not isinstance(tensor, Tensor) or not tensor.is_cuda or needs_grad(tensor):
+        if type(tensor) is not FakeTensor or not tensor.is_cuda or needs_grad(tensor):
             return None
         if not all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride())):
             return None

@@ -1,6 +1,7 @@
 """Torch's private APIs for handing a graph on, which are all that the fallback needs."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +18,22 @@ def aot_eager(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     from torch._dynamo.backends.registry import lookup_backend
 
     return lookup_backend("aot_eager")(module, inputs)
+
+
+def guarding_floats(module: fx.GraphModule) -> AbstractContextManager[Any]:
+    """Compiles without AOTAutograd's cache if the graph takes a Python float that changes.
+
+    AOTAutograd fixes such a float where an op cannot take it as a tensor, and has Dynamo guard on
+    its value. A graph from its cache holds the value of an earlier compilation, and no guard.
+    Inductor's own cache, which sees the fixed value, stays in use.
+    """
+    from torch._functorch import config
+
+    parts = (x for x in module.modules() if isinstance(x, fx.GraphModule))
+    examples = (node.meta.get("example_value") for part in parts for node in part.graph.nodes)
+    if is_saving() or not any(isinstance(x, torch.SymFloat) for x in examples):
+        return nullcontext()
+    return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
 
 
 def is_saving() -> bool:

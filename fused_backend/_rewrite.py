@@ -7,19 +7,25 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
+from fused_backend._isolation import in_isolation
 from fused_backend._options import Options
 from fused_backend._report import Finding, Report
 from fused_backend._warn import warn_once
 from fused_backend.build import BuildError, Kernel, architecture, load
 from fused_backend.graph.insert import Insertion, Obstacle
 from fused_backend.graph.match import Family, Match
-from fused_backend.graph.nodes import regions
+from fused_backend.graph.modes import Modes
+from fused_backend.graph.nodes import bodies, target_name
 from fused_backend.graph.record import Unrecordable, record
-from fused_backend.graph.splice import splice
-from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.splice import splice, turn_inference_mode_into_no_grad
+from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.ops._library import UNDISPATCHED
 from fused_backend.patterns import families_in, is_promising
 from fused_backend.patterns.host import HOST_BOUND, idle_time
+
+# The higher-order ops behind `checkpoint`, `nested_compile_region` and `torch.cond`. Autograd
+# differentiates their bodies as it does a whole graph.
+_REWRITTEN_BODIES = ("tag_activation_checkpoint", "invoke_subgraph", "cond")
 
 
 @dataclass
@@ -39,7 +45,7 @@ class _Verdict:
 
 @dataclass
 class Rewrite:
-    """The changes to a graph and its checkpointed regions. Until `apply`, they only add nodes."""
+    """The changes to a graph and the bodies in it. Until `apply`, they only add nodes."""
 
     options: Options
     _verdicts: list[tuple[Trace, list[_Verdict]]] = field(default_factory=list)
@@ -54,20 +60,9 @@ class Rewrite:
         self._undo.close()
 
     def stage(self, module: fx.GraphModule) -> None:
-        disabled = self.options.disable
-        families = families_in(module, disabled)
-        bodies = {n: inner for n, inner in regions(module) if is_promising(inner, disabled)}
-        if not families and not bodies:
-            return
-        try:
-            trace = record(module)
-        except Unrecordable as reason:
-            self._notes.append(f"A graph was left to Inductor because {reason}.")
-            return
-        self._verdicts.append((trace, list(self._judge(trace, families))))
-        for node, inner in bodies.items():
-            with trace.steps[node].modes.entered():
-                self.stage(inner)
+        """For a graph that starts under the caller's grad and autocast modes."""
+        modes = Modes.current()
+        in_isolation(lambda: self._stage(module, modes))
 
     def build(self) -> None:
         """Builds and loads the kernels now, so that a failure is a decline and not an error."""
@@ -102,6 +97,8 @@ class Rewrite:
             for insertion in insertions:
                 insertion.match.assumptions.guard()
             splice(trace, insertions)
+        for trace, _ in self._verdicts if changes else ():
+            turn_inference_mode_into_no_grad(trace)
         return bool(changes)
 
     def report(self) -> Report:
@@ -111,6 +108,35 @@ class Rewrite:
             for verdict in sorted(verdicts, key=lambda v: v.match.root.step.position)
         ]
         return Report(findings, self._notes)
+
+    def _stage(self, module: fx.GraphModule, modes: Modes) -> None:
+        disabled = self.options.disable
+        if not is_promising(module, disabled):
+            return
+        try:
+            trace = record(module, modes)
+        except Unrecordable as reason:
+            self._notes.append(f"A graph was left to Inductor because {reason}.")
+            return
+        self._notes += trace.notes
+        self._verdicts.append((trace, list(self._judge(trace, families_in(module, disabled)))))
+        for body, callers in bodies(module).items():
+            if is_promising(body, disabled):
+                self._stage_body(body, [trace.steps[node] for node in callers])
+
+    def _stage_body(self, body: fx.GraphModule, callers: list[Step]) -> None:
+        first, name = callers[0], target_name(callers[0].node)
+        if first.skipped:
+            return  # the trace's notes say why
+        if name not in _REWRITTEN_BODIES:
+            self._notes.append(f"Nothing is replaced in the body of {name} at {first.source}.")
+        elif any(step.modes != first.modes or step.skipped for step in callers):
+            self._notes.append(
+                f"Nothing is replaced in the region at {first.source}, because its calls differ in"
+                " their grad mode, autocast or kind of tensor."
+            )
+        else:
+            self._stage(body, first.modes)
 
     def _judge(self, trace: Trace, families: list[Family]) -> Iterator[_Verdict]:
         claimed: set[Value] = set()

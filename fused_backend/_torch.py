@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, maybe_get_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -23,6 +23,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "TorchDispatchMode",
+    "maybe_get_fake_mode",
     "suggest_memory_format",
     "tree_leaves",
     "tree_map_only",
@@ -30,6 +31,8 @@ __all__ = [
 
 # The function with which Dynamo's graphs switch the grad mode.
 set_grad_enabled = torch._C._set_grad_enabled
+
+is_wrapped_by_transform: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 # Absent from CPU-only builds. Each takes a tenth of the time of its public counterpart.
 current_stream_handle: Callable[[int], int] = getattr(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from torch import fx
 
-from fused_backend.graph.nodes import regions, target_name
+from fused_backend.graph.nodes import bodies, target_name
 
 if TYPE_CHECKING:
     from fused_backend.graph.match import Family
@@ -41,8 +41,8 @@ def families_in(module: fx.GraphModule, disabled: Collection[str]) -> list["Fami
 
 
 def is_promising(module: fx.GraphModule, disabled: Collection[str]) -> bool:
-    """Whether the graph, or a region of it, may hold a match."""
-    inner = (is_promising(region, disabled) for _, region in regions(module))
+    """Whether the graph, or the body of one of its higher-order ops, may hold a match."""
+    inner = (is_promising(body, disabled) for body in bodies(module))
     return bool(_suspects(module, disabled)) or any(inner)
 
 

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
-from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from fused_backend import (
@@ -36,6 +35,7 @@ from support import (
     assert_left_alone,
     assert_replaced,
     boxes,
+    ops_that_run,
     randn,
     replaced,
     rewritten,
@@ -49,12 +49,6 @@ def loss(x, weight):
 
 def arguments(device="cpu"):
     return randn(6, 16, device=device), randn(9, 8, device=device)
-
-
-def ops_that_run(call):
-    with profile(activities=[ProfilerActivity.CPU]) as trace:
-        call()
-    return {event.name for event in trace.events() if event.name.startswith("fused::")}
 
 
 @pytest.mark.parametrize(
@@ -406,4 +400,4 @@ def test_dtensors_are_declined_with_a_reason():
         torch.testing.assert_close(got.full_tensor(), programs.reglu(x))
     finally:
         dist.destroy_process_group()
-    assert not replaced(report) and "it holds a DTensor" in str(report)
+    assert not replaced(report) and "Nothing is replaced in ops on a DTensor" in str(report)

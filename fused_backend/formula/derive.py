@@ -6,12 +6,12 @@ ops of its backward pass are written down.
 """
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_backend._isolation import in_isolation
 from fused_backend._torch import OpOverload, TorchDispatchMode, op_name, tree_leaves, tree_map_only
 from fused_backend.formula.aten import RULES, convert
 from fused_backend.formula.expr import (
@@ -30,9 +30,7 @@ from fused_backend.formula.expr import (
 @functools.lru_cache(maxsize=1024)
 def gradients(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
     """The gradient of each input of these `operands` that has one, in terms of `UPSTREAM`."""
-    # A new thread has none of the caller's state: no fake mode, autocast or disabled autograd.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_trace_backward, root, operands).result()
+    return in_isolation(lambda: _trace_backward(root, operands))
 
 
 def _trace_backward(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:

@@ -20,7 +20,7 @@ from fused_backend._torch import (
 )
 from fused_backend.build import Kernel
 from fused_backend.graph.call import Call
-from fused_backend.graph.ledger import is_pure
+from fused_backend.graph.ledger import is_pure, tensors_in
 from fused_backend.graph.match import Match
 from fused_backend.graph.record import example, fresh
 from fused_backend.graph.sizes import is_one, same, same_shape, size_hint
@@ -59,11 +59,18 @@ class Insertion:
         self._made: dict[Call | Value, fx.Node] = {}
         self._begun: set[Value] = set()
         self._stand_ins: dict[fx.Node, tuple[Value, Tensor]] = {}
+        self._unkeepable: dict[int, Tensor] = {}  # stand-ins that backward must not read
+        self._snapshots: dict[fx.Node, fx.Node] = {}
         self._tracked = any(value.tracked for value in match.replacements)
         self._end = max(value.step.position for value in match.replacements)
         self._point: Step
 
     def add(self) -> None:
+        for step in {value.step for value in self.match.covers if value.trained}:
+            if write := step.write_to_what_it_saves():
+                raise Obstacle(
+                    f"a tensor that its backward pass reads is written at {write.source}"
+                )
         with analysing(self._trace.fake_mode):
             for value in sorted(self.match.replacements, key=lambda value: value.step.position):
                 with self._before(value.step):
@@ -140,13 +147,17 @@ class Insertion:
 
     def _preserved(self, value: Value, holder: fx.Node) -> fx.Node:
         """The holder, or a copy of it if it is overwritten before our ops or backward read it."""
-        self._stand_ins[holder] = value, fresh(value)
+        self._stand_ins[holder] = value, (stand_in := fresh(value))
+        if self._tracked and value.needs_copy_for_backward(self.match.covers):
+            self._unkeepable[storage_identity(stand_in)] = stand_in
         end, saved_input = value.overwritten_by, self._tracked and not value.storage.local
         stays = end is None or (end.position > self._end and not self._tracked)
-        if stays and not (saved_input and value.storage.cloned):
+        claims_gradient = example(holder).requires_grad and not value.tracked  # a view from no_grad
+        if stays and not claims_gradient:
             return holder
         with self._before(min(end or self._point, self._point, key=lambda step: step.position)):
-            return self._call(snapshot if saved_input else "clone", (holder,), {})
+            node = self._call("detach", (holder,), {}) if claims_gradient else holder
+            return node if stays else self._call(snapshot if saved_input else "clone", (node,), {})
 
     def _replay(self, value: Value) -> fx.Node:
         """Computes again what lies inside one of Dynamo's nodes, such as autocast's casts."""
@@ -218,15 +229,16 @@ class Insertion:
     def _call(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
         """A node for the call, after a trial on fake tensors. One that does nothing gets none."""
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), self._fake)
+        result, read_later = _trial(target, fake_args, fake_kwargs)
+        if to_copy := read_later & self._unkeepable.keys():
+            args, kwargs = fx.map_arg((args, kwargs), lambda x: self._copied(x, to_copy))
+            return self._call(target, args, kwargs)
         if isinstance(target, str):
-            result = getattr(fake_args[0], target)(*fake_args[1:], **fake_kwargs)
             reshaped = target in ("reshape", "expand", "narrow")
             if result is fake_args[0] or (
                 reshaped and same_shape(result.shape, fake_args[0].shape)
             ):
                 return args[0]
-        else:
-            result = target(*fake_args, **fake_kwargs)
         if isinstance(target, OpOverload):
             self.kernels += kernels_of(target, fake_args, fake_kwargs)
         node = self._node(target, args, kwargs)
@@ -236,6 +248,15 @@ class Insertion:
         ]
         return node
 
+    def _copied(self, node: fx.Node, storages: set[int]) -> fx.Node:
+        """A copy of the node's tensor if it lies in one of `storages`, or else the node."""
+        fake = self._fake(node)
+        if not isinstance(fake, Tensor) or storage_identity(fake) not in storages:
+            return node
+        if node not in self._snapshots:
+            self._snapshots[node] = self._call(snapshot, (node,), {})
+        return self._snapshots[node]
+
     def _node(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
         with self._graph.inserting_before(self._point.node):
             kind = "call_method" if isinstance(target, str) else "call_function"
@@ -244,6 +265,26 @@ class Insertion:
         node.meta.update({key: origin[key] for key in ("stack_trace", "custom") if key in origin})
         self.nodes[node] = self._point
         return node
+
+
+def _trial(target: Any, args: Any, kwargs: Any) -> tuple[Any, set[int]]:
+    """A call's result on fake tensors, and the storages that backward may read because of it.
+
+    Those are what it saves, and the arguments of arithmetic, which AOTAutograd may choose to repeat
+    in backward. A cast to 16 bits is no such arithmetic: it is only ever an operand of an op.
+    """
+    saved: list[Tensor] = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        if isinstance(target, str):
+            result = getattr(args[0], target)(*args[1:], **kwargs)
+        else:
+            result = target(*args, **kwargs)
+    given = {storage_identity(x) for x in tensors_in((args, kwargs))}
+    computed = [x for x in tensors_in(result) if storage_identity(x) not in given]
+    is_ours = isinstance(target, OpOverload) and target.namespace == "fused"
+    narrows = target in ("to", torch.ops.aten._to_copy.default) and result.itemsize == 2
+    may_repeat = computed and not (is_ours or narrows)
+    return result, {*map(storage_identity, saved), *(given if may_repeat else ())}
 
 
 def _plain(number: torch.SymInt | torch.SymFloat) -> float:

@@ -55,7 +55,7 @@ class Ledger(TorchDispatchMode):
         """From now on `tensor` holds a new value, which is opaque unless `how` names an op."""
         step = step or self.step
         local = bool(how.get("name"))
-        storage = self._storages.setdefault(storage_identity(tensor), Storage(local))
+        storage = self._storages.setdefault(storage_identity(tensor), Storage(local, not local))
         shape, strides = (
             tuple(map(simplified, sizes)) for sizes in (tensor.shape, tensor.stride())
         )
@@ -84,7 +84,7 @@ class Ledger(TorchDispatchMode):
         storage.current = []
         value = self.note(tensor, in_place=True, **how)
         storage.writes.append(value)
-        if not storage.local:
+        if not storage.local or storage.saved:
             self.step.pure = False
             value.kept_by = self.step
         return value
@@ -103,6 +103,18 @@ class Ledger(TorchDispatchMode):
 
     def share_storage(self, tensor: Tensor, other: Tensor) -> None:
         self._storages[storage_identity(tensor)] = self._storages[storage_identity(other)]
+
+    def note_saved(self, tensor: Tensor) -> None:
+        """Autograd's pack hook. It keeps nothing, because no backward pass will run."""
+        if (storage := self._storages.get(storage_identity(tensor))) is not None:
+            self.step.saves.add(storage)
+            storage.saved = True
+
+    def fence(self, tensors: list[Tensor], step: Step) -> None:
+        """No match reaches across `step`, after which these tensors are still in use."""
+        for tensor in tensors:
+            (before := self.read(tensor)).kept_by = step
+            self.make(tensor, step, args=(before,))
 
     def settle(self) -> None:
         """Learns from autograd, which acts after this mode does, which new values it tracks."""

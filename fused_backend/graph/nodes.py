@@ -1,16 +1,30 @@
 """What Dynamo's nodes say without being run."""
 
-from collections.abc import Iterator
+import re
+from collections import defaultdict
+from pathlib import Path
 
+import torch
 from torch import fx
+
+_TORCH = str(Path(torch.__file__).parent) + "/"
 
 
 def target_name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).split(".")[0]
 
 
-def regions(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModule]]:
-    """The bodies of `torch.utils.checkpoint` calls."""
-    for node in module.graph.nodes:
-        if node.op == "call_function" and target_name(node) == "tag_activation_checkpoint":
-            yield node, getattr(module, str(node.all_input_nodes[0].target))
+def source_line(node: fx.Node) -> str:
+    """`file.py:line` of the innermost caller outside torch."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    return f"{Path(outside[-1][0]).name}:{outside[-1][1]}" if outside else "unknown:0"
+
+
+def bodies(module: fx.GraphModule) -> dict[fx.GraphModule, list[fx.Node]]:
+    """The graphs that higher-order ops such as `checkpoint` and `cond` run, and those ops."""
+    found: dict[fx.GraphModule, list[fx.Node]] = defaultdict(list)
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(body := getattr(module, str(node.target), None), fx.GraphModule):
+            found[body] += node.users
+    return {body: callers for body, callers in found.items() if callers}

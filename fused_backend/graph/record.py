@@ -5,33 +5,33 @@ too varied to match, and lacks autocast's casts. The graph itself is not changed
 """
 
 import operator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fused_backend._torch import (
-    FakeTensor,
     FakeTensorMode,
-    HigherOrderOperator,
-    OpOverload,
-    OpOverloadPacket,
     analysing,
+    maybe_get_fake_mode,
     storage_identity,
+    tree_leaves,
     tree_map_only,
 )
 from fused_backend.graph.composites import as_composite
 from fused_backend.graph.ledger import Ledger, tensors_in
+from fused_backend.graph.modes import SWITCHES, Modes, Switchboard
 from fused_backend.graph.nodes import target_name
-from fused_backend.graph.trace import Modes, Step, Trace, Value
+from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.graph.unreadable import (
+    TRANSFORM,
+    Unreadable,
+    is_torch_function,
+    may_write,
+    switches_stream,
+    transform_depth_change,
+)
 
-_MODE_SWITCHES = {"_set_grad_enabled", "set_grad_enabled", "set_autocast_enabled"} | {
-    "set_autocast_dtype", "_enter_autocast", "_exit_autocast",
-    "_enter_inference_mode", "_exit_inference_mode",
-}  # fmt: skip
-_TRANSFORMS = ("_vmap_", "_grad_increment", "_jvp_", "dual_level", "_func_increment")
-_STREAMS = ("set_stream", "wait_stream", "record_event", "wait_event", "record_stream")
 _SHAPE_READERS = {"size", "sym_size", "stride", "numel", "sym_numel", "dim", "getattr", "getitem"}
 _AUTOGRAD_SETTERS = ("requires_grad_", "detach_", "retain_grad")
 
@@ -56,56 +56,56 @@ def fresh(like: Tensor | Value) -> Tensor:
     return tensor.requires_grad_(tracked)
 
 
-def record(module: fx.GraphModule) -> Trace:
-    fake_mode = _check(module.graph)
-    recorder = _Recorder()
-    with Modes.current().entered(), analysing(fake_mode), recorder.cleanup:
+def record(module: fx.GraphModule, modes: Modes) -> Trace:
+    """`modes` are those under which the graph starts. Call it `in_isolation`."""
+    fake_mode, recorder = _fake_mode(module.graph), _Recorder()
+    hooks = torch.autograd.graph.saved_tensors_hooks(recorder.ledger.note_saved, lambda x: x)
+    with modes.entered(), analysing(fake_mode), hooks:
         for node in module.graph.nodes:
             recorder.visit(node)
     if recorder.ledger.misleads_autograd:
         raise Unrecordable("it reshapes a tensor that needs a gradient in place, under no_grad")
-    return Trace(module, fake_mode, recorder.steps, _needed(recorder.ledger.values))
+    notes = [f"Nothing is replaced in {kind}, as at {at}." for kind, at in recorder.unread.items()]
+    return Trace(module, fake_mode, recorder.steps, _needed(recorder.ledger.values), notes)
 
 
-def _check(graph: fx.Graph) -> FakeTensorMode:
-    """The graph's fake mode, if it is a graph that can be recorded."""
-    fake_mode = None
+def _fake_mode(graph: fx.Graph) -> FakeTensorMode:
     for node in graph.nodes:
-        if node.op.startswith("call_") and any(x in target_name(node) for x in _TRANSFORMS):
-            raise Unrecordable("it uses a torch.func transform")
-        if node.op.startswith("call_") and target_name(node) in _STREAMS:
-            raise Unrecordable("it uses several CUDA streams")
         for tensor in tensors_in(example(node)):
-            if type(tensor) not in (FakeTensor, Tensor, torch.nn.Parameter):
-                raise Unrecordable(f"it holds a {type(tensor).__name__}, a tensor subclass")
-            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-                raise Unrecordable("it holds a tensor that is not dense")
-            fake_mode = getattr(tensor, "fake_mode", fake_mode)
-    if fake_mode is None:
-        raise Unrecordable("it holds no tensor")
-    return fake_mode
+            if (mode := maybe_get_fake_mode(tensor)) is not None:
+                return mode
+    raise Unrecordable("it holds no tensor")
 
 
 class _Recorder:
     def __init__(self) -> None:
         self.ledger = Ledger()
         self.steps: dict[fx.Node, Step] = {}
-        self.cleanup = ExitStack()
+        self.unread: dict[str, str] = {}  # the first source line of each kind of unreadable node
+        self._switchboard = Switchboard()
         self._results: dict[fx.Node, Any] = {}
         self._by_example_storage: dict[int, Tensor] = {}
+        self._transforms = 0  # how many the current node lies in
+        self._maybe_wrapped: dict[int, Tensor] = {}  # may share memory with an unreadable tensor
+        self._last_call: fx.Node | None = None
 
     def visit(self, node: fx.Node) -> None:
-        step = self.ledger.step = self.steps[node] = Step(node, len(self.steps), Modes.current())
+        modes = Modes.current()
+        self._fence_streams(node, modes)
+        step = self.ledger.step = self.steps[node] = Step(node, len(self.steps), modes)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._results.__getitem__)
         given = tensors_in((args, kwargs))
         step.reads = [self.ledger.read(tensor) for tensor in given]
         result, name = example(node), target_name(node)
+        self._transforms = max(self._transforms + transform_depth_change(node), 0)
         if node.op in ("placeholder", "get_attr"):
             result = self._opaque(result)
         elif node.op == "output":
             self._keep(step)
-        elif name in _MODE_SWITCHES:
-            result = self._switch(node, args, kwargs)
+        elif name in SWITCHES:
+            result = self._switchboard.switch(node, args, kwargs)
+        elif kind := self._unreadable_kind((args, kwargs), result):
+            result = self._skip(step, kind, given)
         elif given and (name in _AUTOGRAD_SETTERS or "hook" in name):
             result = self._autograd_barrier(step, given, result)
         elif not tensors_in(result) and node.target is not operator.setitem:
@@ -117,16 +117,44 @@ class _Recorder:
         else:
             result = self._call(step, args, kwargs, given)
         self._results[node] = result
-        for tensor, was in zip(tensors_in(result), tensors_in(example(node)), strict=False):
+        readable = (x for x in tensors_in(example(node)) if not Unreadable.of(x))
+        for tensor, was in zip(tensors_in(result), readable, strict=False):
             self._by_example_storage.setdefault(storage_identity(was), tensor)
         if isinstance(result, Tensor):
             self.ledger.read(result).holders.append(node)
 
+    def _fence_streams(self, node: fx.Node, modes: Modes) -> None:
+        """Work that moved across a switch or a wait would race with the other stream."""
+        if not node.op.startswith("call_"):
+            return
+        if switches_stream(node, self._last_call):
+            in_use = [
+                x for n, x in self._results.items() if not self.steps.keys() >= n.users.keys()
+            ]
+            self.ledger.fence(tensors_in(in_use), Step(node, len(self.steps) - 0.5, modes))
+        self._last_call = node
+
+    def _unreadable_kind(self, arguments: Any, examples: Any) -> str | None:
+        if self._transforms:
+            return TRANSFORM
+        found = (*tree_leaves(arguments), *map(Unreadable.of, tensors_in(examples)))
+        return next((x.kind for x in found if isinstance(x, Unreadable)), None)
+
+    def _skip(self, step: Step, kind: str, given: list[Tensor]) -> Any:
+        """A node that cannot be run may wrap a plain tensor, or write to one through a wrapper."""
+        step.skipped = True
+        if tensors_in(example(step.node)):
+            self.unread.setdefault(kind, step.source)
+        wrapped = [*self._maybe_wrapped.values()] if may_write(step.node) else []
+        step.reads += map(self.ledger.read, wrapped)
+        self._unknown(step, given + wrapped)
+        result = self._opaque(example(step.node))
+        self._maybe_wrapped |= {id(tensor): tensor for tensor in (*given, *tensors_in(result))}
+        return result
+
     def _call(self, step: Step, args: Any, kwargs: Any, given: list[Tensor]) -> Any:
         node = step.node
-        if target_name(node) == "clone" and step.reads:
-            step.reads[0].storage.cloned = True
-        if _is_torch_function(node):
+        if is_torch_function(node):
             step.pure = True
             try:
                 result = self._run(node, args, kwargs)
@@ -158,20 +186,9 @@ class _Recorder:
         change(result, name=composite.name, op=composite.op, kwargs=arguments)
         return result
 
-    def _switch(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        assert callable(node.target)
-        if target_name(node).startswith("_exit") and args[0] is None:
-            return None  # entered before this graph began
-        result = node.target(*args, **kwargs)
-        if target_name(node).startswith("_enter"):
-            self.cleanup.push(result)  # in case the graph ends first
-        elif target_name(node).startswith("_exit"):
-            self.cleanup.pop_all()
-        return result
-
     def _keep(self, step: Step) -> None:
         for value in step.reads:
-            value.kept_by = step
+            value.kept_by, value.storage.exposed = step, True
 
     def _unknown(self, step: Step, given: list[Tensor]) -> None:
         """Assumes that a node reads all that it is given, and writes it unless known not to."""
@@ -190,11 +207,14 @@ class _Recorder:
         return result
 
     def _opaque(self, examples: Any) -> Any:
-        def stand_in(was: Tensor) -> Tensor:
+        def stand_in(was: Tensor) -> Tensor | Unreadable:
+            if unreadable := Unreadable.of(was):
+                return unreadable
             tensor = fresh(was)
             if (alias := self._by_example_storage.get(storage_identity(was))) is not None:
                 self.ledger.share_storage(tensor, alias)
-            self.ledger.make(tensor).storage.local = False
+            storage = self.ledger.make(tensor).storage
+            storage.local, storage.exposed = False, True
             return tensor
 
         return tree_map_only(Tensor, stand_in, examples)
@@ -206,15 +226,6 @@ class _Recorder:
         tensor = fresh(examples)
         self.ledger.move(result, tensor)
         return tensor
-
-
-def _is_torch_function(node: fx.Node) -> bool:
-    if node.op != "call_function" or isinstance(node.target, HigherOrderOperator):
-        return node.op == "call_method"
-    if isinstance(node.target, OpOverload | OpOverloadPacket):
-        return True
-    package = (getattr(node.target, "__module__", None) or "").split(".")[0]
-    return package in ("torch", "_operator", "builtins", "einops")
 
 
 def _agree(result: Any, examples: Any) -> bool:

@@ -1,11 +1,14 @@
 """Points the users of replaced values at their replacements, and erases what has become dead."""
 
+import itertools
 from collections.abc import Sequence
 
 from torch import fx
 
+from fused_backend._torch import set_grad_enabled
 from fused_backend.graph.insert import Insertion
 from fused_backend.graph.ledger import tensors_in
+from fused_backend.graph.modes import GRAD_SWITCHES
 from fused_backend.graph.nodes import target_name
 from fused_backend.graph.record import example
 from fused_backend.graph.trace import Trace, Value
@@ -22,6 +25,22 @@ def splice(trace: Trace, insertions: Sequence[Insertion]) -> None:
             insertion.keep()
     for node in dead:
         graph.erase_node(node)
+    trace.module.recompile()
+
+
+def turn_inference_mode_into_no_grad(trace: Trace) -> None:
+    """AOTAutograd cannot trace a new view under inference mode, nor turn gradients on within it.
+
+    The results stay what they are under Inductor, whose graphs return no inference tensors.
+    """
+    steps = list(trace.steps.values())
+    names = [target_name(step.node) for step in steps]
+    if "_enter_inference_mode" not in names:
+        return
+    for name, (step, following) in zip(names, itertools.pairwise(steps), strict=False):
+        if name in GRAD_SWITCHES and step.node.args[:1] != (None,):
+            step.node.target, step.node.args = set_grad_enabled, (following.modes.grad,)
+            step.node.meta.pop("example_value", None)
     trace.module.recompile()
 
 

@@ -1,53 +1,17 @@
 """What a Dynamo graph computes, as ATen ops on values that never change."""
 
-import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
 from fused_backend._torch import FakeTensorMode, OpOverload, named_arguments, size_hint, tree_leaves
+from fused_backend.graph.modes import Modes
+from fused_backend.graph.nodes import source_line
 from fused_backend.graph.sizes import Size, product
-
-_TORCH = str(Path(torch.__file__).parent) + "/"
-
-
-@dataclass(frozen=True)
-class Modes:
-    """The global switches under which a node runs."""
-
-    grad: bool
-    autocast: tuple[tuple[str, bool, torch.dtype], ...]
-
-    @staticmethod
-    def current() -> "Modes":
-        autocast = tuple(
-            (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-            for device in ("cpu", "cuda")
-        )
-        return Modes(torch.is_grad_enabled(), autocast)
-
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Afterwards the earlier modes are back, whatever the body has switched."""
-        before = Modes.current()
-        try:
-            self._set()
-            yield
-        finally:
-            before._set()
-            torch.clear_autocast_cache()  # it may hold fake tensors
-
-    def _set(self) -> None:
-        torch.set_grad_enabled(self.grad)
-        for device, enabled, dtype in self.autocast:
-            torch.set_autocast_enabled(device, enabled)
-            torch.set_autocast_dtype(device, dtype)
 
 
 @dataclass(eq=False)
@@ -55,25 +19,30 @@ class Step:
     """One node of Dynamo's graph."""
 
     node: fx.Node
-    position: int
+    position: float  # whole, except for a fence between two nodes
     modes: Modes
     reads: list["Value"] = field(default_factory=list)
     makes: list["Value"] = field(default_factory=list)
+    saves: set["Storage"] = field(default_factory=set)  # what eager keeps for its backward pass
+    skipped: bool = False  # it lies in a transform, or takes a tensor that cannot be read
     pure: bool = False  # may be erased once nothing needs what it makes
 
     @cached_property
     def source(self) -> str:
-        """`file.py:line` of the innermost caller outside torch."""
-        frames = re.findall(r'File "(.*)", line (\d+)', self.node.meta.get("stack_trace") or "")
-        outside = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
-        return f"{Path(outside[-1][0]).name}:{outside[-1][1]}" if outside else "unknown:0"
+        return source_line(self.node)
+
+    def write_to_what_it_saves(self) -> "Step | None":
+        """A later op that does so. It changes eager's gradient, or makes backward an error."""
+        writes = (x.step for storage in self.saves for x in storage.writes if x.op)
+        return next((step for step in writes if step.position > self.position), None)
 
 
 @dataclass(eq=False)
 class Storage:
     local: bool  # allocated by an op that was recorded, so that all its aliases are known
+    exposed: bool  # code outside this graph can reach it
+    saved: bool = False  # for backward, by an op so far
     elements: int = 0  # of the first tensor in it, by the size hints
-    cloned: bool = False  # by the program, which may be about to overwrite it outside this graph
     current: list["Value"] = field(default_factory=list)  # made since the last write
     writes: list["Value"] = field(default_factory=list)
 
@@ -146,6 +115,15 @@ class Value:
         """Whether a `detach` or `no_grad` keeps this value's gradient from `argument`."""
         return argument.tracked and not self.tracked and self.dtype.is_floating_point
 
+    def needs_copy_for_backward(self, region: Collection["Value"]) -> bool:
+        """Whether an op that replaces `region` may keep only a copy of this value for backward.
+
+        What eager does not keep, the program is free to overwrite before backward, even through
+        `.data`, which autograd cannot detect. And autograd refuses to keep an inference tensor.
+        """
+        is_kept = any(x.trained and self.storage in x.step.saves for x in region)
+        return self.storage.exposed and not is_kept
+
     def use_outside(self, region: Collection["Value"]) -> Step | None:
         """Where something that is not in `region` needs this value."""
         return self.kept_by or next((u.step for u in self.users if u not in region), None)
@@ -157,6 +135,7 @@ class Trace:
     fake_mode: FakeTensorMode
     steps: dict[fx.Node, Step]
     values: list[Value]  # those that are needed, each after its inputs
+    notes: list[str]  # about the parts that could not be read
 
     def named(self, *names: str) -> list[Value]:
         return [value for value in self.values if value.name in names]

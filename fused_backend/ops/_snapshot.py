@@ -1,7 +1,7 @@
 """A copy that Inductor cannot optimise away.
 
-Inductor 2.11 drops the `clone` of an input that is saved for backward and then overwritten, as
-MoCo's queue is, and computes the gradient from the new contents.
+It drops the `clone` of an input that is saved for backward. If the input is then overwritten, as
+MoCo's queue is, the gradient comes from the new contents.
 """
 
 import torch

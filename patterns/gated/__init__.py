@@ -38,6 +38,8 @@ def _streaming_match(trace: Trace, gate: Gate) -> Match:
         match.replacements[gate.root] = Call(SPLIT_GATE, *tensors, gate.formula, gate.dim, *rest)
     match.obstacle = gate.obstacle
     match.objection = streaming_objection(trace, gate.covers, gate.operands, gate.root)
+    if gate.root.tracked and any(x.needs_copy_for_backward(gate.covers) for x in gate.operands):
+        match.objection = "it would need a copy of an input that eager does not keep for backward"
     return match
 
 

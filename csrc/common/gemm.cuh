@@ -30,6 +30,13 @@ struct GemmJob {
   int64_t parts = 1;  // cuts the inner dimension; each part has tiles of its own
   Matrix second = {};  // like b, for a paired product
   Matrix sides = {};   // its second output, of two planes
+  const int* wide_range = nullptr;  // if set on the device, all planes are as wide_range.cuh has them
+
+  GemmJob in_format(const int* flag) const {
+    GemmJob job = *this;
+    job.wide_range = flag;
+    return job;
+  }
 };
 
 // Divides numbers below 2^31 by multiplying. The tensor cores wait while a tile's place is found.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gemm.cuh"
+#include "wide_range.cuh"
 
 namespace fused::sm80 {
 
@@ -15,6 +16,7 @@ struct Output {
   const Matrix& matrix;
   char* shared;
   int group;
+  bool wide_range;
 
   // The second of a pair may fall into the padding of its row.
   __device__ __forceinline__ void store(const Panel& panel, int plane, int top, int left) const {
@@ -66,16 +68,22 @@ struct Gemm {
     const Place place{work.row * kHeight + group * kBox, work.column * Tile::kWidth, work.part};
     load_stage(stages, job, work, 0);
     epilogue.prepare(place);
+    const bool wide_range = kPlanes == 2 && is_set(job.wide_range);
     Tile tile{};
     for (int step = 0; step < work.steps; ++step) {
       copy_wait<0>();
       __syncthreads();
       if (step + 1 < work.steps) load_stage(stages + (step + 1) % 2 * kStageBytes, job, work, step + 1);
       const uint32_t stage = stages + step % 2 * kStageBytes;
-      multiply(tile, stage + group * kBoxBytes, stage + kBoxesA * kBoxBytes);
+      const uint32_t a = stage + group * kBoxBytes, b = stage + kBoxesA * kBoxBytes;
+      if (wide_range) {
+        add_wide_box<kTransposeA, kTransposeB>(tile.slab[0], {a, kPlaneBytes}, {b, kPlaneBytes});
+      } else {
+        multiply(tile, a, b);
+      }
     }
     __syncthreads();  // the stages become scratch
-    Output output{job.out, stage_memory + group * kStageBytes, group};
+    Output output{job.out, stage_memory + group * kStageBytes, group, wide_range};
     epilogue.finish(tile, place, output);
   }
 
@@ -110,16 +118,6 @@ struct Gemm {
       }
     }
     copy_commit();
-  }
-
-  // The 16 x 16 at (outer, inner) of a box, in units of 16. mma.sync wants a's four 8 x 8 matrices
-  // with the outer dimension changing first, and b's with the inner one.
-  template <bool kTransposed, bool kOuterFirst>
-  __device__ __forceinline__ static void load_square(uint32_t (&to)[4], uint32_t box, int outer, int inner) {
-    const int first = Place::lane() / 8 % 2, second = Place::lane() / 16;
-    const int outer8 = 2 * outer + (kOuterFirst ? first : second), inner8 = 2 * inner + (kOuterFirst ? second : first);
-    const int row = 8 * (kTransposed ? inner8 : outer8) + Place::lane() % 8;
-    load_matrices<kTransposed>(to, box + swizzled(row, kTransposed ? outer8 : inner8));
   }
 
   // Tensor cores truncate as they add, so with two planes each box is summed on its own, and the

@@ -13,11 +13,13 @@
 #include "gemm.cuh"
 #include "tma.cuh"
 #include "wgmma.cuh"
+#include "wide_range.cuh"
 
 namespace fused::sm90 {
 
 struct GemmMaps {
   CUtensorMap a, b, second, out[2];
+  const int* wide_range;
 };
 
 // Each warp stages panels in two buffers of its own, so that storing needs no wider barrier.
@@ -28,6 +30,7 @@ struct Output {
   const CUtensorMap* maps;
   uint32_t staging;
   int group;
+  bool wide_range;
   int buffer = 0;
 
   __device__ __forceinline__ void store(const Panel& panel, int plane, int row, int column, int matrix = 0) {
@@ -81,6 +84,7 @@ struct Gemm {
     const auto kernel = gemm_kernel<Gemm, Epilogue>;
     FUSED_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     GemmMaps maps{};
+    maps.wide_range = job.wide_range;
     FUSED_TRY(map_matrix(&maps.a, job.a, kPlanes));
     FUSED_TRY(map_matrix(&maps.b, job.b, kPlanes));
     if (kPaired) FUSED_TRY(map_matrix(&maps.second, job.second, kPlanes));
@@ -113,7 +117,7 @@ struct Gemm {
       if (kCluster > 1) cluster_sync();  // other blocks still arrive at this one's barriers
     } else {
       become_consumer();
-      Output output{maps.out, staging + group * Output::kGroupBytes, group};
+      Output output{maps.out, staging + group * Output::kGroupBytes, group, kPlanes == 2 && is_set(maps.wide_range)};
       consume(Epilogue(params), output, schedule, stages, ring, group);
       wait_for_stores<0>();
       if (kCluster > 1) cluster_sync();
@@ -174,7 +178,12 @@ struct Gemm {
       epilogue.prepare(place);
       Tile tile;
       if constexpr (kPlanes == 2) {
-        multiply_planes(tile, a, b, ring, work.steps, turns);
+        tile.for_each([](int, int, float& sum) { sum = 0; });
+        if (output.wide_range) {
+          multiply_wide(tile, stages + own_rows * kBoxRowBytes, stages + kBoxesA * kBoxBytes, ring, work.steps);
+        } else {
+          multiply_planes(tile, a, b, ring, work.steps, turns);
+        }
       } else {
         if (kAlternate && turn > 0) turns.take();
         const Barrier last = start_multiplying(tile, a, b, ring, work.steps);
@@ -218,7 +227,6 @@ struct Gemm {
 
   template <typename A, typename B>
   __device__ __forceinline__ static void multiply_planes(Tile& tile, A a, B b, Stages& ring, int steps, Turns turns) {
-    tile.for_each([](int, int, float& sum) { sum = 0; });
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       const uint32_t high = ring.stage * kStageBytes, low = high + kPlaneBytes;
@@ -233,6 +241,17 @@ struct Gemm {
       box.pin();
       release(ring.empty());
       tile.for_each([&](int r, int c, float& sum) { sum += box.at(r, c); });
+    }
+  }
+
+  __device__ __forceinline__ static void multiply_wide(Tile& tile, uint32_t a, uint32_t b, Stages& ring, int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      const uint32_t stage = ring.stage * kStageBytes;
+      ring.wait_until_full();
+      add_wide_box<kTransposeA, kTransposeB>(tile.slab[0], {a + stage, kPlaneBytes}, {b + stage, kPlaneBytes});
+      __syncwarp();
+      release(ring.empty());
     }
   }
 };

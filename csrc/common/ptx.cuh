@@ -44,6 +44,12 @@ __device__ __forceinline__ uint32_t pack_remainders(float first, float second, u
   return pack_pair<float16>(first - rounded.x, second - rounded.y);
 }
 
+// The upper 16 bits of two floats as a pair, and their lower 16 bits as another.
+__device__ __forceinline__ void pack_halves(float first, float second, uint32_t& upper, uint32_t& lower) {
+  upper = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+  lower = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x5410);
+}
+
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
@@ -103,5 +109,13 @@ __device__ __forceinline__ void mma_16x8(float* sum, const uint32_t* a, const ui
 }
 
 #undef FUSED_MMA
+
+// sum[16x8] += a[16x8] b[8x8] in TF32, across a warp.
+__device__ __forceinline__ void mma_tf32_16x8(float* sum, const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
 
 }  // namespace fused

@@ -8,7 +8,8 @@ namespace fused {
 constexpr int kWarpGroup = 128;
 
 // 16-bit elements, row by row. The address and both strides are multiples of 16 bytes.
-// A float32 matrix is held as two planes of float16, a high and a low part that add up to it.
+// A float32 matrix is held as two planes of float16, a high and a low part that add up to it, or
+// else as wide_range.cuh has it. A flag on the device says which.
 struct Matrix {
   void* data;
   int64_t rows, columns, stride, plane_stride;
@@ -17,6 +18,8 @@ struct Matrix {
     return {static_cast<uint16_t*>(data) + first_row * stride, count, columns, stride, plane_stride};
   }
 };
+
+__device__ __forceinline__ bool is_set(const int* flag) { return flag && *flag; }
 
 // Shared memory holds boxes of 64 x 64 elements, in the 128-byte swizzle of TMA and wgmma.
 constexpr int kBox = 64;
@@ -80,6 +83,16 @@ struct Place {
   __device__ __forceinline__ bool column_below(int c, int end) const { return end - column(0) > column_step(c); }
 };
 
+// The 16 x 16 at (outer, inner) of a box, in units of 16. mma.sync wants a's four 8 x 8 matrices
+// with the outer dimension changing first, and b's with the inner one.
+template <bool kTransposed, bool kOuterFirst>
+__device__ __forceinline__ void load_square(uint32_t (&to)[4], uint32_t box, int outer, int inner) {
+  const int first = Place::lane() / 8 % 2, second = Place::lane() / 16;
+  const int outer8 = 2 * outer + (kOuterFirst ? first : second), inner8 = 2 * inner + (kOuterFirst ? second : first);
+  const int row = 8 * (kTransposed ? inner8 : outer8) + Place::lane() % 8;
+  load_matrices<kTransposed>(to, box + swizzled(row, kTransposed ? outer8 : inner8));
+}
+
 // A warp's 16 x 64 elements of one plane, rounded to 16 bits, in the order of a Fragment's slab.
 using Panel = uint32_t[16];
 
@@ -92,12 +105,19 @@ __device__ __forceinline__ void store_tile(Tile& tile, Place place, Output& outp
 #pragma unroll
     for (int left = 0; left < Tile::kWidth; left += kBox) {
       Panel high, low;
+      float2 pairs[16];
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const int r = 2 * s + i % 2, c = left / 4 + i / 2 * 2;
-        const float first = value(r, c, tile.at(r, c)), second = value(r, c + 1, tile.at(r, c + 1));
-        high[i] = pack_pair<T>(first, second);
-        if constexpr (kPlanes == 2) low[i] = pack_remainders(first, second, high[i]);
+        pairs[i].x = value(r, c, tile.at(r, c)), pairs[i].y = value(r, c + 1, tile.at(r, c + 1));
+        high[i] = pack_pair<T>(pairs[i].x, pairs[i].y);
+        if constexpr (kPlanes == 2) low[i] = pack_remainders(pairs[i].x, pairs[i].y, high[i]);
+      }
+      if constexpr (kPlanes == 2) {
+        if (output.wide_range) {
+#pragma unroll
+          for (int i = 0; i < 16; ++i) pack_halves(pairs[i].x, pairs[i].y, high[i], low[i]);
+        }
       }
       output.store(high, 0, place.warp_row(s), place.left + left);
       if constexpr (kPlanes == 2) output.store(low, 1, place.warp_row(s), place.left + left);

@@ -43,7 +43,8 @@ __global__ void guess_shift_kernel(Problem problem, Matrix a, Matrix b, float* s
 __global__ void check_shift_kernel(Problem problem, const RowState* states, float* shift, int* again) {
   const int64_t row = thread_index();
   if (row >= problem.m || problem.label(row) < 0) return;
-  if (fabsf(states[row].top - shift[row]) > kFarthestShift) shift[row] = states[row].top, *again = 1;
+  const float distance = fabsf(states[row].top - shift[row]) * (kLog2e / kLogitUnit);
+  if (distance > kFarthestShift) shift[row] = states[row].top, *again = 1;
 }
 
 // The operands of the two products that follow. Null or empty where not needed.

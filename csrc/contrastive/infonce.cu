@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(Triples in, int64_t
   const Matrix out = is_query ? a : b;
   const int64_t row = is_query ? index : index - a.rows, first = threadIdx.x % lanes * 8;
   const int64_t end = row < out.rows ? out.columns : 0;
-  float squares = 0, positive_squares = 0, product = 0;
+  float squares = 0, positive_squares = 0;
   for (int64_t column = first; column < end; column += lanes * 8) {
     const auto x = source.chunk(row, column, d);
 #pragma unroll
@@ -44,20 +44,23 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(Triples in, int64_t
     if (!is_query) continue;
     const auto y = in.positive.chunk(row, column, d);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      positive_squares = fmaf(y.at[i], y.at[i], positive_squares), product = fmaf(x.at[i], y.at[i], product);
-    }
+    for (const float value : y.at) positive_squares = fmaf(value, value, positive_squares);
   }
-  const float norm = sqrtf(warp_sum(squares, lanes));
-  if (__any_sync(kFullWarp, is_query)) {
-    const float positive_norm = sqrtf(warp_sum(positive_squares, lanes));
-    const float cosine = warp_sum(product, lanes) / fmaxf(norm, positive_eps) / fmaxf(positive_norm, positive_eps);
-    if (is_query && first == 0) own_logits[row] = cosine * inverse_temperature * kLogitUnit;
-  }
+  const float norm = sqrtf(warp_sum(squares, lanes)), positive_norm = sqrtf(warp_sum(positive_squares, lanes));
   const float factor = (kSplit ? kHeadroom : 1.f) / fmaxf(norm, eps);
+  // As in eager, the cosine is a product of unit vectors, which are zero where a norm overflows.
+  const float x_factor = 1 / fmaxf(norm, positive_eps), y_factor = 1 / fmaxf(positive_norm, positive_eps);
+  float cosine = 0;
   for (int64_t column = first; column < end; column += lanes * 8) {
-    store_chunk(out, row, column, source.chunk(row, column, d), factor);
+    const auto x = source.chunk(row, column, d);
+    store_chunk(out, row, column, x, factor);
+    if (!is_query) continue;
+    const auto y = in.positive.chunk(row, column, d);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) cosine = fmaf(x.at[i] * x_factor, y.at[i] * y_factor, cosine);
   }
+  cosine = warp_sum(cosine, lanes);
+  if (is_query && first == 0) own_logits[row] = cosine * inverse_temperature * kLogitUnit;
   if (blockIdx.x == 0 && threadIdx.x == 0) *finished = 0;
 }
 

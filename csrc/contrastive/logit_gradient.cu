@@ -46,7 +46,7 @@ struct StoreGradient {
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output& output) {
     if (place.top >= params.problem.m) return;
-    map.apply(tile, place, params.problem.bias);
+    map.apply(tile, place, params.problem);
     if (is_plain(place)) {
       store_tile<Element, kPlanes>(tile, place, output,
                                    [&](int r, int c, float logit) { return plain(r, c, logit, place); });
@@ -92,7 +92,8 @@ struct StoreGradient {
 
 cudaError_t logit_gradient(cudaStream_t stream, Problem problem, Operand a, Operand b, int64_t first, Terms terms,
                            Matrix out, const int* only_if) {
-  return Gemm<>::launch<StoreGradient>(stream, {a.matrix.slice(first, out.rows), b.matrix, out},
+  const GemmJob job = GemmJob{a.matrix.slice(first, out.rows), b.matrix, out}.in_format(problem.wide_range);
+  return Gemm<>::launch<StoreGradient>(stream, job,
                                        {problem.slice(first, out.rows), a.unit, b.unit, terms.from(first), only_if});
 }
 

@@ -16,6 +16,7 @@ struct RowResults {
   int64_t* argmax;
   RowState* state;
   Real smoothing;  // negative for a logsumexp; otherwise `rows` gets the cross-entropy
+  int64_t maxima;  // `rows` gets the maximum in place of the logsumexp
 };
 
 __global__ void merge_rows_kernel(Problem problem, RowParts parts, RowResults out, int64_t first) {
@@ -33,7 +34,7 @@ __global__ void merge_rows_kernel(Problem problem, RowParts parts, RowResults ou
     assert(label_is_in_range);
   }
   const float picked = labelled ? parts.picked[row] : 0, smoothing = float(out.smoothing);
-  float result = whole.log_over(0);
+  float result = out.maxima ? whole.top / kLogitUnit : whole.log_over(0);
   if (smoothing >= 0) {
     if (whole.sum == INFINITY) whole.sum = NAN;  // as log_softmax has it, unlike logsumexp
     result = whole.log_over(picked);
@@ -47,14 +48,14 @@ __global__ void merge_rows_kernel(Problem problem, RowParts parts, RowResults ou
 }
 
 __global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t n, bool add, bool is_loss,
-                                     ExpSum* state, float* out) {
+                                     bool maxima, ExpSum* state, float* out) {
   const int64_t column = thread_index();
   ExpSum whole = merge_sums(sums, parts, n, column);
   if (threadIdx.y || column >= n) return;
   if (add) whole.add(state[column]);
   if (is_loss && whole.sum == INFINITY) whole.sum = NAN;
   state[column] = whole;
-  out[column] = whole.log_over(0);
+  out[column] = maxima ? whole.top / kLogitUnit : whole.log_over(0);
 }
 
 // products[parts, m, width] hold exp(z - top of the part) @ b. A warp takes a row.
@@ -115,9 +116,9 @@ cudaError_t merge_rows(cudaStream_t stream, Problem problem, int64_t first, int6
 }
 
 cudaError_t merge_columns(cudaStream_t stream, const ExpSum* sums, int64_t parts, int64_t n, int64_t add,
-                          int64_t is_loss, ExpSum* state, float* out) {
+                          int64_t is_loss, int64_t maxima, ExpSum* state, float* out) {
   const dim3 block = merge_block(parts);
-  merge_columns_kernel<<<ceil_div(n, block.x), block, 0, stream>>>(sums, parts, n, add, is_loss, state, out);
+  merge_columns_kernel<<<ceil_div(n, block.x), block, 0, stream>>>(sums, parts, n, add, is_loss, maxima, state, out);
   return cudaSuccess;
 }
 

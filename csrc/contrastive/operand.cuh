@@ -29,16 +29,41 @@ __device__ __forceinline__ float block_max(float value) {
   return __uint_as_float(__reduce_max_sync(kFullWarp, Place::lane() < blockDim.x / kWarp ? warps[Place::lane()] : 0));
 }
 
+// The biased exponent of a number: at least 1, but 0 for a zero, an infinity or a NaN.
+__device__ __forceinline__ int exponent_of(float value) {
+  return value != 0 && fabsf(value) <= FLT_MAX ? max(__float_as_int(fabsf(value)) >> 23, 1) : 0;
+}
+
+__device__ __forceinline__ float power_of_two(int biased_exponent) { return __int_as_float(biased_exponent << 23); }
+
+// What is known of the biased exponents of some numbers. Those that have none do not count.
+struct Exponents {
+  int largest = 0, least_line = 255;  // the latter: the least among the largest of each row and column
+  int64_t sum = 0, count = 0;
+
+  __device__ __forceinline__ void add_line(int its_largest) {
+    largest = max(largest, its_largest);
+    if (its_largest) least_line = min(least_line, its_largest);
+  }
+
+  __device__ __forceinline__ bool has_mean_below_largest_by(int gap) const { return sum < count * (largest - gap); }
+
+  // In every thread of a block of whole warps.
+  __device__ __forceinline__ Exponents across_block() const {
+    return {int(block_max(largest)), 255 - int(block_max(255 - least_line)), block_sum(sum), block_sum(count)};
+  }
+};
+
 // The power of two that brings `largest` into [2^14, 2^15). Both it and its inverse are normal.
 __device__ __forceinline__ float unit_for(float largest) {
   const int exponent = __float_as_int(largest) >> 23;
   return largest > 0 ? __int_as_float(max(exponent - 14, 1) << 23) : 1.f;
 }
 
-// Stores eight values times `factor`. With two planes an infinity goes into the low one alone,
-// which meets only the other operand's high plane: so its products keep their signs.
+// Stores eight values times `factor`. With two planes of float16 an infinity goes into the low one
+// alone, which meets only the other operand's high plane: so its products keep their signs.
 __device__ __forceinline__ void store_chunk(const Matrix& out, int64_t row, int64_t column,
-                                            const Vector<float, 8>& values, float factor) {
+                                            const Vector<float, 8>& values, float factor, bool wide_range = false) {
   Vector<uint32_t, 4> high, low;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -46,6 +71,7 @@ __device__ __forceinline__ void store_chunk(const Matrix& out, int64_t row, int6
     const auto bounded = [](float x) { return kSplit ? fminf(fmaxf(x, -65504.f), 65504.f) : x; };
     high.at[i] = pack_pair<Element>(bounded(first), bounded(second));
     if constexpr (kSplit) low.at[i] = pack_remainders(first, second, high.at[i]);
+    if (kSplit && wide_range) pack_halves(first, second, high.at[i], low.at[i]);
   }
   uint16_t* target = static_cast<uint16_t*>(out.data) + row * out.stride + column;
   store_vector(reinterpret_cast<uint32_t*>(target), high);

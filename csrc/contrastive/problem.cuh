@@ -11,6 +11,9 @@
 #ifndef FUSED_BIAS
 #define FUSED_BIAS 0
 #endif
+#ifndef FUSED_OFFSET
+#define FUSED_OFFSET 0
+#endif
 #ifndef FUSED_SOFTCAP
 #define FUSED_SOFTCAP 0
 #endif
@@ -27,7 +30,7 @@
 namespace fused::contrastive {
 
 using T = FUSED_T;
-constexpr bool kBias = FUSED_BIAS, kSoftcap = FUSED_SOFTCAP, kColumns = FUSED_COLUMNS;
+constexpr bool kBias = FUSED_BIAS, kOffset = FUSED_OFFSET, kSoftcap = FUSED_SOFTCAP, kColumns = FUSED_COLUMNS;
 constexpr bool kArgmax = FUSED_ARGMAX, kTotals = FUSED_TOTALS;
 
 // What the tensor cores multiply. float32 is split into two planes of float16.
@@ -40,12 +43,14 @@ constexpr bool kNarrow = std::is_same_v<Element, float16>;
 constexpr float kHeadroom = kNarrow ? 16384.f : 1.f;
 
 // Kernels keep a logit multiplied by kLogitUnit. For 16-bit operands that folds the exponential's
-// change of base into the scale. float32 subtracts the maximum first, which is exact.
+// change of base into the scale. float32 subtracts the maximum first, which is exact. So do
+// kernels with a bias or an offset, which may be a mask of -FLT_MAX that the unit would overflow.
+constexpr bool kNaturalUnit = kSplit || kBias || kOffset;
 constexpr float kLog2e = 1.4426950408889634f;
-constexpr float kLogitUnit = kSplit ? 1.f : kLog2e;
+constexpr float kLogitUnit = kNaturalUnit ? 1.f : kLog2e;
 
 __device__ __forceinline__ float exp_logit(float difference) {
-  return fast_exp2(kSplit ? difference * kLog2e : difference);
+  return fast_exp2(kNaturalUnit ? difference * kLog2e : difference);
 }
 
 // A vector with any stride; null if absent.
@@ -96,10 +101,14 @@ struct Problem {
   const float* scale;
   const float* bias;  // padded to whole tiles
   Real factor, softcap;
+  const float* softcap_scale;
+  Sequence<float> offset;
+  int* wide_range;  // survey.cu's verdict on float32 operands
 
   Problem slice(int64_t first, int64_t count) const {
     Problem block = *this;
     block.m = count, block.labels = labels.from(first), block.excluded = excluded.from(first);
+    block.offset = offset.from(first);
     return block;
   }
 
@@ -137,12 +146,12 @@ struct LogitMap {
   __device__ __forceinline__ LogitMap(const Problem& problem, const float* a_unit = nullptr,
                                       const float* b_unit = nullptr)
       : multiplier(float(problem.multiplier() * or_one(a_unit) * or_one(b_unit) * kLogitUnit)),
-        cap(float(problem.softcap) * kLogitUnit),
+        cap(float(problem.softcap * or_one(problem.softcap_scale)) * kLogitUnit),
         inverse_cap(cap ? 1 / cap : 0) {}
 
   __device__ __forceinline__ float operator()(float product, float bias, bool biased = kBias,
                                               bool capped = kSoftcap) const {
-    const float logit = biased ? __fmaf_rn(product, multiplier, bias * kLogitUnit) : __fmul_rn(product, multiplier);
+    const float logit = biased ? __fmaf_rn(product, multiplier, bias) : __fmul_rn(product, multiplier);
     if (!capped) return logit;
     const float ratio = logit * inverse_cap;
     return __fmul_rn(cap, std::is_same_v<T, bfloat16> ? fast_tanh(ratio) : tanhf(ratio));
@@ -154,9 +163,15 @@ struct LogitMap {
     return capped && cap ? fmaxf(0.f, 1 - ratio * ratio) : 1.f;
   }
 
+  // The logit as it is left by adding `offset` in float32, which may absorb some or all of it.
+  __device__ __forceinline__ static float rounded(float logit, float offset) {
+    return __fsub_rn(__fadd_rn(logit, offset), offset);
+  }
+
   // A whole tile. With kTransposed its rows are z's columns.
   template <bool kTransposed = false, typename Tile>
-  __device__ __forceinline__ void apply(Tile& tile, Place place, const float* bias) const {
+  __device__ __forceinline__ void apply(Tile& tile, Place place, const Problem& problem) const {
+    const float* bias = problem.bias;
     tile.for_each([&](int r, int c, float& value) {
       float own = 0;
       if constexpr (kBias && kTransposed) own = __ldg(bias + place.row(r));
@@ -165,6 +180,10 @@ struct LogitMap {
         own = c % 2 ? pair.y : pair.x;
       }
       value = (*this)(value, own);
+      if constexpr (kOffset) {
+        const int row = min(kTransposed ? place.column(c) : place.row(r), int(problem.m) - 1);
+        value = rounded(value, __ldg(problem.offset.data + row * problem.offset.stride));
+      }
     });
   }
 };

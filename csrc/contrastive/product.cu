@@ -25,8 +25,8 @@ struct StoreSums {
 };
 
 cudaError_t product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, float* sums, int64_t parts,
-                    int64_t add) {
-  const GemmJob job{dz, other, {}, parts};
+                    int64_t add, const int* wide_range) {
+  const GemmJob job = GemmJob{dz, other, {}, parts}.in_format(wide_range);
   if (transposed) return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add});
   return Gemm<false, true>::launch<StoreSums>(stream, job, {sums, dz.rows, other.columns, add});
 }

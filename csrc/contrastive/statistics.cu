@@ -9,8 +9,8 @@ namespace fused::contrastive {
 
 cudaError_t statistics(cudaStream_t stream, Problem problem, Operand a, Operand b, int64_t first, int64_t count,
                        RowParts rows, ExpSum* columns) {
-  return Gemm<>::launch<Statistics<false>>(stream, {a.matrix.slice(first, count), b.matrix},
-                                           {problem.slice(first, count), a.unit, b.unit, rows, columns});
+  const GemmJob job = GemmJob{a.matrix.slice(first, count), b.matrix}.in_format(problem.wide_range);
+  return Gemm<>::launch<Statistics<false>>(stream, job, {problem.slice(first, count), a.unit, b.unit, rows, columns});
 }
 
 }  // namespace fused::contrastive

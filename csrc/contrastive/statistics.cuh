@@ -44,7 +44,7 @@ struct Statistics {
     if (place.top >= m) return;
     RowSoftmax<Tile> rows;
     rows.start(params.problem, entries);
-    map.apply(tile, place, params.problem.bias);
+    map.apply(tile, place, params.problem);
     rows.mask(tile, place, params.problem, params.rows.picked);
     float factor[Tile::kRows];
     rows.raise(tile, factor);

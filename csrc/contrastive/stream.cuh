@@ -18,6 +18,7 @@
 
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
+#include "common/wide_range.cuh"
 #include "contrastive/softmax.cuh"
 
 namespace fused::contrastive::stream {
@@ -167,6 +168,41 @@ __device__ __forceinline__ void consume(const typename Pass::Params& params, uin
   turns.close();
 }
 
+// The same for planes as wide_range.cuh has them. Each warp multiplies by itself, so there are no turns.
+template <typename Pass>
+__device__ __forceinline__ void consume_wide(const typename Pass::Params& params, uint32_t x, uint32_t stages,
+                                             Barrier x_full, Ring<kStages> ring, int first, int end, int group) {
+  Place place{int(blockIdx.x) * kHeight + group * kBox, 0, int(blockIdx.y)};
+  Pass pass(params, place);
+  Sums sums{};
+  x_full.wait(0);
+#pragma unroll 1
+  for (int tile = first; tile < end; ++tile, ring.advance()) {
+    const uint32_t y = stages + ring.stage * kStageBytes;
+    place.left = tile * kLength;
+    Logits logits{};
+    pass.prepare(place);
+    ring.wait_until_full();
+#pragma unroll 1
+    for (int panel = 0; panel < kPanels; ++panel) {
+      add_wide_box<false, false, Pass::kTransposed>(logits.slab[0],
+                                                    {x + group * kBoxBytes + panel * kPanelBytesX, kPlaneBytesX},
+                                                    {y + panel * kPanelBytesY, kPlaneBytesY});
+    }
+    pass.transform(logits, place, sums);
+    if constexpr (Pass::kMultiplies) {
+#pragma unroll
+      for (int k = 0; k < kLength / 16; ++k) {
+        add_wide_step<true>(sums.slab[0], logits.slab[0] + 8 * k, {y, kPlaneBytesY, kPanelBytesY}, k);
+      }
+    }
+    __syncwarp();
+    release(ring.empty());
+  }
+  place.left = 0;
+  pass.finish(sums, place);
+}
+
 template <typename Pass>
 __global__ __launch_bounds__(kSpecialisedThreads, 1) void stream_kernel(
     const __grid_constant__ Maps maps, int tiles, const __grid_constant__ typename Pass::Params params) {
@@ -196,6 +232,10 @@ __global__ __launch_bounds__(kSpecialisedThreads, 1) void stream_kernel(
     }
   } else {
     become_consumer();
+    if constexpr (kSplit) {
+      const bool wide_range = is_set(params.problem.wide_range);
+      if (wide_range) return consume_wide<Pass>(params, x, stages, x_full, ring, first, end, group);
+    }
     consume<Pass>(params, x, stages, x_full, ring, first, end, group);
   }
 }
@@ -242,7 +282,7 @@ struct Forward {
   }
 
   __device__ __forceinline__ void transform(Logits& tile, Place place, Sums& sums) {
-    map.apply(tile, place, params.problem.bias);
+    map.apply(tile, place, params.problem);
     rows.mask(tile, place, params.problem, params.rows.picked);
     float shrink[2];
     rows.raise(tile, shrink);

@@ -31,7 +31,7 @@ struct Backward {
   __device__ __forceinline__ void prepare(Place place) { gradient.load_columns(params.terms, place); }
 
   __device__ __forceinline__ void transform(Logits& tile, Place place, Sums&) {
-    map.apply<kTransposed>(tile, place, params.problem.bias);
+    map.apply<kTransposed>(tile, place, params.problem);
     gradient.apply(tile, place, params.problem, params.terms, map);
     if constexpr (kSumsBias) {
       float own[2] = {};

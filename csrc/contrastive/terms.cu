@@ -35,21 +35,34 @@ struct Upstream {
   }
 };
 
+// In powers of two: how far the typical row's upstream gradient may lie below the largest one.
+constexpr int kUpstreamGap = 16;
+
 // float16 has little range, and a loss scale may put the gradients anywhere. This finds the unit
-// that brings a bound on dz to the top of that range.
-__global__ void find_unit_kernel(Problem problem, Upstream upstream, float* unit) {
+// that brings a bound on dz to the top of that range. It also sets `*lopsided`, if given, where a
+// few rows would leave the others too few bits.
+__global__ void find_unit_kernel(Problem problem, Upstream upstream, float* unit, int* lopsided) {
   float rows = 0, columns = 0;
+  Exponents exponents{};
+  const auto note = [&](float& largest, float bound) {
+    const int exponent = exponent_of(bound);
+    largest = larger_if_finite(largest, bound);
+    exponents.add_line(exponent), exponents.sum += exponent, exponents.count += exponent > 0;
+  };
 #pragma unroll 4
   for (int64_t i = threadIdx.x; i < problem.m; i += blockDim.x) {
     const RowUpstream row = upstream.of_row(problem, i);
-    rows = larger_if_finite(rows, fabsf(row.softmax) + fabsf(row.picked) + fabsf(row.total));
+    note(rows, fabsf(row.softmax) + fabsf(row.picked) + fabsf(row.total));
   }
 #pragma unroll 4
   for (int64_t j = threadIdx.x; j < (upstream.has_columns() ? problem.n : 0); j += blockDim.x) {
-    columns = larger_if_finite(columns, upstream.of_column(j));
+    note(columns, upstream.of_column(j));
   }
   const float bound = block_max(rows) + block_max(columns);
   if (threadIdx.x == 0) *unit = unit_for(bound);
+  if (!lopsided) return;
+  exponents = exponents.across_block();
+  if (threadIdx.x == 0) *lopsided = exponents.has_mean_below_largest_by(kUpstreamGap);
 }
 
 // See Factors. Within these bounds neither it nor the exponential that it meets loses what matters.
@@ -167,8 +180,9 @@ cudaError_t add_dots(cudaStream_t stream, const float* dots, int64_t count, floa
 }
 
 cudaError_t prepare_terms(cudaStream_t stream, Problem problem, const RowState* rows, const ExpSum* columns,
-                          Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n) {
-  if (terms.unit) find_unit_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.unit);
+                          Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n,
+                          int* lopsided) {
+  if (terms.unit) find_unit_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.unit, lopsided);
   prepare_terms_kernel<<<ceil_div(std::max(padded_m, padded_n), kThreads), kThreads, 0, stream>>>(
       problem, rows, columns, upstream, terms, weights, padded_m, padded_n);
   return cudaSuccess;

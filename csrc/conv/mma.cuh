@@ -20,10 +20,7 @@ __device__ __forceinline__ void mma_words(float* sum, const uint32_t* a, const u
   if constexpr (sizeof(T) == 2) {
     mma_16x8<T>(sum, a, b);
   } else {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    mma_tf32_16x8(sum, {a[0], a[1], a[2], a[3]}, {b[0], b[1]});
   }
 }
 

@@ -31,7 +31,9 @@ def formula_kernels():
 
 def loss_kernels():
     """Each source once for each main loop that it has, with dtypes and options spread over them."""
-    yield from (losses.plain(name, FP32) for name in ("operand", "per_query", "merge", "terms"))
+    yield from (
+        losses.plain(name, FP32) for name in ("survey", "operand", "per_query", "merge", "terms")
+    )
     yield from (losses.plain("rescale", BF16), losses.rounded_product(FP16))
     for hopper in (False, True):
         yield losses.tiled(

@@ -16,6 +16,7 @@ from fused_backend.ops.contrastive import (
     symmetric_cross_entropy,
 )
 
+import support
 from support import needs_gpu_memory
 
 INF, NAN = float("inf"), float("nan")
@@ -111,12 +112,8 @@ def evaluate(function, arguments, loss_scale):
     return [t.detach() for t in (*results, *gradients)]
 
 
-def error(got, exact):
-    got, finite = got.double(), exact.isfinite()
-    if not torch.allclose(got[~finite], exact[~finite], equal_nan=True):
-        return INF
-    gap = float((got[finite] - exact[finite]).norm())
-    return INF if math.isnan(gap) else gap / max(float(exact[finite].norm()), 1e-300)
+def error(got, exact, measure=support.error):
+    return measure(got, exact, least=1e-300)
 
 
 def assert_agrees(pair, loss_scale=1.0, **arguments):
@@ -129,10 +126,11 @@ def assert_agrees(pair, loss_scale=1.0, **arguments):
     rounding = ROUNDING[next(iter(floats.values())).dtype]
     for i, (g, e, x) in enumerate(zip(got, eager, exact, strict=True)):
         assert (g.shape, g.dtype) == (e.shape, e.dtype), f"result {i}"
-        eagers = error(e, x) if error(e, x) < INF else 0.0
-        # The error of a single number is one draw, and eager's may be a lucky one.
-        allowed = 3 * eagers + rounding * (1 if x.numel() > 4 else 8)
-        assert error(g, x) <= allowed, f"result {i}: {error(g, x):.1e}, eager {eagers:.1e}"
+        for measure in (support.error, support.row_error):
+            ours, eagers = error(g, x, measure), error(e, x, measure)
+            # The error of a single number is one draw, and eager's may be a lucky one.
+            allowed = 3 * (eagers if eagers < INF else 0) + rounding * (1 if x.numel() > 4 else 8)
+            assert ours <= allowed, f"result {i}: {measure.__name__} {ours:.1e}, eager {eagers:.1e}"
 
 
 def randn(device, *shape, dtype=torch.float32, std=1.0, grad=True):
@@ -420,6 +418,114 @@ def test_float32_far_from_unit_scale(device, d, sizes):
     for name, size in zip("ab", sizes, strict=True):
         arguments[name] = arguments[name] * size
     assert_agrees(CROSS_ENTROPY, **arguments, factor=2 / math.prod(sizes), loss_scale=1e-9)
+
+
+def huge_ignored_row(a, b, labels):
+    a[5], labels[5] = a[5] * 1e12, -100
+
+
+def largest_ignored_row(a, b, labels):
+    a[5], labels[5] = a[5] * 1e35, -100
+
+
+def huge_class_that_never_wins(a, b, labels):
+    a[:, 0], b[7, 0], labels[labels == 7] = a[:, 0].abs() + 0.1, -1e12, 8
+
+
+def huge_feature_against_a_tiny_one(a, b, labels):
+    a[:, 3], b[:, 3] = a[:, 3] * 1e12, b[:, 3] * 1e-12
+
+
+def huge_element_against_zeros(a, b, labels):
+    a[9, 3], b[:, 3] = 1e15, 0
+
+
+def huge_row_and_feature(a, b, labels):
+    a[5], labels[5] = 1e9, -100
+    a[:, 3], b[:, 3] = 1e9, b[:, 3] * 1e-9
+
+
+def row_at_the_edge_of_the_fast_format(a, b, labels):
+    a[5], labels[5] = a[5] * 2**12, -100
+
+
+@pytest.mark.parametrize("d", [40, 100, 328])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        huge_ignored_row,
+        largest_ignored_row,
+        huge_class_that_never_wins,
+        huge_feature_against_a_tiny_one,
+        huge_element_against_zeros,
+        huge_row_and_feature,
+        row_at_the_edge_of_the_fast_format,
+    ],
+)
+def test_float32_with_outliers(device, d, spoil):
+    arguments = problem(device, 150, 333, d, torch.float32)
+    spoil(*(x.data for x in arguments.values()))
+    assert_agrees(CROSS_ENTROPY, **arguments)
+    assert_agrees(CROSS_ENTROPY, **arguments, bias=randn(device, 333), reduction="none")
+
+
+@pytest.mark.parametrize("d", WIDTHS)
+@pytest.mark.parametrize("side", ["a", "b"])
+def test_float32_keeps_a_tiny_feature_and_a_tiny_row(device, d, side):
+    """Nothing larger shares their gradient's column, or their logits."""
+    for tiny in ((slice(None), 3), 2):
+        arguments = problem(device, 150, 150, d, torch.float32)
+        arguments["labels"] = torch.arange(150, device=device)
+        arguments[side].data[tiny] *= 1e-12
+        wide = arguments | {name: arguments[name].double() for name in "ab"}
+        (_, _, picked, *ours), (_, _, exact_picked, *exact) = (
+            evaluate(function, given | {"columns": True}, 1)
+            for function, given in zip(LOGSUMEXP, (arguments, wide), strict=True)
+        )
+        assert error(picked[2], exact_picked[2]) < 1e-4
+        assert max(error(x[:, 3], y[:, 3]) for x, y in zip(ours, exact, strict=True)) < 2e-6
+
+
+@pytest.mark.parametrize("d", WIDTHS)
+def test_float32_with_one_huge_upstream_gradient(device, d):
+    weights = torch.ones(150, device=device).index_fill(0, torch.tensor(4, device=device), 1e12)
+    pair = [lambda f=f, **given: [f(**given)[0] * weights] for f in CROSS_ENTROPY]
+    assert_agrees(pair, **problem(device, 150, 333, d, torch.float32), reduction="none")
+
+
+@on_gpu
+@pytest.mark.parametrize("d", [128, 328])
+def test_float32_with_outliers_in_several_blocks(device, d, monkeypatch):
+    for rule in ("statistics_rows", "gradient_rows"):
+        monkeypatch.setattr(kernels, rule, lambda *_: 1024)
+    arguments = problem(device, 2200, 2200, d, torch.float32)
+    huge_feature_against_a_tiny_one(*(x.data for x in arguments.values()))
+    assert_agrees(LOGSUMEXP, **arguments, **extras(device, 2200, 2200, arguments["labels"]))
+    assert_agrees(SYMMETRIC, a=arguments["a"], b=arguments["b"], factor=2.5)
+    arguments["b"].data[:, 0] = arguments["b"].data[:, 0].abs() + 0.1
+    for poison in (NAN, INF, -INF):
+        arguments["a"].data[5, 0] = poison
+        assert_agrees(LOGSUMEXP, a=arguments["a"].detach(), b=arguments["b"].detach(), columns=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("d", WIDTHS)
+def test_a_bias_of_the_least_float32_stays_finite(device, dtype, d):
+    arguments = problem(device, 40, 300, d, dtype)
+    bias = torch.full((300,), torch.finfo(torch.float32).min, device=device)
+    rows = similarity_logsumexp(arguments["a"], arguments["b"], bias=bias)[0]
+    loss, _ = similarity_cross_entropy(**arguments, bias=bias)
+    assert torch.equal(rows, bias[:40])
+    torch.testing.assert_close(loss, loss.new_tensor(math.log(300)))
+
+
+@pytest.mark.gpu
+def test_float16_sums_stay_float32_while_float16_accumulation_is_allowed(monkeypatch):
+    arguments = problem("cuda", 150, 333, 328, torch.float16)
+    before = evaluate(fused_cross_entropy, arguments, 1)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert all(map(torch.equal, evaluate(fused_cross_entropy, arguments, 1), before))
+    assert torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 @every_dtype

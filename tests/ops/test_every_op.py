@@ -14,7 +14,15 @@ from fused_backend.ops._launch import entry
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.gated import stream
 
-from support import ALWAYS, assert_near, assert_same, misaligned, needs_gpu_memory, outcome
+from support import (
+    ALWAYS,
+    assert_near,
+    assert_same,
+    in_another_layout,
+    misaligned,
+    needs_gpu_memory,
+    outcome,
+)
 
 BF16 = torch.bfloat16
 AREA = "clamp_min(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0]), 0) * x1[3] / (x0[3] * x0[3] + 1)"
@@ -70,9 +78,19 @@ class Case(NamedTuple):
         return [x.detach() for x in (*results, *grads) if x is not None]
 
 
-def losses(dtype, width):
+def losses(dtype, width, outlier=None):
+    """An `outlier` multiplies a feature of `a`, and divides that of `b`."""
+
+    def op(a, b):
+        if outlier:
+            factors = torch.ones_like(b[0]).masked_fill(
+                torch.arange(width, device=b.device) == 3, outlier
+            )
+            a, b = a * factors, b / factors
+        return ops.similarity_cross_entropy(a, b, labels(a, b), reduction="none")[0]
+
     return Case(
-        lambda a, b: ops.similarity_cross_entropy(a, b, labels(a, b), reduction="none")[0],
+        op,
         lambda a, b: F.cross_entropy(wide(a @ b.T), labels(a, b), reduction="none"),
         (width,), (64, width), dtype,
     )  # fmt: skip
@@ -120,6 +138,8 @@ SYMMETRIC = Case(
 BY_ROWS = {
     "streamed loss": losses(BF16, 64),
     "blocked loss": losses(torch.float32, 192),
+    "streamed loss with an outlier": losses(torch.float32, 96, outlier=2.0**40),
+    "blocked loss with an outlier": losses(torch.float32, 192, outlier=2.0**40),
     "gate": Case(lambda a, b: ops.split_gate(a, "silu(x0) * x1"), lambda a, b: F.silu(a[:, :32]) * a[:, 32:], (64,), (1, 1), BF16),
     "gated layer": LAYER._replace(trained=False),
     "trained gated layer": LAYER,
@@ -141,6 +161,11 @@ CASES = BY_ROWS | {
     "infonce": Case(lambda a, b: ops.infonce(a, a.flip(0), b, 1), infonce, (64,), (64, 64), trained=False),
 }  # fmt: skip
 by_rows = pytest.mark.parametrize("case", BY_ROWS, indirect=True)
+trained = pytest.mark.parametrize(
+    "case",
+    [name for name, x in CASES.items() if x.trained and "hamming" not in name],
+    indirect=True,
+)
 LAYOUTS = {
     "misaligned": misaligned,
     "expanded": lambda x: x[:1].expand_as(x),
@@ -162,11 +187,21 @@ def test_layouts(case, layout, device):
     assert_same(laid_out(case.op), laid_out(case.plain), *case.arguments(70, device))
 
 
-@pytest.mark.parametrize(
-    "case",
-    [name for name, x in CASES.items() if x.trained and "hamming" not in name],
-    indirect=True,
-)
+@trained
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("early", [False, True])
+def test_saved_tensors_that_come_back_in_another_layout(case, early, device, monkeypatch):
+    if not early:
+        monkeypatch.setattr(kernels, "forms_gradients_early", lambda *_: False)
+
+    def under_hooks(*args):
+        with torch.autograd.graph.saved_tensors_hooks(in_another_layout, lambda x: x):
+            return case.op(*args)
+
+    assert_same(under_hooks, case.plain, *case.arguments(70, device))
+
+
+@trained
 def test_a_second_derivative_is_an_error_and_not_zero(case, device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(kernels, "forms_gradients_early", lambda _, wanted, __: wanted.reduced)

@@ -18,7 +18,7 @@ Flat = tuple[Argument, ...]
 
 WIDEST_TILE = 256
 _MOST_ROWS = 2**31 - 2 * WIDEST_TILE  # coordinates are 32 bits wide; addresses are 64
-_PACK_BLOCKS = 512
+_SURVEY_WORDS = 512 * 3  # of 64 bits, for the `Exponents` of each block of survey.cu
 
 
 def smoothing(wanted: Wanted) -> int:
@@ -73,27 +73,31 @@ class Problem:
             script.call(Tensor.copy_, scale := z.new(), z.scale)
         if z.bias is not None:
             script.call(Tensor.copy_, bias := z.new(z.n + WIDEST_TILE)[: z.n], z.bias)
+        # Flags on the device, for float32: the format of all planes, and a reason for the wide one.
+        self.wide_range = z.new(dtype=torch.int32) if variant.split else None
+        self.lopsided_upstream: Tensor | None = None
         self.flat: Flat = (
             *(z.m, z.n, z.d),
             *sequence(z.labels),
             *sequence(z.excluded),
             *(z.ignore_index is not None, z.ignore_index or 0),
-            *(scale, bias, real(z.factor), real(z.softcap or 0)),
+            *(scale, bias, real(z.factor), real(z.softcap or 0), z.softcap_scale),
+            *(*sequence(z.offset), self.wide_range),
         )
 
     def launch(self, kernel: Kernel | str, name: str, *arguments: Argument) -> None:
         """An entry point of a library, or of the plain one of that name."""
         if isinstance(kernel, str):
-            kernel = kernels.plain(kernel, self.variant.dtype)
+            kernel = kernels.plain(kernel, self.variant.dtype, self.variant.shifted)
         self.script.launch(kernel, name, *arguments)
 
     @functools.cached_property
     def a(self) -> Operand:
-        return self._operand(self.z.a)
+        return self._operand(self.z.a, self._units[0])
 
     @functools.cached_property
     def b(self) -> Operand:
-        return self.a if self._same else self._operand(self.z.b)
+        return self.a if self._same else self._operand(self.z.b, self._units[1])
 
     @property
     def operands(self) -> Flat:
@@ -114,14 +118,27 @@ class Problem:
         """Room for that many rows of dz, each on a cache line."""
         return self.new_planes(rows, round_up(self.z.n, 64))[..., : self.z.n]
 
-    def _operand(self, rows: Tensor) -> Operand:
+    @functools.cached_property
+    def _units(self) -> tuple[Tensor | None, Tensor | None]:
+        """Those of a and b, from a look at both that also chooses their format."""
+        z = self.z
+        if not self.variant.split:
+            return None, None
+        units, pair = (z.new(), z.new()), list[Argument]()
+        for rows, count, unit in zip(
+            (z.a, z.b), (z.m, 0 if self._same else z.n), units, strict=True
+        ):
+            pair += *strided(rows), count, z.new(_SURVEY_WORDS, dtype=torch.int64), unit
+        self.launch("survey", "survey", *self.flat, *pair, self.lopsided_upstream)
+        return units
+
+    def _operand(self, rows: Tensor, unit: Tensor | None) -> Operand:
         row_stride, column_stride = rows.stride()
         aligned = is_aligned(rows) and row_stride % 8 == 0 and self.z.d == self.width
         if not self.variant.split and aligned and column_stride == 1 and row_stride >= self.width:
             return Operand(rows[None])
-        unit = self.z.new(1 + _PACK_BLOCKS) if self.variant.split else None
         packed = Operand(self.new_planes(len(rows), self.width), unit)
-        self.launch("operand", "pack", *strided(rows), self.z.d, *packed.flat)
+        self.launch("operand", "pack", *strided(rows), self.z.d, *packed.flat, self.wide_range)
         return packed
 
 

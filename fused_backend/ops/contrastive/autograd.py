@@ -30,7 +30,54 @@ class LogSumExp(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, *grads: Tensor | None) -> Results:
-        return _backward(ctx, Upstream(*grads[:3]))
+        return _backward(ctx, *_unpacked(ctx), Upstream(*grads[:3]))
+
+
+class ExpSums(torch.autograd.Function):
+    """`LogSumExp` before its log, so that blocks can be merged and logits cancel exactly.
+
+    It gives the rows' maxima, which count as constants, and their sums of `exp(z - maximum)`; the
+    same of the columns; the picked logits; and the argmax. A row of -inf has the sum 0, and a
+    gradient of 0.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> Results:
+        out = _forward(ctx, Logits(*fields), wanted, needs)
+        ctx.mark_non_differentiable(*(x for x in (out.rows, out.columns) if x is not None))
+        return exp_sums(out)
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, *grads: Tensor | None) -> Results:
+        z, saved = _unpacked(ctx)
+        rows, for_rows = _as_logsumexp(saved.rows, grads[1])
+        columns, for_columns = _as_logsumexp(saved.columns, grads[3])
+        if (expected := saved.expected) is not None:
+            expected = expected.masked_fill(saved.rows[:, 1:2] == 0, 0)
+        upstream = Upstream(for_rows, for_columns, grads[4])
+        return _backward(ctx, z, Saved(rows, columns, expected, None), upstream)
+
+
+def exp_sums(out: Forward) -> Results:
+    """The results of `ExpSums`, from a forward pass that was asked for maxima."""
+    row_sums, column_sums = (
+        None if state is None else state[:, 1].clone()
+        for state in (out.row_state, out.column_state)
+    )
+    return out.rows, row_sums, out.columns, column_sums, out.picked, out.argmax
+
+
+def _as_logsumexp(state: Any, grad: Tensor | None) -> tuple[Any, Tensor | None]:
+    """The state and the gradient of a logsumexp for which dz is `grad * exp(z - maximum)`.
+
+    Backward divides by the sum and this multiplies by it, so one of 0 or infinity is taken as 1.
+    """
+    if grad is None:
+        return state, None
+    sums = state[:, 1:2]
+    sums = sums.masked_fill((sums == 0) | sums.isinf(), 1)
+    return torch.cat([state[:, :1], sums, state[:, 2:]], 1), grad * sums[:, 0]
 
 
 class CrossEntropy(torch.autograd.Function):
@@ -44,7 +91,9 @@ class CrossEntropy(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor | None, _: None) -> Results:
-        return _in_order([None] * 4) if grad is None else _backward(ctx, Upstream(grad))
+        if grad is None:
+            return _in_order([None] * 4)
+        return _backward(ctx, *_unpacked(ctx), Upstream(grad))
 
 
 class EarlyCrossEntropy(torch.autograd.Function):
@@ -89,9 +138,13 @@ def _forward(ctx: Any, z: Logits, wanted: Wanted, needs: Needs) -> Forward:
     return out
 
 
-def _backward(ctx: Any, upstream: Upstream) -> Results:
-    tensors, wanted = ctx.saved_tensors, ctx.wanted
-    z, saved = Logits(*tensors[:TENSOR_FIELDS], *ctx.numbers), Saved(*tensors[TENSOR_FIELDS:])
+def _unpacked(ctx: Any) -> tuple[Logits, Saved]:
+    tensors = ctx.saved_tensors
+    return Logits(*tensors[:TENSOR_FIELDS], *ctx.numbers), Saved(*tensors[TENSOR_FIELDS:])
+
+
+def _backward(ctx: Any, z: Logits, saved: Saved, upstream: Upstream) -> Results:
+    wanted = ctx.wanted
     is_plain = z.labels is None and not any(ctx.needs[1:])  # then a compiler can fuse all of it
     if is_plain and saved.expected is not None and upstream.rows is not None:
         weights = upstream.rows * (z.factor if z.scale is None else z.factor * z.scale.float())
@@ -103,4 +156,5 @@ def _backward(ctx: Any, upstream: Upstream) -> Results:
 def _in_order(gradients: Results) -> Results:
     """One entry for each argument of `apply`."""
     a, b, scale, bias = gradients
-    return None, None, a, b, None, scale, bias, None, None, None, None
+    by_name = {"a": a, "b": b, "scale": scale, "bias": bias}
+    return None, None, *map(by_name.get, Logits._fields)

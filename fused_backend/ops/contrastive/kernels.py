@@ -58,6 +58,7 @@ class Variant(NamedTuple):
     columns: bool = False
     argmax: bool = False
     totals: bool = False
+    offset: bool = False
 
     @staticmethod
     def of(z: Logits, wanted: Wanted, hopper: bool) -> "Variant":
@@ -70,6 +71,7 @@ class Variant(NamedTuple):
             columns=wanted.columns,
             argmax=wanted.argmax,
             totals=totals,
+            offset=z.offset is not None,
         )
 
     @staticmethod
@@ -80,6 +82,10 @@ class Variant(NamedTuple):
     @property
     def split(self) -> bool:
         return self.dtype == torch.float32
+
+    @property
+    def shifted(self) -> bool:
+        return self.bias or self.offset
 
     @property
     def tile(self) -> Tile:
@@ -103,9 +109,10 @@ def stream_width(d: int, dtype: torch.dtype) -> int:
 
 
 @functools.cache
-def plain(name: str, dtype: torch.dtype) -> Kernel:
-    """A library with no tensor-core kernel."""
-    return Kernel.of(f"contrastive/{name}.cu", T=dtype)
+def plain(name: str, dtype: torch.dtype, shifted: bool = False) -> Kernel:
+    """A library with no tensor-core kernel. With a bias or an offset the logits are `shifted`."""
+    changes_unit = shifted and dtype != torch.float32 and name in ("merge", "terms", "per_query")
+    return Kernel.of(f"contrastive/{name}.cu", T=dtype, BIAS=changes_unit)
 
 
 @functools.cache
@@ -133,7 +140,7 @@ def streaming(name: str, variant: Variant, **macros: Any) -> Kernel:
 
 
 def _options(variant: Variant) -> dict[str, Any]:
-    names = ("bias", "softcap", "columns", "argmax", "totals")
+    names = ("bias", "softcap", "columns", "argmax", "totals", "offset")
     return {name.upper(): True for name in names if getattr(variant, name)}
 
 
@@ -167,7 +174,8 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     if wanted.symmetric:  # its gradients wait in the operands' dtype, which must have the range
         return z.a.dtype != torch.float16
     variant = _variant(z, wanted)
-    return variant.takes_early or variant.streams_forward
+    # float32 then brings its operands into planes once, and not again in backward.
+    return variant.takes_early or variant.streams_forward or (variant.split and not variant.totals)
 
 
 def keeps_first_block(variant: Variant, d: int) -> bool:
@@ -179,12 +187,14 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
     """What forward and backward will launch."""
     variant, dtype = _variant(z, wanted), z.a.dtype
     expected = keeps_expected(z, wanted, needs)
-    yield plain("merge", dtype)
-    yield plain("per_query" if z.per_query else "operand", dtype)
+    yield plain("merge", dtype, variant.shifted)
+    yield plain("per_query" if z.per_query else "operand", dtype, variant.shifted)
     if any(needs):
-        yield plain("terms", dtype)
+        yield plain("terms", dtype, variant.shifted)
     if z.per_query:
         return
+    if variant.split:
+        yield plain("survey", dtype)
     if early and early_dtype(z, wanted) == torch.float32:
         yield plain("rescale", dtype)
     if early and variant.takes_early:

@@ -32,7 +32,14 @@ from fused_backend.ops.contrastive.products import (
 def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs) -> Results:
     if z.m == 0 or z.n == 0:
         return reference.backward(z, wanted, saved, upstream, needs)
-    return run_pass(_plan, z, wanted, needs, *saved, *upstream)
+    return run_pass(_plan, z, wanted, needs, *map(_as_forward_made_it, saved), *upstream)
+
+
+def _as_forward_made_it(saved: Tensor | None) -> Tensor | None:
+    """Dense and aligned. A saved-tensor hook may give the same values back in any layout."""
+    if saved is None or (saved.is_contiguous() and saved.data_ptr() % 16 == 0):
+        return saved
+    return saved.clone(memory_format=torch.contiguous_format)
 
 
 def _plan(problem: Problem, wanted: Wanted, needs: Needs, *tensors: Tensor) -> Results:
@@ -98,7 +105,9 @@ class _Backward:
             saved.share,
             wanted.symmetric,
         )
-        problem.launch("terms", "prepare_terms", *inputs, *self.terms, self.weights, *padded)
+        problem.lopsided_upstream = z.new(dtype=torch.int32) if problem.variant.split else None
+        outputs = *self.terms, self.weights, *padded, problem.lopsided_upstream
+        problem.launch("terms", "prepare_terms", *inputs, *outputs)
 
     def streamed(self) -> None:
         z, problem = self.problem.z, self.problem
@@ -177,9 +186,9 @@ class _Backward:
     ) -> tuple[Tensor | None, Tensor | None]:
         """The sums for b and for the bias."""
         z, problem = self.problem.z, self.problem
-        sums, bias_sums, ones = None, None, None
+        sums, bias_sums, twos = None, None, None
         if self.needs.bias:
-            problem.script.call(_fill_with_ones, ones := problem.new_planes(step, 8))
+            problem.script.call(_fill_with_twos, twos := problem.new_planes(step, 8))
         for rows, dz in blocks:
             if self.forms_a:
                 own = multiply(problem, dz, problem.b.planes, transposed=False)
@@ -187,10 +196,13 @@ class _Backward:
                 finish(problem, Unscaled(own, self.unit, problem.b.unit), z.a[rows], *outputs)
             if self.needs.b:
                 sums = multiply(problem, dz, problem.a.planes[:, rows], transposed=True, onto=sums)
-            if ones is not None:
-                own_ones = ones[:, : dz.shape[1]]
-                bias_sums = multiply(problem, dz, own_ones, transposed=True, onto=bias_sums)
-        return sums, None if bias_sums is None else bias_sums[..., 0]
+            if twos is not None:
+                own_twos = twos[:, : dz.shape[1]]
+                bias_sums = multiply(problem, dz, own_twos, transposed=True, onto=bias_sums)
+        if bias_sums is None:
+            return sums, None
+        problem.script.call(_halve, bias_sums)
+        return sums, bias_sums[..., 0]
 
     def _finish_columns(self, sums: Tensor | None, bias_sums: Tensor | None) -> None:
         z, problem = self.problem.z, self.problem
@@ -204,5 +216,10 @@ class _Backward:
                 problem.script.call(Tensor.mul_, self.dbias, self.unit)
 
 
-def _fill_with_ones(planes: Tensor) -> None:
-    planes.zero_()[0].fill_(1)
+def _fill_with_twos(planes: Tensor) -> None:
+    """2 has the same bits in float16 and atop a float32, so this suits both formats of planes."""
+    planes.zero_()[0].fill_(2)
+
+
+def _halve(sums: Tensor) -> None:
+    sums.mul_(0.5)

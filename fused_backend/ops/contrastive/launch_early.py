@@ -1,8 +1,9 @@
 """A reduced cross-entropy and its gradients in one call on a GPU.
 
-Wide operands take early.cu, which saves a product. Narrow ones and symmetric losses take forward
-and backward in a row: the host often bounds their step, and a call costs it less here than in
-autograd's thread. That also lets a wide symmetric loss pass a block between them (kept.cu).
+Wide bfloat16 operands take early.cu, which saves a product. Narrow ones, float32 and symmetric
+losses take forward and backward in a row: the host often bounds their step, and a call costs it
+less here than in autograd's thread. That also lets a wide symmetric loss pass a block between
+them (kept.cu).
 """
 
 import torch

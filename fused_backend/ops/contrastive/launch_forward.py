@@ -42,7 +42,7 @@ class Rows:
         problem, wanted, out = self._problem, self._wanted, self.out
         inputs = *problem.flat, first, count, *self.parts
         outputs = self._unreduced, out.picked, out.argmax, out.row_state
-        problem.launch("merge", "merge_rows", *inputs, *outputs, smoothing(wanted))
+        problem.launch("merge", "merge_rows", *inputs, *outputs, smoothing(wanted), wanted.maxima)
         self.merged += count
         if wanted.reduced and self.merged == problem.z.m:
             losses = self._unreduced, out.row_state, out.column_state, wanted.reduction == "mean"
@@ -101,7 +101,7 @@ def _tiled(problem: Problem, wanted: Wanted, block: Tensor | None = None) -> Row
         if wanted.columns:
             inputs = columns, ceil_div(count, tile.height), z.n, rows.merged > 0, wanted.symmetric
             merged = rows.out.column_state, rows.out.columns
-            problem.launch("merge", "merge_columns", *inputs, *merged)
+            problem.launch("merge", "merge_columns", *inputs, wanted.maxima, *merged)
         rows.merge(first, count)
 
     for first in range(kept, z.m, step):

@@ -10,13 +10,18 @@ from fused_backend.ops._library import arithmetic_dtype
 
 LOGITS_SCHEMA = (
     "Tensor a, Tensor b, Tensor? labels, Tensor? scale, Tensor? bias, Tensor? excluded,"
-    " float factor, float? softcap, int? ignore_index"
+    " Tensor? offset, Tensor? softcap_scale, float factor, float? softcap, int? ignore_index"
 )
-TENSOR_FIELDS = 6  # the leading ones of Logits
+TENSOR_FIELDS = 8  # the leading ones of Logits
 
 
 class Logits(NamedTuple):
-    """`z[i, j] = cap(factor * scale * <a[i], b[j]> + bias[j])`, and -inf at `excluded[i]`."""
+    """`z[i, j] = cap(factor * scale * <a[i], b[j]> + bias[j])`, and -inf at `excluded[i]`.
+
+    The cap's bound is `softcap * softcap_scale`. With a finite float32 `offset` for each row, or
+    one for all, z is `(z + offset) - offset`: what is left of it when the program shifts its rows.
+    Neither of these two tensors has a gradient, and they do not occur together.
+    """
 
     a: Tensor
     b: Tensor
@@ -24,6 +29,8 @@ class Logits(NamedTuple):
     scale: Tensor | None = None
     bias: Tensor | None = None
     excluded: Tensor | None = None
+    offset: Tensor | None = None
+    softcap_scale: Tensor | None = None
     factor: float = 1.0
     softcap: float | None = None
     ignore_index: int | None = None
@@ -67,6 +74,7 @@ class Wanted(NamedTuple):
     columns: bool = False
     argmax: bool = False
     expected: bool = False
+    maxima: bool = False  # `rows` and `columns` hold the maxima that `Saved` has, not the logsumexp
 
     @property
     def reduced(self) -> bool:

@@ -1,5 +1,8 @@
 """From blocks of dz to gradients: float32 sums of products, and their scaling and rounding."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -8,6 +11,8 @@ from torch import Tensor
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.arguments import Problem, matrix, strided
+
+_SETTINGS_LOCK = threading.Lock()  # torch's settings for cuBLAS belong to the whole process
 
 
 class Unscaled(NamedTuple):
@@ -40,7 +45,7 @@ def multiply(
         parts = kernels.best_parts(tiles, steps, 6, problem.script.device.index)
         sums = problem.z.new(parts, rows, width)
     operands = *matrix(dz), transposed, *matrix(other)
-    outputs = sums, min(len(sums), steps), onto is not None
+    outputs = sums, min(len(sums), steps), onto is not None, problem.wide_range
     problem.launch(kernels.tiled("product", problem.variant), "product", *operands, *outputs)
     return sums
 
@@ -64,11 +69,28 @@ def _multiply_with_cublas(
 
 
 def _write_product(left: Tensor, right: Tensor, out: Tensor) -> None:
-    torch.mm(left, right, torch.float32, out=out)
+    with _summing_in_float32(left.dtype):
+        torch.mm(left, right, torch.float32, out=out)
 
 
 def _add_product(left: Tensor, right: Tensor, out: Tensor) -> None:
-    torch.addmm(out, left, right, torch.float32, out=out)
+    with _summing_in_float32(left.dtype):
+        torch.addmm(out, left, right, torch.float32, out=out)
+
+
+@contextmanager
+def _summing_in_float32(dtype: torch.dtype) -> Iterator[None]:
+    """torch refuses a float32 result of float16 operands while float16 accumulation is allowed."""
+    settings = torch.backends.cuda.matmul
+    with _SETTINGS_LOCK:
+        allowed = dtype == torch.float16 and settings.allow_fp16_accumulation
+        try:
+            if allowed:
+                settings.allow_fp16_accumulation = False
+            yield
+        finally:
+            if allowed:
+                settings.allow_fp16_accumulation = True
 
 
 def multiply_and_round(

@@ -11,9 +11,15 @@ from fused_backend.build import Kernel
 from fused_backend.ops._launch import use_hopper
 from fused_backend.ops._library import define_public, needs_grad
 from fused_backend.ops.contrastive import kernels, raw, reference
-from fused_backend.ops.contrastive.autograd import CrossEntropy, EarlyCrossEntropy, LogSumExp
+from fused_backend.ops.contrastive.autograd import (
+    CrossEntropy,
+    EarlyCrossEntropy,
+    ExpSums,
+    LogSumExp,
+    exp_sums,
+)
 from fused_backend.ops.contrastive.checks import check_logits, check_triples
-from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
+from fused_backend.ops.contrastive.logits import LOGITS_SCHEMA, Forward, Logits, Needs, Wanted
 
 
 class _Call(NamedTuple):
@@ -60,7 +66,7 @@ def _logsumexp_call(
     columns: bool = False,
     argmax: bool = False,
 ) -> _Call:
-    z = Logits(a, b, labels, scale, bias, excluded, factor, softcap, ignore_index)
+    z = Logits(a, b, labels, scale, bias, excluded, None, None, factor, softcap, ignore_index)
     return _Call.of(z, Wanted(columns=columns, argmax=argmax))
 
 
@@ -68,6 +74,19 @@ def _logsumexp(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     call = _logsumexp_call(*args, **kwargs)
     rows, columns, picked, best = call.through(LogSumExp)
     return rows, call.or_empty(columns), call.or_empty(picked), call.or_empty(best, torch.int64)
+
+
+def _exp_sums_call(*fields: Any, columns: bool, argmax: bool) -> _Call:
+    return _Call.of(Logits(*fields), Wanted(columns=columns, argmax=argmax, maxima=True))
+
+
+def _exp_sums(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    call = _exp_sums_call(*args, **kwargs)
+    if any(call.needs):
+        *floats, best = call.through(ExpSums)
+    else:
+        *floats, best = exp_sums(Forward(*raw.forward(*call.z, *call.wanted)))
+    return *map(call.or_empty, floats), call.or_empty(best, torch.int64)
 
 
 def _cross_entropy_call(
@@ -84,8 +103,10 @@ def _cross_entropy_call(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
     argmax: bool = False,
+    softcap_scale: Tensor | None = None,
 ) -> _Call:
-    z = Logits(a, b, labels, scale, bias, excluded, factor, softcap, ignore_index)
+    tensors = a, b, labels, scale, bias, excluded, None, softcap_scale
+    z = Logits(*tensors, factor, softcap, ignore_index)
     return _Call.of(z, Wanted(label_smoothing, reduction, argmax=argmax))
 
 
@@ -155,10 +176,24 @@ similarity_logsumexp = define_public(
     kernels=lambda *args, **kwargs: _logsumexp_call(*args, **kwargs).launched(),
 )
 
+_CROSS_ENTROPY = (
+    "Tensor a, Tensor b, Tensor labels, Tensor? scale=None, Tensor? bias=None,"
+    " Tensor? excluded=None, *, float factor=1.0, float? softcap=None, int ignore_index=-100,"
+    ' float label_smoothing=0.0, str reduction="mean", bool argmax=False'
+)
 similarity_cross_entropy = _define_loss(
-    "similarity_cross_entropy(Tensor a, Tensor b, Tensor labels, Tensor? scale=None,"
-    " Tensor? bias=None, Tensor? excluded=None, *, float factor=1.0, float? softcap=None,"
-    ' int ignore_index=-100, float label_smoothing=0.0, str reduction="mean", bool argmax=False)',
+    f"similarity_cross_entropy({_CROSS_ENTROPY})", _cross_entropy_call
+)
+
+# These two serve the backend alone. `ExpSums` and `Logits` describe them.
+similarity_exp_sums = define_public(
+    f"_similarity_exp_sums({LOGITS_SCHEMA}, *, bool columns, bool argmax)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _exp_sums,
+    kernels=lambda *args, **kwargs: _exp_sums_call(*args, **kwargs).launched(),
+)
+cross_entropy_with_changing_cap = _define_loss(
+    f"_cross_entropy_with_changing_cap({_CROSS_ENTROPY}, Tensor? softcap_scale=None)",
     _cross_entropy_call,
 )
 

@@ -73,7 +73,7 @@ def _empty_gradients(z: Logits, needs: Needs, of_operands: torch.dtype | None = 
 
 
 forward = define_raw(
-    f"_similarity_forward({LOGITS_SCHEMA}, {_WANTED}, bool argmax, bool expected)"
+    f"_similarity_forward({LOGITS_SCHEMA}, {_WANTED}, bool argmax, bool expected, bool maxima)"
     " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor, Tensor?, Tensor?, Tensor?)",
     cpu=_flat_forward(reference.forward),
     cuda=_flat_forward(launch_forward.forward),

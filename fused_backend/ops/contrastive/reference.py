@@ -35,7 +35,7 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
         top, total = _softmax_state(logits, 1)
         picked = logits.where(_one_hot(block, block.labels, z.ignore_index), 0).sum(1)
         if wanted.smoothing is None:
-            unreduced[rows] = top + total.log()
+            unreduced[rows] = top if wanted.maxima else top + total.log()
         else:
             total = total.where(total < _INF, torch.nan)  # log_softmax, unlike logsumexp
             loss = top - picked + total.log()
@@ -55,7 +55,8 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
         unreduced += top - out.row_state[:, 2] + total.log()
         column_state = top, total
     if out.columns is not None and out.column_state is not None:
-        out.columns.copy_(column_state[0] + column_state[1].log())
+        top, total = column_state
+        out.columns.copy_(top if wanted.maxima else top + total.log())
         out.column_state.copy_(torch.stack(column_state, 1))
     if out.share is not None:  # as in eager, a mean over no rows is NaN, and its gradients are zero
         count = (
@@ -105,7 +106,7 @@ def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs:
             dz += totals[rows, None]
         dz = _exclude(block, dz, 0)
         if z.softcap is not None:
-            dz *= 1 - (capped / z.softcap) ** 2
+            dz *= 1 - (capped / _cap(z)) ** 2
         dbias += dz.sum(0)
         da[rows] = (dz[:, None] @ block.b)[:, 0] if z.per_query else dz @ block.b
         dscale += z.factor * (da[rows] * block.a).sum()
@@ -160,13 +161,15 @@ def infonce(
 def _blocks(z: Logits) -> Iterator[tuple[slice, Logits]]:
     """The problem, widened and cut into blocks of rows."""
     wide = arithmetic_dtype(z.a.dtype)
-    a, b = z.a.to(wide), z.b.to(wide)
+    # Fresh and dense, so that backward gets forward's bits whatever a hook did to their layout.
+    a, b = (x.to(wide, copy=True, memory_format=torch.contiguous_format) for x in (z.a, z.b))
     step = max(1, _BLOCK_LOGITS // max(z.n, 1))
     for start in range(0, z.m, step):
         rows = slice(start, start + step)
         labels, excluded = (None if t is None else t[rows] for t in (z.labels, z.excluded))
+        offset = None if z.offset is None else z.offset.expand(z.m)[rows]
         own_b = b[rows] if z.per_query else b
-        yield rows, z._replace(a=a[rows], b=own_b, labels=labels, excluded=excluded)
+        yield rows, z._replace(a=a[rows], b=own_b, labels=labels, excluded=excluded, offset=offset)
 
 
 def _scaled(z: Logits, values: Tensor) -> Tensor:
@@ -177,7 +180,14 @@ def _capped(z: Logits) -> Tensor:
     logits = _scaled(z, (z.b @ z.a[:, :, None])[..., 0] if z.per_query else z.a @ z.b.T)
     if z.bias is not None:
         logits += z.bias.to(logits.dtype)
-    return logits if z.softcap is None else z.softcap * (logits / z.softcap).tanh()
+    if z.offset is not None:
+        logits = (logits + z.offset[:, None]) - z.offset[:, None]
+    return logits if z.softcap is None else _cap(z) * (logits / _cap(z)).tanh()
+
+
+def _cap(z: Logits) -> Tensor | float:
+    assert z.softcap is not None
+    return z.softcap if z.softcap_scale is None else z.softcap * z.softcap_scale
 
 
 def _one_hot(z: Logits, index: Tensor | None, ignored: int | None = None) -> Tensor:

@@ -1,0 +1,118 @@
+// Chooses how a pair of float32 operands is held in two planes, on the device and from the values.
+//
+// Two planes of float16 under one power of two are the fast format. They keep 22 bits only of
+// elements within 2^-17 of the operand's largest, so an operand with a row or a feature far below
+// that takes the format of common/wide_range.cuh, and the other operand with it.
+//
+// The first launch reads both operands in tiles of up to 256 columns and at least 64 rows, and is
+// bound by memory. One block then decides. Tiles follow from the shape alone, and all sums are of
+// integers, so backward reaches forward's verdict whatever the strides.
+#include "common/wide_range.cuh"
+#include "contrastive/operand.cuh"
+
+namespace fused::contrastive {
+
+constexpr int kThreads = 512;
+constexpr int kMostBlocks = kThreads;  // for each operand, so that one block reads their results in one step
+constexpr int kLeastTileRows = 64;
+
+// How many powers of two below the operand's largest element may lie the largest of each row and of
+// each column of a tile, and the geometric mean. The latter finds a huge row beside a huge column.
+constexpr int kLineGap = 15, kMeanGap = 18;
+// Bounds on the greatest term of a logit. Below, the kernels' multiplier would underflow. Above, the
+// two formats could disagree by more than 1, and backward may be forced into the wide one.
+constexpr double kLeastTerm = 0x1p-80, kGreatestTerm = 0x1p20;
+
+struct Surveyed {
+  Strided source;
+  int64_t rows;  // 0 for an operand that is the other one
+  Exponents* blocks;
+  float* unit;
+};
+
+struct Pair {
+  Surveyed operands[2];
+};
+
+__device__ __forceinline__ int most_across(int value, int first_step, int lanes) {
+  for (int step = first_step; step < lanes; step *= 2) value = max(value, __shfl_xor_sync(kFullWarp, value, step));
+  return value;
+}
+
+// A group of `lanes` lanes takes a row of the tile, and each lane eight columns.
+__global__ __launch_bounds__(kThreads, 2) void survey_kernel(const __grid_constant__ Pair pair, int64_t d, int strips,
+                                                             int lanes) {
+  __shared__ int column_largest[8 * kWarp];
+  const Surveyed& operand = pair.operands[blockIdx.y];
+  const int64_t chunks = ceil_div(d, 8), rows = operand.rows;
+  const int64_t bands = max(min(rows / kLeastTileRows, int64_t(gridDim.x / strips)), int64_t(1));
+  Exponents found{};
+  for (int64_t tile = blockIdx.x; tile < bands * strips; tile += gridDim.x) {
+    const int64_t band = tile / strips, strip = tile % strips, lane = threadIdx.x % lanes;
+    const int64_t chunk = strip * chunks / strips + lane, end = (band + 1) * rows / bands;
+    const bool has_chunk = chunk < (strip + 1) * chunks / strips;
+    if (threadIdx.x < 8 * kWarp) column_largest[threadIdx.x] = 0;
+    __syncthreads();
+    int columns[8] = {};
+    for (int64_t first = band * rows / bands; first < end; first += kThreads / lanes) {
+      const int64_t row = first + threadIdx.x / lanes;
+      Vector<float, 8> values{};
+      if (has_chunk && row < end) values = operand.source.chunk(row, 8 * chunk, d);
+      int largest = 0, sum = 0, count = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int exponent = exponent_of(values.at[i]);
+        columns[i] = max(columns[i], exponent), largest = max(largest, exponent);
+        sum += exponent, count += exponent > 0;
+      }
+      found.sum += sum, found.count += count;
+      found.add_line(most_across(largest, 1, lanes));
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int largest = most_across(columns[i], lanes, kWarp);
+      if (Place::lane() < lanes) atomicMax(&column_largest[kWarp * i + lane], largest);
+    }
+    __syncthreads();
+    if (threadIdx.x < 8 * kWarp) found.add_line(column_largest[threadIdx.x]);
+  }
+  found = found.across_block();
+  if (threadIdx.x == 0) operand.blocks[blockIdx.x] = found;
+}
+
+__global__ __launch_bounds__(kThreads) void choose_kernel(Problem problem, const __grid_constant__ Pair pair,
+                                                          int blocks, const int* forced) {
+  Exponents found[2];
+  bool wide = forced && *forced;
+  double term = fabs(problem.multiplier());
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const Exponents* parts = pair.operands[pair.operands[i].rows ? i : 0].blocks;
+    found[i] = (threadIdx.x < blocks ? parts[threadIdx.x] : Exponents{}).across_block();
+    wide |= found[i].least_line < found[i].largest - kLineGap || found[i].has_mean_below_largest_by(kMeanGap);
+    term *= power_of_two(found[i].largest);
+  }
+  if (threadIdx.x) return;
+  wide |= term > 0 && (term < kLeastTerm || term > kGreatestTerm);
+  *problem.wide_range = wide;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float largest = power_of_two(found[i].largest);
+    *pair.operands[i].unit = wide ? fmaxf(1, largest * (2 / kWideRangeLimit)) : unit_for(largest);
+  }
+}
+
+// Each operand's `blocks` has room for kMostBlocks results. `forced` may be null.
+cudaError_t survey(cudaStream_t stream, Problem problem, Pair pair, const int* forced) {
+  const int64_t chunks = std::max<int64_t>(ceil_div(problem.d, 8), 1), strips = ceil_div(chunks, kWarp);
+  const int64_t tiles = strips * ceil_div(std::max(problem.m, problem.n), kLeastTileRows);
+  const int blocks = std::min<int64_t>(kMostBlocks, tiles);
+  survey_kernel<<<dim3(blocks, pair.operands[1].rows ? 2 : 1), kThreads, 0, stream>>>(
+      pair, problem.d, strips, lanes_for(ceil_div(chunks, strips)));
+  choose_kernel<<<1, kThreads, 0, stream>>>(problem, pair, blocks, forced);
+  return cudaSuccess;
+}
+
+}  // namespace fused::contrastive
+
+FUSED_ENTRY(survey, fused::contrastive::survey)

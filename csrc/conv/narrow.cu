@@ -87,7 +87,7 @@ struct Corner {
 struct Shared {
   uint2 filters[kChunks][kSteps][kChannelTiles][kWarp];  // each lane's operand
   int2 taps[kSteps][4];  // the byte offsets of a lane's two words from their pixel
-  Line lines[kChunks * kChannelTiles * 8];
+  float2 lines[kChunks * kChannelTiles * 8];  // the slope and the last shift of each merged Line
   // Four more than a run keeps the lanes of a warp in different banks.
   alignas(16) float staged[kChannelsLast ? 1 : kWarps][8][kChannelsLast ? 4 : kRun + 4];
 };
@@ -108,7 +108,8 @@ __device__ __forceinline__ uint32_t filter_word(const Tensor4& filter, int outpu
   return kPerWord == 1 ? round_to_tf32(low[0]) : low.word[0] | high.word[0] << 16;
 }
 
-__device__ __forceinline__ void prepare(Shared& shared, const Problem& p, const Tiling& tiling) {
+// Gives whether some channel still has a shift before its slope.
+__device__ __forceinline__ bool prepare(Shared& shared, const Problem& p, const Tiling& tiling) {
 #pragma unroll 4
   for (int i = threadIdx.x; i < kChunks * kSteps * kChannelTiles * kWarp; i += kThreads) {
     const int lane = i % kWarp, tile = i / kWarp % kChannelTiles;
@@ -123,8 +124,12 @@ __device__ __forceinline__ void prepare(Shared& shared, const Problem& p, const 
   };
   for (int i = threadIdx.x; i < 4 * kSteps; i += kThreads)
     shared.taps[i / 4][i % 4] = {offset(i / 4 * 8 + i % 4), offset(i / 4 * 8 + i % 4 + 4)};
-  for (int i = threadIdx.x; i < kChunks * kChannelTiles * 8; i += kThreads)
-    shared.lines[i] = p.after[min(i, kOutputs - 1)];
+  bool shifts_first = false;
+  for (int i = threadIdx.x; i < kChunks * kChannelTiles * 8; i += kThreads) {
+    const Line line = p.after[min(i, kOutputs - 1)].merged();
+    shared.lines[i] = {line.slope, line.after}, shifts_first |= line.before != 0;
+  }
+  return __syncthreads_or(shifts_first);
 }
 
 template <int kWidth>
@@ -201,14 +206,28 @@ __device__ __forceinline__ T* target_of(const Problem& p, const Tiling& tiling, 
               : nullptr;
 }
 
+// Apart from `activate`, because it is rare: there it cost a 7x7 stem a sixth of its speed.
+__device__ __forceinline__ void shift_first(Sums& sums, const Problem& p, int chunk) {
+#pragma unroll
+  for (int n = 0; n < kChannelTiles; ++n) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int channel = chunk * kChannelTiles * 8 + channel_of(n, threadIdx.x % 4 * 2) + i;
+      const float before = p.after[min(channel, kOutputs - 1)].merged().before;
+#pragma unroll
+      for (int m = 0; m < kPixelTiles; ++m) sums[m][n][i] += before, sums[m][n][i + 2] += before;
+    }
+  }
+}
+
 __device__ __forceinline__ void activate(Sums& sums, const Shared& shared, int chunk) {
 #pragma unroll
   for (int n = 0; n < kChannelTiles; ++n) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Line line = shared.lines[chunk * kChannelTiles * 8 + channel_of(n, threadIdx.x % 4 * 2) + i % 2];
+      const float2 line = shared.lines[chunk * kChannelTiles * 8 + channel_of(n, threadIdx.x % 4 * 2) + i % 2];
 #pragma unroll
-      for (int m = 0; m < kPixelTiles; ++m) sums[m][n][i] = epilogue(sums[m][n][i], line);
+      for (int m = 0; m < kPixelTiles; ++m) sums[m][n][i] = activation(fmaf(sums[m][n][i], line.x, line.y));
     }
   }
 }
@@ -275,7 +294,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(Problem p,
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   uint32_t* patch = reinterpret_cast<uint32_t*>(&shared + 1);
-  prepare(shared, p, tiling);
+  const bool shifts_first = prepare(shared, p, tiling);
 
   for (int64_t tile = blockIdx.x; tile < tiling.count; tile += gridDim.x) {
     int64_t rest = tile;
@@ -299,6 +318,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(Problem p,
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         Sums sums = {};
         multiply(sums, shared, patch, pixels, chunk);
+        if (shifts_first) shift_first(sums, p, chunk);
         activate(sums, shared, chunk);
         if constexpr (kChannelsLast) store_channels_last(sums, p, tiling, corner, run, chunk);
         else if (tiling.wide_stores) store_planes<4>(sums, shared, p, tiling, corner, run, chunk);

@@ -9,8 +9,17 @@
 
 namespace fused {
 
-struct alignas(8) Line {
-  float slope, offset;
+// The two shifts stay apart: merged, an infinite slope would give NaN, and a large mean would not cancel.
+struct Line {
+  float before, slope, after;
+
+  __device__ __forceinline__ float operator()(float x) const { return fmaf(x + before, slope, after); }
+
+  // With one shift, after the slope, if that is finite. It costs a rounding of `before * slope`.
+  __device__ __forceinline__ Line merged() const {
+    const float both = fmaf(before, slope, after);
+    return isfinite(both) ? Line{0, slope, both} : *this;
+  }
 };
 
 // (x + bias - mean) / sqrt(variance + eps) * scale + shift, of which any vector may be absent.
@@ -25,19 +34,17 @@ struct Affine {
     const float centre = mean ? mean[channel] : 0.f, spread = variance ? variance[channel] : 1.f;
     const T own = bias ? bias[channel] : T(0.f);
     const float slope = variance ? factor * rsqrtf(spread + float(eps)) : factor;
-    return {slope, bias || mean ? fmaf(float(own) - centre, slope, offset) : offset};
+    return {float(own) - centre, slope, offset};
   }
 };
 
 __device__ __forceinline__ float prologue(float x, Line line) {
   if constexpr (!kHasPrologue) return x;
-  x = fmaf(x, line.slope, line.offset);
+  x = line(x);
   return before::Formula::value(&x);
 }
 
-__device__ __forceinline__ float epilogue(float sum, Line line) {
-  sum = fmaf(sum, line.slope, line.offset);
-  return after::Formula::value(&sum);
-}
+__device__ __forceinline__ float activation(float x) { return after::Formula::value(&x); }
+__device__ __forceinline__ float epilogue(float sum, Line line) { return activation(line(sum)); }
 
 }  // namespace fused

@@ -1,6 +1,6 @@
 """One form for the many spellings of a sum of products, and for the scalars around it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,10 +15,16 @@ from fused_backend.graph.views import INNER, Axis, Load
 
 @dataclass(frozen=True)
 class Scalar:
-    """`number`, times a 0-d float32 `tensor` if there is one."""
+    """`number`, times a 0-d float32 `tensor` if there is one.
+
+    Factors are multiplied with each other first, which needs their product to fit into float32.
+    """
 
     number: float = 1.0
     tensor: Call | None = None
+    trained: bool = field(default=False, compare=False)
+    # It comes from one of the program's tensors. A Python number that changes counts as finite.
+    may_be_infinite: bool = field(default=False, compare=False)
 
     @staticmethod
     def of(x: Any, user: Value) -> "Scalar | None":
@@ -33,21 +39,32 @@ class Scalar:
         load = Load.whole(x).resolved()
         if load.axes or x.dtype.is_complex:
             return None
-        tensor = replace(load, detached=load.detached or user.cuts(x)).arranged([])
+        load = replace(load, detached=load.detached or user.cuts(x))
+        tensor, trained = load.arranged([]), load.value.tracked and not load.detached
         if x.device != user.device:
             tensor = Call(torch.ones, (), dtype=torch.float32, device=user.device) * tensor
-        return Scalar(1.0, tensor.to(torch.float32))
+        return Scalar(1.0, tensor.to(torch.float32), trained, may_be_infinite=True)
 
     def __mul__(self, other: "Scalar") -> "Scalar":
         both = self.tensor * other.tensor if self.tensor and other.tensor else None
-        return Scalar(self.number * other.number, both or self.tensor or other.tensor)
+        return Scalar(
+            self.number * other.number,
+            both or self.tensor or other.tensor,
+            self.trained or other.trained,
+            self.may_be_infinite or other.may_be_infinite,
+        )
 
     def inverse(self) -> "Scalar | None":
-        return (
-            Scalar(1 / self.number, self.tensor and self.tensor.reciprocal())
-            if self.number
-            else None
-        )
+        if not self.number:
+            return None
+        # The gradient of a reciprocal holds its square, which can overflow float32.
+        wide = self.tensor.double() if self.tensor and self.trained else self.tensor
+        return replace(self, number=1 / self.number, tensor=wide and wide.reciprocal().float())
+
+    def as_tensor(self, device: torch.device) -> Call:
+        if self.tensor:
+            return self.tensor * self.number
+        return Call(torch.ones, (), dtype=torch.float32, device=device) * self.number
 
     def times(self, tensor: Call) -> Call:
         return (tensor * self.tensor if self.tensor else tensor) * self.number
@@ -100,6 +117,18 @@ class Contraction:
     beta: float = 1.0
     cosine_eps: float | None = None  # if set, the operands are normalised first
 
+    def factored(self) -> "Contraction":
+        """With the factors of its operands moved into `scalar`, so that spellings compare equal.
+
+        It must not be computed in this form: the factors may be what keeps the product in range.
+        """
+        if self.cosine_eps is not None:
+            return self
+        (left, left_scalar), (right, right_scalar) = map(_unscaled, (self.left, self.right))
+        return replace(
+            self, left=left, right=right, scalar=self.scalar * left_scalar * right_scalar
+        )
+
 
 def contraction(value: Value) -> Contraction | None:
     """`mm`, `bmm`, `addmm`, a sum of a product or a cosine: what `linear` and `einsum` come to."""
@@ -140,29 +169,28 @@ def contraction(value: Value) -> Contraction | None:
         return Contraction(left, right, length, dtype, cosine_eps=eps)
     else:
         return None
-    (left, left_scalar), (right, right_scalar) = (_peeled(side, dtype) for side in sides)
+    left, right = (_uncast(side, (dtype,)) for side in sides)
     if not is_one(length) and any(INNER not in side.load.axes for side in (left, right)):
         return None
-    return Contraction(
-        left, right, length, dtype, Scalar(alpha) * left_scalar * right_scalar, bias, beta
-    )
+    return Contraction(left, right, length, dtype, Scalar(alpha), bias, beta)
 
 
-def _peeled(load: Load, dtype: torch.dtype) -> tuple[Operand, Scalar]:
-    """An operand without its views and scalar factors, so that its spellings compare equal."""
-    casts, scalar = [dtype], Scalar()
-    while True:
-        load = load.resolved()
-        value = load.value
-        if is_cast(value) and value.args[0].dtype.is_floating_point:
-            casts.insert(0, value.dtype)
-            load = load.broadcast(value.args[0])
-        # A factor may be what keeps the operand within the range of float16.
-        elif (scaled := scaling(value)) and torch.float16 not in (*casts, value.dtype):
-            if load.detached or not scaled[0].dtype.is_floating_point or scaled[1].number == 0:
-                break
-            scalar, load = scalar * scaled[1], load.broadcast(scaled[0])
-        else:
+def _uncast(load: Load, casts: tuple[torch.dtype, ...]) -> Operand:
+    """The element of `load` after `casts`, read from before its own views and casts."""
+    load = load.resolved()
+    while is_cast(load.value) and load.value.args[0].dtype.is_floating_point:
+        casts, load = (load.value.dtype, *casts), load.broadcast(load.value.args[0]).resolved()
+    steps = zip((load.value.dtype, *casts), casts, strict=False)
+    return Operand(load, tuple(after for before, after in steps if after != before))
+
+
+def _unscaled(operand: Operand) -> tuple[Operand, Scalar]:
+    scalar = Scalar()
+    while not operand.load.detached and (scaled := scaling(operand.load.value)):
+        source = operand.load.broadcast(scaled[0])
+        inner = _uncast(source, (operand.load.value.dtype, *operand.casts))
+        keeps_axes = sorted(inner.load.axes) == sorted(operand.load.axes)
+        if not (scaled[0].dtype.is_floating_point and scaled[1].number and keeps_axes):
             break
-    steps = zip((value.dtype, *casts), casts, strict=False)
-    return Operand(load, tuple(after for before, after in steps if after != before)), scalar
+        operand, scalar = inner, scalar * scaled[1]
+    return operand, scalar

@@ -9,6 +9,7 @@ import torch
 
 from fused_backend._torch import size_hint
 from fused_backend.formula.aten import RULES, convert
+from fused_backend.formula.bounds import CLAMPS, with_scalar_bounds
 from fused_backend.formula.expr import (
     MAX_OPERATIONS,
     Expr,
@@ -38,6 +39,7 @@ _MAX_DEPTH = 100
 _MAX_TERMS = 2 * MAX_OPERATIONS  # views count too
 _MAX_UNROLLED = 3  # a sum or product over the sides of a box
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_TAKE_SYMBOLS = ("add", "sub", "rsub", "mul", "div", *_COMPARISONS, *CLAMPS)
 _COMPUTED = (*FLOATS, torch.bool)
 _UNTAGGED = ("log_sigmoid_forward", "softshrink", "hardshrink", "threshold", "celu", "floor_divide")
 
@@ -149,7 +151,7 @@ class Lifter:
             if isinstance(x, torch.SymInt | torch.SymFloat):
                 if (number := plain_number(x)) is not None:
                     return number
-                if value.name not in ("add", "sub", "rsub", "mul", "div"):
+                if value.name not in _TAKE_SYMBOLS:
                     raise FormulaError(f"{value.name} has a symbolic argument")
                 return leaf(Symbol(symbol_tensor(x, value.device)))
             return x
@@ -162,7 +164,12 @@ class Lifter:
         args, kwargs = [*map(read, value.args)], {name: read(x) for name, x in value.kwargs.items()}
         if value.name in _COMPARISONS and isinstance(args[1], int | float):  # in the tensor's dtype
             args[1] = rounded(args[1], value.args[0].dtype)
+        has_symbol = any(map(_is_symbol, (*value.args, *value.kwargs.values())))
+        if has_symbol and value.name in _COMPARISONS:
+            args[1] = convert(args[1], torch.float32, value.args[0].dtype)
         term = RULES[value.name](*args, **kwargs)
+        if has_symbol and value.name in CLAMPS:
+            term = with_scalar_bounds(term)
         return as_bool(term) if value.dtype == torch.bool else as_number(term)
 
     def _piece(self, load: Load) -> Expr | None:
@@ -217,6 +224,10 @@ class Lifter:
         terms = [as_number(self.term(load.into(source, (*before, i, *after)))) for i in range(size)]
         total = functools.reduce(Expr.__mul__ if value.name == "prod" else Expr.__add__, terms)
         return total / size if value.name == "mean" else total
+
+
+def _is_symbol(x: Any) -> bool:
+    return isinstance(x, torch.SymInt | torch.SymFloat) and plain_number(x) is None
 
 
 def _can_pin(value: Value, dim: int) -> bool:

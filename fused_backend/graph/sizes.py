@@ -75,6 +75,12 @@ class Assumptions:
             self._sizes.append(size)
         return size_hint(size)
 
+    def fixes(self, size: Size) -> bool:
+        """Whether `size` follows from those that are pinned, so that pinning it costs no graph."""
+        if not isinstance(size, torch.SymInt):
+            return True
+        return symbolic_expression(size).free_symbols <= {*map(symbolic_expression, self._sizes)}
+
     def guard(self) -> None:
         for size in self._sizes:
             guard_int(size)

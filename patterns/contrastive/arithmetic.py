@@ -15,6 +15,7 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.values import is_cast, plain_number, rounded, selecting_mask
 from fused_backend.graph.views import Axis, Load
 from fused_backend.patterns.contrastive.blocks import Refused
+from fused_backend.patterns.contrastive.exp_sums import nan_unless_finite
 from fused_backend.patterns.contrastive.masks import (
     Marks,
     constant,
@@ -23,6 +24,8 @@ from fused_backend.patterns.contrastive.masks import (
     one_hot_labels,
 )
 from fused_backend.patterns.contrastive.matrix import Matrix
+
+_LONGEST_STATISTIC = 12  # in ops, views included
 
 
 def marked_columns(mask: Any, matrix: Matrix) -> tuple[Call, Marks]:
@@ -54,21 +57,20 @@ def _scale(value: Value, source: Value, matrix: Matrix) -> Matrix:
         if not matrix.exponential or source is not value.args[0] or not _is_sum_of(other, source):
             raise Refused
         matrix, totals = _by_row(value, other, matrix)
-        return matrix.shifted(-totals.log())
+        # This needs the sum to be a normal float32. If it is not, eager's row is 0, inf or NaN.
+        return matrix.shifted(-totals.log(), may_absorb=False)
     if not matrix.exponential:
         # Zero times -inf is NaN, and so is the whole of a normalised row that has any other NaN.
-        if not matrix.normalised or any(
-            logits.excluded or logits.bias for logits in matrix.products
-        ):
+        # `Matrix.total` sees the first in the operands, and so needs the product not to overflow.
+        if not matrix.normalised:
             raise Refused
         return replace(matrix, chosen=hot_columns(other, matrix))
     columns, found = marked_columns(other, matrix)
     if (found.on, found.off) != (0, 1):
         raise Refused
     # Zero times an exponential that overflows is NaN.
-    masked = matrix.only.computed_at(columns)
-    masked = masked + matrix.shift if matrix.shift else masked
-    return _exclude(matrix, columns, (masked.detach().exp() * 0).log())
+    masked = matrix.entry(matrix.only.computed_at(columns))
+    return _exclude(matrix, columns, nan_unless_finite(masked) - math.inf)
 
 
 def hot_columns(mask: Value, matrix: Matrix) -> Call:
@@ -98,31 +100,38 @@ def _add(value: Value, source: Value, matrix: Matrix) -> Matrix:
     own, sign = signs if (source is value.args[0]) != (value.name == "rsub") else signs[::-1]
     if own != 1:
         matrix = matrix.times(Scalar(own))
+    is_foreign = not (
+        isinstance(other, Value) and _is_statistic_of(other, {source, *matrix.sources})
+    )
     if scalar := Scalar.of(other, value):
-        return matrix.raised(scalar * Scalar(sign))
+        return matrix.raised(scalar * Scalar(sign), may_absorb=is_foreign)
     load = Load.whole(value).broadcast(other).resolved()
-    if load.axes == [Axis(matrix.dim)] and not _is_statistic_of(load.value, source):
+    if load.axes == [Axis(matrix.dim)] and is_foreign:
         return matrix.with_only(lambda logits: logits.plus(load.arranged(load.axes).float() * sign))
     if len(load.axes) < len(Load.whole(value).axes):
         matrix, shift = _by_row(value, other, matrix)
-        return matrix.shifted(shift * sign)
-    columns, found = marked_columns(other, matrix)
+        return matrix.shifted(shift * sign, may_absorb=is_foreign)
+    # The zeros of a mask stay zeros under a finite factor, such as a margin that changes.
+    scaled = None if marks(other) else scaling(other)
+    mask, weight = scaled if scaled and not scaled[1].may_be_infinite else (other, Scalar())
+    columns, found = marked_columns(mask, matrix)
     if found.off != 0 or matrix.only.excluded:
         raise Refused
-    added = sign * found.on
-    return _exclude(
-        matrix.plain,
-        columns,
-        None if added == -math.inf else matrix.only.computed_at(columns) + added,
-    )
+    # Also for -inf, which leaves NaN of a logit that is +inf or NaN.
+    added = (weight * Scalar(sign * found.on)).as_tensor(value.device)
+    return _exclude(matrix.plain, columns, matrix.only.computed_at(columns) + added)
 
 
-def _is_statistic_of(value: Value, logits: Value) -> bool:
-    """Whether `value` is, say, the logits' maximum, and so a shift and not a bias."""
-    for _ in range(4):
-        if not value.name or len(value.inputs) != 1:
+def _is_statistic_of(value: Value, logits: set[Value]) -> bool:
+    """Whether `value` is made from the logits alone, as their maximum or a label's logit is.
+
+    Such a shift is taken to be no larger than they are, so that it absorbs none of them.
+    """
+    for _ in range(_LONGEST_STATISTIC):
+        floats = [x for x in value.inputs if x.dtype.is_floating_point]
+        if not value.name or len(floats) != 1:
             return False
-        if (value := value.inputs[0]) is logits:
+        if (value := floats[0]) in logits:
             return True
     return False
 
@@ -171,16 +180,16 @@ def _chosen(mask: Value, matrix: Matrix, truth: bool) -> Call:
 def _fill(value: Value, source: Value, matrix: Matrix) -> Matrix:
     columns, filler = _filled(value, source, matrix)
     number = constant(filler) if isinstance(filler, Value) else plain_number(filler)
-    if number is None or matrix.shift or (matrix.exponential and number != 0):
+    if matrix.shifts or (matrix.exponential and number != 0):
         raise Refused
-    number = rounded(number, value.dtype)
-    if matrix.exponential or number == -math.inf:
-        return _exclude(matrix, columns, None)
-    return _exclude(
-        matrix,
-        columns,
-        Call(torch.full, (matrix.rows,), number, dtype=torch.float32, device=value.device),
-    )
+    if number is not None:
+        number = rounded(number, value.dtype)
+        is_absent = matrix.exponential or number == -math.inf
+        return _exclude(matrix, columns, None if is_absent else matrix.only.full(number))
+    if not (scalar := Scalar.of(filler, value)):
+        raise Refused
+    fill = scalar.as_tensor(value.device).to(value.dtype).float()
+    return _exclude(matrix, columns, fill.expand(matrix.rows))
 
 
 def _exclude(matrix: Matrix, columns: Call, fill: Call | None) -> Matrix:
@@ -191,13 +200,14 @@ def _tanh(value: Value, source: Value, matrix: Matrix) -> Matrix:
     if value.name == "tanh":
         return matrix.tanh()
     half = Scalar(0.5)  # a sigmoid
-    return matrix.times(half).tanh().times(half).raised(half)
+    return matrix.times(half).tanh().times(half).raised(half, may_absorb=False)
 
 
 def _exp_or_log(value: Value, source: Value, matrix: Matrix) -> Matrix:
+    """`log(exp(z))` is z, also where eager's exponential would underflow or overflow."""
     if matrix.exponential != (value.name == "log"):
         raise Refused
-    return replace(matrix, exponential=value.name == "exp")
+    return replace(matrix.unnormalised, exponential=value.name == "exp")
 
 
 def _other(value: Value, source: Value) -> Any:

@@ -11,9 +11,12 @@ import torch
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Scalar
 from fused_backend.graph.sizes import Size, same
+from fused_backend.patterns.contrastive.exp_sums import ExpSum, finite, nan_unless_finite
 
 # The label of a row that has none. Its picked logit is 0.
 NO_LABEL = -(2**62)
+_SMALLEST = torch.finfo(torch.float32).tiny
+_BOUND_FOR_ZERO = 2.0**-100
 
 
 class Refused(Exception):
@@ -27,7 +30,8 @@ def diagonal(rows: Size, device: torch.device) -> Call:
 
 @dataclass(frozen=True)
 class Request:
-    kind: str  # "logsumexp", "pick", "argmax", "cross_entropy" or "symmetric"
+    # "logsumexp", "top" and "exp_sum" (see ExpSum), "pick", "argmax", "cross_entropy", "symmetric"
+    kind: str
     logits: "Product"
     labels: Call | None = None
     # Of a cross-entropy: the op's options, and the same loss in terms of the other requests.
@@ -44,7 +48,12 @@ def unplanned(request: Request) -> None:
 
 @dataclass(frozen=True)
 class Product:
-    """`cap(scalar * <a[i], b[j]> + bias[j])`, with `fill[i]` (or -inf) in column `excluded[i]`."""
+    """`cap(scalar * <a[i], b[j]> + bias[j])`, with `fill[i]` (or -inf) in column `excluded[i]`.
+
+    The cap's bound is `softcap * softcap_scale`. An `offset` is a shift that the program will add
+    to each row, or with `uniform_offset` to all. The product holds what that addition leaves of
+    its entries, which is nothing under a mask of -1e30. The `Matrix` adds the shift itself.
+    """
 
     a: Call
     b: Call
@@ -60,6 +69,10 @@ class Product:
     excluded: Call | None = None
     fill: Call | None = None
     dropped: bool = False  # the excluded entries are cut out, and later columns move left
+    softcap_scale: Call | None = None
+    offset: Call | None = None
+    uniform_offset: bool = False
+    needs_finite_scale: bool = field(default=False, compare=False)  # see `times`
 
     @property
     def width(self) -> Size:
@@ -70,18 +83,50 @@ class Product:
         return diagonal(self.m, self.device)
 
     def times(self, scalar: Scalar) -> "Product":
-        infinite = self.excluded and not self.dropped and not self.fill
-        if scalar.number == 0 or (infinite and (scalar.tensor or scalar.number < 0)):
+        """`(p + bias) * s` becomes `p * s + bias * s`, and `tanh(p) * s` a cap with the bound s.
+
+        Both give NaN for an infinite s, where eager has an infinity. A softmax makes NaN of either,
+        and `Matrix.unnormalised` refuses all else.
+        """
+        if not _SMALLEST <= abs(self.scalar.number * scalar.number) <= 1 / _SMALLEST:
             raise Refused
-        if self.softcap and scalar.tensor:
+        if self.softcap and scalar.trained:
             raise Refused
+        cap_scale, fill = self.softcap_scale, self.fill
+        if self.softcap and scalar.tensor:  # the kernels divide by the bound
+            bound = scalar.tensor.masked_fill(scalar.tensor.eq(0), _BOUND_FOR_ZERO)
+            scalar, cap_scale = (
+                replace(scalar, tensor=bound),
+                cap_scale * bound if cap_scale else bound,
+            )
+        if self.excluded and not (self.dropped or fill) and (scalar.tensor or scalar.number < 0):
+            fill = self.full(-torch.inf)  # which the factor may turn into +inf or NaN
+        is_distributed = bool(self.bias or self.offset or self.softcap)
         return replace(
             self,
             scalar=self.scalar * scalar,
             bias=self.bias and scalar.times(self.bias.float()),
             softcap=self.softcap and self.softcap * abs(scalar.number),
-            fill=self.fill and scalar.times(self.fill),
+            softcap_scale=cap_scale,
+            fill=fill and scalar.times(fill),
+            offset=self.offset and finite(scalar.times(self.offset)),
+            needs_finite_scale=self.needs_finite_scale
+            or (is_distributed and scalar.may_be_infinite),
         )
+
+    def full(self, number: float) -> Call:
+        """One entry for each row."""
+        return Call(torch.full, (self.m,), number, dtype=torch.float32, device=self.device)
+
+    def rounded_by(self, offset: Call, uniform: bool) -> "Product":
+        """Of several offsets the largest counts, since it leaves the least."""
+        if self.softcap:  # whose slope the kernels take from the logit
+            raise Refused
+        fill = self.fill and _rounded(self.fill, offset)
+        if self.offset:
+            offset = offset.where(offset.abs().gt(self.offset.abs()), self.offset)
+            uniform &= self.uniform_offset
+        return replace(self, offset=offset, uniform_offset=uniform, fill=fill)
 
     def plus(self, bias: Call) -> "Product":
         if self.softcap or self.excluded:
@@ -89,7 +134,7 @@ class Product:
         return replace(self, bias=self.bias.float() + bias if self.bias else bias)
 
     def tanh(self) -> "Product":
-        if self.softcap or self.excluded:
+        if self.softcap or self.excluded or self.needs_finite_scale:
             raise Refused
         return replace(self, softcap=1.0)
 
@@ -102,11 +147,13 @@ class Product:
         symmetric = self.excluded is self.diagonal and same(self.m, self.n) and not self.dropped
         if self.per_query or self.bias or (self.excluded and not symmetric):
             raise Refused
+        if self.offset and not self.uniform_offset:
+            raise Refused
         return replace(self, a=self.b, b=self.a, m=self.n, n=self.m)
 
-    def logsumexp(self) -> Call:
-        total = Request("logsumexp", self).answer()
-        return Call(torch.logaddexp, total, self.fill) if self.fill else total
+    def exp_sum(self) -> ExpSum:
+        own = ExpSum(Request("top", self).answer(), Request("exp_sum", self).answer())
+        return ExpSum.merged([own, ExpSum.of_one(self.fill)]) if self.fill else own
 
     def pick(self, labels: Call) -> Call:
         if self.dropped:
@@ -115,7 +162,11 @@ class Product:
         return self.fill.where(labels.eq(self.excluded), picked) if self.fill else picked
 
     def total(self) -> Call:
-        """The sum of each row, which is a product with the sum of `b`."""
+        """The sum of each row, which is a product with the sum of `b`.
+
+        That needs the sum of `b` to fit into float32. A row with an infinite entry stays
+        non-finite, but may have an infinity where eager has NaN.
+        """
         if self.softcap or self.excluded:
             raise Refused
         total = self.scalar.times((self.a.float() * self.b.float().sum(-2)).sum(1))
@@ -123,12 +174,22 @@ class Product:
 
     def maximum(self) -> tuple[Call, Call]:
         """The greatest entry of each row, and its column."""
-        if self.fill:
+        column = Request("argmax", self).answer()
+        best = _rounded(self.computed_at(column), self.offset)
+        if self.dropped:
+            return best, column - column.gt(self.excluded).long()
+        if self.fill and self.excluded:
+            return greater_entry((best, column), (self.fill, self.excluded))
+        return best, column
+
+    def nan_unless_finite(self) -> Call:
+        """For each row or for all: whether `b` and the bias are. An infinity in `a` is not seen."""
+        if self.excluded and not self.dropped:
             raise Refused
-        best = Request("argmax", self).answer()
-        return self.computed_at(best), best - best.gt(
-            self.excluded
-        ).long() if self.dropped else best
+        if self.softcap:
+            return self.full(0)
+        found = nan_unless_finite(self.b).sum((-2, -1)).float()
+        return found + nan_unless_finite(self.bias).sum() if self.bias else found
 
     def computed_at(self, columns: Call) -> Call:
         """One entry of each row, in plain torch ops. `columns` must be in range."""
@@ -142,7 +203,8 @@ class Product:
         if self.bias:
             z = z + self.bias.index_select(0, columns)
         if self.softcap:
-            z = (z / self.softcap).tanh() * self.softcap
+            bound = self.softcap_scale * self.softcap if self.softcap_scale else self.softcap
+            z = (z / bound).tanh() * bound
         return z.masked_fill(columns.eq(self.excluded), -torch.inf) if self.excluded else z
 
 
@@ -159,8 +221,16 @@ class Stored:
     def tanh(self) -> "Stored":
         return Stored(self.entries.tanh(), self.width)
 
-    def logsumexp(self) -> Call:
-        return self.entries.squeeze(1) if same(self.width, 1) else self.entries.logsumexp(1)
+    def rounded_by(self, offset: Call, uniform: bool) -> "Stored":
+        return Stored(_rounded(self.entries, offset.unsqueeze(-1)), self.width)
+
+    def exp_sum(self) -> ExpSum:
+        if same(self.width, 1):
+            return ExpSum.of_one(self.entries.squeeze(1))
+        return ExpSum.of_rows(self.entries)
+
+    def nan_unless_finite(self) -> Call:
+        return nan_unless_finite(self.entries).sum(1)
 
     def pick(self, labels: Call) -> Call:
         given = labels.ne(NO_LABEL)
@@ -174,3 +244,15 @@ class Stored:
     def maximum(self) -> tuple[Call, Call]:
         both = self.entries.max(1)
         return both.item_at(0), both.item_at(1)
+
+
+def greater_entry(first: tuple[Call, Call], second: tuple[Call, Call]) -> tuple[Call, Call]:
+    """Of two entries in each row with their columns, the one that `max` takes."""
+    (x, i), (y, j) = first, second
+    ties = y.eq(x).logical_or(x.isnan().logical_and(y.isnan()))
+    wins = j.lt(i).where(ties, y.gt(x).logical_or(y.isnan()))
+    return y.where(wins, x), j.where(wins, i)
+
+
+def _rounded(entries: Call, offset: Call | None) -> Call:
+    return (entries + offset) - offset if offset else entries

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from fused_backend.graph.call import Call
-from fused_backend.graph.contraction import contraction
+from fused_backend.graph.contraction import Contraction, contraction
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.ops._library import FLOATS
-from fused_backend.patterns.contrastive.blocks import Refused
+from fused_backend.patterns.contrastive.blocks import Product, Refused
 from fused_backend.patterns.contrastive.matrix import Matrix
 from fused_backend.patterns.contrastive.sinks import is_loss, sink
 from fused_backend.patterns.contrastive.steps import step
@@ -31,6 +31,7 @@ def follow(trace: Trace) -> list[Loss]:
     matrices: dict[Value, Matrix] = {}
     results: dict[Value, Call] = {}
     followed: dict[Value, list[Value]] = {}  # the arguments that a value does not need in memory
+    products: dict[Product, Product] = {}
     for value in trace.values:
         for source in (x for x in dict.fromkeys(value.inputs) if x in matrices):
             detached = matrices[source].detached or any(map(value.cuts, value.inputs))
@@ -46,8 +47,21 @@ def follow(trace: Trace) -> list[Loss]:
                 break
         if value not in followed and value.dtype in FLOATS and (found := contraction(value)):
             with suppress(Refused):
-                matrices[value] = Matrix.of(value, found)
+                matrices[value] = _product(value, found, products)
     return _grouped(matrices, results, followed)
+
+
+def _product(value: Value, found: Contraction, earlier: dict[Product, Product]) -> Matrix:
+    """`(s * b) @ a.T` after `(s * a) @ b.T` is taken from the earlier product, as its transpose.
+
+    That needs `s * a` to be finite wherever `s * b` is; otherwise eager's first product is not.
+    `earlier` has the products so far, by their form with all factors behind them.
+    """
+    matrix, key = Matrix.of(value, found), Matrix.of(value, found.factored()).only
+    with suppress(Refused):
+        if key not in earlier and key.transposed() in earlier:
+            return replace(matrix, blocks=(earlier[key.transposed()].transposed(),))
+    return replace(matrix, blocks=(earlier.setdefault(key, matrix.only),))
 
 
 def _grouped(

@@ -27,7 +27,7 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
     if not isinstance(logits, Product) or not isinstance(joined, Product) or end.tracked:
         return None
     is_plain = not (
-        matrix.shift or matrix.exponential or logits.bias or logits.softcap or logits.excluded
+        matrix.shifts or matrix.exponential or logits.bias or logits.softcap or logits.excluded
     )
     if (
         not is_plain
@@ -39,20 +39,20 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
         return None
     if matrix.dim != 1 or not is_bound_by_launches(*map(size_hint, (logits.m, logits.n, logits.d))):
         return None
-    positive, factor = _unscaled(own)
+    if not (logits.a.value and logits.b.value):
+        return None
+    # The factors of unit vectors may move behind their product, which cannot overflow.
+    (a, a_factor), (b, b_factor) = map(_factored, (logits.a.value, logits.b.value))
+    (positive, factor), whole_factor = _unscaled(own), logits.scalar.number * a_factor * b_factor
     rescaled = logits.scalar.number / joined.scalar.number
-    root = _mean_loss(loss, end, positive, logits.scalar.number)
-    query, negatives, pair = (
-        _normalised(logits.a.value),
-        _normalised(logits.b.value),
-        _cosines(positive),
-    )
+    root = _mean_loss(loss, end, positive, whole_factor) if whole_factor else None
+    query, negatives, pair = _normalised(a), _normalised(b), _cosines(positive)
     if not (
         root
         and query
         and negatives
         and pair
-        and math.isclose(factor * rescaled, logits.scalar.number, rel_tol=1e-12)
+        and math.isclose(factor * rescaled, whole_factor, rel_tol=1e-12)
     ):
         return None
     if root.tracked:
@@ -66,7 +66,13 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
     ):
         return None
     options = {"eps": query[1], "positive_eps": positive_eps}
-    return root, Call(infonce, *map(Call.of, tensors), 1 / logits.scalar.number, **options)
+    return root, Call(infonce, *map(Call.of, tensors), 1 / whole_factor, **options)
+
+
+def _factored(value: Value) -> tuple[Value, float]:
+    """The tensor and the constant, if `value` is the one times the other."""
+    scaled = scaling(value)
+    return (scaled[0], scaled[1].number) if scaled and not scaled[1].tensor else (value, 1.0)
 
 
 def _unscaled(value: Value) -> tuple[Value, float]:

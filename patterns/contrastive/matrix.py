@@ -1,9 +1,8 @@
 """A tensor of logits that is described, and never computed."""
 
 import functools
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -13,14 +12,28 @@ from fused_backend.graph.sizes import Size, is_one, known, product, without_ones
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import INNER, Axis, Load
 from fused_backend.ops._library import FLOATS
-from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Stored
+from fused_backend.patterns.contrastive.blocks import (
+    NO_LABEL,
+    Product,
+    Refused,
+    Request,
+    Stored,
+    greater_entry,
+)
+from fused_backend.patterns.contrastive.exp_sums import ExpSum, finite, nan_unless_finite
 
 Labels = Call | int  # a column for each row, or the same one for all
+
+# Adding a constant up to this size moves a logit by at most 2^-8, which counts as rounding.
+_LARGEST_HARMLESS_SHIFT = 2**16
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """`blocks` side by side along `dim`, plus a `shift` for each row, and then perhaps exp.
+    """`blocks` side by side along `dim`, plus `shifts`, times `factor`, and then perhaps exp.
+
+    Each shift has a number for each row. They are added in the program's order, and never to each
+    other, so that what cancels in eager cancels here.
 
     The other dimensions of `shape`, flattened in order, number the rows.
     """
@@ -29,9 +42,12 @@ class Matrix:
     shape: tuple[Size, ...]
     dim: int
     sources: frozenset[Value]
-    shift: Call | None = None
-    normalised: bool = False  # the shift is minus the rows' logsumexp
-    uniform: Scalar | None = None  # the shift is this one number
+    shifts: tuple[Call, ...] = ()
+    normalised: bool = False  # the last two shifts make log-probabilities of the rows
+    uniform: Scalar | None = None  # the only shift is this one number
+    factor: Scalar = field(
+        default_factory=Scalar
+    )  # of log-probabilities; others go into the blocks
     exponential: bool = False
     chosen: Call | None = None  # all entries but those in these columns are multiplied by zero
     detached: bool = False  # some gradient does not come through
@@ -99,107 +115,169 @@ class Matrix:
     @property
     def plain(self) -> "Matrix":
         """Itself, if it is no more than its blocks."""
-        if self.shift or self.exponential or self.chosen:
+        if self.shifts or self.exponential or self.chosen:
             raise Refused
         return self
 
+    @property
+    def distributed(self) -> "Matrix":
+        """The same entries, with the factor moved into the blocks and the shifts."""
+        if self.factor == Scalar():
+            return self
+        return replace(self, factor=Scalar())._each_part_times(self.factor)
+
+    @property
+    def unnormalised(self) -> "Matrix":
+        """For a use other than a softmax, which could tell an infinity from NaN."""
+        matrix = self.distributed
+        if not self.normalised and any(logits.needs_finite_scale for logits in matrix.products):
+            raise Refused
+        return matrix
+
     def with_only(self, change: Callable[[Product], Product]) -> "Matrix":
-        return replace(self, blocks=(change(self.only),), normalised=False)
+        matrix = self.distributed
+        return replace(matrix, blocks=(change(matrix.only),), normalised=False)
 
     def along(self, dim: int) -> "Matrix":
-        """The same tensor, with its columns along `dim`. A bias and a shift change places."""
+        """The same tensor, with its columns along `dim`. A bias and the shifts change places."""
         dim %= len(self.shape)
         if dim == self.dim:
             return self
         if self.chosen or is_one(self.shape[dim]) or len(without_ones(self.row_shape)) != 1:
             raise Refused
-        logits = self.only
+        matrix = self.distributed
+        logits = matrix.only
         if logits.bias and logits.softcap:
             raise Refused
-        turned = replace(logits, bias=None).transposed()
-        if self.shift and not self.uniform:
-            turned = turned.plus(self.shift)
-        shift = logits.bias and logits.bias.float()
+        turned = replace(logits, bias=None, offset=None, uniform_offset=False).transposed()
+        if matrix.shifts and not matrix.uniform:
+            turned = turned.plus(functools.reduce(Call.__add__, matrix.shifts))
         result = replace(
-            self, blocks=(turned,), dim=dim, shift=shift, normalised=False, uniform=None
+            matrix, blocks=(turned,), dim=dim, shifts=(), normalised=False, uniform=None
         )
-        return result.raised(self.uniform) if self.uniform else result
+        if logits.bias:
+            result = result.shifted(logits.bias.float(), may_absorb=True)
+        return result.raised(matrix.uniform, bool(logits.offset)) if matrix.uniform else result
 
     def times(self, scalar: Scalar) -> "Matrix":
         if self.exponential:
             raise Refused
+        if self.normalised or self.factor != Scalar():
+            return replace(self, factor=self.factor * scalar, normalised=False)
+        return self._each_part_times(scalar)
+
+    def _each_part_times(self, scalar: Scalar) -> "Matrix":
         return replace(
             self,
             blocks=tuple(block.times(scalar) for block in self.blocks),
-            shift=self.shift and scalar.times(self.shift),
-            normalised=False,
+            shifts=tuple(map(scalar.times, self.shifts)),
             uniform=self.uniform and self.uniform * scalar,
         )
 
     def tanh(self) -> "Matrix":
         return replace(self, blocks=tuple(block.tanh() for block in self.plain.blocks))
 
-    def shifted(self, by: Call) -> "Matrix":
-        shift = self.shift + by if self.shift else by
-        return replace(self, shift=shift, normalised=False, uniform=None)
+    def shifted(self, by: Call, may_absorb: bool) -> "Matrix":
+        """With `may_absorb`, the shift may be so large that float32 loses the logits beside it."""
+        matrix = self.distributed
+        matrix = matrix.rounded_by(finite(by), uniform=False) if may_absorb else matrix
+        return replace(matrix, shifts=(*matrix.shifts, by), normalised=False, uniform=None)
 
-    def raised(self, by: Scalar) -> "Matrix":
-        ones = Call(torch.ones, (self.rows,), dtype=torch.float32, device=self.device)
-        return replace(self.shifted(by.times(ones)), uniform=None if self.shift else by)
+    def raised(self, by: Scalar, may_absorb: bool) -> "Matrix":
+        """`shifted`, by one number."""
+        matrix, number = self.distributed, by.as_tensor(self.device)
+        if may_absorb and (by.tensor or not abs(by.number) <= _LARGEST_HARMLESS_SHIFT):
+            matrix = matrix.rounded_by(finite(number), uniform=True)
+        raised = matrix.shifted(number.expand(self.rows), may_absorb=False)
+        return replace(raised, uniform=None if self.shifts else by)
+
+    def rounded_by(self, offset: Call, uniform: bool) -> "Matrix":
+        return replace(self, blocks=tuple(x.rounded_by(offset, uniform) for x in self.blocks))
 
     def log_softmax(self) -> "Matrix":
         if self.exponential:
             raise Refused
-        is_constant = (
-            self.uniform and not self.uniform.tensor and math.isfinite(self.uniform.number)
-        )
-        if self.shift and not (self.normalised or is_constant):
-            return self.shifted(-self.logsumexp())  # it cancels, but its NaNs and gradient stay
-        shift = -replace(self, shift=None).logsumexp()
-        return replace(self, shift=shift, normalised=True, uniform=None)
+        if self.normalised:
+            return self
+        matrix = self.distributed
+        if self.uniform and not self.uniform.tensor and not any(x.offset for x in self.products):
+            matrix = replace(matrix, shifts=())  # a small constant, which cancels
+        exp_sum = matrix.exp_sum()
+        shifts = (*matrix.shifts, -exp_sum.top, -exp_sum.log_total_for_softmax())
+        return replace(matrix, shifts=shifts, normalised=True, uniform=None)
 
     def total(self) -> Call:
-        """The sum of each row."""
+        """The sum of each row.
+
+        One of exponentials that overflows is infinite, as in eager. Its whole row of the gradient is
+        then NaN, where eager has NaN only at the entries that overflow.
+        """
         if self.chosen:
-            return self.pick(self.chosen).where(self.chosen.ne(NO_LABEL), 0)
+            picked = self.pick(self.chosen).where(self.chosen.ne(NO_LABEL), 0)
+            return picked + self.nan_unless_finite() + nan_unless_finite(self.shifts[-1])
         if self.exponential:
-            if any(logits.bias for logits in self.products):
-                raise Refused  # a row of -inf has a sum with a gradient, and a logsumexp without
-            return self.logsumexp().exp()
+            exp_sum = self.exp_sum()
+            return exp_sum.total * exp_sum.top.exp()
         total = functools.reduce(Call.__add__, (block.total() for block in self.blocks))
-        return total + self.shift * self.shape[self.dim] if self.shift else total
+        width = self.shape[self.dim]
+        return self.entry(total / width) * width if self.shifts else total
+
+    def nan_unless_finite(self) -> Call:
+        """What a product of each row with zeros adds up to, as far as the blocks go."""
+        return functools.reduce(Call.__add__, (x.nan_unless_finite() for x in self.blocks))
+
+    def exp_sum(self) -> ExpSum:
+        """Of the entries before exp."""
+        matrix = self.distributed
+        merged = ExpSum.merged([block.exp_sum() for block in matrix.blocks])
+        return merged.moved_to(matrix.before_exp(merged.top)) if matrix.shifts else merged
 
     def logsumexp(self) -> Call:
-        """Of the entries before exp."""
-        parts = [block.logsumexp() for block in self.blocks]
-        total = functools.reduce(lambda a, b: Call(torch.logaddexp, a, b), parts)
-        return total + self.shift if self.shift else total
+        logits, *others = (matrix := self.unnormalised).blocks
+        if any(x.bias or x.offset for x in matrix.products):
+            return matrix.exp_sum().logsumexp_of_masked_rows()
+        if isinstance(logits, Product) and not (others or self.shifts or logits.fill):
+            return Request("logsumexp", logits).answer()
+        return matrix.exp_sum().logsumexp()
 
     def pick(self, labels: Labels) -> Call:
-        return self._entry(
+        return self.entry(
             self._pick_constant(labels) if isinstance(labels, int) else self._pick(labels)
         )
 
     def maximum(self) -> tuple[Call, Call]:
-        (best, column), start = self.blocks[0].maximum(), self.blocks[0].width
-        for block in self.blocks[1:]:
-            other, at = block.maximum()
-            wins = other.gt(best).logical_or(other.isnan()).logical_and(best.isnan().logical_not())
-            best, column = other.where(wins, best), (at + start).where(wins, column)
+        matrix = self.distributed
+        best, start = matrix.blocks[0].maximum(), matrix.blocks[0].width
+        for block in matrix.blocks[1:]:
+            other, column = block.maximum()
+            best = greater_entry(best, (other, column + start))
             start += block.width
-        return self._entry(best), column
+        value, column = best
+        for shift in matrix.shifts:  # a row of NaNs or of infinities has its maximum at its start
+            is_flat = shift.isinf().logical_and((value + shift).isinf()).logical_or(shift.isnan())
+            column = column.masked_fill(is_flat, 0)
+        return matrix.entry(value), column
 
-    def _entry(self, logit: Call) -> Call:
-        logit = logit + self.shift if self.shift else logit
-        return logit.exp() if self.exponential else logit
+    def before_exp(self, logits: Call, rows: Call | None = None) -> Call:
+        """What the shifts and the factor make of one logit in each row, or in each of `rows`."""
+        for shift in self.shifts:
+            logits = logits + (shift.index_select(0, rows) if rows else shift)
+        return self.factor.times(logits)
+
+    def entry(self, logits: Call, rows: Call | None = None) -> Call:
+        entries = self.before_exp(logits, rows)
+        return entries.exp() if self.exponential else entries
 
     def _pick_constant(self, column: int) -> Call:
         first = self.blocks[0]
         if isinstance(first, Stored) and column >= 0 and known(column < first.width):
             return first.entries.select(1, column)
-        return self._pick(
-            Call(torch.full, (self.rows,), column, dtype=torch.int64, device=self.device)
-        )
+        return self._pick(self.for_each_row(column))
+
+    def for_each_row(self, labels: Labels) -> Call:
+        if isinstance(labels, int):
+            return Call(torch.full, (self.rows,), labels, dtype=torch.int64, device=self.device)
+        return labels
 
     def _pick(self, labels: Call) -> Call:
         """The outer blocks also take the labels beyond them, which they reject as eager does."""
@@ -233,15 +311,32 @@ class Stacked:
     def tanh(self) -> "Stacked":
         return Stacked(tuple(part.tanh() for part in self.parts))
 
-    def logsumexp(self) -> Call:
-        return Call(torch.cat, [part.logsumexp() for part in self.parts])
+    def rounded_by(self, offset: Call, uniform: bool) -> "Stacked":
+        own = [offset] * len(self.parts) if uniform else self._split(offset)
+        return Stacked(
+            tuple(x.rounded_by(y, uniform) for x, y in zip(self.parts, own, strict=True))
+        )
+
+    def exp_sum(self) -> ExpSum:
+        tops, totals = zip(*(part.exp_sum() for part in self.parts), strict=True)
+        return ExpSum(Call(torch.cat, tops), Call(torch.cat, totals))
+
+    def nan_unless_finite(self) -> Call:
+        if any(part.shifts for part in self.parts):
+            raise Refused
+        return Call(torch.cat, [part.nan_unless_finite().expand(part.rows) for part in self.parts])
 
     def total(self) -> Call:
         return Call(torch.cat, [part.total() for part in self.parts])
 
     def pick(self, labels: Call) -> Call:
-        shares = labels.split([part.rows for part in self.parts])
-        return Call(torch.cat, [part.pick(shares.item_at(n)) for n, part in enumerate(self.parts)])
+        picked = [x.pick(own) for x, own in zip(self.parts, self._split(labels), strict=True)]
+        return Call(torch.cat, picked).where(labels.ne(NO_LABEL), 0)
+
+    def _split(self, numbers: Call) -> list[Call]:
+        """One for each row, by parts."""
+        pieces = numbers.split([part.rows for part in self.parts])
+        return [pieces.item_at(n) for n in range(len(self.parts))]
 
     def maximum(self) -> tuple[Call, Call]:
         values, columns = zip(*(part.maximum() for part in self.parts), strict=True)
@@ -255,4 +350,4 @@ def _unit(vectors: Call, eps: float) -> Call:
     """As in `F.cosine_similarity`, whose gradient does not see the floor under the norm."""
     vectors = vectors.float()
     norm = Call(torch.linalg.vector_norm, vectors, dim=-1, keepdim=True)
-    return vectors / (norm + (norm.clamp_min(eps) - norm).detach())
+    return vectors / (norm - norm.detach() + eps).where(norm.lt(eps), norm)

@@ -9,11 +9,16 @@ from fused_backend.graph.contraction import Scalar
 from fused_backend.graph.sizes import same
 from fused_backend.graph.trace import Value
 from fused_backend.ops.contrastive.public import (
+    cross_entropy_with_changing_cap,
     similarity_cross_entropy,
+    similarity_exp_sums,
     similarity_logsumexp,
     symmetric_cross_entropy,
 )
 from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Request, unplanned
+from fused_backend.patterns.contrastive.exp_sums import ExpSum
+
+_SOFTMAX = ("logsumexp", "exp_sum")  # a request for the top comes with one for the sum
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,7 @@ class Plan:
 
     def _is_whole(self, loss: Request) -> bool:
         """Whether a cross-entropy has its logits to itself."""
-        alone = len(self._about(loss.logits, "logsumexp", "cross_entropy")) == 1
+        alone = len(self._about(loss.logits, *_SOFTMAX, "cross_entropy")) == 1
         return bool(dict(loss.options)["label_smoothing"]) or (
             alone and not self._mirror(loss.logits)
         )
@@ -62,7 +67,7 @@ class Plan:
         except Refused:
             return None
         if other == logits or not all(
-            self._about(x, "logsumexp", "cross_entropy") for x in (logits, other)
+            self._about(x, *_SOFTMAX, "cross_entropy") for x in (logits, other)
         ):
             return None
         for request in (
@@ -99,8 +104,8 @@ class Plan:
             )
         if request.kind == "symmetric":
             return self._symmetric(request).item_at(0)
-        if request.kind == "logsumexp":
-            return self._logsumexp(self._leader(logits)).item_at(self._leader(logits) != logits)
+        if request.kind in (*_SOFTMAX, "top"):
+            return self._softmax_part(request)
         if request.kind == "pick":
             return self._pick(request)
         if loss := next(
@@ -109,7 +114,7 @@ class Plan:
             return self._cross_entropy(loss).item_at(1)
         if symmetric := self._about(logits, "symmetric"):
             return self._symmetric(symmetric[0]).item_at(1)
-        return self._logsumexp(logits).item_at(3)
+        return self._softmax(logits).item_at(-1)
 
     def _kernel_pick(self, logits: Product) -> Request | None:
         """The pick that the op makes. Its gradient then cancels the softmax's before rounding."""
@@ -120,30 +125,53 @@ class Plan:
     def _pick(self, request: Request) -> Call:
         logits, labels = request.logits, request.labels
         assert labels
-        for other in (r.logits for r in self._asked if r.kind == "logsumexp"):
+        for other in (r.logits for r in self._asked if r.kind in _SOFTMAX):
             ratio = 1.0 if logits in (other, self._mirror(other)) else _ratio(logits, other)
             made = self._kernel_pick(self._leader(other))
             if ratio and made and made.labels is labels:
-                return self._logsumexp(self._leader(other)).item_at(2) * ratio
+                return self._softmax(self._leader(other)).item_at(-2) * ratio
         if labels is logits.diagonal:
             return self.resolve(logits.computed_at(labels))
         given = labels.ne(NO_LABEL)
         return self.resolve(logits.computed_at(labels.where(given, 0)).where(given, 0))
 
-    def _logsumexp(self, logits: Product) -> Call:
-        pick = self._kernel_pick(logits) if self._about(logits, "logsumexp") else None
-        columns = bool(self._mirror(logits)) and self._leader(logits) == logits
-        options = {"ignore_index": NO_LABEL, "columns": columns}
-        return self._op(
-            similarity_logsumexp, Pass(logits, columns), pick.labels if pick else None, options
+    def _softmax_part(self, request: Request) -> Call:
+        leader = self._leader(request.logits)
+        results, side = self._softmax(leader), int(leader != request.logits)
+        if results.target is similarity_logsumexp:
+            return results.item_at(side)
+        exp_sum = ExpSum(results.item_at(2 * side), results.item_at(2 * side + 1))
+        parts = {"top": exp_sum.top, "exp_sum": exp_sum.total, "logsumexp": exp_sum.logsumexp()}
+        return parts[request.kind]
+
+    def _softmax(self, logits: Product) -> Call:
+        """An op whose last results are the picked logits and the argmax."""
+        pick = self._kernel_pick(logits) if self._about(logits, *_SOFTMAX) else None
+        labels, mirror = pick.labels if pick else None, self._mirror(logits)
+        work = Pass(logits, columns=bool(mirror) and self._leader(logits) == logits)
+        needs_sums = any(x and self._about(x, "exp_sum") for x in (logits, mirror))
+        if not (needs_sums or logits.offset or logits.softcap_scale):
+            options = {"ignore_index": NO_LABEL, "columns": work.columns}
+            return self._op(similarity_logsumexp, work, labels, options)
+        call = Call(
+            similarity_exp_sums,
+            *self._tensors(logits, labels, logits.offset, logits.softcap_scale),
+            *(logits.scalar.number, logits.softcap, NO_LABEL),
+            columns=work.columns,
+            argmax=bool(self._about(logits, "argmax")),
         )
+        self.passes[call] = work
+        return call
 
     def _cross_entropy(self, loss: Request) -> Call:
-        options = dict(loss.options)
+        options = dict[str, Any](loss.options)
         work = Pass(
             loss.logits, reduced=options["reduction"] != "none" and not options["label_smoothing"]
         )
-        return self._op(similarity_cross_entropy, work, loss.labels, options)
+        if scale := loss.logits.softcap_scale:
+            options["softcap_scale"] = self.resolve(scale)
+        op = cross_entropy_with_changing_cap if scale else similarity_cross_entropy
+        return self._op(op, work, loss.labels, options)
 
     def _symmetric(self, loss: Request) -> Call:
         z = loss.logits
@@ -159,10 +187,9 @@ class Plan:
 
     def _op(self, op: Any, work: Pass, labels: Call | None, options: dict[str, Any]) -> Call:
         z = work.logits
-        tensors = (z.a, z.b, labels, z.scalar.tensor, z.bias, z.excluded)
         call = Call(
             op,
-            *(tensor and self.resolve(tensor) for tensor in tensors),
+            *self._tensors(z, labels),
             factor=z.scalar.number,
             softcap=z.softcap,
             argmax=bool(self._about(z, "argmax")),
@@ -170,6 +197,10 @@ class Plan:
         )
         self.passes[call] = work
         return call
+
+    def _tensors(self, z: Product, labels: Call | None, *more: Call | None) -> list[Call | None]:
+        tensors = (z.a, z.b, labels, z.scalar.tensor, z.bias, z.excluded, *more)
+        return [tensor and self.resolve(tensor) for tensor in tensors]
 
 
 def requests_in(calls: Iterable[Call]) -> list[Request]:
@@ -179,7 +210,7 @@ def requests_in(calls: Iterable[Call]) -> list[Request]:
 
 def _ratio(logits: Product, other: Product) -> float | None:
     """The constant by which `other` is multiplied to give `logits`."""
-    if logits.bias or logits.softcap or logits.excluded:
+    if logits.bias or logits.softcap or logits.excluded or logits.offset:
         return None
     alike = replace(logits, scalar=Scalar(other.scalar.number, logits.scalar.tensor)) == other
     return logits.scalar.number / other.scalar.number if alike else None

@@ -36,7 +36,9 @@ def is_loss(value: Value, matrix: Matrix) -> bool:
     """Whether `value` completes a softmax loss, and not merely an argmax or an attention."""
     if value.name in ("sum", "mean") and not matrix.chosen:
         return matrix.exponential and not matrix.normalised
-    return value.name in ("cross_entropy", "logsumexp") or bool(matrix.shift and not matrix.uniform)
+    return value.name in ("cross_entropy", "logsumexp") or bool(
+        matrix.shifts and not matrix.uniform
+    )
 
 
 def labels_of(value: Value, matrix: Matrix) -> Labels:
@@ -82,39 +84,44 @@ def _maximum(value: Value, matrix: Matrix) -> Call:
 
 def _cross_entropy(value: Value, matrix: Matrix) -> Call:
     smoothing, ignored = plain_number(value.get("label_smoothing") or 0), value["ignore_index"]
-    if smoothing is None or not isinstance(ignored, int) or value.output or matrix.exponential:
+    if smoothing is None or value.output or matrix.exponential:
         raise Refused
     matrix = matrix.along(len(matrix.shape) > 1)
     if value.name == "cross_entropy":
         matrix = matrix.log_softmax()
-    target, reduction = value["target"], REDUCTIONS[value["reduction"]]
-    labels = (
-        _one_hot(value, matrix) if target.dtype.is_floating_point else labels_of(target, matrix)
-    )
-    by_parts = _nll_loss(matrix, labels, value["weight"], ignored, reduction, value.device)
-    logits = matrix.blocks[0]
-    is_one_op = matrix.normalised and len(matrix.blocks) == 1 and not value["weight"]
-    if not (is_one_op and isinstance(logits, Product) and not logits.fill and not logits.dropped):
+    if value["target"].dtype.is_floating_point:
+        # Probabilities that are an identity matrix. With any others, the loss needs every logit.
+        if value["weight"] or not marks(value["target"]):
+            raise Refused
+        loss = _hard_label_loss(value, matrix, hot_columns(value["target"], matrix), -1, smoothing)
+        zeros = matrix.nan_unless_finite()
+        return loss + (zeros if REDUCTIONS[value["reduction"]] == "none" else zeros.sum())
+    labels = labels_of(value["target"], matrix)
+    if (number := plain_number(ignored)) is not None:
+        return _hard_label_loss(value, matrix, labels, int(number), smoothing)
+    labels = matrix.for_each_row(labels)  # an `ignore_index` that changes is applied to the labels
+    labels = labels.masked_fill(labels.eq(ignored), NO_LABEL)
+    return _hard_label_loss(value, matrix, labels, NO_LABEL, smoothing)
+
+
+def _hard_label_loss(
+    loss: Value, matrix: Matrix, labels: Labels, ignored: int, smoothing: float
+) -> Call:
+    reduction, logits = REDUCTIONS[loss["reduction"]], matrix.blocks[0]
+    by_parts = _nll_loss(matrix, labels, loss["weight"], ignored, reduction)
+    is_one_op = matrix.normalised and len(matrix.shifts) == 2 and len(matrix.blocks) == 1
+    if not (is_one_op and isinstance(logits, Product)) or (
+        loss["weight"] or logits.fill or logits.dropped
+    ):
         if smoothing:
             raise Refused
         return by_parts
-    if isinstance(labels, int):
-        labels = Call(torch.full, (matrix.rows,), labels, dtype=torch.int64, device=value.device)
     options = (
         ("ignore_index", ignored),
         ("label_smoothing", float(smoothing)),
         ("reduction", reduction),
     )
-    return Request("cross_entropy", logits, labels, options, by_parts).answer()
-
-
-def _one_hot(loss: Value, matrix: Matrix) -> Call:
-    """Probabilities that are an identity matrix. With any others, the loss needs every logit."""
-    if loss["weight"] or any(logits.excluded or logits.bias for logits in matrix.products):
-        raise Refused
-    if not marks(loss["target"]):
-        raise Refused
-    return hot_columns(loss["target"], matrix)
+    return Request("cross_entropy", logits, matrix.for_each_row(labels), options, by_parts).answer()
 
 
 def _nll_loss(
@@ -123,18 +130,16 @@ def _nll_loss(
     weight: Value | None,
     ignored: int,
     reduction: str,
-    device: torch.device,
 ) -> Call:
     all_count = (
         labels != ignored
         if isinstance(labels, int)
-        else labels is diagonal(matrix.rows, device) and ignored < 0
+        else labels is diagonal(matrix.rows, matrix.device) and ignored < 0
     )
     if all_count and not weight:
         losses = -matrix.pick(labels)
         return losses if reduction == "none" else Call(reduction, losses)
-    if isinstance(labels, int):
-        labels = Call(torch.full, (matrix.rows,), labels, dtype=torch.int64, device=device)
+    labels = matrix.for_each_row(labels)
     counted = labels.ne(ignored)
     losses, shares = -matrix.pick(labels.where(counted, NO_LABEL)), counted
     if weight:
@@ -204,8 +209,7 @@ def _entries(matrix: Matrix, rows: Value, columns: Value) -> Call:
     at = [Call.of(x).to(matrix.device) for x in (rows, columns)]
     at = [(x + size).where(x.lt(0), x) for x, size in zip(at, (logits.m, logits.n), strict=True)]
     entries = replace(logits, a=logits.a.index_select(0, at[0]), m=rows.shape[0]).computed_at(at[1])
-    entries = entries + matrix.shift.index_select(0, at[0]) if matrix.shift else entries
-    return entries.exp() if matrix.exponential else entries
+    return matrix.entry(entries, at[0])
 
 
 def _index(value: Value, matrix: Matrix) -> Call:

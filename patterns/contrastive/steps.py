@@ -132,7 +132,7 @@ def _some_columns(matrix: Matrix, columns: Along) -> Matrix:
 def _some_rows(value: Value, before: Matrix, after: Matrix) -> Matrix:
     """The view is applied to the left operand, whose vectors stand where the columns did."""
     logits = before.only
-    if logits.excluded or logits.per_query or before.shift or value.op is None:
+    if logits.excluded or logits.per_query or before.shifts or value.op is None:
         raise Refused
     a = logits.a.reshape(*before.row_shape, logits.d).movedim(-1, before.dim)
     a = Call(value.op, a, *value.args[1:], **value.kwargs)

@@ -1,6 +1,7 @@
 """CLIP's sum of two cross-entropies, as one loss.
 
 Its terms get the same upstream gradient, so that one op can form the gradients during forward.
+Their common weight moves behind the sum, which needs it to be finite, as `scaling` has a constant.
 """
 
 from dataclasses import replace

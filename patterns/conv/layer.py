@@ -103,7 +103,10 @@ def _geometry(value: Value, assumed: Assumptions) -> tuple[tuple[int, ...], Wind
 
 
 def _unpadded(value: Value, window: Window, assumed: Assumptions) -> tuple[Value, Window]:
-    """A backward pass needs the padded input, so only inference takes a padding in."""
+    """A backward pass needs the padded input, so only inference takes a padding in.
+
+    One that changes, as with the image's size, stays outside: the op would need a graph for each.
+    """
     pad = value["input"]
     border = _BORDERS.get(pad.name)
     if border is None or value.tracked or (border != "zeros" and any(window.padding)):
@@ -113,6 +116,7 @@ def _unpadded(value: Value, window: Window, assumed: Assumptions) -> tuple[Value
     sides = [*pad["pad" if border == "zeros" else "padding"], 0, 0]
     if (
         len(sides) > 6
+        or not all(map(assumed.fixes, sides))
         or min(map(size_hint, sides)) < 0
         or 0 in map(size_hint, pad["self"].shape[2:])
     ):

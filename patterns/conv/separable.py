@@ -1,4 +1,8 @@
-"""Two depthwise layers in a row, of which one filters the rows and the other the columns."""
+"""Two depthwise layers in a row, of which one filters the rows and the other the columns.
+
+The op may take them in the other order, and moves the second one's padding before the first. That
+needs finite taps: an infinite one would meet other zeros and other sums than in eager.
+"""
 
 from fused_backend.graph.call import Call
 from fused_backend.ops.conv import depthwise

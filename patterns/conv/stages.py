@@ -44,11 +44,27 @@ class Stage:
             self.add(-mean)
             self.multiply((variance + eps).rsqrt())
 
+    @property
+    def has_factor(self) -> bool:
+        return self.scale is not None or self.statistics[1] is not None
+
+    @property
+    def takes_factor(self) -> bool:
+        """The op shifts, multiplies and shifts again, and no factor moves across a shift.
+
+        `(y + shift) * scale` is not `y * scale + shift * scale` for a scale that is infinite.
+        """
+        return self.shift is None or not self.has_factor
+
     def multiply(self, factor: Call) -> None:
+        """Factors in a row are multiplied first, which needs their product to fit into float32."""
+        assert self.takes_factor
+        if self.shift is not None:
+            self.statistics, self.shift = (-self.shift, None, 0.0), None
         self.scale = factor if self.scale is None else self.scale * factor
-        self.shift = self.shift and self.shift * factor
 
     def add(self, term: Call) -> None:
+        """Shifts in a row are added up first, which needs their sum to fit into float32."""
         self.shift = term if self.shift is None else self.shift + term
 
     def extend(self, end: Value, *others: Value) -> None:
@@ -95,6 +111,8 @@ def _vector(value: Value) -> Call:
 
 def _fold(stage: Stage, user: Value, channels: int, assumed: Assumptions) -> bool:
     if user.name == "frozen_batch_norm" and user["input"] is stage.end:
+        if stage.has_factor:  # its mean is a shift between two factors
+            return False
         stage.normalise(_vector(user["running_mean"]), _vector(user["running_var"]), user["eps"])
         if user["weight"]:
             stage.multiply(_vector(user["weight"]))
@@ -108,6 +126,8 @@ def _fold(stage: Stage, user: Value, channels: int, assumed: Assumptions) -> boo
     if not _is_per_channel(other, channels, assumed) or other.device != user.device:
         return False
     if user.name == "mul":
+        if not stage.takes_factor:
+            return False
         stage.multiply(_vector(other))
         return True
     alpha = plain_number(user["alpha"])

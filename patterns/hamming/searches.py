@@ -99,7 +99,7 @@ def _take_in(end: Value, path: tuple[Value, ...], found: Searches) -> bool:
     elif direction < 0 and search.score.comparison.by_difference:
         return False  # topk takes NaN for the largest score, whichever way the distance goes
     else:
-        result = _topk(end, search, direction, found.assumptions.pin(end["k"]))
+        result = _topk(end, search, direction, end["k"])
     found.replacements[end] = result
     return True
 
@@ -147,7 +147,7 @@ def _extreme(end: Value, search: _Search, direction: int) -> Call:
     return Call("a" + end.name.removeprefix("a"), result, dims, bool(end.get("keepdim")))
 
 
-def _topk(end: Value, search: _Search, direction: int, k: int) -> Call:
+def _topk(end: Value, search: _Search, direction: int, k: Size) -> Call:
     largest, by_difference = (
         end["largest"] == (direction > 0),
         search.score.comparison.by_difference,

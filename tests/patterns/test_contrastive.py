@@ -246,7 +246,8 @@ return (getitem,)""",
         rewritten(clip, randn(5, 8), randn(5, 8), randn()),
         """\
 exp = scale.exp()
-symmetric_cross_entropy = fused.symmetric_cross_entropy(a, b, exp, factor = 1.0, argmax = False, reduction = 'mean')
+mul = exp * a
+symmetric_cross_entropy = fused.symmetric_cross_entropy(mul, b, None, factor = 1.0, argmax = False, reduction = 'mean')
 getitem = symmetric_cross_entropy[0]
 return (getitem,)""",
     )

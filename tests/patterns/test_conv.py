@@ -62,11 +62,12 @@ def test_takes_in_the_activation(activation, formula):
 
 
 @pytest.mark.parametrize("affines", [[True], [False], [False, True]], ids=str)
-def test_takes_in_frozen_batch_norm(affines, device):
+def test_takes_in_one_frozen_batch_norm(affines, device):
     norms = (norm(4, affine=affine, eps=0.3) for affine in affines)
     model = inference(nn.Conv2d(3, 4, 3), *norms, nn.SiLU(inplace=True)).to(device)
     x = randn(2, 3, 9, 9, grad=False, device=device)
-    assert "fused.conv2d" in last_line(model, x)
+    assert rewritten(model, x).count("batch_norm(") == len(affines) - 1
+    assert ("fused.conv2d" in last_line(model, x)) == (len(affines) == 1)
     assert_replaced("conv", model, x, dynamic=True)
 
 

@@ -109,7 +109,7 @@ def _topk_kernels(
 
 
 HAMMING_TOPK = define_raw(
-    "hamming_topk(Tensor a, Tensor b, int k, bool largest=False, bool sorted=True,"
+    "hamming_topk(Tensor a, Tensor b, SymInt k, bool largest=False, bool sorted=True,"
     " bool by_difference=False) -> (Tensor distances, Tensor indices)",
     cpu=_cpu_topk,
     cuda=search.topk,

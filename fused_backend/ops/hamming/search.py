@@ -38,10 +38,11 @@ def kernels(
     stored, packed = _stored_dtype(a, b, by_difference), [packing.kernel(element), own]
     if by_difference:
         packed.append(non_finite.kernel(element, stored))
-    if not pairing.is_symbolic and _is_fused(pairing, k):
+    may_go_either_way = pairing.is_symbolic or isinstance(k, torch.SymInt)
+    if not may_go_either_way and _is_fused(pairing, k):
         return packed
     through_matrix = matrix.kernels(a.unsqueeze(-2), b.unsqueeze(-3), stored, by_difference)
-    return through_matrix + (packed if pairing.is_symbolic else [])
+    return through_matrix + (packed if may_go_either_way else [])
 
 
 def nearest(

@@ -1,0 +1,322 @@
+"""Each rewrite at the edge of what it needs: infinities, NaNs, and huge or tiny magnitudes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import (
+    ALWAYS,
+    assert_agrees,
+    assert_left_alone,
+    assert_replaced,
+    outcome,
+    randn,
+    rewritten,
+)
+
+INF, NAN, LEAST = torch.inf, torch.nan, torch.finfo(torch.float32).min
+EXTREMES = [-1e4, -1e9, 1e9, -1e30, LEAST, -INF, INF, NAN]
+
+
+def labels(z):
+    return torch.arange(len(z), device=z.device)
+
+
+def losses(z):
+    return F.cross_entropy(z, labels(z), reduction="none")
+
+
+def eye(z):
+    return torch.eye(len(z), dtype=torch.bool, device=z.device)
+
+
+def operands(device, scale=1.0, width=4):
+    sides = (randn(rows, width, grad=False, device=device) for rows in (6, 9))
+    return [x.mul_(scale).requires_grad_() for x in sides]
+
+
+def odd_rows(number, device, width=1):
+    column = torch.zeros(6, width, device=device)
+    column[1::2] = number
+    return column
+
+
+# Rows that are shifted
+
+
+USES = {
+    "loss": lambda z, c: (losses(z), z.argmax(1)),
+    "logsumexp": lambda z, c: (z.logsumexp(1), z.diagonal()),
+    "by hand": lambda z, c: (z - z.max(1, keepdim=True).values.detach()).exp().sum(1).log(),
+    "scaled": lambda z, c: losses(z / 4 + c[0]),
+    "smoothed": lambda z, c: losses(z) - z.log_softmax(1).mean(1),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("shift", EXTREMES)
+def test_a_row_shift_absorbs_the_logits_as_in_eager(use, shift, device):
+    def program(a, b, shift, c):
+        return USES[use](a @ b.T + shift, c)
+
+    others = odd_rows(shift, device), randn(6, 9, device=device)
+    assert_replaced("contrastive", program, *operands(device), *others)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [8, 328])
+@pytest.mark.parametrize("shift", [-1e30, LEAST])
+def test_a_masked_row_has_the_loss_of_equal_logits(shift, width, dtype, device):
+    def program(a, b, shift):
+        z = (a @ b.T).float() + shift
+        return losses(z), z.argmax(1)
+
+    a, b = (x.detach().to(dtype).requires_grad_() for x in operands(device, 0.3, width))
+    assert_replaced("contrastive", program, a, b, odd_rows(shift, device))
+
+
+@pytest.mark.parametrize("shift", [3.0, -1e30, -INF])
+def test_a_shift_of_joined_blocks_and_of_both_sides(shift, device):
+    def program(a, b, rows, everywhere):
+        joined = torch.cat([a[:, :2], (a @ a.T).masked_fill(eye(a), -2.0), a @ b.T], 1) + rows
+        square = a @ b[:6].T + everywhere
+        return losses(joined), losses(square) + losses(square.T)
+
+    shifts = odd_rows(shift, device), torch.tensor(shift, device=device)
+    assert_replaced("contrastive", program, *operands(device), *shifts)
+
+
+def test_a_sum_of_exponentials_of_a_masked_row_has_no_gradient(device):
+    def program(a, b, shift):
+        return (a @ b.T + shift).exp().sum(1)
+
+    assert_replaced("contrastive", program, *operands(device), odd_rows(-INF, device))
+
+
+def test_a_huge_constant_absorbs_the_logits():
+    assert_replaced("contrastive", lambda a, b: losses(a @ b.T - 1e30), *operands("cpu"))
+
+
+def test_a_shift_after_a_cap_is_left_alone():
+    def program(a, b, shift):
+        return losses((a @ b.T).tanh() + shift)
+
+    assert_left_alone("contrastive", program, *operands("cpu"), odd_rows(-1e30, "cpu"))
+
+
+# Blocks that are joined
+
+
+@pytest.mark.parametrize("number", [-INF, LEAST, INF, NAN])
+@pytest.mark.parametrize("use", [losses, lambda z: z.logsumexp(1)], ids=["loss", "logsumexp"])
+def test_a_block_with_an_extreme_row(use, number, device):
+    def program(a, b, own, padding):
+        return use(torch.cat([a @ b.T, own + padding], 1))
+
+    others = randn(6, 3, device=device), odd_rows(number, device, 3)
+    assert_replaced("contrastive", program, *operands(device), *others)
+
+
+@pytest.mark.parametrize("width", [4, 328])
+def test_a_product_whose_columns_are_all_masked(width, device):
+    def program(a, b, queue, unfilled):
+        return losses(torch.cat([a @ b.T, a @ queue.T + unfilled], 1))
+
+    queue, unfilled = randn(5, width, device=device), torch.full((5,), -INF, device=device)
+    assert_replaced("contrastive", program, *operands(device, 0.3, width), queue, unfilled)
+
+
+def test_a_shifted_part_of_a_stack_adds_nothing_to_other_blocks():
+    def program(a, b, c):
+        stacked = torch.cat([a[:3] @ b.T + 2, a[3:] @ b.T - 1])
+        return losses(torch.cat([c, stacked], 1))
+
+    assert_replaced("contrastive", program, *operands("cpu"), randn(6, 4))
+
+
+# A label's logit against the maximum
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, y, weight: F.nll_loss(z.log_softmax(1), y, weight, reduction="none"),
+        lambda z, y, weight: (z.log_softmax(1) * weight[0]).gather(1, y[:, None]),
+        lambda z, y, weight: F.cross_entropy(torch.cat([z, weight[:6, None]], 1), y),
+        lambda z, y, weight: F.cross_entropy(z + weight[0], y, reduction="none"),
+    ],
+)
+def test_a_large_logit_cancels_in_its_own_loss(loss, device):
+    """The losses are near log 2, and the logits near 4096, whose spacing is 5e-4."""
+    a, b = torch.full((6, 1), 64.0), torch.tensor([64, 64, 63, 1, 2, 3, 4, 5, 6])[:, None].float()
+    y, weight = torch.tensor([0, 1] * 3), torch.rand(9) + 1
+    tensors = (x.to(device) for x in (a, b, y, weight))
+    assert_replaced("contrastive", lambda a, b, *others: loss(a @ b.T, *others), *tensors)
+
+
+# Factors
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [1e20, 1e-25])
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_factors_that_keep_a_product_in_range(as_tensor, size, dtype, device):
+    def program(a, b, divisor):
+        a, b = a / divisor, b / divisor
+        return losses((a @ b.T).float())
+
+    a, b = (x.detach().to(dtype).requires_grad_() for x in operands(device, size))
+    divisor = torch.tensor(size, device=device) if as_tensor else size
+    assert_replaced("contrastive", program, a, b, divisor)
+
+
+def test_two_sides_with_their_own_factors_share_a_product_that_is_in_range(device):
+    def clip(a, b, scale):
+        return losses(scale * a @ b.T).mean() + losses(scale * b @ a.T).mean()
+
+    a, b = (randn(6, 4, grad=False, device=device).mul_(1e19).requires_grad_() for _ in range(2))
+    args = a, b, torch.tensor(2e-38, device=device)
+    assert_replaced("contrastive", clip, *args)
+    assert rewritten(clip, *args).count("= fused.") == 1
+
+
+def test_a_tiny_temperature_that_is_trained(device):
+    temperature = torch.tensor(1e-24, device=device, requires_grad=True)
+    args = *operands(device, 1e-12), temperature
+    assert_replaced("contrastive", lambda a, b, t: losses(a @ b.T / t), *args)
+
+
+def test_constants_whose_product_leaves_float32_are_left_alone():
+    program = lambda a, b: losses(a @ b.T * 1e-25 * 1e-25)  # noqa: E731
+    assert_left_alone("contrastive", program, *operands("cpu", 1e18))
+
+
+@pytest.mark.parametrize("scale", [INF, 0.0, -2.0])
+@pytest.mark.parametrize(
+    "use",
+    [losses, lambda z: z.logsumexp(1), lambda z: losses(z.tanh())],
+    ids=["loss", "sum", "cap"],
+)
+def test_a_factor_after_a_bias(use, scale, device):
+    a, b = (x.detach() for x in operands(device))
+    others = randn(9, grad=False, device=device), torch.tensor(scale, device=device)
+    report = assert_agrees(lambda a, b, bias, s: use(F.linear(a, b, bias) * s), a, b, *others)
+    assert any(match.replaced for match in report.matches) == (use is losses)
+
+
+@pytest.mark.parametrize("scale", [2.0, 0.0, -1.0])
+def test_a_factor_after_a_mask_or_a_cap(scale, device):
+    def program(a, b, s):
+        masked = (a @ a.T).masked_fill(eye(a), -INF) * s
+        return masked.logsumexp(1), masked.argmax(1), losses((a @ b.T).tanh() * s)
+
+    assert_replaced("contrastive", program, *operands(device), torch.tensor(scale, device=device))
+
+
+# Masks that are added or multiplied
+
+
+@pytest.mark.parametrize("options", [{}, {"options": ALWAYS}], ids=["aot_eager", "inductor"])
+def test_a_mask_does_not_hide_what_is_not_finite(options, device):
+    def program(a, b):
+        z = a @ b[:6].T
+        added = (z + torch.full((6,), -INF, device=z.device).diag()).logsumexp(1)
+        return added, (z.exp() * (1 - eye(z).float())).sum(1)
+
+    a, b = (x.detach().abs() for x in operands(device))
+    b[2, 0] = INF
+    assert_replaced("contrastive", program, a, b, **options)
+
+
+@pytest.mark.parametrize("source", ["operand", "bias", "block"])
+def test_zero_times_a_masked_log_probability_is_nan(source, device):
+    def program(a, b, bias, block):
+        z = torch.cat([F.linear(a, b, bias), block], 1)
+        hot = torch.eye(6, 11, device=z.device)
+        return (hot * z.log_softmax(1)).sum(1), F.cross_entropy(z, hot)
+
+    a, b = (x.detach().abs() for x in operands(device))
+    bias, block = torch.zeros(9, device=device), torch.zeros(6, 2, device=device)
+    {"operand": b[8], "bias": bias[8:], "block": block[1]}[source][0] = -INF
+    assert_replaced("contrastive", program, a, b, bias, block)
+
+
+def test_a_sum_of_logits_with_an_infinite_feature_is_not_finite():
+    """It is taken from the sum of `b`, so it may be an infinity where eager has NaN."""
+
+    def program(a, b):
+        return (z := a @ b.T).logsumexp(1), z.sum(1)
+
+    a, b = (x.detach() for x in operands("cpu"))
+    a[1, 0] = INF
+    assert "fused." in rewritten(program, a, b)
+    compiler = lambda f: torch.compile(f, backend="fused", options=ALWAYS)  # noqa: E731
+    ours, theirs = (outcome(program, (a, b), compiler=x)[0][1] for x in (compiler, None))
+    torch.testing.assert_close(ours[theirs.isfinite()], theirs[theirs.isfinite()])
+    assert torch.equal(ours.isfinite(), theirs.isfinite())
+
+
+# Cosines
+
+
+def test_cosines_of_vectors_whose_norm_overflows(device):
+    def infonce(q, p, n):
+        own = F.cosine_similarity(q, p)
+        others = F.normalize(q) @ F.normalize(n).T
+        return (torch.cat([own[:, None], others], 1).logsumexp(1) - own).mean()
+
+    q, n = (x.detach() for x in operands(device))
+    q[1] *= 1e20
+    assert "fused.infonce" in rewritten(infonce, q, q.clone(), n)
+    assert_replaced("contrastive", infonce, q, q.clone(), n)
+    assert_replaced(
+        "contrastive", lambda a, b: losses(F.cosine_similarity(a[:, None], b, -1)), q, n
+    )
+
+
+# The neighbours of a convolution
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda y, shift, scale: (y + shift) * scale,
+        lambda y, shift, scale: (y - shift) * scale + shift,
+        lambda y, shift, scale: (y * shift + shift) * scale,
+        lambda y, shift, scale: ((y + shift) * shift + shift) * scale,
+    ],
+)
+@pytest.mark.parametrize("filters", [(3, 3, 3, 3), (3, 1, 3, 3)], ids=["dense", "depthwise"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_infinite_scale_after_a_shift(stage, filters, dtype, device):
+    def program(x, weight, bias, shift, scale):
+        return stage(F.conv2d(x, weight, bias, groups=3 // weight.shape[1]), shift, scale)
+
+    x, weight = (torch.randint(-2, 3, shape).float() for shape in ((2, 3, 6, 6), filters))
+    bias, shift = torch.full((3,), 0.25), torch.tensor([0.5, -0.5, 1.5]).view(3, 1, 1)
+    scale = torch.tensor([INF, -INF, 0]).view(3, 1, 1)
+    assert_replaced(
+        "conv", program, *(t.to(device, dtype) for t in (x, weight, bias, shift, scale))
+    )
+
+
+def test_a_large_mean_cancels_before_the_scale(device):
+    def program(x, weight, mean, scale):
+        return (F.conv2d(x, weight, groups=4) - mean) * scale
+
+    x, weight = torch.randint(8, (2, 4, 6, 6)) + 2.0**20, torch.ones(4, 1, 2, 2)
+    mean, scale = torch.full((4, 1, 1), 2.0**22), torch.rand(4, 1, 1) + 1
+    assert_replaced("conv", program, *(t.to(device) for t in (x, weight, mean, scale)))
+
+
+def test_a_separable_filter_carries_an_infinite_pixel(device):
+    def blur(x, row, column):
+        return F.conv2d(
+            F.conv2d(x, column, padding=(1, 0), groups=2), row, padding=(0, 1), groups=2
+        )
+
+    x = randn(1, 2, 8, 8, grad=False, device=device)
+    x[0, 0, 0, 3], x[0, 1, 4, 4] = INF, NAN
+    taps = [randn(2, 1, *shape, grad=False, device=device) for shape in ((1, 3), (3, 1))]
+    assert "separable" in rewritten(blur, x, *taps)
+    assert_replaced("conv", blur, x, *taps)

@@ -1,167 +1,114 @@
-"""A differential fuzzer: mutants of each family's programs, compiled, against eager.
+"""A differential fuzzer: the programs of mutants.py, compiled, against eager. See scripts/fuzz."""
 
-    python tests/fuzzer.py 0 5000      # seeds from 0 up to 5000
-
-All sizes are alike, so that a mutant with a swapped axis or operand still runs.
-"""
-
-import ast
+import argparse
+import os
 import random
 import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from fused_backend._options import Options
 from fused_backend._rewrite import Rewrite
 from fused_backend.patterns.gated import layer
 
-from support import error, outcome
+from mutants import mutant
+from support import error, in_another_layout, outcome, row_error
 
-N = 4
-EPS = " + 0.125"  # large enough for its place to show
-MATRICES, IMAGES = [(N, N)] * 3, [(N, N, N, N), (N, N, 3, 3), (N,)]
-AREAS = (
-    "u = (a[..., 2] - a[..., 0]) * (a[..., 3] - a[..., 1]); v = (b[..., 2:] - b[..., :2]).prod(-1)"
-)
-OVERLAP = f"lo = torch.max(a[..., :2], b[..., :2]); hi = torch.min(a[..., 2:], b[..., 2:]); s = (hi - lo).clamp(min=0); i = s[..., 0] * s[..., 1]; {AREAS}; r = i / (u + v - i + 0.125)"
-
-# Each takes a, b and c, and returns `out`.
-PROGRAMS = {
-    "contrastive": (MATRICES, [
-        "p = (a * b).sum(1, keepdim=True); n = a @ c.T; z = torch.cat([p, n], 1) / 0.5; l = z.logsumexp(1); out = (l - z[:, 0]).mean()",
-        "q = F.normalize(a, dim=1); k = F.normalize(c, dim=1); p = F.cosine_similarity(a, b, dim=1) / 0.5; n = q @ k.T / 0.5; z = torch.cat([p[:, None], n], 1); out = (z.logsumexp(1) - p).mean()",
-        "t = c[0, 0].exp(); z = t * a @ b.T; y = torch.arange(4); w = z.T; out = F.cross_entropy(z, y) + F.cross_entropy(w, y)",
-        "z = a @ a.T / 0.5; m = torch.eye(4, dtype=torch.bool); w = z.masked_fill(m, -torch.inf); y = torch.arange(4).roll(1); out = F.cross_entropy(w, y)",
-        "z = a @ b.T; m = 1 - torch.eye(4); e = torch.exp(z / 2); d = (e * m).sum(1); p = z.diagonal(); out = (d + 0.125).log() - p",
-        "w = c[0]; z = F.linear(a, b, w); t = torch.tanh(z / 2) * 2; y = torch.tensor([1, 0, -100, 3]); out = F.cross_entropy(t, y, label_smoothing=0.125), t.argmax(1)",
-        "z = torch.einsum('id,jd->ij', a, b); m = z.max(1, keepdim=True).values; s = z - m; l = s - s.exp().sum(1, keepdim=True).log(); y = torch.tensor([[2], [0], [0], [1]]); out = l.gather(1, y)",
-        "z = F.cosine_similarity(a[:, None], b[None], dim=-1); l = z.log_softmax(1); y = torch.arange(4); out = F.nll_loss(l, y, reduction='sum')",
-    ]),
-    "gated": (MATRICES, [
-        "g, v = a.chunk(2, 1); h = F.silu(g); out = h * v",
-        "g = a @ b; v = a @ c; h = g * torch.sigmoid(g * 2); out = h * (v + 0.125)",
-        "g = a[:, :2]; v = a[:, 2:]; h = g.clamp(min=0); k = h * h; out = v * k",
-        "x = a + b; out = F.glu(x, 1)",
-    ]),
-    "boxes": (MATRICES, [
-        f"{OVERLAP}; out = (1 - r).mean()",
-        f"{OVERLAP}; w = c[:, 0]; out = (r * w - (hi - lo).square().sum(-1)).sum()",
-        f"a = a[:, None]; b = b[None]; {OVERLAP}; out = r",
-        f"a = a[:, None]; {OVERLAP}; out = r.max(0), r.amax(1)",
-    ]),
-    "hamming": (MATRICES, [
-        "x = a.round(); y = b.round(); d = x != y; out = d.sum(1).float()",
-        "x = a > 0; y = b > 0; d = x[:, None] ^ y[None]; n = d.sum(-1); out = n.min(1)",
-        "x = a.long(); y = b.long(); e = x[:, None] == y; n = 4 - e.sum(2); out = n, (n <= 2).sum(1)",
-        "x = a.round().detach(); y = b.round().detach(); n = torch.cdist(x, y, p=0); out = n.topk(2, 1, largest=False).values",
-    ]),
-    "conv": (IMAGES, [
-        "y = F.conv2d(a, b, c, 1, 1); out = F.relu(y)",
-        "p = F.pad(a, (1, 1, 1, 1), mode='reflect'); y = F.conv2d(p, b); s = c[:, None, None]; z = y + s; out = F.silu(z)",
-        "w = b[:, :1]; y = F.conv2d(a, w, None, 1, 1, groups=4); m = c.detach(); z = F.batch_norm(y, m, m.exp(), c, c); out = z.clamp(0, 2)",
-    ]),
-}  # fmt: skip
-
-TWINS = {
-    "min": "max",
-    "max": "min",
-    "amax": "amin",
-    "argmax": "argmin",
-    "sum": "mean",
-    "mean": "sum",
-    "exp": "sin",
-    "silu": "gelu",
-}
-WRAPPERS = ["{}.detach()", "{}.half().float()", "{}.double().float()", "{}.clone()", "{}.transpose(0, -1)", "{}.transpose(0, -1).contiguous().transpose(0, -1)", "{}.flip(0)", "({} + 0.125)", "({} * -2)", "{}.reshape({}.shape[::-1])", "{}[:1]"]  # fmt: skip
-WRITES = ["{}.mul_(2)", "{}.relu_()", "{}[0] = 1", "{}.transpose(0, -1)[1].add_(1)", "{}.detach().add_(0.5)", "{}.copy_({})", "{} /= 4", "{}.transpose_(0, -1)"]  # fmt: skip
+NUMBERS = (0.5, 0.25, 0.75)  # of `changing`. Dynamo takes it for a variable from the second on
+EAGERS_ERRORS = (RuntimeError, TypeError, IndexError, ValueError, NameError, AttributeError)
 
 
-def _names(statements):
-    stored = (
-        n.id
-        for s in statements
-        for n in ast.walk(s)
-        if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-    )
-    return ["a", "b", "c", *stored]
+# The surroundings of a call. Each takes the program, the number of one input, and the arguments.
 
 
-def _edit_expression(draw, statement, names):
-    """Swaps an axis, an operand or a function, or wraps a tensor."""
-    nodes = list(ast.walk(statement))
-    draw.shuffle(nodes)
-    kind = draw.choice(["axis", "operands", "twin", "name", "wrap", "wrap"])
-    for node in nodes:
-        is_tensor = (
-            isinstance(node, ast.Name) and node.id in names and isinstance(node.ctx, ast.Load)
-        )
-        if kind == "axis" and isinstance(node, ast.Constant) and type(node.value) is int:
-            node.value = draw.choice([0, 1, 2])
-        elif kind == "operands" and isinstance(node, ast.BinOp):
-            node.left, node.right = node.right, node.left
-        elif kind == "twin" and isinstance(node, ast.Attribute) and node.attr in TWINS:
-            node.attr = TWINS[node.attr]
-        elif kind == "name" and is_tensor:
-            node.id = draw.choice(names)
-        elif kind == "wrap" and is_tensor:
-            node.id = draw.choice(WRAPPERS).replace("{}", node.id)  # unparse prints it as it is
-        else:
-            continue
-        return
+def plainly(program, _, *args):
+    return program(*args)
 
 
-def _move_eps(draw, body):
-    """From where the program adds it to any tensor that is read there."""
-    at = next(i for i, statement in enumerate(body) if EPS in ast.unparse(statement))
-    (body[at],) = ast.parse(ast.unparse(body[at]).replace(EPS, "", 1)).body
-    names = _names(body[:at])
-    read = [n for n in ast.walk(body[at].value) if isinstance(n, ast.Name) and n.id in names]
-    target = draw.choice(read)
-    target.id = f"({target.id}{EPS})"
+def overwritten_through_data(program, which, *args):
+    results = program(*args)
+    args[which].data.mul_(-3)
+    return results
 
 
-def mutant(seed):
-    """The family, the source of a program, and its arguments."""
-    draw = random.Random(seed)
-    family = draw.choice([*PROGRAMS, "contrastive", "contrastive", "boxes"])
-    shapes, texts = PROGRAMS[family]
-    text = draw.choice(texts)
-    body, results = ast.parse(text).body, ["out"]
-    if EPS in text and draw.random() < 0.25:
-        _move_eps(draw, body)
-    for _ in range(draw.choice([1, 1, 2, 2, 3])):
-        at, kind = draw.randrange(len(body)), draw.random()
-        names = _names(body[:at])
-        if kind < 0.55:
-            _edit_expression(draw, body[at], names)
-        elif kind < 0.8:
-            names = _names(body[: at + 1])
-            write = draw.choice(WRITES).format(draw.choice(names[-4:] + names), draw.choice(names))
-            body.insert(
-                at + 1,
-                ast.parse(draw.choice(["{}", "{}", "with torch.no_grad(): {}"]).format(write)).body[
-                    0
-                ],
-            )
-        elif kind < 0.9:
-            results.append(draw.choice(_names(body)))
-        else:
-            body[at] = ast.With(
-                [ast.withitem(ast.parse("torch.no_grad()").body[0].value)], [body[at]], lineno=0
-            )
-    lines = "\n".join(map(ast.unparse, body)).splitlines()
-    source = "\n    ".join(["def program(a, b, c):", *lines, f"return {', '.join(results)}"])
-    generator, trains = torch.Generator().manual_seed(seed), draw.random() < 0.7
-    args = [torch.randn(shape, generator=generator) for shape in shapes]
-    if family == "boxes":
-        args = [x.abs().cumsum(1) for x in args]
-    args = [x.requires_grad_(trains and draw.random() < 0.8) for x in args]
-    if shapes is MATRICES and draw.random() < 0.15:
-        args[1] = args[0]
-    return family, source, args
+def under_saved_tensor_hooks(program, _, *args):
+    with torch.autograd.graph.saved_tensors_hooks(in_another_layout, lambda x: x):
+        return program(*args)
+
+
+def under_a_checkpoint(program, _, *args):
+    return checkpoint(program, *args, use_reentrant=False)
+
+
+def under_inference_mode(program, _, *args):
+    with torch.inference_mode():
+        return program(*args)
+
+
+def with_an_inference_tensor(program, which, *args):
+    with torch.inference_mode():
+        made = args[which].clone()
+    return program(*args[:which], made, *args[which + 1 :])
+
+
+SURROUNDINGS = [
+    *[plainly] * 6,
+    *[overwritten_through_data] * 2,
+    under_saved_tensor_hooks,
+    under_a_checkpoint,
+    under_inference_mode,
+    with_an_inference_tensor,
+]
+
+
+class Case:
+    """A mutant in its surroundings."""
+
+    def __init__(self, seed):
+        _, self.source, self.args = mutant(seed)
+        scope, draw = {"torch": torch, "F": F}, random.Random(f"surroundings {seed}")
+        exec(self.source, scope)
+        self.program, self.surrounding = scope["program"], draw.choice(SURROUNDINGS)
+        self.which = draw.randrange(len(self.args))
+        self.numbers = NUMBERS if self.source.count("changing") > 1 else NUMBERS[:1]
+        self.tolerance = 5e-3 if "half" in self.source else 1e-4
+
+    def run(self, device, program=None, surrounding=None, wide=False):
+        """The outcomes of all calls, in one list."""
+
+        def call(*args):
+            with torch.device(device):
+                return (surrounding or self.surrounding)(program or self.program, self.which, *args)
+
+        moved = {id(x): x.detach().to(device).requires_grad_(x.requires_grad) for x in self.args}
+        args = [moved[id(x)] for x in self.args]
+        return [x for n in self.numbers for x in outcome(call, [*args, n], wide=wide)[0]]
+
+    def drop_a_write_that_spoils_eager(self):
+        """A write to what eager keeps for backward makes its gradient that of no program."""
+        if self.surrounding is overwritten_through_data:
+            spoiled, clean = self.run("cpu"), self.run("cpu", surrounding=plainly)
+            changed = [x for x, y in zip(spoiled, clean, strict=True) if not _is_same(x, y)]
+            has_nan = any(x.isnan().any() for x in clean)  # which may hide that eager is spoiled
+            if len(changed) > len(self.numbers) or has_nan:  # more than the input itself
+                self.surrounding = plainly
+
+
+def _is_same(a, b):
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _with_no_more_nans(ours, theirs):
+    """Where eager has NaNs too, ours may have them in further places."""
+    is_spoiled = ours.shape == theirs.shape and theirs.isnan().any()
+    return theirs.where(ours.isnan(), ours) if is_spoiled else ours
 
 
 def _differs(got, eager, exact, tolerance):
@@ -169,80 +116,96 @@ def _differs(got, eager, exact, tolerance):
         return True
     for ours, theirs, truth in zip(got, eager, exact, strict=True):
         # A gradient that cancels to zero is noise, of the size of its terms.
-        is_noise = (
-            (ours.double() - theirs.double()).abs().max() < tolerance / 10 if ours.numel() else True
-        )
-        if not is_noise and error(ours, theirs) > tolerance + 4 * min(error(theirs, truth), 1):
-            return True
+        if not ours.numel() or (ours.double() - theirs.double()).abs().max() < tolerance / 10:
+            continue
+        for measure in (error, row_error):
+            allowed = tolerance + 4 * min(measure(theirs, truth), 1)
+            if measure(ours, theirs) > allowed and measure(ours, truth) > tolerance:
+                return True
     return False
 
 
-def check(seed):
+def check(seed, device="cpu"):
     """A description of the fault, or "replaced", "left alone", or one of these:
 
     invalid      eager rejects it
     torch        it goes wrong in the same way without this backend
-    overwritten  an op's operand is written after a graph break, which backward reports as an error
     """
-    _, source, args = mutant(seed)
-    scope = {"torch": torch, "F": F}
-    exec(source, scope)
-    program, tolerance, changed = scope["program"], 5e-3 if "half" in source else 1e-4, []
+    case, changed = Case(seed), []
     try:
-        eager = outcome(program, args)[0]
-    except (RuntimeError, TypeError, IndexError, ValueError, NameError, AttributeError):
+        case.drop_a_write_that_spoils_eager()
+        eager = case.run("cpu")  # first, because a bad label on a GPU would end the process
+        eager = eager if device == "cpu" else case.run(device)
+    except EAGERS_ERRORS:
         return "invalid"
     try:
-        exact = outcome(program, args, wide=True)[0]
+        exact = case.run(device, wide=True)
     except RuntimeError:  # its casts mix float32 into float64
         exact = eager
+    # AOTAutograd takes most of the time and Inductor far more, so few mutants go through them.
+    downstream = "inductor" if seed % 32 == 0 and device != "cpu" else "aot_eager"
 
     def rewriting(module, inputs):
         layers_pay = mock.patch.object(layer, "_pays", lambda *_: seed % 3)
-        with layers_pay, Rewrite(Options("always")) as rewrite:
+        with layers_pay, Rewrite(Options("always", downstream=downstream)) as rewrite:
             rewrite.stage(module)
+            rewrite.build()
             changed.append(rewrite.apply())
-        # AOTAutograd takes most of the time, so only some mutants go through it.
-        return module if seed % 4 else torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+        if seed % 4 or not changed[-1]:
+            return module
+        return torch._dynamo.lookup_backend(downstream)(module, inputs)
 
     def fault_under(backend):
         torch.compiler.reset()
+        compiled = torch.compile(case.program, backend=backend, dynamic=seed % 10 == 1 or None)
         try:
-            got = outcome(
-                program,
-                args,
-                compiler=lambda f: torch.compile(f, backend=backend, dynamic=seed % 10 == 1),
-            )[0]
+            got = case.run(device, compiled)
         except Exception as problem:
             return f"{type(problem).__name__}: {str(problem)[:300]}"
-        return "a wrong result" if _differs(got, eager, exact, tolerance) else None
+        if "exp(" in case.source:  # see `Matrix.total`
+            got = [*map(_with_no_more_nans, got, eager)] if len(got) == len(eager) else got
+        return "a wrong result" if _differs(got, eager, exact, case.tolerance) else None
 
-    if fault := fault_under(rewriting):
-        if len(changed) > 1 and "modified by an inplace operation" in fault:
-            return "overwritten"
-        plain = fault_under("aot_eager")
-        return (
-            "torch"
-            if plain and plain[:14] == fault[:14]
-            else f"seed {seed} gives {fault}\n{source}"
-        )
-    return "replaced" if any(changed) else "left alone"
+    with mock.patch.dict(os.environ, FUSED_BACKEND_PORTABLE=str(int(seed % 7 < 2))):
+        fault = fault_under(rewriting)
+    if not fault:
+        return "replaced" if any(changed) else "left alone"
+    # AOTAutograd keeps for backward what a graph overwrites through `.data`, as the ops do.
+    plain = fault_under("eager" if seed % 4 and ".data" not in case.source else downstream)
+    if plain and plain[:14] == fault[:14]:
+        return "torch"
+    return f"seed {seed}, {case.surrounding.__name__}, gives {fault}\n{case.source}"
 
 
-def run(seeds):
-    """How many mutants ended in each way."""
+def run(seeds, device="cpu"):
+    """How many mutants ended in each way, and the faults."""
     tally, faults = Counter(), []
-    for seed in seeds:
-        verdict = check(seed)
-        if verdict.startswith("seed"):
-            faults.append(verdict)
-            print(verdict, flush=True)
-        tally["FAULT" if verdict.startswith("seed") else verdict] += 1
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for seed in seeds:
+            verdict = check(seed, device)
+            if verdict.startswith("seed"):
+                faults.append(verdict)
+                print(verdict, flush=True)
+            tally["FAULT" if verdict.startswith("seed") else verdict] += 1
     return tally, faults
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("end", type=int, help="the seed after the last")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes")
+    args = parser.parse_args()
+    seeds, total = range(args.first, args.end), Counter()
+    batches = [seeds[start : start + 20] for start in range(0, len(seeds), 20)]
+    with ProcessPoolExecutor(args.jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        for tally, _ in pool.map(partial(run, device=args.device), batches):
+            total += tally
+            if total.total() % 500 == 0 or total.total() == len(seeds):
+                print(f"{total.total()} on {args.device}: {dict(total)}", flush=True)
+    return bool(total["FAULT"])
+
+
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    tally, faults = run(range(*map(int, sys.argv[1:])))
-    print(dict(tally))
-    sys.exit(bool(faults))
+    sys.exit(main())

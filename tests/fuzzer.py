@@ -93,16 +93,20 @@ class Case:
 
     def drop_a_write_that_spoils_eager(self):
         """A write to what eager keeps for backward makes its gradient that of no program."""
-        if self.surrounding is overwritten_through_data:
-            spoiled, clean = self.run("cpu"), self.run("cpu", surrounding=plainly)
-            changed = [x for x, y in zip(spoiled, clean, strict=True) if not _is_same(x, y)]
-            has_nan = any(x.isnan().any() for x in clean)  # which may hide that eager is spoiled
-            if len(changed) > len(self.numbers) or has_nan:  # more than the input itself
-                self.surrounding = plainly
+        if self.surrounding is not overwritten_through_data:
+            return
+        kept = []
 
+        def note_what_is_kept(program, which, *args):
+            def pack(tensor):
+                kept.append(tensor.untyped_storage() is args[which].untyped_storage())
+                return tensor.detach()
 
-def _is_same(a, b):
-    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+                return program(*args)
+
+        self.run("cpu", surrounding=note_what_is_kept)
+        self.surrounding = plainly if any(kept) else self.surrounding
 
 
 def _with_no_more_nans(ours, theirs):

@@ -30,13 +30,13 @@ def diagonal(rows: Size, device: torch.device) -> Call:
 
 @dataclass(frozen=True)
 class Request:
-    # "logsumexp", "top" and "exp_sum" (see ExpSum), "pick", "argmax", "cross_entropy", "symmetric"
+    # "logsumexp", "top" and "exp_sum" (see ExpSum), "pick", "argmax", "maximum", "cross_entropy"
+    # or "symmetric".
     kind: str
     logits: "Product"
     labels: Call | None = None
-    # Of a cross-entropy: the op's options, and the same loss in terms of the other requests.
-    options: tuple[tuple[str, float | str], ...] = ()
-    by_parts: Call | None = None
+    options: tuple[tuple[str, float | str], ...] = ()  # of a cross-entropy's op
+    by_parts: Call | None = None  # a cross-entropy or a maximum, in terms of the other requests
 
     def answer(self) -> Call:
         return Call(unplanned, self)
@@ -175,7 +175,8 @@ class Product:
     def maximum(self) -> tuple[Call, Call]:
         """The greatest entry of each row, and its column."""
         column = Request("argmax", self).answer()
-        best = _rounded(self.computed_at(column), self.offset)
+        again = _rounded(self.computed_at(column), self.offset)
+        best = Request("maximum", self, by_parts=again).answer()
         if self.dropped:
             return best, column - column.gt(self.excluded).long()
         if self.fill and self.excluded:

@@ -40,7 +40,7 @@ class Plan:
         losses = [r for r in self._asked if r.kind == "cross_entropy"]
         self._whole = [loss for loss in losses if self._is_whole(loss)]
         self._asked += requests_in(
-            r.by_parts for r in losses if r not in self._whole and r.by_parts
+            r.by_parts for r in self._asked if r not in self._whole and r.by_parts
         )
 
     def resolve(self, call: Call) -> Call:
@@ -106,6 +106,8 @@ class Plan:
             return self._symmetric(request).item_at(0)
         if request.kind in (*_SOFTMAX, "top"):
             return self._softmax_part(request)
+        if request.kind == "maximum":
+            return self._maximum(request)
         if request.kind == "pick":
             return self._pick(request)
         if loss := next(
@@ -135,6 +137,24 @@ class Plan:
         given = labels.ne(NO_LABEL)
         return self.resolve(logits.computed_at(labels.where(given, 0)).where(given, 0))
 
+    def _maximum(self, request: Request) -> Call:
+        """The entry computed again, for its gradient. Beside a sum of exponentials it takes the
+        op's own bits, since a rounding of a huge logit would make that sum overflow."""
+        assert request.by_parts
+        again = self.resolve(request.by_parts)
+        if not self._takes_top(request.logits):
+            return again
+        top = self._softmax_part(Request("top", request.logits))
+        return (top + (again - again.detach())).where(again.isfinite(), again)
+
+    def _takes_top(self, logits: Product) -> bool:
+        """Whether its maximum may meet a sum of exponentials, and no loss op gives its argmax."""
+        is_in_a_loss = any(r.logits == logits for r in self._whole) or self._about(
+            logits, "symmetric"
+        )
+        has_sums = any(r.kind == "exp_sum" for r in self._asked)
+        return has_sums and bool(self._about(logits, "maximum")) and not is_in_a_loss
+
     def _softmax_part(self, request: Request) -> Call:
         leader = self._leader(request.logits)
         results, side = self._softmax(leader), int(leader != request.logits)
@@ -149,7 +169,9 @@ class Plan:
         pick = self._kernel_pick(logits) if self._about(logits, *_SOFTMAX) else None
         labels, mirror = pick.labels if pick else None, self._mirror(logits)
         work = Pass(logits, columns=bool(mirror) and self._leader(logits) == logits)
-        needs_sums = any(x and self._about(x, "exp_sum") for x in (logits, mirror))
+        needs_sums = any(
+            x and (self._about(x, "exp_sum") or self._takes_top(x)) for x in (logits, mirror)
+        )
         if not (needs_sums or logits.offset or logits.softcap_scale):
             options = {"ignore_index": NO_LABEL, "columns": work.columns}
             return self._op(similarity_logsumexp, work, labels, options)

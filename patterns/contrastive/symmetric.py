@@ -28,7 +28,9 @@ def with_symmetric_sum(results: dict[Value, Call]) -> dict[Value, Call]:
     """`results`, with the sum in the place of two such losses if nothing else needs a softmax."""
     terms = {value: term for value, call in results.items() if (term := _term(value, call))}
     others = {value: call for value, call in results.items() if value not in terms}
-    if len(terms) != 2 or any(r.kind != "argmax" for r in requests_in(others.values())):
+    if len(terms) != 2 or any(
+        r.kind not in ("argmax", "maximum") for r in requests_in(others.values())
+    ):
         return results
     first, second = terms.values()
     total = first.value.only_user

@@ -154,6 +154,15 @@ def test_a_large_logit_cancels_in_its_own_loss(loss, device):
     assert_replaced("contrastive", lambda a, b, *others: loss(a @ b.T, *others), *tensors)
 
 
+def test_the_maximum_of_huge_logits_cancels_in_a_softmax_by_hand(device):
+    def program(a, b):
+        z = a @ b.T
+        below = z - z.max(1, keepdim=True).values
+        return below.exp().sum(1).log() - below.diagonal()
+
+    assert_replaced("contrastive", program, *(x.detach() for x in operands(device, 1e6, width=40)))
+
+
 # Factors
 
 

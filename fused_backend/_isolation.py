@@ -1,8 +1,9 @@
 """Runs analysis where it can neither see nor change the state of the program that is compiled."""
 
 import contextvars
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
@@ -27,5 +28,14 @@ def in_isolation(work: Callable[[], Result]) -> Result:
         torch.autocast_increment_nesting()
         return work()
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(contextvars.copy_context().run, run).result()
+    def answer() -> None:
+        try:
+            future.set_result(context.run(run))
+        except BaseException as error:
+            future.set_exception(error)
+
+    # An executor would refuse the work once the main thread has ended, as it has in many servers.
+    future: Future[Result] = Future()
+    context = contextvars.copy_context()
+    threading.Thread(target=answer).start()
+    return future.result()

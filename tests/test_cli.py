@@ -22,6 +22,12 @@ sys.exit(int(sys.argv[-1]))
 """
 
 
+@pytest.fixture(autouse=True)
+def own_main(monkeypatch):
+    """A script that is run stays `__main__`."""
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+
+
 @pytest.fixture
 def script(tmp_path):
     (path := tmp_path / "my script.py").write_text(SCRIPT)
@@ -111,6 +117,27 @@ options, x = {"fused.policy": "always"}, torch.ones(2, 4)
 print(fused_backend.explain(programs.reglu, x, options=options))
 print(torch.compile(programs.reglu, backend="fused", options=options)(x).sum())
 """
+
+
+def test_a_script_that_works_on_after_its_last_line(tmp_path):
+    (path := tmp_path / "server.py").write_text(
+        """
+import atexit, pickle, threading, torch
+class State: ...
+def serve():
+    threading.main_thread().join()
+    gate = torch.compile(lambda x: x[0].relu() * x[1], backend="fused", options=options)
+    print(gate(torch.ones(2, 3, requires_grad=True)).sum().item())
+options = {"fused.policy": "always", "fused.downstream": "aot_eager"}
+torch.compile(torch.sin, options=options)(torch.ones(2, requires_grad=True))
+threading.Thread(target=serve).start()
+atexit.register(lambda: print(type(pickle.loads(pickle.dumps(State()))).__name__))
+"""
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "fused_backend", "run", path], capture_output=True, text=True
+    )
+    assert done.stdout.split() == ["3.0", "State"] and "failed" not in done.stderr
 
 
 def test_it_works_without_docstrings_asserts_or_unix_modules():

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser, required: bool) -> None:
 
 def run(command_line: list[str], adjust: Callable[[dict[str, Any]], dict[str, Any]]) -> int:
     """The exit status. `adjust` sees the keyword arguments of each call that could be ours."""
-    original, own_main = torch.compile, sys.modules["__main__"]
+    original = torch.compile
 
     @functools.wraps(original)
     def compile(*args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ def run(command_line: list[str], adjust: Callable[[dict[str, Any]], dict[str, An
         mock.patch.object(sys, "argv", list(command_line)),
         mock.patch.object(sys, "path", [folder, *sys.path[has_own_folder:]]),
     ):
-        sys.modules["__main__"] = main
+        sys.modules["__main__"] = main  # for good, since the script's exit handlers may need it
         try:
             exec(code, vars(main))
         except SystemExit as ending:
@@ -62,8 +62,6 @@ def run(command_line: list[str], adjust: Callable[[dict[str, Any]], dict[str, An
                 print(ending.code, file=sys.stderr)
                 return 1
             return ending.code or 0
-        finally:
-            sys.modules["__main__"] = own_main
     return 0
 
 

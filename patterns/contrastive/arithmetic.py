@@ -26,6 +26,10 @@ from fused_backend.patterns.contrastive.masks import (
 from fused_backend.patterns.contrastive.matrix import Matrix
 
 _LONGEST_STATISTIC = 12  # in ops, views included
+_STATISTICS = (
+    *("amax", "amin", "max", "min", "mean", "logsumexp", "gather", "index", "diagonal"),
+    *("neg", "clone", "detach", "view", "_unsafe_view", "slice"),
+)
 
 
 def marked_columns(mask: Any, matrix: Matrix) -> tuple[Call, Marks]:
@@ -129,7 +133,8 @@ def _is_statistic_of(value: Value, logits: set[Value]) -> bool:
     """
     for _ in range(_LONGEST_STATISTIC):
         floats = [x for x in value.inputs if x.dtype.is_floating_point]
-        if not value.name or len(floats) != 1:
+        is_copy = is_cast(value) or Load.whole(value).through_view()
+        if len(floats) != 1 or not (is_copy or value.name in _STATISTICS):
             return False
         if (value := floats[0]) in logits:
             return True

@@ -86,7 +86,7 @@ class Product:
         """`(p + bias) * s` becomes `p * s + bias * s`, and `tanh(p) * s` a cap with the bound s.
 
         Both give NaN for an infinite s, where eager has an infinity. A softmax makes NaN of either,
-        and `Matrix.unnormalised` refuses all else.
+        and `Matrix.unnormalised` serves all else.
         """
         if not _SMALLEST <= abs(self.scalar.number * scalar.number) <= 1 / _SMALLEST:
             raise Refused

@@ -26,6 +26,20 @@ Labels = Call | int  # a column for each row, or the same one for all
 
 # Adding a constant up to this size moves a logit by at most 2^-8, which counts as rounding.
 _LARGEST_HARMLESS_SHIFT = 2**16
+_NEARLY_INFINITE = 2.0**64
+
+
+@dataclass(frozen=True)
+class _Saturated:
+    """What `blocks` and their shifts become if `_NEARLY_INFINITE` stands in for an infinite factor.
+
+    Unlike an infinity, it can be distributed over a sum. The entries then have eager's signs, which
+    needs them to be between 2^-50 and 2^60 in magnitude before the factor.
+    """
+
+    blocks: tuple["Block", ...]
+    matrix: "Matrix"
+    rest: Call  # infinite where the factor is, and otherwise 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +65,7 @@ class Matrix:
     exponential: bool = False
     chosen: Call | None = None  # all entries but those in these columns are multiplied by zero
     detached: bool = False  # some gradient does not come through
+    saturated: _Saturated | None = None
 
     @staticmethod
     def of(value: Value, found: Contraction) -> "Matrix":
@@ -130,9 +145,19 @@ class Matrix:
     def unnormalised(self) -> "Matrix":
         """For a use other than a softmax, which could tell an infinity from NaN."""
         matrix = self.distributed
-        if not self.normalised and any(logits.needs_finite_scale for logits in matrix.products):
+        if self.normalised or not matrix.needs_finite_scale:
+            return matrix
+        if not (self.saturated and self.saturated.blocks is matrix.blocks):
             raise Refused
-        return matrix
+        finite_one = self.saturated.matrix
+        shifts = finite_one.shifts + matrix.shifts[len(finite_one.shifts) :]
+        return replace(
+            matrix, blocks=finite_one.blocks, shifts=shifts, uniform=None, saturated=None
+        )
+
+    @property
+    def needs_finite_scale(self) -> bool:
+        return any(logits.needs_finite_scale for logits in self.products)
 
     def with_only(self, change: Callable[[Product], Product]) -> "Matrix":
         matrix = self.distributed
@@ -157,14 +182,26 @@ class Matrix:
         )
         if logits.bias:
             result = result.shifted(logits.bias.float(), may_absorb=True)
-        return result.raised(matrix.uniform, bool(logits.offset)) if matrix.uniform else result
+        if matrix.uniform:
+            return result.raised(matrix.uniform, bool(logits.offset))
+        if (twin := self.saturated) and twin.blocks is matrix.blocks:
+            turned_twin = self.unnormalised.along(dim)
+            return replace(result, saturated=_Saturated(result.blocks, turned_twin, twin.rest))
+        return result
 
     def times(self, scalar: Scalar) -> "Matrix":
         if self.exponential:
             raise Refused
         if self.normalised or self.factor != Scalar():
             return replace(self, factor=self.factor * scalar, normalised=False)
-        return self._each_part_times(scalar)
+        scaled = self._each_part_times(scalar)
+        if self.needs_finite_scale or not (scaled.needs_finite_scale and scalar.tensor):
+            return scaled
+        is_infinite = scalar.tensor.isinf()
+        stand_in = (scalar.tensor.sign() * _NEARLY_INFINITE).where(is_infinite, scalar.tensor)
+        twin = self._each_part_times(replace(scalar, tensor=stand_in, may_be_infinite=False))
+        rest = scalar.tensor.detach().abs().where(is_infinite, 1)
+        return replace(scaled, saturated=_Saturated(scaled.blocks, twin, rest))
 
     def _each_part_times(self, scalar: Scalar) -> "Matrix":
         return replace(
@@ -175,7 +212,8 @@ class Matrix:
         )
 
     def tanh(self) -> "Matrix":
-        return replace(self, blocks=tuple(block.tanh() for block in self.plain.blocks))
+        matrix = self.plain.unnormalised
+        return replace(matrix, blocks=tuple(block.tanh() for block in matrix.blocks))
 
     def shifted(self, by: Call, may_absorb: bool) -> "Matrix":
         """With `may_absorb`, the shift may be so large that float32 loses the logits beside it."""
@@ -209,8 +247,8 @@ class Matrix:
     def total(self) -> Call:
         """The sum of each row.
 
-        One of exponentials that overflows is infinite, as in eager. Its whole row of the gradient is
-        then NaN, where eager has NaN only at the entries that overflow.
+        One of exponentials that overflows is infinite, as in eager. Its whole row of the gradient
+        is then NaN, where eager has NaN only at the entries that overflow.
         """
         if self.chosen:
             picked = self.pick(self.chosen).where(self.chosen.ne(NO_LABEL), 0)
@@ -218,6 +256,8 @@ class Matrix:
         if self.exponential:
             exp_sum = self.exp_sum()
             return exp_sum.total * exp_sum.top.exp()
+        if len(self.shifts) > 1 and any(logits.offset for logits in self.products):
+            raise Refused  # the shifts may cancel, and leave the rounding of each entry to be seen
         total = functools.reduce(Call.__add__, (block.total() for block in self.blocks))
         width = self.shape[self.dim]
         return self.entry(total / width) * width if self.shifts else total
@@ -234,8 +274,9 @@ class Matrix:
 
     def logsumexp(self) -> Call:
         logits, *others = (matrix := self.unnormalised).blocks
-        if any(x.bias or x.offset for x in matrix.products):
-            return matrix.exp_sum().logsumexp_of_masked_rows()
+        if self.saturated or any(x.bias or x.offset for x in matrix.products):
+            found = matrix.exp_sum().logsumexp_of_masked_rows()
+            return found * self.saturated.rest if self.saturated else found
         if isinstance(logits, Product) and not (others or self.shifts or logits.fill):
             return Request("logsumexp", logits).answer()
         return matrix.exp_sum().logsumexp()

@@ -49,7 +49,6 @@ USES = {
     "logsumexp": lambda z, c: (z.logsumexp(1), z.diagonal()),
     "by hand": lambda z, c: (z - z.max(1, keepdim=True).values.detach()).exp().sum(1).log(),
     "scaled": lambda z, c: losses(z / 4 + c[0]),
-    "smoothed": lambda z, c: losses(z) - z.log_softmax(1).mean(1),
 }
 
 
@@ -203,14 +202,46 @@ def test_constants_whose_product_leaves_float32_are_left_alone():
 @pytest.mark.parametrize("scale", [INF, 0.0, -2.0])
 @pytest.mark.parametrize(
     "use",
-    [losses, lambda z: z.logsumexp(1), lambda z: losses(z.tanh())],
-    ids=["loss", "sum", "cap"],
+    [
+        losses,
+        lambda z: z.logsumexp(1),
+        lambda z: z.logsumexp(0),
+        lambda z: z.exp().sum(1),
+        lambda z: losses(z.tanh()),
+    ],
+    ids=["loss", "logsumexp", "by column", "sum", "cap"],
 )
 def test_a_factor_after_a_bias(use, scale, device):
     a, b = (x.detach() for x in operands(device))
     others = randn(9, grad=False, device=device), torch.tensor(scale, device=device)
-    report = assert_agrees(lambda a, b, bias, s: use(F.linear(a, b, bias) * s), a, b, *others)
-    assert any(match.replaced for match in report.matches) == (use is losses)
+    assert_replaced(
+        "contrastive", lambda a, b, bias, s: use(F.linear(a, b, bias) * s), a, b, *others
+    )
+
+
+def test_a_trained_temperature_after_a_shift(device):
+    def program(a, b, positive, temperature):
+        z = (a @ b.T - positive) / temperature
+        return z.logsumexp(1) - z.diagonal()
+
+    others = randn(6, 1, device=device), torch.tensor(0.3, device=device, requires_grad=True)
+    assert_replaced("contrastive", program, *operands(device), *others)
+
+
+def test_a_shift_made_from_the_logits_and_a_mask(device):
+    def program(a, b, padding):
+        z = a @ b.T
+        return losses(z - z.detach().amax(1, keepdim=True).masked_fill(padding, 1e9))
+
+    assert_agrees(program, *operands(device), odd_rows(1, device).bool())
+
+
+@pytest.mark.parametrize("shift", [-1e4, -1e7, -1e9])
+def test_the_mean_log_probability_under_a_large_shift(shift, device):
+    def program(a, b, shift):
+        return (a @ b.T + shift).log_softmax(1).mean(1)
+
+    assert_agrees(program, *operands(device), odd_rows(shift, device))
 
 
 @pytest.mark.parametrize("scale", [2.0, 0.0, -1.0])

@@ -83,6 +83,8 @@ def quarters(device):
 def test_a_number_that_becomes_an_input(name, device):
     args = quarters(device)
     if "IoU" in name:
+        if torch.__version__ < "2.12":
+            pytest.skip("this torch takes a graph for each bound of the clamp, with any backend")
         args = [boxes(6, grad=True, device=device) for _ in args]
     assert follow(*AS_INPUTS[name], args, QUICK) == 2
 

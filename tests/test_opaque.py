@@ -17,7 +17,8 @@ both_downstreams = pytest.mark.parametrize(
 
 
 def loss(x, weight):
-    return F.cross_entropy(x @ weight.T, torch.arange(len(x), device=x.device))
+    """With `.T`, torch 2.11 gives a subgraph two aliased inputs, and rejects it."""
+    return F.cross_entropy(x @ weight.t(), torch.arange(len(x), device=x.device))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_the_result_of_a_collective_is_an_operand(options, device):
 
 @both_downstreams
 def test_the_body_of_a_nested_region(options, device):
-    layer = torch.compiler.nested_compile_region(lambda x, w: reglu(x @ w) + loss(x, w.T))
+    layer = torch.compiler.nested_compile_region(lambda x, w: reglu(x @ w) + loss(x, w.t()))
     args = (
         randn(6, 8, device=device),
         (randn(8, 16, grad=False, device=device) / 3).requires_grad_(),

@@ -36,7 +36,8 @@ def check(compiled, program, device):
     if x.requires_grad:
         grads = (torch.autograd.grad(y, x, torch.ones_like(y)) for y in (got, program(x)))
         torch.testing.assert_close(*grads)
-    print(*sorted({event.name for event in trace.events() if event.name.startswith("fused::")}))
+    names = {event.name for event in trace.events() if "(" not in event.name}  # not the kernels
+    print(*sorted(name for name in names if name.startswith("fused::")))
 
 torch.backends.cudnn.allow_tf32 = False
 """

@@ -106,6 +106,7 @@ def built_on_the_cpu(arch, *command_line):
     built = set()
     torch.compiler.reset()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # the script replaces it
         patch.setattr(build, "load", lambda kernels, arch: built.update(kernels))
         patch.setattr(torch.cuda, "is_available", lambda: False)
         assert main(["build", "--arch", arch, *command_line]) == 0

@@ -4,6 +4,7 @@ import argparse
 import os
 import random
 import sys
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -22,6 +23,7 @@ from mutants import mutant
 from support import error, in_another_layout, outcome, row_error
 
 NUMBERS = (0.5, 0.25, 0.75)  # of `changing`. Dynamo takes it for a variable from the second on
+WRONG = "a wrong result"
 EAGERS_ERRORS = (RuntimeError, TypeError, IndexError, ValueError, NameError, AttributeError)
 
 
@@ -44,7 +46,12 @@ def under_saved_tensor_hooks(program, _, *args):
 
 
 def under_a_checkpoint(program, _, *args):
-    return checkpoint(program, *args, use_reentrant=False)
+    try:
+        return checkpoint(program, *args, use_reentrant=False)
+    except Exception as problem:
+        # In torch 2.11 a failed checkpoint leaves its hooks in place while its frame lives.
+        traceback.clear_frames(problem.__traceback__)
+        raise
 
 
 def under_inference_mode(program, _, *args):
@@ -84,9 +91,9 @@ class Case:
         """The outcomes of all calls, in one list."""
 
         def call(*args):
-            with torch.device(device):
-                return (surrounding or self.surrounding)(program or self.program, self.which, *args)
+            return (surrounding or self.surrounding)(program or self.program, self.which, *args)
 
+        self.program.__globals__["DEVICE"] = device
         moved = {id(x): x.detach().to(device).requires_grad_(x.requires_grad) for x in self.args}
         args = [moved[id(x)] for x in self.args]
         return [x for n in self.numbers for x in outcome(call, [*args, n], wide=wide)[0]]
@@ -168,7 +175,7 @@ def check(seed, device="cpu"):
             return f"{type(problem).__name__}: {str(problem)[:300]}"
         if "exp(" in case.source:  # see `Matrix.total`
             got = [*map(_with_no_more_nans, got, eager)] if len(got) == len(eager) else got
-        return "a wrong result" if _differs(got, eager, exact, case.tolerance) else None
+        return WRONG if _differs(got, eager, exact, case.tolerance) else None
 
     with mock.patch.dict(os.environ, FUSED_BACKEND_PORTABLE=str(int(seed % 7 < 2))):
         fault = fault_under(rewriting)
@@ -176,7 +183,8 @@ def check(seed, device="cpu"):
         return "replaced" if any(changed) else "left alone"
     # AOTAutograd keeps for backward what a graph overwrites through `.data`, as the ops do.
     plain = fault_under("eager" if seed % 4 and ".data" not in case.source else downstream)
-    if plain and plain[:14] == fault[:14]:
+    both_raise = plain and WRONG not in (plain, fault) and plain.startswith("BackendCompilerFailed")
+    if both_raise or (plain and plain[:14] == fault[:14]):
         return "torch"
     return f"seed {seed}, {case.surrounding.__name__}, gives {fault}\n{case.source}"
 

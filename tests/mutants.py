@@ -72,6 +72,7 @@ TWINS = {
 WRAPPERS = ["{}.detach()", "{}.half().float()", "{}.double().float()", "{}.clone()", "{}.transpose(0, -1)", "{}.transpose(0, -1).contiguous().transpose(0, -1)", "{}.flip(0)", "({} + 0.125)", "({} * -2)", "{}.reshape({}.shape[::-1])", "{}[:1]"]  # fmt: skip
 EXTREME_WRAPPERS = ["({} + mask)", "({} - mask[:, None])", "({} + mask[1])", "({} * mask[1])", "({} * changing)", "({} / changing)", "{}.clamp(max=changing)", "{}.clamp(-changing, changing)"]  # fmt: skip
 EXTREMES = [-torch.inf, -torch.inf, -1e9, -1e30, torch.finfo(torch.float32).min, 1e9, torch.inf, torch.nan, -1e4]  # fmt: skip
+FACTORIES = ("torch.arange", "torch.eye", "torch.tensor")
 GRAD_MODES = ["no_grad", "no_grad", "inference_mode"]
 WRITES = ["{}.mul_(2)", "{}.relu_()", "{}[0] = 1", "{}.transpose(0, -1)[1].add_(1)", "{}.detach().add_(0.5)", "{}.copy_({})", "{} /= 4", "{}.transpose_(0, -1)", "{}.data.mul_(2)", "{}.register_hook(lambda grad: grad * 2)"]  # fmt: skip
 
@@ -165,6 +166,9 @@ def mutant(seed):
         else:
             mode = ast.parse(f"torch.{draw.choice(GRAD_MODES)}()").body[0].value
             body[at] = ast.With([ast.withitem(mode)], [body[at]], lineno=0)
+    for node in ast.walk(ast.Module(body)):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in FACTORIES:
+            node.keywords.append(ast.keyword("device", ast.Name("DEVICE")))
     lines = "\n".join(map(ast.unparse, body)).splitlines()
     source = "\n    ".join(
         ["def program(a, b, c, mask, changing):", *lines, f"return {', '.join(results)}"]

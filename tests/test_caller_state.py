@@ -158,6 +158,18 @@ def test_an_input_that_was_made_in_inference_mode(name, options, device):
     assert replaced(report)
 
 
+def test_a_result_without_a_gradient_keeps_no_inference_tensor():
+    def program(a, b):
+        z = a @ b.T + bias
+        with torch.no_grad():
+            z = torch.cat([a[:, :1], z], 1)
+        return z.logsumexp(1)
+
+    with torch.inference_mode():
+        bias = torch.randn(6)
+    assert replaced(assert_agrees(program, randn(6, 8), randn(6, 8)))
+
+
 def gate_in_inference_mode(a, b):
     with torch.inference_mode(), torch.enable_grad():
         return F.silu(a) * b + 1

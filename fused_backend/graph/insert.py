@@ -115,7 +115,9 @@ class Insertion:
     def _argument(self, x: Any) -> Any:
         if isinstance(x, Call):
             if x.value is not None:
-                return self._value(x.value)
+                node = self._value(x.value)
+                is_cut = x.value.tracked and not self._tracked  # so nothing is kept for backward
+                return self._call("detach", (node,), {}) if is_cut else node
             if x not in self._made:
                 self._made[x] = self._call(
                     x.target, *map_aggregate((x.args, x.kwargs), self._argument)

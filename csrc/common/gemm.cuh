@@ -32,6 +32,15 @@ struct GemmJob {
   Matrix sides = {};   // its second output, of two planes
   const int* wide_range = nullptr;  // if set on the device, all planes are as wide_range.cuh has them
 
+  // Of a, as it lies in memory. Hopper's main loop with kSkips leaves out whole tiles of the others.
+  LiveRows live = {};
+
+  GemmJob with_only(LiveRows rows) const {
+    GemmJob job = *this;
+    job.live = rows;
+    return job;
+  }
+
   GemmJob in_format(const int* flag) const {
     GemmJob job = *this;
     job.wide_range = flag;
@@ -44,7 +53,7 @@ struct TileDivisor {
   unsigned value;
   uint64_t inverse;
 
-  static TileDivisor of(unsigned value) { return {value, (uint64_t(1) << 63) / value + 1}; }
+  __host__ __device__ static TileDivisor of(unsigned value) { return {value, (uint64_t(1) << 63) / value + 1}; }
 
   __device__ __forceinline__ unsigned quotient(unsigned number) const { return __umul64hi(2 * number, inverse); }
 };
@@ -65,9 +74,20 @@ struct GemmSchedule {
     const unsigned rows = ceil_div(kTransposeA ? job.a.columns : job.a.rows, height);
     const unsigned columns = ceil_div(kTransposeB ? job.b.columns : job.b.rows, width);
     const unsigned steps = ceil_div(kTransposeA ? job.a.rows : job.a.columns, kBox);
-    const unsigned band = kBandRows / height, parts = job.parts;
+    return of(rows, columns, steps, kBandRows / height, job.parts);
+  }
+
+  __host__ __device__ static GemmSchedule of(unsigned rows, unsigned columns, unsigned steps, unsigned band,
+                                             unsigned parts) {
     return {TileDivisor::of(rows * columns), TileDivisor::of(band * columns), TileDivisor::of(band),
             TileDivisor::of((rows - 1) % band + 1), rows, parts, steps / parts, steps % parts};
+  }
+
+  __device__ __forceinline__ int all_steps() const { return steps * parts + longer_parts; }
+
+  // With fewer rows of tiles, and fewer steps, but no fewer than there are parts.
+  __device__ __forceinline__ GemmSchedule cut_to(unsigned rows, unsigned inner_steps) const {
+    return of(rows, band.quotient(band_tiles.value), inner_steps, band.value, parts);
   }
 
   __host__ __device__ int size() const { return tiles.value * parts; }

@@ -6,9 +6,11 @@
 // b for all. It is bound by the tensor cores.
 //
 // With kPaired, the right half of a tile holds the same columns of a second product, a second^T.
+// With kSkips, the schedule is cut on the device to the job's live rows.
 #pragma once
 
 #include <algorithm>
+#include <climits>
 
 #include "gemm.cuh"
 #include "tma.cuh"
@@ -20,6 +22,7 @@ namespace fused::sm90 {
 struct GemmMaps {
   CUtensorMap a, b, second, out[2];
   const int* wide_range;
+  LiveRows live;
 };
 
 // Each warp stages panels in two buffers of its own, so that storing needs no wider barrier.
@@ -32,6 +35,7 @@ struct Output {
   int group;
   bool wide_range;
   int buffer = 0;
+  bool adds = false;  // to what the matrix holds
 
   __device__ __forceinline__ void store(const Panel& panel, int plane, int row, int column, int matrix = 0) {
     const int lane = Place::lane();
@@ -43,7 +47,8 @@ struct Output {
     for (int i = 0; i < 4; ++i) store_matrices(address + swizzled(lane % 16, 2 * i + lane / 16), panel + 4 * i);
     fence_for_copy_engine();
     __syncwarp();
-    if (lane == 0) store_box(address, maps[matrix], plane, row, column);
+    if (lane == 0 && adds) add_box(address, maps[matrix], plane, row, column);
+    if (lane == 0 && !adds) store_box(address, maps[matrix], plane, row, column);
   }
 
   __device__ __forceinline__ void drain() const {
@@ -58,14 +63,21 @@ template <typename Gemm, typename Epilogue>
 __global__ __launch_bounds__(kSpecialisedThreads, 1) void gemm_kernel(
     const __grid_constant__ GemmMaps maps, const GemmSchedule schedule,
     const __grid_constant__ typename Epilogue::Params params) {
-  if (Epilogue::is_needed(params)) Gemm::template run<Epilogue>(maps, schedule, params);
+  if (!Epilogue::is_needed(params)) return;
+  if constexpr (Gemm::kSkips) {
+    const int rows = maps.live.of(INT_MAX);
+    if (rows > 0) Gemm::template run<Epilogue>(maps, Gemm::cut(schedule, rows), params);
+  } else {
+    Gemm::template run<Epilogue>(maps, schedule, params);
+  }
 }
 
 template <typename T, int kPlanes, typename TileType, bool kAlternate, int kCluster, bool kTransposeA = false,
-          bool kTransposeB = false, bool kPaired = false>
+          bool kTransposeB = false, bool kPaired = false, bool kSkipsRows = false>
 struct Gemm {
   using Tile = TileType;
 
+  static constexpr bool kSkips = kSkipsRows;
   static constexpr int kHeight = Tile::kHeight * (kAlternate ? 1 : kConsumers);
   static constexpr int kBoxesA = kHeight / kBox, kBoxesB = Tile::kWidth / kBox;
   static constexpr int kWidth = Tile::kWidth / (1 + kPaired);  // of a tile, in the result
@@ -84,11 +96,13 @@ struct Gemm {
     const auto kernel = gemm_kernel<Gemm, Epilogue>;
     FUSED_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     GemmMaps maps{};
-    maps.wide_range = job.wide_range;
+    maps.wide_range = job.wide_range, maps.live = job.live;
+    constexpr auto kType =
+        std::is_same_v<T, bfloat16> ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
     FUSED_TRY(map_matrix(&maps.a, job.a, kPlanes));
     FUSED_TRY(map_matrix(&maps.b, job.b, kPlanes));
     if (kPaired) FUSED_TRY(map_matrix(&maps.second, job.second, kPlanes));
-    if (job.out.data) FUSED_TRY(map_matrix(&maps.out[0], job.out, kPlanes, 16));
+    if (job.out.data) FUSED_TRY(map_matrix(&maps.out[0], job.out, kPlanes, 16, kType));
     if (job.sides.data) FUSED_TRY(map_matrix(&maps.out[1], job.sides, 2, 16));
     const auto schedule = GemmSchedule::of<kTransposeA, kTransposeB>(job, kHeight * kCluster, kWidth);
     cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
@@ -97,6 +111,13 @@ struct Gemm {
     const cudaLaunchConfig_t config{dim3(clusters * kCluster), dim3(kSpecialisedThreads), kSharedBytes, stream,
                                     &cluster, kCluster > 1};
     return cudaLaunchKernelEx(&config, kernel, maps, schedule, params);
+  }
+
+  // A transposed job must have one part.
+  __device__ __forceinline__ static GemmSchedule cut(const GemmSchedule& whole, int live_rows) {
+    const int rows = whole.tile_rows, steps = whole.all_steps();
+    if (kTransposeA) return whole.cut_to(rows, min(steps, (live_rows - 1) / kBox + 1));
+    return whole.cut_to(min(rows, (live_rows - 1) / (kHeight * kCluster) + 1), steps);
   }
 
   template <typename Epilogue>

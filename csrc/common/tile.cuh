@@ -96,6 +96,14 @@ __device__ __forceinline__ void load_square(uint32_t (&to)[4], uint32_t box, int
 // A warp's 16 x 64 elements of one plane, rounded to 16 bits, in the order of a Fragment's slab.
 using Panel = uint32_t[16];
 
+// Which of a block's rows are needed: those before `*count`, among rows numbered from `first` on.
+struct LiveRows {
+  const int* count;  // null if all are
+  int64_t first;
+
+  __device__ __forceinline__ int64_t of(int64_t rows) const { return count ? min(rows, *count - first) : rows; }
+};
+
 // Rounds value(r, c, element) to its planes, and hands them panel by panel to a main loop's
 // `output`. One panel leaves while the next one's values are computed.
 template <typename T, int kPlanes, typename Tile, typename Output, typename Value>

@@ -10,7 +10,8 @@ namespace fused {
 
 // Describes a Matrix as boxes of 64 columns by `box_rows`. Loads beyond its edges give zeros, and
 // stores there are dropped.
-inline cudaError_t map_matrix(CUtensorMap* map, const Matrix& matrix, int planes, int box_rows = kBox) {
+inline cudaError_t map_matrix(CUtensorMap* map, const Matrix& matrix, int planes, int box_rows = kBox,
+                              CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16) {
   static const auto encode = [] {  // found at run time, so that nothing links to the driver
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -25,8 +26,8 @@ inline cudaError_t map_matrix(CUtensorMap* map, const Matrix& matrix, int planes
   const cuuint64_t strides[] = {cuuint64_t(2 * matrix.stride),
                                 cuuint64_t(2 * (planes > 1 ? matrix.plane_stride : matrix.rows * matrix.stride))};
   const cuuint32_t box[] = {kBox, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
-  const CUresult status = encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult status = encode(map, type, 3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                 CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -122,6 +123,14 @@ __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map
 __device__ __forceinline__ void store_box(uint32_t source, const CUtensorMap& map, int plane, int row, int column) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];"
+      " cp.async.bulk.commit_group;" ::"r"(source), "l"(&map), "r"(column), "r"(row), "r"(plane)
+      : "memory");
+}
+
+// Adds in the map's type, where store_box overwrites.
+__device__ __forceinline__ void add_box(uint32_t source, const CUtensorMap& map, int plane, int row, int column) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4}], [%0];"
       " cp.async.bulk.commit_group;" ::"r"(source), "l"(&map), "r"(column), "r"(row), "r"(plane)
       : "memory");
 }

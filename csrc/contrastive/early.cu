@@ -55,13 +55,14 @@ struct Weighed {
 };
 
 __global__ void weigh_kernel(Problem problem, Matrix a, const RowState* states, const float* shift, Matrix kept,
-                             Weighed out) {
+                             LiveRows live, Weighed out) {
   const int64_t row = warp_index();
   if (row >= problem.m) return;
   const int label = problem.label(row);
   const RowState state = states[row];
   const float stored_top = exp_logit(state.top - shift[row]);
-  const float weight = label >= 0 ? 1 / (state.sum * stored_top) : 0;
+  const bool is_spoiled = row < live.of(problem.m) && !(state.sum > 0);  // an ignored row shows that too
+  const float weight = label >= 0 ? 1 / (state.sum * stored_top) : is_spoiled ? NAN : 0;
   if (Place::lane() == 0) {
     out.weights[row] = weight;
     if (label >= 0 && label != problem.exclusion(row)) {
@@ -79,7 +80,7 @@ __global__ void weigh_kernel(Problem problem, Matrix a, const RowState* states, 
 
 // What one block of rows works with.
 struct Block {
-  int64_t first;
+  LiveRows live;
   Matrix kept;
   RowParts rows;
   float* shift;
@@ -88,13 +89,13 @@ struct Block {
 
 cudaError_t store_exponentials(cudaStream_t stream, const Problem& problem, const Matrix& a, const Matrix& b,
                                const Block& block, const int* only_if) {
-  return Gemm<>::launch<Statistics<true>>(stream, {a, b, block.kept},
+  return Gemm<>::launch<Statistics<true>>(stream, GemmJob{a, b, block.kept}.with_only(block.live),
                                           {problem, nullptr, nullptr, block.rows, nullptr, block.shift, only_if});
 }
 
 cudaError_t keep(cudaStream_t stream, Problem whole, Operand whole_a, Operand b, Block block) {
-  const Problem problem = whole.slice(block.first, block.kept.rows);
-  const Matrix a = whole_a.matrix.slice(block.first, problem.m);
+  const Problem problem = whole.slice(block.live.first, block.kept.rows);
+  const Matrix a = whole_a.matrix.slice(block.live.first, problem.m);
   guess_shift_kernel<<<ceil_div(problem.m * kWarp, kThreads), kThreads, 0, stream>>>(problem, a, b.matrix, block.shift,
                                                                                    block.again);
   return store_exponentials(stream, problem, a, b.matrix, block, nullptr);
@@ -103,13 +104,13 @@ cudaError_t keep(cudaStream_t stream, Problem whole, Operand whole_a, Operand b,
 // After the block's rows have been merged into `states`.
 cudaError_t weigh(cudaStream_t stream, Problem whole, Operand whole_a, Operand b, Block block, const RowState* states,
                   Weighed out) {
-  const Problem problem = whole.slice(block.first, block.kept.rows);
-  const Matrix a = whole_a.matrix.slice(block.first, problem.m);
-  states += block.first;
+  const Problem problem = whole.slice(block.live.first, block.kept.rows);
+  const Matrix a = whole_a.matrix.slice(block.live.first, problem.m);
+  states += block.live.first;
   check_shift_kernel<<<ceil_div(problem.m, kThreads), kThreads, 0, stream>>>(problem, states, block.shift, block.again);
   FUSED_TRY(store_exponentials(stream, problem, a, b.matrix, block, block.again));
   weigh_kernel<<<ceil_div(problem.m * kWarp, kThreads), kThreads, 0, stream>>>(problem, a, states, block.shift,
-                                                                             block.kept, out);
+                                                                             block.kept, block.live, out);
   return cudaSuccess;
 }
 

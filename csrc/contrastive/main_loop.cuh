@@ -3,6 +3,10 @@
 
 #include "contrastive/problem.cuh"
 
+#ifndef FUSED_SKIPS  // rows that the device says are not needed
+#define FUSED_SKIPS 0
+#endif
+
 #if FUSED_CLUSTER
 #include "common/gemm_sm90.cuh"
 #else
@@ -15,7 +19,8 @@ using GemmTile = Fragment<FUSED_HEIGHT / kBox, FUSED_WIDTH>;
 
 template <bool kTransposeA = false, bool kTransposeB = false>
 #if FUSED_CLUSTER
-using Gemm = sm90::Gemm<Element, kPlanes, GemmTile, FUSED_ALTERNATE, FUSED_CLUSTER, kTransposeA, kTransposeB>;
+using Gemm = sm90::Gemm<Element, kPlanes, GemmTile, FUSED_ALTERNATE, FUSED_CLUSTER, kTransposeA, kTransposeB,
+                        false, FUSED_SKIPS>;
 #else
 using Gemm = sm80::Gemm<Element, kPlanes, GemmTile, kTransposeA, kTransposeB>;
 #endif

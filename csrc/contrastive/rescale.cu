@@ -1,4 +1,4 @@
-// Backward, where forward has formed float32 gradients: those times the upstream one, rounded once.
+// Backward, where forward has formed the gradients: those times the upstream one, perhaps in place.
 //
 // A thread moves eight elements. Bound by memory.
 #include "contrastive/problem.cuh"
@@ -7,21 +7,23 @@ namespace fused::contrastive {
 
 constexpr int kThreads = 256, kEach = 8;
 
-__global__ void rescale_kernel(const float* values, int64_t count, const float* upstream, const float* share, T* out) {
+template <typename In>
+__global__ void rescale_kernel(const In* values, int64_t count, const float* upstream, const float* share, T* out) {
   const int64_t first = thread_index() * kEach;
   const float factor = *upstream * *share;
   if (first + kEach <= count && reinterpret_cast<uintptr_t>(values) % 16 == 0) {
     const auto own = load_vector<kEach>(values + first);
     Vector<T, kEach> rounded;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) rounded.at[i] = T(own.at[i] * factor);
+    for (int i = 0; i < kEach; ++i) rounded.at[i] = T(float(own.at[i]) * factor);
     store_vector(out + first, rounded);
   } else {
-    for (int64_t i = first; i < min(first + kEach, count); ++i) out[i] = T(values[i] * factor);
+    for (int64_t i = first; i < min(first + kEach, count); ++i) out[i] = T(float(values[i]) * factor);
   }
 }
 
-cudaError_t rescale(cudaStream_t stream, const float* values, int64_t count, const float* upstream, const float* share,
+template <typename In>
+cudaError_t rescale(cudaStream_t stream, const In* values, int64_t count, const float* upstream, const float* share,
                     T* out) {
   if (count) {
     rescale_kernel<<<ceil_div(count, kThreads * kEach), kThreads, 0, stream>>>(values, count, upstream, share, out);
@@ -31,4 +33,5 @@ cudaError_t rescale(cudaStream_t stream, const float* values, int64_t count, con
 
 }  // namespace fused::contrastive
 
-FUSED_ENTRY(rescale, fused::contrastive::rescale)
+FUSED_ENTRY(rescale, fused::contrastive::rescale<fused::contrastive::T>)
+FUSED_ENTRY(rescale_float32, fused::contrastive::rescale<float>)

@@ -121,6 +121,7 @@ struct Unscaled {
   int64_t parts, rows, width;
   const float *first_unit, *second_unit;
   const float *weights, *at_label, *label_unit;
+  LiveRows live;  // the others have no sums
   Strided b;
 };
 
@@ -141,6 +142,7 @@ __global__ void finish_gradient_kernel(Problem problem, Unscaled in, Strided x, 
   float dot = 0;
   if (row < in.rows) {
     const float multiplier = float(unit * problem.multiplier()), weight = in.weights ? in.weights[row] : 1;
+    const int64_t parts = row < in.live.of(in.rows) ? in.parts : 0;
     const int label = in.at_label ? problem.label(row) : -1;
     const float at_label = label >= 0 ? in.at_label[row] * float(or_one(in.label_unit)) : 0;
 #pragma unroll 2
@@ -149,7 +151,7 @@ __global__ void finish_gradient_kernel(Problem problem, Unscaled in, Strided x, 
       if (label >= 0) labelled = piece_of<kWidth>(in.b, label, column);
       if (dots) own = piece_of<kWidth>(x, row, column);
       float sums[kWidth] = {};
-      for (int64_t part = 0; part < in.parts; ++part) {
+      for (int64_t part = 0; part < parts; ++part) {
         const auto values = load_vector<kWidth>(in.sums + (part * in.rows + row) * in.width + column);
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) sums[i] += values.at[i];

@@ -253,6 +253,56 @@ def test_many_tiles_in_several_blocks(device, dtype, d, monkeypatch):
     assert_agrees(SYMMETRIC, **paired(device, 4400, d, dtype), factor=2.5)
 
 
+@pytest.fixture
+def skipping(monkeypatch):
+    """Small problems leave out ignored rows too, in blocks of 512."""
+    monkeypatch.setattr(kernels, "_WORTH_SORTING", 0)
+    monkeypatch.setattr(kernels, "gradient_rows", lambda _, m, *__: min(m, 512))
+
+
+def with_ignored_rows(device, shape, share, grad=(True, True)):
+    arguments = problem(device, *shape, torch.bfloat16, grad)
+    arguments["labels"][torch.rand(shape[0]) < share] = -100
+    # What is left unwritten in the workspace must not reach a result.
+    torch.full((2**26,), NAN, device=device)
+    return arguments
+
+
+@on_gpu
+@pytest.mark.parametrize("share", [0, 0.3, 0.85, 0.999, 1])
+@pytest.mark.parametrize(
+    "shape", [(3, 9, 264), (1301, 2051, 333), (4096, 3001, 1544), (5000, 700, 264)], ids=str
+)
+def test_ignored_rows_are_left_out(device, shape, share, skipping):
+    assert_agrees(CROSS_ENTROPY, **with_ignored_rows(device, shape, share), reduction="sum")
+    frozen = with_ignored_rows(device, shape, share, grad=(True, False))
+    assert_agrees(CROSS_ENTROPY, **frozen, factor=2.5)
+
+
+@on_gpu
+def test_ignored_rows_with_a_bias_a_scale_and_exclusions(device, skipping):
+    arguments = with_ignored_rows(device, (1301, 515, 328), 0.7)
+    assert_agrees(CROSS_ENTROPY, **arguments, **extras(device, 1301, 515, arguments["labels"]))
+
+
+@on_gpu
+@pytest.mark.parametrize("fill", [NAN, INF, -INF])
+@pytest.mark.parametrize("side", ["a", "b"])
+def test_an_ignored_row_shows_what_is_not_finite(device, side, fill, skipping):
+    arguments = with_ignored_rows(device, (1301, 515, 328), 0.9)
+    arguments["labels"][400] = -100
+    arguments[side].data[400, 5] = fill
+    assert_agrees(CROSS_ENTROPY, **arguments)
+
+
+@on_gpu
+@pytest.mark.parametrize("skips", [False, True])
+@pytest.mark.parametrize("rows", [4096, 40000])
+def test_blocks_summed_in_bfloat16(device, rows, skips, skipping, monkeypatch):
+    monkeypatch.setattr(kernels, "_WORTH_SORTING", 0 if skips else 2**62)
+    assert_agrees(CROSS_ENTROPY, **with_ignored_rows(device, (rows, 300, 328), 0))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(150, 333, 264), (4400, 9001, 776)], ids=str)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_backend._torch import backward_keeps_graph
 from fused_backend.ops._library import first_order_only
-from fused_backend.ops.contrastive import raw
+from fused_backend.ops.contrastive import launch_early, raw
 from fused_backend.ops.contrastive.logits import (
     TENSOR_FIELDS,
     Forward,
@@ -125,8 +126,11 @@ class EarlyCrossEntropy(torch.autograd.Function):
 def _rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
     """A compiler fuses the plain form with what follows; run eagerly, it stores a float32 copy."""
     is_traced = type(gradient) is not Tensor
-    if is_traced or gradient.ndim < 2 or gradient.dtype != torch.float32:
+    if is_traced or gradient.ndim < 2:
         return (gradient.to(share.dtype) * (upstream * share)).to(dtype)
+    fits_in_place = gradient.is_cuda and gradient.dtype == dtype and gradient.is_contiguous()
+    if fits_in_place and not backward_keeps_graph():
+        return launch_early.rescale_into(gradient.detach(), gradient, upstream, share)
     return raw.rescale(gradient, upstream, share, dtype)
 
 

@@ -10,9 +10,12 @@ from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
 from fused_backend.ops._grid import ceil_div, multiprocessors, round_up
 from fused_backend.ops._launch import stands_for_gpu, use_hopper
-from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted, early_dtype
+from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
 
 STREAM_HEIGHT = 128
+# So many of early.cu's blocks add up the gradient of b in bfloat16, before it joins a float32 sum.
+# Each rounds the sum once more, and this many roundings stay within three times eager's error.
+BLOCKS_IN_16_BITS = 8
 _PART_BYTES = 2**26  # of what the tiles of one launch leave to be merged
 
 
@@ -44,6 +47,8 @@ _DEEP = 1536
 # From this width on, a pass over a kept block is faster than its product. On an H100 they tie
 # at 512. Bands of 1024 to 8192 rows, L2 eviction hints and own products gained under 1%.
 _WORTH_KEEPING = 640
+# Sorting the rows takes some 50 microseconds, which is 2% of the products from this m * n * d on.
+_WORTH_SORTING = 2**38
 
 
 class Variant(NamedTuple):
@@ -59,6 +64,7 @@ class Variant(NamedTuple):
     argmax: bool = False
     totals: bool = False
     offset: bool = False
+    skips: bool = False  # the products leave out rows whose label is ignored
 
     @staticmethod
     def of(z: Logits, wanted: Wanted, hopper: bool) -> "Variant":
@@ -119,6 +125,7 @@ def plain(name: str, dtype: torch.dtype, shifted: bool = False) -> Kernel:
 def tiled(name: str, variant: Variant) -> Kernel:
     """A library around the product's main loop."""
     options = {} if name.endswith("product") else _options(variant)
+    options |= {"SKIPS": True} if variant.skips else {}
     return Kernel.of(
         f"contrastive/{name}.cu",
         hopper=variant.hopper,
@@ -146,6 +153,10 @@ def _options(variant: Variant) -> dict[str, Any]:
 
 def rounded_product(dtype: torch.dtype) -> Kernel:
     return tiled("rounded_product", Variant(dtype, hopper=True, deep=True))
+
+
+def product(variant: Variant) -> Kernel:
+    return tiled("product", variant._replace(deep=True) if variant.skips else variant)
 
 
 def infonce(dtype: torch.dtype, d: int, hopper: bool) -> tuple[Variant, Kernel]:
@@ -178,6 +189,13 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     return variant.takes_early or variant.streams_forward or (variant.split and not variant.totals)
 
 
+def skips_ignored_rows(z: Logits, variant: Variant) -> bool:
+    """Whether early.cu comes after ignored.cu. An argmax needs every row."""
+    m, n, d = map(size_hint, (z.m, z.n, z.d))
+    may_skip = variant.hopper and variant.takes_early and not variant.argmax
+    return may_skip and z.ignore_index is not None and m * n * d >= _WORTH_SORTING
+
+
 def keeps_first_block(variant: Variant, d: int) -> bool:
     """Whether a forward that forms the gradients too takes kept.cu."""
     return variant.columns and variant.dtype == torch.bfloat16 and d >= _WORTH_KEEPING
@@ -195,10 +213,13 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
         return
     if variant.split:
         yield plain("survey", dtype)
-    if early and early_dtype(z, wanted) == torch.float32:
+    if early:
         yield plain("rescale", dtype)
     if early and variant.takes_early:
+        variant = variant._replace(skips=skips_ignored_rows(z, variant))
         yield tiled("early", variant)
+        if variant.skips:
+            yield from (plain("ignored", dtype), product(variant))
         return
     if variant.streams_forward:
         yield streaming("stream_forward", variant, EXPECTS=expected)
@@ -215,7 +236,7 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
     elif any(needs):
         yield tiled("logit_gradient", variant)
         if variant.split:
-            yield tiled("product", variant)
+            yield product(variant)
         elif variant.hopper and needs.a and needs.b and not needs.bias:
             yield rounded_product(dtype)
 
@@ -256,14 +277,16 @@ def statistics_rows(variant: Variant, m: int, n: int) -> int:
     return _even_blocks(m, _PART_BYTES // (8 * ceil_div(n, variant.tile.width)))
 
 
-def gradient_rows(variant: Variant, m: int, n: int, d: int) -> int:
+def gradient_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool = True) -> int:
     """How many rows of dz are stored at once: 128 MiB, or beyond that a multiple of b at most.
 
-    Each block reads and writes the float32 sums for b. With fewer than 2048 rows that costs more
-    than its product hides.
+    Each block reads and writes the sums for b. With fewer than 2048 rows that costs more than its
+    product hides. If b is frozen, a block only reads it, and half as many rows will do.
     """
     row_bytes = n * variant.dtype.itemsize
-    rows = min(4 * d if variant.split else 8 * d, max(2048, 3 * 2**27 // row_bytes))
+    rows = min(
+        4 * d if variant.split else 8 * d, max(2048 if trains_b else 1024, 3 * 2**27 // row_bytes)
+    )
     return _even_blocks(m, max(rows, 2**27 // row_bytes))
 
 

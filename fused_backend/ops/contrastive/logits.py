@@ -132,9 +132,9 @@ class Needs(NamedTuple):
 Results = Sequence[Tensor | None]
 
 
-def early_dtype(z: Logits, wanted: Wanted) -> torch.dtype:
-    """That of the operands' gradients, if forward forms them."""
-    return z.a.dtype if wanted.symmetric else arithmetic_dtype(z.a.dtype)
+def early_dtype(z: Logits) -> torch.dtype:
+    """That of the operands' gradients, if forward forms them. float16 would lack the range."""
+    return torch.float32 if z.a.dtype == torch.float16 else z.a.dtype
 
 
 def empty_forward(z: Logits, wanted: Wanted) -> Forward:

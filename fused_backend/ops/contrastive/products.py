@@ -15,6 +15,16 @@ from fused_backend.ops.contrastive.arguments import Problem, matrix, strided
 _SETTINGS_LOCK = threading.Lock()  # torch's settings for cuBLAS belong to the whole process
 
 
+class LiveRows(NamedTuple):
+    """Which rows of a block are needed: see the struct of this name in tile.cuh."""
+
+    rows: Tensor | None = None
+    first: int = 0
+
+
+_ALL_ROWS = LiveRows()
+
+
 class Unscaled(NamedTuple):
     """A gradient before the logits' scale: see the struct of this name in terms.cu."""
 
@@ -24,29 +34,46 @@ class Unscaled(NamedTuple):
     weights: Tensor | None = None
     at_label: Tensor | None = None
     label_unit: Tensor | None = None
+    live: LiveRows = _ALL_ROWS
 
 
 def multiply(
-    problem: Problem, dz: Tensor, other: Tensor, *, transposed: bool, onto: Tensor | None = None
+    problem: Problem,
+    dz: Tensor,
+    other: Tensor,
+    *,
+    transposed: bool,
+    onto: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    live: LiveRows = _ALL_ROWS,
 ) -> Tensor:
-    """`dz @ other` or `dz.T @ other`, of tensors in planes, as [parts, rows, width] in float32."""
+    """`dz @ other` or `dz.T @ other`, of tensors in planes, as [parts, rows, width] in `dtype`."""
     rows, inner = dz.shape[:0:-1] if transposed else dz.shape[1:]
     width = other.shape[2]
-    if not problem.variant.split:
-        sums = problem.z.new(1, rows, width) if onto is None else onto
+    if not (problem.variant.split or problem.variant.skips):
+        sums = problem.z.new(1, rows, width, dtype=dtype) if onto is None else onto
         left = dz[0].T if transposed else dz[0]
         _multiply_with_cublas(problem, left, other[0], sums[0], transposed, add=onto is not None)
         return sums
-    tile, steps = problem.variant.tile, ceil_div(inner, 64)
+    kernel = kernels.product(problem.variant)
+    if dtype != torch.float32:
+        sums = problem.z.new(1, rows, width, dtype=dtype) if onto is None else onto
+        matrices = *matrix(dz), *matrix(other), *matrix(sums)
+        problem.launch(kernel, "product_in_16_bits", *matrices, onto is not None, *live)
+        return sums
+    tile = kernels.WIDE_TILE if problem.variant.skips else problem.variant.tile
+    steps = ceil_div(inner, 64)
     tiles = ceil_div(rows, tile.block_height) * ceil_div(width, tile.width)
     if onto is not None:
         sums = onto
     else:
         parts = kernels.best_parts(tiles, steps, 6, problem.script.device.index)
+        if problem.variant.skips:  # two parts let a half-empty block end in half the time
+            parts = 1 if transposed else min(max(parts, 2), steps)
         sums = problem.z.new(parts, rows, width)
     operands = *matrix(dz), transposed, *matrix(other)
     outputs = sums, min(len(sums), steps), onto is not None, problem.wide_range
-    problem.launch(kernels.tiled("product", problem.variant), "product", *operands, *outputs)
+    problem.launch(kernel, "product", *operands, *outputs, *live)
     return sums
 
 
@@ -70,12 +97,12 @@ def _multiply_with_cublas(
 
 def _write_product(left: Tensor, right: Tensor, out: Tensor) -> None:
     with _summing_in_float32(left.dtype):
-        torch.mm(left, right, torch.float32, out=out)
+        torch.mm(left, right, out.dtype, out=out)
 
 
 def _add_product(left: Tensor, right: Tensor, out: Tensor) -> None:
     with _summing_in_float32(left.dtype):
-        torch.addmm(out, left, right, torch.float32, out=out)
+        torch.addmm(out, left, right, out.dtype, out=out)
 
 
 @contextmanager
@@ -129,7 +156,8 @@ def finish(
         return
     wide = out is not None and out.dtype == torch.float32
     name = "finish_gradient_float32" if wide else "finish_gradient"
-    unscaled = gradient.sums, *gradient.sums.shape, *gradient[1:], *strided(problem.z.b)
+    factors = *gradient[1:-1], *gradient.live
+    unscaled = gradient.sums, *gradient.sums.shape, *factors, *strided(problem.z.b)
     problem.launch("terms", name, *problem.flat, *unscaled, *strided(x), out, dots)
 
 

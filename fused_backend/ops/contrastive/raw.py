@@ -61,7 +61,7 @@ def _flat_early(early: Callable[[Logits, Wanted, Needs], Results]) -> Flat:
 
 def _empty_early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
     out = empty_forward(z, wanted)
-    return [out.rows, out.argmax, out.share, *_empty_gradients(z, needs, early_dtype(z, wanted))]
+    return [out.rows, out.argmax, out.share, *_empty_gradients(z, needs, early_dtype(z))]
 
 
 def _empty_gradients(z: Logits, needs: Needs, of_operands: torch.dtype | None = None) -> Results:

@@ -122,12 +122,12 @@ def early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
     """The loss, the argmax, each row's share, and the gradients of the losses' sum."""
     out, ones = forward(z, wanted), Upstream(z.new(z.m).fill_(1))
     da, db, *others = backward(z, wanted, out.saved._replace(share=None), ones, needs)
-    rounded = (None if g is None else g.to(early_dtype(z, wanted)) for g in (da, db))
+    rounded = (None if g is None else g.to(early_dtype(z)) for g in (da, db))
     return [out.rows, out.argmax, out.share, *rounded, *others]
 
 
 def rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
-    return (gradient.contiguous() * (upstream * share)).to(dtype)
+    return (gradient.contiguous().to(share.dtype) * (upstream * share)).to(dtype)
 
 
 def cosines(

@@ -131,10 +131,13 @@ def _is_statistic_of(value: Value, logits: set[Value]) -> bool:
 
     Such a shift is taken to be no larger than they are, so that it absorbs none of them.
     """
+    names: tuple[str, ...] = _STATISTICS
     for _ in range(_LONGEST_STATISTIC):
+        if value.name == "log":  # of a sum of exponentials, perhaps with an eps
+            names += ("log", "sum", "exp", "add")
         floats = [x for x in value.inputs if x.dtype.is_floating_point]
         is_copy = is_cast(value) or Load.whole(value).through_view()
-        if len(floats) != 1 or not (is_copy or value.name in _STATISTICS):
+        if len(floats) != 1 or not (is_copy or value.name in names):
             return False
         if (value := floats[0]) in logits:
             return True

@@ -188,6 +188,17 @@ def test_two_sides_with_their_own_factors_share_a_product_that_is_in_range(devic
     assert rewritten(clip, *args).count("= fused.") == 1
 
 
+def test_the_greatest_entry_cancels_a_maximum_that_was_subtracted(device):
+    def program(a, b):
+        z = a @ b.T
+        z = z - z.max(1, keepdim=True).values
+        z = z - z.exp().sum(1, keepdim=True).log()
+        return z.gather(1, torch.tensor([[0], [1], [2], [3], [4], [5]], device=a.device))
+
+    a = randn(6, 64, grad=False, device=device) * 1e4
+    assert_replaced("contrastive", program, a, torch.cat([a, -a]))
+
+
 def test_a_tiny_temperature_that_is_trained(device):
     temperature = torch.tensor(1e-24, device=device, requires_grad=True)
     args = *operands(device, 1e-12), temperature

@@ -24,6 +24,7 @@ from torch import Tensor
 from turns import Job, Step, alone, gpu_us, results_of, wall_us
 
 from fused_backend.patterns.contrastive import cost
+from fused_backend.patterns.policy import objection_under
 
 Row = dict[str, Any]
 
@@ -105,15 +106,15 @@ class Case(NamedTuple):
         sizes, device = (self.m, self.n, self.d), torch.device("cuda", 0)
         if self.loss == "infonce" and cost.is_bound_by_launches(*sizes):
             return True
-        return not cost.objection(
+        problem = cost.Problem(
             *sizes,
             DTYPES[self.precision],
+            device,
             training=self.training,
             columns=self.loss == "symmetric",
-            per_query=False,
             reduced=self.loss == "one-sided",
-            device=device,
         )
+        return not objection_under("auto", *cost.estimate(problem))
 
 
 def groups() -> Iterator[list[Case]]:

@@ -6,6 +6,7 @@ It is found through the `torch_dynamo_backends` entry point, so it must not also
 import functools
 import hashlib
 import logging
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -56,15 +57,15 @@ class Backend:
             from fused_backend._observers import publish, with_graph_break
             from fused_backend._torch import with_cache_salt
 
-            changed, report = _rewrite(module, inputs, ours, backup)
+            around, report = _rewrite(module, inputs, ours, backup)
             report = with_graph_break(report, module)
-            if changed:
+            if around:
                 from fused_backend._direct import run_directly
 
                 plain = ours.downstream == "inductor" and not others and mode in (None, "default")
                 compiled = run_directly(module) if plain else None
                 with Modes.current().entered():  # a trace that fails leaves them as they were there
-                    compiled = compiled or hand_on(with_cache_salt(others, _cache_salt()))
+                    compiled = around(compiled or hand_on(with_cache_salt(others, _cache_salt())))
             publish(report)
         except Exception as error:
             if isinstance(error, Warning) or _downstream.is_compile_control_flow(error):
@@ -89,22 +90,24 @@ class Backend:
         """Called by `torch.compiler.reset`, which must also free Inductor's CUDA graphs."""
         while self._used:
             self._used.popitem()[1].reset()
+        if deferring := sys.modules.get("fused_backend._deferring"):
+            deferring.SITES.clear()
 
 
 def _rewrite(
     module: fx.GraphModule, inputs: list[Any], options: Options, backup: Backup
-) -> tuple[bool, Report]:
-    """Whether anything was replaced, and the report."""
+) -> tuple[Callable[..., Any] | None, Report]:
+    """`Rewrite.around` if anything was replaced, and the report."""
     drop_idle_to_dense(module, inputs)
     if not is_promising(module, options.disable):
-        return False, Report()
+        return None, Report()
     from fused_backend._rewrite import Rewrite
 
     backup.save(module)
     with Rewrite(options) as rewrite:
         rewrite.stage(module)
         rewrite.build()
-        return rewrite.apply(), rewrite.report()
+        return rewrite.around if rewrite.apply() else None, rewrite.report()
 
 
 def _cache_salt() -> str:

@@ -1,5 +1,6 @@
 """The `fused.*` entries of torch.compile's `options`."""
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,11 @@ from fused_backend._downstream import uses_cuda_graphs
 
 FAMILIES = ("contrastive", "gated", "boxes", "hamming", "conv")
 
-_CHOICES = {
-    "fused.policy": ("auto", "always"),
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "fused.policy": ("auto", "memory", "always"),
     "fused.disable": FAMILIES,
     "fused.downstream": ("inductor", "aot_eager"),
+    "fused.defer": (True, False),
 }
 
 
@@ -20,6 +22,7 @@ class Options:
     policy: str = "auto"
     disable: frozenset[str] = frozenset()
     downstream: str = "inductor"
+    defer: bool = True
     cuda_graphs: bool = False  # then the host's time does not count
 
 
@@ -39,16 +42,17 @@ def split_options(
             ours["disable"] = frozenset(_checked(key, name) for name in names)
         else:
             ours[key.removeprefix("fused.")] = _checked(key, value)
+    if "policy" not in ours and (policy := os.environ.get("FUSED_BACKEND_POLICY")):
+        ours["policy"] = _checked("fused.policy", policy, given_as="FUSED_BACKEND_POLICY")
     return Options(**ours, cuda_graphs=uses_cuda_graphs(mode, others)), others
 
 
-def _checked(key: str, value: Any) -> str:
-    if not isinstance(value, str) or value not in _CHOICES[key]:
-        raise ValueError(
-            f"{key} cannot be {value!r}; the valid values are {_listed(_CHOICES[key])}"
-        )
+def _checked(key: str, value: Any, given_as: str | None = None) -> Any:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in _CHOICES[key]):
+        valid = _listed(_CHOICES[key])
+        raise ValueError(f"{given_as or key} cannot be {value!r}; the valid values are {valid}")
     return value
 
 
-def _listed(names: Collection[str]) -> str:
+def _listed(names: Collection[Any]) -> str:
     return ", ".join(map(repr, names))

@@ -14,10 +14,13 @@ class Finding:
     source: str  # file.py:line
     shapes: str = ""
     saved_bytes: int = 0  # of the tensors that Inductor would store, and the fused op does not
+    deferred: bool = False  # the graph returns logits that are computed only if they are read
 
     @property
     def outcome(self) -> str:
-        return "replaced" if self.replaced else f"left alone: {self.reason}"
+        if not self.replaced:
+            return f"left alone: {self.reason}"
+        return "replaced, with the logits deferred" if self.deferred else "replaced"
 
     def __str__(self) -> str:
         saved = f", saving {format_bytes(self.saved_bytes)}" if self.saved_bytes else ""

@@ -1,12 +1,14 @@
 """The way of a graph: record, match, apply the policy, build the kernels, splice."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
 
+from fused_backend._deferring import Deferring
 from fused_backend._isolation import in_isolation
 from fused_backend._options import Options
 from fused_backend._report import Finding, Report
@@ -22,6 +24,7 @@ from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.ops._library import UNDISPATCHED
 from fused_backend.patterns import families_in, is_promising
 from fused_backend.patterns.host import HOST_BOUND, idle_time
+from fused_backend.patterns.policy import objection_under
 
 # The higher-order ops behind `checkpoint`, `nested_compile_region` and `torch.cond`. Autograd
 # differentiates their bodies as it does a whole graph.
@@ -38,9 +41,9 @@ class _Verdict:
     def finding(self) -> Finding:
         match, replaced = self.match, not self.reason
         saved = match.saved_bytes if replaced else 0
-        return Finding(
-            self.family.name, replaced, self.reason, match.root.step.source, match.shapes, saved
-        )
+        where = match.root.step.source, match.shapes
+        deferred = replaced and bool(match.deferrals)
+        return Finding(self.family.name, replaced, self.reason, *where, saved, deferred)
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Rewrite:
     _verdicts: list[tuple[Trace, list[_Verdict]]] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
     _undo: ExitStack = field(default_factory=ExitStack)
+    _deferring: Deferring = field(init=False)
 
     def __enter__(self) -> "Rewrite":
         return self
@@ -61,8 +65,8 @@ class Rewrite:
 
     def stage(self, module: fx.GraphModule) -> None:
         """For a graph that starts under the caller's grad and autocast modes."""
-        modes = Modes.current()
-        in_isolation(lambda: self._stage(module, modes))
+        modes, self._deferring = Modes.current(), Deferring(module, self.options)
+        in_isolation(lambda: self._stage(module, modes, is_whole=True))
 
     def build(self) -> None:
         """Builds and loads the kernels now, so that a failure is a decline and not an error."""
@@ -96,10 +100,15 @@ class Rewrite:
         for trace, insertions in changes:
             for insertion in insertions:
                 insertion.match.assumptions.guard()
+            self._deferring.apply(trace, insertions)
             splice(trace, insertions)
         for trace, _ in self._verdicts if changes else ():
             turn_inference_mode_into_no_grad(trace)
         return bool(changes)
+
+    def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """What stands for the original graph, given what runs the rewritten one."""
+        return self._deferring.around(compiled)
 
     def report(self) -> Report:
         findings = [
@@ -109,7 +118,7 @@ class Rewrite:
         ]
         return Report(findings, self._notes)
 
-    def _stage(self, module: fx.GraphModule, modes: Modes) -> None:
+    def _stage(self, module: fx.GraphModule, modes: Modes, is_whole: bool = False) -> None:
         disabled = self.options.disable
         if not is_promising(module, disabled):
             return
@@ -119,6 +128,9 @@ class Rewrite:
             self._notes.append(f"A graph was left to Inductor because {reason}.")
             return
         self._notes += trace.notes
+        trace.policy = self.options.policy
+        if is_whole:
+            trace.why_not_deferred = self._deferring.obstacle
         self._verdicts.append((trace, list(self._judge(trace, families_in(module, disabled)))))
         for body, callers in bodies(module).items():
             if is_promising(body, disabled):
@@ -164,7 +176,7 @@ class Rewrite:
             return ""
         if device == "cpu":
             return "the tensors are on the CPU, and the kernels run on CUDA"
-        return match.objection or ""
+        return objection_under(self.options.policy, match.objection, match.trade) or ""
 
     def _insert(self, trace: Trace, verdict: _Verdict) -> None:
         insertion = Insertion(trace, verdict.match)

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, maybe_get_fake_mode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "OpOverloadPacket",
     "TorchDispatchMode",
     "maybe_get_fake_mode",
+    "return_and_correct_aliasing",
     "suggest_memory_format",
     "tree_leaves",
     "tree_map_only",
@@ -33,6 +34,13 @@ __all__ = [
 set_grad_enabled = torch._C._set_grad_enabled
 
 is_wrapped_by_transform: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
+
+# Of the backward pass that is running: whether it has `retain_graph`, and a number of its own.
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+backward_pass_identity: Callable[[], int] = torch._C._current_graph_task_id
 
 # Absent from CPU-only builds. Each takes a tenth of the time of its public counterpart.
 current_stream_handle: Callable[[int], int] = getattr(
@@ -206,3 +214,68 @@ def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
     key = f"Autocast{device_type.upper()}"
     is_dispatched = torch._C._dispatch_has_kernel(op.name())  # some overloads are TorchScript's
     return is_dispatched and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Also while Dynamo compiles, and holds them back."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def new_wrapper(
+    kind: type[Tensor],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    """A subclass's tensor with no memory. C++ code that asks for its address gets an error."""
+    wrapper = Tensor._make_wrapper_subclass(
+        kind, shape, strides, offset, dtype=dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
+
+
+def inline_but_never_compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo traces it as a part of a compiled function, and never as a function of its own."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
+def is_in_compiler() -> bool:
+    """Whether this thread is compiling a frame, in Dynamo or behind it."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def is_tracing_between_nodes() -> bool:
+    """While AOTAutograd traces: whether an op is its own, and not one of the program's graph."""
+    return "stack_trace" not in fx.traceback.get_current_meta()
+
+
+def guard_attribute(owner: object, name: str) -> None:
+    """Has Dynamo compile the current frame again once this flag has changed."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, GlobalSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    known_as = InstructionTranslator.current_tx().output.install_global_by_id("__fused", owner)
+    install_guard(AttrSource(GlobalSource(known_as), name).make_guard(GuardBuilder.CONSTANT_MATCH))
+
+
+def users_in_whole_graph(module: fx.GraphModule) -> dict[str, list[str]]:
+    """If DDP has cut `module` out of Dynamo's graph: the names of each node's users there."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    if "DDPOptimizer" not in (graph_break(module) or ("",))[0]:
+        return {}
+    nodes = InstructionTranslator.current_tx().output.graph.nodes
+    return {node.name: [x.name for x in node.users if x.op != "output"] for node in nodes}
+
+
+def fix_sizes(*tensors: torch.Tensor) -> None:
+    """Dynamo takes their sizes for constants. `mark_static` would flatten a subclass for that."""
+    for tensor in tensors:
+        tensor._dynamo_static_indices = set(range(tensor.ndim))  # type: ignore[attr-defined]

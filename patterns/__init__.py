@@ -8,19 +8,22 @@ from collections.abc import Collection
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from torch import fx
+from torch import Tensor, fx
 
 from fused_backend.graph.nodes import bodies, target_name
 
 if TYPE_CHECKING:
     from fused_backend.graph.match import Family
 
+_PRODUCTS = "mm|matmul|linear|einsum|inner|tensordot"
+_STEPS_AFTER_A_HEAD = 8
+
 # Each of a family's clues must find one of the graph's functions. An earlier family has the first
 # claim on a value.
 _CLUES = {
     "contrastive": (
         "cross_entropy|softmax|exp|nll_loss",
-        "mm|matmul|linear|einsum|sum|cosine|inner|tensordot",
+        f"{_PRODUCTS}|sum|cosine",
     ),
     "boxes": ("min|clamp|clip|where", "div|reciprocal|log"),
     "hamming": (
@@ -48,8 +51,19 @@ def is_promising(module: fx.GraphModule, disabled: Collection[str]) -> bool:
 
 def _suspects(module: fx.GraphModule, disabled: Collection[str]) -> list[str]:
     functions = " ".join({target_name(n) for n in module.graph.nodes if n.op.startswith("call")})
-    return [
-        name
-        for name, clues in _CLUES.items()
-        if name not in disabled and all(re.search(clue, functions) for clue in clues)
-    ]
+    found = {name for name, clues in _CLUES.items() if all(re.search(x, functions) for x in clues)}
+    if "contrastive" not in found and _may_return_logits(module):
+        found.add("contrastive")
+    return [name for name in _CLUES if name in found and name not in disabled]
+
+
+def _may_return_logits(module: fx.GraphModule) -> bool:
+    """Whether a trained matrix among the graph's results comes a few steps after a product."""
+    for node in module.graph.output_node().all_input_nodes:
+        result = node.meta.get("example_value")
+        if isinstance(result, Tensor) and result.requires_grad and result.ndim > 1:
+            for _ in range(_STEPS_AFTER_A_HEAD):
+                if re.search(_PRODUCTS, target_name(node)):
+                    return True
+                node = next(iter(node.all_input_nodes), node)
+    return False

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+from fused_backend._report import format_bytes
+from fused_backend.graph.match import Trade
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import fill_of
 from fused_backend.graph.views import is_rearrangement
@@ -13,6 +15,10 @@ _LIBRARY_CALLS = (*PRODUCTS, "convolution", "_grouped_mm", "sort", "topk")
 # From here on, an H100 needs longer for the memory traffic than the host needs for an op's launch.
 LAUNCH_BOUND_BYTES = 2**26
 TOO_SMALL = "it is too small to pay for a launch of its own"
+
+# Times over Inductor's: what "auto" accepts for much less memory, and what "memory" does for any.
+_AS_FAST, _AFFORDABLE = 1.04, 1.35
+_MUCH_MEMORY = 256e6  # bytes; it must also be a third of Inductor's
 
 
 def is_whole_graph(trace: Trace, covers: Collection[Value]) -> bool:
@@ -68,3 +74,22 @@ def _is_generated(value: Value) -> bool:
 def _users_beyond_views(value: Value) -> Iterator[Value]:
     for user in value.users:
         yield from _users_beyond_views(user) if _is_view(user) else [user]
+
+
+def objection_under(policy: str, objection: str | None, trade: Trade | None) -> str | None:
+    """Why "auto" or "memory" leaves a match alone, once its memory is weighed against its time."""
+    if trade is None:
+        return objection
+    saved = trade.inductor_bytes - trade.our_bytes
+    if policy == "memory" and saved < 0:
+        return f"it would take {format_bytes(-saved)} more memory than Inductor"
+    if objection is None or saved <= 0:
+        return objection
+    is_as_fast = trade.slowdown is not None and trade.slowdown <= _AS_FAST
+    if is_as_fast and saved >= max(_MUCH_MEMORY, trade.inductor_bytes / 3):
+        return None
+    is_affordable = trade.slowdown is None or trade.slowdown <= _AFFORDABLE
+    if is_affordable and policy == "memory":
+        return None
+    cure = ', and fused.policy="memory" does so' if is_affordable else ""
+    return f"{objection}; replacing it would save {format_bytes(saved)}{cure}"

@@ -163,8 +163,8 @@ def check(seed, device="cpu"):
             rewrite.build()
             changed.append(rewrite.apply())
         if seed % 4 or not changed[-1]:
-            return module
-        return torch._dynamo.lookup_backend(downstream)(module, inputs)
+            return rewrite.around(module)
+        return rewrite.around(torch._dynamo.lookup_backend(downstream)(module, inputs))
 
     def fault_under(backend):
         torch.compiler.reset()

@@ -184,7 +184,7 @@ def rewritten(program, *args):
             rewrite.stage(module)
             rewrite.apply()
         graphs.append(module.code)
-        return module
+        return rewrite.around(module)
 
     torch.compiler.reset()
     torch.compile(program, backend=backend, fullgraph=True, dynamic=False)(*args)

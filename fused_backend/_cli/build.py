@@ -90,9 +90,13 @@ def _list_kernels(
         for run in possible_runs():
             with assuming(*run), Rewrite(alone) as rewrite:
                 rewrite.stage(module)
-    compiled = backend(module, inputs, options=options, **others)
+    if is_saving():
+        return backend(module, inputs, options=options, **others)
+    with Rewrite(ours) as rewrite:
+        rewrite.stage(module)
+        rewrite.apply()
     # Run uncompiled, the rewritten graph shows the ops the sizes of each call, not just the first.
-    return compiled if is_saving() else module.forward
+    return rewrite.around(module.forward)
 
 
 def _call_common_ops() -> None:

@@ -22,6 +22,7 @@ from fused_backend.build import Kernel
 from fused_backend.graph.call import Call
 from fused_backend.graph.ledger import is_pure, tensors_in
 from fused_backend.graph.match import Match
+from fused_backend.graph.outputs import DeferredValue, OperandNodes
 from fused_backend.graph.record import example, fresh
 from fused_backend.graph.sizes import is_one, same, same_shape, size_hint
 from fused_backend.graph.trace import Step, Trace, Value
@@ -53,6 +54,7 @@ class Insertion:
         self.nodes: dict[fx.Node, Step] = {}  # each new node, and the step that it stands before
         self.reads: dict[fx.Node, list[Value]] = {}
         self.results: dict[Value, fx.Node] = {}  # for values that Dynamo's nodes hold
+        self.deferred: list[DeferredValue] = []
         self.kernels: list[Kernel] = []
         self._trace = trace
         self._graph = trace.module.graph
@@ -60,9 +62,12 @@ class Insertion:
         self._begun: set[Value] = set()
         self._stand_ins: dict[fx.Node, tuple[Value, Tensor]] = {}
         self._unkeepable: dict[int, Tensor] = {}  # stand-ins that backward must not read
+        self._exposed: dict[int, Tensor] = {}  # stand-ins that code outside the graph can reach
         self._snapshots: dict[fx.Node, fx.Node] = {}
-        self._tracked = any(value.tracked for value in match.replacements)
-        self._end = max(value.step.position for value in match.replacements)
+        returned = [x.value for x in match.deferrals]
+        self._tracked = any(value.tracked for value in (*match.replacements, *returned))
+        ends = [*(x.step for x in match.replacements), *(x.kept_by for x in returned if x.kept_by)]
+        self._end = max(step.position for step in ends)
         self._point: Step
 
     def add(self) -> None:
@@ -76,6 +81,16 @@ class Insertion:
                 with self._before(value.step):
                     for held in self._held_results(value):
                         self.results[held] = self._in_place_of(held, self._value(held))
+            for value, operands, formula in self.match.deferrals:
+                assert value.kept_by
+                with self._before(value.kept_by):
+                    nodes = tuple(self._returned_operand(x) if x else None for x in operands)
+                self.deferred.append(DeferredValue(value, nodes, formula))
+
+    @property
+    def operands(self) -> list[Value]:
+        """The program's values that the new nodes read."""
+        return [value for value, _ in self._stand_ins.values()]
 
     def remove(self) -> None:
         while self.nodes:
@@ -84,6 +99,21 @@ class Insertion:
     def keep(self) -> None:
         """From now on the nodes are the graph's own."""
         self.nodes = {}
+
+    def _returned_operand(self, call: Call) -> OperandNodes:
+        """Autocast's cast of a weight is returned without a gradient, which the weight itself gets.
+
+        AOTAutograd would fill one with zeros in each step that leaves the logits unread.
+        """
+        source = node = self._argument(call)
+        while source in self.nodes and source.target == "to":
+            source = source.all_input_nodes[0]
+        if source is not node and self._is_exposed(source):
+            return OperandNodes(self._call("detach", (node,), {}), source, is_exposed=False)
+        return OperandNodes(node, node, self._is_exposed(node))
+
+    def _is_exposed(self, node: fx.Node) -> bool:
+        return storage_identity(self._fake(node)) in self._exposed
 
     def _held_results(self, value: Value) -> list[Value]:
         """`value`, or if it lies inside one of Dynamo's nodes, what that node makes from it."""
@@ -150,6 +180,8 @@ class Insertion:
     def _preserved(self, value: Value, holder: fx.Node) -> fx.Node:
         """The holder, or a copy of it if it is overwritten before our ops or backward read it."""
         self._stand_ins[holder] = value, (stand_in := fresh(value))
+        if value.storage.exposed:
+            self._exposed[storage_identity(stand_in)] = stand_in
         if self._tracked and value.needs_copy_for_backward(self.match.covers):
             self._unkeepable[storage_identity(stand_in)] = stand_in
         end, saved_input = value.overwritten_by, self._tracked and not value.storage.local

@@ -2,10 +2,28 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from fused_backend.deferred.head import Formula
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions
 from fused_backend.graph.trace import Trace, Value
+
+
+class Deferral(NamedTuple):
+    """An output of the graph that is computed only if it is read: the logits of a head."""
+
+    value: Value
+    operands: tuple[Call | None, ...]  # the fields of `Operands`
+    formula: Formula
+
+
+class Trade(NamedTuple):
+    """What a replacement costs in time, and what it does to the peak of memory."""
+
+    slowdown: float | None  # its time over Inductor's; None where that is not known
+    our_bytes: int
+    inductor_bytes: int
 
 
 @dataclass(eq=False)
@@ -14,8 +32,10 @@ class Match:
     covers: set[Value]  # what the replacement computes in their stead
     shapes: str  # of its operands, for the report
     replacements: dict[Value, Call] = field(default_factory=dict)
+    deferrals: list[Deferral] = field(default_factory=list)
     obstacle: str | None = None  # why it cannot be replaced
     objection: str | None = None  # why replacing it would not pay
+    trade: Trade | None = None  # with which a policy may overrule an objection about speed
     saved_bytes: int = 0
     pointwise_time: float = 0  # Inductor's, in us, where that may outweigh a network's layers
     assumptions: Assumptions = field(default_factory=Assumptions)

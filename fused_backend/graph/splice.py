@@ -63,7 +63,7 @@ def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
     replaced: set[Value] = set()
     for insertion in insertions:
         reads |= insertion.reads
-        replaced |= set(insertion.results)
+        replaced |= {*insertion.results, *(x.value for x in insertion.deferred)}
     needed: set[Value] = set()
 
     def need(values: Sequence[Value]) -> None:
@@ -74,6 +74,7 @@ def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
                 if not value.name:  # what an alias holds is made by the writes to its storage
                     pending += value.inputs
 
+    need([value for insertion in insertions if insertion.deferred for value in insertion.operands])
     checks = _size_checks(trace.module.graph)
     dead: set[fx.Node] = set()
     for node in reversed(trace.module.graph.nodes):

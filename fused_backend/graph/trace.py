@@ -1,6 +1,6 @@
 """What a Dynamo graph computes, as ATen ops on values that never change."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -136,6 +136,8 @@ class Trace:
     steps: dict[fx.Node, Step]
     values: list[Value]  # those that are needed, each after its inputs
     notes: list[str]  # about the parts that could not be read
+    policy: str = "auto"
+    why_not_deferred: Callable[[Value], str | None] = lambda _: "they leave a region of the graph"
 
     def named(self, *names: str) -> list[Value]:
         return [value for value in self.values if value.name in names]

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 
 from fused_backend._torch import size_hint
-from fused_backend.graph.match import Family, Match
+from fused_backend.graph.match import Family, Match, Trade
 from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Step, Trace, Value
-from fused_backend.patterns.contrastive import cost
+from fused_backend.patterns.contrastive import cost, deferral
 from fused_backend.patterns.contrastive.follow import Loss, follow
 from fused_backend.patterns.contrastive.infonce import whole_infonce
 from fused_backend.patterns.contrastive.plan import Pass, Plan
@@ -14,24 +14,24 @@ from fused_backend.patterns.contrastive.symmetric import with_symmetric_sum
 
 
 def find(trace: Trace) -> Iterator[Match]:
-    return filter(None, map(_match, follow(trace)))
+    for loss in follow(trace):
+        is_a_loss = loss.ends or loss.near_miss
+        if match := _match(trace, loss) if is_a_loss else _returned_head(trace, loss):
+            yield match
 
 
-def _match(loss: Loss) -> Match | None:
+def _match(trace: Trace, loss: Loss) -> Match | None:
     ends = [loss.near_miss[0]] if loss.near_miss else loss.ends
-    root = min(ends, key=lambda value: value.step.position)
-    first = next(iter(loss.matrices.values())).products[0]
-    shapes = describe((first.m, first.d), (first.m, first.n, first.d)[not first.per_query :])
-    match = Match(root, {*loss.matrices, *loss.results}, shapes)
+    match = _bare_match(loss, min(ends, key=lambda value: value.step.position))
     if loss.near_miss:
         match.obstacle = loss.near_miss[1]
         return match
     if any(x.trained for x in loss.results) and not any(end.trained for end in loss.ends):
         match.obstacle = "the softmax is detached, but other parts of the logits are trained"
         return match
-    if not loss.escapes:
-        sources = {source for matrix in loss.matrices.values() for source in matrix.sources}
-        match.saved_bytes = sum(source.bytes_hint for source in sources)
+    match.objection = _escape(trace, loss)
+    if not match.objection:
+        match.deferrals, match.saved_bytes = deferral.deferrals(loss), _stored_bytes(loss)
     if whole := whole_infonce(loss):
         match.replacements[whole[0]] = whole[1]
         return match
@@ -40,10 +40,41 @@ def _match(loss: Loss) -> Match | None:
     match.replacements = {value: plan.resolve(call) for value, call in results.items()}
     if not plan.passes:
         return None
-    training = any(value.tracked for value in loss.results)
-    objections = (_objection(work, training) for work in plan.passes.values())
-    match.objection = _escape(loss) or next(filter(None, objections), None)
+    if not match.objection:
+        returned = sum(x.value.bytes_hint for x in match.deferrals)
+        estimates = [_estimate(work, loss, returned) for work in plan.passes.values()]
+        match.objection = next(filter(None, (objection for objection, _ in estimates)), None)
+        match.trade = cost.together([trade for _, trade in estimates])
     return match
+
+
+def _returned_head(trace: Trace, loss: Loss) -> Match | None:
+    """Logits whose loss is taken outside the graph, if at all."""
+    if loss.results or not deferral.is_only_returned(loss):
+        return None
+    logits = loss.escapes[0][0]
+    z, *others = loss.matrices[logits].products
+    if others or not logits.tracked or not deferral.is_like_a_head(z):
+        return None
+    match = _bare_match(loss, logits)
+    if obstacle := deferral.obstacle(trace, loss):
+        match.obstacle = f"the logits are returned, and not deferred: {obstacle}"
+        return match
+    match.deferrals, match.saved_bytes = deferral.deferrals(loss), _stored_bytes(loss)
+    match.objection = "the logits are small beside the copy of the weight that deferring takes"
+    match.trade = Trade(1, size_hint((z.m + z.n) * z.d) * z.dtype.itemsize, match.saved_bytes)
+    return match
+
+
+def _bare_match(loss: Loss, root: Value) -> Match:
+    first = next(iter(loss.matrices.values())).products[0]
+    shapes = describe((first.m, first.d), (first.m, first.n, first.d)[not first.per_query :])
+    return Match(root, {*loss.matrices, *loss.results}, shapes)
+
+
+def _stored_bytes(loss: Loss) -> int:
+    sources = {source for matrix in loss.matrices.values() for source in matrix.sources}
+    return sum(source.bytes_hint for source in sources)
 
 
 def _dependents(results: Collection[Value]) -> set[Value]:
@@ -57,35 +88,41 @@ def _dependents(results: Collection[Value]) -> set[Value]:
     return found
 
 
-def _escape(loss: Loss) -> str | None:
+def _escape(trace: Trace, loss: Loss) -> str | None:
     """Logits that are stored anyway would be computed twice."""
     if not loss.escapes:
         return None
-    value, user = loss.escapes[0]
+    is_returned = deferral.is_only_returned(loss)
+    if is_returned and not (obstacle := deferral.obstacle(trace, loss)):
+        return None
+    value, user = next(x for x in loss.escapes if is_returned or not deferral.is_output(x[1]))
     stored = (
         f"which keeps {value.bytes_hint / 1e6:,.0f} MB in memory"
         if value.bytes_hint >= 1e6
         else "which stores them"
     )
-    if isinstance(user, Step) and user.node.op == "output":
-        return f"the logits made at {value.step.source} are also returned, {stored}"
+    if is_returned:
+        return f"the logits made at {value.step.source} are also returned, {stored}: {obstacle}"
     where = user.source if isinstance(user, Step) else user.step.source
     return f"the logits are also needed at {where}, {stored}"
 
 
-def _objection(work: Pass, training: bool) -> str | None:
+def _estimate(work: Pass, loss: Loss, returned_bytes: int) -> tuple[str | None, Trade]:
     z = work.logits
-    return cost.objection(
+    problem = cost.Problem(
         size_hint(z.m),
         size_hint(z.n),
         size_hint(z.d),
         z.dtype,
-        training=training,
+        z.device,
+        training=any(value.tracked for value in loss.results),
         columns=work.columns,
         per_query=z.per_query,
         reduced=work.reduced,
-        device=z.device,
+        trains_b=any(x.value and x.value.tracked for x in z.b.parts()),
+        returned_bytes=returned_bytes,
     )
+    return cost.estimate(problem)
 
 
 FAMILY = Family("contrastive", find)

@@ -5,11 +5,15 @@ operands. The rates are least-squares fits to benchmarks/contrastive_sweep.py on
 towards declining where the fit was too hopeful.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from fused_backend.graph.match import Trade
 from fused_backend.ops._launch import assumed, tf32_is_overridden, use_hopper
+from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.contrastive.kernels import Variant
 
 
 class _Rates(NamedTuple):
@@ -50,6 +54,9 @@ _BALANCED_LIKE_AN_H100 = ((8, 0), (9, 0))  # in tensor cores against float32 uni
 # What an op may cost the host beyond Inductor's launches, in microseconds, by `training`.
 _HOST_TIME = {False: 150, True: 100}
 _SCALING_TIME = 150  # for the launches that bring gradients into float16's range, or its planes'
+# Inductor's rates on an H100. A term is one multiplication of a product.
+_TERMS_PER_MICROSECOND = {"16-bit": 3.5e8, "tf32": 1.8e8, "float32": 2.5e7}
+_BYTES_PER_MICROSECOND = 2.8e6
 _H100_BYTES = 80 * 2**30
 
 
@@ -62,42 +69,91 @@ def is_bound_by_launches(m: int, n: int, d: int) -> bool:
     return is_small and not assumed().large_batch
 
 
-def objection(
-    m: int,
-    n: int,
-    d: int,
-    dtype: torch.dtype,
-    *,
-    training: bool,
-    columns: bool,
-    per_query: bool,
-    reduced: bool,
-    device: torch.device,
-) -> str | None:
-    """Why a loss over `m` by `n` logits of width `d` is better left to Inductor, if it is.
+class Problem(NamedTuple):
+    """A loss over `m` by `n` logits of width `d`."""
 
-    `reduced` is for the mean or the sum of a cross-entropy with no label smoothing.
-    """
-    if per_query:
-        return "with negatives for each query, the logits are small beside the inputs"
+    m: int
+    n: int
+    d: int
+    dtype: torch.dtype
+    device: torch.device
+    training: bool
+    columns: bool = False
+    per_query: bool = False
+    reduced: bool = False  # the mean or the sum of a cross-entropy with no label smoothing
+    trains_b: bool = True
+    returned_bytes: int = 0  # of the logits, where the graph returns them and they are deferred
+
+    @property
+    def products(self) -> int:
+        """Those that Inductor takes."""
+        return 1 + self.training * (1 + self.trains_b)
+
+    @property
+    def is_early(self) -> bool:
+        return self.training and self.reduced and self.dtype == torch.bfloat16
+
+
+def estimate(problem: Problem) -> tuple[str | None, Trade]:
+    """Why the loss is faster under Inductor, if it is; and what replacing it would do."""
+    (m, n, d, dtype, device, training, *_), peaks = problem, _peak_bytes(problem)
+    if problem.per_query:
+        small = "with negatives for each query, the logits are small beside the inputs"
+        return small, Trade(None, 0, 0)
     table, memory = _card(device)
     if 3 * m * n * dtype.itemsize > memory:  # Inductor holds two copies, and the model needs room
-        return None
-    precision, work = _precision(dtype), "training" if training else "inference"
-    if training and reduced and dtype == torch.bfloat16:
-        work = "early"
+        return None, Trade(None, *peaks)
+    precision = _precision(dtype)
+    work = "early" if problem.is_early else "training" if training else "inference"
     rates = table.get((precision, work))
-    if columns:  # which saves more, so the one-sided rates are safe where there are no others
+    if (
+        problem.columns
+    ):  # which saves more, so the one-sided rates are safe where there are no others
         rates = table.get((precision, f"symmetric {work}"), rates)
     if rates is None:
-        return f"the {precision} kernels are not known to be faster on this GPU, and the logits fit"
+        unknown = f"the {precision} kernels are not known to be faster on this GPU"
+        return f"{unknown}, and the logits fit", Trade(None, *peaks)
+    if problem.is_early and not problem.trains_b:
+        rates = rates._replace(lost_per_b=0)
+    # Inductor fills a gradient of returned logits with zeros, and reads it. We copy the weight.
+    returning = 2 * (problem.returned_bytes - bool(problem.returned_bytes) * n * d * dtype.itemsize)
     host_time = _HOST_TIME[training] + _SCALING_TIME * (training and dtype != torch.bfloat16)
-    if rates.gain(m, n, d) >= host_time:
-        return None
+    gain = rates.gain(m, n, d) + returning / _BYTES_PER_MICROSECOND - host_time
+    trade = Trade(1 - gain / _inductor_time(problem, precision), *peaks)
+    if gain >= 0:
+        return None, trade
     if rates.gain(m, n, 1) < host_time or rates.lost_per_product < 0:
-        return f"{m} x {n} logits are too few to pay for the extra launches"
+        return f"{m} x {n} logits are too few to pay for the extra launches", trade
     how = " while TF32 is allowed" if precision == "tf32" else ""
-    return f"at a width of {d}, storing {m} x {n} logits is faster than avoiding them{how}"
+    return f"at a width of {d}, storing {m} x {n} logits is faster than avoiding them{how}", trade
+
+
+def together(trades: Sequence[Trade]) -> Trade:
+    """Of several passes in a row. Inductor keeps the logits of all for backward."""
+    slowdowns = [x.slowdown for x in trades if x.slowdown is not None]
+    slowdown = max(slowdowns) if len(slowdowns) == len(trades) else None
+    return Trade(slowdown, max(x.our_bytes for x in trades), sum(x.inductor_bytes for x in trades))
+
+
+def _inductor_time(problem: Problem, precision: str) -> float:
+    """In microseconds: its products, and a pass over the logits for each."""
+    logits = problem.m * problem.n
+    passes = logits * problem.dtype.itemsize / _BYTES_PER_MICROSECOND
+    return problem.products * (logits * problem.d / _TERMS_PER_MICROSECOND[precision] + passes) + 1
+
+
+def _peak_bytes(problem: Problem) -> tuple[int, int]:
+    """Ours and Inductor's, beyond the inputs."""
+    m, n, d, dtype, *_ = problem
+    size, variant = dtype.itemsize, Variant.bare(dtype, d, hopper=True)
+    of_a, of_b = m * d * problem.training, n * d * (problem.training and problem.trains_b)
+    ours = theirs = (of_a + of_b) * size
+    if problem.training and m and n:
+        rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b or not problem.is_early)
+        is_rounded = problem.is_early and m <= rows * kernels.BLOCKS_IN_16_BITS and d % 8 == 0
+        ours += rows * n * size * (not variant.stream_width) + 4 * of_b * (not is_rounded)
+    ours += (m + n) * d * size * (variant.split + bool(problem.returned_bytes))  # planes, copies
+    return ours, theirs + m * n * size + problem.returned_bytes
 
 
 def _card(device: torch.device) -> tuple[dict[tuple[str, str], _Rates], int]:

@@ -98,7 +98,7 @@ def _grouped(
                 _near_miss(logits, user) for logits, user in loss.escapes if isinstance(user, Value)
             )
             loss.near_miss = next(filter(None, blocked), None)
-    return [loss for loss in losses.values() if loss.ends or loss.near_miss]
+    return list(losses.values())
 
 
 def _near_miss(logits: Value, user: Value) -> tuple[Value, str] | None:

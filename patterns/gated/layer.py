@@ -71,9 +71,11 @@ def _trains_well(trace: Trace, gate: Gate, found: list[_Projection]) -> bool:
 
     Packed projections take one product there, where the op takes two. The backward of a pointwise
     user would share a kernel with the gate's. A checkpoint's policy may want the products saved.
+    Its backward writes new gradients where Inductor overwrites the projections, which takes memory.
     """
     if (
-        gate.dim is not None
+        trace.policy == "memory"
+        or gate.dim is not None
         or fusable_consumer(gate.root)
         or is_checkpointed_selectively(trace.module)
     ):

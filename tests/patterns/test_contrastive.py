@@ -209,7 +209,7 @@ def largest_tensor(program, args):
         with Rewrite(Options("always")) as rewrite:
             rewrite.stage(module)
             rewrite.apply()
-        return lambda *xs: run(module, xs)
+        return rewrite.around(lambda *xs: run(module, xs))
 
     def run(module, xs):
         with Watch():
@@ -372,8 +372,11 @@ class TestPolicy:
     def test_a_small_loss_is_left(self):
         assert not self.report(lambda a, b: in_batch(a @ b.T), rows=16).replaced
 
-    def test_returned_logits_are_reported_with_their_cost(self):
-        reason = self.report(lambda a, b: (in_batch(logits := a @ b.T), logits)).reason
+    def test_returned_logits_are_deferred(self):
+        assert self.report(lambda a, b: (in_batch(logits := a @ b.T), logits)).deferred
+
+    def test_returned_logits_that_must_be_stored_are_reported_with_their_cost(self):
+        reason = self.report(lambda a, b: (in_batch(logits := a @ b.T), logits.detach())).reason
         assert (
             "test_contrastive.py" in reason and "also returned" in reason and "1,600 MB" in reason
         )

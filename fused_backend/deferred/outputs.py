@@ -1,0 +1,87 @@
+"""Turns what a rewritten graph returns into what the program expects."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_backend._torch import FakeTensor, has_saved_tensor_hooks
+from fused_backend.deferred.head import Formula, Operands, logits_of
+from fused_backend.deferred.logits import Defer, DeferredLogits, LogitsAtGraphBreak
+
+# One read may be a log line at the first step, or at every hundredth.
+_READS_TO_STORE = 2
+
+
+@dataclass(eq=False)
+class Site:
+    """A line of the program whose logits are deferred. It outlives the graphs that hold it."""
+
+    stores: bool = False  # the program reads them, so deferring would only compute them twice
+    _calls: int = 0
+    _last_read: int = -1
+    _reads_in_a_row: int = 0
+
+    def new_call(self) -> Callable[[], None]:
+        """What to call when this call's logits are read."""
+        if has_saved_tensor_hooks():  # a checkpoint must find the same graph when it recomputes
+            return lambda: None
+        self._calls = call = self._calls + 1
+
+        def note_read() -> None:
+            if call != self._last_read:
+                follows = abs(call - self._last_read) == 1
+                self._last_read, self._reads_in_a_row = call, self._reads_in_a_row * follows + 1
+                self.stores |= self._reads_in_a_row >= _READS_TO_STORE
+
+        return note_read
+
+
+class Slot(NamedTuple):
+    """Where an operand of a head lies among the graph's results."""
+
+    value: int
+    source: int  # gets its gradient: the same result, or the input that it is a cast of
+    is_exposed: bool  # the program can write to it, so it must be copied
+
+
+class DeferredOutput(NamedTuple):
+    positions: tuple[int, ...]
+    operands: tuple[Slot | None, ...]
+    formula: Formula
+    site: Site
+
+
+def with_deferred_outputs(
+    compiled: Callable[..., Sequence[Any]],
+    outputs: Sequence[DeferredOutput],
+    count: int,
+    at_graph_break: bool,
+) -> Callable[..., Sequence[Any]]:
+    """`compiled` gives the `count` results that are not among `outputs`, and then operands."""
+    kind = LogitsAtGraphBreak if at_graph_break else DeferredLogits
+
+    def defer(output: DeferredOutput, results: Sequence[Any]) -> Tensor:
+        values, sources = list[Any](), list[Tensor | None]()
+        for slot in output.operands:
+            value = slot and results[slot.value].detach()
+            values.append(
+                value.clone() if slot and value is not None and slot.is_exposed else value
+            )
+            sources.append(slot and results[slot.source])
+        operands = Operands(*values)
+        if isinstance(operands.hidden, FakeTensor):  # DDP makes trial calls while it compiles
+            return logits_of(operands, output.formula).requires_grad_()
+        return Defer.apply(kind, operands, output.formula, output.site.new_call(), *sources)
+
+    @torch.compiler.disable
+    def run(*args: Any) -> Sequence[Any]:
+        results, logits = compiled(*args), dict[int, Tensor]()
+        for output in outputs:
+            logits |= dict.fromkeys(output.positions, defer(output, results))
+        others = iter(results)
+        return tuple(logits[i] if i in logits else next(others) for i in range(count + len(logits)))
+
+    return run

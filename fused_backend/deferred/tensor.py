@@ -1,0 +1,201 @@
+"""A tensor whose elements are computed when an op first needs them.
+
+Autograd treats it as any tensor: views, hooks and writes are its own business. Below autograd, a
+view or a copy of it gives another deferred tensor, and any other op runs on the real elements.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_backend._torch import (
+    OpOverload,
+    is_tracing_between_nodes,
+    named_arguments,
+    new_wrapper,
+    return_and_correct_aliasing,
+    tree_map_only,
+    without_subclass_overrides,
+    written_parameters,
+)
+from fused_backend.deferred.cell import Cell, without_modes
+
+aten = torch.ops.aten
+
+COPIES = (aten.clone.default, aten._to_copy.default)
+_REINTERPRETATIONS = (aten.view.dtype, aten._neg_view.default, aten.view_as_complex.default)
+
+# Methods that reach the memory without an op. The exporters also ask whether a gradient is needed.
+_RAW_ACCESSORS = (
+    "data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "tolist",
+)  # fmt: skip
+_EXPORTERS = (
+    "numpy", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__",
+)  # fmt: skip
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(x: Tensor) -> "Layout":
+        with without_subclass_overrides():
+            return Layout(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
+
+    def within(self, storage: Tensor) -> Tensor:
+        return storage.as_strided(self.shape, self.strides, self.offset)
+
+    def on_meta(self) -> Tensor:
+        span = sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.strides, strict=True))
+        return self.within(torch.empty(self.offset + span + 1, dtype=self.dtype, device="meta"))
+
+
+class Copy(NamedTuple):
+    """The origin of a cell that is a copy, with `after`, of the view `before` of another one."""
+
+    origin: Any
+    before: Layout
+    after: Layout
+
+
+def _on_plain_tensor(name: str) -> Callable[..., Any]:
+    def method(self: "Deferred", *args: Any, **kwargs: Any) -> Any:
+        plain = self.plain if name in _RAW_ACCESSORS else self.as_plain_tensor()
+        return getattr(plain, name)(*args, **kwargs)
+
+    return method
+
+
+class Deferred(Tensor):
+    deferred_copies: ClassVar[tuple[OpOverload, ...]] = COPIES
+    cell: Cell
+    _plain: Tensor | None
+
+    @staticmethod
+    def __new__(cls: Any, cell: Cell, layout: Layout, plain: Tensor | None = None) -> "Deferred":
+        self: Deferred = new_wrapper(cls, *layout, cell.device)
+        self.cell, self._plain = cell, plain
+        return self
+
+    def __init__(self, *_: Any) -> None:
+        """`__new__` does it all."""
+
+    @classmethod
+    def holding(cls, plain: Tensor) -> "Deferred":
+        layout = Layout(plain.shape, plain.stride(), plain.storage_offset(), plain.dtype)  # type: ignore[arg-type]
+        return cls(Cell.holding(plain), layout, plain)
+
+    @property
+    def plain(self) -> Tensor:
+        """Its elements, in memory that it shares with its views. Autograd knows nothing of them."""
+        if self._plain is None:
+            with without_modes(self.cell.device):
+                self._plain = Layout.of(self).within(self.cell.read())
+        return self._plain
+
+    def as_plain_tensor(self) -> Tensor:
+        """`plain`, which needs a gradient and is a leaf just if this tensor does and is."""
+        with without_subclass_overrides(), torch.enable_grad():
+            if self.is_leaf:
+                return self.plain.detach().requires_grad_(self.requires_grad)
+            return _Read.apply(self)
+
+    def recomputation(self) -> Callable[[], Tensor]:
+        """Of a tensor that is not read yet: its present elements, whatever is written later."""
+        compute, layout = self.cell.compute, Layout.of(self)
+        assert compute is not None
+        return lambda: layout.within(compute())
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        plain = _read(value).detach()
+        Tensor.data.__set__(self, self.holding(plain))  # type: ignore[attr-defined]
+        self.cell, self._plain = Cell.holding(plain), plain
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_subclass_overrides():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(
+        cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_unread = bool(args) and isinstance(args[0], Deferred) and not args[0].cell.is_read
+        if is_unread and (deferred := args[0]._without_reading(op, args[1:], kwargs)) is not None:
+            return deferred
+        result = op(*tree_map_only(Deferred, _read, args), **tree_map_only(Deferred, _read, kwargs))
+        if torch.Tag.inplace_view in op.tags and isinstance(args[0], Deferred):
+            return_and_correct_aliasing(op, args, kwargs, args[0])  # which changes its layout too
+        if written := written_parameters(op):
+            named = named_arguments(op, args, kwargs)
+            given = {
+                id(named[x]._plain): named[x] for x in written if isinstance(named[x], Deferred)
+            }
+            return tree_map_only(Tensor, lambda x: given.get(id(x), x), result)
+        if _is_view(op) and isinstance(args[0], Deferred):
+            return args[0]._views(args[0].holding, result)
+        if op is aten.clone.default and type(result) is not Tensor and is_tracing_between_nodes():
+            return args[0].holding(result)  # AOTAutograd's stand-in for an input that is written
+        return result
+
+    def _views(self, wrap: Callable[[Tensor], "Deferred"], views: Any) -> Any:
+        """A view is an inference tensor just if its base is, whatever the present mode."""
+        with without_subclass_overrides(), torch.inference_mode(self.is_inference()):
+            return tree_map_only(Tensor, wrap, views)
+
+    def _without_reading(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of a view or a copy of this tensor, or None for any other op."""
+        cell, before = self.cell, Layout.of(self)
+        if _is_view(op) and op not in _REINTERPRETATIONS:
+            views = op(before.on_meta(), *args, **kwargs)
+            return self._views(lambda view: type(self)(cell, Layout.of(view)), views)
+        stays = kwargs.get("device") in (None, cell.device) and not kwargs.get("pin_memory")
+        if op not in self.deferred_copies or not stays:
+            return None
+        on_meta = {name: x for name, x in kwargs.items() if name != "device"}
+        after, source = Layout.of(op(before.on_meta(), *args, **on_meta)), self.recomputation()
+
+        def compute() -> Tensor:
+            copy = op(source(), *args, **kwargs)
+            if copy.stride() == after.strides:
+                return copy
+            return copy.new_empty_strided(after.shape, after.strides).copy_(copy)
+
+        origin = Copy(cell.origin, before, after)
+        return type(self)(Cell(compute, cell.device, cell.on_read, origin), after)
+
+
+for _name in (*_RAW_ACCESSORS, *_EXPORTERS):
+    if hasattr(Tensor, _name):
+        setattr(Deferred, _name, _on_plain_tensor(_name))
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, deferred: Deferred) -> Tensor:
+        return deferred.plain.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _read(tensor: Tensor) -> Tensor:
+    return tensor.plain if isinstance(tensor, Deferred) else tensor
+
+
+def _is_view(op: OpOverload) -> bool:
+    return bool(op.is_view) or op is aten._unsafe_view.default

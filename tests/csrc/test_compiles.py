@@ -44,6 +44,8 @@ def loss_kernels():
         yield losses.tiled("early", Variant(BF16, hopper, softcap=True))
         yield losses.tiled("product", Variant(FP32, hopper))
         yield losses.infonce(FP32, 128, hopper)[1]
+    yield losses.plain("ignored", BF16)
+    yield losses.product(Variant(BF16, True, skips=True))
     yield losses.streaming("stream_forward", Variant(BF16, True, 256), EXPECTS=True)
     yield losses.streaming("stream_backward", Variant(FP16, True, 64, bias=True), TRANSPOSED=True)
 

@@ -9,7 +9,7 @@ import torch
 from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
 from fused_backend.ops._grid import ceil_div, multiprocessors, round_up
-from fused_backend.ops._launch import stands_for_gpu, use_hopper
+from fused_backend.ops._launch import assumed, stands_for_gpu, use_hopper
 from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
 
 STREAM_HEIGHT = 128
@@ -190,10 +190,14 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
 
 
 def skips_ignored_rows(z: Logits, variant: Variant) -> bool:
-    """Whether early.cu comes after ignored.cu. An argmax needs every row."""
+    """Whether early.cu comes after ignored.cu."""
     m, n, d = map(size_hint, (z.m, z.n, z.d))
-    may_skip = variant.hopper and variant.takes_early and not variant.argmax
-    return may_skip and z.ignore_index is not None and m * n * d >= _WORTH_SORTING
+    return _may_skip(z, variant) and m * n * d >= _WORTH_SORTING
+
+
+def _may_skip(z: Logits, variant: Variant) -> bool:
+    has_idle_rows = z.ignore_index is not None and not variant.argmax  # which needs every row
+    return has_idle_rows and variant.hopper and variant.takes_early
 
 
 def keeps_first_block(variant: Variant, d: int) -> bool:
@@ -216,10 +220,11 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
     if early:
         yield plain("rescale", dtype)
     if early and variant.takes_early:
-        variant = variant._replace(skips=skips_ignored_rows(z, variant))
-        yield tiled("early", variant)
-        if variant.skips:
-            yield from (plain("ignored", dtype), product(variant))
+        skips, skipping = skips_ignored_rows(z, variant), variant._replace(skips=True)
+        if not skips or assumed().large_batch:
+            yield tiled("early", variant)
+        if skips or (assumed().large_batch and _may_skip(z, variant)):
+            yield from (plain("ignored", dtype), tiled("early", skipping), product(skipping))
         return
     if variant.streams_forward:
         yield streaming("stream_forward", variant, EXPECTS=expected)

@@ -195,6 +195,9 @@ class Matrix:
         if self.normalised or self.factor != Scalar():
             return replace(self, factor=self.factor * scalar, normalised=False)
         scaled = self._each_part_times(scalar)
+        if (earlier := self.saturated) and earlier.blocks is self.blocks and not scalar.tensor:
+            twin = self.unnormalised._each_part_times(scalar)
+            return replace(scaled, saturated=_Saturated(scaled.blocks, twin, earlier.rest))
         if self.needs_finite_scale or not (scaled.needs_finite_scale and scalar.tensor):
             return scaled
         is_infinite = scalar.tensor.isinf()

@@ -218,7 +218,7 @@ def test_constants_whose_product_leaves_float32_are_left_alone():
         lambda z: z.logsumexp(1),
         lambda z: z.logsumexp(0),
         lambda z: z.exp().sum(1),
-        lambda z: losses(z.tanh()),
+        lambda z: losses(30 * (z / 30).tanh()),
     ],
     ids=["loss", "logsumexp", "by column", "sum", "cap"],
 )

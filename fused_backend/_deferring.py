@@ -51,9 +51,10 @@ class Deferring:
     def apply(self, trace: Trace, insertions: Sequence[Insertion]) -> None:
         """Before the graph's dead nodes are erased."""
         deferred = [x for insertion in insertions for x in insertion.deferred]
-        if deferred:
-            self._count, slots = return_operands(trace.module.graph, deferred)
-        for one, (positions, operands) in zip(deferred, slots if deferred else (), strict=True):
+        if not deferred:
+            return
+        self._count, slots = return_operands(trace.module.graph, deferred)
+        for one, (positions, operands) in zip(deferred, slots, strict=True):
             guard_attribute(site := _site(one.value), "stores")
             self._outputs.append(DeferredOutput(positions, operands, one.formula, site))
 

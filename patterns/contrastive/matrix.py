@@ -59,9 +59,8 @@ class Matrix:
     shifts: tuple[Call, ...] = ()
     normalised: bool = False  # the last two shifts make log-probabilities of the rows
     uniform: Scalar | None = None  # the only shift is this one number
-    factor: Scalar = field(
-        default_factory=Scalar
-    )  # of log-probabilities; others go into the blocks
+    # That of log-probabilities. Any other factor goes into the blocks.
+    factor: Scalar = field(default_factory=Scalar)
     exponential: bool = False
     chosen: Call | None = None  # all entries but those in these columns are multiplied by zero
     detached: bool = False  # some gradient does not come through
@@ -147,13 +146,18 @@ class Matrix:
         matrix = self.distributed
         if self.normalised or not matrix.needs_finite_scale:
             return matrix
-        if not (self.saturated and self.saturated.blocks is matrix.blocks):
+        if not (twin := matrix._twin):
             raise Refused
-        finite_one = self.saturated.matrix
+        finite_one = twin.matrix
         shifts = finite_one.shifts + matrix.shifts[len(finite_one.shifts) :]
         return replace(
             matrix, blocks=finite_one.blocks, shifts=shifts, uniform=None, saturated=None
         )
+
+    @property
+    def _twin(self) -> _Saturated | None:
+        """`saturated`, unless the blocks have changed since it was made."""
+        return self.saturated if self.saturated and self.saturated.blocks is self.blocks else None
 
     @property
     def needs_finite_scale(self) -> bool:
@@ -184,7 +188,7 @@ class Matrix:
             result = result.shifted(logits.bias.float(), may_absorb=True)
         if matrix.uniform:
             return result.raised(matrix.uniform, bool(logits.offset))
-        if (twin := self.saturated) and twin.blocks is matrix.blocks:
+        if twin := matrix._twin:
             turned_twin = self.unnormalised.along(dim)
             return replace(result, saturated=_Saturated(result.blocks, turned_twin, twin.rest))
         return result
@@ -195,7 +199,7 @@ class Matrix:
         if self.normalised or self.factor != Scalar():
             return replace(self, factor=self.factor * scalar, normalised=False)
         scaled = self._each_part_times(scalar)
-        if (earlier := self.saturated) and earlier.blocks is self.blocks and not scalar.tensor:
+        if (earlier := self._twin) and not scalar.tensor:
             twin = self.unnormalised._each_part_times(scalar)
             return replace(scaled, saturated=_Saturated(scaled.blocks, twin, earlier.rest))
         if self.needs_finite_scale or not (scaled.needs_finite_scale and scalar.tensor):

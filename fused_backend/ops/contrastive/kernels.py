@@ -47,7 +47,7 @@ _DEEP = 1536
 # From this width on, a pass over a kept block is faster than its product. On an H100 they tie
 # at 512. Bands of 1024 to 8192 rows, L2 eviction hints and own products gained under 1%.
 _WORTH_KEEPING = 640
-# Sorting the rows takes some 50 microseconds, which is 2% of the products from this m * n * d on.
+# From this m * n * d on, an H100 takes over 2 ms for the products, which hides the sort's launches.
 _WORTH_SORTING = 2**38
 
 
@@ -189,10 +189,10 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     return variant.takes_early or variant.streams_forward or (variant.split and not variant.totals)
 
 
-def skips_ignored_rows(z: Logits, variant: Variant) -> bool:
+def skips_ignored_rows(z: Logits, wanted: Wanted) -> bool:
     """Whether early.cu comes after ignored.cu."""
     m, n, d = map(size_hint, (z.m, z.n, z.d))
-    return _may_skip(z, variant) and m * n * d >= _WORTH_SORTING
+    return m * n * d >= _WORTH_SORTING and _may_skip(z, _variant(z, wanted))
 
 
 def _may_skip(z: Logits, variant: Variant) -> bool:
@@ -220,7 +220,7 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
     if early:
         yield plain("rescale", dtype)
     if early and variant.takes_early:
-        skips, skipping = skips_ignored_rows(z, variant), variant._replace(skips=True)
+        skips, skipping = skips_ignored_rows(z, wanted), variant._replace(skips=True)
         if not skips or assumed().large_batch:
             yield tiled("early", variant)
         if skips or (assumed().large_batch and _may_skip(z, variant)):

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div
-from fused_backend.ops._launch import entry, use_hopper
+from fused_backend.ops._launch import entry
 from fused_backend.ops.contrastive import kernels, launch_backward, launch_forward, reference
 from fused_backend.ops.contrastive.arguments import Problem, matrix, run_pass, strided
-from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.ops.contrastive.logits import (
     Logits,
     Needs,
@@ -40,7 +39,7 @@ def early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
     """The loss, the argmax, each row's share, and the gradients of the losses' sum."""
     if z.m == 0 or z.n == 0:
         return reference.early(z, wanted, needs)
-    if kernels.skips_ignored_rows(z, Variant.of(z, wanted, use_hopper(z.a.get_device()))):
+    if kernels.skips_ignored_rows(z, wanted):
         return _without_ignored_rows(z, wanted, needs)
     return run_pass(_plan, z, wanted, needs)
 

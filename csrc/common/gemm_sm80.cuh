@@ -42,10 +42,12 @@ __global__ __launch_bounds__(kGemmThreads) void gemm_kernel(const __grid_constan
   if (Epilogue::is_needed(params)) Gemm::run(Epilogue(params), job, schedule[blockIdx.x]);
 }
 
-template <typename T, int kPlanes, typename TileType, bool kTransposeA = false, bool kTransposeB = false>
+template <typename T, Format kFormat, typename TileType, bool kTransposeA = false, bool kTransposeB = false>
 struct Gemm {
   using Tile = TileType;
 
+  static_assert(kFormat != Format::kTf32);
+  static constexpr int kPlanes = kFormat == Format::kFloat32 ? 2 : 1;
   static constexpr int kBoxesA = 2, kBoxesB = Tile::kWidth / kBox, kHeight = kBoxesA * kBox;
   static constexpr int kPlaneBytes = (kBoxesA + kBoxesB) * kBoxBytes, kStageBytes = kPlanes * kPlaneBytes;
   static constexpr int kSharedBytes = 2 * kStageBytes;

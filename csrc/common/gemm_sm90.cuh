@@ -7,6 +7,7 @@
 //
 // With kPaired, the right half of a tile holds the same columns of a second product, a second^T.
 // With kSkips, the schedule is cut on the device to the job's live rows.
+// With Format::kTf32 a stage holds one plane, so a step in the wide-range format takes two stages.
 #pragma once
 
 #include <algorithm>
@@ -72,12 +73,14 @@ __global__ __launch_bounds__(kSpecialisedThreads, 1) void gemm_kernel(
   }
 }
 
-template <typename T, int kPlanes, typename TileType, bool kAlternate, int kCluster, bool kTransposeA = false,
+template <typename T, Format kFormat, typename TileType, bool kAlternate, int kCluster, bool kTransposeA = false,
           bool kTransposeB = false, bool kPaired = false, bool kSkipsRows = false>
 struct Gemm {
   using Tile = TileType;
 
   static constexpr bool kSkips = kSkipsRows;
+  static constexpr int kPlanes = kFormat == Format::kFloat32 ? 2 : 1;  // in a stage
+  static constexpr int kStoredPlanes = kFormat == Format::k16Bit ? 1 : 2;
   static constexpr int kHeight = Tile::kHeight * (kAlternate ? 1 : kConsumers);
   static constexpr int kBoxesA = kHeight / kBox, kBoxesB = Tile::kWidth / kBox;
   static constexpr int kWidth = Tile::kWidth / (1 + kPaired);  // of a tile, in the result
@@ -99,10 +102,10 @@ struct Gemm {
     maps.wide_range = job.wide_range, maps.live = job.live;
     constexpr auto kType =
         std::is_same_v<T, bfloat16> ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
-    FUSED_TRY(map_matrix(&maps.a, job.a, kPlanes));
-    FUSED_TRY(map_matrix(&maps.b, job.b, kPlanes));
-    if (kPaired) FUSED_TRY(map_matrix(&maps.second, job.second, kPlanes));
-    if (job.out.data) FUSED_TRY(map_matrix(&maps.out[0], job.out, kPlanes, 16, kType));
+    FUSED_TRY(map_matrix(&maps.a, job.a, kStoredPlanes));
+    FUSED_TRY(map_matrix(&maps.b, job.b, kStoredPlanes));
+    if (kPaired) FUSED_TRY(map_matrix(&maps.second, job.second, kStoredPlanes));
+    if (job.out.data) FUSED_TRY(map_matrix(&maps.out[0], job.out, kStoredPlanes, 16, kType));
     if (job.sides.data) FUSED_TRY(map_matrix(&maps.out[1], job.sides, 2, 16));
     const auto schedule = GemmSchedule::of<kTransposeA, kTransposeB>(job, kHeight * kCluster, kWidth);
     cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
@@ -131,15 +134,21 @@ struct Gemm {
     kCluster > 1 ? cluster_sync() : __syncthreads();
 
     const int group = warpgroup_index();
+    const bool wide_range = kStoredPlanes == 2 && is_set(maps.wide_range);
+    const bool takes_two_stages = kFormat == Format::kTf32 && wide_range;
     if (group == kConsumers) {
       become_producer();
-      if (threadIdx.x % kWarpGroup == 0) produce(maps, schedule, stages, ring);
+      if (threadIdx.x % kWarpGroup == 0) produce(maps, schedule, stages, ring, takes_two_stages);
       __syncwarp();
       if (kCluster > 1) cluster_sync();  // other blocks still arrive at this one's barriers
     } else {
       become_consumer();
-      Output output{maps.out, staging + group * Output::kGroupBytes, group, kPlanes == 2 && is_set(maps.wide_range)};
-      consume(Epilogue(params), output, schedule, stages, ring, group);
+      Output output{maps.out, staging + group * Output::kGroupBytes, group, wide_range};
+      if (takes_two_stages) {
+        consume<kFormat == Format::kTf32>(Epilogue(params), output, schedule, stages, ring, group);
+      } else {
+        consume<false>(Epilogue(params), output, schedule, stages, ring, group);
+      }
       wait_for_stores<0>();
       if (kCluster > 1) cluster_sync();
     }
@@ -156,15 +165,17 @@ struct Gemm {
   }
 
   __device__ __forceinline__ static void produce(const GemmMaps& maps, const GemmSchedule& schedule, uint32_t stages,
-                                                 Stages ring) {
+                                                 Stages ring, bool takes_two_stages) {
     for (int index = blockIdx.x / kCluster; index < schedule.size(); index += gridDim.x / kCluster) {
       const Work work = schedule[index];
 #pragma unroll 1
-      for (int step = work.first_step; step < work.first_step + work.steps; ++step, ring.advance()) {
+      for (int stage = 0; stage < work.steps << takes_two_stages; ++stage, ring.advance()) {
+        const int step = work.first_step + (stage >> takes_two_stages);
         ring.start_filling(kStageBytes);
 #pragma unroll
-        for (int plane = 0; plane < kPlanes; ++plane) {
-          const uint32_t boxes = stages + ring.stage * kStageBytes + plane * kPlaneBytes;
+        for (int place = 0; place < kPlanes; ++place) {
+          const int plane = takes_two_stages ? stage % 2 : place;
+          const uint32_t boxes = stages + ring.stage * kStageBytes + place * kPlaneBytes;
 #pragma unroll
           for (int i = 0; i < kBoxesA; ++i) {
             load<kTransposeA, 1>(boxes + i * kBoxBytes, maps.a, plane, top(work) + i * kBox, step * kBox, ring.full());
@@ -180,7 +191,7 @@ struct Gemm {
     }
   }
 
-  template <typename Epilogue>
+  template <bool kTakesTwoStages, typename Epilogue>
   __device__ __forceinline__ static void consume(Epilogue epilogue, Output& output, const GemmSchedule& schedule,
                                                  uint32_t stages, Stages ring, int group) {
     const Turns turns{group};
@@ -192,7 +203,7 @@ struct Gemm {
     for (int index = blockIdx.x / kCluster, turn = 0; index < schedule.size(); index += clusters, ++turn) {
       const Work work = schedule[index];
       if (kAlternate && turn % kConsumers != group) {
-        ring.skip(work.steps);
+        ring.skip(work.steps << kTakesTwoStages);
         continue;
       }
       const Place place{top(work) + own_rows, work.column * kWidth, work.part};
@@ -205,6 +216,11 @@ struct Gemm {
         } else {
           multiply_planes(tile, a, b, ring, work.steps, turns);
         }
+      } else if constexpr (kTakesTwoStages) {
+        tile.for_each([](int, int, float& sum) { sum = 0; });
+        if (kAlternate && turn > 0) turns.take();
+        multiply_wide(tile, stages + own_rows * kBoxRowBytes, stages + kBoxesA * kBoxBytes, ring, work.steps);
+        if (kAlternate && index + clusters < schedule.size()) turns.pass();
       } else {
         if (kAlternate && turn > 0) turns.take();
         const Barrier last = start_multiplying(tile, a, b, ring, work.steps);
@@ -268,10 +284,18 @@ struct Gemm {
   __device__ __forceinline__ static void multiply_wide(Tile& tile, uint32_t a, uint32_t b, Stages& ring, int steps) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
-      const uint32_t stage = ring.stage * kStageBytes;
+      const Stages first = ring;
       ring.wait_until_full();
-      add_wide_box<kTransposeA, kTransposeB>(tile.slab[0], {a + stage, kPlaneBytes}, {b + stage, kPlaneBytes});
+      if (kPlanes == 1) ring.advance(), ring.wait_until_full();
+      const uint32_t upper = first.stage * kStageBytes;
+      const uint32_t to_lower = kPlanes == 1 ? ring.stage * kStageBytes - upper : kPlaneBytes;  // may wrap around
+#pragma unroll
+      for (int s = 0; s < Tile::kSlabs; ++s) {
+        add_wide_box<kTransposeA, kTransposeB, false, kFormat>(tile.slab[s], {a + upper + s * kBoxBytes, to_lower},
+                                                               {b + upper, to_lower});
+      }
       __syncwarp();
+      if (kPlanes == 1) release(first.empty());
       release(ring.empty());
     }
   }

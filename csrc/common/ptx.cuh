@@ -50,8 +50,24 @@ __device__ __forceinline__ void pack_halves(float first, float second, uint32_t&
   lower = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x5410);
 }
 
+// The inverse of pack_halves.
+__device__ __forceinline__ float2 join_halves(uint32_t upper, uint32_t lower) {
+  return {__uint_as_float(__byte_perm(lower, upper, 0x5410)), __uint_as_float(__byte_perm(lower, upper, 0x7632))};
+}
+
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void prefetch_into_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// The bits of the nearest TF32 number. Ties go to even, as they do in float16. Needs sm_90.
+__device__ __forceinline__ uint32_t round_to_tf32(float x) {
+  uint32_t bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
 }
 
 // Barrier 0 belongs to __syncthreads.

@@ -7,9 +7,15 @@ namespace fused {
 
 constexpr int kWarpGroup = 128;
 
+// How planes of 16-bit elements hold a matrix. Where a flag on the device says that float16 lacks the
+// range, either of the float32 formats gives way to that of wide_range.cuh.
+enum class Format {
+  k16Bit,    // one plane
+  kFloat32,  // two planes of float16, a high and a low part that add up to it
+  kTf32,     // the high plane alone, which has TF32's 11 bits; the other one is left unwritten
+};
+
 // 16-bit elements, row by row. The address and both strides are multiples of 16 bytes.
-// A float32 matrix is held as two planes of float16, a high and a low part that add up to it, or
-// else as wide_range.cuh has it. A flag on the device says which.
 struct Matrix {
   void* data;
   int64_t rows, columns, stride, plane_stride;
@@ -106,7 +112,7 @@ struct LiveRows {
 
 // Rounds value(r, c, element) to its planes, and hands them panel by panel to a main loop's
 // `output`. One panel leaves while the next one's values are computed.
-template <typename T, int kPlanes, typename Tile, typename Output, typename Value>
+template <typename T, Format kFormat = Format::k16Bit, typename Tile, typename Output, typename Value>
 __device__ __forceinline__ void store_tile(Tile& tile, Place place, Output& output, Value value) {
 #pragma unroll
   for (int s = 0; s < Tile::kSlabs; ++s) {
@@ -119,16 +125,15 @@ __device__ __forceinline__ void store_tile(Tile& tile, Place place, Output& outp
         const int r = 2 * s + i % 2, c = left / 4 + i / 2 * 2;
         pairs[i].x = value(r, c, tile.at(r, c)), pairs[i].y = value(r, c + 1, tile.at(r, c + 1));
         high[i] = pack_pair<T>(pairs[i].x, pairs[i].y);
-        if constexpr (kPlanes == 2) low[i] = pack_remainders(pairs[i].x, pairs[i].y, high[i]);
+        if constexpr (kFormat == Format::kFloat32) low[i] = pack_remainders(pairs[i].x, pairs[i].y, high[i]);
       }
-      if constexpr (kPlanes == 2) {
-        if (output.wide_range) {
+      const bool wide_range = kFormat != Format::k16Bit && output.wide_range;
+      if (wide_range) {
 #pragma unroll
-          for (int i = 0; i < 16; ++i) pack_halves(pairs[i].x, pairs[i].y, high[i], low[i]);
-        }
+        for (int i = 0; i < 16; ++i) pack_halves(pairs[i].x, pairs[i].y, high[i], low[i]);
       }
       output.store(high, 0, place.warp_row(s), place.left + left);
-      if constexpr (kPlanes == 2) output.store(low, 1, place.warp_row(s), place.left + left);
+      if (kFormat == Format::kFloat32 || wide_range) output.store(low, 1, place.warp_row(s), place.left + left);
     }
   }
 }

@@ -3,6 +3,7 @@
 // The planes then hold the upper and the lower 16 bits of each float32, so they move through shared
 // memory as usual. Each warp joins them, splits each number into two TF32 parts, and takes three
 // products with mma.sync. That has float32's range and 22 bits. It is bound by the splitting.
+// For Format::kTf32 it rounds each number once, and takes one product.
 #pragma once
 
 #include "tile.cuh"
@@ -16,7 +17,9 @@ struct Tf32Parts {
   uint32_t high, low;  // the tensor cores ignore the last 13 bits
 
   // An infinity goes into the low part alone, which meets only the other operand's high part.
+  template <Format kFormat>
   __device__ __forceinline__ static Tf32Parts of(float x) {
+    if constexpr (kFormat == Format::kTf32) return {round_to_tf32(x), 0};
     const float bounded = fminf(fmaxf(x, -kWideRangeLimit), kWideRangeLimit);
     const uint32_t high = (__float_as_uint(bounded) + 0x1000) & ~0x1fffu;
     return {high, __float_as_uint(x - __uint_as_float(high))};
@@ -32,8 +35,8 @@ __device__ __forceinline__ void load_wide_square(float (&to)[8], uint32_t box, u
   load_square<kTransposed, kOuterFirst>(lower, box + plane_bytes, outer, inner);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    to[2 * i] = __uint_as_float(__byte_perm(lower[i], upper[i], 0x5410));
-    to[2 * i + 1] = __uint_as_float(__byte_perm(lower[i], upper[i], 0x7632));
+    const float2 pair = join_halves(upper[i], lower[i]);
+    to[2 * i] = pair.x, to[2 * i + 1] = pair.y;
   }
 }
 
@@ -44,11 +47,11 @@ struct WideBoxes {
 
 // sums += a b^T over the k-th 16 of the inner dimension. `a` is 16 columns of a Fragment's slab.
 // With kSwapped, the bits are those of the transposed product.
-template <bool kTransposeB, bool kSwapped = false, int kSums>
+template <bool kTransposeB, bool kSwapped = false, Format kFormat = Format::kFloat32, int kSums>
 __device__ __forceinline__ void add_wide_step(float (&sums)[kSums], const float* a, WideBoxes b, int k) {
   Tf32Parts left[8];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) left[i] = Tf32Parts::of(a[i]);
+  for (int i = 0; i < 8; ++i) left[i] = Tf32Parts::of<kFormat>(a[i]);
 #pragma unroll
   for (int n = 0; n < kSums / 8; ++n) {
     float square[8];
@@ -58,13 +61,13 @@ __device__ __forceinline__ void add_wide_step(float (&sums)[kSums], const float*
       // Tensor cores truncate as they add, so each step is summed on its own, small products first.
       float own[4] = {};
 #pragma unroll
-      for (int term = 0; term < 3; ++term) {
+      for (int term = kFormat == Format::kTf32 ? 2 : 0; term < 3; ++term) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           // Neighbours take the inner places t and t + 4, in both operands.
           const auto x = [&](int i) { return term == kSwapped ? left[4 * half + i].low : left[4 * half + i].high; };
           const auto y = [&](int i) {
-            const Tf32Parts parts = Tf32Parts::of(square[4 * side + 2 * half + i]);
+            const Tf32Parts parts = Tf32Parts::of<kFormat>(square[4 * side + 2 * half + i]);
             return term == !kSwapped ? parts.low : parts.high;
           };
           mma_tf32_16x8(own, {x(0), x(2), x(1), x(3)}, {y(0), y(1)});
@@ -77,13 +80,13 @@ __device__ __forceinline__ void add_wide_step(float (&sums)[kSums], const float*
 }
 
 // sums += a b^T over one box of the inner dimension, for this warp's 16 rows of `a`.
-template <bool kTransposeA, bool kTransposeB, bool kSwapped = false, int kSums>
+template <bool kTransposeA, bool kTransposeB, bool kSwapped = false, Format kFormat = Format::kFloat32, int kSums>
 __device__ __forceinline__ void add_wide_box(float (&sums)[kSums], WideBoxes a, WideBoxes b) {
 #pragma unroll 1
   for (int k = 0; k < kBox / 16; ++k) {
     float square[8];
     load_wide_square<kTransposeA, true>(square, a.address, a.plane_bytes, Place::warp(), k);
-    add_wide_step<kTransposeB, kSwapped>(sums, square, b, k);
+    add_wide_step<kTransposeB, kSwapped, kFormat>(sums, square, b, k);
   }
 }
 

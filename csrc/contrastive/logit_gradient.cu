@@ -48,7 +48,7 @@ struct StoreGradient {
     if (place.top >= params.problem.m) return;
     map.apply(tile, place, params.problem);
     if (is_plain(place)) {
-      store_tile<Element, kPlanes>(tile, place, output,
+      store_tile<Element, kFormat>(tile, place, output,
                                    [&](int r, int c, float logit) { return plain(r, c, logit, place); });
     } else {
       store_marked(tile, place, output);
@@ -63,7 +63,7 @@ struct StoreGradient {
     gradient.labels.share(labels), gradient.excluded.share(excluded);
 #pragma unroll
     for (int r = 0; r < GemmTile::kRows; ++r) at_label[r] = params.terms.at_label[row(place, r)];
-    store_tile<Element, kPlanes>(tile, place, output, [&](int r, int c, float logit) {
+    store_tile<Element, kFormat>(tile, place, output, [&](int r, int c, float logit) {
       const float unmarked = gradient.unmarked(r, c, logit, place, params.terms, map);
       return place.column_is(c, excluded[r]) ? 0.f : place.column_is(c, labels[r]) ? at_label[r] : unmarked;
     });

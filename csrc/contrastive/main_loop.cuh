@@ -19,10 +19,10 @@ using GemmTile = Fragment<FUSED_HEIGHT / kBox, FUSED_WIDTH>;
 
 template <bool kTransposeA = false, bool kTransposeB = false>
 #if FUSED_CLUSTER
-using Gemm = sm90::Gemm<Element, kPlanes, GemmTile, FUSED_ALTERNATE, FUSED_CLUSTER, kTransposeA, kTransposeB,
+using Gemm = sm90::Gemm<Element, kFormat, GemmTile, FUSED_ALTERNATE, FUSED_CLUSTER, kTransposeA, kTransposeB,
                         false, FUSED_SKIPS>;
 #else
-using Gemm = sm80::Gemm<Element, kPlanes, GemmTile, kTransposeA, kTransposeB>;
+using Gemm = sm80::Gemm<Element, kFormat, GemmTile, kTransposeA, kTransposeB>;
 #endif
 
 }  // namespace fused::contrastive

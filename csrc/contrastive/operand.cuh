@@ -68,14 +68,32 @@ __device__ __forceinline__ void store_chunk(const Matrix& out, int64_t row, int6
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float first = values.at[2 * i] * factor, second = values.at[2 * i + 1] * factor;
-    const auto bounded = [](float x) { return kSplit ? fminf(fmaxf(x, -65504.f), 65504.f) : x; };
+    const auto bounded = [](float x) { return kPlanes == 2 ? fminf(fmaxf(x, -65504.f), 65504.f) : x; };
     high.at[i] = pack_pair<Element>(bounded(first), bounded(second));
-    if constexpr (kSplit) low.at[i] = pack_remainders(first, second, high.at[i]);
+    if constexpr (kPlanes == 2) low.at[i] = pack_remainders(first, second, high.at[i]);
     if (kSplit && wide_range) pack_halves(first, second, high.at[i], low.at[i]);
   }
   uint16_t* target = static_cast<uint16_t*>(out.data) + row * out.stride + column;
   store_vector(reinterpret_cast<uint32_t*>(target), high);
-  if constexpr (kSplit) store_vector(reinterpret_cast<uint32_t*>(target + out.plane_stride), low);
+  if (kPlanes == 2 || (kSplit && wide_range)) store_vector(reinterpret_cast<uint32_t*>(target + out.plane_stride), low);
+}
+
+// The eight values that store_chunk has stored in planes of float16.
+__device__ __forceinline__ Vector<float, 8> load_chunk(const Matrix& in, int64_t row, int64_t column, bool wide_range) {
+  const Element* source = static_cast<const Element*>(in.data) + row * in.stride + column;
+  const auto high = load_vector<4>(reinterpret_cast<const uint32_t*>(source));
+  Vector<uint32_t, 4> low{};
+  if (kPlanes == 2 || wide_range) low = load_vector<4>(reinterpret_cast<const uint32_t*>(source + in.plane_stride));
+  Vector<float, 8> values;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto halves = [](const uint32_t& bits) { return __half22float2(reinterpret_cast<const __half2&>(bits)); };
+    float2 pair = halves(high.at[i]);
+    if (kPlanes == 2) pair.x += halves(low.at[i]).x, pair.y += halves(low.at[i]).y;
+    if (wide_range) pair = join_halves(high.at[i], low.at[i]);
+    values.at[2 * i] = pair.x, values.at[2 * i + 1] = pair.y;
+  }
+  return values;
 }
 
 }  // namespace fused::contrastive

@@ -8,6 +8,9 @@
 #include "common/entry.cuh"
 #include "common/tile.cuh"
 
+#ifndef FUSED_TF32  // float32 operands need only TF32's precision
+#define FUSED_TF32 0
+#endif
 #ifndef FUSED_BIAS
 #define FUSED_BIAS 0
 #endif
@@ -35,7 +38,10 @@ constexpr bool kArgmax = FUSED_ARGMAX, kTotals = FUSED_TOTALS;
 
 // What the tensor cores multiply. float32 is split into two planes of float16.
 constexpr bool kSplit = std::is_same_v<T, float32>;
-constexpr int kPlanes = kSplit ? 2 : 1;
+constexpr Format kFormat = !kSplit ? Format::k16Bit : FUSED_TF32 ? Format::kTf32 : Format::kFloat32;
+constexpr int kPlanes = kFormat == Format::kFloat32 ? 2 : 1;
+// How much further, in powers of two, a number may lie below the largest one before it lacks bits.
+constexpr int kSpareBits = kFormat == Format::kTf32 ? 11 : 0;
 using Element = std::conditional_t<kSplit, float16, T>;
 
 // float16 has little range, so values bounded by 1 are multiplied by this before they are rounded.

@@ -6,32 +6,58 @@
 
 namespace fused::contrastive {
 
+// The factor of each product that is written or added. A null pointer counts as 1.
+struct Scaling {
+  const float *first_unit, *second_unit, *scale;
+  Real factor;
+};
+
 struct StoreSums {
   struct Params {
     float* sums;
     int64_t rows, width, add;
+    Scaling scaling;
   };
 
   const Params& params;
+  float factor;
 
   __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
-  __device__ __forceinline__ explicit StoreSums(const Params& params) : params(params) {}
-  __device__ __forceinline__ void prepare(Place) {}
+
+  __device__ __forceinline__ explicit StoreSums(const Params& params) : params(params) {
+    const Scaling& by = params.scaling;
+    factor = float(or_one(by.first_unit) * or_one(by.second_unit) * (by.factor * or_one(by.scale)));
+  }
+
+  // The sums that this tile adds to travel to L2 under its products. A quad takes a row.
+  __device__ __forceinline__ void prepare(Place place) {
+    if (!params.add) return;
+#pragma unroll
+    for (int r = 0; r < GemmTile::kRows; ++r) {
+      const float* row = params.sums + (place.part * params.rows + place.row(r)) * params.width;
+#pragma unroll
+      for (int step = 0; step < GemmTile::kWidth; step += 4 * 16) {
+        const int column = place.left + step + Place::lane() % 4 * 16;
+        if (place.row(r) < params.rows && column < params.width) prefetch_into_l2(row + column);
+      }
+    }
+  }
 
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output&) {
+    tile.for_each([&](int, int, float& sum) { sum *= factor; });
     store_sums(tile, place, params.sums, params.rows, params.width, params.add);
   }
 };
 
 cudaError_t product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, float* sums, int64_t parts,
-                    int64_t add, const int* wide_range, LiveRows live) {
+                    int64_t add, const int* wide_range, LiveRows live, Scaling by) {
   const GemmJob job = GemmJob{dz, other, {}, parts}.in_format(wide_range).with_only(live);
-  if (transposed) return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add});
-  return Gemm<false, true>::launch<StoreSums>(stream, job, {sums, dz.rows, other.columns, add});
+  if (transposed) return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add, by});
+  return Gemm<false, true>::launch<StoreSums>(stream, job, {sums, dz.rows, other.columns, add, by});
 }
 
-#if FUSED_SKIPS
+#ifdef FUSED_ADDS_IN_16_BITS
 // Rounds a tile, and has the copy engine add it, so that the tensor cores wait for no load.
 struct AddRounded {
   struct Params {
@@ -46,7 +72,7 @@ struct AddRounded {
 
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, sm90::Output& output) {
     output.adds = add;
-    store_tile<T, 1>(tile, place, output, [](int, int, float sum) { return sum; });
+    store_tile<T>(tile, place, output, [](int, int, float sum) { return sum; });
   }
 };
 
@@ -59,6 +85,6 @@ cudaError_t product_in_16_bits(cudaStream_t stream, Matrix dz, Matrix a, Matrix 
 }  // namespace fused::contrastive
 
 FUSED_ENTRY(product, fused::contrastive::product)
-#if FUSED_SKIPS
+#ifdef FUSED_ADDS_IN_16_BITS
 FUSED_ENTRY(product_in_16_bits, fused::contrastive::product_in_16_bits)
 #endif

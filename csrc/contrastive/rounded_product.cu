@@ -32,7 +32,7 @@ struct StoreRounded {
 
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output& output) {
-    store_tile<T, 1>(tile, place, output, [&](int, int, float sum) { return sum * multiplier; });
+    store_tile<T>(tile, place, output, [&](int, int, float sum) { return sum * multiplier; });
     if (params.dots) write_dots(tile, place);
   }
 

@@ -6,7 +6,7 @@
 
 namespace fused::contrastive {
 
-// With kKeep it also stores exponentials: see early.cu, or with kColumns kept.cu.
+// With kKeep it also stores exponentials: see early.cu, probabilities.cu, or with kColumns kept.cu.
 template <bool kKeep>
 struct Statistics {
   using Tile = GemmTile;
@@ -32,7 +32,7 @@ struct Statistics {
 
   __device__ __forceinline__ void prepare(Place place) {
     entries = params.problem.entries(place.lane_row(Tile::kSlabs));
-    if constexpr (kKeep && !kColumns) {
+    if constexpr (kKeep && !kColumns && !kNarrow) {
 #pragma unroll
       for (int r = 0; r < Tile::kRows; ++r) shift[r] = params.shift[min(place.row(r), int(params.problem.m) - 1)];
     }
@@ -52,7 +52,7 @@ struct Statistics {
       ColumnSoftmax<Tile> columns(rows.top);
       if constexpr (kKeep) {
         output.sync();  // the scratch of the tile before may still be read
-        store_tile<Element, kPlanes>(tile, place, output, [&](int r, int c, float logit) {
+        store_tile<Element, kFormat>(tile, place, output, [&](int r, int c, float logit) {
           const float power = exp_logit(logit - rows.top[r]);
           rows.sum[r] += power, columns.add(r, c, power);
           return power;
@@ -64,8 +64,8 @@ struct Statistics {
       columns.write(tile, place, n, params.columns + int64_t(place.top / Tile::kHeight) * n, output);
     } else if constexpr (kKeep) {
 #pragma unroll
-      for (int r = 0; r < Tile::kRows; ++r) factor[r] = exp_logit(rows.top[r] - shift[r]);
-      store_tile<Element, kPlanes>(tile, place, output, [&](int r, int, float logit) {
+      for (int r = 0; r < Tile::kRows; ++r) factor[r] = kNarrow ? kHeadroom : exp_logit(rows.top[r] - shift[r]);
+      store_tile<Element, kFormat>(tile, place, output, [&](int r, int, float logit) {
         const float power = exp_logit(logit - rows.top[r]);
         rows.sum[r] += power;
         return power * factor[r] * map.slope(logit);

@@ -18,7 +18,7 @@ constexpr int kLeastTileRows = 64;
 
 // How many powers of two below the operand's largest element may lie the largest of each row and of
 // each column of a tile, and the geometric mean. The latter finds a huge row beside a huge column.
-constexpr int kLineGap = 15, kMeanGap = 18;
+constexpr int kLineGap = 15 + kSpareBits, kMeanGap = 18 + kSpareBits;
 // Bounds on the greatest term of a logit. Below, the kernels' multiplier would underflow. Above, the
 // two formats could disagree by more than 1, and backward may be forced into the wide one.
 constexpr double kLeastTerm = 0x1p-80, kGreatestTerm = 0x1p20;

@@ -36,7 +36,7 @@ struct Upstream {
 };
 
 // In powers of two: how far the typical row's upstream gradient may lie below the largest one.
-constexpr int kUpstreamGap = 16;
+constexpr int kUpstreamGap = 16 + kSpareBits;
 
 // float16 has little range, and a loss scale may put the gradients anywhere. This finds the unit
 // that brings a bound on dz to the top of that range. It also sets `*lopsided`, if given, where a

@@ -54,9 +54,9 @@ struct StoreGates {
 #pragma unroll
     for (int side = 0; side < 2 * FUSED_KEEPS; ++side) {
       SideOutput kept{output, side};
-      store_tile<T, 1>(gated, place, kept, [&](int r, int c, float) { return projection(side, r, c); });
+      store_tile<T>(gated, place, kept, [&](int r, int c, float) { return projection(side, r, c); });
     }
-    store_tile<T, 1>(gated, place, output,
+    store_tile<T>(gated, place, output,
                      [&](int r, int c, float) { return gate.value(projection(0, r, c), projection(1, r, c)); });
   }
 
@@ -65,7 +65,7 @@ struct StoreGates {
   }
 };
 
-using Gemm = sm90::Gemm<T, 1, Both, FUSED_ALTERNATE, FUSED_CLUSTER, false, FUSED_TRANSPOSED, true>;
+using Gemm = sm90::Gemm<T, Format::k16Bit, Both, FUSED_ALTERNATE, FUSED_CLUSTER, false, FUSED_TRANSPOSED, true>;
 
 cudaError_t linear(cudaStream_t stream, Matrix out, Matrix x, Matrix first, Matrix second, Matrix sides,
                    const T* first_bias, const T* second_bias, const float* constants) {

@@ -72,6 +72,10 @@ def tf32_is_overridden() -> bool:
     return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" or not _assumed[-1].tf32
 
 
+def matmul_allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" and not tf32_is_overridden()
+
+
 def stands_for_gpu(tensor: Tensor) -> bool:
     """Whether the tensor is on a GPU, or kernels are being listed as if it were."""
     return tensor.is_cuda or bool(_assumed[-1].arch)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fused_backend.graph.match import Trade
-from fused_backend.ops._launch import assumed, tf32_is_overridden, use_hopper
+from fused_backend.ops._launch import assumed, matmul_allows_tf32, use_hopper
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant
 
@@ -34,19 +34,23 @@ class _Rates(NamedTuple):
 _HOPPER = {
     ("16-bit", "inference"): _Rates(1.4, 0.15, 0.1, 0.1, 5),
     ("16-bit", "symmetric inference"): _Rates(2.9, 0.15, 1.8, 1.8, 0),
-    ("16-bit", "early"): _Rates(2.7, 0.55, 7.8, 2.9, 20),
+    ("bfloat16", "early"): _Rates(2.7, 0.55, 7.8, 2.9, 20),
+    ("float16", "early"): _Rates(1.3, 0.3, 7.8, 5, 20),
     ("16-bit", "training"): _Rates(1.5, 2.3, 3.5, 3.1, 20),
     ("16-bit", "symmetric training"): _Rates(4.3, 1.6, 6.4, 6.4, 12),
     ("float32", "inference"): _Rates(2.4, -30, 4.6, 4.1, 7),
+    ("float32", "early"): _Rates(5.1, -85, 12.4, 11.9, 33),
     ("float32", "training"): _Rates(5.1, -85, 12.4, 11.9, 33),
-    ("tf32", "inference"): _Rates(1.9, 2.8, 3.9, 4.0, 10),
-    ("tf32", "training"): _Rates(5.1, 14.1, 12.0, 11.3, 34),
+    ("tf32", "inference"): _Rates(1.9, -2, 3.9, 4.0, 10),
+    ("tf32", "early"): _Rates(3.5, -6, 12.0, 11.3, 34),
+    ("tf32", "training"): _Rates(4, -3, 12.0, 11.3, 34),
 }
 # The portable kernels, also on an H100, where Inductor's products are twice as fast as theirs.
 _PORTABLE = {
     ("16-bit", "inference"): _Rates(1.4, 3.5, 0.2, 0.2, 2),
-    ("16-bit", "early"): _Rates(0.6, 3.1, 8.5, 3.0, 17),
+    ("bfloat16", "early"): _Rates(0.6, 3.1, 8.5, 3.0, 17),
     ("float32", "inference"): _Rates(1.9, -21, 4.5, 3.5, 9),
+    ("float32", "early"): _Rates(0, -41, 12.5, 10.5, 31),
     ("float32", "training"): _Rates(0, -41, 12.5, 10.5, 31),
 }
 _BALANCED_LIKE_AN_H100 = ((8, 0), (9, 0))  # in tensor cores against float32 units and memory
@@ -91,7 +95,7 @@ class Problem(NamedTuple):
 
     @property
     def is_early(self) -> bool:
-        return self.training and self.reduced and self.dtype == torch.bfloat16
+        return self.training and self.reduced
 
 
 def estimate(problem: Problem) -> tuple[str | None, Trade]:
@@ -105,10 +109,11 @@ def estimate(problem: Problem) -> tuple[str | None, Trade]:
         return None, Trade(None, *peaks)
     precision = _precision(dtype)
     work = "early" if problem.is_early else "training" if training else "inference"
-    rates = table.get((precision, work))
-    if (
-        problem.columns
-    ):  # which saves more, so the one-sided rates are safe where there are no others
+    tells_16_bits_apart = precision == "16-bit" and problem.is_early
+    rates = table.get(
+        (str(dtype).removeprefix("torch.") if tells_16_bits_apart else precision, work)
+    )
+    if problem.columns:  # That saves more, so the one-sided rates are a safe stand-in.
         rates = table.get((precision, f"symmetric {work}"), rates)
     if rates is None:
         unknown = f"the {precision} kernels are not known to be faster on this GPU"
@@ -150,8 +155,9 @@ def _peak_bytes(problem: Problem) -> tuple[int, int]:
     ours = theirs = (of_a + of_b) * size
     if problem.training and m and n:
         rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b or not problem.is_early)
-        is_rounded = problem.is_early and m <= rows * kernels.BLOCKS_IN_16_BITS and d % 8 == 0
-        ours += rows * n * size * (not variant.stream_width) + 4 * of_b * (not is_rounded)
+        sums_in_16_bits = dtype == torch.bfloat16 and m <= rows * kernels.BLOCKS_IN_16_BITS
+        sums_in_place = problem.is_early and d % 8 == 0 and (sums_in_16_bits or variant.split)
+        ours += rows * n * size * (not variant.stream_width) + 4 * of_b * (not sums_in_place)
     ours += (m + n) * d * size * (variant.split + bool(problem.returned_bytes))  # planes, copies
     return ours, theirs + m * n * size + problem.returned_bytes
 
@@ -173,5 +179,4 @@ def _precision(dtype: torch.dtype) -> str:
     """That of Inductor's products."""
     if dtype.itemsize == 2:
         return "16-bit"
-    allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" and not tf32_is_overridden()
-    return "tf32" if allows_tf32 else "float32"
+    return "tf32" if matmul_allows_tf32() else "float32"

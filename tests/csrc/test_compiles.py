@@ -31,10 +31,9 @@ def formula_kernels():
 
 def loss_kernels():
     """Each source once for each main loop that it has, with dtypes and options spread over them."""
-    yield from (
-        losses.plain(name, FP32) for name in ("survey", "operand", "per_query", "merge", "terms")
-    )
-    yield from (losses.plain("rescale", BF16), losses.rounded_product(FP16))
+    for name in ("survey", "operand", "per_query", "merge", "terms", "ignored"):
+        yield losses.plain(name, Variant(FP32, False))
+    yield from (losses.rescale(BF16), losses.rounded_product(FP16))
     for hopper in (False, True):
         yield losses.tiled(
             "statistics", Variant(FP16, hopper, columns=True, argmax=True, bias=True)
@@ -43,8 +42,9 @@ def loss_kernels():
         yield losses.tiled("kept", Variant(BF16, hopper, columns=True))
         yield losses.tiled("early", Variant(BF16, hopper, softcap=True))
         yield losses.tiled("product", Variant(FP32, hopper))
-        yield losses.infonce(FP32, 128, hopper)[1]
-    yield losses.plain("ignored", BF16)
+        yield losses.infonce(FP32, 128, hopper, tf32=False)[1]
+    yield losses.early(Variant(FP16, False))
+    yield losses.early(Variant(FP32, True, skips=True, tf32=True))
     yield losses.product(Variant(BF16, True, skips=True))
     yield losses.streaming("stream_forward", Variant(BF16, True, 256), EXPECTS=True)
     yield losses.streaming("stream_backward", Variant(FP16, True, 64, bias=True), TRANSPOSED=True)

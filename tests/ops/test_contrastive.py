@@ -260,8 +260,8 @@ def skipping(monkeypatch):
     monkeypatch.setattr(kernels, "gradient_rows", lambda _, m, *__: min(m, 512))
 
 
-def with_ignored_rows(device, shape, share, grad=(True, True)):
-    arguments = problem(device, *shape, torch.bfloat16, grad)
+def with_ignored_rows(device, shape, share, grad=(True, True), dtype=torch.bfloat16):
+    arguments = problem(device, *shape, dtype, grad)
     arguments["labels"][torch.rand(shape[0]) < share] = -100
     # What is left unwritten in the workspace must not reach a result.
     torch.full((2**26,), NAN, device=device)
@@ -280,16 +280,29 @@ def test_ignored_rows_are_left_out(device, shape, share, skipping):
 
 
 @on_gpu
-def test_ignored_rows_with_a_bias_a_scale_and_exclusions(device, skipping):
-    arguments = with_ignored_rows(device, (1301, 515, 328), 0.7)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("share", [0.3, 0.999, 1])
+@pytest.mark.parametrize("shape", [(1301, 2051, 333), (4096, 3001, 1544)], ids=str)
+def test_ignored_rows_are_left_out_of_probabilities(device, dtype, shape, share, skipping):
+    arguments = with_ignored_rows(device, shape, share, dtype=dtype)
+    assert_agrees(CROSS_ENTROPY, **arguments, reduction="sum")
+    arguments["b"].requires_grad_(False)
+    assert_agrees(CROSS_ENTROPY, **arguments, factor=2.5, loss_scale=1024)
+
+
+@on_gpu
+@every_dtype
+def test_ignored_rows_with_a_bias_a_scale_and_exclusions(device, dtype, skipping):
+    arguments = with_ignored_rows(device, (1301, 515, 328), 0.7, dtype=dtype)
     assert_agrees(CROSS_ENTROPY, **arguments, **extras(device, 1301, 515, arguments["labels"]))
 
 
 @on_gpu
 @pytest.mark.parametrize("fill", [NAN, INF, -INF])
 @pytest.mark.parametrize("side", ["a", "b"])
-def test_an_ignored_row_shows_what_is_not_finite(device, side, fill, skipping):
-    arguments = with_ignored_rows(device, (1301, 515, 328), 0.9)
+@every_dtype
+def test_an_ignored_row_shows_what_is_not_finite(device, dtype, side, fill, skipping):
+    arguments = with_ignored_rows(device, (1301, 515, 328), 0.9, dtype=dtype)
     arguments["labels"][400] = -100
     arguments[side].data[400, 5] = fill
     assert_agrees(CROSS_ENTROPY, **arguments)
@@ -499,19 +512,19 @@ def row_at_the_edge_of_the_fast_format(a, b, labels):
     a[5], labels[5] = a[5] * 2**12, -100
 
 
+OUTLIERS = [
+    huge_ignored_row,
+    largest_ignored_row,
+    huge_class_that_never_wins,
+    huge_feature_against_a_tiny_one,
+    huge_element_against_zeros,
+    huge_row_and_feature,
+    row_at_the_edge_of_the_fast_format,
+]
+
+
 @pytest.mark.parametrize("d", [40, 100, 328])
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        huge_ignored_row,
-        largest_ignored_row,
-        huge_class_that_never_wins,
-        huge_feature_against_a_tiny_one,
-        huge_element_against_zeros,
-        huge_row_and_feature,
-        row_at_the_edge_of_the_fast_format,
-    ],
-)
+@pytest.mark.parametrize("spoil", OUTLIERS)
 def test_float32_with_outliers(device, d, spoil):
     arguments = problem(device, 150, 333, d, torch.float32)
     spoil(*(x.data for x in arguments.values()))
@@ -556,6 +569,72 @@ def test_float32_with_outliers_in_several_blocks(device, d, monkeypatch):
     for poison in (NAN, INF, -INF):
         arguments["a"].data[5, 0] = poison
         assert_agrees(LOGSUMEXP, a=arguments["a"].detach(), b=arguments["b"].detach(), columns=True)
+
+
+@pytest.fixture
+def tf32(monkeypatch):
+    """Allows TF32, for eager too. It has the 11 bits of float16."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    monkeypatch.setitem(ROUNDING, torch.float32, ROUNDING[torch.float16])
+
+
+def row_at_the_edge_of_one_plane(a, b, labels):
+    a[5], labels[5] = a[5] * 2**23, -100
+
+
+def nothing(a, b, labels):
+    pass
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("d", [203, 1544])
+@pytest.mark.parametrize("spoil", [nothing, row_at_the_edge_of_one_plane, *OUTLIERS])
+def test_tf32(tf32, d, spoil):
+    arguments = problem("cuda", 150, 333, d, torch.float32)
+    spoil(*(x.data for x in arguments.values()))
+    assert_agrees(CROSS_ENTROPY, **arguments)
+    assert_agrees(CROSS_ENTROPY, **arguments, reduction="none")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("d", [328, 1544])
+@pytest.mark.parametrize("spoil", [nothing, huge_feature_against_a_tiny_one])
+def test_tf32_in_many_tiles_and_with_every_option(tf32, d, spoil, skipping):
+    arguments = with_ignored_rows("cuda", (2200, 9001, d), 0.3, dtype=torch.float32)
+    spoil(*(x.data for x in arguments.values()))
+    more = extras("cuda", 2200, 9001, arguments["labels"])
+    assert_agrees(CROSS_ENTROPY, **arguments, **more)
+    assert_agrees(LOGSUMEXP, **arguments, **more, columns=True, ignore_index=-100)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("poison", [NAN, INF, -INF])
+@pytest.mark.parametrize("spoil", [nothing, huge_feature_against_a_tiny_one])
+def test_tf32_carries_nan_and_infinity(tf32, spoil, poison):
+    arguments = problem("cuda", 40, 300, 328, torch.float32)
+    spoil(*(x.data for x in arguments.values()))
+    arguments["b"].data[:, 4] = arguments["b"].data[:, 4].abs() + 0.1
+    arguments["a"].data[5, 4] = poison
+    assert_agrees(CROSS_ENTROPY, **arguments)
+    assert_agrees(LOGSUMEXP, a=arguments["a"].detach(), b=arguments["b"].detach())
+
+
+@pytest.mark.gpu
+def test_tf32_in_infonce(tf32):
+    query, positive, negatives = (randn("cuda", r, 328, grad=False) for r in (300, 300, 1000))
+    assert_agrees(INFONCE, query=query, positive=positive, negatives=negatives, temperature=0.1)
+
+
+@pytest.mark.gpu
+def test_backward_rounds_to_tf32_if_forward_did(tf32, monkeypatch):
+    """Huge logits overflow their exponentials if the two passes round differently."""
+    a, b, labels = problem("cuda", 150, 333, 328, torch.float32).values()
+    losses, _ = similarity_cross_entropy(a, b, labels, factor=2.0**18, reduction="none")
+    before = torch.autograd.grad(losses.sum(), [a, b], retain_graph=True)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")
+    assert all(map(torch.equal, torch.autograd.grad(losses.sum(), [a, b]), before))
+    assert all(gradient.isfinite().all() for gradient in before)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

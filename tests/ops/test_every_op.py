@@ -96,6 +96,17 @@ def losses(dtype, width, outlier=None):
     )  # fmt: skip
 
 
+def mean_loss(dtype):
+    def most_labels(a, b):
+        return labels(a, b).where(labels(a, b) % 3 != 1, -100)
+
+    return Case(
+        lambda a, b: ops.similarity_cross_entropy(a, b, most_labels(a, b))[0],
+        lambda a, b: F.cross_entropy(wide(a @ b.T), most_labels(a, b)),
+        (264,), (70, 264), dtype,
+    )  # fmt: skip
+
+
 def conv(row, weight, groups=1, dtype=BF16):
     return Case(
         lambda a, b: ops.conv2d(a, b, None, 1, 1, 1, groups),
@@ -156,6 +167,9 @@ BY_ROWS = {
     "normalised conv": Case(normalised_conv, conv_and_norm, (8, 6, 6), (8, 1, 3, 3), trained=False),
 }  # fmt: skip
 CASES = BY_ROWS | {
+    "mean loss in bfloat16": mean_loss(BF16),
+    "mean loss in float16": mean_loss(torch.float16),
+    "mean loss in float32": mean_loss(torch.float32),
     "symmetric loss": SYMMETRIC,
     "kept loss": SYMMETRIC._replace(row=(648,), b=(1, 648), dtype=BF16),
     "infonce": Case(lambda a, b: ops.infonce(a, a.flip(0), b, 1), infonce, (64,), (64, 64), trained=False),
@@ -225,7 +239,9 @@ class TestOnGpu:
     def test_the_op_alone(self, case, monkeypatch):
         """What scripts/sanitize runs: racecheck faults on cuBLAS, which the plain programs use."""
         monkeypatch.setattr(kernels, "rounds", lambda x, *_: x.hopper and not x.split)
-        for rows in (1, 301):
+        monkeypatch.setattr(kernels, "_WORTH_SORTING", 0)
+        for rows, precision in ((1, "ieee"), (301, "ieee"), (301, "tf32")):
+            monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
             assert all(x.isfinite().all() for x in case.step(*case.arguments(rows, "cuda")))
 
     @by_rows

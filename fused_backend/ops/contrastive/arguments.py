@@ -73,6 +73,7 @@ class Problem:
             script.call(Tensor.copy_, scale := z.new(), z.scale)
         if z.bias is not None:
             script.call(Tensor.copy_, bias := z.new(z.n + WIDEST_TILE)[: z.n], z.bias)
+        self.scale = scale
         # Flags on the device, for float32: the format of all planes, and a reason for the wide one.
         self.wide_range = z.new(dtype=torch.int32) if variant.split else None
         self.lopsided_upstream: Tensor | None = None
@@ -88,7 +89,7 @@ class Problem:
     def launch(self, kernel: Kernel | str, name: str, *arguments: Argument) -> None:
         """An entry point of a library, or of the plain one of that name."""
         if isinstance(kernel, str):
-            kernel = kernels.plain(kernel, self.variant.dtype, self.variant.shifted)
+            kernel = kernels.plain(kernel, self.variant)
         self.script.launch(kernel, name, *arguments)
 
     @functools.cached_property

@@ -32,8 +32,15 @@ class Tile(NamedTuple):
         return self.height * (1 if self.alternate else 2)
 
 
+class _Cut(NamedTuple):
+    """A cut of a product's inner dimension."""
+
+    steps: int  # that the busiest multiprocessor then takes
+    parts: int
+
+
 WIDE_TILE = Tile(64, 256, cluster=2)
-# By (Hopper, float32, deep).
+# By (Hopper, two planes in each product, deep).
 TILES = {
     (True, False, False): Tile(128, 128, alternate=True, cluster=2),
     (True, False, True): WIDE_TILE,
@@ -49,6 +56,8 @@ _DEEP = 1536
 _WORTH_KEEPING = 640
 # From this m * n * d on, an H100 takes over 2 ms for the products, which hides the sort's launches.
 _WORTH_SORTING = 2**38
+# More rows do not make up for a small b: the tiles of its gradient alone must then fill the GPU.
+_MOST_COUNTED_ROWS = 2**15
 
 
 class Variant(NamedTuple):
@@ -65,13 +74,13 @@ class Variant(NamedTuple):
     totals: bool = False
     offset: bool = False
     skips: bool = False  # the products leave out rows whose label is ignored
+    tf32: bool = False  # float32 takes a single plane
 
     @staticmethod
     def of(z: Logits, wanted: Wanted, hopper: bool) -> "Variant":
         softcap, totals = z.softcap is not None, bool(wanted.smoothing)
-        variant = Variant.bare(z.a.dtype, size_hint(z.d), hopper)
-        return variant._replace(
-            stream_width=0 if softcap or totals or z.per_query else variant.stream_width,
+        may_stream = not (softcap or totals or z.per_query)
+        return Variant.bare(z.a.dtype, size_hint(z.d), hopper, z.tf32, may_stream)._replace(
             bias=z.bias is not None,
             softcap=softcap,
             columns=wanted.columns,
@@ -81,13 +90,32 @@ class Variant(NamedTuple):
         )
 
     @staticmethod
-    def bare(dtype: torch.dtype, d: int, hopper: bool) -> "Variant":
-        deep = hopper and dtype != torch.float32 and d >= _DEEP
-        return Variant(dtype, hopper, stream_width(d, dtype) if hopper else 0, deep)
+    def bare(
+        dtype: torch.dtype, d: int, hopper: bool, tf32: bool = False, may_stream: bool = True
+    ) -> "Variant":
+        width = stream_width(d, dtype) if hopper and may_stream else 0
+        # Only Hopper's tiled main loop has the format of a single plane.
+        tf32 = tf32 and dtype == torch.float32 and hopper and not width
+        deep = hopper and (tf32 or dtype != torch.float32) and d >= _DEEP
+        return Variant(dtype, hopper, width, deep, tf32=tf32)
 
     @property
     def split(self) -> bool:
         return self.dtype == torch.float32
+
+    @property
+    def multiplies_two_planes(self) -> bool:
+        return self.split and not self.tf32
+
+    @property
+    def has_own_products(self) -> bool:
+        """Whether product.cu takes the products with dz, and not cuBLAS."""
+        return self.split or self.skips
+
+    @property
+    def of_products(self) -> "Variant":
+        """Their inner dimension is long, whatever the operands' width."""
+        return self._replace(deep=self.hopper and not self.multiplies_two_planes)
 
     @property
     def shifted(self) -> bool:
@@ -95,7 +123,7 @@ class Variant(NamedTuple):
 
     @property
     def tile(self) -> Tile:
-        return TILES[self.hopper, self.split, self.deep]
+        return TILES[self.hopper, self.multiplies_two_planes, self.deep]
 
     @property
     def streams_forward(self) -> bool:
@@ -103,9 +131,8 @@ class Variant(NamedTuple):
 
     @property
     def takes_early(self) -> bool:
-        """Whether early.cu applies."""
-        is_plain = not (self.stream_width or self.totals or self.columns)
-        return self.dtype == torch.bfloat16 and is_plain
+        """Whether the product that gives a block's sums can give its dz too."""
+        return not (self.stream_width or self.totals or self.columns)
 
 
 def stream_width(d: int, dtype: torch.dtype) -> int:
@@ -115,17 +142,24 @@ def stream_width(d: int, dtype: torch.dtype) -> int:
 
 
 @functools.cache
-def plain(name: str, dtype: torch.dtype, shifted: bool = False) -> Kernel:
-    """A library with no tensor-core kernel. With a bias or an offset the logits are `shifted`."""
-    changes_unit = shifted and dtype != torch.float32 and name in ("merge", "terms", "per_query")
-    return Kernel.of(f"contrastive/{name}.cu", T=dtype, BIAS=changes_unit)
+def plain(name: str, variant: Variant) -> Kernel:
+    """A library with no tensor-core kernel."""
+    changes_unit = variant.shifted and not variant.split and name in ("merge", "terms", "per_query")
+    tf32 = variant.tf32 and name in ("survey", "operand", "terms")
+    return Kernel.of(f"contrastive/{name}.cu", T=variant.dtype, BIAS=changes_unit, TF32=tf32)
+
+
+def rescale(dtype: torch.dtype) -> Kernel:
+    return plain("rescale", Variant(dtype, hopper=False))
 
 
 @functools.cache
 def tiled(name: str, variant: Variant) -> Kernel:
     """A library around the product's main loop."""
     options = {} if name.endswith("product") else _options(variant)
-    options |= {"SKIPS": True} if variant.skips else {}
+    if name == "product" and variant.dtype == torch.bfloat16:
+        options["ADDS_IN_16_BITS"] = True
+    options |= {name.upper(): True for name in ("skips", "tf32") if getattr(variant, name)}
     return Kernel.of(
         f"contrastive/{name}.cu",
         hopper=variant.hopper,
@@ -156,11 +190,15 @@ def rounded_product(dtype: torch.dtype) -> Kernel:
 
 
 def product(variant: Variant) -> Kernel:
-    return tiled("product", variant._replace(deep=True) if variant.skips else variant)
+    return tiled("product", variant.of_products)
 
 
-def infonce(dtype: torch.dtype, d: int, hopper: bool) -> tuple[Variant, Kernel]:
-    variant = Variant.bare(dtype, d, hopper)
+def early(variant: Variant) -> Kernel:
+    return tiled("early" if variant.dtype == torch.bfloat16 else "probabilities", variant)
+
+
+def infonce(dtype: torch.dtype, d: int, hopper: bool, tf32: bool) -> tuple[Variant, Kernel]:
+    variant = Variant.bare(dtype, d, hopper, tf32)
     return variant, (streaming if variant.stream_width else tiled)("infonce", variant)
 
 
@@ -190,9 +228,11 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
 
 
 def skips_ignored_rows(z: Logits, wanted: Wanted) -> bool:
-    """Whether early.cu comes after ignored.cu."""
+    """Whether ignored.cu comes first."""
     m, n, d = map(size_hint, (z.m, z.n, z.d))
-    return m * n * d >= _WORTH_SORTING and _may_skip(z, _variant(z, wanted))
+    return min(m, _MOST_COUNTED_ROWS) * n * d >= _WORTH_SORTING and _may_skip(
+        z, _variant(z, wanted)
+    )
 
 
 def _may_skip(z: Logits, variant: Variant) -> bool:
@@ -205,32 +245,34 @@ def keeps_first_block(variant: Variant, d: int) -> bool:
     return variant.columns and variant.dtype == torch.bfloat16 and d >= _WORTH_KEEPING
 
 
-def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[Kernel]:
+def launched(z: Logits, wanted: Wanted, needs: Needs, is_early: bool) -> Iterator[Kernel]:
     """What forward and backward will launch."""
     variant, dtype = _variant(z, wanted), z.a.dtype
     expected = keeps_expected(z, wanted, needs)
-    yield plain("merge", dtype, variant.shifted)
-    yield plain("per_query" if z.per_query else "operand", dtype, variant.shifted)
+    yield plain("merge", variant)
+    yield plain("per_query" if z.per_query else "operand", variant)
     if any(needs):
-        yield plain("terms", dtype, variant.shifted)
+        yield plain("terms", variant)
     if z.per_query:
         return
     if variant.split:
-        yield plain("survey", dtype)
-    if early:
-        yield plain("rescale", dtype)
-    if early and variant.takes_early:
+        yield plain("survey", variant)
+    if is_early:
+        yield rescale(dtype)
+    if is_early and variant.takes_early:
         skips, skipping = skips_ignored_rows(z, wanted), variant._replace(skips=True)
         if not skips or assumed().large_batch:
-            yield tiled("early", variant)
+            yield early(variant)
+            if variant.has_own_products:
+                yield product(variant)
         if skips or (assumed().large_batch and _may_skip(z, variant)):
-            yield from (plain("ignored", dtype), tiled("early", skipping), product(skipping))
+            yield from (plain("ignored", variant), early(skipping), product(skipping))
         return
     if variant.streams_forward:
         yield streaming("stream_forward", variant, EXPECTS=expected)
     else:
         yield tiled("statistics", variant)
-    if early and keeps_first_block(variant, size_hint(z.d)):
+    if is_early and keeps_first_block(variant, size_hint(z.d)):
         yield tiled("kept", variant)
     variant = variant._replace(argmax=False)
     if variant.stream_width:
@@ -247,16 +289,24 @@ def launched(z: Logits, wanted: Wanted, needs: Needs, early: bool) -> Iterator[K
 
 
 @functools.lru_cache(maxsize=1024)
-def best_parts(tiles: int, steps: int, overhead: int, device: int) -> int:
-    """Into how many parts to cut the `steps` of each tile, so that whole waves fill the GPU.
+def _best_cut(tiles: int, steps: int, overhead: int, waves: int, device: int) -> _Cut:
+    """Cuts the `steps` of each tile into parts, so that whole waves, about `waves` at most, fill
+    the GPU.
 
     `overhead` is what starting and ending a part costs, in steps.
     """
     slots = multiprocessors(device)
     return min(
-        range(1, min(steps, ceil_div(4 * slots, tiles)) + 1),
-        key=lambda parts: ceil_div(tiles * parts, slots) * (ceil_div(steps, parts) + overhead),
+        _Cut(ceil_div(tiles * parts, slots) * (ceil_div(steps, parts) + overhead), parts)
+        for parts in range(1, min(steps, ceil_div(waves * slots, tiles)) + 1)
     )
+
+
+def product_cut(variant: Variant, rows: int, width: int, inner: int, device: int) -> _Cut:
+    """That of product.cu, for a result of `rows` by `width`."""
+    tile = variant.of_products.tile
+    down = round_up(ceil_div(rows, tile.block_height), max(tile.cluster, 1))
+    return _best_cut(down * ceil_div(width, tile.width), ceil_div(inner, 64), 6, 6, device)
 
 
 def rounds(variant: Variant, m: int, n: int, d: int, device: int) -> bool:
@@ -274,7 +324,8 @@ def rounds(variant: Variant, m: int, n: int, d: int, device: int) -> bool:
 def stream_parts(variant: Variant, rows: int, others: int, device: int) -> int:
     length = 64 if variant.stream_width > 128 else 128
     overhead = 2 if variant.split else 4
-    return best_parts(ceil_div(rows, STREAM_HEIGHT), ceil_div(others, length), overhead, device)
+    tiles, steps = ceil_div(rows, STREAM_HEIGHT), ceil_div(others, length)
+    return _best_cut(tiles, steps, overhead, 4, device).parts
 
 
 def statistics_rows(variant: Variant, m: int, n: int) -> int:
@@ -293,6 +344,19 @@ def gradient_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool = Tru
         4 * d if variant.split else 8 * d, max(2048 if trains_b else 1024, 3 * 2**27 // row_bytes)
     )
     return _even_blocks(m, max(rows, 2**27 // row_bytes))
+
+
+def early_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, device: int) -> int:
+    """`gradient_rows`, or for a frozen b up to a quarter fewer if those fill whole waves better."""
+    most = gradient_rows(variant, m, n, d, trains_b)
+    if trains_b or most == m or not variant.has_own_products:
+        return most
+
+    def steps(rows: int) -> int:
+        heights = (min(rows, m - first) for first in range(0, m, rows))
+        return sum(product_cut(variant, height, max(d, 1), n, device).steps for height in heights)
+
+    return min(range(most, 3 * most // 4 - 1, -256), key=steps)
 
 
 def _even_blocks(m: int, most: int) -> int:

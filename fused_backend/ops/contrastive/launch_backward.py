@@ -16,16 +16,15 @@ from fused_backend.ops.contrastive.arguments import (
     sequence,
     smoothing,
 )
+from fused_backend.ops.contrastive.gradients import Gradients
 from fused_backend.ops.contrastive.launch_forward import Kept
 from fused_backend.ops.contrastive.logits import Logits, Needs, Results, Saved, Upstream, Wanted
 from fused_backend.ops.contrastive.products import (
+    LiveRows,
     Unscaled,
-    add_dots,
     add_up,
     finish,
-    multiply,
     multiply_and_round,
-    rows_of,
 )
 
 
@@ -64,11 +63,11 @@ def gradients(
         work.streamed()
     else:
         work.blocked(kept)
-    return work.da, work.db, add_dots(problem, work.dots), work.dbias
+    return work.results()
 
 
-class _Backward:
-    """Each way fills `da`, `db`, `dbias`, and the `dots` that add up to the scale's gradient."""
+class _Backward(Gradients):
+    """The ways that form dz from the sums that forward has saved."""
 
     def __init__(
         self,
@@ -79,18 +78,11 @@ class _Backward:
         needs: Needs,
         dtype: torch.dtype,
     ) -> None:
-        z = problem.z
-        self.problem, self.saved, self.needs, self.dtype = problem, saved, needs, dtype
-        self.forms_a = kernels.sides(needs)[0] or (z.per_query and needs.scale)
-        self.da = z.new(z.m, z.d, dtype=dtype) if needs.a else None
-        self.dots = z.new(z.m if self.forms_a else z.n) if needs.scale else None
-        self.db: Tensor | None = None
-        self.dbias: Tensor | None = None
-
+        super().__init__(problem, needs, dtype)
+        z, self.saved = problem.z, saved
         padded = round_up(z.m, WIDEST_TILE), round_up(z.n, WIDEST_TILE) * wanted.columns
         self.at_label = z.new(z.m)
         self.weights = None if saved.expected is None else z.new(z.m)
-        self.unit = None if z.a.dtype == torch.bfloat16 or z.per_query else z.new()
         pairs = (z.new(size, 4) for size in padded)
         totals = z.new(z.m) if problem.variant.totals else None
         factors = (saved.rows, *map(z.new, padded)) if wanted.columns else (None,) * 3
@@ -123,7 +115,7 @@ class _Backward:
             gradient = Unscaled(self._stream(transposed=False)[0], self.unit, problem.b.unit)
             finish(problem, gradient, z.a, self.da, self.dots)
         if self.needs.b or self.needs.bias:
-            self._finish_columns(*self._stream(transposed=True))
+            self.finish_columns(*self._stream(transposed=True))
 
     def blocked(self, kept: Kept | None) -> None:
         z, problem = self.problem.z, self.problem
@@ -134,7 +126,7 @@ class _Backward:
         if whole and not self.needs.bias and kernels.rounds(problem.variant, z.m, z.n, z.d, device):
             self._whole(next(blocks)[1])
         else:
-            self._finish_columns(*self._by_blocks(blocks, step))
+            self.add_blocks(blocks, step)
 
     def per_query(self) -> None:
         z, problem = self.problem.z, self.problem
@@ -158,7 +150,7 @@ class _Backward:
         problem.launch(kernel, "stream_backward", *inputs, sums, bias_sums)
         return sums, bias_sums
 
-    def _gradient_blocks(self, step: int, kept: Kept | None) -> Iterator[tuple[slice, Tensor]]:
+    def _gradient_blocks(self, step: int, kept: Kept | None) -> Iterator[tuple[LiveRows, Tensor]]:
         """Stores dz, `step` rows at a time, in one place."""
         z, problem = self.problem.z, self.problem
         block = problem.new_block(step) if kept is None else kept.block
@@ -171,7 +163,7 @@ class _Backward:
                 problem.launch(kept.kernel, "weigh_kept", *inputs, again)
             inputs = *problem.operands, first, *self.terms
             problem.launch(kernel, "logit_gradient", *inputs, *matrix(dz), again)
-            yield slice(first, first + step), dz
+            yield LiveRows(None, first), dz
 
     def _whole(self, dz: Tensor) -> None:
         """All of dz at once, in few launches: at such sizes the host bounds a step."""
@@ -180,46 +172,3 @@ class _Backward:
         self.db, dots = z.new(z.n, z.d, dtype=self.dtype), self.needs.scale
         self.dots = multiply_and_round(problem, dz, unit, self.da, transposed=False, dots=dots)
         multiply_and_round(problem, dz, unit, self.db, transposed=True, dots=False)
-
-    def _by_blocks(
-        self, blocks: Iterator[tuple[slice, Tensor]], step: int
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """The sums for b and for the bias."""
-        z, problem = self.problem.z, self.problem
-        sums, bias_sums, twos = None, None, None
-        if self.needs.bias:
-            problem.script.call(_fill_with_twos, twos := problem.new_planes(step, 8))
-        for rows, dz in blocks:
-            if self.forms_a:
-                own = multiply(problem, dz, problem.b.planes, transposed=False)
-                outputs = rows_of(self.da, rows), rows_of(self.dots, rows)
-                finish(problem, Unscaled(own, self.unit, problem.b.unit), z.a[rows], *outputs)
-            if self.needs.b:
-                sums = multiply(problem, dz, problem.a.planes[:, rows], transposed=True, onto=sums)
-            if twos is not None:
-                own_twos = twos[:, : dz.shape[1]]
-                bias_sums = multiply(problem, dz, own_twos, transposed=True, onto=bias_sums)
-        if bias_sums is None:
-            return sums, None
-        problem.script.call(_halve, bias_sums)
-        return sums, bias_sums[..., 0]
-
-    def _finish_columns(self, sums: Tensor | None, bias_sums: Tensor | None) -> None:
-        z, problem = self.problem.z, self.problem
-        if self.needs.b and sums is not None:
-            self.db = z.new(z.n, z.d, dtype=self.dtype)
-            gradient = Unscaled(sums, self.unit, problem.a.unit)
-            finish(problem, gradient, z.b, self.db, None if self.forms_a else self.dots)
-        if self.needs.bias and bias_sums is not None:
-            self.dbias = add_up(problem, bias_sums)
-            if self.unit is not None:
-                problem.script.call(Tensor.mul_, self.dbias, self.unit)
-
-
-def _fill_with_twos(planes: Tensor) -> None:
-    """2 has the same bits in float16 and atop a float32, so this suits both formats of planes."""
-    planes.zero_()[0].fill_(2)
-
-
-def _halve(sums: Tensor) -> None:
-    sums.mul_(0.5)

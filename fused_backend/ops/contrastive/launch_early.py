@@ -1,12 +1,12 @@
 """A reduced cross-entropy and its gradients in one call on a GPU.
 
-Wide bfloat16 operands take early.cu, which saves a product. Narrow ones, float32 and symmetric
-losses take forward and backward in a row: the host often bounds their step, and a call costs it
-less here than in autograd's thread. That also lets a wide symmetric loss pass a block between
-them (kept.cu).
+Wide operands save a product: bfloat16 by early.cu, and the other dtypes by probabilities.cu. Narrow
+ones and symmetric losses take forward and backward in a row: the host often bounds their step, and
+a call costs it less here than in autograd's thread. That also lets a wide symmetric loss pass a
+block between them (kept.cu).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -16,6 +16,8 @@ from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._launch import entry
 from fused_backend.ops.contrastive import kernels, launch_backward, launch_forward, reference
 from fused_backend.ops.contrastive.arguments import Problem, matrix, run_pass, strided
+from fused_backend.ops.contrastive.gradients import Gradients
+from fused_backend.ops.contrastive.launch_forward import Rows
 from fused_backend.ops.contrastive.logits import (
     Logits,
     Needs,
@@ -74,7 +76,7 @@ def rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtyp
 def rescale_into(out: Tensor, gradient: Tensor, upstream: Tensor, share: Tensor) -> Tensor:
     """Both are contiguous, and `out` may be `gradient` itself."""
     name = "rescale_float32" if gradient.dtype == torch.float32 else "rescale"
-    launch = entry(kernels.plain("rescale", out.dtype), name, out.get_device())
+    launch = entry(kernels.rescale(out.dtype), name, out.get_device())
     launch(gradient.data_ptr(), out.numel(), upstream.data_ptr(), share.data_ptr(), out.data_ptr())
     return out
 
@@ -98,10 +100,41 @@ def _from_exponentials(
 ) -> Results:
     """The rows from number `live_rows` on, if it is given, are ignored and need no product."""
     problem.variant = problem.variant._replace(skips=live_rows is not None)
-    z, kernel = problem.z, kernels.tiled("early", problem.variant)
-    step = kernels.gradient_rows(problem.variant, z.m, z.n, z.d, needs.b)
-    rows = launch_forward.Rows(problem, wanted, ceil_div(z.n, problem.variant.tile.width), step)
-    block, shift, weights = problem.new_block(step), z.new(step), z.new(step)
+    z, device = problem.z, problem.script.device.index
+    step = kernels.early_rows(problem.variant, z.m, z.n, z.d, needs.b, device)
+    rows = Rows(problem, wanted, ceil_div(z.n, problem.variant.tile.width), step)
+    way = _unnormalised if z.a.dtype == torch.bfloat16 else _normalised
+    gradients = way(problem, needs, rows, problem.new_block(step), live_rows)
+    return rows.out.rows, rows.out.argmax, rows.out.share, *gradients
+
+
+def _normalised(
+    problem: Problem, needs: Needs, rows: Rows, block: Tensor, live_rows: Tensor | None
+) -> Results:
+    """The gradients by probabilities.cu, which turns each block into dz."""
+    z, kernel, step = problem.z, kernels.early(problem.variant), block.shape[1]
+    gradients = Gradients(problem, needs, early_dtype(z))
+
+    def blocks() -> Iterator[tuple[LiveRows, Tensor]]:
+        for first in range(0, z.m, step):
+            live, dz = LiveRows(live_rows, first), block[:, : z.m - first]
+            stored = *live, *matrix(dz), *rows.parts
+            problem.launch(kernel, "keep", *problem.operands, *stored)
+            rows.merge(first, dz.shape[1])
+            merged = rows.out.row_state, gradients.unit
+            problem.launch(kernel, "normalise", *problem.flat, *stored, *merged)
+            yield live, dz
+
+    gradients.add_blocks(blocks(), step)
+    return gradients.results()
+
+
+def _unnormalised(
+    problem: Problem, needs: Needs, rows: Rows, block: Tensor, live_rows: Tensor | None
+) -> Results:
+    """The gradients by early.cu, which leaves the division by each row's sum to the operands."""
+    z, kernel, step = problem.z, kernels.early(problem.variant), block.shape[1]
+    shift, weights = z.new(step), z.new(step)
     again = z.new(1, dtype=torch.int32)
     weighed_a = problem.new_planes(step, problem.width) if needs.b else None
     weighed_ones = problem.new_planes(step, 8) if needs.bias else None
@@ -127,13 +160,12 @@ def _from_exponentials(
         if weighed_ones is not None:
             dbias = times_kept(weighed_ones[:, :count], transposed=True, onto=dbias)
 
-    gradients = (
+    return (
         da,
         db.rounded(),
         add_dots(problem, dots),
         None if dbias is None else add_up(problem, dbias[..., 0]),
     )
-    return rows.out.rows, rows.out.argmax, rows.out.share, *gradients
 
 
 class _SumOfBlocks:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div, round_up
-from fused_backend.ops._launch import Entry, entry, use_hopper
+from fused_backend.ops._launch import Entry, entry, matmul_allows_tf32, use_hopper
 from fused_backend.ops.contrastive import kernels, reference
 from fused_backend.ops.contrastive.arguments import Flat, check_rows
 
@@ -23,7 +23,8 @@ def infonce(
     (m, d), n, device = query.shape, negatives.shape[0], query.get_device()
     if m == 0 or n == 0:
         return reference.infonce(query, positive, negatives, temperature, eps, positive_eps)
-    launch, plan, words = _plan(m, n, d, query.dtype, device, use_hopper(device))
+    hopper, tf32 = use_hopper(device), matmul_allows_tf32()
+    launch, plan, words = _plan(m, n, d, query.dtype, device, hopper, tf32)
     workspace = query.new_empty(words, dtype=torch.float32)
     loss = workspace.new_empty(())
     launch(
@@ -37,11 +38,11 @@ def infonce(
 
 @functools.lru_cache(maxsize=256)
 def _plan(
-    m: int, n: int, d: int, dtype: torch.dtype, device: int, hopper: bool
+    m: int, n: int, d: int, dtype: torch.dtype, device: int, hopper: bool, tf32: bool
 ) -> tuple[Entry, Flat, int]:
     """The entry point, its `Plan`, and the size of its workspace in 32-bit words."""
     check_rows(m, n)
-    variant, kernel = kernels.infonce(dtype, d, hopper)
+    variant, kernel = kernels.infonce(dtype, d, hopper, tf32)
     if variant.stream_width:
         rows, parts = m, kernels.stream_parts(variant, m, n, device)
     else:

@@ -34,6 +34,7 @@ class Logits(NamedTuple):
     factor: float = 1.0
     softcap: float | None = None
     ignore_index: int | None = None
+    tf32: bool = False  # float32 operands may be rounded to TF32, in forward and backward alike
 
     @property
     def m(self) -> int:

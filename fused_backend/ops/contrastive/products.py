@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div
+from fused_backend.ops._launch import real
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.arguments import Problem, matrix, strided
 
@@ -22,7 +23,16 @@ class LiveRows(NamedTuple):
     first: int = 0
 
 
-_ALL_ROWS = LiveRows()
+class Scaling(NamedTuple):
+    """The factors of a product: see the struct of this name in product.cu."""
+
+    first_unit: Tensor | None = None
+    second_unit: Tensor | None = None
+    scale: Tensor | None = None
+    factor: float = 1.0
+
+
+_ALL_ROWS, UNSCALED = LiveRows(), Scaling()
 
 
 class Unscaled(NamedTuple):
@@ -46,11 +56,15 @@ def multiply(
     onto: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     live: LiveRows = _ALL_ROWS,
+    scaling: Scaling = UNSCALED,
 ) -> Tensor:
-    """`dz @ other` or `dz.T @ other`, of tensors in planes, as [parts, rows, width] in `dtype`."""
+    """`dz @ other` or `dz.T @ other`, of tensors in planes, as [parts, rows, width] in `dtype`.
+
+    Only product.cu's float32 sums can take a `scaling`.
+    """
     rows, inner = dz.shape[:0:-1] if transposed else dz.shape[1:]
     width = other.shape[2]
-    if not (problem.variant.split or problem.variant.skips):
+    if not problem.variant.has_own_products:
         sums = problem.z.new(1, rows, width, dtype=dtype) if onto is None else onto
         left = dz[0].T if transposed else dz[0]
         _multiply_with_cublas(problem, left, other[0], sums[0], transposed, add=onto is not None)
@@ -61,19 +75,20 @@ def multiply(
         matrices = *matrix(dz), *matrix(other), *matrix(sums)
         problem.launch(kernel, "product_in_16_bits", *matrices, onto is not None, *live)
         return sums
-    tile = kernels.WIDE_TILE if problem.variant.skips else problem.variant.tile
     steps = ceil_div(inner, 64)
-    tiles = ceil_div(rows, tile.block_height) * ceil_div(width, tile.width)
     if onto is not None:
         sums = onto
     else:
-        parts = kernels.best_parts(tiles, steps, 6, problem.script.device.index)
+        device = problem.script.device.index
+        parts = kernels.product_cut(problem.variant, rows, width, inner, device).parts
         if problem.variant.skips:  # two parts let a half-empty block end in half the time
             parts = 1 if transposed else min(max(parts, 2), steps)
         sums = problem.z.new(parts, rows, width)
     operands = *matrix(dz), transposed, *matrix(other)
     outputs = sums, min(len(sums), steps), onto is not None, problem.wide_range
-    problem.launch(kernel, "product", *operands, *outputs, *live)
+    problem.launch(
+        kernel, "product", *operands, *outputs, *live, *scaling[:3], real(scaling.factor)
+    )
     return sums
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_backend._torch import OpOverload, size_hint
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import use_hopper
+from fused_backend.ops._launch import matmul_allows_tf32, use_hopper
 from fused_backend.ops._library import define_public, needs_grad
 from fused_backend.ops.contrastive import kernels, raw, reference
 from fused_backend.ops.contrastive.autograd import (
@@ -33,6 +33,7 @@ class _Call(NamedTuple):
     @staticmethod
     def of(z: Logits, wanted: Wanted) -> "_Call":
         check_logits(z, wanted)
+        z = z._replace(tf32=matmul_allows_tf32())
         needs = Needs(*map(needs_grad, z.trainable))
         early = kernels.forms_gradients_early(z, wanted, needs)
         if kernels.keeps_expected(z, wanted, needs):
@@ -164,7 +165,8 @@ def _infonce_kernels(
 ) -> Iterable[Kernel]:
     if needs_grad(query, positive, negatives):
         return _logsumexp_call(query, negatives).launched()
-    return [kernels.infonce(query.dtype, size_hint(query.shape[1]), use_hopper(query.device))[1]]
+    d, hopper = size_hint(query.shape[1]), use_hopper(query.device)
+    return [kernels.infonce(query.dtype, d, hopper, matmul_allows_tf32())[1]]
 
 
 similarity_logsumexp = define_public(

@@ -27,6 +27,7 @@ from fused_backend.ops.contrastive.logits import (
 )
 
 _FIELDS, _SAVED = len(Logits._fields), len(Saved._fields)
+_LOGITS = f"{LOGITS_SCHEMA}, bool tf32"
 _WANTED = "float? smoothing, str reduction, bool columns"
 Flat = Callable[..., Results]
 
@@ -73,7 +74,7 @@ def _empty_gradients(z: Logits, needs: Needs, of_operands: torch.dtype | None = 
 
 
 forward = define_raw(
-    f"_similarity_forward({LOGITS_SCHEMA}, {_WANTED}, bool argmax, bool expected, bool maxima)"
+    f"_similarity_forward({_LOGITS}, {_WANTED}, bool argmax, bool expected, bool maxima)"
     " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor, Tensor?, Tensor?, Tensor?)",
     cpu=_flat_forward(reference.forward),
     cuda=_flat_forward(launch_forward.forward),
@@ -81,7 +82,7 @@ forward = define_raw(
 )
 
 backward = define_raw(
-    f"_similarity_backward({LOGITS_SCHEMA}, {_WANTED}, Tensor row_state, Tensor? column_state,"
+    f"_similarity_backward({_LOGITS}, {_WANTED}, Tensor row_state, Tensor? column_state,"
     " Tensor? expected, Tensor? share, Tensor? grad_rows, Tensor? grad_columns,"
     " Tensor? grad_picked, bool[] needs) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     cpu=_flat_backward(reference.backward),
@@ -90,7 +91,7 @@ backward = define_raw(
 )
 
 early = define_raw(
-    f"_cross_entropy_with_gradients({LOGITS_SCHEMA}, str reduction, bool columns, bool argmax,"
+    f"_cross_entropy_with_gradients({_LOGITS}, str reduction, bool columns, bool argmax,"
     " bool[] needs) -> (Tensor, Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     cpu=_flat_early(reference.early),
     cuda=_flat_early(launch_early.early),

@@ -1,0 +1,74 @@
+// What early.cu does for bfloat16, for planes of float16: a block of dz from a single product.
+//
+// float16 lacks the range to hold exp(z - shift) before a row's maximum is known. So the product
+// stores exp(z - the row's maximum within its tile), which is at most 1. Once the rows' sums are
+// merged, one pass turns that into softmax(z), less one at the label, where it lies. Both are stored
+// times kHeadroom. The product is bound by the tensor cores, and the pass by memory.
+#include "contrastive/operand.cuh"
+#include "contrastive/statistics.cuh"
+
+namespace fused::contrastive {
+
+static_assert(kNarrow && !kColumns);
+
+constexpr int kThreads = 256, kChunksEach = 4;
+constexpr int kSpan = 8 * kWarp * kChunksEach;  // the columns that a warp takes at once
+
+// A warp takes a row. The last columns come first, because the product has left them in L2.
+__global__ __launch_bounds__(kThreads) void normalise_kernel(Problem problem, LiveRows live, Matrix block,
+                                                             const ExpSum* tiles, const RowState* states, float* unit) {
+  const int64_t row = thread_index() / kWarp;
+  if (thread_index() == 0 && blockIdx.y == 0) *unit = 1 / kHeadroom;
+  // The products that follow read the live rows in whole boxes.
+  if (row >= problem.m || row / kBox * kBox >= live.of(problem.m)) return;
+  const bool wide_range = kSplit && is_set(problem.wide_range);
+  const RowState state = states[row];
+  const int label = problem.label(row), excluded = problem.exclusion(row);
+  const float weight = (label >= 0) / state.sum;  // NaN for an ignored row that is not finite, as in eager
+  for (int span = ceil_div(problem.n, kSpan) - 1 - blockIdx.y; span >= 0; span -= gridDim.y) {
+    const auto column_of = [&](int chunk) { return int64_t(span) * kSpan + 8 * (chunk * kWarp + Place::lane()); };
+    Vector<float, 8> chunks[kChunksEach];
+    float tops[kChunksEach];
+#pragma unroll
+    for (int k = 0; k < kChunksEach; ++k) {
+      if (column_of(k) >= problem.n) break;
+      chunks[k] = load_chunk(block, row, column_of(k), wide_range);
+      tops[k] = tiles[column_of(k) / GemmTile::kWidth * problem.m + row].top;
+    }
+#pragma unroll
+    for (int k = 0; k < kChunksEach; ++k) {
+      if (column_of(k) >= problem.n) break;
+      const float factor = exp_logit(tops[k] - state.top) * weight;
+      const int to_label = label - column_of(k), to_excluded = excluded - column_of(k);
+#pragma unroll
+      for (float& value : chunks[k].at) value *= factor;
+      if (unsigned(to_label) < 8 || unsigned(to_excluded) < 8) {
+        const float slope = LogitMap(problem).slope(state.picked);
+        const float at_label = (exp_logit(state.picked - state.top) / state.sum - 1) * slope * kHeadroom;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) chunks[k].at[i] = i == to_excluded ? 0 : i == to_label ? at_label : chunks[k].at[i];
+      }
+      store_chunk(block, row, column_of(k), chunks[k], 1, wide_range);
+    }
+  }
+}
+
+cudaError_t keep(cudaStream_t stream, Problem whole, Operand a, Operand b, LiveRows live, Matrix block, RowParts rows) {
+  const GemmJob job{a.matrix.slice(live.first, block.rows), b.matrix, block};
+  return Gemm<>::launch<Statistics<true>>(stream, job.in_format(whole.wide_range).with_only(live),
+                                          {whole.slice(live.first, block.rows), a.unit, b.unit, rows});
+}
+
+// After the block's rows have been merged into `states`. dz is the block times `*unit`.
+cudaError_t normalise(cudaStream_t stream, Problem whole, LiveRows live, Matrix block, RowParts rows,
+                      const RowState* states, float* unit) {
+  const dim3 grid(ceil_div(block.rows * kWarp, kThreads), std::min<int64_t>(ceil_div(whole.n, kSpan), 65535));
+  normalise_kernel<<<grid, kThreads, 0, stream>>>(whole.slice(live.first, block.rows), live, block, rows.sums,
+                                                  states + live.first, unit);
+  return cudaSuccess;
+}
+
+}  // namespace fused::contrastive
+
+FUSED_ENTRY(keep, fused::contrastive::keep)
+FUSED_ENTRY(normalise, fused::contrastive::normalise)

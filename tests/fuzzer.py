@@ -129,6 +129,8 @@ def _differs(got, eager, exact, tolerance):
         # A gradient that cancels to zero is noise, of the size of its terms.
         if not ours.numel() or (ours.double() - theirs.double()).abs().max() < tolerance / 10:
             continue
+        if ours.is_floating_point():  # What lies beyond the dtype's range is rightly infinite.
+            truth = truth.where(truth.to(ours.dtype).isfinite(), truth.to(ours.dtype))
         for measure in (error, row_error):
             allowed = tolerance + 4 * min(measure(theirs, truth), 1)
             if measure(ours, theirs) > allowed and measure(ours, truth) > tolerance:

@@ -35,15 +35,15 @@ _HOPPER = {
     ("16-bit", "inference"): _Rates(1.4, 0.15, 0.1, 0.1, 5),
     ("16-bit", "symmetric inference"): _Rates(2.9, 0.15, 1.8, 1.8, 0),
     ("bfloat16", "early"): _Rates(2.7, 0.55, 7.8, 2.9, 20),
-    ("float16", "early"): _Rates(1.3, 0.3, 7.8, 5, 20),
+    ("float16", "early"): _Rates(1.2, 0.3, 7.8, 6, 20),
     ("16-bit", "training"): _Rates(1.5, 2.3, 3.5, 3.1, 20),
     ("16-bit", "symmetric training"): _Rates(4.3, 1.6, 6.4, 6.4, 12),
     ("float32", "inference"): _Rates(2.4, -30, 4.6, 4.1, 7),
     ("float32", "early"): _Rates(5.1, -85, 12.4, 11.9, 33),
     ("float32", "training"): _Rates(5.1, -85, 12.4, 11.9, 33),
-    ("tf32", "inference"): _Rates(1.9, -2, 3.9, 4.0, 10),
-    ("tf32", "early"): _Rates(3.5, -6, 12.0, 11.3, 34),
-    ("tf32", "training"): _Rates(4, -3, 12.0, 11.3, 34),
+    ("tf32", "inference"): _Rates(1.3, -2.3, 3.9, 4.0, 10),
+    ("tf32", "early"): _Rates(2.5, -7, 12.0, 11.3, 34),
+    ("tf32", "training"): _Rates(2.5, -4.5, 12.0, 11.3, 34),
 }
 # The portable kernels, also on an H100, where Inductor's products are twice as fast as theirs.
 _PORTABLE = {
@@ -97,6 +97,12 @@ class Problem(NamedTuple):
     def is_early(self) -> bool:
         return self.training and self.reduced
 
+    @property
+    def padded_bytes(self) -> int:
+        """Those of the copy of the logits' gradient that Inductor pads, to align its rows."""
+        is_padded = self.training and self.dtype.itemsize == 2 and self.n % 8
+        return self.m * self.n * self.dtype.itemsize if is_padded else 0
+
 
 def estimate(problem: Problem) -> tuple[str | None, Trade]:
     """Why the loss is faster under Inductor, if it is; and what replacing it would do."""
@@ -123,7 +129,8 @@ def estimate(problem: Problem) -> tuple[str | None, Trade]:
     # Inductor fills a gradient of returned logits with zeros, and reads it. We copy the weight.
     returning = 2 * (problem.returned_bytes - bool(problem.returned_bytes) * n * d * dtype.itemsize)
     host_time = _HOST_TIME[training] + _SCALING_TIME * (training and dtype != torch.bfloat16)
-    gain = rates.gain(m, n, d) + returning / _BYTES_PER_MICROSECOND - host_time
+    copying = returning + 2 * problem.padded_bytes
+    gain = rates.gain(m, n, d) + copying / _BYTES_PER_MICROSECOND - host_time
     trade = Trade(1 - gain / _inductor_time(problem, precision), *peaks)
     if gain >= 0:
         return None, trade
@@ -159,7 +166,7 @@ def _peak_bytes(problem: Problem) -> tuple[int, int]:
         sums_in_place = problem.is_early and d % 8 == 0 and (sums_in_16_bits or variant.split)
         ours += rows * n * size * (not variant.stream_width) + 4 * of_b * (not sums_in_place)
     ours += (m + n) * d * size * (variant.split + bool(problem.returned_bytes))  # planes, copies
-    return ours, theirs + m * n * size + problem.returned_bytes
+    return ours, theirs + m * n * size + problem.returned_bytes + problem.padded_bytes
 
 
 def _card(device: torch.device) -> tuple[dict[tuple[str, str], _Rates], int]:

@@ -37,8 +37,12 @@ def device(request, monkeypatch):
     return "cpu" if request.param == "cpu" else "cuda"
 
 
+def product(a, b):
+    return a @ b.T
+
+
 def plain_logits(a, b, scale=None, bias=None, excluded=None, factor=1.0, softcap=None):
-    z = (a @ b.T if b.ndim == 2 else torch.einsum("md,mnd->mn", a, b)) * factor
+    z = (product(a, b) if b.ndim == 2 else torch.einsum("md,mnd->mn", a, b)) * factor
     z = z if scale is None else z * scale
     z = z if bias is None else z + bias.to(z.dtype)
     z = z if softcap is None else softcap * (z / softcap).tanh()
@@ -571,10 +575,32 @@ def test_float32_with_outliers_in_several_blocks(device, d, monkeypatch):
         assert_agrees(LOGSUMEXP, a=arguments["a"].detach(), b=arguments["b"].detach(), columns=True)
 
 
+def rounded_to_tf32(x):
+    if x.dtype != torch.float32:
+        return x
+    mantissa, exponent = x.double().frexp()
+    return torch.ldexp((mantissa * 2**11).round(), (exponent - 11).double()).float()
+
+
+class Tf32Product(torch.autograd.Function):
+    """Always rounds. cuBLAS takes its float32 kernels at some sizes, although TF32 is allowed."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a := rounded_to_tf32(a), b := rounded_to_tf32(b))
+        return a @ b.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        (a, b), grad = ctx.saved_tensors, rounded_to_tf32(grad)
+        return grad @ b, grad.T @ a
+
+
 @pytest.fixture
 def tf32(monkeypatch):
-    """Allows TF32, for eager too. It has the 11 bits of float16."""
+    """Allows TF32, and has eager use it. It has the 11 bits of float16."""
     torch.manual_seed(0)
+    monkeypatch.setitem(globals(), "product", Tf32Product.apply)
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     monkeypatch.setitem(ROUNDING, torch.float32, ROUNDING[torch.float16])
 

@@ -367,7 +367,21 @@ class TestPolicy:
             logits = a.to(dtype) @ b.to(dtype).T
             return in_batch(logits) + in_batch(logits.T)
 
-        assert self.report(clip, rows=7500).replaced == (dtype == torch.bfloat16)
+        assert self.report(clip, rows=7504).replaced == (dtype == torch.bfloat16)
+
+    @pytest.mark.parametrize(
+        ("dtype", "precision", "classes", "width"),
+        [(torch.float16, "ieee", 32001, 1024), (torch.float32, "tf32", 20000, 1024)],
+    )
+    def test_a_wide_head_is_taken(self, dtype, precision, classes, width, monkeypatch):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        (match,) = on_fake_gpu(
+            lambda a, b: in_batch(a @ b.T),
+            lambda: [
+                torch.empty(n, width, dtype=dtype, requires_grad=True) for n in (12000, classes)
+            ],
+        ).matches
+        assert match.replaced
 
     def test_a_small_loss_is_left(self):
         assert not self.report(lambda a, b: in_batch(a @ b.T), rows=16).replaced

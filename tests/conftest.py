@@ -33,3 +33,12 @@ def device(request):
 def either_path(request, monkeypatch):
     """Runs a GPU test on the kernels tuned for this card, and on the portable ones."""
     monkeypatch.setenv("FUSED_BACKEND_PORTABLE", str(int(request.param)))
+
+
+@pytest.fixture
+def matmul_settings():
+    """cuBLAS's flags, restored after the test. monkeypatch would try to delete them."""
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision, settings.allow_fp16_accumulation
+    yield settings
+    settings.fp32_precision, settings.allow_fp16_accumulation = before

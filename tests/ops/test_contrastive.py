@@ -597,11 +597,11 @@ class Tf32Product(torch.autograd.Function):
 
 
 @pytest.fixture
-def tf32(monkeypatch):
+def tf32(monkeypatch, matmul_settings):
     """Allows TF32, and has eager use it. It has the 11 bits of float16."""
     torch.manual_seed(0)
     monkeypatch.setitem(globals(), "product", Tf32Product.apply)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    matmul_settings.fp32_precision = "tf32"
     monkeypatch.setitem(ROUNDING, torch.float32, ROUNDING[torch.float16])
 
 
@@ -653,12 +653,12 @@ def test_tf32_in_infonce(tf32):
 
 
 @pytest.mark.gpu
-def test_backward_rounds_to_tf32_if_forward_did(tf32, monkeypatch):
+def test_backward_rounds_to_tf32_if_forward_did(tf32, matmul_settings):
     """Huge logits overflow their exponentials if the two passes round differently."""
     a, b, labels = problem("cuda", 150, 333, 328, torch.float32).values()
     losses, _ = similarity_cross_entropy(a, b, labels, factor=2.0**18, reduction="none")
     before = torch.autograd.grad(losses.sum(), [a, b], retain_graph=True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")
+    matmul_settings.fp32_precision = "ieee"
     assert all(map(torch.equal, torch.autograd.grad(losses.sum(), [a, b]), before))
     assert all(gradient.isfinite().all() for gradient in before)
 
@@ -675,10 +675,10 @@ def test_a_bias_of_the_least_float32_stays_finite(device, dtype, d):
 
 
 @pytest.mark.gpu
-def test_float16_sums_stay_float32_while_float16_accumulation_is_allowed(monkeypatch):
+def test_float16_sums_stay_float32_while_float16_accumulation_is_allowed(matmul_settings):
     arguments = problem("cuda", 150, 333, 328, torch.float16)
     before = evaluate(fused_cross_entropy, arguments, 1)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    matmul_settings.allow_fp16_accumulation = True
     assert all(map(torch.equal, evaluate(fused_cross_entropy, arguments, 1), before))
     assert torch.backends.cuda.matmul.allow_fp16_accumulation
 

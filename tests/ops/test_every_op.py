@@ -236,12 +236,12 @@ class TestOnGpu:
         for rows in (1, 301):
             assert_same(case.op, case.plain, *case.arguments(rows, "cuda"))
 
-    def test_the_op_alone(self, case, monkeypatch):
+    def test_the_op_alone(self, case, monkeypatch, matmul_settings):
         """What scripts/sanitize runs: racecheck faults on cuBLAS, which the plain programs use."""
         monkeypatch.setattr(kernels, "rounds", lambda x, *_: x.hopper and not x.split)
         monkeypatch.setattr(kernels, "_WORTH_SORTING", 0)
         for rows, precision in ((1, "ieee"), (301, "ieee"), (301, "tf32")):
-            monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+            matmul_settings.fp32_precision = precision
             assert all(x.isfinite().all() for x in case.step(*case.arguments(rows, "cuda")))
 
     @by_rows

@@ -373,8 +373,8 @@ class TestPolicy:
         ("dtype", "precision", "classes", "width"),
         [(torch.float16, "ieee", 32001, 1024), (torch.float32, "tf32", 20000, 1024)],
     )
-    def test_a_wide_head_is_taken(self, dtype, precision, classes, width, monkeypatch):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    def test_a_wide_head_is_taken(self, dtype, precision, classes, width, matmul_settings):
+        matmul_settings.fp32_precision = precision
         (match,) = on_fake_gpu(
             lambda a, b: in_batch(a @ b.T),
             lambda: [

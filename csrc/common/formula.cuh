@@ -73,7 +73,8 @@ FUSED_MATH float clamp(float x, float low, float high) { return minimum(maximum(
 FUSED_MATH float hardtanh(float x, float low, float high) { return clamp(x, low, high); }
 FUSED_MATH float relu(float x) { return maximum(x, 0.f); }
 FUSED_MATH float leaky_relu(float x, float slope) { return x > 0.f ? x : mul(x, slope); }
-FUSED_MATH float silu(float x) { return mul(x, sigmoid(x)); }
+FUSED_MATH float sigmoid_gate(float x, float y) { return mul(x, sigmoid(y)); }
+FUSED_MATH float silu(float x) { return sigmoid_gate(x, x); }
 FUSED_MATH float elu(float x, float alpha) { return x <= 0.f ? mul(alpha, expm1(x)) : x; }
 FUSED_MATH float hardsigmoid(float x) { return mul(clamp(x + 3.f, 0.f, 6.f), 1.f / 6.f); }
 FUSED_MATH float hardswish(float x) { return mul(x, hardsigmoid(x)); }

@@ -29,6 +29,21 @@ def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
     return x.clamp(low, high)
 
 
+class _SigmoidGate(torch.autograd.Function):
+    """`x * sigmoid(y)`, with the gradient of `F.glu`, in which a huge x does not overflow."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, y: Tensor) -> Tensor:
+        ctx.save_for_backward(x, y)
+        return x * y.sigmoid()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, y = ctx.saved_tensors
+        gate = y.sigmoid()
+        return grad * gate, (1 - gate) * gate * x * grad
+
+
 _UNARY = (
     "neg abs sign reciprocal sqrt rsqrt exp expm1 log log1p sin cos asin atan erf tanh sigmoid relu"
 )
@@ -57,6 +72,7 @@ FUNCTIONS: dict[str, Function] = {
     "hardswish": Function("n", F.hardswish),
     "gelu": Function("n", F.gelu),
     "gelu_tanh": Function("n", lambda x: F.gelu(x, approximate="tanh")),
+    "sigmoid_gate": Function("nn", _SigmoidGate.apply),
     "where": Function("bnn", torch.where),
     "logical_and": Function("bb", torch.logical_and, is_bool=True),
     "logical_or": Function("bb", torch.logical_or, is_bool=True),

@@ -15,7 +15,6 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.values import is_cast, plain_number, rounded, selecting_mask
 from fused_backend.graph.views import Axis, Load
 from fused_backend.patterns.contrastive.blocks import Refused
-from fused_backend.patterns.contrastive.exp_sums import nan_unless_finite
 from fused_backend.patterns.contrastive.masks import (
     Marks,
     constant,
@@ -72,9 +71,9 @@ def _scale(value: Value, source: Value, matrix: Matrix) -> Matrix:
     columns, found = marked_columns(other, matrix)
     if (found.on, found.off) != (0, 1):
         raise Refused
-    # Zero times an exponential that overflows is NaN.
+    # Zero times an exponential that overflows is NaN, and so is its gradient.
     masked = matrix.entry(matrix.only.computed_at(columns))
-    return _exclude(matrix, columns, nan_unless_finite(masked) - math.inf)
+    return _exclude(matrix, columns, (masked - masked.detach()) - math.inf)
 
 
 def hot_columns(mask: Value, matrix: Matrix) -> Call:

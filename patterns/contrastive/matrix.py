@@ -65,6 +65,7 @@ class Matrix:
     chosen: Call | None = None  # all entries but those in these columns are multiplied by zero
     detached: bool = False  # some gradient does not come through
     saturated: _Saturated | None = None
+    is_turned: bool = False  # its bias holds what were shifts before `along`
 
     @staticmethod
     def of(value: Value, found: Contraction) -> "Matrix":
@@ -178,9 +179,12 @@ class Matrix:
         logits = matrix.only
         if logits.bias and logits.softcap:
             raise Refused
+        if matrix.is_turned and matrix.shifts and not matrix.uniform:
+            raise Refused  # added in the other order, a huge one would absorb the other
         turned = replace(logits, bias=None, offset=None, uniform_offset=False).transposed()
         if matrix.shifts and not matrix.uniform:
             turned = turned.plus(functools.reduce(Call.__add__, matrix.shifts))
+        matrix = replace(matrix, is_turned=bool(turned.bias))
         result = replace(
             matrix, blocks=(turned,), dim=dim, shifts=(), normalised=False, uniform=None
         )
@@ -295,6 +299,10 @@ class Matrix:
 
     def maximum(self) -> tuple[Call, Call]:
         matrix = self.distributed
+        if any(
+            x.offset and (x.bias or x.excluded or x.scalar.may_be_infinite) for x in matrix.products
+        ):
+            raise Refused  # a shift of +inf makes NaN of the entries that are -inf, and those win
         best, start = matrix.blocks[0].maximum(), matrix.blocks[0].width
         for block in matrix.blocks[1:]:
             other, column = block.maximum()

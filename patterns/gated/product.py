@@ -45,7 +45,7 @@ class Gate:
 
 def glu_of(value: Value) -> Gate:
     return Gate(
-        value, value, {value}, [value["self"]], value["dim"] % value.ndim, "x0 * sigmoid(x1)"
+        value, value, {value}, [value["self"]], value["dim"] % value.ndim, "sigmoid_gate(x0, x1)"
     )
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from support import (
     ALWAYS,
+    QUICK,
     assert_agrees,
     assert_left_alone,
     assert_replaced,
@@ -371,3 +372,40 @@ def test_a_separable_filter_carries_an_infinite_pixel(device):
     taps = [randn(2, 1, *shape, grad=False, device=device) for shape in ((1, 3), (3, 1))]
     assert "separable" in rewritten(blur, x, *taps)
     assert_replaced("conv", blur, x, *taps)
+
+
+# Huge numbers that meet zeros
+
+
+def test_a_glu_of_the_largest_float_has_a_finite_gradient(device):
+    x = torch.full((3, 8), -LEAST, device=device, requires_grad=True)
+    assert_replaced("gated", lambda x: F.glu(x, 1) * 1.0, x)
+
+
+def test_a_masked_exponential_that_overflows_spoils_its_gradient(device):
+    def program(a, b):
+        return ((a @ b.T).exp() * (1 - torch.eye(2, device=a.device))).sum(1).log()
+
+    a, b = (torch.tensor([[20.0, 0], [0, 1]], device=device, requires_grad=True) for _ in range(2))
+    torch.compiler.reset()
+    compiled = torch.compile(program, backend="fused", options=QUICK)
+    for function in (program, compiled):
+        assert all(x[0].isnan().all() for x in torch.autograd.grad(function(a, b).sum(), [a, b]))
+
+
+def test_huge_logits_that_are_normalised_both_ways_are_left_alone():
+    def program(a, b, labels):
+        z = a @ b.T
+        return (z - z.amax(1, keepdim=True).detach()).log_softmax(0).gather(1, labels)
+
+    a, b = operands("cpu")
+    a.data[:, 0], b.data[0, 0] = a.data[:, 0].abs(), 1e10
+    assert_left_alone("contrastive", program, a, b, torch.zeros(6, 1, dtype=torch.int64))
+
+
+def test_the_argmax_of_opposite_infinities_is_their_first_nan():
+    def program(a, b, infinity):
+        z = a @ b.T * infinity[0] + infinity
+        return losses(z), z.argmax(1)
+
+    assert_replaced("contrastive", program, *operands("cpu"), torch.full((6, 1), INF))

@@ -54,11 +54,10 @@ class Backend:
 
         try:
             # Whatever else rests on torch's private APIs is imported within this guard.
-            from fused_backend._observers import publish, with_graph_break
+            from fused_backend._observers import is_observed, publish
             from fused_backend._torch import with_cache_salt
 
-            around, report = _rewrite(module, inputs, ours, backup)
-            report = with_graph_break(report, module)
+            around, report = _rewrite(module, inputs, ours, backup, is_observed())
             if around:
                 from fused_backend._direct import run_directly
 
@@ -95,16 +94,16 @@ class Backend:
 
 
 def _rewrite(
-    module: fx.GraphModule, inputs: list[Any], options: Options, backup: Backup
+    module: fx.GraphModule, inputs: list[Any], options: Options, backup: Backup, explains: bool
 ) -> tuple[Callable[..., Any] | None, Report]:
     """`Rewrite.around` if anything was replaced, and the report."""
     drop_idle_to_dense(module, inputs)
-    if not is_promising(module, options.disable):
+    if not (explains or is_promising(module, options.disable)):
         return None, Report()
     from fused_backend._rewrite import Rewrite
 
     backup.save(module)
-    with Rewrite(options) as rewrite:
+    with Rewrite(options, explains) as rewrite:
         rewrite.stage(module)
         rewrite.build()
         return rewrite.around if rewrite.apply() else None, rewrite.report()

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fused_backend._observers import with_graph_break
 from fused_backend._options import Options, split_options
 from fused_backend._report import Report
 from fused_backend._state import SavedState
@@ -55,9 +54,9 @@ def _reporter(options: Options) -> Callable[..., Any]:
     def report_on(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         from fused_backend._rewrite import Rewrite
 
-        with Rewrite(options) as rewrite:
+        with Rewrite(options, explains=True) as rewrite:
             rewrite.stage(module)
-            report = with_graph_break(rewrite.report(), module)
+            report = rewrite.report()
 
         def run(*args: Any) -> Any:
             reports, state = _running.get()

@@ -15,12 +15,14 @@ class Finding:
     shapes: str = ""
     saved_bytes: int = 0  # of the tensors that Inductor would store, and the fused op does not
     deferred: bool = False  # the graph returns logits that are computed only if they are read
+    remainder: str = ""  # what is still stored or computed twice, although it was replaced
 
     @property
     def outcome(self) -> str:
         if not self.replaced:
             return f"left alone: {self.reason}"
-        return "replaced, with the logits deferred" if self.deferred else "replaced"
+        done = "replaced, with the logits deferred" if self.deferred else "replaced"
+        return f"{done}, but {self.remainder}" if self.remainder else done
 
     def __str__(self) -> str:
         saved = f", saving {format_bytes(self.saved_bytes)}" if self.saved_bytes else ""

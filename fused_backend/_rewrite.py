@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from fused_backend._breaks import break_notes
 from fused_backend._deferring import Deferring
 from fused_backend._isolation import in_isolation
 from fused_backend._options import Options
-from fused_backend._report import Finding, Report
+from fused_backend._report import Report
+from fused_backend._verdict import Verdict
 from fused_backend._warn import warn_once
 from fused_backend.build import BuildError, Kernel, architecture, load
 from fused_backend.graph.insert import Insertion, Obstacle
@@ -22,28 +24,17 @@ from fused_backend.graph.record import Unrecordable, record
 from fused_backend.graph.splice import splice, turn_inference_mode_into_no_grad
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.ops._library import UNDISPATCHED
-from fused_backend.patterns import families_in, is_promising
+from fused_backend.patterns import families_except, is_promising, suspects
 from fused_backend.patterns.host import HOST_BOUND, idle_time
 from fused_backend.patterns.policy import objection_under
 
 # The higher-order ops behind `checkpoint`, `nested_compile_region` and `torch.cond`. Autograd
 # differentiates their bodies as it does a whole graph.
 _REWRITTEN_BODIES = ("tag_activation_checkpoint", "invoke_subgraph", "cond")
-
-
-@dataclass
-class _Verdict:
-    family: Family
-    match: Match
-    reason: str = ""
-    insertion: Insertion | None = None
-
-    def finding(self) -> Finding:
-        match, replaced = self.match, not self.reason
-        saved = match.saved_bytes if replaced else 0
-        where = match.root.step.source, match.shapes
-        deferred = replaced and bool(match.deferrals)
-        return Finding(self.family.name, replaced, self.reason, *where, saved, deferred)
+OVERLOOKED = (
+    "the names of the graph's functions gave no sign of it, so it is not looked for when compiling."
+    " Please report this program as a bug"
+)
 
 
 @dataclass
@@ -51,7 +42,10 @@ class Rewrite:
     """The changes to a graph and the bodies in it. Until `apply`, they only add nodes."""
 
     options: Options
-    _verdicts: list[tuple[Trace, list[_Verdict]]] = field(default_factory=list)
+    # Whether someone will read the report. Then every family looks at every graph, and near misses
+    # are sought too. What is replaced stays the same.
+    explains: bool = False
+    _verdicts: list[tuple[Trace, list[Verdict]]] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
     _undo: ExitStack = field(default_factory=ExitStack)
     _deferring: Deferring = field(init=False)
@@ -115,26 +109,36 @@ class Rewrite:
             verdict.finding()
             for _, verdicts in self._verdicts
             for verdict in sorted(verdicts, key=lambda v: v.match.root.step.position)
+            if not (verdict.reason and verdict.match.is_incidental)
         ]
         return Report(findings, self._notes)
 
     def _stage(self, module: fx.GraphModule, modes: Modes, is_whole: bool = False) -> None:
         disabled = self.options.disable
-        if not is_promising(module, disabled):
+        if not (self.explains or is_promising(module, disabled)):
             return
         try:
             trace = record(module, modes)
         except Unrecordable as reason:
-            self._notes.append(f"A graph was left to Inductor because {reason}.")
+            if is_promising(module, disabled):
+                self._notes.append(f"A graph was left to Inductor because {reason}.")
             return
-        self._notes += trace.notes
+        self._notes += trace.notes if is_promising(module, disabled) else []
         trace.policy = self.options.policy
         if is_whole:
             trace.why_not_deferred = self._deferring.obstacle
-        self._verdicts.append((trace, list(self._judge(trace, families_in(module, disabled)))))
+        likely = suspects(module, disabled)
+        verdicts = list(self._judge(trace, likely))
+        self._verdicts.append((trace, verdicts))
+        if self.explains:
+            families = families_except(disabled)
+            verdicts += list(self._left_alone(trace, families, likely, verdicts))
+            self._notes += break_notes(trace, families, [v.match for v in verdicts if v.insertion])
         for body, callers in bodies(module).items():
-            if is_promising(body, disabled):
-                self._stage_body(body, [trace.steps[node] for node in callers])
+            steps = [trace.steps[node] for node in callers]
+            is_read = target_name(callers[0]) in _REWRITTEN_BODIES
+            if is_promising(body, disabled) or (self.explains and is_read):
+                self._stage_body(body, steps)
 
     def _stage_body(self, body: fx.GraphModule, callers: list[Step]) -> None:
         first, name = callers[0], target_name(callers[0].node)
@@ -150,7 +154,7 @@ class Rewrite:
         else:
             self._stage(body, first.modes)
 
-    def _judge(self, trace: Trace, families: list[Family]) -> Iterator[_Verdict]:
+    def _judge(self, trace: Trace, families: list[Family]) -> Iterator[Verdict]:
         claimed: set[Value] = set()
         idle = 0 if self.options.cuda_graphs else idle_time(trace)
         for family in families:
@@ -159,12 +163,24 @@ class Rewrite:
                     match.objection = match.objection or HOST_BOUND
                 if match.root in claimed or not claimed.isdisjoint(match.replacements):
                     continue
-                verdict = _Verdict(family, match, self._reason_to_decline(match))
+                verdict = Verdict(family, match, self._reason_to_decline(match))
                 if not verdict.reason:
                     self._insert(trace, verdict)
                 if verdict.insertion or family.is_exclusive:
                     claimed |= match.covers
                 yield verdict
+
+    def _left_alone(
+        self, trace: Trace, families: list[Family], judged: list[Family], verdicts: list[Verdict]
+    ) -> Iterator[Verdict]:
+        """What the families that were not `judged` would have found, and all near misses."""
+        claimed = {value for verdict in verdicts for value in verdict.match.covers}
+        for family in families:
+            overlooked = () if family in judged else family.find(trace)
+            for match in (*overlooked, *family.near_misses(trace)):
+                if match.root not in claimed and claimed.isdisjoint(match.covers):
+                    claimed |= match.covers
+                    yield Verdict(family, match, match.obstacle or OVERLOOKED)
 
     def _reason_to_decline(self, match: Match) -> str:
         device = match.root.device.type
@@ -178,7 +194,7 @@ class Rewrite:
             return "the tensors are on the CPU, and the kernels run on CUDA"
         return objection_under(self.options.policy, match.objection, match.trade) or ""
 
-    def _insert(self, trace: Trace, verdict: _Verdict) -> None:
+    def _insert(self, trace: Trace, verdict: Verdict) -> None:
         insertion = Insertion(trace, verdict.match)
         self._undo.callback(insertion.remove)
         try:

@@ -1,6 +1,8 @@
 """What each family recognises, and when replacing it pays.
 
 Loading a family and recording a graph take time, so neither is done for a graph without clues.
+A report tries every family all the same, and says if the clues have hidden a match. So every test
+that reads a report tests the clues too, and so does the fuzzer.
 """
 
 import re
@@ -38,9 +40,13 @@ _CLUES = {
 }
 
 
-def families_in(module: fx.GraphModule, disabled: Collection[str]) -> list["Family"]:
-    """Those that the graph's own nodes may hold."""
-    return [import_module(f"{__name__}.{name}").FAMILY for name in _suspects(module, disabled)]
+def families_except(disabled: Collection[str]) -> list["Family"]:
+    return [import_module(f"{__name__}.{name}").FAMILY for name in _CLUES if name not in disabled]
+
+
+def suspects(module: fx.GraphModule, disabled: Collection[str]) -> list["Family"]:
+    """The families that the graph's own nodes may hold."""
+    return families_except(_CLUES.keys() - _suspects(module, disabled))
 
 
 def is_promising(module: fx.GraphModule, disabled: Collection[str]) -> bool:

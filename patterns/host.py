@@ -6,8 +6,8 @@ The figures are an H100's, with the models of benchmarks/models.py.
 import math
 
 from fused_backend._torch import size_hint
+from fused_backend.graph.fates import PRODUCTS
 from fused_backend.graph.trace import Trace, Value
-from fused_backend.patterns.policy import PRODUCTS
 
 # A smaller graph may be a piece of a step that is bound by the GPU.
 _FEWEST_LAYERS = 12

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from fused_backend._report import format_bytes
+from fused_backend.graph.fates import PRODUCTS
 from fused_backend.graph.match import Trade
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import fill_of
 from fused_backend.graph.views import is_rearrangement
 
-PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 # Ops that Inductor leaves to a library, so that their operands and results are in memory anyway.
 _LIBRARY_CALLS = (*PRODUCTS, "convolution", "_grouped_mm", "sort", "topk")
 
@@ -59,6 +59,14 @@ def streaming_objection(
     if neighbour is not None:
         return f"Inductor fuses it with {neighbour.name.strip('_')} at {neighbour.step.source}"
     return None
+
+
+def stored_for(matrix: Value) -> str:
+    """A match's remainder, where the graph goes on with the op's result for all pairs."""
+    if not matrix.users:
+        return ""
+    user = next(_users_beyond_views(matrix), matrix.users[0])
+    return f"all pairs are stored for {user.origin} ({format_bytes(matrix.bytes_hint)})"
 
 
 def _is_view(value: Value) -> bool:

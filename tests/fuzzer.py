@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fused_backend._options import Options
-from fused_backend._rewrite import Rewrite
+from fused_backend._rewrite import OVERLOOKED, Rewrite
 from fused_backend.patterns.gated import layer
 
 from mutants import mutant
@@ -160,8 +160,9 @@ def check(seed, device="cpu"):
 
     def rewriting(module, inputs):
         layers_pay = mock.patch.object(layer, "_pays", lambda *_: seed % 3)
-        with layers_pay, Rewrite(Options("always", downstream=downstream)) as rewrite:
+        with layers_pay, Rewrite(Options("always", downstream=downstream), True) as rewrite:
             rewrite.stage(module)
+            assert OVERLOOKED not in str(rewrite.report())
             rewrite.build()
             changed.append(rewrite.apply())
         if seed % 4 or not changed[-1]:

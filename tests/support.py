@@ -3,6 +3,7 @@
 import copy
 import re
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fused_backend
+from fused_backend import _rewrite
 from fused_backend._observers import listening
 from fused_backend._options import Options
 from fused_backend._rewrite import Rewrite
+from fused_backend.patterns import families_except
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 ALWAYS = {"fused.policy": "always"}
@@ -165,14 +168,18 @@ def replaced(report):
 
 
 def assert_replaced(family, program, *args, **compile_args):
-
     report = assert_agrees(program, *args, fullgraph=True, **compile_args)
     assert family in replaced(report), str(report)
     return report
 
 
-def assert_left_alone(family, program, *args):
-    assert family not in replaced(assert_agrees(program, *args))
+def assert_left_alone(family, reason, program, *args):
+    """The family's rows all give this `reason`. With None, it has looked and made no row."""
+    with mock.patch.object(_rewrite, "families_except", wraps=families_except) as asked:
+        report = assert_agrees(program, *args)
+    rows = [match for match in report.matches if match.family == family]
+    assert asked.called and bool(rows) == bool(reason), str(report)
+    assert all(not match.replaced and reason in match.reason for match in rows), str(report)
 
 
 def rewritten(program, *args):

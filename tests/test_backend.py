@@ -258,7 +258,7 @@ def test_a_custom_function_keeps_its_backward():
         def backward(ctx, grad):
             return -grad
 
-    assert_left_alone("gated", lambda a, b: Reversed.apply(a) * b, randn(3, 4), randn(3, 4))
+    assert_left_alone("gated", None, lambda a, b: Reversed.apply(a) * b, randn(3, 4), randn(3, 4))
 
 
 def test_a_hook_changes_its_gradient():
@@ -309,7 +309,7 @@ def test_graph_breaks():
     ],
 )
 def test_func_transforms(transformed):
-    assert_left_alone("gated", transformed, randn(3, 8))
+    assert_left_alone("gated", None, transformed, randn(3, 8))
 
 
 @pytest.mark.parametrize("options", [QUICK, ALWAYS])
@@ -387,7 +387,10 @@ assert "fused_backend._backend" in sys.modules and "fused_backend.ops" not in sy
 
 def test_a_graph_without_clues_is_not_recorded(monkeypatch):
     monkeypatch.setattr(_rewrite, "record", None)
-    assert not assert_agrees(lambda x: (x @ x.T).sin().sum(), randn(3, 4)).matches
+    program, x = lambda x: (x @ x.T).sin().sum(), randn(3, 4)
+    torch.testing.assert_close(
+        torch.compile(program, backend="fused", options=QUICK)(x), program(x)
+    )
 
 
 def test_dtensors_are_declined_with_a_reason():

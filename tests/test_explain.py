@@ -137,17 +137,6 @@ def test_nothing_is_built_and_calls_can_be_repeated(monkeypatch, device):
         assert len(explain(programs.reglu, randn(3, width, device=device)).matches) == 1
 
 
-def test_a_graph_break_is_reported_with_its_line():
-    def program(a, b):
-        logits = a @ b.T
-        if logits.sum() > 0:
-            logits = -logits
-        return logits.logsumexp(1)
-
-    (note,) = explain(program, randn(3, 4), randn(5, 4)).notes
-    assert f"test_explain.py:{program.__code__.co_firstlineno + 2}" in note
-
-
 def test_bad_arguments():
     with pytest.raises(TypeError, match="fn must be a function or a module, not Tensor"):
         fused_backend.explain(torch.ones(1))

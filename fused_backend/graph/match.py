@@ -7,7 +7,8 @@ from typing import NamedTuple
 from fused_backend.deferred.head import Formula
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions
-from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.graph.views import Load
 
 
 class Deferral(NamedTuple):
@@ -36,15 +37,37 @@ class Match:
     obstacle: str | None = None  # why it cannot be replaced
     objection: str | None = None  # why replacing it would not pay
     trade: Trade | None = None  # with which a policy may overrule an objection about speed
-    saved_bytes: int = 0
+    saved_bytes: int = 0  # that Inductor stores, and a fused op need not
+    remainder: str = ""  # what is still stored, or computed twice, once it is replaced
+    is_incidental: bool = (
+        False  # a reader would not call it that, so it is reported only if replaced
+    )
     pointwise_time: float = 0  # Inductor's, in us, where that may outweigh a network's layers
     assumptions: Assumptions = field(default_factory=Assumptions)
+
+    def still_needed(self) -> tuple[Value, Step] | None:
+        """A value of the largest size that is computed all the same, and where it is needed."""
+        gone = {*self.replacements, *(x.value for x in self.deferrals)}
+        largest = max(x.numel_hint for x in self.covers | gone)
+        for value in sorted(self.covers - gone, key=lambda x: x.step.position):
+            is_computed = Load.whole(value).resolved().value in self.covers
+            if (
+                is_computed
+                and value.numel_hint == largest
+                and (use := value.use_outside(self.covers | gone))
+            ):
+                return value, use
+        return None
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
     find: Callable[[Trace], Iterable[Match]]
+    # These two serve reports alone: what resembles a match, with its obstacle; and the values at
+    # which the graph ends in the middle of one.
+    near_misses: Callable[[Trace], Iterable[Match]] = lambda _: ()
+    unfinished: Callable[[Trace], Iterable[Value]] = lambda _: ()
     # Whether even a declined match keeps later families out: the sides of a box are not a gate.
     is_exclusive: bool = False
     # Whether it is a small part of a network, and so pays only if the GPU bounds the network.

@@ -95,6 +95,12 @@ class Value:
         return [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, Value)]
 
     @property
+    def origin(self) -> str:
+        """The op and its line, as a report names them."""
+        name = self.name.strip("_").removesuffix("_forward").replace("to_copy", "a cast")
+        return f"{name or 'a write'} at {self.step.source}"
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -105,6 +111,10 @@ class Value:
     @property
     def bytes_hint(self) -> int:
         return self.numel_hint * self.dtype.itemsize
+
+    @property
+    def is_returned(self) -> bool:
+        return self.kept_by is not None and self.kept_by.node.op == "output"
 
     @property
     def only_user(self) -> "Value | None":

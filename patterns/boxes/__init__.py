@@ -11,8 +11,13 @@ from fused_backend.graph.values import reduced_dims
 from fused_backend.ops.boxes.public import BOX_OVERLAP
 from fused_backend.patterns.boxes.best import best_matches
 from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
-from fused_backend.patterns.boxes.region import ends, overlap_ratios
-from fused_backend.patterns.policy import TOO_SMALL, is_whole_graph, streaming_objection
+from fused_backend.patterns.boxes.region import (
+    ends,
+    overlap_ratios,
+    ratios_of_other_dtypes,
+    unfinished,
+)
+from fused_backend.patterns.policy import TOO_SMALL, is_whole_graph, stored_for, streaming_objection
 
 # What Inductor takes for a pair or a row on an H100, in us, without and with its backward pass.
 _INDUCTORS_TIME = {False: 5e-6, True: 5e-5}
@@ -37,6 +42,12 @@ def find(trace: Trace) -> Iterator[Match]:
         yield match
 
 
+def near_misses(trace: Trace) -> Iterator[Match]:
+    for ratio, dtype in ratios_of_other_dtypes(trace):
+        reason = f"the kernels do not compute in {dtype}: convert the boxes with float()"
+        yield Match(ratio, {ratio, *ratio.inputs[:1]}, describe(ratio.shape), obstacle=reason)
+
+
 def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match:
     shapes = describe(*(value.shape for value in formula.sources[:2]))
     match = Match(ratio, set(formula.covers), shapes, assumptions=formula.assumptions)
@@ -48,6 +59,8 @@ def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match
         match.replacements[root] = Call(
             BOX_OVERLAP, formula.operands, formula.text, reduction, root.dtype
         )
+        if formula.is_all_pairs and root is end:
+            match.remainder = stored_for(end)
     match.covers |= set(match.replacements)
     match.pointwise_time = end.numel_hint * _INDUCTORS_TIME[end.tracked]
     match.objection = _objection(trace, match, end, formula)
@@ -70,4 +83,4 @@ def _is_total(value: Value) -> bool:
     return len(reduced_dims(value)) == value.args[0].ndim and not value.cuts(value.args[0])
 
 
-FAMILY = Family("boxes", find, is_exclusive=True, needs_busy_gpu=True)
+FAMILY = Family("boxes", find, near_misses, unfinished, is_exclusive=True, needs_busy_gpu=True)

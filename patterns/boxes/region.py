@@ -1,14 +1,16 @@
 """Where a box formula lies in the graph: the ratio at its heart, and the value that it ends in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from fused_backend.formula import Expr
+from fused_backend.formula.aten import RULES
 from fused_backend.formula.expr import MAX_OPERATIONS, TOO_LONG, walk
 from fused_backend.graph.lift import Lifter, is_pointwise, lacking_function
 from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import Load, is_rearrangement, view_map
 from fused_backend.ops._library import FLOATS
 
@@ -19,33 +21,63 @@ _COMBINES = ("cat", "stack", "prod", "sum", "index", "index_put")
 class _Side(NamedTuple):
     """What is known of a value that is computed, pair by pair, from the lesser of two tensors."""
 
+    is_subtracted: bool
     is_multiplied: bool  # by another such value
     lacking: str | None
 
 
-def overlap_ratios(trace: Trace) -> Iterator[tuple[Value, str | None]]:
-    """Each quotient of an intersection's area, and why it cannot be replaced, if it cannot."""
+def _sides(trace: Trace, is_formula: Callable[[Value], bool]) -> dict[Value, _Side]:
     sides: dict[Value, _Side] = {}
     for value in trace.values:
-        takes_lesser = _takes_lesser(value)
         known, lacking = [sides[x] for x in value.inputs if x in sides], lacking_function(value)
-        passes_on = is_pointwise(value) or is_rearrangement(value) or value.name in _COMBINES
-        if not takes_lesser and not (known and (passes_on or lacking)):
+        passes_on = is_formula(value) or is_rearrangement(value) or value.name in _COMBINES
+        if not _takes_lesser(value) and not (known and (passes_on or lacking)):
             continue
         multiplies = value.name == "prod" or (value.name == "mul" and len(known) == 2)
         sides[value] = _Side(
+            value.name in ("sub", "rsub") or any(side.is_subtracted for side in known),
             multiplies or any(side.is_multiplied for side in known),
             lacking or next((side.lacking for side in known if side.lacking), None),
         )
+    return sides
+
+
+def overlap_ratios(trace: Trace) -> Iterator[tuple[Value, str | None]]:
+    """Each quotient of an intersection's area, and why it cannot be replaced, if it cannot."""
+    sides = _sides(trace, is_pointwise)
+    for value in (x for x in sides if x.dtype in FLOATS):
         if (area := _numerator(value)) and (top := sides.get(area)) and top.is_multiplied:
             lifter = Lifter(lambda load: load.value in sides or load.value.dtype == torch.bool)
             numerator = lifter.term(Load.whole(value).broadcast(area))
             if lifter.is_exhausted:
                 yield value, TOO_LONG
             elif _holds_area(numerator):
-                yield value, lacking
+                yield value, lacking_function(value)
             elif top.lacking:
                 yield value, top.lacking
+
+
+def ratios_of_other_dtypes(trace: Trace) -> Iterator[tuple[Value, torch.dtype]]:
+    """Each quotient of an area that is computed in integers or in float64, and that dtype."""
+    sides = _sides(trace, lambda x: x.name in RULES or is_cast(x))
+    dtypes: dict[Value, torch.dtype] = {}  # the first such dtype on the way to each value
+    for value, side in sides.items():
+        dtype = next((dtypes[x] for x in value.inputs if x in dtypes), value.dtype)
+        if dtype not in (*FLOATS, torch.bool):
+            dtypes[value] = dtype
+        area = _numerator(value)
+        if area and area in dtypes and sides[area].is_multiplied and side.is_subtracted:
+            yield value, dtypes[area]
+
+
+def unfinished(trace: Trace) -> Iterator[Value]:
+    """The sides or the area of an intersection that leave the graph before they are divided."""
+    sides, divided = _sides(trace, is_pointwise), {ratio for ratio, _ in overlap_ratios(trace)}
+    for value, side in sides.items():
+        if not divided.isdisjoint(value.inputs):
+            divided.add(value)
+        elif side.is_subtracted and value.is_returned and value not in divided:
+            yield value
 
 
 def _takes_lesser(value: Value) -> bool:
@@ -56,8 +88,6 @@ def _takes_lesser(value: Value) -> bool:
 
 def _numerator(value: Value) -> Value | None:
     """The `x` of `x / y`, `x * (1 / y)` or `log(x)`, of which a difference of logs is made."""
-    if value.dtype not in FLOATS:
-        return None
     if value.name == "log" or (value.name == "div" and len(value.inputs) == 2):
         return value.inputs[0]
     if value.name == "mul" and len(value.inputs) == 2:

@@ -4,34 +4,29 @@ from collections.abc import Collection, Iterator
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.match import Family, Match, Trade
-from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Step, Trace, Value
-from fused_backend.patterns.contrastive import cost, deferral
-from fused_backend.patterns.contrastive.follow import Loss, follow
+from fused_backend.patterns.contrastive import cost, deferral, near_misses
+from fused_backend.patterns.contrastive.follow import Followed, Loss, follow
 from fused_backend.patterns.contrastive.infonce import whole_infonce
 from fused_backend.patterns.contrastive.plan import Pass, Plan
 from fused_backend.patterns.contrastive.symmetric import with_symmetric_sum
 
 
 def find(trace: Trace) -> Iterator[Match]:
-    for loss in follow(trace):
-        is_a_loss = loss.ends or loss.near_miss
-        if match := _match(trace, loss) if is_a_loss else _returned_head(trace, loss):
+    followed = follow(trace)
+    for loss in followed.losses:
+        if match := _match(trace, loss, followed) if loss.ends else _returned_head(trace, loss):
             yield match
 
 
-def _match(trace: Trace, loss: Loss) -> Match | None:
-    ends = [loss.near_miss[0]] if loss.near_miss else loss.ends
-    match = _bare_match(loss, min(ends, key=lambda value: value.step.position))
-    if loss.near_miss:
-        match.obstacle = loss.near_miss[1]
-        return match
+def _match(trace: Trace, loss: Loss, followed: Followed) -> Match | None:
+    match = loss.bare_match(min(loss.ends, key=lambda value: value.step.position))
     if any(x.trained for x in loss.results) and not any(end.trained for end in loss.ends):
         match.obstacle = "the softmax is detached, but other parts of the logits are trained"
         return match
-    match.objection = _escape(trace, loss)
+    match.objection = _escape(trace, loss, followed.refusals)
     if not match.objection:
-        match.deferrals, match.saved_bytes = deferral.deferrals(loss), _stored_bytes(loss)
+        match.deferrals = deferral.deferrals(loss)
     if whole := whole_infonce(loss):
         match.replacements[whole[0]] = whole[1]
         return match
@@ -40,6 +35,8 @@ def _match(trace: Trace, loss: Loss) -> Match | None:
     match.replacements = {value: plan.resolve(call) for value, call in results.items()}
     if not plan.passes:
         return None
+    if len(plan.passes) > 1:
+        match.remainder = f"{len(plan.passes)} ops each compute logits of their own"
     if not match.objection:
         returned = sum(x.value.bytes_hint for x in match.deferrals)
         estimates = [_estimate(work, loss, returned) for work in plan.passes.values()]
@@ -56,25 +53,14 @@ def _returned_head(trace: Trace, loss: Loss) -> Match | None:
     z, *others = loss.matrices[logits].products
     if others or not logits.tracked or not deferral.is_like_a_head(z):
         return None
-    match = _bare_match(loss, logits)
+    match = loss.bare_match(logits)
     if obstacle := deferral.obstacle(trace, loss):
         match.obstacle = f"the logits are returned, and not deferred: {obstacle}"
         return match
-    match.deferrals, match.saved_bytes = deferral.deferrals(loss), _stored_bytes(loss)
+    match.deferrals = deferral.deferrals(loss)
     match.objection = "the logits are small beside the copy of the weight that deferring takes"
     match.trade = Trade(1, size_hint((z.m + z.n) * z.d) * z.dtype.itemsize, match.saved_bytes)
     return match
-
-
-def _bare_match(loss: Loss, root: Value) -> Match:
-    first = next(iter(loss.matrices.values())).products[0]
-    shapes = describe((first.m, first.d), (first.m, first.n, first.d)[not first.per_query :])
-    return Match(root, {*loss.matrices, *loss.results}, shapes)
-
-
-def _stored_bytes(loss: Loss) -> int:
-    sources = {source for matrix in loss.matrices.values() for source in matrix.sources}
-    return sum(source.bytes_hint for source in sources)
 
 
 def _dependents(results: Collection[Value]) -> set[Value]:
@@ -88,7 +74,7 @@ def _dependents(results: Collection[Value]) -> set[Value]:
     return found
 
 
-def _escape(trace: Trace, loss: Loss) -> str | None:
+def _escape(trace: Trace, loss: Loss, refusals: dict[Value, str]) -> str | None:
     """Logits that are stored anyway would be computed twice."""
     if not loss.escapes:
         return None
@@ -96,15 +82,12 @@ def _escape(trace: Trace, loss: Loss) -> str | None:
     if is_returned and not (obstacle := deferral.obstacle(trace, loss)):
         return None
     value, user = next(x for x in loss.escapes if is_returned or not deferral.is_output(x[1]))
-    stored = (
-        f"which keeps {value.bytes_hint / 1e6:,.0f} MB in memory"
-        if value.bytes_hint >= 1e6
-        else "which stores them"
-    )
     if is_returned:
-        return f"the logits made at {value.step.source} are also returned, {stored}: {obstacle}"
-    where = user.source if isinstance(user, Step) else user.step.source
-    return f"the logits are also needed at {where}, {stored}"
+        return f"the logits made at {value.step.source} are also returned: {obstacle}"
+    if isinstance(user, Step):
+        return f"the logits are also needed at {user.source}"
+    why = f": {refusals[user]}" if user in refusals else ""
+    return f"the logits are also needed by {user.origin}{why}"
 
 
 def _estimate(work: Pass, loss: Loss, returned_bytes: int) -> tuple[str | None, Trade]:
@@ -125,4 +108,9 @@ def _estimate(work: Pass, loss: Loss, returned_bytes: int) -> tuple[str | None, 
     return cost.estimate(problem)
 
 
-FAMILY = Family("contrastive", find)
+FAMILY = Family(
+    "contrastive",
+    find,
+    near_misses=lambda trace: near_misses.near_misses(trace, follow(trace)),
+    unfinished=lambda trace: near_misses.unfinished(follow(trace)),
+)

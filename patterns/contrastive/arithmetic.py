@@ -14,7 +14,6 @@ from fused_backend.graph.sizes import known, same
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import is_cast, plain_number, rounded, selecting_mask
 from fused_backend.graph.views import Axis, Load
-from fused_backend.patterns.contrastive.blocks import Refused
 from fused_backend.patterns.contrastive.masks import (
     Marks,
     constant,
@@ -23,6 +22,13 @@ from fused_backend.patterns.contrastive.masks import (
     one_hot_labels,
 )
 from fused_backend.patterns.contrastive.matrix import Matrix
+from fused_backend.patterns.contrastive.refusals import (
+    AFTER_EXP,
+    AFTER_ONE_HOT,
+    NO_SUCH_MASK,
+    ONE_MASK,
+    Refused,
+)
 
 _LONGEST_STATISTIC = 12  # in ops, views included
 _STATISTICS = (
@@ -35,9 +41,9 @@ def marked_columns(mask: Any, matrix: Matrix) -> tuple[Call, Marks]:
     """The column that a mask of the matrix's shape marks in each row."""
     found = marks(mask) if isinstance(mask, Value) else None
     if not found or [*map(size_hint, mask.shape)] != [*map(size_hint, matrix.shape)]:
-        raise Refused
+        raise Refused(NO_SUCH_MASK)
     if matrix.dim != 1 and not (same(found.offset, 0) and same(*matrix.shape)):
-        raise Refused
+        raise Refused(NO_SUCH_MASK)
     return found.columns(matrix.shape[0], matrix.shape[1], matrix.device), found
 
 
@@ -45,7 +51,7 @@ def _unchanged(value: Value, source: Value, matrix: Matrix) -> Matrix:
     """A cast that keeps the precision of the operands. Any other is meant to round."""
     operands = {logits.dtype for logits in matrix.products}
     if not is_cast(value) or not (value.dtype == torch.float32 or operands == {value.dtype}):
-        raise Refused
+        raise Refused("it rounds them to another precision than that of the operands")
     return matrix
 
 
@@ -54,11 +60,15 @@ def _scale(value: Value, source: Value, matrix: Matrix) -> Matrix:
     if scaled and scaled[0] is source:
         return matrix.times(scaled[1])
     other = _other(value, source) if value.name != "neg" else None
-    if not isinstance(other, Value) or value.get("rounding_mode") or matrix.chosen:
-        raise Refused
+    if matrix.chosen:
+        raise Refused(AFTER_ONE_HOT)
+    if not isinstance(other, Value) or value.get("rounding_mode"):
+        raise Refused(
+            "the factor is infinite, or the division is rounded or has them as its divisor"
+        )
     if value.name == "div":
         if not matrix.exponential or source is not value.args[0] or not _is_sum_of(other, source):
-            raise Refused
+            raise Refused("a divisor must be a single number, or the sum of their exponentials")
         matrix, totals = _by_row(value, other, matrix)
         # This needs the sum to be a normal float32. If it is not, eager's row is 0, inf or NaN.
         return matrix.shifted(-totals.log(), may_absorb=False)
@@ -66,11 +76,11 @@ def _scale(value: Value, source: Value, matrix: Matrix) -> Matrix:
         # Zero times -inf is NaN, and so is the whole of a normalised row that has any other NaN.
         # `Matrix.total` sees the first in the operands, and so needs the product not to overflow.
         if not matrix.normalised:
-            raise Refused
+            raise Refused("a factor must be a single number, the same for all of them")
         return replace(matrix, chosen=hot_columns(other, matrix))
     columns, found = marked_columns(other, matrix)
     if (found.on, found.off) != (0, 1):
-        raise Refused
+        raise Refused(NO_SUCH_MASK)
     # Zero times an exponential that overflows is NaN, and so is its gradient.
     masked = matrix.entry(matrix.only.computed_at(columns))
     return _exclude(matrix, columns, (masked - masked.detach()) - math.inf)
@@ -83,7 +93,7 @@ def hot_columns(mask: Value, matrix: Matrix) -> Call:
         return labels
     columns, found = marked_columns(mask, matrix)
     if (found.on, found.off) != (1, 0):
-        raise Refused
+        raise Refused(NO_SUCH_MASK)
     return columns
 
 
@@ -97,8 +107,10 @@ def _is_sum_of(value: Value, exponentials: Value) -> bool:
 
 def _add(value: Value, source: Value, matrix: Matrix) -> Matrix:
     other, alpha = _other(value, source), plain_number(value["alpha"])
-    if matrix.exponential or alpha is None:
-        raise Refused
+    if matrix.exponential:
+        raise Refused(AFTER_EXP)
+    if alpha is None:
+        raise Refused("its alpha changes from call to call")
     signs = (1, alpha) if value.name == "add" else (1, -alpha)
     own, sign = signs if (source is value.args[0]) != (value.name == "rsub") else signs[::-1]
     if own != 1:
@@ -119,7 +131,7 @@ def _add(value: Value, source: Value, matrix: Matrix) -> Matrix:
     mask, weight = scaled if scaled and not scaled[1].may_be_infinite else (other, Scalar())
     columns, found = marked_columns(mask, matrix)
     if found.off != 0 or matrix.only.excluded:
-        raise Refused
+        raise Refused(ONE_MASK)
     # Also for -inf, which leaves NaN of a logit that is +inf or NaN.
     added = (weight * Scalar(sign * found.on)).as_tensor(value.device)
     return _exclude(matrix.plain, columns, matrix.only.computed_at(columns) + added)
@@ -148,7 +160,7 @@ def _by_row(value: Value, other: Value, matrix: Matrix) -> tuple[Matrix, Call]:
     load = Load.whole(value).broadcast(other).resolved()
     if Axis(matrix.dim) in load.axes:
         if not (others := [axis for axis in Load.whole(value).axes if axis not in load.axes]):
-            raise Refused
+            raise Refused("it has another number for each entry")
         matrix = matrix.along(others[0].number)
     axes: list[Axis | None] = [Axis(dim) for dim in range(value.ndim) if dim != matrix.dim]
     return matrix, load.arranged(axes).float().expand(matrix.row_shape).reshape(-1)
@@ -161,7 +173,7 @@ def _filled(value: Value, source: Value, matrix: Matrix) -> tuple[Call, Any]:
             return _chosen(value["condition"], matrix, False), value["other"]
         return _chosen(value["condition"], matrix, True), value["self"]
     if source is not value["self"] or value.ndim != 2 or value.get("accumulate"):
-        raise Refused
+        raise Refused("only a matrix can be overwritten, and without accumulation")
     if value.name == "masked_fill":
         return _chosen(value["mask"], matrix, True), value["value"]
     if value.name == "index_put" and (mask := selecting_mask(value)):
@@ -171,16 +183,16 @@ def _filled(value: Value, source: Value, matrix: Matrix) -> tuple[Call, Any]:
         if len(indices) != 2 or not all(
             counts_up(x) and same(x.shape[0], matrix.rows) for x in indices
         ):
-            raise Refused
+            raise Refused("an index may only overwrite their diagonal")
     if not known(matrix.rows <= matrix.shape[matrix.dim]):
-        raise Refused
+        raise Refused("they have more rows than columns, so the diagonal misses some rows")
     return matrix.only.diagonal, value["values" if value.name == "index_put" else "value"]
 
 
 def _chosen(mask: Value, matrix: Matrix, truth: bool) -> Call:
     columns, found = marked_columns(mask, matrix)
     if (bool(found.on), bool(found.off)) != (truth, not truth):
-        raise Refused
+        raise Refused(NO_SUCH_MASK)
     return columns
 
 
@@ -188,13 +200,13 @@ def _fill(value: Value, source: Value, matrix: Matrix) -> Matrix:
     columns, filler = _filled(value, source, matrix)
     number = constant(filler) if isinstance(filler, Value) else plain_number(filler)
     if matrix.shifts or (matrix.exponential and number != 0):
-        raise Refused
+        raise Refused("a mask must come before any shift, and fill exponentials with zero")
     if number is not None:
         number = rounded(number, value.dtype)
         is_absent = matrix.exponential or number == -math.inf
         return _exclude(matrix, columns, None if is_absent else matrix.only.full(number))
     if not (scalar := Scalar.of(filler, value)):
-        raise Refused
+        raise Refused("a mask must fill them with a single number")
     fill = scalar.as_tensor(value.device).to(value.dtype).float()
     return _exclude(matrix, columns, fill.expand(matrix.rows))
 
@@ -213,7 +225,7 @@ def _tanh(value: Value, source: Value, matrix: Matrix) -> Matrix:
 def _exp_or_log(value: Value, source: Value, matrix: Matrix) -> Matrix:
     """`log(exp(z))` is z, also where eager's exponential would underflow or overflow."""
     if matrix.exponential != (value.name == "log"):
-        raise Refused
+        raise Refused("an exponential can only be taken once, and a log only of one")
     return replace(matrix.unnormalised, exponential=value.name == "exp")
 
 

@@ -12,15 +12,12 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Scalar
 from fused_backend.graph.sizes import Size, same
 from fused_backend.patterns.contrastive.exp_sums import ExpSum, finite, nan_unless_finite
+from fused_backend.patterns.contrastive.refusals import ONE_MASK, Refused
 
 # The label of a row that has none. Its picked logit is 0.
 NO_LABEL = -(2**62)
 _SMALLEST = torch.finfo(torch.float32).tiny
 _BOUND_FOR_ZERO = 2.0**-100
-
-
-class Refused(Exception):
-    """The program does something with the logits that needs them in memory."""
 
 
 def diagonal(rows: Size, device: torch.device) -> Call:
@@ -89,9 +86,9 @@ class Product:
         and `Matrix.unnormalised` serves all else.
         """
         if not _SMALLEST <= abs(self.scalar.number * scalar.number) <= 1 / _SMALLEST:
-            raise Refused
+            raise Refused("the product of their constant factors leaves the range of float32")
         if self.softcap and scalar.trained:
-            raise Refused
+            raise Refused("a trained factor cannot follow a tanh or a sigmoid")
         cap_scale, fill = self.softcap_scale, self.fill
         if self.softcap and scalar.tensor:  # the kernels divide by the bound
             bound = scalar.tensor.masked_fill(scalar.tensor.eq(0), _BOUND_FOR_ZERO)
@@ -121,7 +118,7 @@ class Product:
     def rounded_by(self, offset: Call, uniform: bool) -> "Product":
         """Of several offsets the largest counts, since it leaves the least."""
         if self.softcap:  # whose slope the kernels take from the logit
-            raise Refused
+            raise Refused("a tensor that shifts their rows cannot follow a tanh or a sigmoid")
         fill = self.fill and _rounded(self.fill, offset)
         if self.offset:
             offset = offset.where(offset.abs().gt(self.offset.abs()), self.offset)
@@ -130,25 +127,25 @@ class Product:
 
     def plus(self, bias: Call) -> "Product":
         if self.softcap or self.excluded:
-            raise Refused
+            raise Refused("a bias must come before any tanh, sigmoid or mask")
         return replace(self, bias=self.bias.float() + bias if self.bias else bias)
 
     def tanh(self) -> "Product":
         if self.softcap or self.excluded or self.needs_finite_scale:
-            raise Refused
+            raise Refused("a cap cannot follow another, a mask, or a bias that a tensor has scaled")
         return replace(self, softcap=1.0)
 
     def without(self, columns: Call, fill: Call | None) -> "Product":
         if self.excluded and (self.dropped or self.excluded is not columns):
-            raise Refused
+            raise Refused(ONE_MASK)
         return replace(self, excluded=columns, fill=fill)
 
     def transposed(self) -> "Product":
         symmetric = self.excluded is self.diagonal and same(self.m, self.n) and not self.dropped
         if self.per_query or self.bias or (self.excluded and not symmetric):
-            raise Refused
+            raise Refused("their bias, mask or candidates for each query only let rows be read")
         if self.offset and not self.uniform_offset:
-            raise Refused
+            raise Refused("rows that are shifted by a tensor cannot be read by columns")
         return replace(self, a=self.b, b=self.a, m=self.n, n=self.m)
 
     def exp_sum(self) -> ExpSum:
@@ -168,7 +165,7 @@ class Product:
         non-finite, but may have an infinity where eager has NaN.
         """
         if self.softcap or self.excluded:
-            raise Refused
+            raise Refused("a plain sum cannot follow a tanh, a sigmoid or a mask")
         total = self.scalar.times((self.a.float() * self.b.float().sum(-2)).sum(1))
         return total + self.bias.float().sum() if self.bias else total
 
@@ -186,7 +183,7 @@ class Product:
     def nan_unless_finite(self) -> Call:
         """For each row or for all: whether `b` and the bias are. An infinity in `a` is not seen."""
         if self.excluded and not self.dropped:
-            raise Refused
+            raise Refused("a masked column cannot meet a one-hot mask")
         if self.softcap:
             return self.full(0)
         found = nan_unless_finite(self.b).sum((-2, -1)).float()

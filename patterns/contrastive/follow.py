@@ -3,17 +3,18 @@
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Contraction, contraction
+from fused_backend.graph.match import Match
+from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Step, Trace, Value
-from fused_backend.ops._library import FLOATS
-from fused_backend.patterns.contrastive.blocks import Product, Refused
+from fused_backend.patterns.contrastive.blocks import Product
 from fused_backend.patterns.contrastive.matrix import Matrix
-from fused_backend.patterns.contrastive.sinks import is_loss, sink
-from fused_backend.patterns.contrastive.steps import step
-
-_NEAR = 6
+from fused_backend.patterns.contrastive.refusals import Refused
+from fused_backend.patterns.contrastive.sinks import SINKS, is_loss, sink
+from fused_backend.patterns.contrastive.steps import is_step, step
 
 
 @dataclass
@@ -24,31 +25,65 @@ class Loss:
     results: dict[Value, Call] = field(default_factory=dict)
     ends: list[Value] = field(default_factory=list)  # the results that make it a loss
     escapes: list[tuple[Value, Value | Step]] = field(default_factory=list)  # and who needs them
-    near_miss: tuple[Value, str] | None = None  # if it has no end: the loss, and what is in the way
+
+    @property
+    def first_product(self) -> Product:
+        return next(iter(self.matrices.values())).products[0]
+
+    def bare_match(self, root: Value) -> Match:
+        """A match that replaces nothing yet."""
+        z = self.first_product
+        shapes = describe((z.m, z.d), (z.m, z.n, z.d)[not z.per_query :])
+        sources = {source for matrix in self.matrices.values() for source in matrix.sources}
+        stored = sum(source.bytes_hint for source in sources)
+        return Match(root, {*self.matrices, *self.results}, shapes, saved_bytes=stored)
 
 
-def follow(trace: Trace) -> list[Loss]:
+class Followed(NamedTuple):
+    losses: list[Loss]
+    refusals: dict[Value, str]  # for each op that logits reach, and each product that is none
+
+
+def follow(trace: Trace) -> Followed:
     matrices: dict[Value, Matrix] = {}
     results: dict[Value, Call] = {}
     followed: dict[Value, list[Value]] = {}  # the arguments that a value does not need in memory
     products: dict[Product, Product] = {}
+    refusals: dict[Value, str] = {}
     for value in trace.values:
         for source in (x for x in dict.fromkeys(value.inputs) if x in matrices):
-            detached = matrices[source].detached or any(map(value.cuts, value.inputs))
-            if detached and value.tracked:
+            try:
+                made = _through(value, source, matrices)
+            except Refused as reason:
+                refusals.setdefault(value, str(reason))
                 continue
-            with suppress(Refused):
-                matrices[value] = replace(step(value, source, matrices), detached=detached)
-            with suppress(Refused):
-                if value not in matrices and source is value.inputs[0]:
-                    results[value] = sink(value, matrices[source])
-            if value in matrices or value in results:
-                followed[value] = value.inputs if value.name == "cat" else [source]
-                break
-        if value not in followed and value.dtype in FLOATS and (found := contraction(value)):
-            with suppress(Refused):
+            if isinstance(made, Matrix):
+                matrices[value] = made
+            else:
+                results[value] = made
+            followed[value] = value.inputs if value.name == "cat" else [source]
+            refusals.pop(value, None)
+            break
+        if value not in followed and (found := contraction(value)):
+            try:
                 matrices[value] = _product(value, found, products)
-    return _grouped(matrices, results, followed)
+            except Refused as reason:
+                refusals.setdefault(value, str(reason))
+    return Followed(_grouped(matrices, results, followed), refusals)
+
+
+def _through(value: Value, source: Value, matrices: dict[Value, Matrix]) -> Matrix | Call:
+    """What an op makes of the logits `source`: other logits, or a number or two for each row."""
+    detached = matrices[source].detached or any(map(value.cuts, value.inputs))
+    if detached and value.tracked:
+        raise Refused("they are detached, and meet a tensor that is trained")
+    try:
+        return replace(step(value, source, matrices), detached=detached)
+    except Refused as refusal:
+        reason = str(refusal) if is_step(value) else "the fused losses have no such step"
+    if value.name in SINKS and source is value.inputs[0]:
+        return sink(value, matrices[source])
+    raise Refused(reason)
 
 
 def _product(value: Value, found: Contraction, earlier: dict[Product, Product]) -> Matrix:
@@ -92,31 +127,4 @@ def _grouped(
                 loss.results[user] = results[user]
             if user in results and is_loss(user, matrix):
                 loss.ends.append(user)
-    for loss in losses.values():
-        if not loss.ends:
-            blocked = (
-                _near_miss(logits, user) for logits, user in loss.escapes if isinstance(user, Value)
-            )
-            loss.near_miss = next(filter(None, blocked), None)
     return list(losses.values())
-
-
-def _near_miss(logits: Value, user: Value) -> tuple[Value, str] | None:
-    """A cross-entropy that comes a few steps after an op that could not be followed."""
-    if user.name == "cross_entropy" and user["self"] is logits:
-        return user, "the loss has soft labels, or smooths labels beside class weights or a mask"
-    value = user
-    for _ in range(_NEAR):
-        same_size = value.numel_hint == logits.numel_hint and contraction(value) is None
-        if not same_size or not value.users:
-            return None
-        if end := next(
-            (x for x in value.users if x.name == "cross_entropy" and x["self"] is value), None
-        ):
-            what = user.name.strip("_") or "a write"
-            return (
-                end,
-                f"the logits go through {what} at {user.step.source}, which the op cannot do",
-            )
-        value = value.users[0]
-    return None

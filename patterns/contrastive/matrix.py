@@ -15,12 +15,12 @@ from fused_backend.ops._library import FLOATS
 from fused_backend.patterns.contrastive.blocks import (
     NO_LABEL,
     Product,
-    Refused,
     Request,
     Stored,
     greater_entry,
 )
 from fused_backend.patterns.contrastive.exp_sums import ExpSum, finite, nan_unless_finite
+from fused_backend.patterns.contrastive.refusals import AFTER_EXP, Refused
 
 Labels = Call | int  # a column for each row, or the same one for all
 
@@ -70,8 +70,8 @@ class Matrix:
     @staticmethod
     def of(value: Value, found: Contraction) -> "Matrix":
         """The columns are the last axis that only one of the operands has."""
-        if found.dtype not in FLOATS:
-            raise Refused
+        if other := next((x for x in (found.dtype, value.dtype) if x not in FLOATS), None):
+            raise Refused(f"the kernels do not compute in {other}")
         axes = Load.whole(value).axes
         for a, b in ((found.left, found.right), (found.right, found.left)):
             own = [axis for axis in b.axes if axis not in a.axes]
@@ -83,7 +83,7 @@ class Matrix:
             ):
                 break
         else:
-            raise Refused
+            raise Refused("both operands have a batch dimension, and the fused losses take none")
         rows: list[Axis | None] = [axis for axis in axes if axis != own[0]] or [None]
         left, right = a.arranged([*rows, INNER]), b.arranged([*rows * per_query, own[0], INNER])
         if len(rows) > 1:
@@ -97,7 +97,7 @@ class Matrix:
         )
         if found.bias:
             if found.bias.axes != own:
-                raise Refused
+                raise Refused("its bias is not one number for each column")
             bias = found.bias.arranged([own[0]])
             logits = logits.plus(bias if found.beta == 1 else bias.float() * found.beta)
         return Matrix((logits,), value.shape, dim, frozenset([value]))
@@ -124,14 +124,14 @@ class Matrix:
     def only(self) -> Product:
         """The one block."""
         if len(self.blocks) > 1 or not isinstance(self.blocks[0], Product):
-            raise Refused
+            raise Refused("that must come before they are joined by cat")
         return self.blocks[0]
 
     @property
     def plain(self) -> "Matrix":
         """Itself, if it is no more than its blocks."""
         if self.shifts or self.exponential or self.chosen:
-            raise Refused
+            raise Refused("that cannot follow an exponential, a softmax or a shift of whole rows")
         return self
 
     @property
@@ -148,7 +148,9 @@ class Matrix:
         if self.normalised or not matrix.needs_finite_scale:
             return matrix
         if not (twin := matrix._twin):
-            raise Refused
+            raise Refused(
+                "they were scaled by a tensor after a bias or a cap, and it may be infinite"
+            )
         finite_one = twin.matrix
         shifts = finite_one.shifts + matrix.shifts[len(finite_one.shifts) :]
         return replace(
@@ -174,13 +176,13 @@ class Matrix:
         if dim == self.dim:
             return self
         if self.chosen or is_one(self.shape[dim]) or len(without_ones(self.row_shape)) != 1:
-            raise Refused
+            raise Refused("they can only be read along their rows or their columns")
         matrix = self.distributed
         logits = matrix.only
         if logits.bias and logits.softcap:
-            raise Refused
+            raise Refused("with a bias and a cap, they can only be read along their rows")
         if matrix.is_turned and matrix.shifts and not matrix.uniform:
-            raise Refused  # added in the other order, a huge one would absorb the other
+            raise Refused("the shifts of their rows and columns would be added in the other order")
         turned = replace(logits, bias=None, offset=None, uniform_offset=False).transposed()
         if matrix.shifts and not matrix.uniform:
             turned = turned.plus(functools.reduce(Call.__add__, matrix.shifts))
@@ -199,7 +201,7 @@ class Matrix:
 
     def times(self, scalar: Scalar) -> "Matrix":
         if self.exponential:
-            raise Refused
+            raise Refused(AFTER_EXP)
         if self.normalised or self.factor != Scalar():
             return replace(self, factor=self.factor * scalar, normalised=False)
         scaled = self._each_part_times(scalar)
@@ -245,7 +247,7 @@ class Matrix:
 
     def log_softmax(self) -> "Matrix":
         if self.exponential:
-            raise Refused
+            raise Refused(AFTER_EXP)
         if self.normalised:
             return self
         matrix = self.distributed
@@ -268,7 +270,9 @@ class Matrix:
             exp_sum = self.exp_sum()
             return exp_sum.total * exp_sum.top.exp()
         if len(self.shifts) > 1 and any(logits.offset for logits in self.products):
-            raise Refused  # the shifts may cancel, and leave the rounding of each entry to be seen
+            raise Refused(
+                "their shifts may cancel and leave their rounding, which the sum would show"
+            )
         total = functools.reduce(Call.__add__, (block.total() for block in self.blocks))
         width = self.shape[self.dim]
         return self.entry(total / width) * width if self.shifts else total
@@ -302,7 +306,7 @@ class Matrix:
         if any(
             x.offset and (x.bias or x.excluded or x.scalar.may_be_infinite) for x in matrix.products
         ):
-            raise Refused  # a shift of +inf makes NaN of the entries that are -inf, and those win
+            raise Refused("a shift of +inf would make NaN of entries that are -inf, and those win")
         best, start = matrix.blocks[0].maximum(), matrix.blocks[0].width
         for block in matrix.blocks[1:]:
             other, column = block.maximum()
@@ -379,7 +383,7 @@ class Stacked:
 
     def nan_unless_finite(self) -> Call:
         if any(part.shifts for part in self.parts):
-            raise Refused
+            raise Refused("stacked pieces that are shifted cannot meet a one-hot mask")
         return Call(torch.cat, [part.nan_unless_finite().expand(part.rows) for part in self.parts])
 
     def total(self) -> Call:

@@ -15,8 +15,9 @@ from fused_backend.ops.contrastive.public import (
     similarity_logsumexp,
     symmetric_cross_entropy,
 )
-from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Request, unplanned
+from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Request, unplanned
 from fused_backend.patterns.contrastive.exp_sums import ExpSum
+from fused_backend.patterns.contrastive.refusals import Refused
 
 _SOFTMAX = ("logsumexp", "exp_sum")  # a request for the top comes with one for the sum
 

@@ -17,19 +17,30 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.values import plain_number, reduced_dims, selecting_mask
 from fused_backend.graph.views import Along, At, is_rearrangement, view_map
 from fused_backend.patterns.contrastive.arithmetic import hot_columns, marked_columns
-from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Refused, Request, diagonal
+from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Request, diagonal
 from fused_backend.patterns.contrastive.masks import constant, counts_up, marks
 from fused_backend.patterns.contrastive.matrix import Labels, Matrix
+from fused_backend.patterns.contrastive.refusals import (
+    AFTER_EXP,
+    AFTER_ONE_HOT,
+    NO_SUCH_COLUMN,
+    NO_SUCH_INDEX,
+    NO_SUCH_MASK,
+    WITHOUT_ROWS,
+    Refused,
+)
 
 
 def sink(value: Value, matrix: Matrix) -> Call:
-    if value.name not in _SINKS or matrix.dim < 0 or value.dtype == torch.float64:
-        raise Refused
+    if matrix.dim < 0:
+        raise Refused(WITHOUT_ROWS)
+    if value.dtype == torch.float64:
+        raise Refused(f"the kernels do not compute in {value.dtype}")
     if matrix.chosen and value.name not in ("sum", "mean"):
-        raise Refused
+        raise Refused(AFTER_ONE_HOT)
     if is_rearrangement(value) and value.overwritten_by:
-        raise Refused
-    return _SINKS[value.name](value, matrix)
+        raise Refused("the part that it takes is written to later")
+    return SINKS[value.name](value, matrix)
 
 
 def is_loss(value: Value, matrix: Matrix) -> bool:
@@ -43,7 +54,7 @@ def is_loss(value: Value, matrix: Matrix) -> bool:
 
 def labels_of(value: Value, matrix: Matrix) -> Labels:
     if value.dtype not in (torch.int64, torch.int32) or value.numel_hint != size_hint(matrix.rows):
-        raise Refused
+        raise Refused("it needs one integer label for each row")
     if (number := constant(value)) is not None:
         return int(number)
     if counts_up(value):
@@ -53,19 +64,19 @@ def labels_of(value: Value, matrix: Matrix) -> Labels:
 
 def _reduced(value: Value, matrix: Matrix) -> Matrix:
     if len(dims := reduced_dims(value)) != 1:
-        raise Refused
+        raise Refused("it reduces several dimensions at once")
     return matrix.along(dims[0])
 
 
 def _logsumexp(value: Value, matrix: Matrix) -> Call:
     if matrix.exponential:
-        raise Refused
+        raise Refused(AFTER_EXP)
     return _reduced(value, matrix).logsumexp()
 
 
 def _sum(value: Value, matrix: Matrix) -> Call:
     if not value.dtype.is_floating_point:
-        raise Refused
+        raise Refused("their sum is taken as an integer")
     dims = reduced_dims(value)
     if matrix.dim not in dims:
         matrix = _reduced(value, matrix)
@@ -78,21 +89,23 @@ def _sum(value: Value, matrix: Matrix) -> Call:
 def _maximum(value: Value, matrix: Matrix) -> Call:
     shares_among_ties = value.output is None and value.tracked  # amax, and max with no dimension
     if shares_among_ties and (value.kept_by or any(user.tracked for user in value.users)):
-        raise Refused
+        raise Refused("its gradient is shared among ties: use max(dim), or detach it")
     return _reduced(value, matrix).maximum()[value.dtype == torch.int64]
 
 
 def _cross_entropy(value: Value, matrix: Matrix) -> Call:
     smoothing, ignored = plain_number(value.get("label_smoothing") or 0), value["ignore_index"]
     if smoothing is None or value.output or matrix.exponential:
-        raise Refused
+        raise Refused(
+            "the loss smooths labels by a number that changes, or is taken of exponentials"
+        )
     matrix = matrix.along(len(matrix.shape) > 1)
     if value.name == "cross_entropy":
         matrix = matrix.log_softmax()
     if value["target"].dtype.is_floating_point:
         # Probabilities that are an identity matrix. With any others, the loss needs every logit.
         if value["weight"] or not marks(value["target"]):
-            raise Refused
+            raise Refused("the loss has soft labels")
         loss = _hard_label_loss(value, matrix, hot_columns(value["target"], matrix), -1, smoothing)
         zeros = matrix.nan_unless_finite()
         return loss + (zeros if REDUCTIONS[value["reduction"]] == "none" else zeros.sum())
@@ -114,7 +127,9 @@ def _hard_label_loss(
         loss["weight"] or logits.fill or logits.dropped
     ):
         if smoothing:
-            raise Refused
+            raise Refused(
+                "the loss smooths labels beside class weights, a mask, a shift or joined blocks"
+            )
         return by_parts
     options = (
         ("ignore_index", ignored),
@@ -164,7 +179,7 @@ def _gather(value: Value, matrix: Matrix) -> Call:
         for dim, (size, other) in enumerate(zip(index.shape, matrix.shape, strict=True))
         if dim != matrix.dim
     ):
-        raise Refused
+        raise Refused("it must gather one entry from each row")
     return matrix.pick(labels_of(index, matrix))
 
 
@@ -172,19 +187,19 @@ def _column(value: Value, matrix: Matrix) -> Call:
     """`logits[:, 0]` or `logits[:, :1]`"""
     dims = view_map(value)
     if not dims or value["dim"] % len(dims) != matrix.dim:
-        raise Refused
+        raise Refused(NO_SUCH_COLUMN)
     at = dims[matrix.dim]
     if isinstance(at, Along) and not is_one(value.shape[at.dim]):
-        raise Refused
+        raise Refused(NO_SUCH_COLUMN)
     if not isinstance(column := at.position if isinstance(at, At) else at.start, int):
-        raise Refused
+        raise Refused(NO_SUCH_COLUMN)
     return matrix.pick(column)
 
 
 def _diagonal(value: Value, matrix: Matrix) -> Call:
     dims = view_map(value)
     if not dims or len(dims) != 2:
-        raise Refused
+        raise Refused("only the diagonal of a matrix can be taken")
     rows, columns = dims[1 - matrix.dim], dims[matrix.dim]
     assert isinstance(rows, Along) and isinstance(columns, Along)
     labels = diagonal(matrix.rows, value.device)
@@ -197,7 +212,7 @@ def _diagonal(value: Value, matrix: Matrix) -> Call:
 
 def _trace(value: Value, matrix: Matrix) -> Call:
     if not known(matrix.rows <= matrix.shape[matrix.dim]):
-        raise Refused
+        raise Refused("they have more rows than columns, so the diagonal misses some rows")
     return matrix.pick(diagonal(matrix.rows, value.device)).sum()
 
 
@@ -205,7 +220,7 @@ def _entries(matrix: Matrix, rows: Value, columns: Value) -> Call:
     """Any pairs of a row and a column, straight from the operands."""
     logits = matrix.only
     if logits.excluded or logits.per_query or not same(rows.shape[0], columns.shape[0]):
-        raise Refused
+        raise Refused("pairs of a row and a column must be chosen before any mask")
     at = [Call.of(x).to(matrix.device) for x in (rows, columns)]
     at = [(x + size).where(x.lt(0), x) for x, size in zip(at, (logits.m, logits.n), strict=True)]
     entries = replace(logits, a=logits.a.index_select(0, at[0]), m=rows.shape[0]).computed_at(at[1])
@@ -215,31 +230,31 @@ def _entries(matrix: Matrix, rows: Value, columns: Value) -> Call:
 def _index(value: Value, matrix: Matrix) -> Call:
     """`logits[eye]` or `logits[arange(n), labels]`"""
     if len(matrix.shape) != 2:
-        raise Refused
+        raise Refused(NO_SUCH_INDEX)
     if mask := selecting_mask(value):
         matrix = matrix.along(1)
         marked, found = marked_columns(mask, matrix)
         if not found.on or found.off:
-            raise Refused
+            raise Refused(NO_SUCH_MASK)
         return matrix.pick(marked)
     indices = value.get("indices") or []
     if len(indices) != 2 or not all(index and index.ndim == 1 for index in indices):
-        raise Refused
+        raise Refused(NO_SUCH_INDEX)
     rows, columns = indices[1 - matrix.dim], indices[matrix.dim]
     if torch.bool in (rows.dtype, columns.dtype) or torch.uint8 in (rows.dtype, columns.dtype):
-        raise Refused
+        raise Refused(NO_SUCH_INDEX)
     if not counts_up(rows) or not same(rows.shape[0], matrix.rows):
         return _entries(matrix, rows, columns)
     labels, width = labels_of(columns, matrix), matrix.shape[matrix.dim]
     if isinstance(labels, int):
         if labels < 0:
-            raise Refused
+            raise Refused("a constant index must not be negative")
     elif labels is not diagonal(matrix.rows, value.device):
         labels = (labels + width).where(labels.lt(0), labels)
     return matrix.pick(labels)
 
 
-_SINKS: dict[str, Callable[[Value, Matrix], Call]] = {
+SINKS: dict[str, Callable[[Value, Matrix], Call]] = {
     "logsumexp": _logsumexp,
     **dict.fromkeys(("sum", "mean"), _sum),
     "trace": _trace,

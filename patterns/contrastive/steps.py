@@ -11,30 +11,31 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import is_one, product, same, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import selecting_mask
-from fused_backend.graph.views import RESHAPES, Along, view_map
+from fused_backend.graph.views import RESHAPES, Along, is_rearrangement, view_map
 from fused_backend.ops._library import FLOATS
 from fused_backend.patterns.contrastive.arithmetic import POINTWISE, marked_columns
-from fused_backend.patterns.contrastive.blocks import Refused, Stored
+from fused_backend.patterns.contrastive.blocks import Stored
 from fused_backend.patterns.contrastive.matrix import Block, Matrix, Stacked
+from fused_backend.patterns.contrastive.refusals import AFTER_ONE_HOT, WITHOUT_ROWS, Refused
 
 
 def step(value: Value, source: Value, matrices: Mapping[Value, Matrix]) -> Matrix:
     """The matrix that `value` makes from that of `source`, one of its arguments."""
     matrix = matrices[source]
     if value.dtype not in FLOATS:
-        raise Refused
+        raise Refused(f"the kernels do not compute in {value.dtype}")
     if matrix.chosen and value.name not in ("mul", "div", "neg"):
-        raise Refused
+        raise Refused(AFTER_ONE_HOT)
     if value.name == "cat":
         return _cat(value, matrices)
     if matrix.dim < 0:
         return _regain_rows(value, matrix)
     if value.name in POINTWISE:
         if not same_shape(value.shape, source.shape) or value.inputs.count(source) > 1:
-            raise Refused
+            raise Refused("they are broadcast, or meet themselves")
         return POINTWISE[value.name](value, source, matrix)
     if source is not value.inputs[0]:
-        raise Refused
+        raise Refused("they are not the tensor that it works on")
     if value.name in ("_log_softmax", "_softmax"):
         return replace(
             matrix.along(value["dim"]).log_softmax(), exponential=value.name == "_softmax"
@@ -44,21 +45,29 @@ def step(value: Value, source: Value, matrices: Mapping[Value, Matrix]) -> Matri
     return _view(value, matrix)
 
 
+def is_step(value: Value) -> bool:
+    """Whether `step` follows such an op in some cases."""
+    others = ("cat", "_log_softmax", "_softmax")
+    return value.name in POINTWISE or value.name in others or is_rearrangement(value)
+
+
 def _cat(value: Value, matrices: Mapping[Value, Matrix]) -> Matrix:
     dim, blocks, joined = value["dim"] % value.ndim, list[Block](), []
     if any(piece.numel_hint == 0 for piece in value["tensors"]):
-        raise Refused
+        raise Refused("one of the pieces is empty")
     parts = [matrices[piece] for piece in value["tensors"] if piece in matrices]
     if any(part.dim < 0 or (part.detached and value.tracked) for part in parts):
-        raise Refused
+        raise Refused("one of the pieces is detached, or has lost its rows to a boolean mask")
     if dim == 0 and len(parts) == len(value["tensors"]) > 1 and all(part.dim > 0 for part in parts):
         if len({part.dim for part in parts}) > 1 or any(p.exponential or p.chosen for p in parts):
-            raise Refused
+            raise Refused(
+                "stacked pieces must be plain logits with their columns along one dimension"
+            )
         sources = frozenset().union(*(part.sources for part in parts))
         return Matrix((Stacked(tuple(parts)),), value.shape, parts[0].dim, sources)
     for piece in value["tensors"]:
         if piece.ndim != value.ndim:
-            raise Refused
+            raise Refused("the pieces differ in their number of dimensions")
         if piece in matrices:
             joined.append(matrices[piece].along(dim).plain)
             blocks += joined[-1].blocks
@@ -74,7 +83,7 @@ def _drop_marked(value: Value, matrix: Matrix) -> Matrix:
     """`logits[~eye]` is flat, which a negative `dim` stands for, until it gets its rows back."""
     columns, found = marked_columns(selecting_mask(value), matrix := matrix.along(1))
     if found.on or not found.off or matrix.only.excluded:
-        raise Refused
+        raise Refused("a boolean mask may only cut one column out of each row")
     dropped = matrix.with_only(lambda logits: replace(logits, excluded=columns, dropped=True))
     return replace(dropped, dim=-1)
 
@@ -82,7 +91,7 @@ def _drop_marked(value: Value, matrix: Matrix) -> Matrix:
 def _regain_rows(value: Value, matrix: Matrix) -> Matrix:
     rows = matrix.shape[0]
     if value.name not in RESHAPES or value.ndim != 2 or not same(value.shape[0], rows):
-        raise Refused
+        raise Refused(WITHOUT_ROWS)
     return replace(matrix, shape=(rows, matrix.shape[1] - 1), dim=1)
 
 
@@ -96,12 +105,12 @@ def _view(value: Value, matrix: Matrix) -> Matrix:
         return matrix
     dims = view_map(value)
     if not dims or not isinstance(columns := dims[matrix.dim], Along):
-        raise Refused
+        raise Refused("the view splits their columns, or merges them with the rows")
     moved = [dim.dim for dim in dims if isinstance(dim, Along)]
     if sorted(moved) != [
         dim for dim, size in enumerate(value.shape) if dim in moved or not is_one(size)
     ]:
-        raise Refused  # a diagonal, or an expansion
+        raise Refused("the view repeats them, or takes a diagonal")
     result = replace(matrix, shape=value.shape, dim=columns.dim)
     if not columns.whole:
         result = _some_columns(result, columns)
@@ -121,7 +130,7 @@ def _view(value: Value, matrix: Matrix) -> Matrix:
 def _some_columns(matrix: Matrix, columns: Along) -> Matrix:
     logits, width = matrix.only, matrix.shape[matrix.dim]
     if logits.excluded or columns.step != 1 or is_one(width):
-        raise Refused
+        raise Refused("a slice of the columns must be contiguous, and come before any mask")
     b, bias = (
         logits.b.narrow(-2, columns.start, width),
         logits.bias and logits.bias.narrow(0, columns.start, width),
@@ -133,7 +142,7 @@ def _some_rows(value: Value, before: Matrix, after: Matrix) -> Matrix:
     """The view is applied to the left operand, whose vectors stand where the columns did."""
     logits = before.only
     if logits.excluded or logits.per_query or before.shifts or value.op is None:
-        raise Refused
+        raise Refused("rows must be chosen before any mask or shift")
     a = logits.a.reshape(*before.row_shape, logits.d).movedim(-1, before.dim)
     a = Call(value.op, a, *value.args[1:], **value.kwargs)
     if value.output is not None:

@@ -36,6 +36,14 @@ def find(trace: Trace) -> Iterator[Match]:
         yield match
 
 
+def near_misses(trace: Trace) -> Iterator[Match]:
+    for value in trace.named("convolution"):
+        if (value["transposed"] or value.ndim != 4) and not _is_degenerate(value):
+            kind = "transposed" if value["transposed"] else f"{value.ndim - 2}-D"
+            shapes = describe(value["input"].shape, value["weight"].shape)
+            yield Match(value, {value}, shapes, obstacle=f"there is no kernel for {kind} layers")
+
+
 def _is_degenerate(conv: Value) -> bool:
     """Without channels, taps or pixels: torch takes some of these, and the op none."""
     return 0 in map(size_hint, (*conv["weight"].shape, *conv["input"].shape[1:]))
@@ -75,4 +83,6 @@ def _follow_inductors_layouts() -> None:
     layouts.register()
 
 
-FAMILY = Family("conv", find, needs_busy_gpu=True, prepare_inductor=_follow_inductors_layouts)
+FAMILY = Family(
+    "conv", find, near_misses, needs_busy_gpu=True, prepare_inductor=_follow_inductors_layouts
+)

@@ -5,7 +5,7 @@ import math
 import torch
 
 from fused_backend.ops._launch import assumed
-from fused_backend.ops.conv import depthwise, launch
+from fused_backend.ops.conv import depthwise, launch, narrow
 from fused_backend.ops.conv.problem import Problem, allows_tf32
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.policy import TOO_SMALL, fusable_consumer
@@ -29,13 +29,14 @@ def objection(layer: Layer, is_alone: bool) -> str | None:
     elements, products = math.prod(problem.result), 0
     if depthwise.accepts(problem):
         saves_pass &= not is_trained
-        wins, products = _depthwise_wins(problem, saves_pass), elements * problem.taps
+        loses = None if _depthwise_wins(problem, saves_pass) else _AS_FAST
+        products = elements * problem.taps
         if problem.channels_last and not saves_pass:  # where cuDNN is nearest to us
             least_bytes *= 3
     else:
-        wins = _dense_wins(problem, saves_pass, stays_planar=is_alone and not problem.channels_last)
-    if not wins:
-        return _AS_FAST
+        loses = _dense_objection(problem, saves_pass, is_alone and not problem.channels_last)
+    if loses:
+        return loses
     if is_trained and is_alone:
         least_bytes, least_products = map(
             max, (least_bytes, least_products), _LEAST_IN_TRAINING_ALONE
@@ -56,19 +57,37 @@ def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:
     return problem.channels_last or problem.result[3] >= (14 if problem.taps < 25 else 7)
 
 
-def _dense_wins(problem: Problem, saves_pass: bool, stays_planar: bool) -> bool:
-    window, (outputs, inputs, *taps) = problem.window, problem.filters
+def _dense_objection(problem: Problem, saves_pass: bool, stays_planar: bool) -> str | None:
+    window, (_, inputs, *taps) = problem.window, problem.filters
+    if window.groups > 1 and inputs > 1:
+        return "there is no tuned kernel for grouped layers"
+    if window.groups > 1:
+        return _why_not_depthwise(problem)
     skips_pixels = any(step > side for step, side in zip(window.stride, taps, strict=True))
-    if window.groups > 1 or skips_pixels or max(window.dilation) > 2:
-        return False
-    if not launch.takes_tensor_cores(problem, allows_tf32()):
-        # The direct kernel wins only on planes, which Inductor may give up for other layers.
-        return (
-            problem.dtype == torch.float32
-            and stays_planar
-            and saves_pass
-            and inputs * problem.taps <= 36
-        )
+    if skips_pixels or max(window.dilation) > 2:
+        return "the kernel reads whole patches, of which this stride or dilation skips too much"
+    if launch.takes_tensor_cores(problem, allows_tf32()):
+        return None if _tensor_cores_win(problem, saves_pass) else _AS_FAST
+    # The direct kernel wins only on planes, which Inductor may give up for other layers.
+    is_light = problem.dtype == torch.float32 and inputs * problem.taps <= 36
+    if is_light and stays_planar and saves_pass:
+        return None
+    if narrow.accepts(problem):
+        return "the kernel for float32 needs TF32: set torch.backends.cudnn.allow_tf32"
+    size = "x".join(map(str, taps))
+    return f"there is no tuned kernel for a {size} filter over {inputs} channels of this image"
+
+
+def _why_not_depthwise(problem: Problem) -> str:
+    if max(problem.window.dilation) > 1:
+        return "there is no tuned kernel for dilated depthwise layers"
+    if problem.filters[0] > problem.window.groups:
+        return "there is no tuned kernel for so many outputs of each channel in this layout"
+    return "the filter, stride, padding or image is too large for the depthwise kernel"
+
+
+def _tensor_cores_win(problem: Problem, saves_pass: bool) -> bool:
+    outputs, inputs, *_ = problem.filters
     if problem.taps == 1:
         pixels = math.prod(problem.result) // outputs
         return saves_pass and outputs <= 256 and (inputs <= 32 or pixels >= 2**19)

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Family, Match
-from fused_backend.graph.sizes import describe
+from fused_backend.graph.sizes import describe, same_shape
 from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.values import is_cast
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.gated.public import GATE, SPLIT_GATE
 from fused_backend.patterns.gated.layer import layer_match
-from fused_backend.patterns.gated.product import Gate, gate_of, glu_of, origins_in
+from fused_backend.patterns.gated.product import ACTIVATIONS, Gate, gate_of, glu_of, origins_in
 from fused_backend.patterns.policy import streaming_objection
 
 
@@ -37,10 +38,25 @@ def _streaming_match(trace: Trace, gate: Gate) -> Match:
     else:
         match.replacements[gate.root] = Call(SPLIT_GATE, *tensors, gate.formula, gate.dim, *rest)
     match.obstacle = gate.obstacle
+    match.is_incidental = all(map(_is_a_length, gate.operands))
     match.objection = streaming_objection(trace, gate.covers, gate.operands, gate.root)
     if gate.root.tracked and any(x.needs_copy_for_backward(gate.covers) for x in gate.operands):
         match.objection = "it would need a copy of an input that eager does not keep for backward"
     return match
 
 
-FAMILY = Family("gated", find, needs_busy_gpu=True)
+def _is_a_length(side: Value) -> bool:
+    """Whether it is a difference, as the width and the height of a box are."""
+    return (side.args[0] if is_cast(side) else side).name in ("sub", "rsub")
+
+
+def unfinished(trace: Trace) -> Iterator[Value]:
+    """An activation that leaves the graph beside another tensor of its shape."""
+    returned = [x for x in trace.values if x.is_returned and x.name]
+    for value in (x for x in returned if x.name in ACTIVATIONS):
+        others = (x for x in returned if x is not value and x not in value.inputs)
+        if any(same_shape(x.shape, value.shape) for x in others):
+            yield value
+
+
+FAMILY = Family("gated", find, unfinished=unfinished, needs_busy_gpu=True)

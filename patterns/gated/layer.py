@@ -62,6 +62,7 @@ def layer_match(trace: Trace, gate: Gate) -> Match | None:
         shapes,
         {gate.root: call},
         saved_bytes=saved,
+        remainder="both projections are stored for backward" if trained else "",
         assumptions=gate.assumptions,
     )
 

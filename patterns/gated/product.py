@@ -22,7 +22,7 @@ from fused_backend.graph.views import Along, Load, is_rearrangement, view_map
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.gated.signature import CONSTANTS, constant_count
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "relu", "sigmoid", "silu", "gelu", "gelu_tanh", "tanh", "erf", "leaky_relu", "hardtanh", "elu",
     "softplus", "mish", "hardsigmoid", "hardswish", "clamp", "clamp_min", "maximum", "where",
 }  # fmt: skip
@@ -75,7 +75,7 @@ def gate_of(product: Value, origins: dict[Value, Value]) -> Gate | None:
     if not all(isinstance(x, Symbol) or x in sides for x in leaves(term)):
         return None
     functions = {part.op for part in walk(term)}
-    if _ACTIVATIONS.isdisjoint(functions) and not {"exp", "div"} <= functions:
+    if ACTIVATIONS.isdisjoint(functions) and not {"exp", "div"} <= functions:
         unary = (side for side in sides if len(side.inputs) == 1)
         gate.obstacle = next(filter(None, map(lacking_function, unary)), None)
         return gate if gate.obstacle else None

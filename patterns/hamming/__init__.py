@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import torch
 
 from fused_backend.graph.call import Call
+from fused_backend.graph.fates import final_reductions
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.sizes import describe, same
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast, plain_number
-from fused_backend.graph.views import Axis, Load
+from fused_backend.graph.views import Axis, Load, is_rearrangement
 from fused_backend.ops.hamming.operands import COUNTS
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.public import HAMMING_DISTANCE
@@ -17,7 +18,7 @@ from fused_backend.patterns.hamming import cost
 from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comparison_at
 from fused_backend.patterns.hamming.scores import Score
 from fused_backend.patterns.hamming.searches import searches_of
-from fused_backend.patterns.policy import fusable_consumer
+from fused_backend.patterns.policy import fusable_consumer, stored_for
 
 
 def find(trace: Trace) -> Iterator[Match]:
@@ -27,7 +28,42 @@ def find(trace: Trace) -> Iterator[Match]:
             masks = found.covers - {count}
             if shared := next((use for x in masks if (use := x.use_outside(match.covers))), None):
                 match.objection = f"the comparison is also needed at {shared.source}"
+            match.is_incidental = _is_a_tally(count, found)
             yield match
+
+
+def near_misses(trace: Trace) -> Iterator[Match]:
+    reductions = final_reductions(trace)
+    for mask in _comparisons_of_all_pairs(trace):
+        if end := reductions.get(mask):
+            way = mask.users[0]
+            while way is not end and way.users and (is_cast(way) or is_rearrangement(way)):
+                way = way.users[0]
+            reason = (
+                f"the comparison goes through {way.origin}, and only a count of the elements that"
+                " differ, along the dimension that both sides have, is fused"
+            )
+            yield Match(mask, {mask}, describe(*(x.shape for x in mask.inputs)), obstacle=reason)
+
+
+def unfinished(trace: Trace) -> Iterator[Value]:
+    return (mask for mask in _comparisons_of_all_pairs(trace) if mask.is_returned)
+
+
+def _comparisons_of_all_pairs(trace: Trace) -> Iterator[Value]:
+    """Of two sets of vectors. Labels that meet each other, or the classes' numbers, are none."""
+    for mask in trace.named("ne", "eq", "logical_xor", "bitwise_xor"):
+        sides = [set(Load.whole(mask).broadcast(x).resolved().axes) for x in mask.inputs]
+        if len(sides) == 2 and sides[0] & sides[1] and sides[0] - sides[1] and sides[1] - sides[0]:
+            yield mask
+
+
+def _is_a_tally(count: Value, found: Comparison) -> bool:
+    """Whether it counts right answers, or the like, and no distances between codes."""
+    if found.own_axes(found.a) or found.own_axes(found.b):
+        return False
+    are_predictions = any(x.value.name in ("argmax", "max") for x in (found.a, found.b))
+    return count.numel_hint == 1 or found.counts_matches or are_predictions
 
 
 def _searched(count: Value, found: Comparison) -> Match | None:
@@ -62,6 +98,8 @@ def _stored(trace: Trace, count: Value, found: Comparison) -> Match:
     if axes != sorted(axes):
         result = result.permute(*map(axes.index, sorted(axes)))
     match.replacements[root] = result if exact else Score(count, found).of(result)
+    if pairing.is_all_pairs:
+        match.remainder = stored_for(root)
     is_lone_op = bool(exact) and len(found.inner) == 1 and not found.infinities_differ
     match.objection = cost.stored_objection(
         trace, count, found, pairing, covers if is_lone_op else (), root
@@ -103,4 +141,4 @@ def _holders_of_distance(count: Value, found: Comparison) -> list[Value]:
     return holders
 
 
-FAMILY = Family("hamming", find)
+FAMILY = Family("hamming", find, near_misses, unfinished)

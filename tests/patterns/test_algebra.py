@@ -101,7 +101,9 @@ def test_a_shift_after_a_cap_is_left_alone():
     def program(a, b, shift):
         return losses((a @ b.T).tanh() + shift)
 
-    assert_left_alone("contrastive", program, *operands("cpu"), odd_rows(-1e30, "cpu"))
+    assert_left_alone(
+        "contrastive", "cannot follow a tanh", program, *operands("cpu"), odd_rows(-1e30, "cpu")
+    )
 
 
 # Blocks that are joined
@@ -208,7 +210,7 @@ def test_a_tiny_temperature_that_is_trained(device):
 
 def test_constants_whose_product_leaves_float32_are_left_alone():
     program = lambda a, b: losses(a @ b.T * 1e-25 * 1e-25)  # noqa: E731
-    assert_left_alone("contrastive", program, *operands("cpu", 1e18))
+    assert_left_alone("contrastive", "range of float32", program, *operands("cpu", 1e18))
 
 
 @pytest.mark.parametrize("scale", [INF, 0.0, -2.0])
@@ -400,7 +402,9 @@ def test_huge_logits_that_are_normalised_both_ways_are_left_alone():
 
     a, b = operands("cpu")
     a.data[:, 0], b.data[0, 0] = a.data[:, 0].abs(), 1e10
-    assert_left_alone("contrastive", program, a, b, torch.zeros(6, 1, dtype=torch.int64))
+    assert_left_alone(
+        "contrastive", "the other order", program, a, b, torch.zeros(6, 1, dtype=torch.int64)
+    )
 
 
 def test_the_argmax_of_opposite_infinities_is_their_first_nan():

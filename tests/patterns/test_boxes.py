@@ -162,16 +162,16 @@ def test_other_uses_keep_the_matrix(reduce):
 
 
 @pytest.mark.parametrize(
-    "program",
+    ("reason", "program"),
     [
-        lambda a, b: a.minimum(b) / b,
-        lambda a, b: shared_and_union(a, b),
-        lambda a, b: iou(a.double(), b.double()),
-        lambda a, b: iou(a.long(), b.long()),
+        (None, lambda a, b: a.minimum(b) / b),
+        (None, lambda a, b: shared_and_union(a, b)),
+        ("torch.float64", lambda a, b: iou(a.double(), b.double())),
+        ("torch.int64", lambda a, b: iou(a.long(), b.long())),
     ],
 )
-def test_near_misses(program):
-    assert_left_alone("boxes", program, boxes(9), boxes(9))
+def test_near_misses(reason, program):
+    assert_left_alone("boxes", reason, program, boxes(9), boxes(9))
 
 
 def test_boxes_that_are_edited_midway():

@@ -288,23 +288,31 @@ def edited(a, b):
 
 
 @pytest.mark.parametrize(
-    "program",
+    ("reason", "program"),
     [
-        edited,
-        lambda a, b: (a @ b.T).softmax(1) @ b,
-        lambda a, b: (a @ b.T).argmax(1),
-        lambda a, b: in_batch((a @ b.T).relu()),
-        lambda a, b: in_batch((a @ b.T) * a[:, :1]),
-        lambda a, b: in_batch((a @ b.T).view(len(b), -1).T.reshape(len(a), -1)[:, ::1].roll(1, 1)),
-        lambda a, b: in_batch((a @ b.T).masked_fill(eye(a).flip(0), -INF)),
-        lambda a, b: in_batch((a @ b.T).detach() * a[0, 0]),
-        lambda a, b: in_batch(a.double() @ b.double().T),
-        lambda a, b: F.cross_entropy(a @ b.T, (b @ a.T).detach().softmax(1)),
-        lambda a, b: (a @ b.T).logsumexp((0, 1)),
+        ("go through a write", edited),
+        (None, lambda a, b: (a @ b.T).softmax(1) @ b),
+        ("end in argmax", lambda a, b: (a @ b.T).argmax(1)),
+        ("go through relu", lambda a, b: in_batch((a @ b.T).relu())),
+        ("a factor must be a single number", lambda a, b: in_batch((a @ b.T) * a[:, :1])),
+        (
+            "go through roll",
+            lambda a, b: in_batch(
+                (a @ b.T).view(len(b), -1).T.reshape(len(a), -1)[:, ::1].roll(1, 1)
+            ),
+        ),
+        (
+            "must mark one column",
+            lambda a, b: in_batch((a @ b.T).masked_fill(eye(a).flip(0), -INF)),
+        ),
+        ("they are detached", lambda a, b: in_batch((a @ b.T).detach() * a[0, 0])),
+        ("torch.float64", lambda a, b: in_batch(a.double() @ b.double().T)),
+        ("soft labels", lambda a, b: F.cross_entropy(a @ b.T, (b @ a.T).detach().softmax(1))),
+        ("several dimensions", lambda a, b: (a @ b.T).logsumexp((0, 1))),
     ],
 )
-def test_near_misses(program):
-    assert_left_alone("contrastive", program, randn(6, 8), randn(6, 8))
+def test_near_misses(reason, program):
+    assert_left_alone("contrastive", reason, program, randn(6, 4), randn(6, 4))
 
 
 @pytest.mark.parametrize("breaks", [False, True])
@@ -391,9 +399,7 @@ class TestPolicy:
 
     def test_returned_logits_that_must_be_stored_are_reported_with_their_cost(self):
         reason = self.report(lambda a, b: (in_batch(logits := a @ b.T), logits.detach())).reason
-        assert (
-            "test_contrastive.py" in reason and "also returned" in reason and "1,600 MB" in reason
-        )
+        assert "test_contrastive.py" in reason and "also returned" in reason and "1.6 GB" in reason
 
 
 def test_soft_labels_are_reported():

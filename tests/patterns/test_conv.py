@@ -184,14 +184,21 @@ def test_a_bias_that_the_program_rounds_stays_rounded():
 
 @pytest.mark.parametrize("shapes", [[(2, 0, 5, 5), (4, 0, 3, 3)], [(0, 3, 0, 5), (4, 3, 3, 3)]])
 def test_leaves_a_convolution_without_channels_or_pixels(shapes):
-    assert_left_alone("conv", lambda x, w: F.conv2d(x, w, padding=2), *(randn(*s) for s in shapes))
+    assert_left_alone(
+        "conv", None, lambda x, w: F.conv2d(x, w, padding=2), *(randn(*s) for s in shapes)
+    )
 
 
 def test_leaves_other_convolutions():
-    assert_left_alone("conv", F.conv_transpose2d, randn(2, 3, 5, 5), randn(3, 4, 3, 3))
-    assert_left_alone("conv", F.conv1d, randn(2, 3, 5), randn(4, 3, 3))
     assert_left_alone(
-        "conv", F.conv2d, *(randn(*s, dtype=torch.float64) for s in ((2, 3, 5, 5), (4, 3, 3, 3)))
+        "conv", "transposed", F.conv_transpose2d, randn(2, 3, 5, 5), randn(3, 4, 3, 3)
+    )
+    assert_left_alone("conv", "1-D", F.conv1d, randn(2, 3, 5), randn(4, 3, 3))
+    assert_left_alone(
+        "conv",
+        "float64",
+        F.conv2d,
+        *(randn(*s, dtype=torch.float64) for s in ((2, 3, 5, 5), (4, 3, 3, 3))),
     )
 
 
@@ -201,8 +208,8 @@ def test_leaves_other_convolutions():
         ((64, 3, 200, 200), (48, 3, 5, 5), ""),
         ((64, 128, 60, 60), (128, 1, 3, 3), ""),
         ((1, 3, 64, 64), (48, 3, 5, 5), "too small"),
-        ((64, 128, 60, 60), (128, 128, 3, 3), "cuDNN is as fast"),
-        ((64, 128, 60, 60), (128, 4, 3, 3), "cuDNN is as fast"),
+        ((64, 128, 60, 60), (128, 128, 3, 3), "no tuned kernel for a 3x3 filter"),
+        ((64, 128, 60, 60), (128, 4, 3, 3), "no tuned kernel for grouped"),
     ],
 )
 def test_policy(images, filters, reason):

@@ -87,7 +87,7 @@ def test_spellings(program, dynamic, device):
     ],
 )
 def test_near_misses(program):
-    assert_left_alone("gated", program, randn(3, 5), randn(3, 5))
+    assert_left_alone("gated", None, program, randn(3, 5), randn(3, 5))
 
 
 def test_a_side_that_is_overwritten_before_the_product():

@@ -146,16 +146,26 @@ def test_distances_that_must_be_stored(program):
     {
         "ordered": lambda a, b: ((a[:, None] < b).sum(-1), a != 1),
         "against a number": lambda a, b: (a != 1).sum(-1),
-        "over the entries": lambda a, b: (a[:, None] != b).sum(1),
-        "xor of integers": lambda a, b: (a[:, None] ^ b).sum(-1),
-        "weighted": lambda a, b: ((a[:, None] != b) * b).sum(-1),
         "narrowed difference": lambda a, b: (a[:, None] * 256 - b).to(torch.int8).count_nonzero(-1),
         "float difference": lambda a, b: (1 / a[:, None] - 1 / b).count_nonzero(-1),
         "another norm": lambda a, b: torch.cdist(a.float(), b.float(), p=1),
     }
 )
 def test_near_misses(program):
-    assert_left_alone("hamming", program, codes(7, 12), codes(30, 12))
+    assert_left_alone("hamming", None, program, codes(7, 12), codes(30, 12))
+
+
+@pytest.mark.parametrize(
+    ("op", "program"),
+    [
+        ("sum", lambda a, b: (a[:, None] != b).sum(1)),
+        ("sum", lambda a, b: (a[:, None] ^ b).sum(-1)),
+        ("mul", lambda a, b: ((a[:, None] != b) * b).sum(-1)),
+        ("index", lambda a, b: torch.arange(256)[(a[:, None] ^ b).long()].sum(-1)),
+    ],
+)
+def test_comparisons_of_all_pairs_that_are_not_counted(op, program):
+    assert_left_alone("hamming", f"goes through {op}", program, codes(7, 12), codes(30, 12))
 
 
 def test_a_cast_that_merges_integers_is_kept():

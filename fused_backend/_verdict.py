@@ -1,0 +1,30 @@
+"""What became of one match, and how a report puts it."""
+
+from dataclasses import dataclass
+
+from fused_backend._report import Finding, format_bytes
+from fused_backend.graph.insert import Insertion
+from fused_backend.graph.match import Family, Match
+
+
+@dataclass
+class Verdict:
+    family: Family
+    match: Match
+    reason: str = ""  # why it is left alone
+    insertion: Insertion | None = None
+
+    def finding(self) -> Finding:
+        match = self.match
+        where = match.root.step.source, match.shapes
+        if self.reason:
+            # With a `Trade`, the policy has already said what replacing it would save.
+            states_stake = match.saved_bytes and not match.trade
+            stake = f" ({format_bytes(match.saved_bytes)} at stake)" if states_stake else ""
+            return Finding(self.family.name, False, self.reason + stake, *where)
+        saved, remainder = match.saved_bytes, match.remainder
+        if needed := match.still_needed():
+            value, use = needed
+            need = "is returned" if use.node.op == "output" else f"is needed at {use.source}"
+            saved, remainder = 0, f"the result of {value.origin} {need}, and so is computed twice"
+        return Finding(self.family.name, True, "", *where, saved, bool(match.deferrals), remainder)

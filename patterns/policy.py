@@ -56,8 +56,22 @@ def streaming_objection(
     neighbour = fusable_producer(large)
     if neighbour is None and result.bytes_hint >= LAUNCH_BOUND_BYTES // 16:
         neighbour = fusable_consumer(result)
-    if neighbour is not None:
-        return f"Inductor fuses it with {neighbour.name.strip('_')} at {neighbour.step.source}"
+    return fuses_with(neighbour) or _overwrites(covers, operands, result)
+
+
+def fuses_with(neighbour: Value | None) -> str | None:
+    return None if neighbour is None else f"Inductor fuses it with {neighbour.origin}"
+
+
+def _overwrites(covers: Collection[Value], operands: Iterable[Value], result: Value) -> str | None:
+    """Inductor writes a result over an operand of its size that nothing needs afterwards."""
+    for operand in operands:
+        fits = (operand.numel_hint, operand.dtype) == (result.numel_hint, result.dtype)
+        storage = operand.storage
+        is_own = storage.local and not storage.exposed and storage.elements == operand.numel_hint
+        if fits and is_own and not result.tracked and not operand.use_outside(covers):
+            size = format_bytes(result.bytes_hint)
+            return f"Inductor writes its result over an input, and so takes {size} less memory"
     return None
 
 

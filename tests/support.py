@@ -214,7 +214,7 @@ def on_fake_gpu(program, make_inputs, options=None, build=False):
         pass
 
     def backend(module, inputs):
-        with Rewrite(Options(**(options or {}))) as rewrite:
+        with Rewrite(Options(**(options or {})), explains=True) as rewrite:
             rewrite.stage(module)
             if build:
                 rewrite.build()

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
+from fused_backend._torch import size_hint
 from fused_backend.formula import FormulaError
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Family, Match
-from fused_backend.graph.sizes import describe
+from fused_backend.graph.sizes import describe, without_ones
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import reduced_dims
+from fused_backend.ops.boxes.pairs import FEWEST_COLUMNS
 from fused_backend.ops.boxes.public import BOX_OVERLAP
 from fused_backend.patterns.boxes.best import best_matches
 from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
@@ -17,7 +19,14 @@ from fused_backend.patterns.boxes.region import (
     ratios_of_other_dtypes,
     unfinished,
 )
-from fused_backend.patterns.policy import TOO_SMALL, is_whole_graph, stored_for, streaming_objection
+from fused_backend.patterns.policy import (
+    TOO_SMALL,
+    fusable_consumer,
+    fuses_with,
+    is_whole_graph,
+    stored_for,
+    streaming_objection,
+)
 
 # What Inductor takes for a pair or a row on an H100, in us, without and with its backward pass.
 _INDUCTORS_TIME = {False: 5e-6, True: 5e-5}
@@ -68,6 +77,11 @@ def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match
 
 
 def _objection(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> str | None:
+    stores_pairs = formula.is_all_pairs and end in match.replacements and not end.tracked
+    if stores_pairs and end.numel_hint >= _FEWEST_PAIRS:
+        if (columns := size_hint(without_ones(end.shape)[-1])) < FEWEST_COLUMNS:
+            return f"{columns} columns are too few for the kernel's tiles: put the larger set last"
+        return fuses_with(fusable_consumer(end))
     if is_whole_graph(trace, match.covers):
         return None
     if end.tracked:

@@ -285,3 +285,22 @@ def test_a_network_that_the_host_bounds_keeps_all_but_large_overlaps(rows, repla
 
     (match,) = on_fake_gpu(network, lambda: [torch.empty(n, 4) for n in (rows, 4, 4000)]).matches
     assert match.replaced if replaced else "the host bounds this network" in match.reason
+
+
+@pytest.mark.parametrize(
+    ("reason", "columns", "then"),
+    [
+        ("", 3000, lambda x: x),
+        ("", 3000, lambda x: x.topk(3)),
+        ("", 3000, lambda x: x.amax(1)),
+        ("Inductor fuses it with triu", 3000, lambda x: x.triu(1).amax(1)),
+        ("Inductor fuses it with sum", 3000, lambda x: x.sum(1)),
+        ("30 columns are too few", 30, lambda x: x),
+    ],
+)
+def test_a_matrix_is_written_only_where_inductor_would_write_it(reason, columns, then):
+    (match,) = on_fake_gpu(
+        lambda a, b: then(iou(a[:, None], b)),
+        lambda: [torch.empty(n, 4) for n in (3 * 10**7 // columns, columns)],
+    ).matches
+    assert match.replaced == (not reason) and reason in match.reason

@@ -242,6 +242,16 @@ class TestPolicy:
         ).matches
         assert "Inductor fuses it with add at test_gated.py" in match.reason
 
+    @pytest.mark.parametrize("trained", [False, True])
+    def test_a_gate_that_inductor_writes_over_its_input_is_left(self, trained):
+        (match,) = on_fake_gpu(
+            lambda x, w, v: F.silu(x @ w) * (x @ v),
+            lambda: [
+                torch.empty(s, requires_grad=trained) for s in ((9000, 64), *[(64, 4000)] * 2)
+            ],
+        ).matches
+        assert match.replaced if trained else "144.0 MB less memory" in match.reason
+
     def test_a_small_gate_is_left(self):
         (match,) = on_fake_gpu(lambda x: reglu(x @ x), lambda: [torch.empty(64, 64)]).matches
         assert "too small" in match.reason

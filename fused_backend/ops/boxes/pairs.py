@@ -17,7 +17,7 @@ from fused_backend.ops.boxes.signature import generated, signature
 
 _WARP_COLUMNS = 128
 # Narrower matrices are written by the kernel for rows, whose threads are all busy.
-_FEWEST_COLUMNS = 48
+FEWEST_COLUMNS = 48
 # A warp takes a chunk of rows. Enough warps to fill an H100 eight times even out the last wave.
 _TASKS = 2**15
 _CHUNK_ROWS = (16, 256)
@@ -129,7 +129,7 @@ def forward(
 ) -> Tensor | None:
     """None if the kernel for rows has to do it."""
     problem = Axes.of(operands, formula) and _problem(operands, formula)
-    if not problem or problem.shape[-1] < _FEWEST_COLUMNS:
+    if not problem or problem.shape[-1] < FEWEST_COLUMNS:
         return None
     made = kernel("pairs", operands, formula, dtype)
     if reduction == "none":

@@ -131,9 +131,7 @@ class Rewrite:
         verdicts = list(self._judge(trace, likely))
         self._verdicts.append((trace, verdicts))
         if self.explains:
-            families = families_except(disabled)
-            verdicts += list(self._left_alone(trace, families, likely, verdicts))
-            self._notes += break_notes(trace, families, [v.match for v in verdicts if v.insertion])
+            self._explain(trace, likely, verdicts)
         for body, callers in bodies(module).items():
             steps = [trace.steps[node] for node in callers]
             is_read = target_name(callers[0]) in _REWRITTEN_BODIES
@@ -169,6 +167,15 @@ class Rewrite:
                 if verdict.insertion or family.is_exclusive:
                     claimed |= match.covers
                 yield verdict
+
+    def _explain(self, trace: Trace, judged: list[Family], verdicts: list[Verdict]) -> None:
+        """Adds to the report alone, so a failure here must cost no replacement."""
+        try:
+            families = families_except(self.options.disable)
+            verdicts += list(self._left_alone(trace, families, judged, verdicts))
+            self._notes += break_notes(trace, families, [v.match for v in verdicts if v.insertion])
+        except Exception as error:
+            warn_once("report", f"a report lacks its near misses, because of {error!r}")
 
     def _left_alone(
         self, trace: Trace, families: list[Family], judged: list[Family], verdicts: list[Verdict]

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fused_backend
-from fused_backend import patterns
+from fused_backend import _rewrite, patterns
 from fused_backend._cli import programs
 from fused_backend._rewrite import OVERLOOKED
 
@@ -61,6 +61,24 @@ def test_a_row_names_the_line_and_the_memory_at_stake():
     assert match.reason.endswith("(1.4 kB at stake)") and match.saved_bytes == 0
 
 
+@pytest.mark.parametrize(
+    ("reason", "loss"),
+    [
+        ("soft labels", lambda z, soft: (z.argmax(1), F.cross_entropy(z, soft))),
+        ("must mark one column", lambda z, soft: (soft * z.log_softmax(1)).sum()),
+    ],
+)
+def test_a_softmax_loss_gets_a_row_at_any_width(reason, loss):
+    args = randn(8, 16), randn(5, 16), torch.rand(8, 5)
+    assert_left_alone("contrastive", reason, lambda a, b, soft: loss(a @ b.T, soft), *args)
+
+
+@pytest.mark.parametrize("end", [lambda x: x.relu().amax(1), lambda x: x.square().mean()])
+def test_a_layer_that_is_pooled_gets_no_row(end):
+    layer = nn.Linear(8, 32)
+    assert not explain(lambda x: end(layer(x)), randn(2, 16, 8)).matches
+
+
 def test_the_layers_of_a_network_get_no_row():
     def program(x):
         hidden = layer(x)
@@ -77,6 +95,8 @@ def test_the_layers_of_a_network_get_no_row():
         lambda a, b: (a == b).sum(),
         lambda a, b: (a != b).float().mean(),
         lambda a, b: (a == b).sum(-1),
+        lambda a, b: (a[0, :, :, None] == b[0, :, None]).any(-1),
+        lambda a, b: (a.minimum(b) - a) * (a.minimum(b) - b) / a,
         lambda a, b: (a.argmax(-1) != b[..., 0]).sum(-1),
         lambda a, b: ((a[0, :, :1] == b[0, :, 0]) * 2.0).sum(1),
         lambda a, b: (a[0] - b[0]).float().relu() * (a[1] - b[1]).float().relu(),
@@ -155,7 +175,7 @@ def cut_boxes(a, b):
 
 
 def cut_gate(a, b):
-    gate, value = F.silu(a), b[:12] * 2
+    gate, value = F.silu(a @ b[:2].T), a @ b[2:4].T
     if gate.sum() > 0:
         value = -value
     return gate * value
@@ -178,6 +198,27 @@ def test_a_graph_break_that_cuts_a_match_is_named(family, program):
     assert f"No {family} match" in note and "can be moved out" in note
 
 
+def test_a_square_loss_of_wide_operands_is_named_too():
+    assert fused_backend.explain(cut_loss, randn(8, 16), randn(8, 16)).notes
+
+
+def test_a_break_inside_an_mlp_is_not():
+    def program(x):
+        hidden = up(x)
+        activated = hidden.relu()
+        return activated + hidden if x.sum() > 0 else hidden
+
+    up = nn.Linear(8, 32)
+    assert not explain(program, randn(16, 8)).notes
+
+
+def test_a_failure_in_the_report_costs_no_replacement(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(_rewrite, "break_notes", None)
+    with pytest.warns(fused_backend.FusedBackendWarning, match="lacks its near misses"):
+        assert explain(programs.reglu, randn(3, 8)).matches[0].replaced
+
+
 def test_other_graph_breaks_are_not():
     def program(a, b):
         a = a.tanh()
@@ -191,6 +232,7 @@ def test_other_graph_breaks_are_not():
 
 
 def test_a_match_that_the_clues_hide_is_reported_and_not_replaced(monkeypatch):
+    torch.compiler.reset()
     monkeypatch.setitem(patterns._CLUES, "gated", ("no function has this name",))
     (match,) = fused_backend.explain(programs.reglu, randn(3, 8), options=ALWAYS).matches
     assert (match.replaced, match.reason) == (False, OVERLOOKED)

@@ -5,8 +5,9 @@
 
 namespace fused {
 
-// The tensor cores would truncate, which doubles the error and biases it.
-__device__ __forceinline__ uint32_t round_to_tf32(float x) {
+// The tensor cores would truncate, which doubles the error and biases it. Ties go away from zero,
+// which unlike round_to_tf32 needs no sm_90.
+__device__ __forceinline__ uint32_t round_away_to_tf32(float x) {
   uint32_t word;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
   return word;

@@ -105,7 +105,7 @@ __device__ __forceinline__ uint32_t filter_word(const Tensor4& filter, int outpu
   Packed<1> low, high{};
   low.load(source);
   if (kPerWord == 2 && channel + 1 < kInputs) high.load(source + filter.stride[1]);
-  return kPerWord == 1 ? round_to_tf32(low[0]) : low.word[0] | high.word[0] << 16;
+  return kPerWord == 1 ? round_away_to_tf32(low[0]) : low.word[0] | high.word[0] << 16;
 }
 
 // Gives whether some channel still has a shift before its slope.
@@ -158,7 +158,7 @@ __device__ __forceinline__ void load_patch(uint32_t* patch, const Problem& p, co
       for (int plane = 0; plane < kPlanes; ++plane) {
         constexpr int kWords = Packed<kWidth>::kWords;
         uint32_t word = loaded[i][plane / kWords].word[plane % kWords];
-        if constexpr (kPerWord == 1) word = round_to_tf32(__uint_as_float(word));
+        if constexpr (kPerWord == 1) word = round_away_to_tf32(__uint_as_float(word));
         else if constexpr (kWidth == 1) word = loaded[i][2 * plane].word[0] | loaded[i][2 * plane + 1].word[0] << 16;
         patch[plane * tiling.plane + done + i * kThreads] = word;
       }

@@ -17,6 +17,8 @@ using Gated = Fragment<Both::kSlabs, Both::kWidth / 2>;
 
 // Takes a store_tile's panels to one plane of `job.sides`.
 struct SideOutput {
+  static constexpr bool wide_range = false;
+
   sm90::Output& output;
   int side;
 

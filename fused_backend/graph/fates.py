@@ -7,9 +7,10 @@ PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 
 
 def final_reductions(trace: Trace) -> dict[Value, Value]:
-    """For each value that no later layer reads at its full size, the op that reduces it for good.
+    """For each value that no later layer reads at its full size, an op that reduces it for good.
 
-    The statistics of a norm or a softmax do not count, since they are broadcast back.
+    The statistics of a norm or a softmax do not count, since they are broadcast back. Of several
+    ops this is a cross-entropy if there is one, and otherwise the first.
     """
     largest_after: dict[Value, int] = {}
     feeds_a_layer: set[Value] = set()
@@ -27,7 +28,7 @@ def final_reductions(trace: Trace) -> dict[Value, Value]:
             elif user.name == "sort" or (not carries and largest_after[user] < size):
                 ends.append(user)
         if ends and value not in feeds_a_layer:
-            found[value] = min(ends, key=lambda end: end.step.position)
+            found[value] = min(ends, key=lambda x: (x.name != "cross_entropy", x.step.position))
     return found
 
 

@@ -21,7 +21,7 @@ _COMBINES = ("cat", "stack", "prod", "sum", "index", "index_put")
 class _Side(NamedTuple):
     """What is known of a value that is computed, pair by pair, from the lesser of two tensors."""
 
-    is_subtracted: bool
+    is_subtracted: bool  # the greater of two others is subtracted from it
     is_multiplied: bool  # by another such value
     lacking: str | None
 
@@ -35,7 +35,7 @@ def _sides(trace: Trace, is_formula: Callable[[Value], bool]) -> dict[Value, _Si
             continue
         multiplies = value.name == "prod" or (value.name == "mul" and len(known) == 2)
         sides[value] = _Side(
-            value.name in ("sub", "rsub") or any(side.is_subtracted for side in known),
+            _subtracts_greater(value) or any(side.is_subtracted for side in known),
             multiplies or any(side.is_multiplied for side in known),
             lacking or next((side.lacking for side in known if side.lacking), None),
         )
@@ -84,6 +84,12 @@ def _takes_lesser(value: Value) -> bool:
     if value.name == "where":  # where(a < b, a, b)
         return value["condition"].name in _ORDERS and len(value["condition"].inputs) == 2
     return value.name in _BOUNDS and len(value.inputs) > 1
+
+
+def _subtracts_greater(value: Value) -> bool:
+    subtracted = value.inputs[1:] if value.name == "sub" else []
+    sources = (Load.whole(x).resolved().value for x in subtracted)
+    return any(x.name in ("maximum", "clamp", "clamp_min", "where") for x in sources)
 
 
 def _numerator(value: Value) -> Value | None:

@@ -5,7 +5,7 @@ import math
 from fused_backend._torch import size_hint
 from fused_backend.deferred.head import Formula
 from fused_backend.graph.match import Deferral
-from fused_backend.graph.sizes import is_one, same
+from fused_backend.graph.sizes import Size, is_one, same
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.patterns.contrastive.blocks import Product
 from fused_backend.patterns.contrastive.follow import Loss
@@ -51,7 +51,11 @@ def deferrals(loss: Loss) -> list[Deferral]:
 
 def is_like_a_head(z: Product) -> bool:
     """Whether a product with no loss in the graph may be one that the program never reads."""
-    return not z.per_query and size_hint(z.n) >= _LEAST_WIDENING * size_hint(z.d)
+    return not z.per_query and widens_like_a_head(z.n, z.d)
+
+
+def widens_like_a_head(classes: Size, features: Size) -> bool:
+    return size_hint(classes) >= _LEAST_WIDENING * size_hint(features)
 
 
 def _is_head(matrix: Matrix) -> bool:

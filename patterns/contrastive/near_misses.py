@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 
+from torch import nn
+
 from fused_backend._torch import size_hint
 from fused_backend.graph.contraction import contraction
 from fused_backend.graph.fates import final_reductions
+from fused_backend.graph.ledger import tensors_in
 from fused_backend.graph.match import Match
-from fused_backend.graph.sizes import describe
+from fused_backend.graph.record import example
+from fused_backend.graph.sizes import Size, describe
 from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.graph.values import is_cast
+from fused_backend.graph.views import is_rearrangement
 from fused_backend.patterns.contrastive import deferral
 from fused_backend.patterns.contrastive.follow import Followed, Loss
 
@@ -16,15 +22,10 @@ _DISTANCES = ("_cdist_forward", "_euclidean_dist")
 
 def near_misses(trace: Trace, followed: Followed) -> Iterator[Match]:
     reductions = final_reductions(trace)
-
-    def is_scores(value: Value, width: int) -> bool:
-        """A layer's output is no wider than its input, or goes on to another layer."""
-        end = reductions.get(value)
-        return bool(end and (end.name == "cross_entropy" or _widens(value, width)))
-
     for loss in (x for x in followed.losses if not x.ends):
         source, z = next(iter(loss.matrices)), loss.first_product
-        if is_scores(source, size_hint(z.d)):
+        has_softmax = any(matrix.normalised for matrix in loss.matrices.values())
+        if source in reductions and (has_softmax or _is_scores(source, z.d, reductions[source])):
             match = loss.bare_match(reductions[source])
             match.obstacle = _obstacle(loss, followed.refusals, reductions)
             yield match
@@ -40,7 +41,7 @@ def near_misses(trace: Trace, followed: Followed) -> Iterator[Match]:
             width, reason = found.length, followed.refusals[value]
         else:
             continue
-        if not known.intersection(value.inputs) and is_scores(value, size_hint(width)):
+        if not known.intersection(value.inputs) and _is_scores(value, width, reductions[value]):
             shapes = describe(*(x.shape for x in value.inputs[-2:]))
             yield Match(value, {value}, shapes, obstacle=reason, saved_bytes=value.bytes_hint)
 
@@ -48,14 +49,26 @@ def near_misses(trace: Trace, followed: Followed) -> Iterator[Match]:
 def unfinished(followed: Followed) -> Iterator[Value]:
     """Logits that leave the graph before any loss is taken of them."""
     for loss in (x for x in followed.losses if not x.ends):
-        if _widens(source := next(iter(loss.matrices)), size_hint(loss.first_product.d)):
+        if _is_scores(source := next(iter(loss.matrices)), loss.first_product.d):
             yield from (source for _, user in loss.escapes if deferral.is_output(user))
 
 
-def _widens(product: Value, width: int) -> bool:
-    """Whether it has more columns than its operands have features, and more than one row."""
+def _is_scores(product: Value, width: Size, end: Value | None = None) -> bool:
+    """Whether a product looks like one of all pairs, and not like a layer's output."""
+    if end and end.name == "cross_entropy":
+        return True
     sizes = [size for size in map(size_hint, product.shape) if size != 1]
-    return len(sizes) > 1 and sizes[-1] > width
+    if len(sizes) < 2:
+        return False
+    if any(map(_is_parameter, product.inputs)):
+        return deferral.widens_like_a_head(sizes[-1], width)
+    return sizes[-1] > size_hint(width) or sizes[-1] == sizes[-2]
+
+
+def _is_parameter(operand: Value) -> bool:
+    while is_cast(operand) or is_rearrangement(operand):
+        operand = operand.args[0]
+    return isinstance(example(operand.step.node), nn.Parameter)
 
 
 def _obstacle(loss: Loss, refusals: dict[Value, str], reductions: dict[Value, Value]) -> str:
@@ -68,8 +81,11 @@ def _obstacle(loss: Loss, refusals: dict[Value, str], reductions: dict[Value, Va
 
 
 def _hidden_use(loss: Loss) -> str | None:
-    for _, user in loss.escapes:
-        if isinstance(user, Step) and not deferral.is_output(user):
+    for logits, user in loss.escapes:
+        if not isinstance(user, Step) or deferral.is_output(user):
+            continue
+        results = tensors_in(example(user.node))  # of their size, they would be a layer's
+        if all(size_hint(x.numel()) < logits.numel_hint for x in results):
             return (
                 f"the logits go into a custom function, a hook or another op at {user.source}"
                 " that the backend cannot read"

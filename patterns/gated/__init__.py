@@ -1,12 +1,15 @@
 """Gates: a product of two tensors of one shape, at least one of them through an activation."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from fused_backend.graph.call import Call
+from fused_backend.graph.fates import PRODUCTS
 from fused_backend.graph.match import Family, Match
-from fused_backend.graph.sizes import describe, same_shape
+from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast
+from fused_backend.graph.views import is_rearrangement
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.gated.public import GATE, SPLIT_GATE
 from fused_backend.patterns.gated.layer import layer_match
@@ -51,12 +54,18 @@ def _is_a_length(side: Value) -> bool:
 
 
 def unfinished(trace: Trace) -> Iterator[Value]:
-    """An activation that leaves the graph beside another tensor of its shape."""
-    returned = [x for x in trace.values if x.is_returned and x.name]
-    for value in (x for x in returned if x.name in ACTIVATIONS):
-        others = (x for x in returned if x is not value and x not in value.inputs)
-        if any(same_shape(x.shape, value.shape) for x in others):
+    """An activated projection that leaves the graph beside another projection of its size."""
+    returned = [x for x in trace.values if x.is_returned]
+    projections = Counter(x.numel_hint for x in returned if _is_projection(x))
+    for value in (x for x in returned if x.name in ACTIVATIONS and _is_projection(x.inputs[0])):
+        if projections[value.numel_hint] > value.inputs[0].is_returned:
             yield value
+
+
+def _is_projection(value: Value) -> bool:
+    while is_rearrangement(value):
+        value = value.args[0]
+    return value.name in PRODUCTS
 
 
 FAMILY = Family("gated", find, unfinished=unfinished, needs_busy_gpu=True)

@@ -54,7 +54,8 @@ def _comparisons_of_all_pairs(trace: Trace) -> Iterator[Value]:
     """Of two sets of vectors. Labels that meet each other, or the classes' numbers, are none."""
     for mask in trace.named("ne", "eq", "logical_xor", "bitwise_xor"):
         sides = [set(Load.whole(mask).broadcast(x).resolved().axes) for x in mask.inputs]
-        if len(sides) == 2 and sides[0] & sides[1] and sides[0] - sides[1] and sides[1] - sides[0]:
+        shares_last = len(sides) == 2 and all(Axis(mask.ndim - 1) in side for side in sides)
+        if shares_last and sides[0] - sides[1] and sides[1] - sides[0]:
             yield mask
 
 

@@ -71,13 +71,16 @@ def ratios_of_other_dtypes(trace: Trace) -> Iterator[tuple[Value, torch.dtype]]:
 
 
 def unfinished(trace: Trace) -> Iterator[Value]:
-    """The sides or the area of an intersection that leave the graph before they are divided."""
+    """The corners, sides or area of an intersection that leave the graph before its division."""
     sides, divided = _sides(trace, is_pointwise), {ratio for ratio, _ in overlap_ratios(trace)}
+    greater = {x.numel_hint for x in trace.named("maximum") if x.is_returned}
     for value, side in sides.items():
         if not divided.isdisjoint(value.inputs):
             divided.add(value)
-        elif side.is_subtracted and value.is_returned and value not in divided:
-            yield value
+        elif value.is_returned and value not in divided:
+            is_corner = value.name == "minimum" and value.numel_hint in greater
+            if side.is_subtracted or is_corner:
+                yield value
 
 
 def _takes_lesser(value: Value) -> bool:

@@ -10,7 +10,8 @@ from fused_backend._downstream import is_saving
 from fused_backend._torch import FakeTensor, OpOverload, is_profiling, tree_leaves
 from fused_backend.graph.ledger import tensors_in
 from fused_backend.graph.record import example
-from fused_backend.ops._library import needs_grad, shortcut_of
+from fused_backend.ops._library import needs_grad
+from fused_backend.ops.plan.listing import OpCall, as_one_pass
 
 _VIEWS = ("unsqueeze", "squeeze", "permute", "select", "narrow", "expand", "reshape", "detach")
 
@@ -23,22 +24,26 @@ def run_directly(module: fx.GraphModule) -> Callable[..., Any] | None:
 
 
 def _by_shortcut(module: fx.GraphModule) -> Callable[..., Any] | None:
-    """For one op on the graph's inputs, whose shapes Dynamo's guards hold fixed."""
+    """For one op on the graph's inputs, whose shapes Dynamo's guards hold fixed.
+
+    It passes by the dispatcher and the op's checks.
+    """
     *inputs, call, output = module.graph.nodes
     if any(node.op != "placeholder" for node in inputs) or tree_leaves(output.args) != [call]:
+        return None
+    if not isinstance(call.target, OpOverload):
         return None
     for tensor in map(example, inputs):
         if type(tensor) is not FakeTensor or not tensor.is_cuda or needs_grad(tensor):
             return None
         if not all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride())):
             return None
-    shortcut = shortcut_of(call.target, *fx.map_arg((call.args, call.kwargs), example))
-    order = [
-        inputs.index(x) for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, fx.Node)
-    ]
-    if shortcut is None or len(order) < 2:
+    found = as_one_pass(OpCall.of(call.target, *fx.map_arg((call.args, call.kwargs), example)))
+    if found is None or len(found[1]) < 2:
         return None
-    operands = operator.itemgetter(*order)
+    shortcut, taken = found
+    given = [x for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, fx.Node)]
+    operands = operator.itemgetter(*(inputs.index(given[position]) for position in taken))
 
     def run(*args: Tensor) -> Any:
         # A profile shows an op only if it goes through the dispatcher. DDP makes trial calls.

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import fx
 
 from fused_backend._breaks import break_notes
@@ -15,7 +14,7 @@ from fused_backend._options import Options
 from fused_backend._report import Report
 from fused_backend._verdict import Verdict
 from fused_backend._warn import warn_once
-from fused_backend.build import BuildError, Kernel, architecture, load
+from fused_backend.build import BuildError, architecture, load
 from fused_backend.graph.insert import Insertion, Obstacle
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.modes import Modes
@@ -24,6 +23,7 @@ from fused_backend.graph.record import Unrecordable, record
 from fused_backend.graph.splice import splice, turn_inference_mode_into_no_grad
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.ops._library import UNDISPATCHED
+from fused_backend.ops.plan.listing import kernels_of
 from fused_backend.patterns import families_except, is_promising, suspects
 from fused_backend.patterns.host import HOST_BOUND, idle_time
 from fused_backend.patterns.policy import objection_under
@@ -65,15 +65,11 @@ class Rewrite:
     def build(self) -> None:
         """Builds and loads the kernels now, so that a failure is a decline and not an error."""
         staged = [v for _, verdicts in self._verdicts for v in verdicts if v.insertion]
-        needed: dict[torch.device, set[Kernel]] = {}
-        for verdict in staged:
-            if verdict.insertion and verdict.match.root.device.type == "cuda":
-                needed.setdefault(verdict.match.root.device, set()).update(
-                    verdict.insertion.kernels
-                )
+        calls = {call for v in staged if v.insertion for call in v.insertion.calls}
         try:
-            for device, kernels in needed.items():
-                load(kernels, architecture(device))
+            for device in {call.device for call in calls if call.device.type == "cuda"}:
+                needed = [kernels_of(call) for call in calls if call.device == device]
+                load(set().union(*needed), architecture(device))
         except BuildError as error:
             warn_once("build", f"running through Inductor alone, because {error}")
             self._undo.close()

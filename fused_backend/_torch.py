@@ -53,23 +53,11 @@ current_device_index: Callable[[], int] = getattr(
 )
 
 _guards: Any = torch._C._dynamo.guards
-_empty_strided_cuda = _guards._empty_strided_cuda
+# Takes a shape, strides and a dtype. It allocates on the current GPU, in a third of the usual time.
+empty_strided_cuda: Callable[..., Tensor] = _guards._empty_strided_cuda
+# `as_strided` without autograd. Its offset counts from the tensor's first element.
+reinterpret: Callable[..., Tensor] = _guards._reinterpret_tensor
 _check_value = torch._check_value
-
-
-def allocator(
-    shape: Sequence[int], dtype: torch.dtype, device: int, strides: tuple[int, ...] | None = None
-) -> Callable[[], Tensor]:
-    """Makes unwritten CUDA tensors, in a third of the time of `torch.empty`."""
-    shape = tuple(shape)
-    steps = strides or torch.empty(shape, device="meta").stride()
-
-    def allocate() -> Tensor:
-        if current_device_index() == device:
-            return _empty_strided_cuda(shape, steps, dtype)
-        return torch.empty_strided(shape, steps, dtype=dtype, device=torch.device("cuda", device))
-
-    return allocate
 
 
 def is_profiling() -> bool:
@@ -90,6 +78,19 @@ def size_hint(size: int | torch.SymInt) -> int:
         return size
     hint = size.node.hint
     return _UNKNOWN_SIZE if hint is None else int(hint)
+
+
+def example_value(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
+    """`size_hint` of any symbolic number. Sizes that are known to be equal get equal values."""
+    node: Any = number.node
+    if node.hint is not None:
+        return node.pytype(node.hint)
+    unknown = [x for x in node.expr.free_symbols if node.shape_env.is_unbacked_symint(x)]
+    known = node.expr.subs(dict.fromkeys(unknown, _UNKNOWN_SIZE))
+    if isinstance(number, torch.SymInt):
+        known = known.xreplace(node.shape_env.backed_var_to_val)
+        return int(known) if known.is_number else _UNKNOWN_SIZE
+    return node.pytype(1)
 
 
 def holds_now(condition: bool | torch.SymBool) -> bool:
@@ -129,6 +130,20 @@ def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[s
     parameters = op._schema.arguments
     defaults = {parameter.name: parameter.default_value for parameter in parameters}
     return defaults | {p.name: arg for p, arg in zip(parameters, args, strict=False)} | kwargs
+
+
+class IgnoringAnomalies(TorchDispatchMode):
+    """Tells anomaly detection, which is set for all threads at once, that no gradient has a NaN."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._is_any_true.default:
+            return torch.zeros((), dtype=torch.bool, device="cpu")
+        return op(*args, **kwargs or {})
+
+
+def default_arguments(op: OpOverload) -> list[Any]:
+    """None for a parameter that has no default."""
+    return [parameter.default_value for parameter in op._schema.arguments]
 
 
 def written_parameters(op: OpOverload) -> list[str]:

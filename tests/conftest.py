@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fused_backend import _warn
+from fused_backend.ops.plan.passes import programs_for
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -20,6 +21,7 @@ def pytest_collection_modifyitems(items):
 def _fresh_start():
     torch.manual_seed(0)
     _warn._given.clear()
+    programs_for.cache_clear()  # tests change the thresholds that plans follow
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from fused_backend._cli import programs
 from fused_backend._options import Options
 from fused_backend._rewrite import Rewrite
+from fused_backend.formula import gradients
 
 from support import (
     ALWAYS,
@@ -54,6 +55,13 @@ def test_the_callers_hooks_see_real_tensors_alone():
     with torch.autograd.graph.saved_tensors_hooks(lambda x: seen.append(type(x)) or x, lambda x: x):
         compiled(randn(4, 8))
     assert set(seen) == {torch.Tensor}
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_a_formula_is_differentiated_under_anomaly_detection(device):
+    gradients.cache_clear()
+    with torch.autograd.detect_anomaly():
+        assert replaced(assert_agrees(programs.reglu, randn(4, 8, device=device))) == ["gated"]
 
 
 def test_analysis_leaves_the_callers_autocast_cache_alone():

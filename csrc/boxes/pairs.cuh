@@ -16,7 +16,7 @@ namespace fused {
 using Out = FUSED_OUT;
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarp;
-constexpr int kColumns = 4, kWarpColumns = kColumns * kWarp;
+constexpr int kWarpColumns = 128, kColumns = kWarpColumns / kWarp;
 // Left to itself, the compiler recomputes areas in the loop to stay within 64 registers.
 constexpr int kResidentBlocks = 4;
 constexpr int kStagedSlots = (kSlots + 3) / 4 * 4;

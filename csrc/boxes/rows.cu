@@ -100,8 +100,7 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-// Takes the same leading arguments as `sum`.
-cudaError_t values(cudaStream_t stream, Out* out, float*, Sources sources, Layout<kOperands> layout) {
+cudaError_t values(cudaStream_t stream, Out* out, Sources sources, Layout<kOperands> layout) {
   const auto kernel = sources.allow_vectors(layout) ? box_values<true> : box_values<false>;
   kernel<<<ceil_div(layout.count(), kThreads), kThreads, 0, stream>>>(out, sources, Indexer(layout),
                                                                       layout.count());

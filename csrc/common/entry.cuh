@@ -4,6 +4,8 @@
 // signature. Python packs the arguments into 8-byte slots, following a format that the library
 // derives from the function's own parameters, so the two sides cannot disagree on their number.
 // A parameter is a double, an int64_t, a pointer, or an aggregate of int64_t and pointers.
+//
+// Python calls `fused_walk`, of any library, which then calls all the entry points of a pass.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -23,6 +25,8 @@ struct Real {
   __device__ __forceinline__ operator double() const { return __longlong_as_double(bits); }
 };
 
+constexpr int kMostSlots = 256;
+
 template <typename T>
 T take_argument(const char*& slots) {
   static_assert(sizeof(T) % 8 == 0 && std::is_trivially_copyable_v<T>, "arguments fill 8-byte slots");
@@ -34,6 +38,7 @@ T take_argument(const char*& slots) {
 
 template <typename... Args>
 int call_entry(cudaError_t (*function)(cudaStream_t, Args...), const char* slots) {
+  static_assert((sizeof(cudaStream_t) + ... + sizeof(Args)) <= 8 * kMostSlots);
   const auto stream = take_argument<cudaStream_t>(slots);
   std::tuple<Args...> args{take_argument<Args>(slots)...};  // braces evaluate left to right
   const cudaError_t status = std::apply([&](Args... a) { return function(stream, a...); }, args);
@@ -73,6 +78,25 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a
   do {                                                                   \
     if (const cudaError_t status = (call); status != cudaSuccess) return status; \
   } while (0)
+
+// Runs the launches in `program`, whose words fused_backend/ops/plan/program.py describes, on the
+// tensors at `addresses`. Returns 0, or the launch that failed, times 2^32, plus its CUDA error.
+FUSED_EXPORT int64_t fused_walk(const char* program, const char* addresses) {
+  const auto take = [&] { return fused::take_argument<int64_t>(program); };
+  for (int64_t launch = 0, launches = take(); launch < launches; ++launch) {
+    const auto entry = reinterpret_cast<int (*)(const char*)>(take());
+    const int64_t slot_count = take(), pointer_count = take();
+    int64_t slots[fused::kMostSlots];
+    for (int64_t slot = 0; slot < slot_count; ++slot) slots[slot] = take();
+    for (int64_t pointer = 0; pointer < pointer_count; ++pointer) {
+      const int64_t slot = take();
+      const char* address = addresses + 8 * take();
+      slots[slot] += fused::take_argument<int64_t>(address);
+    }
+    if (const int status = entry(reinterpret_cast<const char*>(slots))) return launch << 32 | status;
+  }
+  return 0;
+}
 
 FUSED_EXPORT const char* fused_error_text(int status) {
   return cudaGetErrorString(static_cast<cudaError_t>(status));

@@ -88,7 +88,7 @@ struct Gemm {
   static constexpr int kOtherBytes = kConsumers * Output::kGroupBytes + 2 * kSwizzleBytes;
   static constexpr int kStages = (kHopperSharedBytes - kOtherBytes) / kStageBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes + kOtherBytes;
-  static_assert(kStages >= 3 && kBoxesB % kCluster == 0);
+  static_assert(kStages >= 3);
   static_assert(kPlanes == 1 || (Tile::kSlabs == 1 && !kAlternate), "planes need a second accumulator");
 
   using Stages = Ring<kStages>;
@@ -183,6 +183,7 @@ struct Gemm {
 #pragma unroll
           for (int share = 0; share < kBoxesB; share += kCluster) {
             const int i = share + rank();
+            if (kBoxesB % kCluster && i >= kBoxesB) break;
             load<kTransposeB, kCluster>(boxes + (kBoxesA + i) * kBoxBytes, i * kBox < kWidth ? maps.b : maps.second,
                                         plane, work.column * kWidth + i * kBox % kWidth, step * kBox, ring.full());
           }

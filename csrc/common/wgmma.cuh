@@ -42,16 +42,18 @@ __device__ __forceinline__ void wgmma_wait() {
 #define FUSED_PLACES_128 FUSED_PLACES_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FUSED_PLACES_256 FUSED_PLACES_128 \
+#define FUSED_PLACES_192 FUSED_PLACES_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define FUSED_PLACES_256 FUSED_PLACES_192 \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define FUSED_FOUR(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
 #define FUSED_SIXTEEN(i) FUSED_FOUR(i), FUSED_FOUR(i + 4), FUSED_FOUR(i + 8), FUSED_FOUR(i + 12)
 #define FUSED_SUMS_64 FUSED_SIXTEEN(0), FUSED_SIXTEEN(16)
 #define FUSED_SUMS_128 FUSED_SUMS_64, FUSED_SIXTEEN(32), FUSED_SIXTEEN(48)
-#define FUSED_SUMS_256 FUSED_SUMS_128, FUSED_SIXTEEN(64), FUSED_SIXTEEN(80), FUSED_SIXTEEN(96), FUSED_SIXTEEN(112)
+#define FUSED_SUMS_192 FUSED_SUMS_128, FUSED_SIXTEEN(64), FUSED_SIXTEEN(80)
+#define FUSED_SUMS_256 FUSED_SUMS_192, FUSED_SIXTEEN(96), FUSED_SIXTEEN(112)
 
 #define FUSED_WGMMA_OF(type, n, flag, operands, ...)                                             \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                                 \
@@ -67,10 +69,11 @@ __device__ __forceinline__ void wgmma_wait() {
 template <typename T, int kSums, bool kTransposeA, bool kTransposeB>
 __device__ __forceinline__ void wgmma(float (&sum)[kSums], SharedOperand<kTransposeA> a,
                                       SharedOperand<kTransposeB> b, bool add) {
-  static_assert(kSums == 32 || kSums == 64 || kSums == 128);
+  static_assert(kSums == 32 || kSums == 64 || kSums == 96 || kSums == 128);
 #define FUSED_INPUTS "l"(a.descriptor), "l"(b.descriptor), "n"(int(kTransposeA)), "n"(int(kTransposeB))
   FUSED_WGMMA(64, "%32", "%33, %34, add, 1, 1, %35, %36", FUSED_INPUTS);
   FUSED_WGMMA(128, "%64", "%65, %66, add, 1, 1, %67, %68", FUSED_INPUTS);
+  FUSED_WGMMA(192, "%96", "%97, %98, add, 1, 1, %99, %100", FUSED_INPUTS);
   FUSED_WGMMA(256, "%128", "%129, %130, add, 1, 1, %131, %132", FUSED_INPUTS);
 #undef FUSED_INPUTS
 }

@@ -19,13 +19,6 @@ struct Triples {
   Strided query, positive, negatives;
 };
 
-// Byte offsets into the workspace, and how the work is cut.
-struct Plan {
-  int64_t m, n, d, width;
-  int64_t block_rows, parts;
-  int64_t b_offset, losses_offset, sums_offset, counter_offset;
-};
-
 // A group of lanes takes a query with its positive, or a negative.
 __global__ __launch_bounds__(kThreads) void normalise_kernel(Triples in, int64_t d, int lanes, float eps,
                                                              float positive_eps, float inverse_temperature, Matrix a,
@@ -93,31 +86,30 @@ __global__ __launch_bounds__(kMergeThreads) void loss_kernel(RowParts parts, int
   if (thread == 0) *mean = float(sum / m);
 }
 
-cudaError_t infonce(cudaStream_t queue, Triples in, Plan plan, double temperature, double eps, double positive_eps,
-                    char* workspace, float* mean) {
-  const Matrix a{workspace, plan.m, plan.width, plan.width, plan.m * plan.width};
-  const Matrix b{workspace + plan.b_offset, plan.n, plan.width, plan.width, plan.n * plan.width};
-  float* losses = reinterpret_cast<float*>(workspace + plan.losses_offset);
-  unsigned* finished = reinterpret_cast<unsigned*>(workspace + plan.counter_offset);
-  const int lanes = lanes_for(plan.width / 8);
-  normalise_kernel<<<ceil_div((plan.m + plan.n) * lanes, kThreads), kThreads, 0, queue>>>(
-      in, plan.d, lanes, eps, positive_eps, 1 / temperature, a, b, losses, finished);
+// `a` and `b` are room for the normalised queries and negatives, and `sums` for `parts` of each of
+// `block_rows` rows.
+cudaError_t infonce(cudaStream_t queue, Triples in, int64_t d, double temperature, double eps, double positive_eps,
+                    Matrix a, Matrix b, int64_t block_rows, int64_t parts, ExpSum* sums, float* losses,
+                    unsigned* finished, float* mean) {
+  const int lanes = lanes_for(a.columns / 8);
+  normalise_kernel<<<ceil_div((a.rows + b.rows) * lanes, kThreads), kThreads, 0, queue>>>(
+      in, d, lanes, eps, positive_eps, 1 / temperature, a, b, losses, finished);
 
-  Problem problem{plan.m, plan.n, plan.d};
+  Problem problem{a.rows, b.rows, d};
   const double factor = 1 / temperature / (kSplit ? kHeadroom * kHeadroom : 1);
   std::memcpy(&problem.factor, &factor, sizeof factor);
-  const RowParts parts{plan.parts, reinterpret_cast<ExpSum*>(workspace + plan.sums_offset)};
-  const dim3 block = merge_block(plan.parts);
-  for (int64_t first = 0; first < plan.m; first += plan.block_rows) {
-    problem.m = std::min(plan.block_rows, plan.m - first);
+  const RowParts found{parts, sums};
+  const dim3 block = merge_block(parts);
+  for (int64_t first = 0; first < a.rows; first += block_rows) {
+    problem.m = std::min(block_rows, a.rows - first);
     const Matrix rows = a.slice(first, problem.m);
 #ifdef FUSED_D
-    FUSED_TRY(stream::launch<stream::Forward<false>>(queue, rows, b, plan.parts, {problem, nullptr, nullptr, parts}));
+    FUSED_TRY(stream::launch<stream::Forward<false>>(queue, rows, b, parts, {problem, nullptr, nullptr, found}));
 #else
-    FUSED_TRY(Gemm<>::launch<Statistics<false>>(queue, {rows, b}, {problem, nullptr, nullptr, parts}));
+    FUSED_TRY(Gemm<>::launch<Statistics<false>>(queue, {rows, b}, {problem, nullptr, nullptr, found}));
 #endif
     loss_kernel<<<ceil_div(problem.m, block.x), block, 0, queue>>>(
-        parts, first, problem.m, plan.m, losses, finished, mean);
+        found, first, problem.m, a.rows, losses, finished, mean);
   }
   return cudaSuccess;
 }

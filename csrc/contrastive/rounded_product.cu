@@ -60,8 +60,9 @@ struct StoreRounded {
 };
 
 cudaError_t rounded_product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, Matrix out,
-                            StoreRounded::Params params) {
+                            Problem problem, const float* unit, Matrix x, float* dots) {
   const GemmJob job{dz, other, out};
+  const StoreRounded::Params params{problem, unit, x, dots};
   if (transposed) return Gemm<true, true>::launch<StoreRounded>(stream, job, params);
   return Gemm<false, true>::launch<StoreRounded>(stream, job, params);
 }

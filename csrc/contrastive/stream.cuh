@@ -24,9 +24,9 @@
 namespace fused::contrastive::stream {
 
 constexpr int kPanels = FUSED_D / kBox;
-constexpr int kHeight = kConsumers * kBox;
-constexpr int kLength = FUSED_D > 128 ? 64 : 128;  // rows of y in a tile; wider sums leave fewer registers
-static_assert(kFormat != Format::kTf32);
+constexpr int kHeight = 128;           // rows of x in a tile
+constexpr int kLength = FUSED_LENGTH;  // rows of y in a tile
+static_assert(kHeight == kConsumers * kBox && kFormat != Format::kTf32);
 static_assert(!kSplit || kPanels <= 2, "each panel of float32 needs an accumulator");
 
 using Logits = Fragment<1, kLength>;

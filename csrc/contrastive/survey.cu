@@ -12,8 +12,10 @@
 
 namespace fused::contrastive {
 
-constexpr int kThreads = 512;
-constexpr int kMostBlocks = kThreads;  // for each operand, so that one block reads their results in one step
+constexpr int kMostBlocks = 512;       // for each operand
+constexpr int kThreads = kMostBlocks;  // so that one block reads their results in one step
+constexpr int kResultBytes = 24;       // of a block
+static_assert(sizeof(Exponents) == kResultBytes);
 constexpr int kLeastTileRows = 64;
 
 // How many powers of two below the operand's largest element may lie the largest of each row and of

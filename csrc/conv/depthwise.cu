@@ -18,7 +18,6 @@ namespace {
 constexpr bool kTransposed = FUSED_TRANSPOSED, kResident = FUSED_RESIDENT;
 constexpr bool kSeparable = FUSED_SEPARABLE;
 static_assert(!kSeparable || (kResident && !kTransposed));
-constexpr int kThreads = 128;
 static_assert(kDilationY == 1 && kDilationX == 1 && (!kTransposed || kWidth % kStrideX == 0));
 
 // In each step, kRead rows come in and kWritten go out, of the kOpen whose sums are incomplete.

@@ -14,7 +14,7 @@ namespace fused {
 namespace {
 
 constexpr int kBand = FUSED_BAND, kBands = ceil_div(kRows, kBand), kLanes = FUSED_LANES;
-constexpr int kThreads = 128, kTeams = kThreads / kLanes;
+constexpr int kTeams = kThreads / kLanes;
 constexpr int kOpen = ceil_div(kBand, kStrideY), kSpan = (kWidth - 1) * kStrideX + kColumns;
 constexpr int kSums = kBand * kColumns + 1;  // the last one is the bias's
 static_assert(kDilationY == 1 && kDilationX == 1 && !kFolded && kWarp % kLanes == 0);

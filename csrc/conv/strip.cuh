@@ -17,6 +17,7 @@ constexpr int kVector = FUSED_VECTOR;
 // How many rows ahead L2 is asked for them. On an H200 this took a strided 3x3 layer from 290 us to
 // 240. From 2 to 8 rows did equally well, and loading further ahead into registers did not.
 constexpr int kPrefetch = 4;
+constexpr int kThreads = 128;  // of a block
 static_assert(kChannelsLast ? kVector == 1 : kChannels == 1);
 static_assert(kVector == 1 || !kFolded);
 

@@ -19,7 +19,8 @@ constexpr int kSurveyBlocks = 128;
 struct Findings {
   unsigned long long deltas[kMaxSymbols], varying;
 };
-static_assert(sizeof(Alphabet) + kSurveyBlocks * sizeof(Findings) <= 16384, "Python allocates this much");
+constexpr int kAlphabetBytes = 16384;  // that `survey` is given
+static_assert(sizeof(Alphabet) + kSurveyBlocks * sizeof(Findings) <= kAlphabetBytes);
 
 // One delta in each lane, in the manner of Positions.
 struct Single {

@@ -13,11 +13,12 @@ namespace {
 
 constexpr bool kLargest = FUSED_LARGEST;
 constexpr int kCostsAtOnce = 8;
+constexpr int kLeastGroupBits = 5;
 
 struct Groups {
   uint16_t* costs;  // [batches, rows, pitch]
   int64_t pitch;    // a multiple of kCostsAtOnce
-  int64_t depth;    // a group has 32 << depth entries
+  int64_t depth;    // a group has 2^(kLeastGroupBits + depth) entries
 };
 
 template <typename Engine>
@@ -49,8 +50,8 @@ struct KeepGroupCosts {
     }
     const int depth = groups.depth;
     if ((tile + 1) & ((1 << depth) - 1)) return;
-    const int group = column >> (5 + depth);
-    const bool writes = place.quarter == 0 && group << (5 + depth) < pairs.columns;
+    const int group = column >> (kLeastGroupBits + depth);
+    const bool writes = place.quarter == 0 && group << (kLeastGroupBits + depth) < pairs.columns;
     uint16_t* costs = groups.costs + (place.batch * pairs.rows + place.row) * groups.pitch + group;
 #pragma unroll
     for (int r = 0; r < Engine::kRows; ++r) {
@@ -90,7 +91,7 @@ __device__ __forceinline__ int distance_between(const uint4* a, const uint4* b, 
 __global__ void __launch_bounds__(kRankingThreads)
     hamming_select(int64_t* distances, int64_t* indices, int k, Groups groups, Pairs pairs) {
   __shared__ Ranking::Shared best_groups, best_entries;
-  const int query = blockIdx.x, columns = pairs.columns, shift = 5 + groups.depth;
+  const int query = blockIdx.x, columns = pairs.columns, shift = kLeastGroupBits + groups.depth;
   distances += int64_t(query) * k, indices += int64_t(query) * k;
 
   Ranking entries(best_entries, k);

@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from fused_backend.ops._launch import assuming
     from fused_backend.ops._library import collecting_kernels
+    from fused_backend.ops._target import assuming
 
     has_gpu = torch.cuda.is_available()
     try:
@@ -75,7 +75,7 @@ def _list_kernels(
     """A backend that tries each replacement that a GPU may make, so that its kernels are listed."""
     from fused_backend._backend import backend
     from fused_backend._rewrite import Rewrite
-    from fused_backend.ops._launch import assumed, assuming, possible_runs
+    from fused_backend.ops._target import assumed, assuming, possible_runs
 
     for device in {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}:
         if architecture(device) != assumed().arch:

@@ -78,6 +78,7 @@ def load(kernels: Iterable[Kernel], arch: str) -> dict[Kernel, ctypes.CDLL]:
 def _open(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     library.fused_error_text.restype = ctypes.c_char_p
+    library.fused_walk.restype = ctypes.c_int64
     return library
 
 

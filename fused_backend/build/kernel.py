@@ -40,6 +40,12 @@ class Kernel:
         return repr((self.source, self.macros, self.generated, *folders))
 
 
+def constant(source: str, name: str) -> int:
+    """The number in `constexpr int name = 128;`, so that Python need not state it again."""
+    (number,) = re.findall(rf"\b{name} = (0x[0-9a-f]+|\d+)[,;]", (SOURCES / source).read_text())
+    return int(number, 0)
+
+
 def _spell(value: int | str | torch.dtype) -> str:
     text = str(int(value)) if isinstance(value, bool) else str(value).removeprefix("torch.")
     if not re.fullmatch(r"-?\w+", text, re.ASCII):

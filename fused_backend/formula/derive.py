@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from fused_backend._isolation import in_isolation
-from fused_backend._torch import OpOverload, TorchDispatchMode, op_name, tree_leaves, tree_map_only
+from fused_backend._torch import (
+    IgnoringAnomalies,
+    OpOverload,
+    TorchDispatchMode,
+    op_name,
+    tree_leaves,
+    tree_map_only,
+)
 from fused_backend.formula.aten import RULES, convert
 from fused_backend.formula.expr import (
     UPSTREAM,
@@ -45,9 +52,10 @@ def _trace_backward(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
         (result,) = evaluate([root], inputs, torch.float32)
         if not result.requires_grad:
             return {}
-        found = torch.autograd.grad(
-            result, [*trained.values()], inputs[UPSTREAM], allow_unused=True
-        )
+        with IgnoringAnomalies():
+            found = torch.autograd.grad(
+                result, [*trained.values()], inputs[UPSTREAM], allow_unused=True
+            )
     return {name: scribe.read(g) for name, g in zip(trained, found, strict=True) if g is not None}
 
 

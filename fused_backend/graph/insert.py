@@ -18,7 +18,6 @@ from fused_backend._torch import (
     storage_identity,
     symbolic_expression,
 )
-from fused_backend.build import Kernel
 from fused_backend.graph.call import Call
 from fused_backend.graph.ledger import is_pure, tensors_in
 from fused_backend.graph.match import Match
@@ -28,8 +27,9 @@ from fused_backend.graph.sizes import is_one, same, same_shape, size_hint
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.graph.views import is_rearrangement
-from fused_backend.ops._library import kernels_of
+from fused_backend.ops._library import collect
 from fused_backend.ops._snapshot import snapshot
+from fused_backend.ops.plan.listing import OpCall
 
 _SIZE_OPERATORS = {
     "Add": operator.add, "Mul": operator.mul, "Pow": operator.pow, "FloorDiv": operator.floordiv,
@@ -55,7 +55,7 @@ class Insertion:
         self.reads: dict[fx.Node, list[Value]] = {}
         self.results: dict[Value, fx.Node] = {}  # for values that Dynamo's nodes hold
         self.deferred: list[DeferredValue] = []
-        self.kernels: list[Kernel] = []
+        self.calls: set[OpCall] = set()  # of our ops
         self._trace = trace
         self._graph = trace.module.graph
         self._made: dict[Call | Value, fx.Node] = {}
@@ -273,8 +273,9 @@ class Insertion:
                 reshaped and same_shape(result.shape, fake_args[0].shape)
             ):
                 return args[0]
-        if isinstance(target, OpOverload):
-            self.kernels += kernels_of(target, fake_args, fake_kwargs)
+        if _is_ours(target):
+            self.calls.add(call := OpCall.of(target, fake_args, fake_kwargs))
+            collect(call)
         node = self._node(target, args, kwargs)
         node.meta["example_value"] = result
         self.reads[node] = [
@@ -315,10 +316,13 @@ def _trial(target: Any, args: Any, kwargs: Any) -> tuple[Any, set[int]]:
             result = target(*args, **kwargs)
     given = {storage_identity(x) for x in tensors_in((args, kwargs))}
     computed = [x for x in tensors_in(result) if storage_identity(x) not in given]
-    is_ours = isinstance(target, OpOverload) and target.namespace == "fused"
     narrows = target in ("to", torch.ops.aten._to_copy.default) and result.itemsize == 2
-    may_repeat = computed and not (is_ours or narrows)
+    may_repeat = computed and not (_is_ours(target) or narrows)
     return result, {*map(storage_identity, saved), *(given if may_repeat else ())}
+
+
+def _is_ours(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target.namespace == "fused"
 
 
 def _plain(number: torch.SymInt | torch.SymFloat) -> float:

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-MAX_DIMS = 4
+from fused_backend.build import constant
+
+_MAX_DIMS = constant("common/layout.cuh", "kMaxDims")
 
 Ints = tuple[int, ...]
 Result = TypeVar("Result")
@@ -24,9 +26,8 @@ def cached_unless_symbolic(function: Callable[..., Result]) -> Callable[..., Res
     return run
 
 
-@functools.lru_cache(maxsize=1024)
-def layout(shape: Ints, *strides: Ints) -> Ints | None:
-    """A flat `Layout<N>`, in which dimensions are merged wherever all tensors allow it.
+def layout(shape: Ints, *strides: Ints) -> dict[str, Any] | None:
+    """A `Layout<N>`, in which dimensions are merged wherever all tensors allow it.
 
     None if too many remain: the caller then makes its tensors dense.
     """
@@ -36,10 +37,11 @@ def layout(shape: Ints, *strides: Ints) -> Ints | None:
             dims[-1][0] *= size
         elif size != 1:
             dims.append([size, *steps])
-    if len(dims) > MAX_DIMS:
+    if len(dims) > _MAX_DIMS:
         return None
-    padded = dims + [[1] + [0] * len(strides)] * (MAX_DIMS - len(dims))
-    return (max(len(dims), 1), *(dim[row] for row in range(1 + len(strides)) for dim in padded))
+    padded = dims + [[1] + [0] * len(strides)] * (_MAX_DIMS - len(dims))
+    sizes, *merged = zip(*padded, strict=True)
+    return dict(dims=max(len(dims), 1), size=sizes, stride=merged)
 
 
 def broadcast_strides(shape: Sequence[int], strides: Sequence[int], ndim: int) -> Ints:

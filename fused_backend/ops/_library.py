@@ -1,23 +1,29 @@
 """Registration of ops in the `fused` namespace.
 
 An op has two layers. Raw ops (private, named with a leading underscore) do one pass each, and have
-a CPU reference, a CUDA launch and a fake. The public op is a composite that applies an
+a CPU reference and a `Pass` for the GPU. The public op is a composite that applies an
 `autograd.Function` over them. An op that has no gradient is one raw op with a public name.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from fused_backend._torch import OpOverload, check_value, is_profiling
+from fused_backend._torch import OpOverload, check_value, default_arguments, is_profiling
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import assuming, possible_runs
+from fused_backend.ops._target import (
+    assumed,
+    assuming,
+    convolution_allows_tf32,
+    matmul_allows_tf32,
+    possible_runs,
+)
+from fused_backend.ops.plan import Pass, listing
+from fused_backend.ops.plan.listing import OpCall
 
 Implementation = Callable[..., Any]
-KernelList = Callable[..., Iterable[Kernel]]
-Preparation = Callable[..., Implementation | None]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -25,73 +31,57 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 UNDISPATCHED: list[OpOverload] = []
 
 _library = torch.library.Library("fused", "DEF")
-_kernels: dict[OpOverload, KernelList] = {}
-_shortcuts: dict[OpOverload, Preparation] = {}
-_collections: list[set[Kernel]] = []
+_collections: list[tuple[set[Kernel], set[Hashable]]] = []  # with the calls that each has seen
 
 
 def define_raw(
-    schema: str,
-    *,
-    cpu: Implementation,
-    cuda: Implementation,
-    fake: Implementation,
-    kernels: KernelList | None = None,
+    schema: str, *, cpu: Implementation, cuda: Pass, is_public: bool = False
 ) -> OpOverload:
-    """An op with no gradient. One that is also public lists its `kernels`."""
-    op = _define(schema, kernels)
-    if kernels is not None:
+    """An op with no gradient. One that `is_public` is called by itself, outside any composite."""
+    op = _define(schema)
+    has_defaults = "=" in schema  # which generated code may pass by name
+    cpu, launch, fake = (
+        _with_defaults(op, x) if has_defaults else x
+        for x in (_without_autocast(cpu), cuda.__call__, cuda.fake)
+    )
+    if is_public:
         _library.impl(op, torch.library.fallthrough_kernel, "Autograd")
-    _library.impl(op, cpu := _noted(op, _without_autocast(cpu)), "CPU")
-    _library.impl(op, cuda, "CUDA")
+        cpu = _noted(op, cpu)
+    _library.impl(op, cpu, "CPU")
+    _library.impl(op, launch, "CUDA")
     torch.library.register_fake(op, fake, lib=_library)
-    has_defaults = "=" in schema  # which only the dispatcher knows
     vars(op)["undispatched"] = {
         "cpu": op if has_defaults else _unless_profiled(op, cpu),
-        "cuda": op if has_defaults else _unless_profiled(op, cuda),
+        "cuda": op if has_defaults else _unless_profiled(op, launch),
     }
     UNDISPATCHED.append(op)
     return op
 
 
-def define_public(schema: str, composite: Implementation, *, kernels: KernelList) -> OpOverload:
-    """An op made of raw ops. `kernels` takes its arguments, and lists what both passes launch."""
-    op = _define(schema, kernels)
+def define_public(schema: str, composite: Implementation) -> OpOverload:
+    """An op made of raw ops."""
+    op = _define(schema)
     _library.impl(op, _noted(op, composite), "CompositeImplicitAutograd")
     return op
-
-
-def define_shortcut(op: OpOverload, prepare: Preparation) -> None:
-    """Lets a graph with fixed shapes and no gradient pass the dispatcher and the checks by.
-
-    `prepare` takes the op's arguments, real or fake. It gives a function of the tensors among them
-    that does what the op does for tensors of just those shapes, strides and dtypes, or None.
-    """
-    _shortcuts[op] = prepare
-
-
-def shortcut_of(
-    op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]
-) -> Implementation | None:
-    return _shortcuts[op](*args, **kwargs) if op in _shortcuts else None
-
-
-def kernels_of(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Kernel]:
-    """What a call would launch, given real or fake arguments. None for an op of torch's own."""
-    kernels = list(_kernels[op](*args, **kwargs)) if op in _kernels else []
-    if _collections:
-        _collections[-1].update(kernels)
-    return kernels
 
 
 @contextmanager
 def collecting_kernels() -> Iterator[set[Kernel]]:
     """The kernels of the ops that are meanwhile put into a graph, or called on any device."""
-    _collections.append(found := set[Kernel]())
+    _collections.append((found := set[Kernel](), set()))
     try:
         yield found
     finally:
         _collections.pop()
+
+
+def collect(call: OpCall) -> None:
+    """Tells `collecting_kernels` of a call."""
+    for kernels, seen in _collections[-1:]:
+        key = call, assumed(), matmul_allows_tf32(), convolution_allows_tf32()
+        if key not in seen:
+            seen.add(key)
+            kernels |= listing.kernels_of(call)
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
@@ -156,21 +146,25 @@ def check_devices(op: str, **tensors: torch.Tensor) -> None:
             raise ValueError(f"{op}: {name} is on {other}, but {first} is on {device}")
 
 
-def _define(schema: str, kernels: KernelList | None) -> OpOverload:
+def _define(schema: str) -> OpOverload:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    op: OpOverload = getattr(torch.ops.fused, name).default
-    if kernels is not None:
-        _kernels[op] = kernels
-    return op
+    return getattr(torch.ops.fused, name).default
+
+
+def _with_defaults(op: OpOverload, implementation: Implementation) -> Implementation:
+    """The dispatcher leaves out the last arguments while they have their defaults."""
+    defaults = default_arguments(op)
+    return lambda *args: implementation(*args, *defaults[len(args) :])
 
 
 def _noted(op: OpOverload, implementation: Implementation) -> Implementation:
     def run(*args: Any, **kwargs: Any) -> Any:
         result = implementation(*args, **kwargs)
-        if _collections:
+        if _collections and listing.current.get() is None:
+            call = OpCall.of(op, args, kwargs)
             for possible in possible_runs():
                 with assuming(*possible):
-                    kernels_of(op, args, kwargs)
+                    collect(call)
         return result
 
     return run

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops._library import define_raw
+from fused_backend.ops.plan import Pass
 
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone()
-
-
-snapshot = define_raw("_snapshot(Tensor tensor) -> Tensor", cpu=_copy, cuda=_copy, fake=_copy)
+snapshot = define_raw(
+    "_snapshot(Tensor tensor) -> Tensor",
+    cpu=Tensor.clone,
+    cuda=Pass(torch.empty_like, lambda plan, out, tensor: plan.call(Tensor.copy_, out, tensor)),
+)
 torch.library.register_autograd(snapshot, lambda context, grad: grad)

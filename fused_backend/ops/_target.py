@@ -1,20 +1,14 @@
-"""Calls the C entry points of kernel libraries (see csrc/common/entry.cuh)."""
+"""The GPU that kernels are chosen for, and the user's settings that they follow."""
 
-import ctypes
 import functools
 import os
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-from fused_backend._torch import current_device_index, current_stream_handle
-from fused_backend.build import Kernel, architecture, load
-
-Entry = Callable[..., None]
 
 
 class Assumed(NamedTuple):
@@ -27,58 +21,42 @@ class Assumed(NamedTuple):
 
 
 _assumed = [Assumed()]
+# The device of a call that is run on meta tensors, to list its kernels.
+meta_stands_for: ContextVar[torch.device] = ContextVar("meta_stands_for")
 
 
-@functools.cache
-def entry(kernel: Kernel, name: str, device: int) -> Entry:
-    """`FUSED_ENTRY(name, ...)` of `kernel`, to be called with flat ints and floats.
-
-    It launches on the current stream of `device`, and raises if the launch fails.
-    """
-    library = _load(kernel, architecture(device))
-    call, describe = library[f"fused_{name}"], library[f"fused_{name}_format"]
-    describe.restype = ctypes.c_char_p
-    pack = struct.Struct(describe()).pack
-
-    def launch(*arguments: float) -> None:
-        if current_device_index() != device:
-            with torch.cuda.device(device):
-                return launch(*arguments)
-        if status := call(pack(current_stream_handle(device), *arguments)):
-            cause = library.fused_error_text(status).decode()
-            raise RuntimeError(f"fused-backend: {name} in {kernel.source} failed: {cause}")
-
-    return launch
-
-
-def pointer(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def real(number: float) -> int:
-    """As a `Real`."""
-    return struct.unpack("q", struct.pack("d", number))[0]
-
-
-def use_hopper(device: torch.device | int) -> bool:
+def use_hopper(device: torch.device) -> bool:
     """Whether to take the sm_90a path. FUSED_BACKEND_PORTABLE=1 forces the portable one."""
     if os.environ.get("FUSED_BACKEND_PORTABLE") == "1":
         return False
-    return arch == "sm_90a" if (arch := _assumed[-1].arch) else _is_hopper(device)
+    return arch == "sm_90a" if (arch := _assumed[-1].arch) else _is_hopper(_real(device))
 
 
-def tf32_is_overridden() -> bool:
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    """An H100's, where there is no GPU to ask."""
+    return (
+        torch.cuda.get_device_properties(device).multi_processor_count if _exists(device) else 132
+    )
+
+
+def _tf32_is_overridden() -> bool:
     """NVIDIA_TF32_OVERRIDE=0 turns TF32 off in cuDNN and cuBLAS, whatever torch's flags say."""
     return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" or not _assumed[-1].tf32
 
 
 def matmul_allows_tf32() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32" and not tf32_is_overridden()
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" and not _tf32_is_overridden()
+
+
+def convolution_allows_tf32() -> bool:
+    cudnn: Any = torch.backends.cudnn  # reading `allow_tf32` raises if `fp32_precision` was set
+    return cudnn.enabled and cudnn.conv.fp32_precision == "tf32" and not _tf32_is_overridden()
 
 
 def stands_for_gpu(tensor: Tensor) -> bool:
     """Whether the tensor is on a GPU, or kernels are being listed as if it were."""
-    return tensor.is_cuda or bool(_assumed[-1].arch)
+    return _real(tensor.device).type == "cuda" or bool(_assumed[-1].arch)
 
 
 def assumed() -> Assumed:
@@ -107,12 +85,15 @@ def assuming(arch: str, *others: bool) -> Iterator[None]:
         _assumed.pop()
 
 
-@functools.cache
-def _is_hopper(device: torch.device | int) -> bool:
-    on_gpu = torch.cuda.is_available() and (isinstance(device, int) or device.type == "cuda")
-    return on_gpu and torch.cuda.get_device_capability(device) == (9, 0)
+def _real(device: torch.device) -> torch.device:
+    return meta_stands_for.get(device) if device.type == "meta" else device
+
+
+def _exists(device: torch.device) -> bool:
+    """Whether it is a GPU that can be asked. A fake tensor may name one on a machine with none."""
+    return device.type == "cuda" and torch.cuda.is_available()
 
 
 @functools.cache
-def _load(kernel: Kernel, arch: str) -> ctypes.CDLL:
-    return load([kernel], arch)[kernel]
+def _is_hopper(device: torch.device) -> bool:
+    return _exists(device) and torch.cuda.get_device_capability(device) == (9, 0)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fused_backend.graph.match import Trade
-from fused_backend.ops._launch import assumed, matmul_allows_tf32, use_hopper
+from fused_backend.ops._target import assumed, matmul_allows_tf32, use_hopper
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant
 

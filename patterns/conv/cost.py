@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from fused_backend.ops._launch import assumed
+from fused_backend.ops._target import assumed, convolution_allows_tf32
 from fused_backend.ops.conv import depthwise, launch, narrow
-from fused_backend.ops.conv.problem import Problem, allows_tf32
+from fused_backend.ops.conv.problem import Problem
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.policy import TOO_SMALL, fusable_consumer
 
@@ -66,7 +66,7 @@ def _dense_objection(problem: Problem, saves_pass: bool, stays_planar: bool) -> 
     skips_pixels = any(step > side for step, side in zip(window.stride, taps, strict=True))
     if skips_pixels or max(window.dilation) > 2:
         return "the kernel reads whole patches, of which this stride or dilation skips too much"
-    if launch.takes_tensor_cores(problem, allows_tf32()):
+    if launch.takes_tensor_cores(problem, convolution_allows_tf32()):
         return None if _tensor_cores_win(problem, saves_pass) else _AS_FAST
     # The direct kernel wins only on planes, which Inductor may give up for other layers.
     is_light = problem.dtype == torch.float32 and inputs * problem.taps <= 36

@@ -9,7 +9,7 @@ from fused_backend.graph.sizes import describe, same, same_shape
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import RESHAPES, Axis, Load
-from fused_backend.ops._launch import assumed
+from fused_backend.ops._target import assumed, use_hopper
 from fused_backend.ops.gated.linear import GATED_LINEAR
 from fused_backend.ops.gated.projections import accepts
 from fused_backend.patterns.gated.product import Gate
@@ -86,7 +86,7 @@ def _trains_well(trace: Trace, gate: Gate, found: list[_Projection]) -> bool:
 
 def _pays(x: Value, width: int) -> bool:
     rows, depth = map(size_hint, x.shape)
-    fits = accepts(x.dtype, x.device, width, depth)
+    fits = accepts(x.dtype, width, depth) and use_hopper(x.device)
     is_large = (rows >= _FEWEST_ROWS and rows * width >= _FEWEST_GATES) or assumed().large_batch
     return fits and is_large and depth <= _LONGEST_INPUT
 

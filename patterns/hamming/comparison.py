@@ -12,7 +12,7 @@ from fused_backend.graph.sizes import Size, product, same_shape, size_hint
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import fill_of, is_cast, plain_number, reduced_dims
 from fused_backend.graph.views import INNER, RESHAPES, Axis, Index, Load
-from fused_backend.ops._launch import assumed
+from fused_backend.ops._target import assumed
 from fused_backend.ops.hamming.operands import ELEMENTS
 
 COUNTING = ("sum", "mean", "count_nonzero")

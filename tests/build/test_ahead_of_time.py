@@ -13,9 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fused_backend._cli import autocast, build
 from fused_backend._cli.main import main
-from fused_backend.ops import _launch
+from fused_backend.build import architecture
+from fused_backend.ops import _target
 from fused_backend.ops._library import collecting_kernels
-from fused_backend.ops.conv.problem import allows_tf32
 from fused_backend.patterns.contrastive import cost
 from fused_backend.patterns.hamming import comparison
 
@@ -129,7 +129,7 @@ def test_a_small_batch_on_the_cpu_covers_any_batch_on_a_gpu(
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         built = built_on_the_cpu(arch, script, "4", case)
     request.getfixturevalue("cuda_autocast")
-    monkeypatch.setattr(_launch, "_is_hopper", lambda device: arch == "sm_90a")
+    monkeypatch.setattr(_target, "_is_hopper", lambda device: arch == "sm_90a")
     make = runpy.run_path(script)[case]
     program, needed = make(4)[0], set()
     for batch, policy, usual in [
@@ -199,7 +199,11 @@ def test_the_environment_can_turn_tf32_off(monkeypatch):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         for value, allowed in (("1", True), ("0", False)):
             monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", value)
-            assert allows_tf32() == (cost._precision(torch.float32) == "tf32") == allowed
+            assert (
+                _target.convolution_allows_tf32()
+                == (cost._precision(torch.float32) == "tf32")
+                == allowed
+            )
 
 
 @pytest.mark.gpu
@@ -214,7 +218,7 @@ def test_the_script_runs_with_no_compiler_and_a_read_only_cache(script, tmp_path
         assert done.returncode == 0, done.stderr
         return done.stderr
 
-    arch = _launch.architecture(0)
+    arch = architecture(0)
     run(
         "-m", "fused_backend", "build", "--arch", arch, script, "4", *cases, CUDA_VISIBLE_DEVICES=""
     )

@@ -6,13 +6,10 @@ import torch
 from fused_backend import ops
 from fused_backend.build import BuildError, build, builder
 from fused_backend.build.kernel import SOURCES
-from fused_backend.ops._launch import assuming
 from fused_backend.ops._library import collecting_kernels
+from fused_backend.ops._target import assuming
 from fused_backend.ops.contrastive import kernels as losses
 from fused_backend.ops.contrastive.kernels import Variant
-from fused_backend.ops.conv import launch
-from fused_backend.ops.conv.problem import Problem
-from fused_backend.ops.conv.window import Window
 from fused_backend.ops.hamming import matrix, non_finite, packing, rows, search
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -45,18 +42,17 @@ def loss_kernels():
         yield losses.infonce(FP32, 128, hopper, tf32=False)[1]
     yield losses.early(Variant(FP16, False))
     yield losses.early(Variant(FP32, True, skips=True, tf32=True))
-    yield losses.product(Variant(BF16, True, skips=True))
+    yield losses.tiled("product", Variant(BF16, True, skips=True, thinner=True))
     yield losses.streaming("stream_forward", Variant(BF16, True, 256), EXPECTS=True)
     yield losses.streaming("stream_backward", Variant(FP16, True, 64, bias=True), TRANSPOSED=True)
 
 
 def conv_kernels():
-    def layer(channels, depth):
-        window = Window.of((1, 1), (1, 1), (1, 1), channels // depth)
-        return Problem(BF16, (1, channels, 8, 8), (32, depth, 3, 3), window, True)
-
-    yield from map(launch.forward_kernel, (layer(3, 3), layer(32, 1), layer(32, 8)))
-    yield from map(launch.filter_gradients_kernel, (layer(32, 1), layer(32, 8)))
+    with assuming("sm_90a"), collecting_kernels() as found:
+        for groups in (1, 2, 8):
+            filters = torch.ones(8, 8 // groups, 3, 3, dtype=BF16, requires_grad=True)
+            ops.conv2d(torch.ones(1, 8, 8, 8, dtype=BF16), filters, groups=groups)
+    return {k.source: k for k in sorted(found, key=repr)}.values()
 
 
 def hamming_kernels():

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from fused_backend import ops
 from fused_backend._cli import demo
-from fused_backend.ops._launch import entry
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.gated import stream
+from fused_backend.ops.plan import Pass
 
 from support import (
     ALWAYS,
@@ -187,6 +187,13 @@ LAYOUTS = {
 }
 
 
+def filled_with_ones(shape, strides, dtype):
+    """Every bit is set, so what is read before it is written is a NaN."""
+    made = torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+    torch.empty(0, dtype=torch.uint8, device="cuda").set_(made.untyped_storage()).fill_(255)
+    return made
+
+
 @pytest.fixture(params=CASES)
 def case(request):
     return CASES[request.param]
@@ -300,7 +307,8 @@ class TestOnGpu:
     def test_no_host_sync_and_the_same_bits_every_time(self, case, monkeypatch):
         monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         arguments = case.arguments(5000, "cuda")
-        torch.use_deterministic_algorithms(True)  # which also fills new tensors with NaN
+        torch.use_deterministic_algorithms(True)  # under which torch fills new tensors
+        monkeypatch.setattr("fused_backend.ops.plan.program.empty_strided_cuda", filled_with_ones)
         torch.cuda.set_sync_debug_mode("error")
         try:
             runs = [case.step(*arguments) for _ in range(4)]
@@ -331,10 +339,14 @@ def test_ops_run_on_their_tensors_device(case):
 
 @pytest.mark.gpu
 def test_a_failed_launch_raises():
-    launch = entry(stream.kernel("silu(x0) * x1", BF16, BF16, BF16), "forward", 0)
-    too_many_blocks = (1, 256 * (2**31 + 1), 1, 1, 1, *[2, 0, 0, 0] * 3)
+    def steps(plan, _, x):
+        too_many_blocks = dict(dims=1, size=[256 * (2**31 + 1), 1, 1, 1], stride=[[2, 0, 0, 0]] * 3)
+        tensors = dict(out=x, first=x, second=x, constants=None)
+        kernel = stream.kernel("silu(x0) * x1", BF16, BF16, BF16)
+        plan.launch(kernel, "forward", **tensors, layout=too_many_blocks)
+
     with pytest.raises(RuntimeError, match=r"forward in gated/gate\.cu failed: invalid"):
-        launch(0, 0, 0, 0, *too_many_blocks)
+        Pass(lambda _: (), steps)(torch.ones(1, device="cuda"))
 
 
 @pytest.mark.gpu

@@ -2,8 +2,8 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from fused_backend.ops._launch import assuming
 from fused_backend.ops._library import collecting_kernels
+from fused_backend.ops._target import assuming
 
 from support import (
     QUICK,

@@ -8,7 +8,7 @@ from expecttest import assert_expected_inline
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fused_backend.ops._launch import assuming
+from fused_backend.ops._target import assuming
 from fused_backend.patterns.gated import layer
 
 from support import (

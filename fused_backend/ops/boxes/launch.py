@@ -1,28 +1,56 @@
-"""The CUDA side of the box ops: all pairs where the operands are such, and otherwise row by row."""
+"""The box ops on a GPU: over all pairs where the operands are such, and otherwise row by row."""
 
 import torch
 from torch import Tensor
 
-from fused_backend.ops.boxes import pairs, reference
-from fused_backend.ops.boxes import rows as by_rows
+from fused_backend.ops.boxes import pairs, reference, rows
+from fused_backend.ops.boxes.operands import Operands
+from fused_backend.ops.plan import Plan, by_size
 
 
-def forward(operands: list[Tensor], formula: str, reduction: str, dtype: torch.dtype) -> Tensor:
-    result = pairs.forward(operands, formula, reduction, dtype)
-    return by_rows.forward(operands, formula, reduction, dtype) if result is None else result
+def forward(
+    plan: Plan, out: Tensor, tensors: list[Tensor], formula: str, reduction: str, _: torch.dtype
+) -> None:
+    operands = Operands(tensors, formula)
+    tiling = pairs.Tiling.of(operands)
+    if tiling and by_size("all pairs", operands.shape[-1] >= pairs.FEWEST_COLUMNS):
+        pairs.forward(plan, out, tiling, reduction)
+    else:
+        rows.forward(plan, out, operands, reduction)
 
 
 def backward(
-    grad: Tensor, operands: list[Tensor], formula: str, reduction: str, trained: list[int]
-) -> list[Tensor]:
-    arguments = (grad, operands, formula, reduction, trained)
-    return pairs.backward(*arguments) or by_rows.backward(*arguments)
+    plan: Plan,
+    out: list[Tensor],
+    grad: Tensor,
+    tensors: list[Tensor],
+    formula: str,
+    reduction: str,
+    trained: list[int],
+) -> None:
+    operands, results = Operands(tensors, formula), dict(zip(trained, out, strict=True))
+    divisor = operands.shape.numel() if reduction == "mean" else 1
+    # A number of boxes that depends on data may come to be one, or none.
+    if (tiling := pairs.Tiling.of(operands, grad)) and by_size("all pairs", True):
+        pairs.backward(plan, results, tiling, grad, divisor)
+    else:
+        rows.backward(plan, results, operands, grad, divisor)
 
 
 def best(
-    operands: list[Tensor], formula: str, rows: str, columns: str, dtype: torch.dtype
-) -> tuple[Tensor, ...]:
-    found = pairs.best(operands, formula, rows, columns, dtype)
-    return found or reference.best_of(
-        by_rows.forward(operands, formula, "none", dtype), rows, columns
-    )
+    plan: Plan,
+    out: tuple[Tensor, ...],
+    tensors: list[Tensor],
+    formula: str,
+    of_rows: str,
+    of_columns: str,
+    dtype: torch.dtype,
+) -> None:
+    operands = Operands(tensors, formula)
+    # The threads run along the longer axis.
+    tiling = pairs.Tiling.of(operands, swapped=operands.shape[-2] > operands.shape[-1])
+    if tiling and by_size("all pairs", True):
+        pairs.best(plan, out, tiling, of_rows, of_columns)
+        return
+    rows.forward(plan, matrix := out[0].new_empty(operands.shape, dtype=dtype), operands, "none")
+    plan.compute(out, reference.best_of, matrix, of_rows, of_columns)

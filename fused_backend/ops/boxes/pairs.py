@@ -1,200 +1,127 @@
 """Launches the kernels over all pairs (csrc/boxes/pairs.cuh): the last two dimensions' product."""
 
-import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_backend._torch import size_hint
-from fused_backend.build import Kernel
+from fused_backend.build import Kernel, constant
 from fused_backend.ops._grid import ceil_div
-from fused_backend.ops._launch import entry, pointer
-from fused_backend.ops._layout import Ints, broadcast_strides, cached_unless_symbolic, layout
-from fused_backend.ops.boxes import reference
-from fused_backend.ops.boxes.signature import generated, signature
+from fused_backend.ops._layout import layout
+from fused_backend.ops.boxes.operands import Operands
+from fused_backend.ops.boxes.reference import WANTED
+from fused_backend.ops.plan import Plan, Struct
 
-_WARP_COLUMNS = 128
+_WARP_COLUMNS = constant("boxes/pairs.cuh", "kWarpColumns")
 # Narrower matrices are written by the kernel for rows, whose threads are all busy.
 FEWEST_COLUMNS = 48
 # A warp takes a chunk of rows. Enough warps to fill an H100 eight times even out the last wave.
 _TASKS = 2**15
-_CHUNK_ROWS = (16, 256)
+_FEWEST_CHUNK_ROWS, _MOST_CHUNK_ROWS = 16, 256
 
 
-class Axes(NamedTuple):
-    """A bit for each operand that varies along the rows, and for each along the columns."""
+class Tiling(NamedTuple):
+    """How the pairs are shared among warps."""
 
-    rows: int
-    columns: int
+    operands: Operands
+    along_rows: int  # a bit for each operand that varies along the rows
+    along_columns: int
+    swapped: bool  # the kernel's rows are the result's columns
+    chunks: int  # of rows
+    tiles: int  # of columns
+    pairs: Struct
 
     @staticmethod
-    def of(operands: Sequence[Tensor], formula: str) -> "Axes | None":
-        """None unless one operand has rows alone, and another columns alone."""
-        return _axes(formula, *[t.shape for t in operands])
+    def of(
+        operands: Operands, grad: Tensor | None = None, swapped: bool = False
+    ) -> "Tiling | None":
+        """None unless one operand has rows alone and another columns alone, and the sizes fit."""
+        shape, sides = operands.shape, [(1, 1, *x)[-2:] for x in operands.row_shapes]
+        along_rows, along_columns = (
+            sum((side[axis] != 1) << n for n, side in enumerate(sides)) for axis in (0, 1)
+        )
+        if not (along_rows & ~along_columns and along_columns & ~along_rows):
+            return None
+        strides = [*operands.strides(), operands.strides_of_upstream(grad)]
+        batch = layout(shape[:-2], *(steps[:-2] for steps in strides))
+        if batch is None or not shape.numel() or max(shape[-2:]) >= 2**31:
+            return None
+        down, across = (-1, -2) if swapped else (-2, -1)
+        rows, tiles = shape[down], ceil_div(shape[across], _WARP_COLUMNS)
+        most_rows = max(shape[:-2].numel() * rows * tiles // _TASKS, _FEWEST_CHUNK_ROWS)
+        chunk_rows = ceil_div(rows, ceil_div(rows, min(most_rows, _MOST_CHUNK_ROWS)))
+        pairs = dict(
+            sources=operands.sources(),
+            rows=rows,
+            columns=shape[across],
+            chunk_rows=chunk_rows,
+            row_stride=[steps[down] for steps in strides],
+            column_stride=[steps[across] for steps in strides],
+            batch=batch,
+        )
+        chunks = ceil_div(rows, chunk_rows)
+        return Tiling(operands, along_rows, along_columns, swapped, chunks, tiles, pairs)
+
+    def kernel(self, source: str, out: torch.dtype, **others: Any) -> Kernel:
+        varying: dict[str, Any] = dict(ALONG_ROWS=self.along_rows, ALONG_COLUMNS=self.along_columns)
+        return self.operands.kernel(source, out, **varying, **others)
 
 
-@cached_unless_symbolic
-def _axes(formula: str, *shapes: Sequence[int]) -> Axes | None:
-    sides = [(1, 1, *shape)[-2:] for shape in signature(formula).rows(shapes)]
-    rows, columns = (
-        sum((size_hint(side[axis]) != 1) << n for n, side in enumerate(sides)) for axis in (0, 1)
-    )
-    return Axes(rows, columns) if rows & ~columns and columns & ~rows else None
-
-
-def kernel(
-    source: str,
-    operands: Sequence[Tensor],
-    formula: str,
-    dtype: torch.dtype,
-    trained: Ints = (),
-    **macros: int,
-) -> Kernel:
-    widths = signature(formula).widths([t.shape for t in operands])
-    header = generated(formula, tuple(t.dtype for t in operands), widths, trained)
-    return _kernel(source, header, dtype, Axes.of(operands, formula), **macros)
-
-
-@functools.lru_cache(maxsize=1024)
-def _kernel(source: str, header: str, dtype: torch.dtype, axes: Axes, **macros: int) -> Kernel:
-    varying = {"ALONG_ROWS": axes.rows, "ALONG_COLUMNS": axes.columns}
-    return Kernel.of(
-        f"boxes/{source}.cu", generated=header, hopper=False, OUT=dtype, **varying, **macros
-    )
-
-
-class _Problem(NamedTuple):
-    shape: torch.Size
-    chunks: int
-    tiles: int
-    numbers: Ints  # all of `Pairs` but the operands' addresses
-
-
-def _problem(
-    operands: Sequence[Tensor], formula: str, upstream: Ints = (), swapped: bool = False
-) -> _Problem | None:
-    return _plan(
-        formula,
-        tuple(t.shape for t in operands),
-        tuple(t.stride() for t in operands),
-        upstream,
-        swapped,
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    formula: str, shapes: tuple[Ints, ...], strides: tuple[Ints, ...], upstream: Ints, swapped: bool
-) -> _Problem | None:
-    used = signature(formula)
-    shape = used.row_shape(shapes)
-    steps = [
-        broadcast_strides(*row, len(shape))
-        for row in zip(used.rows(shapes), used.rows(strides), strict=True)
-    ]
-    steps.append(upstream or (0,) * len(shape))
-    batch = layout(shape[:-2], *(step[:-2] for step in steps))
-    if batch is None or not shape.numel() or max(shape[-2:]) >= 2**31:
-        return None
-    axes = (-1, -2) if swapped else (-2, -1)
-    rows, columns = (shape[axis] for axis in axes)
-    tiles = ceil_div(columns, _WARP_COLUMNS)
-    chunk_rows = min(
-        max(shape[:-2].numel() * rows * tiles // _TASKS, _CHUNK_ROWS[0]), _CHUNK_ROWS[1]
-    )
-    chunks = ceil_div(rows, chunk_rows)
-    chunk_rows = ceil_div(rows, chunks)
-    lane_strides = (s[-1] if n else 1 for s, n in zip(strides, used.lanes, strict=True))
-    along = (step[axis] for axis in axes for step in steps)
-    return _Problem(
-        shape,
-        ceil_div(rows, chunk_rows),
-        tiles,
-        (*lane_strides, rows, columns, chunk_rows, *along, *batch),
-    )
-
-
-def _launch(
-    made: Kernel, name: str, leading: Sequence[int], operands: Sequence[Tensor], problem: _Problem
-) -> None:
-    entry(made, name, operands[0].get_device())(
-        *leading, *map(Tensor.data_ptr, operands), *problem.numbers
-    )
-
-
-def forward(
-    operands: list[Tensor], formula: str, reduction: str, dtype: torch.dtype
-) -> Tensor | None:
-    """None if the kernel for rows has to do it."""
-    problem = Axes.of(operands, formula) and _problem(operands, formula)
-    if not problem or problem.shape[-1] < FEWEST_COLUMNS:
-        return None
-    made = kernel("pairs", operands, formula, dtype)
+def forward(plan: Plan, out: Tensor, tiling: Tiling, reduction: str) -> None:
+    kernel, shape = tiling.kernel("pairs", out.dtype), tiling.operands.shape
     if reduction == "none":
-        result = operands[0].new_empty(problem.shape, dtype=dtype)
-        _launch(made, "values", [result.data_ptr()], operands, problem)
-        return result
-    sums = operands[0].new_empty(
-        (*problem.shape[:-2], problem.chunks, problem.tiles), dtype=torch.float32
-    )
-    _launch(made, "sums", [sums.data_ptr()], operands, problem)
-    return (sums.sum() / (problem.shape.numel() if reduction == "mean" else 1)).to(dtype)
+        plan.launch(kernel, "values", out=out, p=tiling.pairs)
+        return
+    sums = out.new_empty((*shape[:-2], tiling.chunks, tiling.tiles), dtype=torch.float32)
+    plan.launch(kernel, "sums", out=sums, p=tiling.pairs)
+    plan.call(_divide_total, out, sums, shape.numel() if reduction == "mean" else 1)
+
+
+def _divide_total(out: Tensor, sums: Tensor, divisor: int) -> None:
+    torch.div(sums.sum(), divisor, out=out)
 
 
 def backward(
-    grad: Tensor, operands: list[Tensor], formula: str, reduction: str, trained: list[int]
-) -> list[Tensor] | None:
-    axes = Axes.of(operands, formula)
-    if not axes or not (problem := _problem(operands, formula, grad.stride())):
-        return None
-    (*batch, rows, columns), lanes = problem.shape, signature(formula).lanes
-    partials = {}
-    for n in trained:
-        if not axes.columns >> n & 1:
-            shape = (problem.tiles, *batch, rows, 1)
+    plan: Plan, out: dict[int, Tensor], tiling: Tiling, grad: Tensor, divisor: int
+) -> None:
+    """`out` has the gradients by the numbers of their operands."""
+    operands, partials = tiling.operands, {}
+    *batch, rows, columns = operands.shape
+    for n in out:
+        if not tiling.along_columns >> n & 1:
+            shape = (tiling.tiles, *batch, rows, 1)
+        elif not tiling.along_rows >> n & 1:
+            shape = (tiling.chunks, *batch, 1, columns)
         else:
-            shape = (
-                (1, *batch, rows, columns)
-                if axes.rows >> n & 1
-                else (problem.chunks, *batch, 1, columns)
-            )
-        partials[n] = grad.new_empty(
-            shape + operands[n].shape[-1:] * bool(lanes[n]), dtype=torch.float32
-        )
-    targets = [pointer(partials.get(n)) for n in range(len(operands))]
-    divisor = problem.shape.numel() if reduction == "mean" else 1
-    made = kernel("pair_gradients", operands, formula, grad.dtype, tuple(trained))
-    _launch(made, "backward", [*targets, grad.data_ptr(), divisor], operands, problem)
-    return [partials[n].sum_to_size(operands[n].shape).to(operands[n].dtype) for n in trained]
-
-
-def best_kernel(
-    operands: Sequence[Tensor], formula: str, rows: str, columns: str, dtype: torch.dtype
-) -> Kernel:
-    wanted = reference.WANTED.index
-    return kernel("best", operands, formula, dtype, ROWS=wanted(rows), COLUMNS=wanted(columns))
+            shape = (1, *batch, rows, columns)
+        partials[n] = grad.new_empty(operands.with_lanes(n, shape), dtype=torch.float32)
+    plan.launch(
+        tiling.kernel("pair_gradients", grad.dtype, trained=out),
+        "backward",
+        gradients=operands.gradients(partials),
+        upstream=grad,
+        divisor=divisor,
+        p=tiling.pairs,
+    )
+    for number, result in out.items():
+        plan.add_up(partials[number], into=result)
 
 
 def best(
-    operands: list[Tensor], formula: str, rows: str, columns: str, dtype: torch.dtype
-) -> tuple[Tensor, ...] | None:
-    if not Axes.of(operands, formula) or not (problem := _problem(operands, formula)):
-        return None
-    # The threads run along the longer axis.
-    if swapped := problem.shape[-2] > problem.shape[-1]:
-        problem = _problem(operands, formula, swapped=True) or problem
+    plan: Plan, out: tuple[Tensor, ...], tiling: Tiling, of_rows: str, of_columns: str
+) -> None:
     sides = []
-    for wanted, size in zip((rows, columns), problem.shape[-2:], strict=True):
-        shape = (0,) if wanted == "none" else (*problem.shape[:-2], size)
-        sides.append([operands[0].new_empty(shape, dtype=kind) for kind in (dtype, torch.int64)])
-    addresses = [t.data_ptr() for side in sides[:: -1 if swapped else 1] for t in side]
-    _launch(
-        best_kernel(operands, formula, rows, columns, dtype),
+    for wanted, (values, positions) in ((of_rows, out[:2]), (of_columns, out[2:])):
+        if wanted == "amax":  # the kernel finds the maxima in the room for their positions
+            positions = positions.new_empty(values.shape)
+        sides.append(dict(values=values, positions=positions))
+    plan.launch(
+        tiling.kernel(
+            "best", out[0].dtype, ROWS=WANTED.index(of_rows), COLUMNS=WANTED.index(of_columns)
+        ),
         "best",
-        [*addresses, swapped],
-        operands,
-        problem,
+        of_rows=sides[tiling.swapped],
+        of_columns=sides[not tiling.swapped],
+        swapped=tiling.swapped,
+        p=tiling.pairs,
     )
-    return reference.as_wanted(sides, rows, columns)

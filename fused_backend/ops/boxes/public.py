@@ -1,45 +1,39 @@
 """The schemas of the box ops, the checks of their arguments, and their autograd."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
-from fused_backend.build import Kernel
 from fused_backend.ops._library import (
     check_floats,
     define_public,
     define_raw,
-    define_shortcut,
     first_order_only,
     needs_grad,
 )
-from fused_backend.ops.boxes import launch, pairs, reference
-from fused_backend.ops.boxes import rows as by_rows
+from fused_backend.ops.boxes import launch, reference
 from fused_backend.ops.boxes.signature import MAX_LANES, signature
+from fused_backend.ops.plan import Pass
 
 _forward = define_raw(
     "_box_overlap(Tensor[] operands, str formula, str reduction, ScalarType dtype) -> Tensor",
     cpu=reference.forward,
-    cuda=launch.forward,
-    fake=reference.empty_result,
+    cuda=Pass(reference.empty_result, launch.forward),
 )
 _backward = define_raw(
     "_box_overlap_backward(Tensor grad, Tensor[] operands, str formula, str reduction,"
     " int[] trained) -> Tensor[]",
     cpu=reference.backward,
-    cuda=launch.backward,
-    fake=reference.empty_gradients,
+    cuda=Pass(reference.empty_gradients, launch.backward),
 )
 _best = define_raw(
     "_box_best(Tensor[] operands, str formula, str rows, str columns, ScalarType dtype)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     cpu=reference.best,
-    cuda=launch.best,
-    fake=reference.empty_best,
+    cuda=Pass(reference.empty_best, launch.best),
 )
 
 
@@ -91,29 +85,6 @@ def _box_overlap(
     return _forward(operands, formula, reduction, dtype)
 
 
-def _kernels(
-    operands: list[Tensor], formula: str, reduction: str = "none", dtype: torch.dtype | None = None
-) -> list[Kernel]:
-    dtype = _check(operands, formula, dtype)
-    trained = tuple(number for number, t in enumerate(operands) if needs_grad(t))
-    # Those for rows also serve a call with one box, or none.
-    kernels = [by_rows.kernel(operands, formula, dtype, passed) for passed in {(), trained}]
-    if pairs.Axes.of(operands, formula):
-        kernels.append(pairs.kernel("pairs", operands, formula, dtype))
-        kernels += [pairs.kernel("pair_gradients", operands, formula, dtype, trained)] * bool(
-            trained
-        )
-    return kernels
-
-
-def _prepare(
-    operands: list[Tensor], formula: str, reduction: str = "none", dtype: torch.dtype | None = None
-) -> Callable[..., Tensor] | None:
-    if pairs.Axes.of(operands, formula):
-        return None
-    return by_rows.prepare(operands, formula, reduction, _check(operands, formula, dtype))
-
-
 def _box_best(
     operands: list[Tensor],
     formula: str,
@@ -135,30 +106,13 @@ def _box_best(
     return _best(operands, formula, rows, columns, dtype)
 
 
-def _best_kernels(
-    operands: list[Tensor],
-    formula: str,
-    rows: str = "max",
-    columns: str = "max",
-    dtype: torch.dtype | None = None,
-) -> list[Kernel]:
-    dtype = _check(operands, formula, dtype)
-    kernels = [by_rows.kernel(operands, formula, dtype, ())]
-    if pairs.Axes.of(operands, formula):
-        kernels.append(pairs.best_kernel(operands, formula, rows, columns, dtype))
-    return kernels
-
-
 BOX_OVERLAP = define_public(
     "box_overlap(Tensor[] operands, str formula, str reduction='none', ScalarType? dtype=None)"
     " -> Tensor",
     _box_overlap,
-    kernels=_kernels,
 )
-define_shortcut(BOX_OVERLAP, _prepare)
 BOX_BEST = define_public(
     "box_best(Tensor[] operands, str formula, str rows='max', str columns='max',"
     " ScalarType? dtype=None) -> (Tensor, Tensor, Tensor, Tensor)",
     _box_best,
-    kernels=_best_kernels,
 )

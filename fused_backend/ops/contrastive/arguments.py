@@ -1,4 +1,4 @@
-"""Tensors as the flat arguments of the kernels. Each function names its struct in csrc."""
+"""Tensors as the arguments of the kernels. Each function names its struct in csrc."""
 
 import functools
 from typing import Any, NamedTuple
@@ -6,46 +6,45 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_backend.build import Kernel
+from fused_backend.build import Kernel, constant
 from fused_backend.ops._grid import round_up
-from fused_backend.ops._launch import real, use_hopper
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant
-from fused_backend.ops.contrastive.logits import TENSOR_FIELDS, Logits, Needs, Results, Wanted
-from fused_backend.ops.contrastive.replay import Argument, Plan, Script, is_aligned, replay
+from fused_backend.ops.contrastive.logits import Logits, Wanted
+from fused_backend.ops.plan import Plan, Struct
+from fused_backend.ops.plan.structs import matrix
 
-Flat = tuple[Argument, ...]
-
-WIDEST_TILE = 256
+WIDEST_TILE = kernels.WIDE_TILE.width
 _MOST_ROWS = 2**31 - 2 * WIDEST_TILE  # coordinates are 32 bits wide; addresses are 64
-_SURVEY_WORDS = 512 * 3  # of 64 bits, for the `Exponents` of each block of survey.cu
+_SURVEY_BLOCKS = constant("contrastive/survey.cu", "kMostBlocks")
+_SURVEY_RESULT_BYTES = constant("contrastive/survey.cu", "kResultBytes")
 
 
-def smoothing(wanted: Wanted) -> int:
-    """The `Real` that tells a cross-entropy from a logsumexp."""
-    return real(-1 if wanted.smoothing is None else wanted.smoothing)
+def smoothing(wanted: Wanted) -> float:
+    """The number that tells a cross-entropy from a logsumexp."""
+    return -1.0 if wanted.smoothing is None else float(wanted.smoothing)
 
 
-def sequence(vector: Tensor | None) -> Flat:
+def sequence(vector: Tensor | None) -> Struct:
     """`Sequence`. A single number is repeated."""
-    return vector, 0 if vector is None or vector.ndim == 0 else vector.stride(0)
+    return dict(data=vector, stride=0 if vector is None or vector.ndim == 0 else vector.stride(0))
 
 
-def strided(rows: Tensor) -> Flat:
+def strided(rows: Tensor) -> Struct:
     """`Strided`."""
-    return rows, *rows.stride()[-2:]
-
-
-def matrix(planes: Tensor | None) -> Flat:
-    """`Matrix`, of a tensor of shape [planes, rows, columns]."""
-    if planes is None:
-        return None, 0, 0, 0, 0
-    return planes, *planes.shape[1:], planes.stride(1), planes.stride(0)
+    return dict(data=rows, row_stride=rows.stride(-2), column_stride=rows.stride(-1))
 
 
 def check_rows(m: int, n: int) -> None:
     if max(m, n) > _MOST_ROWS:
         raise ValueError(f"an operand may have {_MOST_ROWS} rows at most, not {max(m, n)}")
+
+
+def new_planes(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Room for such a matrix as the tensor cores read it."""
+    if like.dtype == torch.float32:
+        return like.new_empty((2, rows, columns), dtype=torch.float16)
+    return like.new_empty((1, rows, columns))
 
 
 class Operand(NamedTuple):
@@ -54,43 +53,47 @@ class Operand(NamedTuple):
     planes: Tensor
     unit: Tensor | None = None
 
-    @property
-    def flat(self) -> Flat:
+    def struct(self) -> Struct:
         """`Operand`."""
-        return *matrix(self.planes), self.unit
+        return dict(matrix=matrix(self.planes), unit=self.unit)
 
 
 class Problem:
-    """One pass over logits on a GPU, while it is planned. Its tensors are stand-ins."""
+    """One pass over logits on a GPU, while it is planned. `struct` is its `Problem`."""
 
-    def __init__(self, script: Script, z: Logits, variant: Variant, same_start: bool) -> None:
+    def __init__(self, plan: Plan, z: Logits, wanted: Wanted) -> None:
         check_rows(z.m, z.n)
-        self.script, self.z, self.variant = script, z, variant
+        self.plan, self.z, self.variant = plan, z, Variant.of(z, wanted, plan.is_for_hopper)
         self.width = round_up(max(z.d, 1), 8)
-        self._same = same_start and (z.a.shape, z.a.stride()) == (z.b.shape, z.b.stride())
-        scale, bias = z.scale, None
-        if z.scale is not None and z.scale.dtype != torch.float32:
-            script.call(Tensor.copy_, scale := z.new(), z.scale)
+        self._same = plan.are_one(z.a, z.b)
+        self.scale, bias = None if z.scale is None else z.scale.to(torch.float32), None
         if z.bias is not None:
-            script.call(Tensor.copy_, bias := z.new(z.n + WIDEST_TILE)[: z.n], z.bias)
-        self.scale = scale
+            plan.call(Tensor.copy_, bias := z.new(z.n + WIDEST_TILE)[: z.n], z.bias)
         # Flags on the device, for float32: the format of all planes, and a reason for the wide one.
-        self.wide_range = z.new(dtype=torch.int32) if variant.split else None
+        self.wide_range = z.new(dtype=torch.int32) if self.variant.split else None
         self.lopsided_upstream: Tensor | None = None
-        self.flat: Flat = (
-            *(z.m, z.n, z.d),
-            *sequence(z.labels),
-            *sequence(z.excluded),
-            *(z.ignore_index is not None, z.ignore_index or 0),
-            *(scale, bias, real(z.factor), real(z.softcap or 0), z.softcap_scale),
-            *(*sequence(z.offset), self.wide_range),
+        self.struct = dict(
+            m=z.m,
+            n=z.n,
+            d=z.d,
+            labels=sequence(z.labels),
+            excluded=sequence(z.excluded),
+            ignores=z.ignore_index is not None,
+            ignore_index=z.ignore_index or 0,
+            scale=self.scale,
+            bias=bias,
+            factor=float(z.factor),
+            softcap=float(z.softcap or 0),
+            softcap_scale=z.softcap_scale,
+            offset=sequence(z.offset),
+            wide_range=self.wide_range,
         )
 
-    def launch(self, kernel: Kernel | str, name: str, *arguments: Argument) -> None:
+    def launch(self, kernel: Kernel | str, entry: str, /, **arguments: Any) -> None:
         """An entry point of a library, or of the plain one of that name."""
         if isinstance(kernel, str):
             kernel = kernels.plain(kernel, self.variant)
-        self.script.launch(kernel, name, *arguments)
+        self.plan.launch(kernel, entry, **arguments)
 
     @functools.cached_property
     def a(self) -> Operand:
@@ -100,20 +103,18 @@ class Problem:
     def b(self) -> Operand:
         return self.a if self._same else self._operand(self.z.b, self._units[1])
 
-    @property
-    def operands(self) -> Flat:
-        """`Problem`, and an `Operand` each of a and b."""
-        return *self.flat, *self.a.flat, *self.b.flat
+    @functools.cached_property
+    def operands(self) -> Struct:
+        """The first arguments of the kernels that multiply a and b."""
+        return dict(problem=self.struct, a=self.a.struct(), b=self.b.struct())
 
     @property
-    def candidates(self) -> Flat:
+    def candidates(self) -> Struct:
         """`Candidates`."""
-        return *strided(self.z.a), *strided(self.z.b), self.z.b.stride(0)
+        return dict(a=strided(self.z.a), b=strided(self.z.b), query_stride=self.z.b.stride(0))
 
     def new_planes(self, rows: int, columns: int) -> Tensor:
-        if self.variant.split:
-            return self.z.new(2, rows, columns, dtype=torch.float16)
-        return self.z.new(1, rows, columns, dtype=self.variant.dtype)
+        return new_planes(self.z.a, rows, columns)
 
     def new_block(self, rows: int) -> Tensor:
         """Room for that many rows of dz, each on a cache line."""
@@ -125,43 +126,25 @@ class Problem:
         z = self.z
         if not self.variant.split:
             return None, None
-        units, pair = (z.new(), z.new()), list[Argument]()
-        for rows, count, unit in zip(
-            (z.a, z.b), (z.m, 0 if self._same else z.n), units, strict=True
-        ):
-            pair += *strided(rows), count, z.new(_SURVEY_WORDS, dtype=torch.int64), unit
-        self.launch("survey", "survey", *self.flat, *pair, self.lopsided_upstream)
+
+        def surveyed(rows: Tensor, count: int, unit: Tensor) -> Struct:
+            blocks = z.new(_SURVEY_BLOCKS, _SURVEY_RESULT_BYTES, dtype=torch.uint8)
+            return dict(source=strided(rows), rows=count, blocks=blocks, unit=unit)
+
+        units, counts = (z.new(), z.new()), (z.m, 0 if self._same else z.n)
+        pair = dict(operands=[*map(surveyed, (z.a, z.b), counts, units)])
+        self.launch(
+            "survey", "survey", problem=self.struct, pair=pair, forced=self.lopsided_upstream
+        )
         return units
 
     def _operand(self, rows: Tensor, unit: Tensor | None) -> Operand:
-        row_stride, column_stride = rows.stride()
-        aligned = is_aligned(rows) and row_stride % 8 == 0 and self.z.d == self.width
+        (row_stride, column_stride), d = rows.stride(), self.z.d
+        aligned = self.plan.is_aligned(rows) and row_stride % 8 == 0 and d == self.width
         if not self.variant.split and aligned and column_stride == 1 and row_stride >= self.width:
+            self.plan.may_launch(kernels.plain("operand", self.variant))
             return Operand(rows[None])
         packed = Operand(self.new_planes(len(rows), self.width), unit)
-        self.launch("operand", "pack", *strided(rows), self.z.d, *packed.flat, self.wide_range)
+        source, out = strided(rows), packed.struct()
+        self.launch("operand", "pack", source=source, d=d, out=out, wide_range=self.wide_range)
         return packed
-
-
-def run_pass(
-    plan: Plan, z: Logits, wanted: Wanted, needs: Needs | None, *more: Tensor | None
-) -> list[Any]:
-    """The results of `plan(problem, wanted, needs, *more)`."""
-    hopper, same_start = use_hopper(z.a.get_device()), z.a.data_ptr() == z.b.data_ptr()
-    tensors: Any = (*z[:TENSOR_FIELDS], *more)
-    return replay(_plan_pass, tensors, plan, z[TENSOR_FIELDS:], wanted, needs, hopper, same_start)
-
-
-def _plan_pass(
-    script: Script,
-    tensors: list[Any],
-    plan: Plan,
-    numbers: tuple[Any, ...],
-    wanted: Wanted,
-    needs: Needs | None,
-    hopper: bool,
-    same_start: bool,
-) -> Results:
-    z = Logits(*tensors[:TENSOR_FIELDS], *numbers)
-    problem = Problem(script, z, Variant.of(z, wanted, hopper), same_start)
-    return plan(problem, wanted, needs, *tensors[TENSOR_FIELDS:])

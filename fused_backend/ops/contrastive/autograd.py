@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fused_backend._torch import backward_keeps_graph
 from fused_backend.ops._library import first_order_only
-from fused_backend.ops.contrastive import launch_early, raw
+from fused_backend.ops.contrastive import raw
 from fused_backend.ops.contrastive.logits import (
     TENSOR_FIELDS,
     Forward,
@@ -130,7 +130,8 @@ def _rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dty
         return (gradient.to(share.dtype) * (upstream * share)).to(dtype)
     fits_in_place = gradient.is_cuda and gradient.dtype == dtype and gradient.is_contiguous()
     if fits_in_place and not backward_keeps_graph():
-        return launch_early.rescale_into(gradient.detach(), gradient, upstream, share)
+        raw.rescale_in_place(gradient, upstream, share)
+        return gradient.detach()
     return raw.rescale(gradient, upstream, share, dtype)
 
 

@@ -45,11 +45,11 @@ class Gradients:
         sums, bias_sums, twos = None, None, None
         scaling = UNSCALED
         if self._products_finish_b():
-            scaling = Scaling(self.unit, problem.a.unit, problem.scale, z.factor)
+            scaling = Scaling(self.unit, problem.a.unit, problem.scale, float(z.factor))
         if self.needs.bias:
-            problem.script.call(_fill_with_twos, twos := problem.new_planes(most_rows, 8))
+            problem.plan.call(_fill_with_twos, twos := problem.new_planes(most_rows, 8))
         for live, dz in blocks:
-            rows = slice(live.first, live.first + dz.shape[1])
+            rows = slice(live["first"], live["first"] + dz.shape[1])
             if self.forms_a:
                 own = multiply(problem, dz, problem.b.planes, transposed=False, live=live)
                 gradient = Unscaled(own, self.unit, problem.b.unit, live=live)
@@ -66,9 +66,9 @@ class Gradients:
                     problem, dz, own_twos, transposed=True, onto=bias_sums, live=live
                 )
         if bias_sums is not None:
-            problem.script.call(_halve, bias_sums)
+            problem.plan.call(_halve, bias_sums)
         if sums is not None and scaling is not UNSCALED:
-            self.db, sums = sums[0] if len(sums) == 1 else add_up(problem, sums), None
+            self.db, sums = add_up(problem, sums), None
         self.finish_columns(sums, None if bias_sums is None else bias_sums[..., 0])
 
     def finish_columns(self, sums: Tensor | None, bias_sums: Tensor | None) -> None:
@@ -82,7 +82,7 @@ class Gradients:
         if self.needs.bias and bias_sums is not None:
             self.dbias = add_up(problem, bias_sums)
             if self.unit is not None:
-                problem.script.call(Tensor.mul_, self.dbias, self.unit)
+                problem.plan.call(Tensor.mul_, self.dbias, self.unit)
 
     def _products_finish_b(self) -> bool:
         """Whether the sums for b can be scaled as they are formed, which saves a pass over them."""

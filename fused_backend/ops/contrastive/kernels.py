@@ -1,18 +1,19 @@
 """Which kernels a problem takes, and how its work is cut."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from fused_backend._torch import size_hint
-from fused_backend.build import Kernel
-from fused_backend.ops._grid import ceil_div, multiprocessors, round_up
-from fused_backend.ops._launch import assumed, stands_for_gpu, use_hopper
+from fused_backend.build import Kernel, constant
+from fused_backend.ops._grid import ceil_div, round_up
+from fused_backend.ops._target import stands_for_gpu, use_hopper
 from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
+from fused_backend.ops.plan import by_size
 
-STREAM_HEIGHT = 128
+BOX = constant("common/tile.cuh", "kBox")  # how much of the inner dimension a step takes
+_STREAM_HEIGHT = constant("contrastive/stream.cuh", "kHeight")
 # So many of early.cu's blocks add up the gradient of b in bfloat16, before it joins a float32 sum.
 # Each rounds the sum once more, and this many roundings stay within three times eager's error.
 BLOCKS_IN_16_BITS = 8
@@ -40,6 +41,9 @@ class _Cut(NamedTuple):
 
 
 WIDE_TILE = Tile(64, 256, cluster=2)
+# For gradients whose width, such as 576, would leave much of the last wide tile empty.
+_THINNER_TILE = Tile(64, 192, cluster=2)
+_WORTH_THINNER = 0.9  # the columns that it multiplies, over those of the wide tile
 # By (Hopper, two planes in each product, deep).
 TILES = {
     (True, False, False): Tile(128, 128, alternate=True, cluster=2),
@@ -75,6 +79,7 @@ class Variant(NamedTuple):
     offset: bool = False
     skips: bool = False  # the products leave out rows whose label is ignored
     tf32: bool = False  # float32 takes a single plane
+    thinner: bool = False  # product.cu takes the thinner tile
 
     @staticmethod
     def of(z: Logits, wanted: Wanted, hopper: bool) -> "Variant":
@@ -97,7 +102,9 @@ class Variant(NamedTuple):
         # Only Hopper's tiled main loop has the format of a single plane.
         tf32 = tf32 and dtype == torch.float32 and hopper and not width
         deep = hopper and (tf32 or dtype != torch.float32) and d >= _DEEP
-        return Variant(dtype, hopper, width, deep, tf32=tf32)
+        thin, wide = (round_up(d, tile.width) for tile in (_THINNER_TILE, WIDE_TILE))
+        thinner = hopper and dtype != torch.float32 and thin <= _WORTH_THINNER * wide
+        return Variant(dtype, hopper, width, deep, tf32=tf32, thinner=thinner)
 
     @property
     def split(self) -> bool:
@@ -113,9 +120,15 @@ class Variant(NamedTuple):
         return self.split or self.skips
 
     @property
-    def of_products(self) -> "Variant":
-        """Their inner dimension is long, whatever the operands' width."""
-        return self._replace(deep=self.hopper and not self.multiplies_two_planes)
+    def product_tile(self) -> Tile:
+        """The inner dimension of the products with dz is long, whatever the operands' width."""
+        deep = self.hopper and not self.multiplies_two_planes
+        return _THINNER_TILE if self.thinner else self._replace(deep=deep).tile
+
+    @property
+    def stream_length(self) -> int:
+        """The rows of the other operand in a tile. Wider sums leave fewer registers."""
+        return 64 if self.stream_width > 128 else 128
 
     @property
     def shifted(self) -> bool:
@@ -160,11 +173,12 @@ def tiled(name: str, variant: Variant) -> Kernel:
     if name == "product" and variant.dtype == torch.bfloat16:
         options["ADDS_IN_16_BITS"] = True
     options |= {name.upper(): True for name in ("skips", "tf32") if getattr(variant, name)}
+    tile = variant.product_tile if name == "product" else variant.tile
     return Kernel.of(
         f"contrastive/{name}.cu",
         hopper=variant.hopper,
         T=variant.dtype,
-        **{field.upper(): value for field, value in variant.tile._asdict().items()},
+        **{field.upper(): value for field, value in tile._asdict().items()},
         **options,
     )
 
@@ -176,6 +190,7 @@ def streaming(name: str, variant: Variant, **macros: Any) -> Kernel:
         hopper=True,
         T=variant.dtype,
         D=variant.stream_width,
+        LENGTH=variant.stream_length,
         **_options(variant) | macros,
     )
 
@@ -187,10 +202,6 @@ def _options(variant: Variant) -> dict[str, Any]:
 
 def rounded_product(dtype: torch.dtype) -> Kernel:
     return tiled("rounded_product", Variant(dtype, hopper=True, deep=True))
-
-
-def product(variant: Variant) -> Kernel:
-    return tiled("product", variant.of_products)
 
 
 def early(variant: Variant) -> Kernel:
@@ -227,17 +238,11 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     return variant.takes_early or variant.streams_forward or (variant.split and not variant.totals)
 
 
-def skips_ignored_rows(z: Logits, wanted: Wanted) -> bool:
+def skips_ignored_rows(z: Logits, variant: Variant) -> bool:
     """Whether ignored.cu comes first."""
-    m, n, d = map(size_hint, (z.m, z.n, z.d))
-    return min(m, _MOST_COUNTED_ROWS) * n * d >= _WORTH_SORTING and _may_skip(
-        z, _variant(z, wanted)
-    )
-
-
-def _may_skip(z: Logits, variant: Variant) -> bool:
     has_idle_rows = z.ignore_index is not None and not variant.argmax  # which needs every row
-    return has_idle_rows and variant.hopper and variant.takes_early
+    is_large = min(z.m, _MOST_COUNTED_ROWS) * z.n * z.d >= _WORTH_SORTING
+    return has_idle_rows and variant.hopper and variant.takes_early and by_size("skips", is_large)
 
 
 def keeps_first_block(variant: Variant, d: int) -> bool:
@@ -245,87 +250,43 @@ def keeps_first_block(variant: Variant, d: int) -> bool:
     return variant.columns and variant.dtype == torch.bfloat16 and d >= _WORTH_KEEPING
 
 
-def launched(z: Logits, wanted: Wanted, needs: Needs, is_early: bool) -> Iterator[Kernel]:
-    """What forward and backward will launch."""
-    variant, dtype = _variant(z, wanted), z.a.dtype
-    expected = keeps_expected(z, wanted, needs)
-    yield plain("merge", variant)
-    yield plain("per_query" if z.per_query else "operand", variant)
-    if any(needs):
-        yield plain("terms", variant)
-    if z.per_query:
-        return
-    if variant.split:
-        yield plain("survey", variant)
-    if is_early:
-        yield rescale(dtype)
-    if is_early and variant.takes_early:
-        skips, skipping = skips_ignored_rows(z, wanted), variant._replace(skips=True)
-        if not skips or assumed().large_batch:
-            yield early(variant)
-            if variant.has_own_products:
-                yield product(variant)
-        if skips or (assumed().large_batch and _may_skip(z, variant)):
-            yield from (plain("ignored", variant), early(skipping), product(skipping))
-        return
-    if variant.streams_forward:
-        yield streaming("stream_forward", variant, EXPECTS=expected)
-    else:
-        yield tiled("statistics", variant)
-    if is_early and keeps_first_block(variant, size_hint(z.d)):
-        yield tiled("kept", variant)
-    variant = variant._replace(argmax=False)
-    if variant.stream_width:
-        if sides(needs)[0] and not expected:
-            yield streaming("stream_backward", variant, TRANSPOSED=False)
-        if needs.b or needs.bias:
-            yield streaming("stream_backward", variant, TRANSPOSED=True)
-    elif any(needs):
-        yield tiled("logit_gradient", variant)
-        if variant.split:
-            yield product(variant)
-        elif variant.hopper and needs.a and needs.b and not needs.bias:
-            yield rounded_product(dtype)
-
-
 @functools.lru_cache(maxsize=1024)
-def _best_cut(tiles: int, steps: int, overhead: int, waves: int, device: int) -> _Cut:
+def _best_cut(tiles: int, steps: int, overhead: int, waves: int, slots: int) -> _Cut:
     """Cuts the `steps` of each tile into parts, so that whole waves, about `waves` at most, fill
     the GPU.
 
-    `overhead` is what starting and ending a part costs, in steps.
+    `slots` is the number of multiprocessors, here and below. `overhead` is what starting and
+    ending a part costs, in steps.
     """
-    slots = multiprocessors(device)
     return min(
         _Cut(ceil_div(tiles * parts, slots) * (ceil_div(steps, parts) + overhead), parts)
         for parts in range(1, min(steps, ceil_div(waves * slots, tiles)) + 1)
     )
 
 
-def product_cut(variant: Variant, rows: int, width: int, inner: int, device: int) -> _Cut:
+def product_cut(variant: Variant, rows: int, width: int, inner: int, slots: int) -> _Cut:
     """That of product.cu, for a result of `rows` by `width`."""
-    tile = variant.of_products.tile
+    tile = variant.product_tile
     down = round_up(ceil_div(rows, tile.block_height), max(tile.cluster, 1))
-    return _best_cut(down * ceil_div(width, tile.width), ceil_div(inner, 64), 6, 6, device)
+    return _best_cut(down * ceil_div(width, tile.width), ceil_div(inner, BOX), 6, 6, slots)
 
 
-def rounds(variant: Variant, m: int, n: int, d: int, device: int) -> bool:
-    """Whether rounded_product.cu applies to both gradients, and keeps the GPU busy with each."""
+def rounds(variant: Variant, m: int, n: int, d: int, slots: int) -> bool:
+    """Whether all of dz is one block, and rounded_product.cu keeps the GPU busy with it."""
     if variant.split or not variant.hopper or d == 0 or d % 8:
         return False
-    height, width, slots = WIDE_TILE.block_height, WIDE_TILE.width, multiprocessors(device)
+    height, width = WIDE_TILE.block_height, WIDE_TILE.width
     tiles = (round_up(ceil_div(rows, height), 2) * ceil_div(d, width) for rows in (m, n))
     paid = sum(
         round_up(own, slots) * height * width * k for own, k in zip(tiles, (n, m), strict=True)
     )
-    return 2 * m * n * d >= 0.7 * paid
+    return by_size("rounds", 2 * m * n * d >= 0.7 * paid and gradient_rows(variant, m, n, d) == m)
 
 
-def stream_parts(variant: Variant, rows: int, others: int, device: int) -> int:
-    length = 64 if variant.stream_width > 128 else 128
+def stream_parts(variant: Variant, rows: int, others: int, slots: int) -> int:
     overhead = 2 if variant.split else 4
-    tiles, steps = ceil_div(rows, STREAM_HEIGHT), ceil_div(others, length)
-    return _best_cut(tiles, steps, overhead, 4, device).parts
+    tiles, steps = ceil_div(rows, _STREAM_HEIGHT), ceil_div(others, variant.stream_length)
+    return _best_cut(tiles, steps, overhead, 4, slots).parts
 
 
 def statistics_rows(variant: Variant, m: int, n: int) -> int:
@@ -346,7 +307,7 @@ def gradient_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool = Tru
     return _even_blocks(m, max(rows, 2**27 // row_bytes))
 
 
-def early_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, device: int) -> int:
+def early_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, slots: int) -> int:
     """`gradient_rows`, or for a frozen b up to a quarter fewer if those fill whole waves better."""
     most = gradient_rows(variant, m, n, d, trains_b)
     if trains_b or most == m or not variant.has_own_products:
@@ -354,7 +315,7 @@ def early_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, device:
 
     def steps(rows: int) -> int:
         heights = (min(rows, m - first) for first in range(0, m, rows))
-        return sum(product_cut(variant, height, max(d, 1), n, device).steps for height in heights)
+        return sum(product_cut(variant, height, max(d, 1), n, slots).steps for height in heights)
 
     return min(range(most, 3 * most // 4 - 1, -256), key=steps)
 

@@ -1,24 +1,17 @@
 """Backward on a GPU: the terms of dz, its products with the operands, and their rounding."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import round_up
-from fused_backend.ops.contrastive import kernels, reference
-from fused_backend.ops.contrastive.arguments import (
-    WIDEST_TILE,
-    Flat,
-    Problem,
-    matrix,
-    run_pass,
-    sequence,
-    smoothing,
-)
+from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.contrastive.arguments import WIDEST_TILE, Problem, sequence, smoothing
 from fused_backend.ops.contrastive.gradients import Gradients
 from fused_backend.ops.contrastive.launch_forward import Kept
-from fused_backend.ops.contrastive.logits import Logits, Needs, Results, Saved, Upstream, Wanted
+from fused_backend.ops.contrastive.logits import Needs, Results, Saved, Upstream, Wanted
 from fused_backend.ops.contrastive.products import (
     LiveRows,
     Unscaled,
@@ -26,24 +19,15 @@ from fused_backend.ops.contrastive.products import (
     finish,
     multiply_and_round,
 )
+from fused_backend.ops.plan.structs import matrix
 
 
-def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs) -> Results:
-    if z.m == 0 or z.n == 0:
-        return reference.backward(z, wanted, saved, upstream, needs)
-    return run_pass(_plan, z, wanted, needs, *map(_as_forward_made_it, saved), *upstream)
-
-
-def _as_forward_made_it(saved: Tensor | None) -> Tensor | None:
-    """Dense and aligned. A saved-tensor hook may give the same values back in any layout."""
-    if saved is None or (saved.is_contiguous() and saved.data_ptr() % 16 == 0):
-        return saved
-    return saved.clone(memory_format=torch.contiguous_format)
-
-
-def _plan(problem: Problem, wanted: Wanted, needs: Needs, *tensors: Tensor) -> Results:
-    saved, upstream = tensors[: len(Saved._fields)], tensors[len(Saved._fields) :]
-    return gradients(problem, wanted, Saved(*saved), Upstream(*upstream), needs, problem.z.a.dtype)
+def backward(
+    problem: Problem, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs
+) -> Results:
+    # A saved-tensor hook may give the same values back in any layout.
+    dense: Any = (None if x is None else problem.plan.dense(x) for x in saved)
+    return gradients(problem, wanted, Saved(*dense), upstream, needs, problem.z.a.dtype)
 
 
 def gradients(
@@ -80,26 +64,35 @@ class _Backward(Gradients):
     ) -> None:
         super().__init__(problem, needs, dtype)
         z, self.saved = problem.z, saved
-        padded = round_up(z.m, WIDEST_TILE), round_up(z.n, WIDEST_TILE) * wanted.columns
+        padded_m, padded_n = round_up(z.m, WIDEST_TILE), round_up(z.n, WIDEST_TILE) * wanted.columns
         self.at_label = z.new(z.m)
         self.weights = None if saved.expected is None else z.new(z.m)
-        pairs = (z.new(size, 4) for size in padded)
-        totals = z.new(z.m) if problem.variant.totals else None
-        factors = (saved.rows, *map(z.new, padded)) if wanted.columns else (None,) * 3
-        self.terms: Flat = *pairs, self.at_label, totals, self.unit, *factors
-        given = (argument for gradient in upstream for argument in sequence(gradient))
-        inputs = (
-            *problem.flat,
-            saved.rows,
-            saved.columns,
-            *given,
-            smoothing(wanted),
-            saved.share,
-            wanted.symmetric,
+        factors = dict(reference=saved.rows, rows=z.new(padded_m), columns=z.new(padded_n))
+        self.terms = dict(
+            rows=z.new(padded_m, 4),
+            columns=z.new(padded_n, 4),
+            at_label=self.at_label,
+            totals=z.new(z.m) if problem.variant.totals else None,
+            unit=self.unit,
+            factors=factors if wanted.columns else dict.fromkeys(factors),
         )
+        given = {name: sequence(gradient) for name, gradient in upstream._asdict().items()}
         problem.lopsided_upstream = z.new(dtype=torch.int32) if problem.variant.split else None
-        outputs = *self.terms, self.weights, *padded, problem.lopsided_upstream
-        problem.launch("terms", "prepare_terms", *inputs, *outputs)
+        problem.launch(
+            "terms",
+            "prepare_terms",
+            problem=problem.struct,
+            rows=saved.rows,
+            columns=saved.columns,
+            upstream=dict(
+                **given, smoothing=smoothing(wanted), share=saved.share, symmetric=wanted.symmetric
+            ),
+            terms=self.terms,
+            weights=self.weights,
+            padded_m=padded_m,
+            padded_n=padded_n,
+            lopsided=problem.lopsided_upstream,
+        )
 
     def streamed(self) -> None:
         z, problem = self.problem.z, self.problem
@@ -120,10 +113,13 @@ class _Backward(Gradients):
     def blocked(self, kept: Kept | None) -> None:
         z, problem = self.problem.z, self.problem
         step = kernels.gradient_rows(problem.variant, z.m, z.n, z.d)
-        whole = step == z.m and self.dtype == z.a.dtype and self.needs[:2] == (True, True)
-        device = problem.script.device.index
+        may_round = (
+            self.dtype == z.a.dtype and self.needs.a and self.needs.b and not self.needs.bias
+        )
         blocks = self._gradient_blocks(step, kept)
-        if whole and not self.needs.bias and kernels.rounds(problem.variant, z.m, z.n, z.d, device):
+        if may_round and kernels.rounds(
+            problem.variant, z.m, z.n, z.d, problem.plan.multiprocessors
+        ):
             self._whole(next(blocks)[1])
         else:
             self.add_blocks(blocks, step)
@@ -133,8 +129,9 @@ class _Backward(Gradients):
         sums = z.new(1, z.m, z.d) if self.forms_a else None
         self.db = z.new(*z.b.shape, dtype=z.b.dtype) if self.needs.b else None
         dz = z.new(z.m, z.n) if self.needs.bias else None
-        inputs = *problem.flat, *problem.candidates, *self.terms
-        problem.launch("per_query", "per_query_backward", *inputs, sums, self.db, dz)
+        inputs = dict(problem=problem.struct, all=problem.candidates, terms=self.terms)
+        out = dict(a_sums=sums, b=self.db, logits=dz)
+        problem.launch("per_query", "per_query_backward", **inputs, out=out)
         if sums is not None:
             finish(problem, Unscaled(sums), z.a, self.da, self.dots)
         self.dbias = None if dz is None else add_up(problem, dz)
@@ -142,12 +139,12 @@ class _Backward(Gradients):
     def _stream(self, transposed: bool) -> tuple[Tensor, Tensor | None]:
         z, problem = self.problem.z, self.problem
         rows, others = (z.n, z.m) if transposed else (z.m, z.n)
-        parts = kernels.stream_parts(problem.variant, rows, others, problem.script.device.index)
+        parts = kernels.stream_parts(problem.variant, rows, others, problem.plan.multiprocessors)
         sums = z.new(parts, rows, problem.width)
         bias_sums = z.new(parts, rows) if transposed and z.bias is not None else None
         kernel = kernels.streaming("stream_backward", problem.variant, TRANSPOSED=transposed)
-        inputs = *problem.operands, *self.terms, parts
-        problem.launch(kernel, "stream_backward", *inputs, sums, bias_sums)
+        inputs = dict(**problem.operands, terms=self.terms, parts=parts)
+        problem.launch(kernel, "stream_backward", **inputs, sums=sums, bias_sums=bias_sums)
         return sums, bias_sums
 
     def _gradient_blocks(self, step: int, kept: Kept | None) -> Iterator[tuple[LiveRows, Tensor]]:
@@ -159,11 +156,11 @@ class _Backward(Gradients):
             dz, again = block[:, : z.m - first], None
             if kept is not None and first == 0:
                 again = z.new(1, dtype=torch.int32)
-                inputs = *matrix(dz), kept.tiles, *self.terms
-                problem.launch(kept.kernel, "weigh_kept", *inputs, again)
-            inputs = *problem.operands, first, *self.terms
-            problem.launch(kernel, "logit_gradient", *inputs, *matrix(dz), again)
-            yield LiveRows(None, first), dz
+                inputs = dict(kept=matrix(dz), tiles=kept.tiles, terms=self.terms)
+                problem.launch(kept.kernel, "weigh_kept", **inputs, again=again)
+            inputs = dict(**problem.operands, first=first, terms=self.terms)
+            problem.launch(kernel, "logit_gradient", **inputs, out=matrix(dz), only_if=again)
+            yield LiveRows(count=None, first=first), dz
 
     def _whole(self, dz: Tensor) -> None:
         """All of dz at once, in few launches: at such sizes the host bounds a step."""

@@ -8,24 +8,17 @@ block between them (kept.cu).
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div
-from fused_backend.ops._launch import entry
-from fused_backend.ops.contrastive import kernels, launch_backward, launch_forward, reference
-from fused_backend.ops.contrastive.arguments import Problem, matrix, run_pass, strided
+from fused_backend.ops.contrastive import kernels, launch_backward, launch_forward
+from fused_backend.ops.contrastive.arguments import Problem, strided
 from fused_backend.ops.contrastive.gradients import Gradients
 from fused_backend.ops.contrastive.launch_forward import Rows
-from fused_backend.ops.contrastive.logits import (
-    Logits,
-    Needs,
-    Results,
-    Upstream,
-    Wanted,
-    early_dtype,
-)
+from fused_backend.ops.contrastive.logits import Needs, Results, Upstream, Wanted, early_dtype
 from fused_backend.ops.contrastive.products import (
     LiveRows,
     Unscaled,
@@ -35,64 +28,70 @@ from fused_backend.ops.contrastive.products import (
     multiply,
     rows_of,
 )
+from fused_backend.ops.plan import Plan
+from fused_backend.ops.plan.structs import matrix
 
 
-def early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
+def early(problem: Problem, wanted: Wanted, needs: Needs) -> Results:
     """The loss, the argmax, each row's share, and the gradients of the losses' sum."""
-    if z.m == 0 or z.n == 0:
-        return reference.early(z, wanted, needs)
-    if kernels.skips_ignored_rows(z, wanted):
-        return _without_ignored_rows(z, wanted, needs)
-    return run_pass(_plan, z, wanted, needs)
-
-
-def _without_ignored_rows(z: Logits, wanted: Wanted, needs: Needs) -> Results:
-    order, places, count = run_pass(_sort_rows, z, wanted, None)
-    of_rows = {name: getattr(z, name) for name in ("a", "labels", "excluded", "offset")}
-    in_order = {name: x.index_select(0, order) for name, x in of_rows.items() if _has_rows(x)}
-    z = z._replace(**in_order)
-    loss, argmax, share, da, *others = run_pass(_from_exponentials, z, wanted, needs, count)
-    return loss, argmax, share, None if da is None else da.index_select(0, places), *others
-
-
-def _has_rows(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.ndim > 0
-
-
-def _sort_rows(problem: Problem, *_: object) -> Results:
-    z = problem.z
-    order, places = (z.new(z.m, dtype=torch.int64) for _ in range(2))
-    count, findings = z.new(1, dtype=torch.int32), z.new(2, dtype=torch.int32)
-    inputs = *problem.flat, *strided(z.a), *strided(z.b), z.new(z.m, dtype=torch.bool), findings
-    problem.launch("ignored", "sort_rows", *inputs, order, places, count)
-    return order, places, count
-
-
-def rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
-    gradient = gradient.contiguous()
-    return rescale_into(torch.empty_like(gradient, dtype=dtype), gradient, upstream, share)
-
-
-def rescale_into(out: Tensor, gradient: Tensor, upstream: Tensor, share: Tensor) -> Tensor:
-    """Both are contiguous, and `out` may be `gradient` itself."""
-    name = "rescale_float32" if gradient.dtype == torch.float32 else "rescale"
-    launch = entry(kernels.rescale(out.dtype), name, out.get_device())
-    launch(gradient.data_ptr(), out.numel(), upstream.data_ptr(), share.data_ptr(), out.data_ptr())
-    return out
-
-
-def _plan(problem: Problem, wanted: Wanted, needs: Needs) -> Results:
+    if kernels.skips_ignored_rows(problem.z, problem.variant):
+        return _without_ignored_rows(problem, wanted, needs)
     if problem.variant.takes_early:
         return _from_exponentials(problem, wanted, needs)
-    expected = problem.variant.streams_forward and kernels.sides(needs)[0]
     if kernels.keeps_first_block(problem.variant, problem.z.d):
-        out, kept = launch_forward.plan_keeping(problem, wanted)
+        out, kept = launch_forward.forward_keeping(problem, wanted)
     else:
-        out, kept = launch_forward.plan(problem, wanted._replace(expected=expected)), None
+        expected = problem.variant.streams_forward and kernels.sides(needs)[0]
+        out, kept = launch_forward.forward(problem, wanted._replace(expected=expected)), None
     problem.variant = problem.variant._replace(argmax=False)
     saved, dtype = out.saved._replace(share=None), early_dtype(problem.z)
     gradients = launch_backward.gradients(problem, wanted, saved, Upstream(), needs, dtype, kept)
     return out.rows, out.argmax, out.share, *gradients
+
+
+def rescale(plan: Plan, out: Tensor, gradient: Tensor, upstream: Tensor, share: Tensor) -> None:
+    """`out` is contiguous, and may be `gradient` itself."""
+    plan.launch(
+        kernels.rescale(out.dtype),
+        "rescale_float32" if gradient.dtype == torch.float32 else "rescale",
+        values=gradient.contiguous(),
+        count=out.numel(),
+        upstream=upstream,
+        share=share,
+        out=out,
+    )
+
+
+def _without_ignored_rows(problem: Problem, wanted: Wanted, needs: Needs) -> Results:
+    z, plan = problem.z, problem.plan
+    order, places = (z.new(z.m, dtype=torch.int64) for _ in range(2))
+    problem.launch(
+        "ignored",
+        "sort_rows",
+        problem=problem.struct,
+        a=strided(z.a),
+        b=strided(z.b),
+        is_idle=z.new(z.m, dtype=torch.bool),
+        findings=z.new(2, dtype=torch.int32),
+        out=dict(order=order, places=places, count=(count := z.new(1, dtype=torch.int32))),
+    )
+    da = z.new(z.m, z.d, dtype=early_dtype(z)) if needs.a else None
+    in_order: dict[str, Any] = {}
+    for name in ("a", "labels", "excluded", "offset"):
+        if (rows := getattr(z, name)) is not None and rows.ndim:
+            # The sorted a is last read before its gradient is put back in order.
+            shares = name == "a" and da is not None
+            in_order[name] = plan.borrow(da, rows) if shares else rows.new_empty(rows.shape)
+            plan.call(_select_rows, in_order[name], rows, order)
+    problem = Problem(plan, z._replace(**in_order), wanted)
+    loss, argmax, share, sorted_da, *others = _from_exponentials(problem, wanted, needs, count)
+    if da is not None:
+        plan.call(_select_rows, da, sorted_da, places)
+    return loss, argmax, share, da, *others
+
+
+def _select_rows(out: Tensor, rows: Tensor, index: Tensor) -> None:
+    torch.index_select(rows, 0, index, out=out)
 
 
 def _from_exponentials(
@@ -100,8 +99,8 @@ def _from_exponentials(
 ) -> Results:
     """The rows from number `live_rows` on, if it is given, are ignored and need no product."""
     problem.variant = problem.variant._replace(skips=live_rows is not None)
-    z, device = problem.z, problem.script.device.index
-    step = kernels.early_rows(problem.variant, z.m, z.n, z.d, needs.b, device)
+    z, slots = problem.z, problem.plan.multiprocessors
+    step = kernels.early_rows(problem.variant, z.m, z.n, z.d, needs.b, slots)
     rows = Rows(problem, wanted, ceil_div(z.n, problem.variant.tile.width), step)
     way = _unnormalised if z.a.dtype == torch.bfloat16 else _normalised
     gradients = way(problem, needs, rows, problem.new_block(step), live_rows)
@@ -117,12 +116,13 @@ def _normalised(
 
     def blocks() -> Iterator[tuple[LiveRows, Tensor]]:
         for first in range(0, z.m, step):
-            live, dz = LiveRows(live_rows, first), block[:, : z.m - first]
-            stored = *live, *matrix(dz), *rows.parts
-            problem.launch(kernel, "keep", *problem.operands, *stored)
+            live, dz = LiveRows(count=live_rows, first=first), block[:, : z.m - first]
+            stored = dict(live=live, block=matrix(dz), rows=rows.parts)
+            operands = dict(a=problem.a.struct(), b=problem.b.struct())
+            problem.launch(kernel, "keep", whole=problem.struct, **operands, **stored)
             rows.merge(first, dz.shape[1])
-            merged = rows.out.row_state, gradients.unit
-            problem.launch(kernel, "normalise", *problem.flat, *stored, *merged)
+            merged = dict(states=rows.out.row_state, unit=gradients.unit)
+            problem.launch(kernel, "normalise", whole=problem.struct, **stored, **merged)
             yield live, dz
 
     gradients.add_blocks(blocks(), step)
@@ -141,16 +141,18 @@ def _unnormalised(
     da = z.new(z.m, z.d, dtype=z.a.dtype) if needs.a else None
     dots = z.new(z.m) if needs.scale else None
     db, dbias = _SumOfBlocks(problem), None
+    operands = dict(whole=problem.struct, whole_a=problem.a.struct(), b=problem.b.struct())
 
     for first in range(0, z.m, step):
         own, count = slice(first, first + step), min(step, z.m - first)
-        kept, live = block[:, :count], LiveRows(live_rows, first)
+        kept, live = block[:, :count], LiveRows(count=live_rows, first=first)
         times_kept = partial(multiply, problem, kept, live=live)
-        shared = *problem.operands, *live, *matrix(kept), *rows.parts, shift, again
-        problem.launch(kernel, "keep", *shared)
+        stored = dict(live=live, kept=matrix(kept), rows=rows.parts, shift=shift, again=again)
+        problem.launch(kernel, "keep", **operands, block=stored)
         rows.merge(first, count)
-        weighed = weights, *matrix(weighed_a), weighed_ones
-        problem.launch(kernel, "weigh", *shared, rows.out.row_state, *weighed)
+        weighed = dict(weights=weights, a=matrix(weighed_a), bias=weighed_ones)
+        states = rows.out.row_state
+        problem.launch(kernel, "weigh", **operands, block=stored, states=states, out=weighed)
         if needs.a or needs.scale:
             sums = times_kept(problem.b.planes, transposed=False)
             outputs = rows_of(da, own), rows_of(dots, own)
@@ -172,7 +174,7 @@ class _SumOfBlocks:
     """The gradient of b. A few blocks at a time add to the result itself, which saves memory."""
 
     def __init__(self, problem: Problem) -> None:
-        self._z, self._call = problem.z, problem.script.call
+        self._z, self._call = problem.z, problem.plan.call
         self._is_padded = problem.width != problem.z.d  # the products then cannot write the result
         self._blocks = 0
         self._recent: Tensor | None = None

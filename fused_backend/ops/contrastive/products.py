@@ -3,24 +3,24 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div
-from fused_backend.ops._launch import real
 from fused_backend.ops.contrastive import kernels
-from fused_backend.ops.contrastive.arguments import Problem, matrix, strided
+from fused_backend.ops.contrastive.arguments import Problem, strided
+from fused_backend.ops.plan.structs import matrix
 
 _SETTINGS_LOCK = threading.Lock()  # torch's settings for cuBLAS belong to the whole process
 
 
-class LiveRows(NamedTuple):
+class LiveRows(TypedDict):
     """Which rows of a block are needed: see the struct of this name in tile.cuh."""
 
-    rows: Tensor | None = None
-    first: int = 0
+    count: Tensor | None
+    first: int
 
 
 class Scaling(NamedTuple):
@@ -32,7 +32,7 @@ class Scaling(NamedTuple):
     factor: float = 1.0
 
 
-_ALL_ROWS, UNSCALED = LiveRows(), Scaling()
+_ALL_ROWS, UNSCALED = LiveRows(count=None, first=0), Scaling()
 
 
 class Unscaled(NamedTuple):
@@ -66,28 +66,36 @@ def multiply(
     width = other.shape[2]
     if not problem.variant.has_own_products:
         sums = problem.z.new(1, rows, width, dtype=dtype) if onto is None else onto
-        left = dz[0].T if transposed else dz[0]
+        left = dz[0].mT if transposed else dz[0]
         _multiply_with_cublas(problem, left, other[0], sums[0], transposed, add=onto is not None)
         return sums
-    kernel = kernels.product(problem.variant)
+    kernel = kernels.tiled("product", problem.variant)
     if dtype != torch.float32:
         sums = problem.z.new(1, rows, width, dtype=dtype) if onto is None else onto
-        matrices = *matrix(dz), *matrix(other), *matrix(sums)
-        problem.launch(kernel, "product_in_16_bits", *matrices, onto is not None, *live)
+        matrices = dict(dz=matrix(dz), a=matrix(other), sums=matrix(sums))
+        problem.launch(kernel, "product_in_16_bits", **matrices, add=onto is not None, live=live)
         return sums
-    steps = ceil_div(inner, 64)
+    steps = ceil_div(inner, kernels.BOX)
     if onto is not None:
         sums = onto
     else:
-        device = problem.script.device.index
-        parts = kernels.product_cut(problem.variant, rows, width, inner, device).parts
+        slots = problem.plan.multiprocessors
+        parts = kernels.product_cut(problem.variant, rows, width, inner, slots).parts
         if problem.variant.skips:  # two parts let a half-empty block end in half the time
             parts = 1 if transposed else min(max(parts, 2), steps)
         sums = problem.z.new(parts, rows, width)
-    operands = *matrix(dz), transposed, *matrix(other)
-    outputs = sums, min(len(sums), steps), onto is not None, problem.wide_range
     problem.launch(
-        kernel, "product", *operands, *outputs, *live, *scaling[:3], real(scaling.factor)
+        kernel,
+        "product",
+        dz=matrix(dz),
+        transposed=transposed,
+        other=matrix(other),
+        sums=sums,
+        parts=min(len(sums), steps),
+        add=onto is not None,
+        wide_range=problem.wide_range,
+        live=live,
+        by=scaling._asdict(),
     )
     return sums
 
@@ -107,7 +115,7 @@ def _multiply_with_cublas(
             (left[:, whole:], right[whole:], out, True),
         ]
     for x, y, target, adds in pieces:
-        problem.script.call(_add_product if adds else _write_product, x, y, target)
+        problem.plan.call(_add_product if adds else _write_product, x, y, target)
 
 
 def _write_product(left: Tensor, right: Tensor, out: Tensor) -> None:
@@ -142,10 +150,18 @@ def multiply_and_round(
     x, other = (problem.b, problem.a) if transposed else (problem.a, problem.b)
     tiles = ceil_div(problem.width, kernels.WIDE_TILE.width)
     shares = problem.z.new(tiles * len(out)) if dots else None
-    operands = *matrix(dz), transposed, *matrix(other.planes), *matrix(out[None])
-    epilogue = *problem.flat, unit, *matrix(x.planes), shares
-    kernel = kernels.rounded_product(problem.variant.dtype)
-    problem.launch(kernel, "rounded_product", *operands, *epilogue)
+    problem.launch(
+        kernels.rounded_product(problem.variant.dtype),
+        "rounded_product",
+        dz=matrix(dz),
+        transposed=transposed,
+        other=matrix(other.planes),
+        out=matrix(out[None]),
+        problem=problem.struct,
+        unit=unit,
+        x=matrix(x.planes),
+        dots=shares,
+    )
     return shares
 
 
@@ -153,14 +169,12 @@ def add_dots(problem: Problem, dots: Tensor | None) -> Tensor | None:
     """The gradient of the scale."""
     if dots is None:
         return None
-    problem.launch("terms", "add_dots", dots, len(dots), total := problem.z.new())
+    problem.launch("terms", "add_dots", dots=dots, count=len(dots), out=(total := problem.z.new()))
     return total
 
 
 def add_up(problem: Problem, parts: Tensor) -> Tensor:
-    total = problem.z.new(*parts.shape[1:])
-    problem.script.call(lambda values, out: torch.sum(values, 0, out=out), parts, total)
-    return total
+    return problem.plan.add_up(parts, into=problem.z.new(*parts.shape[1:]))
 
 
 def finish(
@@ -171,9 +185,12 @@ def finish(
         return
     wide = out is not None and out.dtype == torch.float32
     name = "finish_gradient_float32" if wide else "finish_gradient"
-    factors = *gradient[1:-1], *gradient.live
-    unscaled = gradient.sums, *gradient.sums.shape, *factors, *strided(problem.z.b)
-    problem.launch("terms", name, *problem.flat, *unscaled, *strided(x), out, dots)
+    parts, rows, width = gradient.sums.shape
+    sums = dict(sums=gradient.sums, parts=parts, rows=rows, width=width)
+    unscaled = sums | gradient._asdict() | dict(b=strided(problem.z.b))
+    problem.launch(
+        "terms", name, problem=problem.struct, in_=unscaled, x=strided(x), out=out, dots=dots
+    )
 
 
 def rows_of(tensor: Tensor | None, rows: slice) -> Tensor | None:

@@ -1,15 +1,14 @@
-"""The public ops: their schemas, what each is composed of, and the kernels that it needs."""
+"""The public ops: their schemas, and what each is composed of."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_backend._torch import OpOverload, size_hint
-from fused_backend.build import Kernel
-from fused_backend.ops._launch import matmul_allows_tf32, use_hopper
+from fused_backend._torch import OpOverload
 from fused_backend.ops._library import define_public, needs_grad
+from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels, raw, reference
 from fused_backend.ops.contrastive.autograd import (
     CrossEntropy,
@@ -48,9 +47,6 @@ class _Call(NamedTuple):
 
     def or_empty(self, result: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
         return self.z.new(0, dtype=dtype) if result is None else result
-
-    def launched(self) -> Iterable[Kernel]:
-        return kernels.launched(self.z, self.wanted, self.needs, self.early)
 
 
 def _logsumexp_call(
@@ -135,11 +131,7 @@ def _define_loss(schema: str, checked: Callable[..., _Call]) -> OpOverload:
         loss, *_, best = call.through(EarlyCrossEntropy if call.early else CrossEntropy)
         return loss, call.or_empty(best, torch.int64)
 
-    return define_public(
-        f"{schema} -> (Tensor, Tensor)",
-        composite,
-        kernels=lambda *args, **kwargs: checked(*args, **kwargs).launched(),
-    )
+    return define_public(f"{schema} -> (Tensor, Tensor)", composite)
 
 
 def _infonce(
@@ -160,22 +152,12 @@ def _infonce(
     return reference.infonce_from(own / temperature, _logsumexp(a, b, factor=1 / temperature)[0])
 
 
-def _infonce_kernels(
-    query: Tensor, positive: Tensor, negatives: Tensor, *_: Any, **__: Any
-) -> Iterable[Kernel]:
-    if needs_grad(query, positive, negatives):
-        return _logsumexp_call(query, negatives).launched()
-    d, hopper = size_hint(query.shape[1]), use_hopper(query.device)
-    return [kernels.infonce(query.dtype, d, hopper, matmul_allows_tf32())[1]]
-
-
 similarity_logsumexp = define_public(
     "similarity_logsumexp(Tensor a, Tensor b, Tensor? labels=None, Tensor? scale=None,"
     " Tensor? bias=None, Tensor? excluded=None, *, float factor=1.0, float? softcap=None,"
     " int? ignore_index=None, bool columns=False, bool argmax=False)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     _logsumexp,
-    kernels=lambda *args, **kwargs: _logsumexp_call(*args, **kwargs).launched(),
 )
 
 _CROSS_ENTROPY = (
@@ -192,7 +174,6 @@ similarity_exp_sums = define_public(
     f"_similarity_exp_sums({LOGITS_SCHEMA}, *, bool columns, bool argmax)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _exp_sums,
-    kernels=lambda *args, **kwargs: _exp_sums_call(*args, **kwargs).launched(),
 )
 cross_entropy_with_changing_cap = _define_loss(
     f"_cross_entropy_with_changing_cap({_CROSS_ENTROPY}, Tensor? softcap_scale=None)",
@@ -209,5 +190,4 @@ infonce = define_public(
     "infonce(Tensor query, Tensor positive, Tensor negatives, float temperature, *,"
     " float eps=1e-12, float positive_eps=1e-8) -> Tensor",
     _infonce,
-    kernels=_infonce_kernels,
 )

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch import Tensor
 
+from fused_backend._torch import OpOverload
 from fused_backend.ops._library import arithmetic_dtype, define_raw
 from fused_backend.ops.contrastive import (
     launch_backward,
@@ -13,9 +14,9 @@ from fused_backend.ops.contrastive import (
     launch_infonce,
     reference,
 )
+from fused_backend.ops.contrastive.arguments import Problem
 from fused_backend.ops.contrastive.logits import (
     LOGITS_SCHEMA,
-    Forward,
     Logits,
     Needs,
     Results,
@@ -25,90 +26,118 @@ from fused_backend.ops.contrastive.logits import (
     early_dtype,
     empty_forward,
 )
+from fused_backend.ops.plan import Pass, Plan
 
 _FIELDS, _SAVED = len(Logits._fields), len(Saved._fields)
 _LOGITS = f"{LOGITS_SCHEMA}, bool tf32"
 _WANTED = "float? smoothing, str reduction, bool columns"
-Flat = Callable[..., Results]
 
 
-def _flat_forward(forward: Callable[[Logits, Wanted], Forward]) -> Flat:
-    return lambda *args: tuple(forward(Logits(*args[:_FIELDS]), Wanted(*args[_FIELDS:])))
+def _define(
+    schema: str,
+    gathered: Callable[..., tuple[Any, ...]],
+    *,
+    cpu: Callable[..., Results],
+    results: Callable[..., Results],
+    steps: Callable[..., Results],
+) -> OpOverload:
+    """An op that takes `Logits`, and then what `gathered` turns into `Wanted` and the like.
+
+    `steps` takes a `Problem` in place of the logits, and gives temporaries that hold the results.
+    """
+
+    def flat(function: Callable[..., Results]) -> Callable[..., Results]:
+        return lambda *args: tuple(function(Logits(*args[:_FIELDS]), *gathered(*args[_FIELDS:])))
+
+    def planned(plan: Plan, out: Results, *args: Any) -> None:
+        z, (wanted, *others) = Logits(*args[:_FIELDS]), gathered(*args[_FIELDS:])
+        if z.m == 0 or z.n == 0:
+            plan.compute(out, flat(cpu), *args)
+            return
+        for made, result in zip(steps(Problem(plan, z, wanted), wanted, *others), out, strict=True):
+            if result is not None:
+                plan.move(made, into=result)
+
+    return define_raw(schema, cpu=flat(cpu), cuda=Pass(flat(results), planned))
 
 
-def _flat_backward(backward: Callable[..., Results]) -> Flat:
-    def run(*args: Any) -> Results:
-        z = Logits(*args[:_FIELDS])
-        smoothing, reduction, columns, *tensors, needs = args[_FIELDS:]
-        wanted = Wanted(smoothing, reduction, columns)
-        saved, upstream = Saved(*tensors[:_SAVED]), Upstream(*tensors[_SAVED:])
-        gradients = backward(z, wanted, saved, upstream, Needs(*needs))
-        return tuple(
-            g if g is None or like is None or g.dtype == like.dtype else g.to(like.dtype)
-            for g, like in zip(gradients, z.trainable, strict=True)
-        )
-
-    return run
-
-
-def _flat_early(early: Callable[[Logits, Wanted, Needs], Results]) -> Flat:
-    def run(*args: Any) -> Results:
-        reduction, columns, argmax, needs = args[_FIELDS:]
-        wanted = Wanted(0.0, reduction, columns, argmax)
-        return tuple(early(Logits(*args[:_FIELDS]), wanted, Needs(*needs)))
-
-    return run
-
-
-def _empty_early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
-    out = empty_forward(z, wanted)
-    return [out.rows, out.argmax, out.share, *_empty_gradients(z, needs, early_dtype(z))]
-
-
-def _empty_gradients(z: Logits, needs: Needs, of_operands: torch.dtype | None = None) -> Results:
-    dtypes = of_operands, of_operands, None, None
-    return [
-        z.new(*t.shape, dtype=dtype) if needed and t is not None else None
-        for t, needed, dtype in zip(z.trainable, needs, dtypes, strict=True)
-    ]
-
-
-forward = define_raw(
+forward = _define(
     f"_similarity_forward({_LOGITS}, {_WANTED}, bool argmax, bool expected, bool maxima)"
     " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor, Tensor?, Tensor?, Tensor?)",
-    cpu=_flat_forward(reference.forward),
-    cuda=_flat_forward(launch_forward.forward),
-    fake=_flat_forward(empty_forward),
+    lambda *fields: (Wanted(*fields),),
+    cpu=reference.forward,
+    results=empty_forward,
+    steps=launch_forward.forward,
 )
 
-backward = define_raw(
+
+def _of_backward(*args: Any) -> tuple[Wanted, Saved, Upstream, Needs]:
+    smoothing, reduction, columns, *tensors, needs = args
+    wanted = Wanted(smoothing, reduction, columns)
+    return wanted, Saved(*tensors[:_SAVED]), Upstream(*tensors[_SAVED:]), Needs(*needs)
+
+
+def _rounded_backward(z: Logits, *others: Any) -> Results:
+    pairs = zip(reference.backward(z, *others), z.trainable, strict=True)
+    return [g if g is None or like is None else g.to(like.dtype) for g, like in pairs]
+
+
+def _empty_gradients(z: Logits, wanted: Wanted, saved: Saved, _: Upstream, needs: Needs) -> Results:
+    pairs = zip(z.trainable, needs, strict=True)
+    return [t.new_empty(t.shape) if needed and t is not None else None for t, needed in pairs]
+
+
+backward = _define(
     f"_similarity_backward({_LOGITS}, {_WANTED}, Tensor row_state, Tensor? column_state,"
     " Tensor? expected, Tensor? share, Tensor? grad_rows, Tensor? grad_columns,"
     " Tensor? grad_picked, bool[] needs) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
-    cpu=_flat_backward(reference.backward),
-    cuda=_flat_backward(launch_backward.backward),
-    fake=_flat_backward(lambda z, wanted, saved, upstream, needs: _empty_gradients(z, needs)),
+    _of_backward,
+    cpu=_rounded_backward,
+    results=_empty_gradients,
+    steps=launch_backward.backward,
 )
 
-early = define_raw(
+
+def _empty_early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
+    out, dtypes = empty_forward(z, wanted), (early_dtype(z), early_dtype(z), None, None)
+    gradients = (
+        z.new(*t.shape, dtype=dtype) if needed and t is not None else None
+        for t, needed, dtype in zip(z.trainable, needs, dtypes, strict=True)
+    )
+    return out.rows, out.argmax, out.share, *gradients
+
+
+early = _define(
     f"_cross_entropy_with_gradients({_LOGITS}, str reduction, bool columns, bool argmax,"
     " bool[] needs) -> (Tensor, Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
-    cpu=_flat_early(reference.early),
-    cuda=_flat_early(launch_early.early),
-    fake=_flat_early(_empty_early),
+    lambda *fields: (Wanted(0.0, *fields[:-1]), Needs(*fields[-1])),
+    cpu=reference.early,
+    results=_empty_early,
+    steps=launch_early.early,
 )
 
 rescale = define_raw(
     "_rescale_gradient(Tensor gradient, Tensor upstream, Tensor share, ScalarType dtype) -> Tensor",
     cpu=reference.rescale,
-    cuda=launch_early.rescale,
-    fake=lambda gradient, upstream, share, dtype: gradient.new_empty(gradient.shape, dtype=dtype),
+    cuda=Pass(
+        lambda gradient, upstream, share, dtype: gradient.new_empty(gradient.shape, dtype=dtype),
+        lambda plan, out, *args: launch_early.rescale(plan, out, *args[:-1]),
+    ),
 )
+# No op, since it overwrites a contiguous gradient on a GPU. It takes the same three tensors.
+rescale_in_place = Pass(
+    lambda *_: (),
+    lambda plan, _, gradient, *others: launch_early.rescale(plan, gradient, gradient, *others),
+)
+
+
+def _empty_loss(query: Tensor, *_: Any) -> Tensor:
+    return query.new_empty((), dtype=arithmetic_dtype(query.dtype))
+
 
 infonce = define_raw(
     "_infonce(Tensor query, Tensor positive, Tensor negatives, float temperature, float eps,"
     " float positive_eps) -> Tensor",
     cpu=reference.infonce,
-    cuda=launch_infonce.infonce,
-    fake=lambda query, *rest: query.new_empty((), dtype=arithmetic_dtype(query.dtype)),
+    cuda=Pass(_empty_loss, launch_infonce.infonce),
 )

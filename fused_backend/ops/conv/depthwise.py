@@ -1,19 +1,19 @@
 """Launches csrc/conv/depthwise.cu and depthwise_gradient.cu."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_backend.ops._grid import ceil_div, multiprocessors
-from fused_backend.ops._launch import entry
+from fused_backend.build import constant
+from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.problem import Launcher, Plan, Problem, flat
+from fused_backend.ops.conv.problem import Convolving, Problem, tensor4
 from fused_backend.ops.conv.window import memory_format
+from fused_backend.ops.plan import Plan
 
-_THREADS = 128
+_THREADS = constant("conv/strip.cuh", "kThreads")
 _MAX_TAPS, _MAX_STRIDE = 33, 2  # in each direction
 _MAX_MULTIPLIER = 4
 _RESIDENT_WEIGHTS = 128  # registers of a thread
@@ -97,7 +97,7 @@ def _segment_rows(problem: Problem, tuning: Tuning, shape: Ints, sms: int) -> in
     return min((ceil_div(height, count) for count in counts), key=steps)
 
 
-def plan(problem: Problem, transposed: bool, device: int = -1) -> Plan:
+def convolve(plan: Plan, problem: Problem, work: Convolving, transposed: bool = False) -> None:
     tuning, stride = _tuning(problem, "input" if transposed else "result"), problem.window.stride[1]
     result = problem.images if transposed else problem.result
     step = tuning.width // stride if transposed else tuning.width * stride
@@ -108,11 +108,26 @@ def plan(problem: Problem, transposed: bool, device: int = -1) -> Plan:
         RESIDENT=problem.is_separable or problem.taps * tuning.channels <= _RESIDENT_WEIGHTS,
         **_strip_macros(problem, tuning, step),
     )
-    rows = _segment_rows(problem, tuning, result, multiprocessors(device))
-    return Plan(kernel, (problem.window.padding[2], rows))
+    last = _is_last(problem)
+    source, weight = (
+        plan.dense(work.source, memory_format(last)),
+        _dense_filters(plan, work.weight, last),
+    )
+    plan.launch(
+        kernel,
+        "convolve",
+        **work._replace(source=source, weight=weight).tensors(),
+        before=work.before,
+        after=work.after,
+        column=None if work.column is None else _dense_filters(plan, work.column, last),
+        top=problem.window.padding[2],
+        segment_rows=_segment_rows(problem, tuning, result, plan.multiprocessors),
+    )
 
 
-def gradient_plan(problem: Problem, device: int = -1) -> Plan:
+def filter_gradients(
+    plan: Plan, problem: Problem, for_weight: Tensor, for_bias: Tensor, grad: Tensor, input: Tensor
+) -> None:
     tuning, (channels, _, height, width) = _tuning(problem, "weight"), problem.filters
     bands = ceil_div(height, max(_RESIDENT_WEIGHTS // (width * tuning.channels), 1))
     vectors, lanes = channels // tuning.channels, 1
@@ -125,55 +140,35 @@ def gradient_plan(problem: Problem, device: int = -1) -> Plan:
         RAGGED=problem.result[3] % tuning.width != 0,
         **_strip_macros(problem, tuning, tuning.width),
     )
-    sms, (images, _, result_height, result_width) = multiprocessors(device), problem.result
+    sms, (images, _, result_height, result_width) = plan.multiprocessors, problem.result
     rows = _segment_rows(problem, tuning, problem.result, sms)
     strips = images * ceil_div(result_height, rows) * ceil_div(result_width, tuning.width)
     # A thread takes several strips if they are short, or the final sums would outweigh them.
     slices = ceil_div(strips, _THREADS // lanes * ceil_div(4 * height, rows))
     filling = max(sms * tuning.blocks // (bands * ceil_div(vectors, lanes)), 1)
     slices = min(max(slices, filling), 8 * filling, ceil_div(strips, _THREADS // lanes))
-    return Plan(kernel, (problem.window.padding[2], rows, slices))
+    layout = memory_format(_is_last(problem))
+    plan.launch(
+        kernel,
+        "filter_gradient",
+        filter=tensor4(for_weight),
+        upstream=tensor4(plan.dense(grad, layout)),
+        in_=tensor4(plan.dense(input, layout)),
+        bias=for_bias,
+        partials=grad.new_empty(slices * (problem.taps + 1) * channels, dtype=torch.float32),
+        top=problem.window.padding[2],
+        segment_rows=rows,
+        slices=slices,
+    )
 
 
-def _dense(images: Tensor, last: bool) -> Tensor:
-    images = images.contiguous(memory_format=memory_format(last))
-    return images.clone() if images.data_ptr() % 16 else images
-
-
-def _dense_filters(weight: Tensor, last: bool) -> Tensor:
+def _dense_filters(plan: Plan, weight: Tensor, last: bool) -> Tensor:
     """With channels last, the channels of a tap are neighbours too."""
     (channels, _, rows, columns), (outer, _, down, across) = weight.shape, weight.stride()
     apart, step = (1, channels) if last else (rows * columns, 1)
     has_rows = (rows == 1 or down == columns * step) and (columns == 1 or across == step)
-    if has_rows and (outer == apart or channels == 1) and not (last and weight.data_ptr() % 16):
+    if has_rows and (outer == apart or channels == 1) and (not last or plan.is_aligned(weight)):
         return weight
-    return weight.new_empty_strided(weight.shape, (apart, 1, columns * step, step)).copy_(weight)
-
-
-def launcher(problem: Problem, transposed: bool, device: int) -> Launcher:
-    (kernel, numbers), last = plan(problem, transposed, device), _is_last(problem)
-
-    def readable(source: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return _dense(source, last), _dense_filters(weight, last)
-
-    no_column = 0
-    return Launcher(entry(kernel, "convolve", device), (no_column, *numbers), readable=readable)
-
-
-def with_column(rows: Launcher, problem: Problem, column: Tensor, held: list[Tensor]) -> Launcher:
-    """The launcher of a separable filter. A copy of the column goes into `held`."""
-    held.append(column := _dense_filters(column, _is_last(problem)))
-    return rows._replace(numbers=(column.data_ptr(), *rows.numbers[1:]))
-
-
-def gradient_launcher(problem: Problem, device: int) -> Callable[..., None]:
-    (kernel, numbers), last = gradient_plan(problem, device), _is_last(problem)
-    launch = entry(kernel, "filter_gradient", device)
-    partial_sums = numbers[-1] * (problem.taps + 1) * problem.filters[0]
-
-    def add_up(for_weight: Tensor, for_bias: Tensor, grad: Tensor, input: Tensor) -> None:
-        grad, input = _dense(grad, last), _dense(input, last)
-        partials = grad.new_empty(partial_sums, dtype=torch.float32)
-        launch(*flat(for_weight, grad, input), for_bias.data_ptr(), partials.data_ptr(), *numbers)
-
-    return add_up
+    dense = weight.new_empty_strided(weight.shape, (apart, 1, columns * step, step))
+    plan.call(Tensor.copy_, dense, weight)
+    return dense

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from fused_backend.ops._grid import ceil_div, multiprocessors, round_up
-from fused_backend.ops._launch import entry
+from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.problem import Launcher, Plan, Problem
+from fused_backend.ops.conv.problem import Convolving, Problem
+from fused_backend.ops.plan import Plan
 
 _SHARED_BYTES = 99 * 1024  # what a block can have on every GPU from sm_80 on
 _MAX_INPUTS = 64
@@ -90,7 +90,7 @@ def _tile(problem: Problem, tuning: Tuning, sms: int) -> Ints:
     return 1, *min(tiles, key=cost)
 
 
-def plan(problem: Problem, device: int = -1) -> Plan:
+def convolve(plan: Plan, problem: Problem, work: Convolving) -> None:
     tuning = _tuning(problem)
     kernel = problem.kernel(
         "narrow",
@@ -104,10 +104,8 @@ def plan(problem: Problem, device: int = -1) -> Plan:
         IN_FLIGHT=_IN_FLIGHT,
         SHARED_BYTES=_SHARED_BYTES,
     )
-    tile = _tile(problem, tuning, multiprocessors(device))
-    return Plan(kernel, (*problem.window.top_left, *tile))
-
-
-def launcher(problem: Problem, device: int) -> Launcher:
-    kernel, numbers = plan(problem, device)
-    return Launcher(entry(kernel, "convolve", device), numbers, has_input_stage=False)
+    images, rows, columns = _tile(problem, tuning, plan.multiprocessors)
+    tile = dict(images=images, rows=rows, columns=columns)
+    plan.launch(
+        kernel, "convolve", **work.tensors(), after=work.after, padding=problem.padding, **tile
+    )

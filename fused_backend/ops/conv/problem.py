@@ -1,16 +1,15 @@
-"""All that the choice of a kernel and of its tiles depends on, as a key for their caches."""
+"""All that the choice of a kernel and of its tiles depends on, and what the kernel is given."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import Entry, tf32_is_overridden
 from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.stage import IDENTITY, generated
+from fused_backend.ops.conv.stage import IDENTITY, NO_AFFINE, generated
 from fused_backend.ops.conv.window import Window
+from fused_backend.ops.plan import Struct
 
 
 class Problem(NamedTuple):
@@ -32,6 +31,11 @@ class Problem(NamedTuple):
     def taps(self) -> int:
         return self.filters[2] * self.filters[3]
 
+    @property
+    def padding(self) -> Struct:
+        """The `Padding` of geometry.cuh."""
+        return dict(y=self.window.padding[2], x=self.window.padding[0])
+
     def kernel(self, source: str, **macros: Any) -> Kernel:
         """With the macros of geometry.cuh and the header of stage.cuh."""
         window = self.window
@@ -50,34 +54,20 @@ class Problem(NamedTuple):
         )
 
 
-class Plan(NamedTuple):
-    kernel: Kernel
-    numbers: Ints  # the last arguments of its entry point
+class Convolving(NamedTuple):
+    """The tensors of a convolution, or of its transpose, and the `Affine`s of its stages."""
+
+    out: Tensor
+    source: Tensor
+    weight: Tensor
+    before: Struct = NO_AFFINE
+    after: Struct = NO_AFFINE
+    column: Tensor | None = None  # of a separable filter, whose `weight` is its row
+
+    def tensors(self) -> Struct:
+        return dict(out=tensor4(self.out), in_=tensor4(self.source), filter=tensor4(self.weight))
 
 
-class Launcher(NamedTuple):
-    """An entry point that takes three `Tensor4`s, the `Affine`s of stage.cuh, and `numbers`."""
-
-    launch: Entry
-    numbers: Ints
-    has_input_stage: bool = True
-    # The source and the weight themselves, or copies that the kernel can read.
-    readable: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda *given: given
-
-    def __call__(
-        self, result: Tensor, source: Tensor, weight: Tensor, before: Ints, after: Ints
-    ) -> None:
-        source, weight = self.readable(source, weight)
-        stages = (*before, *after) if self.has_input_stage else after
-        self.launch(*flat(result, source, weight), *stages, *self.numbers)
-
-
-def flat(*tensors: Tensor) -> list[int]:
-    """Each as a `Tensor4` of geometry.cuh."""
-    return [number for t in tensors for number in (t.data_ptr(), *t.shape, *t.stride())]
-
-
-def allows_tf32() -> bool:
-    """Asked at each call, as cuDNN does."""
-    cudnn: Any = torch.backends.cudnn  # reading `allow_tf32` raises if `fp32_precision` was set
-    return cudnn.enabled and cudnn.conv.fp32_precision == "tf32" and not tf32_is_overridden()
+def tensor4(tensor: Tensor) -> Struct:
+    """The `Tensor4` of geometry.cuh."""
+    return dict(data=tensor, size=tensor.shape, stride=tensor.stride())

@@ -1,26 +1,23 @@
 """The public convolution op, and the checks of its arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_backend._torch import check_value, size_hint
-from fused_backend.build import Kernel
-from fused_backend.ops._launch import assumed
+from fused_backend._torch import check_value
 from fused_backend.ops._library import (
     check_devices,
     check_floats,
     define_public,
-    define_shortcut,
     needs_grad,
 )
-from fused_backend.ops.conv import launch, launch_forward
-from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops._target import assumed
 from fused_backend.ops.conv.raw import FORWARD, Convolution
 from fused_backend.ops.conv.stage import IDENTITY, Stage, check_activation
 from fused_backend.ops.conv.window import BORDERS, Window, gives_channels_last, suits_channels_last
+from fused_backend.ops.plan import either
 
 
 class _Arguments(NamedTuple):
@@ -141,6 +138,8 @@ def _conv2d(*args: Any, **kwargs: Any) -> Tensor:
 def _convolve(given: _Arguments) -> Tensor:
     input, weight, bias, window, before, after, torch_backward = given
     channels_last = gives_channels_last(input, weight)
+    if input.is_meta:
+        channels_last = _listed_layout(channels_last, weight.shape, window.groups)
     if not given.is_trained:
         return FORWARD(input, weight, bias, *window, channels_last, *before, *after)
     # The backward pass needs what the stages and the padding make, so they are ops of their own.
@@ -149,36 +148,12 @@ def _convolve(given: _Arguments) -> Tensor:
     return result if after.is_empty else after.apply(result).to(result.dtype)
 
 
-def _kernels(*args: Any, **kwargs: Any) -> list[Kernel]:
-    given = _gathered(*args, **kwargs)
-    input, weight, _, window, before, after, torch_backward = given
-    input = input if input.ndim == 4 else input.unsqueeze(0)
-    channels_last = gives_channels_last(input, weight)
-    formulas: tuple[Any, ...] = None if before.is_empty else before.activation, after.activation
-    if given.is_trained:
-        (input, window), formulas = window.padded(input), ()
-    shapes = (tuple(map(size_hint, tensor.shape)) for tensor in (input, weight))
-    problem = Problem(input.dtype, next(shapes), next(shapes), window, channels_last, *formulas)
-    if problem.images[0] == 0:
-        return []
-    passes = [launch.forward_kernel]
-    if needs_grad(input, *before.vectors) and not torch_backward:
-        passes.append(launch.input_gradient_kernel)
-    if needs_grad(weight) and not torch_backward:
-        passes.append(launch.filter_gradients_kernel)
-    # Inductor chooses its layout later, and a kernel that is missing then is built in a call.
-    layouts = {channels_last, channels_last or suits_channels_last(problem.filters, window.groups)}
-    if assumed().arch:  # a run on the CPU does not show which layout the GPU's images will have
-        layouts = {False, True}
-    return [kernel(problem._replace(channels_last=last)) for last in layouts for kernel in passes]
-
-
-def _shortcut(*args: Any, **kwargs: Any) -> Callable[..., Tensor] | None:
-    input, weight, _, window, before, after, _ = _gathered(*args, **kwargs)
-    if input.ndim != 4 or any(x is not None for x in (*before.vectors, *after.vectors)):
-        return None
-    others = *window, gives_channels_last(input, weight), *before, *after
-    return lambda input, weight, bias=None: launch_forward.forward(input, weight, bias, *others)
+def _listed_layout(channels_last: bool, filters: Sequence[int], groups: int) -> bool:
+    """For a run that lists kernels. Inductor chooses its layout later, and a run on the CPU does
+    not show which layout the GPU's images will have.
+    """
+    is_open = assumed().arch or (not channels_last and suits_channels_last(filters, groups))
+    return either("channels last", channels_last) if is_open else channels_last
 
 
 CONV2D = define_public(
@@ -189,6 +164,4 @@ CONV2D = define_public(
     " bool torch_backward=False, Tensor? mean=None, Tensor? variance=None, float eps=0.0,"
     " Tensor? input_mean=None, Tensor? input_variance=None, float input_eps=0.0) -> Tensor",
     _conv2d,
-    kernels=_kernels,
 )
-define_shortcut(CONV2D, _shortcut)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_backend._torch import OpOverload
 from fused_backend.ops._library import arithmetic_dtype, define_raw, first_order_only
-from fused_backend.ops.conv import launch, launch_forward, reference
+from fused_backend.ops.conv import launch, reference
 from fused_backend.ops.conv.stage import STAGE_FIELDS, Stage, stage_schema
 from fused_backend.ops.conv.window import (
     Window,
@@ -15,42 +16,50 @@ from fused_backend.ops.conv.window import (
     empty_input_gradient,
     empty_result,
 )
+from fused_backend.ops.plan import Pass
 
 _WINDOW = "int[2] stride, int[4] padding, int[2] dilation, int groups, str border"
 _STAGES = f"{stage_schema('input_')}, {stage_schema()}"
 
 
-def _gathered(run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run` takes three tensors, a window, a layout and perhaps two stages."""
+def _define(
+    schema: str, cpu: Callable[..., Any], results: Callable[..., Any], steps: Callable[..., None]
+) -> OpOverload:
+    """Each function takes three tensors, a window, a layout and perhaps two stages."""
 
-    def call(*args: Any) -> Any:
+    def gathered(args: tuple[Any, ...]) -> tuple[Any, ...]:
         stages = (Stage(*args[9:-STAGE_FIELDS]), Stage(*args[-STAGE_FIELDS:])) if args[9:] else ()
-        return run(*args[:3], Window.of(*args[3:8]), args[8], *stages)
+        return *args[:3], Window.of(*args[3:8]), args[8], *stages
 
-    return call
+    return define_raw(
+        schema,
+        cpu=lambda *args: cpu(*gathered(args)),
+        cuda=Pass(
+            lambda *args: results(*gathered(args)),
+            lambda plan, out, *args: steps(plan, out, *gathered(args)),
+        ),
+    )
 
 
-FORWARD = define_raw(
+FORWARD = _define(
     f"_conv2d(Tensor input, Tensor weight, Tensor? bias, {_WINDOW}, bool channels_last, {_STAGES})"
     " -> Tensor",
-    cpu=_gathered(reference.forward),
-    cuda=launch_forward.forward,
-    fake=_gathered(
-        lambda input, weight, bias, window, last, *_: empty_result(input, weight, window, last)
-    ),
+    reference.forward,
+    lambda input, weight, bias, window, last, *_: empty_result(input, weight, window, last),
+    launch.forward,
 )
 _BACKWARD = f"Tensor grad, Tensor input, Tensor weight, {_WINDOW}, bool channels_last"
-INPUT_GRADIENT = define_raw(
+INPUT_GRADIENT = _define(
     f"_conv2d_input_gradient({_BACKWARD}) -> Tensor",
-    cpu=_gathered(reference.input_gradient),
-    cuda=_gathered(launch.input_gradient),
-    fake=_gathered(lambda grad, input, weight, window, last: empty_input_gradient(input, last)),
+    reference.input_gradient,
+    lambda grad, input, weight, window, last: empty_input_gradient(input, last),
+    launch.input_gradient,
 )
-FILTER_GRADIENTS = define_raw(
+FILTER_GRADIENTS = _define(
     f"_conv2d_filter_gradients({_BACKWARD}) -> (Tensor, Tensor)",
-    cpu=_gathered(reference.filter_gradients),
-    cuda=_gathered(launch.filter_gradients),
-    fake=_gathered(lambda grad, input, weight, window, last: empty_filter_gradients(weight)),
+    reference.filter_gradients,
+    lambda grad, input, weight, window, last: empty_filter_gradients(weight),
+    launch.filter_gradients,
 )
 
 

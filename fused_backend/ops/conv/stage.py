@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fused_backend.formula import FormulaError, Input, evaluate, functor, parse
 from fused_backend.formula.expr import leaves
-from fused_backend.ops._launch import pointer, real
 from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops.plan import Struct
 
 IDENTITY = "x0"
 ELEMENT = Input(0)
@@ -36,14 +36,13 @@ class Stage(NamedTuple):
         has_no_vector = self.scale is self.shift is self.mean is self.variance is None
         return has_no_vector and self.activation == IDENTITY
 
-    def affine(self, bias: Tensor | None, held: list[Tensor]) -> tuple[int, ...]:
-        """As an `Affine`. The copies of vectors that are not dense go into `held`."""
-        pointers = []
-        for vector in (bias, *self.vectors):
-            if vector is not None and not vector.is_contiguous():
-                held.append(vector := vector.contiguous())
-            pointers.append(pointer(vector))
-        return *pointers, real(self.eps) if self.eps else 0
+    def affine(self, bias: Tensor | None) -> Struct:
+        """As an `Affine`."""
+        named = zip(
+            ("bias", "scale", "shift", "mean", "variance"), (bias, *self.vectors), strict=True
+        )
+        dense = {name: None if x is None else x.contiguous() for name, x in named}
+        return dict(**dense, eps=float(self.eps))
 
     def apply(self, images: Tensor) -> Tensor:
         """In plain torch ops. The result is not rounded to 16 bits."""
@@ -60,7 +59,7 @@ class Stage(NamedTuple):
 
 
 STAGE_FIELDS = len(Stage._fields)
-NO_AFFINE = Stage().affine(None, [])
+NO_AFFINE = Stage().affine(None)
 
 
 def stage_schema(prefix: str = "") -> str:

@@ -85,16 +85,22 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 def empty_result(input: Tensor, weight: Tensor, window: Window, channels_last: bool) -> Tensor:
     shape = (input.shape[0], weight.shape[0], *window.result_size(input.shape, weight.shape))
-    layout = memory_format(channels_last)
-    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
+    return _empty_images(input, shape, channels_last)
 
 
 def empty_input_gradient(input: Tensor, channels_last: bool) -> Tensor:
-    layout = memory_format(channels_last)
-    return torch.empty(input.shape, dtype=input.dtype, device=input.device, memory_format=layout)
+    return _empty_images(input, input.shape, channels_last)
 
 
 def empty_filter_gradients(weight: Tensor) -> tuple[Tensor, Tensor]:
     """For the weight and the bias."""
-    like_weight = torch.empty_like(weight, memory_format=memory_format(is_channels_last(weight)))
+    like_weight = _empty_images(weight, weight.shape, is_channels_last(weight))
     return like_weight, weight.new_empty(weight.shape[:1])
+
+
+def _empty_images(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    if not channels_last:
+        return like.new_empty(shape)
+    _, channels, height, width = shape
+    strides = height * width * channels, 1, width * channels, channels
+    return like.new_empty_strided(shape, strides)

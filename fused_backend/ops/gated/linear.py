@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fused_backend._torch import size_hint
-from fused_backend.build import Kernel
 from fused_backend.ops._library import (
     check_floats,
     check_shape,
@@ -14,7 +13,7 @@ from fused_backend.ops._library import (
     first_order_only,
     needs_grad,
 )
-from fused_backend.ops.gated import projections, public, stream
+from fused_backend.ops.gated import projections, public
 from fused_backend.ops.gated.projections import Layer
 from fused_backend.ops.gated.signature import check_constants
 
@@ -43,7 +42,7 @@ class _GatedLinear(torch.autograd.Function):
         needs = Layer(*ctx.needs_input_grad)
         both = public.backward(grad, sides.unbind(), constants, ctx.formula, None)
         to_first, to_second = map(_rows, both)
-        with torch.autocast(grad.device.type, enabled=False):
+        with torch.autocast("cuda" if grad.is_cuda else "cpu", enabled=False):
             return (
                 both[0] @ first + both[1] @ second if needs.x else None,
                 _weight_gradient(to_first, x, ctx.transposed[0]) if needs.first else None,
@@ -93,15 +92,8 @@ def _gated_linear(*args: Any) -> Tensor:
     return _GatedLinear.apply(*layer)[0] if _is_trained(layer) else projections.forward(*layer)
 
 
-def _kernels(*args: Any) -> list[Kernel]:
-    layer = Layer(*args)
-    gate, trained = stream.kernel(layer.formula, *[layer.x.dtype] * 3), _is_trained(layer)
-    return [layer.kernel(keeps=trained) or gate, *[gate] * trained]
-
-
 GATED_LINEAR = define_public(
     "gated_linear(Tensor x, Tensor first, Tensor second, str formula, Tensor? first_bias=None,"
     " Tensor? second_bias=None, Tensor? constants=None) -> Tensor",
     _gated_linear,
-    kernels=_kernels,
 )

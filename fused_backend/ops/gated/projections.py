@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_backend._torch import size_hint
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import entry, pointer, use_hopper
 from fused_backend.ops._library import arithmetic_dtype, define_raw
 from fused_backend.ops.gated import reference, stream
 from fused_backend.ops.gated.signature import generated
+from fused_backend.ops.plan import Pass, Plan, Struct
+from fused_backend.ops.plan.structs import matrix
 
 # Two warpgroups either take tiles in turn, which hides the gates behind the products, or share a
 # larger one, which loads less. On an H100 the first wins by 7% at 576 inputs, and loses at 2048.
@@ -25,10 +25,10 @@ _BLOCK_ELEMENTS = 2**25
 _ALIGNMENT = 8  # elements: the copy engine moves rows of whole 16 bytes
 
 
-def accepts(dtype: torch.dtype, device: torch.device, width: int, depth: int) -> bool:
-    """Whether linear.cu applies."""
+def accepts(dtype: torch.dtype, width: int, depth: int) -> bool:
+    """Whether linear.cu applies, on Hopper."""
     aligned = all(size % _ALIGNMENT == 0 < size for size in (width, depth))
-    return aligned and dtype.itemsize == 2 and use_hopper(device)
+    return aligned and dtype.itemsize == 2
 
 
 class Layer(NamedTuple):
@@ -46,17 +46,6 @@ class Layer(NamedTuple):
 
     def empty_result(self, *copies: int) -> Tensor:
         return self.x.new_empty((*copies, *self.x.shape[:-1], self.first.shape[0]))
-
-    def kernel(self, keeps: bool) -> Kernel | None:
-        """The product with the gate as its epilogue, if these sizes and this GPU allow it."""
-        if not accepts(self.x.dtype, self.x.device, *map(size_hint, self.first.shape)):
-            return None
-        biased = self.first_bias is not None or self.second_bias is not None
-        tile = _SHARED if size_hint(self.x.shape[-1]) >= _LONG_INPUT else _IN_TURN
-        return _kernel(self.formula, self.x.dtype, self.is_transposed(), biased, keeps, **tile)
-
-    def is_transposed(self) -> bool:
-        return size_hint(self.first.stride(0)) == 1
 
 
 @functools.lru_cache(maxsize=1024)
@@ -83,60 +72,62 @@ def _reference(*args: Any) -> tuple[Tensor, Tensor]:
     return result.contiguous(), torch.stack(sides).to(dtype).contiguous()
 
 
-def _cuda(layer: Layer, sides: Tensor | None = None) -> Tensor:
-    result = layer.empty_result()
+def _steps(plan: Plan, result: Tensor, sides: Tensor | None, layer: Layer) -> None:
     if result.numel() == 0:
-        return result
-    out = result.view(-1, result.shape[-1])
-    x = layer.x.reshape(len(out), layer.x.shape[-1])
-    if (made := layer.kernel(keeps=sides is not None)) is None or len(out) >= 2**31:
-        _in_blocks(out, x, layer, None if sides is None else sides.view(2, *out.shape))
-        return result
-    weights = (w.T if layer.is_transposed() else w for w in (layer.first, layer.second))
-    matrices = [_aligned(matrix) for matrix in (out, x, *weights)]
-    vectors = [
-        None if v is None else v.contiguous()
-        for v in (layer.first_bias, layer.second_bias, layer.constants)
-    ]
-    described = (
-        number
-        for m in matrices
-        for number in (m.data_ptr(), *m.shape, max(m.stride(0), m.shape[1]), 0)
+        return
+    (width, depth), out = layer.first.shape, result.view(-1, result.shape[-1])
+    x = layer.x.reshape(len(out), depth)
+    sides = None if sides is None else sides.view(2, *out.shape)
+    if not (accepts(x.dtype, width, depth) and plan.is_for_hopper and len(out) < 2**31):
+        _in_blocks(plan, out, x, layer, sides)
+        return
+    is_transposed = layer.first.stride(0) == 1
+    first, second = (w.mT if is_transposed else w for w in (layer.first, layer.second))
+    biased = layer.first_bias is not None or layer.second_bias is not None
+    tile = _SHARED if depth >= _LONG_INPUT else _IN_TURN
+    first_bias, second_bias, constants = (
+        None if vector is None else vector.contiguous()
+        for vector in (layer.first_bias, layer.second_bias, layer.constants)
     )
-    planes = pointer(sides), *out.shape, out.shape[1], out.numel()
-    entry(made, "linear", x.get_device())(*described, *planes, *map(pointer, vectors))
-    return result
+    plan.launch(
+        _kernel(layer.formula, x.dtype, is_transposed, biased, sides is not None, **tile),
+        "linear",
+        out=matrix(out[None]),
+        x=_aligned(plan, x),
+        first=_aligned(plan, first),
+        second=_aligned(plan, second),
+        sides=matrix(sides),
+        first_bias=first_bias,
+        second_bias=second_bias,
+        constants=constants,
+    )
 
 
-def _cuda_keeping(*args: Any) -> tuple[Tensor, Tensor]:
-    layer = Layer(*args)
-    sides = layer.empty_result(2)
-    return _cuda(layer, sides), sides
+def _aligned(plan: Plan, rows: Tensor) -> Struct:
+    """A `Matrix` that the copy engine can read."""
+    (height, width), (row_stride, step) = rows.shape, rows.stride()
+    rows_fit = (height == 1 or row_stride >= width) and row_stride % _ALIGNMENT == 0
+    if not (rows_fit and step == 1 and plan.is_aligned(rows)):
+        rows = rows.clone(memory_format=torch.contiguous_format)
+    return matrix(rows[None]) | dict(stride=max(rows.stride(0), width))
 
 
-def _aligned(matrix: Tensor) -> Tensor:
-    rows_fit = len(matrix) == 1 or matrix.stride(0) >= matrix.shape[1]
-    if (
-        rows_fit
-        and matrix.stride(1) == 1
-        and matrix.stride(0) % _ALIGNMENT == matrix.data_ptr() % 16 == 0
-    ):
-        return matrix
-    return matrix.new_empty(matrix.shape).copy_(matrix)
-
-
-def _in_blocks(out: Tensor, x: Tensor, layer: Layer, kept: Tensor | None) -> None:
+def _in_blocks(plan: Plan, out: Tensor, x: Tensor, layer: Layer, kept: Tensor | None) -> None:
     step = len(out) if kept is not None else max(_BLOCK_ELEMENTS // out.shape[1], 1024)
-    sides = out.new_empty(2, min(step, len(out)), out.shape[1]) if kept is None else kept
-    made = stream.kernel(layer.formula, x.dtype, x.dtype, x.dtype)
-    for target, block in zip(out.split(step), x.split(step), strict=True):
-        own = sides[:, : len(block)].unbind()
+    sides = out.new_empty((2, min(step, len(out)), out.shape[1])) if kept is None else kept
+    for first in range(0, len(out), step):
+        target, block = out[first : first + step], x[first : first + step]
+        own = [sides[side, : len(block)] for side in (0, 1)]
         for side, (weight, bias) in zip(own, layer.weights, strict=True):
-            if bias is None:
-                torch.mm(block, weight.T, out=side)
-            else:
-                torch.addmm(bias, block, weight.T, out=side)
-        stream.launch("forward", made, [target], own, layer.constants)
+            plan.call(_project, side, block, weight.mT, bias)
+        stream.forward(plan, target, own, layer.constants, layer.formula, None, x.dtype)
+
+
+def _project(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if bias is None:
+        torch.mm(x, weight, out=out)
+    else:
+        torch.addmm(bias, x, weight, out=out)
 
 
 _ARGUMENTS = (
@@ -146,13 +137,17 @@ _ARGUMENTS = (
 forward = define_raw(
     f"_gated_linear({_ARGUMENTS}) -> Tensor",
     cpu=lambda *args: _reference(*args)[0],
-    cuda=lambda *args: _cuda(Layer(*args)),
-    fake=lambda *args: Layer(*args).empty_result(),
+    cuda=Pass(
+        lambda *args: Layer(*args).empty_result(),
+        lambda plan, result, *args: _steps(plan, result, None, Layer(*args)),
+    ),
 )
 # Also gives the two projections, stacked.
 forward_keeping = define_raw(
     f"_gated_linear_keeping({_ARGUMENTS}) -> (Tensor, Tensor)",
     cpu=_reference,
-    cuda=_cuda_keeping,
-    fake=lambda *args: (Layer(*args).empty_result(), Layer(*args).empty_result(2)),
+    cuda=Pass(
+        lambda *args: (Layer(*args).empty_result(), Layer(*args).empty_result(2)),
+        lambda plan, results, *args: _steps(plan, results[0], results[1], Layer(*args)),
+    ),
 )

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
-from fused_backend.build import Kernel
 from fused_backend.ops._library import (
     check_floats,
     check_shape,
@@ -17,19 +16,18 @@ from fused_backend.ops._library import (
 )
 from fused_backend.ops.gated import reference, stream
 from fused_backend.ops.gated.signature import check_constants
+from fused_backend.ops.plan import Pass
 
 forward = define_raw(
     "_gate(Tensor[] tensors, Tensor? constants, str formula, int? dim, ScalarType dtype) -> Tensor",
     cpu=reference.forward,
-    cuda=stream.forward,
-    fake=reference.empty_result,
+    cuda=Pass(reference.empty_result, stream.forward),
 )
 backward = define_raw(
     "_gate_backward(Tensor grad, Tensor[] tensors, Tensor? constants, str formula, int? dim)"
     " -> Tensor[]",
     cpu=reference.backward,
-    cuda=stream.backward,
-    fake=reference.empty_gradients,
+    cuda=Pass(reference.empty_gradients, stream.backward),
 )
 
 
@@ -94,26 +92,13 @@ def _split_gate(
     return _apply([x], constants, formula, dim, dtype)
 
 
-def _kernels(
-    first: Tensor,
-    second: Tensor,
-    formula: str,
-    dtype: torch.dtype | None = None,
-    constants: Tensor | None = None,
-) -> list[Kernel]:
-    dtype = dtype or torch.promote_types(first.dtype, second.dtype)
-    return [stream.kernel(formula, first.dtype, second.dtype, dtype)]
-
-
 GATE = define_public(
     "gate(Tensor first, Tensor second, str formula, ScalarType? dtype=None,"
     " Tensor? constants=None) -> Tensor",
     _gate,
-    kernels=_kernels,
 )
 SPLIT_GATE = define_public(
     "split_gate(Tensor x, str formula, int dim=-1, ScalarType? dtype=None,"
     " Tensor? constants=None) -> Tensor",
     _split_gate,
-    kernels=lambda x, formula, dim=-1, dtype=None, constants=None: _kernels(x, x, formula, dtype),
 )

@@ -1,16 +1,15 @@
 """Launches csrc/gated/gate.cu."""
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import entry, pointer
-from fused_backend.ops._layout import Ints, layout
-from fused_backend.ops.gated.reference import empty_gradients, sides
+from fused_backend.ops._layout import layout
+from fused_backend.ops.gated.reference import sides
 from fused_backend.ops.gated.signature import generated
+from fused_backend.ops.plan import Plan
 
 
 @functools.lru_cache(maxsize=1024)
@@ -21,58 +20,55 @@ def kernel(formula: str, first: torch.dtype, second: torch.dtype, out: torch.dty
 
 
 def forward(
+    plan: Plan,
+    out: Tensor,
     tensors: list[Tensor],
     constants: Tensor | None,
     formula: str,
     dim: int | None,
     dtype: torch.dtype,
-) -> Tensor:
+) -> None:
     first, second = sides(tensors, dim)
-    result = torch.empty_like(first, dtype=dtype)
-    launch(
-        "forward",
-        kernel(formula, first.dtype, second.dtype, dtype),
-        [result],
-        [first, second],
-        constants,
-    )
-    return result
+    made = kernel(formula, first.dtype, second.dtype, dtype)
+    _launch(plan, made, "forward", dict(out=out), dict(first=first, second=second), constants)
 
 
 def backward(
-    grad: Tensor, tensors: list[Tensor], constants: Tensor | None, formula: str, dim: int | None
-) -> list[Tensor]:
-    first, second = sides(tensors, dim)
-    results = empty_gradients(grad, tensors)
+    plan: Plan,
+    out: list[Tensor],
+    grad: Tensor,
+    tensors: list[Tensor],
+    constants: Tensor | None,
+    formula: str,
+    dim: int | None,
+) -> None:
+    (first, second), (first_grad, second_grad) = sides(tensors, dim), sides(out, dim)
     made = kernel(formula, first.dtype, second.dtype, grad.dtype)
-    launch("backward", made, sides(results, dim), [grad, first, second], constants)
-    return results
+    outputs = dict(first_grad=first_grad, second_grad=second_grad)
+    inputs = dict(upstream=grad, first=first, second=second)
+    _launch(plan, made, "backward", outputs, inputs, constants)
 
 
-def launch(
-    name: str,
+def _launch(
+    plan: Plan,
     made: Kernel,
-    outputs: Sequence[Tensor],
-    inputs: Sequence[Tensor],
+    entry: str,
+    outputs: dict[str, Tensor],
+    inputs: dict[str, Tensor],
     constants: Tensor | None,
 ) -> None:
     """Walks the tensors in the order of the first output's memory."""
-    tensors, lead = (*outputs, *inputs), outputs[0]
+    lead, *others = (tensors := outputs | inputs).values()
     if lead.numel() == 0:
         return
-    if flat := _memory_order_layout(lead.shape, *(tensor.stride() for tensor in tensors)):
+    order = sorted(range(lead.ndim), key=lambda dim: -lead.stride()[dim])
+    described = lead.shape, *(tensor.stride() for tensor in (lead, *others))
+    if merged := layout(*(tuple(sizes[dim] for dim in order) for sizes in described)):
         constants = None if constants is None else constants.contiguous()
-        entry(made, name, lead.get_device())(
-            *(t.data_ptr() for t in tensors), pointer(constants), *flat
-        )
+        plan.launch(made, entry, **tensors, constants=constants, layout=merged)
         return
-    dense = [tensor.new_empty(tensor.shape) for tensor in outputs]
-    launch(name, made, dense, [tensor.contiguous() for tensor in inputs], constants)
-    for target, value in zip(outputs, dense, strict=True):
-        target.copy_(value)
-
-
-@functools.lru_cache(maxsize=1024)
-def _memory_order_layout(shape: Ints, *strides: Ints) -> Ints | None:
-    order = sorted(range(len(shape)), key=lambda dim: -strides[0][dim])
-    return layout(*(tuple(sizes[dim] for dim in order) for sizes in (shape, *strides)))
+    dense = {name: tensor.new_empty(tensor.shape) for name, tensor in outputs.items()}
+    inputs = {name: tensor.contiguous() for name, tensor in inputs.items()}
+    _launch(plan, made, entry, dense, inputs, constants)
+    for name, target in outputs.items():
+        plan.move(dense[name], into=target)

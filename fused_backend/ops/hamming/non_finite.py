@@ -1,11 +1,11 @@
 """Launches csrc/hamming/non_finite.cu, which gives packed operands the NaNs of `cdist`."""
 
 import functools
+from typing import Any
 
 import torch
 
 from fused_backend.build import Kernel
-from fused_backend.ops._launch import entry
 from fused_backend.ops.hamming.packing import Packer
 
 
@@ -14,7 +14,7 @@ def kernel(element: torch.dtype, out: torch.dtype) -> Kernel:
     return Kernel.of("hamming/non_finite.cu", T=element, OUT=out)
 
 
-def redo(result: str, packer: Packer, out: torch.dtype, *arguments: int) -> None:
+def redo(result: str, packer: Packer, out: torch.dtype, **arguments: Any) -> None:
     """`result` is "matrix", "search" or "count". A search then has -1 for a distance of NaN."""
-    launch = entry(kernel(packer.queries.dtype, out), f"redo_{result}", packer.device)
-    launch(*packer.operands, *arguments)
+    made = kernel(packer.queries.dtype, out)
+    packer.plan.launch(made, f"redo_{result}", operands=packer.operands, **arguments)

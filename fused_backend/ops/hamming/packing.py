@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_backend.build import Kernel
-from fused_backend.ops._grid import ceil_div
-from fused_backend.ops._launch import entry, pointer
-from fused_backend.ops._layout import Ints
+from fused_backend.build import Kernel, constant
+from fused_backend.ops._grid import ceil_div, round_up
+from fused_backend.ops.plan import Plan, Struct
 
 # For each operand. The host cannot know how well the values will pack, and must plan for the worst.
 WORKSPACE_BYTES = 2**27
 
-_ALPHABET_BYTES = 2**14  # with the survey's own room
+_ALPHABET_BYTES = constant("hamming/pack.cu", "kAlphabetBytes")
+_PRODUCT_WORDS = constant("hamming/format.cuh", "kProductWords")
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def kernel(element: torch.dtype) -> Kernel:
 class Piece(NamedTuple):
     """Packed queries and entries, which stay valid until the next piece is asked for."""
 
-    pairs: Ints  # a flat `Pairs` of csrc/hamming/format.cuh
+    pairs: Struct  # the `Pairs` of csrc/hamming/format.cuh
     first_query: int  # counted through the batches; a piece's queries are adjacent in that count
     first_column: int
     is_last: bool  # of these queries
@@ -35,49 +35,65 @@ class Piece(NamedTuple):
 class Packer:
     """For queries [batches, rows, length] and entries [batches, columns, length] on a GPU."""
 
-    def __init__(self, queries: Tensor, entries: Tensor) -> None:
-        self.queries, self.entries = queries, entries
-        self.device = queries.get_device()
+    def __init__(self, plan: Plan, queries: Tensor, entries: Tensor) -> None:
+        self.plan, self.queries, self.entries = plan, queries, entries
+        self._kernel = kernel(queries.dtype)
         self.words = ceil_div(queries.shape[2], 32)
         planes = 2 if queries.dtype == torch.bool else 8 * queries.itemsize
-        self._row_bytes = ceil_div(planes * self.words, 8) * 32
+        self._row_bytes = 4 * round_up(planes * self.words, _PRODUCT_WORDS)
         self._capacity = WORKSPACE_BYTES // self._row_bytes
         self.columns_at_once = _even_share(entries.shape[1], self._capacity)
         self._surveys_entries = entries.shape[1] < queries.shape[1]
         self._alphabet = None if queries.dtype == torch.bool else self._survey()
 
     @property
-    def operands(self) -> Ints:
-        """A flat `Operands` of csrc/hamming/non_finite.cu."""
-        return (pointer(self._alphabet), *_codes(self.queries), *_codes(self.entries))
+    def operands(self) -> Struct:
+        """The `Operands` of csrc/hamming/non_finite.cu."""
+        queries, entries = _codes(self.queries), _codes(self.entries)
+        return dict(alphabet=self._alphabet, queries=queries, entries=entries)
 
     def pieces(self, most_queries: int | None = None) -> Iterator[Piece]:
         batches, rows, columns = *self.queries.shape[:2], self.entries.shape[1]
         room = min(self._capacity, most_queries or self._capacity)
         rows_at_once = _even_share(rows, room)
         batches_at_once = max(min(batches, room // rows, self._capacity // columns), 1)
-        query_bytes = batches_at_once * rows_at_once * self._row_bytes
-        entry_bytes = batches_at_once * self.columns_at_once * self._row_bytes
-        workspace = self._allocate(query_bytes + entry_bytes)
-        packed_queries, packed_entries = workspace.data_ptr(), workspace.data_ptr() + query_bytes
-        alphabet, side = pointer(self._alphabet), int(self._surveys_entries)
-        pack = entry(kernel(self.queries.dtype), "pack", self.device)
-        for batch in _ranges(batches, batches_at_once):
-            for own in _ranges(rows, rows_at_once):
-                pack(packed_queries, alphabet, *_codes(self.queries, batch, own), side)
-                for others in _ranges(columns, self.columns_at_once):
-                    if own.start == 0 or len(others) < columns:
-                        codes = _codes(self.entries, batch, others)
-                        pack(packed_entries, alphabet, *codes, 1 - side)
-                    sizes = (len(batch), len(own), len(others), self.words)
-                    pairs = (alphabet, packed_queries, packed_entries, *sizes, others.start)
+        packed_queries = self._allocate(batches_at_once * rows_at_once * self._row_bytes)
+        packed_entries = self._allocate(batches_at_once * self.columns_at_once * self._row_bytes)
+        for batch in _slices(batches, batches_at_once):
+            for own in _slices(rows, rows_at_once):
+                self._pack(packed_queries, queries := self.queries[batch, own], of_entries=False)
+                for others in _slices(columns, self.columns_at_once):
+                    entries = self.entries[batch, others]
+                    if own.start == 0 or self.columns_at_once < columns:
+                        self._pack(packed_entries, entries, of_entries=True)
+                    pairs = dict(
+                        alphabet=self._alphabet,
+                        queries=packed_queries,
+                        entries=packed_entries,
+                        batches=len(queries),
+                        rows=queries.shape[1],
+                        columns=entries.shape[1],
+                        words=self.words,
+                        first_column=others.start,
+                    )
                     first_query = batch.start * rows + own.start
-                    yield Piece(pairs, first_query, others.start, others.stop == columns)
+                    yield Piece(pairs, first_query, others.start, others.stop >= columns)
+
+    def _pack(self, packed: Tensor, codes: Tensor, of_entries: bool) -> None:
+        side = of_entries != self._surveys_entries
+        self.plan.launch(
+            self._kernel,
+            "pack",
+            packed=packed,
+            alphabet=self._alphabet,
+            codes=_codes(codes),
+            side=side,
+        )
 
     def _survey(self) -> Tensor:
         alphabet = self._allocate(_ALPHABET_BYTES)
         smaller = self.entries if self._surveys_entries else self.queries
-        entry(kernel(smaller.dtype), "survey", self.device)(alphabet.data_ptr(), *_codes(smaller))
+        self.plan.launch(self._kernel, "survey", alphabet=alphabet, codes=_codes(smaller))
         return alphabet
 
     def _allocate(self, size: int) -> Tensor:
@@ -89,14 +105,12 @@ def _even_share(count: int, most: int) -> int:
     return ceil_div(count, ceil_div(count, most))
 
 
-def _ranges(count: int, step: int) -> Iterator[range]:
-    return (range(start, min(start + step, count)) for start in range(0, count, step))
+def _slices(count: int, step: int) -> Iterator[slice]:
+    return (slice(start, start + step) for start in range(0, count, step))
 
 
-def _codes(tensor: Tensor, batch: range | None = None, rows: range | None = None) -> Ints:
-    """A flat `Codes` of csrc/hamming/format.cuh, for the whole tensor or for a part."""
-    strides = tensor.stride()
-    if batch is None or rows is None:
-        return (tensor.data_ptr(), *tensor.shape, *strides)
-    offset = (batch.start * strides[0] + rows.start * strides[1]) * tensor.itemsize
-    return (tensor.data_ptr() + offset, len(batch), len(rows), tensor.shape[2], *strides)
+def _codes(tensor: Tensor) -> Struct:
+    """The `Codes` of csrc/hamming/format.cuh."""
+    (batches, rows, length), (batch_stride, row_stride, step) = tensor.shape, tensor.stride()
+    sizes = dict(batches=batches, rows=rows, length=length)
+    return dict(data=tensor, **sizes, batch_stride=batch_stride, row_stride=row_stride, step=step)

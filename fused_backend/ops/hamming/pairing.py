@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_backend.ops._launch import assumed
+from fused_backend.ops._target import assumed
 
 Shape = Sequence[int]
 
@@ -47,22 +47,21 @@ class Pairing(NamedTuple):
         return math.prod(self.batch)
 
     @property
-    def is_symbolic(self) -> bool:
-        sizes = (*self.batch, self.rows, self.columns, self.length)
-        return assumed().large_batch or not all(isinstance(size, int) for size in sizes)
-
-    @property
     def is_all_pairs(self) -> bool:
         return not _is_one(self.rows) and not _is_one(self.columns)
 
     @property
+    def can_be_packed(self) -> bool:
+        has_pairs = self.is_all_pairs and self.batches * self.rows * self.columns > 0
+        return has_pairs and 0 < self.length <= _MAX_LENGTH
+
+    @property
     def suits_packing(self) -> bool:
         """Whether rows are reused often enough to be worth packing, and tiles are well filled."""
-        if assumed().large_batch:
-            return self.is_all_pairs
         pairs = self.rows * self.columns
         enough = min(self.rows, self.columns) >= 4 and pairs >= 2**12
-        return enough and self.batches * pairs >= 2**16 and 0 < self.length <= _MAX_LENGTH
+        is_large = (enough and self.batches * pairs >= 2**16) or assumed().large_batch
+        return is_large and self.can_be_packed
 
     def arranged(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Queries [batches, rows, length] and entries [batches, columns, length], of one dtype."""

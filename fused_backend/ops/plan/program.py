@@ -1,178 +1,180 @@
-"""Plans the launches of a pass once for each layout of its inputs, and replays them.
+"""A plan in the form in which a call runs it.
 
-A pass is tens of allocations, views and launches, which take the host longer than a mid-sized
-problem takes the GPU. So a plan runs on meta tensors and writes a `Script`. A call then allocates
-the results and one workspace, and fills in addresses.
+Launches that follow one another become the 64-bit words that `fused_walk` reads
+(csrc/common/entry.cuh). First comes the number of launches. Each then has its entry point, the
+numbers of its slots and of its pointers, the slots, and for each pointer a slot and the address to
+add to it. The addresses of a call are its stream, its arguments, its results and its workspace.
 """
 
+import ctypes
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+import struct
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-from fused_backend.build import Kernel
-from fused_backend.ops._grid import round_up
-from fused_backend.ops._launch import entry
+from fused_backend._torch import (
+    current_device_index,
+    current_stream_handle,
+    empty_strided_cuda,
+    reinterpret,
+)
+from fused_backend.build import Kernel, architecture, load
+from fused_backend.ops.plan.buffer import Buffer, Storage
+from fused_backend.ops.plan.steps import Launch, Plan, TorchCall
+from fused_backend.ops.plan.workspace import share_workspace
 
-Argument = int | Tensor | None  # a tensor stands for its address, which is null if it is empty
-Plan = Callable[..., Sequence[Tensor | None]]
+_Places = dict[Storage, tuple[int, int]]  # which of a call's tensors, and the bytes past its start
+_Step = Callable[[bytes, Sequence[Tensor]], None]  # takes the call's addresses, and its tensors
 
-_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, int]
-_Buffer = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-_Place = tuple[int, int]  # which of a call's tensors, and how many bytes past its first element
-_Step = Callable[[list[Tensor], list[int]], None]  # takes those tensors, and their addresses
-
-_VECTOR_BYTES = 16
-_WORKSPACE_ALIGNMENT = 512
-
-
-class _Line(NamedTuple):
-    function: Callable[..., object]
-    arguments: tuple[Argument, ...]
-    takes_addresses: bool
+_address = Tensor.data_ptr
 
 
-class Script:
-    """What a plan does, in order."""
+class Program:
+    """It holds no tensor, so no memory of the GPU's outlives a call."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.lines: list[_Line] = []
+    def __init__(self, plan: Plan, returned: Any) -> None:
+        """`returned` is a result, or a tuple or list of results and Nones."""
+        self._device, self._settings = plan.device.index, list(plan.settings.items())
+        self.depends_on_layouts_alone = not (plan.settings or plan.depends_on_addresses)
+        listed = [returned] if isinstance(returned, Buffer) else returned
+        results = [x for x in listed if x is not None]
+        named = [*plan.arguments, *(x.storage for x in results)]
+        steps = [_Flat.of(step) for step in plan.steps]
+        places = {storage: (number, 0) for number, storage in enumerate(named)}
+        offsets, size = share_workspace(_lives(steps, places))
+        places |= {storage: (len(named), offset) for storage, offset in offsets.items()}
 
-    def launch(self, kernel: Kernel, name: str, *arguments: Argument) -> None:
-        self.lines.append(_Line(entry(kernel, name, self.device.index), arguments, True))
+        self._allocations = [(x.shape, x.stride(), x.dtype) for x in results]
+        self._allocations += [((size,), (1,), torch.uint8)] * bool(offsets)
+        self._pack = struct.Struct(f"{1 + len(named) + bool(offsets)}Q").pack
+        self._steps: list[_Step] = []
+        for are_launches, group in groupby(steps, lambda flat: isinstance(flat.step, Launch)):
+            if are_launches:
+                self._steps.append(_walk(list(group), places, plan.device))
+            else:
+                self._steps += [_torch_call(flat, places) for flat in group]
+        self._kind = None if isinstance(returned, Buffer) else type(returned)
+        self._absent = [number for number, x in enumerate(listed) if x is None]
+        self._count = len(results)
 
-    def call(self, function: Callable[..., object], *tensors: Tensor) -> None:
-        """A function of torch's, which writes its result into one of the tensors."""
-        self.lines.append(_Line(function, tensors, False))
+    def holds(self) -> bool:
+        """Whether the settings are still those that it was planned under."""
+        return not self._settings or all(ask() == answer for ask, answer in self._settings)
 
-
-def replay(plan: Plan, tensors: Sequence[Tensor | None], *settings: Hashable) -> list[Any]:
-    """What `plan(script, tensors, *settings)` returns: dense tensors that it made, or None."""
-    given = [t for t in tensors if t is not None]
-    layouts = [
-        None if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % _VECTOR_BYTES)
-        for t in tensors
-    ]
-    device = given[0].device
-    buffers, steps, results = _record(plan, device, tuple(layouts), settings)
-    made = [
-        torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        for shape, strides, dtype in buffers
-    ]
-    everything = given + made
-    addresses = [t.data_ptr() for t in everything]
-    for step in steps:
-        step(everything, addresses)
-    return [None if slot is None else made[slot] for slot in results]
-
-
-def is_aligned(tensor: Tensor) -> bool:
-    """Whether a tensor of a plan starts at a multiple of 16 bytes."""
-    return _start(tensor) % _VECTOR_BYTES == 0
-
-
-@functools.lru_cache(maxsize=512)
-def _record(
-    plan: Plan,
-    device: torch.device,
-    layouts: tuple[_Layout | None, ...],
-    settings: tuple[Hashable, ...],
-) -> tuple[list[_Buffer], list[_Step], list[int | None]]:
-    """What a call allocates (the workspace last), its steps, and which buffer each result is."""
-    script, inputs = Script(device), [layout and _stand_in(*layout) for layout in layouts]
-    returned = plan(script, inputs, *settings)
-    results = [t for t in returned if t is not None]
-    assert all(t.is_contiguous() and t.untyped_storage().nbytes() == t.nbytes for t in results)
-    named = [t for t in (*inputs, *results) if t is not None]
-    places = {t.untyped_storage(): (slot, -_start(t)) for slot, t in enumerate(named)}
-    offsets, size = _share_workspace(script.lines, set(places))
-    places |= {storage: (len(named), offset) for storage, offset in offsets.items()}
-
-    def place(tensor: Tensor) -> _Place:
-        slot, offset = places[tensor.untyped_storage()]
-        return slot, offset + _start(tensor)
-
-    steps = [(_launch if line.takes_addresses else _call)(line, place) for line in script.lines]
-    buffers = [(tuple(t.shape), t.stride(), t.dtype) for t in results]
-    buffers.append(((size,), (1,), torch.uint8))
-    slots = itertools.count()
-    return buffers, steps, [None if t is None else next(slots) for t in returned]
+    def run(self, tensors: Sequence[Tensor], addresses: Iterable[int]) -> Any:
+        """Launches on the current stream of the tensors' device."""
+        if current_device_index() != self._device:
+            with torch.cuda.device(self._device):
+                return self.run(tensors, addresses)
+        made: list[Any] = [empty_strided_cuda(*layout) for layout in self._allocations]
+        packed = self._pack(current_stream_handle(self._device), *addresses, *map(_address, made))
+        for step in self._steps:
+            step(packed, (*tensors, *made))
+        if self._kind is None:
+            return made[0]
+        del made[self._count :]
+        for number in self._absent:
+            made.insert(number, None)
+        return self._kind(made)
 
 
-def _stand_in(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, skew: int) -> Tensor:
-    first = skew // dtype.itemsize
-    span = sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
-    storage = torch.empty(first + span + 1, dtype=dtype, device="meta")
-    return storage.as_strided(shape, strides, first)
+class _Flat(NamedTuple):
+    """A step's arguments in a row, and the buffers among them by their positions."""
+
+    step: Any
+    slots: list[Any]
+    buffers: list[tuple[int, Buffer]]
+
+    @staticmethod
+    def of(step: Launch | TorchCall) -> "_Flat":
+        if isinstance(step, TorchCall):
+            buffers = [(i, x) for i, x in enumerate(step.arguments) if isinstance(x, Buffer)]
+            return _Flat(step, [None if type(x) is Buffer else x for x in step.arguments], buffers)
+        flat = _Flat(step, [0], [])  # the stream comes first
+        _flatten(step.arguments.values(), flat.slots, flat.buffers)
+        return flat
 
 
-def _start(tensor: Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.itemsize
+def _flatten(values: Iterable[Any], slots: list[int], buffers: list[tuple[int, Buffer]]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind is int or kind is bool:
+            slots.append(value)
+        elif value is None:
+            slots.append(0)
+        elif kind is Buffer:
+            if 0 not in value.shape:
+                buffers.append((len(slots), value))
+            slots.append(0)
+        elif kind is float:
+            slots += struct.unpack("q", struct.pack("d", value))
+        else:
+            _flatten(value.values() if kind is dict else value, slots, buffers)
 
 
-def _share_workspace(
-    lines: list[_Line], named: set[UntypedStorage]
-) -> tuple[dict[UntypedStorage, int], int]:
-    """An offset for each other storage, and their end. Those in use at once do not overlap."""
-    lives: dict[UntypedStorage, range] = {}
-    for number, line in enumerate(lines):
-        used = (t.untyped_storage() for t in line.arguments if isinstance(t, Tensor))
-        for storage in (storage for storage in used if storage not in named):
-            lives[storage] = range(lives[storage].start if storage in lives else number, number + 1)
-    spans: dict[UntypedStorage, tuple[int, int]] = {}
-    for storage in sorted(lives, key=lambda storage: -storage.nbytes()):
-        size = round_up(storage.nbytes(), _WORKSPACE_ALIGNMENT)
-        life, offset = lives[storage], 0
-        rivals = (s for s in spans if lives[s].start < life.stop and life.start < lives[s].stop)
-        for start, end in sorted(spans[rival] for rival in rivals):
-            if offset + size > start:
-                offset = max(offset, end)
-        spans[storage] = offset, offset + size
-    end = max((end for _, end in spans.values()), default=0)
-    return {storage: start for storage, (start, _) in spans.items()}, end
+def _lives(steps: list[_Flat], named: _Places) -> dict[Storage, tuple[int, int]]:
+    lives: dict[Storage, tuple[int, int]] = {}
+    for number, flat in enumerate(steps):
+        for _, buffer in flat.buffers:
+            if buffer.storage.moved_to is not None:
+                buffer.storage = buffer.storage.final
+            if (storage := buffer.storage) not in named:
+                lives[storage] = lives[storage][0] if storage in lives else number, number
+    return lives
 
 
-def _launch(line: _Line, place: Callable[[Tensor], _Place]) -> _Step:
-    launch = line.function
-    numbers = [number if isinstance(number, int) else 0 for number in line.arguments]
-    gaps = [
-        (i, *place(t)) for i, t in enumerate(line.arguments) if isinstance(t, Tensor) and t.numel()
-    ]
+def _walk(launches: list[_Flat], places: _Places, device: torch.device) -> _Step:
+    words = [len(launches)]
+    for (kernel, name, _), slots, buffers in launches:
+        library, entry, slot_count = _entry(kernel, name, device)
+        if len(slots) != slot_count:
+            raise TypeError(f"{name} in {kernel.source} has {slot_count} slots, not {len(slots)}")
+        pointers = [0, 0]
+        for slot, buffer in buffers:
+            tensor, offset = places[buffer.storage]
+            slots[slot] = offset + buffer.offset
+            pointers += slot, 1 + tensor
+        words += entry, slot_count, len(pointers) // 2, *slots, *pointers
+    program, walk = array("q", words).tobytes(), library.fused_walk
+    names = [(flat.step.entry, flat.step.kernel.source) for flat in launches]
 
-    def step(tensors: list[Tensor], addresses: list[int]) -> None:
-        arguments = numbers.copy()
-        for i, slot, offset in gaps:
-            arguments[i] = addresses[slot] + offset
-        launch(*arguments)
+    def step(addresses: bytes, _: Sequence[Tensor]) -> None:
+        if failure := walk(program, addresses):
+            number, status = divmod(failure, 2**32)
+            (name, source), cause = names[number], library.fused_error_text(status).decode()
+            raise RuntimeError(f"fused-backend: {name} in {source} failed: {cause}")
 
     return step
 
 
-def _call(line: _Line, place: Callable[[Tensor], _Place]) -> _Step:
-    function = line.function
-    views = [
-        (place(t), t.dtype, tuple(t.shape), t.stride())
-        for t in line.arguments
-        if isinstance(t, Tensor)
-    ]
+@functools.cache
+def _entry(kernel: Kernel, name: str, device: torch.device) -> tuple[ctypes.CDLL, int, int]:
+    """The library, the entry point's address, and the number of its slots."""
+    library = load([kernel], architecture(device))[kernel]
+    describe = library[f"fused_{name}_format"]
+    describe.restype = ctypes.c_char_p
+    address = ctypes.cast(library[f"fused_{name}"], ctypes.c_void_p).value
+    return library, address or 0, len(describe())
 
-    def step(tensors: list[Tensor], addresses: list[int]) -> None:
-        function(*[_view(tensors, *view) for view in views])
+
+def _torch_call(flat: _Flat, places: _Places) -> _Step:
+    function, others, views = flat.step.function, flat.slots, []
+    for position, x in flat.buffers:
+        tensor, offset = places[x.storage]
+        layout = x.shape, x.stride(), (offset + x.offset) // x.itemsize
+        views.append((position, tensor, x.dtype, layout))
+
+    def step(_: bytes, tensors: Sequence[Tensor]) -> None:
+        arguments = others.copy()
+        for position, tensor, dtype, layout in views:
+            whole = tensors[tensor]
+            typed = whole if whole.dtype == dtype else whole.view(dtype)
+            arguments[position] = reinterpret(typed, *layout)
+        function(*arguments)
 
     return step
-
-
-def _view(
-    tensors: list[Tensor],
-    place: _Place,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-) -> Tensor:
-    whole, offset = tensors[place[0]], place[1]
-    typed = whole if whole.dtype == dtype else whole.view(dtype)
-    return typed.as_strided(shape, strides, typed.storage_offset() + offset // dtype.itemsize)

@@ -1,0 +1,56 @@
+"""The operands of a box formula, as csrc/boxes/operands.cuh has them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_backend.build import Kernel
+from fused_backend.ops._layout import Ints, broadcast_strides
+from fused_backend.ops.boxes.signature import generated, signature
+from fused_backend.ops.plan import Struct
+
+
+class Operands:
+    """`shape` is that of the rows that they broadcast to."""
+
+    def __init__(self, tensors: list[Tensor], formula: str) -> None:
+        used, shapes = signature(formula), [t.shape for t in tensors]
+        self.tensors, self.formula, self.lanes = tensors, formula, used.lanes
+        self.shape, self.row_shapes = used.row_shape(shapes), used.rows(shapes)
+        self._row_strides = used.rows([t.stride() for t in tensors])
+
+    def strides(self) -> list[Ints]:
+        """Of each operand, along the dimensions of `shape`."""
+        pairs = zip(self.row_shapes, self._row_strides, strict=True)
+        return [broadcast_strides(*pair, len(self.shape)) for pair in pairs]
+
+    def strides_of_upstream(self, grad: Tensor | None) -> Ints:
+        """Zeros for none, and for that of a sum."""
+        return (0,) * len(self.shape) if grad is None or grad.ndim == 0 else grad.stride()
+
+    def with_lanes(self, number: int, rows: Iterable[int]) -> Ints:
+        """The shape of an operand that had these rows."""
+        return (*rows, *self.tensors[number].shape[-1:] * bool(self.lanes[number]))
+
+    def expanded(self) -> "Operands":
+        """Contiguous copies, each with all the rows."""
+        tensors = (t.expand(self.with_lanes(n, self.shape)) for n, t in enumerate(self.tensors))
+        return Operands([t.contiguous() for t in tensors], self.formula)
+
+    def sources(self) -> Struct:
+        """`Sources`."""
+        steps = [t.stride(-1) if n else 1 for t, n in zip(self.tensors, self.lanes, strict=True)]
+        return dict(data=self.tensors, lane_stride=steps)
+
+    def gradients(self, by_operand: dict[int, Tensor]) -> Struct:
+        """`Gradients`."""
+        return dict(data=[by_operand.get(n) for n in range(len(self.tensors))])
+
+    def kernel(
+        self, source: str, out: torch.dtype, trained: Iterable[int] = (), **macros: Any
+    ) -> Kernel:
+        widths = signature(self.formula).widths([t.shape for t in self.tensors])
+        header = generated(self.formula, tuple(t.dtype for t in self.tensors), widths, (*trained,))
+        return Kernel.of(f"boxes/{source}.cu", generated=header, OUT=out, **macros)

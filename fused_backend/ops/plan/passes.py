@@ -1,0 +1,114 @@
+"""A pass of an op: plans it for each new layout of its arguments, and runs what it has planned."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_backend.ops.plan import listing
+from fused_backend.ops.plan.program import Program
+from fused_backend.ops.plan.steps import VECTOR_BYTES, Plan
+
+# A tensor is described by the arguments of `Plan.argument`, and a list by `list` and its items.
+_Description = tuple[Any, ...]
+_PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype})
+
+
+class Pass:
+    """Called with real tensors on a GPU, it gives the results.
+
+    `results(*arguments)` gives them unwritten: a tensor, or a tuple or list of tensors and Nones.
+    It also runs on fake tensors, so it must not branch on a size. `steps(plan, results,
+    *arguments)` writes down how they are filled. The arguments are those of an op's schema.
+    """
+
+    def __init__(self, results: Callable[..., Any], steps: Callable[..., None]) -> None:
+        self._results, self._steps = results, steps
+
+    def __call__(self, *arguments: Any) -> Any:
+        tensors: list[Tensor] = []
+        addresses: list[int] = []
+        return self._program(_describe(arguments, tensors, addresses)).run(tensors, addresses)
+
+    def fake(self, *arguments: Any) -> Any:
+        results = self._results(*arguments)
+        if (run := listing.current.get()) is not None:
+            plan, _ = self.plan(_describe(arguments, [], []), run.device)
+            run.passes.append(listing.Planned(self, arguments, results, plan))
+        return results
+
+    def plan(self, described: _Description, device: torch.device) -> tuple[Plan, Any]:
+        """With the results."""
+        arguments = _stand_ins(described, plan := Plan(device))
+        self._steps(plan, results := self._results(*arguments), *arguments)
+        return plan, results
+
+    def for_fixed_layouts(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+        """A function of tensors, to take the places of those in `arguments`.
+
+        Their shapes, strides and dtypes must be the same in each call, so it need not look at them.
+        """
+        known: Program | None = None
+
+        def run(*tensors: Tensor) -> Any:
+            nonlocal known
+            if known is not None:
+                return known.run(tensors, map(Tensor.data_ptr, tensors))
+            addresses: list[int] = []
+            program = self._program(_describe(_filled(arguments, iter(tensors)), [], addresses))
+            known = program if program.depends_on_layouts_alone else None
+            return program.run(tensors, addresses)
+
+        return run
+
+    def _program(self, described: _Description) -> Program:
+        programs = programs_for(self, described)
+        for program in programs:
+            if program.holds():
+                return program
+        device = torch.device("cuda", max(_device_indices(described)))
+        programs.append(program := Program(*self.plan(described, device)))
+        return program
+
+
+@functools.lru_cache(maxsize=4096)
+def programs_for(_: Pass, described: _Description) -> list[Program]:
+    """One for each combination of settings that has been met."""
+    return []
+
+
+def _describe(arguments: Iterable[Any], tensors: list[Tensor], addresses: list[int]) -> Any:
+    """All that a plan may depend on. The tensors and their addresses are added to the lists."""
+    described: list[Any] = []
+    for x in arguments:
+        if type(x) in _PLAIN:
+            described.append(x)
+        elif isinstance(x, Tensor):
+            tensors.append(x)
+            addresses.append(address := x.data_ptr())
+            skew, twin = address % VECTOR_BYTES, addresses.index(address)
+            described.append((x.dtype, x.shape, x.stride(), x.get_device(), skew, twin))
+        else:
+            described.append((list, *_describe(x, tensors, addresses)))
+    return tuple(described)
+
+
+def _stand_ins(described: _Description, plan: Plan) -> list[Any]:
+    def stand_in(x: _Description) -> Any:
+        return _stand_ins(x[1:], plan) if x[0] is list else plan.argument(*x)
+
+    return [stand_in(x) if type(x) is tuple else x for x in described]
+
+
+def _device_indices(described: _Description) -> Iterator[int]:
+    for x in (x for x in described if type(x) is tuple):
+        yield from _device_indices(x[1:]) if x[0] is list else [x[3]]
+
+
+def _filled(arguments: Iterable[Any], tensors: Iterator[Tensor]) -> list[Any]:
+    def filled(x: Any) -> Any:
+        return next(tensors) if isinstance(x, Tensor) else _filled(x, tensors)
+
+    return [x if type(x) in _PLAIN else filled(x) for x in arguments]

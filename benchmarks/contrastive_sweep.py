@@ -24,7 +24,8 @@ from torch import Tensor
 from turns import Job, Step, alone, gpu_us, results_of, wall_us
 
 from fused_backend.patterns.contrastive import cost
-from fused_backend.patterns.policy import objection_under
+from fused_backend.patterns.policy import decide
+from fused_backend.patterns.probe import card_of
 
 Row = dict[str, Any]
 
@@ -103,18 +104,17 @@ class Case(NamedTuple):
 
     def is_accepted(self) -> bool:
         self.allow_its_precision()
-        sizes, device = (self.m, self.n, self.d), torch.device("cuda", 0)
+        sizes, card = (self.m, self.n, self.d), card_of(torch.device("cuda", 0))
         if self.loss == "infonce" and cost.is_bound_by_launches(*sizes):
             return True
         problem = cost.Problem(
             *sizes,
             DTYPES[self.precision],
-            device,
             training=self.training,
             columns=self.loss == "symmetric",
-            reduced=self.loss == "one-sided",
+            reduced=self.loss != "infonce",
         )
-        return not objection_under("auto", *cost.estimate(problem))
+        return not decide(cost.estimate(problem, card), card)
 
 
 def groups() -> Iterator[list[Case]]:

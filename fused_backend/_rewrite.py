@@ -25,8 +25,9 @@ from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.ops._library import UNDISPATCHED
 from fused_backend.ops.plan.listing import kernels_of
 from fused_backend.patterns import families_except, is_promising, suspects
-from fused_backend.patterns.host import HOST_BOUND, idle_time
-from fused_backend.patterns.policy import objection_under
+from fused_backend.patterns.host import HOST_BOUND, Network
+from fused_backend.patterns.policy import decide
+from fused_backend.patterns.probe import card_of
 
 # The higher-order ops behind `checkpoint`, `nested_compile_region` and `torch.cond`. Autograd
 # differentiates their bodies as it does a whole graph.
@@ -150,14 +151,12 @@ class Rewrite:
 
     def _judge(self, trace: Trace, families: list[Family]) -> Iterator[Verdict]:
         claimed: set[Value] = set()
-        idle = 0 if self.options.cuda_graphs else idle_time(trace)
+        network = Network(trace)
         for family in families:
             for match in family.find(trace):
-                if family.needs_busy_gpu and match.pointwise_time < idle:
-                    match.objection = match.objection or HOST_BOUND
                 if match.root in claimed or not claimed.isdisjoint(match.replacements):
                     continue
-                verdict = Verdict(family, match, self._reason_to_decline(match))
+                verdict = Verdict(family, match, self._reason_to_decline(family, match, network))
                 if not verdict.reason:
                     self._insert(trace, verdict)
                 if verdict.insertion or family.is_exclusive:
@@ -185,7 +184,7 @@ class Rewrite:
                     claimed |= match.covers
                     yield Verdict(family, match, match.obstacle or OVERLOOKED)
 
-    def _reason_to_decline(self, match: Match) -> str:
+    def _reason_to_decline(self, family: Family, match: Match, network: Network) -> str:
         device = match.root.device.type
         if match.obstacle:
             return match.obstacle
@@ -195,7 +194,11 @@ class Rewrite:
             return ""
         if device == "cpu":
             return "the tensors are on the CPU, and the kernels run on CUDA"
-        return objection_under(self.options.policy, match.objection, match.trade) or ""
+        card = card_of(match.root.device)
+        if reason := decide(match.cost, card, self.options.policy):
+            return reason
+        host_counts = family.needs_busy_gpu and not self.options.cuda_graphs
+        return HOST_BOUND if host_counts and network.waits(card, match.pointwise_work) else ""
 
     def _insert(self, trace: Trace, verdict: Verdict) -> None:
         insertion = Insertion(trace, verdict.match)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fused_backend._report import Finding, format_bytes
 from fused_backend.graph.insert import Insertion
 from fused_backend.graph.match import Family, Match
+from fused_backend.graph.work import Estimate
 
 
 @dataclass
@@ -18,8 +19,8 @@ class Verdict:
         match = self.match
         where = match.root.step.source, match.shapes
         if self.reason:
-            # With a `Trade`, the policy has already said what replacing it would save.
-            states_stake = match.saved_bytes and not match.trade
+            # With an `Estimate`, the policy has already said what replacing it would save.
+            states_stake = match.saved_bytes and not isinstance(match.cost, Estimate)
             stake = f" ({format_bytes(match.saved_bytes)} at stake)" if states_stake else ""
             return Finding(self.family.name, False, self.reason + stake, *where)
         saved, remainder = match.saved_bytes, match.remainder

@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     from fused_backend.ops._library import collecting_kernels
-    from fused_backend.ops._target import assuming
+    from fused_backend.ops._target import assuming, use_hopper
+    from fused_backend.patterns.probe import own_product
 
     has_gpu = torch.cuda.is_available()
     try:
@@ -46,6 +47,10 @@ def main(arguments: argparse.Namespace) -> int:
                     status = script.run(arguments.command_line, _for_listing)
                 if status:
                     return status
+            if not use_hopper(torch.device("cuda")) and any(
+                "contrastive" in k.source for k in kernels
+            ):
+                own_product(torch.ones(8, 2048, dtype=torch.bfloat16))  # for the losses' policy
         load(kernels, arch)
     except BuildError as error:
         print(f"fused-backend: {error}", file=sys.stderr)

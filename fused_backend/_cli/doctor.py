@@ -1,6 +1,7 @@
 """Check torch, the GPU, the compiler and the cache, and say how to cure what is missing."""
 
 import argparse
+import functools
 import tempfile
 from collections.abc import Callable
 from importlib.metadata import entry_points
@@ -23,6 +24,8 @@ def main(arguments: argparse.Namespace) -> int:
         "cache": _cache,
         "kernel": _kernel,
     }
+    for device in range(torch.cuda.device_count()):
+        checks[f"cuda:{device}"] = functools.partial(_rates, device)
     rows = []
     for name, check in checks.items():
         try:
@@ -80,3 +83,14 @@ def _kernel() -> str:
     if (found := hamming_distance(*codes.cuda()).item()) != 2:
         raise BuildError(f"a test kernel gave {found} in place of 2. Delete {cache.location()}")
     return "one builds and runs"
+
+
+def _rates(device: int) -> str:
+    """What the policy reckons with."""
+    from fused_backend.patterns.probe import card_of
+
+    architecture(device)  # which refuses a GPU that is too old
+    card = card_of(torch.device("cuda", device))
+    cublas, portable = (2 * (rate or 0) / 1e6 for rate in (card.cublas_rate, card.portable_rate))
+    ours = f", and {portable:.0f} in the portable kernels" if portable else " and in our kernels"
+    return f"{card.bandwidth / 1e6:.2f} TB/s; bfloat16 at {cublas:.0f} TFLOP/s in cuBLAS{ours}"

@@ -9,6 +9,7 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.views import Load
+from fused_backend.graph.work import Cost, KernelWork
 
 
 class Deferral(NamedTuple):
@@ -19,14 +20,6 @@ class Deferral(NamedTuple):
     formula: Formula
 
 
-class Trade(NamedTuple):
-    """What a replacement costs in time, and what it does to the peak of memory."""
-
-    slowdown: float | None  # its time over Inductor's; None where that is not known
-    our_bytes: int
-    inductor_bytes: int
-
-
 @dataclass(eq=False)
 class Match:
     root: Value  # the value whose source line is reported
@@ -35,14 +28,13 @@ class Match:
     replacements: dict[Value, Call] = field(default_factory=dict)
     deferrals: list[Deferral] = field(default_factory=list)
     obstacle: str | None = None  # why it cannot be replaced
-    objection: str | None = None  # why replacing it would not pay
-    trade: Trade | None = None  # with which a policy may overrule an objection about speed
+    cost: Cost = None  # from which the policy tells whether replacing it pays
     saved_bytes: int = 0  # that Inductor stores, and a fused op need not
     remainder: str = ""  # what is still stored, or computed twice, once it is replaced
     is_incidental: bool = (
         False  # a reader would not call it that, so it is reported only if replaced
     )
-    pointwise_time: float = 0  # Inductor's, in us, where that may outweigh a network's layers
+    pointwise_work: KernelWork | None = None  # Inductor's, where it may outweigh a network's layers
     assumptions: Assumptions = field(default_factory=Assumptions)
 
     def still_needed(self) -> tuple[Value, Step] | None:

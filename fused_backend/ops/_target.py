@@ -35,9 +35,7 @@ def use_hopper(device: torch.device) -> bool:
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     """An H100's, where there is no GPU to ask."""
-    return (
-        torch.cuda.get_device_properties(device).multi_processor_count if _exists(device) else 132
-    )
+    return torch.cuda.get_device_properties(device).multi_processor_count if exists(device) else 132
 
 
 def _tf32_is_overridden() -> bool:
@@ -89,11 +87,11 @@ def _real(device: torch.device) -> torch.device:
     return meta_stands_for.get(device) if device.type == "meta" else device
 
 
-def _exists(device: torch.device) -> bool:
+def exists(device: torch.device) -> bool:
     """Whether it is a GPU that can be asked. A fake tensor may name one on a machine with none."""
     return device.type == "cuda" and torch.cuda.is_available()
 
 
 @functools.cache
 def _is_hopper(device: torch.device) -> bool:
-    return _exists(device) and torch.cuda.get_device_capability(device) == (9, 0)
+    return exists(device) and torch.cuda.get_device_capability(device) == (9, 0)

@@ -9,6 +9,7 @@ from fused_backend.graph.match import Family, Match
 from fused_backend.graph.sizes import describe, without_ones
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import reduced_dims
+from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops.boxes.pairs import FEWEST_COLUMNS
 from fused_backend.ops.boxes.public import BOX_OVERLAP
 from fused_backend.patterns.boxes.best import best_matches
@@ -19,20 +20,20 @@ from fused_backend.patterns.boxes.region import (
     ratios_of_other_dtypes,
     unfinished,
 )
-from fused_backend.patterns.policy import (
-    TOO_SMALL,
+from fused_backend.patterns.neighbours import (
     fusable_consumer,
     fuses_with,
     is_whole_graph,
     stored_for,
-    streaming_objection,
+    streaming_cost,
 )
 
-# What Inductor takes for a pair or a row on an H100, in us, without and with its backward pass.
-_INDUCTORS_TIME = {False: 5e-6, True: 5e-5}
-# From here on we save more on the GPU than the op costs on the host.
-_FEWEST_PAIRS = 2**23
-_FEWEST_TRAINED_ROWS = 2**20
+# What Inductor takes for a pair or a row, in terms of the float32 units, by `training`. The ops
+# take half as long or less, and two calls.
+_INDUCTORS_TERMS = {False: 144, True: 1250}
+_CALLS = 2
+# A smaller matrix loses less in tiles that are mostly empty than Inductor's wrappers would cost.
+_MANY_PAIRS = 2**23
 
 
 def find(trace: Trace) -> Iterator[Match]:
@@ -71,24 +72,26 @@ def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match
         if formula.is_all_pairs and root is end:
             match.remainder = stored_for(end)
     match.covers |= set(match.replacements)
-    match.pointwise_time = end.numel_hint * _INDUCTORS_TIME[end.tracked]
-    match.objection = _objection(trace, match, end, formula)
+    match.pointwise_work = KernelWork(float_terms=end.numel_hint * _INDUCTORS_TERMS[end.tracked])
+    match.cost = _cost(trace, match, end, formula)
     return match
 
 
-def _objection(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> str | None:
+def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> Cost:
+    is_alone = is_whole_graph(trace, match.covers)
     stores_pairs = formula.is_all_pairs and end in match.replacements and not end.tracked
-    if stores_pairs and end.numel_hint >= _FEWEST_PAIRS:
+    if stores_pairs and not (is_alone and end.numel_hint < _MANY_PAIRS):
         if (columns := size_hint(without_ones(end.shape)[-1])) < FEWEST_COLUMNS:
             return f"{columns} columns are too few for the kernel's tiles: put the larger set last"
-        return fuses_with(fusable_consumer(end))
-    if is_whole_graph(trace, match.covers):
+        if objection := fuses_with(fusable_consumer(end)):
+            return objection
+    if is_alone:
         return None
-    if end.tracked:
-        return TOO_SMALL if end.numel_hint < _FEWEST_TRAINED_ROWS else None
-    if formula.is_all_pairs:
-        return TOO_SMALL if end.numel_hint < _FEWEST_PAIRS else None
-    return streaming_objection(trace, match.covers, formula.sources, next(iter(match.replacements)))
+    if end.tracked or formula.is_all_pairs:
+        terms = end.numel_hint * _INDUCTORS_TERMS[end.tracked]
+        ours, theirs = KernelWork(float_terms=terms / 2), KernelWork(float_terms=terms)
+        return Estimate(Work([ours], _CALLS), Work([theirs]))
+    return streaming_cost(trace, match.covers, formula.sources, next(iter(match.replacements)))
 
 
 def _is_total(value: Value) -> bool:

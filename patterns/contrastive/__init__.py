@@ -3,13 +3,15 @@
 from collections.abc import Collection, Iterator
 
 from fused_backend._torch import size_hint
-from fused_backend.graph.match import Family, Match, Trade
+from fused_backend.graph.match import Family, Match
 from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.graph.work import Cost, Estimate, Work, in_a_row
 from fused_backend.patterns.contrastive import cost, deferral, near_misses
 from fused_backend.patterns.contrastive.follow import Followed, Loss, follow
 from fused_backend.patterns.contrastive.infonce import whole_infonce
 from fused_backend.patterns.contrastive.plan import Pass, Plan
 from fused_backend.patterns.contrastive.symmetric import with_symmetric_sum
+from fused_backend.patterns.probe import card_of
 
 
 def find(trace: Trace) -> Iterator[Match]:
@@ -24,8 +26,8 @@ def _match(trace: Trace, loss: Loss, followed: Followed) -> Match | None:
     if any(x.trained for x in loss.results) and not any(end.trained for end in loss.ends):
         match.obstacle = "the softmax is detached, but other parts of the logits are trained"
         return match
-    match.objection = _escape(trace, loss, followed.refusals)
-    if not match.objection:
+    match.cost = _escape(trace, loss, followed.refusals)
+    if not match.cost:
         match.deferrals = deferral.deferrals(loss)
     if whole := whole_infonce(loss):
         match.replacements[whole[0]] = whole[1]
@@ -37,11 +39,9 @@ def _match(trace: Trace, loss: Loss, followed: Followed) -> Match | None:
         return None
     if len(plan.passes) > 1:
         match.remainder = f"{len(plan.passes)} ops each compute logits of their own"
-    if not match.objection:
+    if not match.cost:
         returned = sum(x.value.bytes_hint for x in match.deferrals)
-        estimates = [_estimate(work, loss, returned) for work in plan.passes.values()]
-        match.objection = next(filter(None, (objection for objection, _ in estimates)), None)
-        match.trade = cost.together([trade for _, trade in estimates])
+        match.cost = in_a_row([_estimate(work, loss, returned) for work in plan.passes.values()])
     return match
 
 
@@ -58,8 +58,12 @@ def _returned_head(trace: Trace, loss: Loss) -> Match | None:
         match.obstacle = f"the logits are returned, and not deferred: {obstacle}"
         return match
     match.deferrals = deferral.deferrals(loss)
-    match.objection = "the logits are small beside the copy of the weight that deferring takes"
-    match.trade = Trade(1, size_hint((z.m + z.n) * z.d) * z.dtype.itemsize, match.saved_bytes)
+    match.cost = Estimate(
+        Work(peak_bytes=size_hint((z.m + z.n) * z.d) * z.dtype.itemsize),
+        Work(peak_bytes=match.saved_bytes),
+        if_slower="the logits are small beside the copy of the weight that deferring takes",
+        is_for_memory=True,
+    )
     return match
 
 
@@ -90,14 +94,13 @@ def _escape(trace: Trace, loss: Loss, refusals: dict[Value, str]) -> str | None:
     return f"the logits are also needed by {user.origin}{why}"
 
 
-def _estimate(work: Pass, loss: Loss, returned_bytes: int) -> tuple[str | None, Trade]:
+def _estimate(work: Pass, loss: Loss, returned_bytes: int) -> Cost:
     z = work.logits
     problem = cost.Problem(
         size_hint(z.m),
         size_hint(z.n),
         size_hint(z.d),
         z.dtype,
-        z.device,
         training=any(value.tracked for value in loss.results),
         columns=work.columns,
         per_query=z.per_query,
@@ -105,7 +108,7 @@ def _estimate(work: Pass, loss: Loss, returned_bytes: int) -> tuple[str | None, 
         trains_b=any(x.value and x.value.tracked for x in z.b.parts()),
         returned_bytes=returned_bytes,
     )
-    return cost.estimate(problem)
+    return cost.estimate(problem, card_of(z.device))
 
 
 FAMILY = Family(

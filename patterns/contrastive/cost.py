@@ -1,67 +1,30 @@
-"""Where the contrastive ops are no slower than Inductor.
+"""The work of a loss, in the contrastive ops and under Inductor.
 
 The ops save Inductor's trips to memory with the logits, and pay in products and in passes over the
-operands. The rates are least-squares fits to benchmarks/contrastive_sweep.py on an H100, moved
-towards declining where the fit was too hopeful.
+operands. benchmarks/contrastive_sweep.py holds the estimates against measurements.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
-from fused_backend.graph.match import Trade
-from fused_backend.ops._target import assumed, matmul_allows_tf32, use_hopper
+from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
+from fused_backend.ops._grid import round_up
+from fused_backend.ops._target import assumed, matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant
+from fused_backend.patterns.card import Card
 
-
-class _Rates(NamedTuple):
-    """Microseconds of GPU time, beside Inductor's."""
-
-    saved_per_logit: float  # for each 1e6
-    lost_per_product: float  # for each 1e9 of m * n * d; float32 gains, by taking the tensor cores
-    lost_per_a: float  # for each 1e6 elements
-    lost_per_b: float
-    lost: float
-
-    def gain(self, m: int, n: int, d: int) -> float:
-        logits = m * n * (self.saved_per_logit - d * self.lost_per_product / 1e3)
-        return (logits - d * (m * self.lost_per_a + n * self.lost_per_b)) / 1e6 - self.lost
-
-
-# "early" is training in three products rather than four.
-_HOPPER = {
-    ("16-bit", "inference"): _Rates(1.4, 0.15, 0.1, 0.1, 5),
-    ("16-bit", "symmetric inference"): _Rates(2.9, 0.15, 1.8, 1.8, 0),
-    ("bfloat16", "early"): _Rates(2.7, 0.55, 7.8, 2.9, 20),
-    ("float16", "early"): _Rates(1.2, 0.3, 7.8, 6, 20),
-    ("16-bit", "training"): _Rates(1.5, 2.3, 3.5, 3.1, 20),
-    ("16-bit", "symmetric training"): _Rates(4.3, 1.6, 6.4, 6.4, 12),
-    ("float32", "inference"): _Rates(2.4, -30, 4.6, 4.1, 7),
-    ("float32", "early"): _Rates(5.1, -85, 12.4, 11.9, 33),
-    ("float32", "training"): _Rates(5.1, -85, 12.4, 11.9, 33),
-    ("tf32", "inference"): _Rates(1.3, -2.3, 3.9, 4.0, 10),
-    ("tf32", "early"): _Rates(2.5, -7, 12.0, 11.3, 34),
-    ("tf32", "training"): _Rates(2.5, -4.5, 12.0, 11.3, 34),
-}
-# The portable kernels, also on an H100, where Inductor's products are twice as fast as theirs.
-_PORTABLE = {
-    ("16-bit", "inference"): _Rates(1.4, 3.5, 0.2, 0.2, 2),
-    ("bfloat16", "early"): _Rates(0.6, 3.1, 8.5, 3.0, 17),
-    ("float32", "inference"): _Rates(1.9, -21, 4.5, 3.5, 9),
-    ("float32", "early"): _Rates(0, -41, 12.5, 10.5, 31),
-    ("float32", "training"): _Rates(0, -41, 12.5, 10.5, 31),
-}
-_BALANCED_LIKE_AN_H100 = ((8, 0), (9, 0))  # in tensor cores against float32 units and memory
-
-# What an op may cost the host beyond Inductor's launches, in microseconds, by `training`.
-_HOST_TIME = {False: 150, True: 100}
-_SCALING_TIME = 150  # for the launches that bring gradients into float16's range, or its planes'
-# Inductor's rates on an H100. A term is one multiplication of a product.
-_TERMS_PER_MICROSECOND = {"16-bit": 3.5e8, "tf32": 1.8e8, "float32": 2.5e7}
-_BYTES_PER_MICROSECOND = 2.8e6
-_H100_BYTES = 80 * 2**30
+# Calls from Python, with autograd's: in inference, in training, and where gradients are also
+# brought into the range of float16 or of its planes.
+_INFERENCE_CALLS, _TRAINING_CALLS, _SCALED_CALLS = 8, 14, 20
+# The three products of float32's planes take as long as so many of 16 bits, by `hopper`.
+_PLANES_PRODUCTS = {True: 3.8, False: 3}
+_ONE_WAVE = 2**21  # logits, of which fewer leave multiprocessors idle
+# Bytes that move for each element of an operand: to round the float32 sums of its gradient; to add
+# bfloat16 ones in place; and to survey float32 and cut it into planes.
+_SUMMING_BYTES, _ADDING_BYTES, _SPLITTING_BYTES = 20, 8, 12
 
 
 def is_bound_by_launches(m: int, n: int, d: int) -> bool:
@@ -80,7 +43,6 @@ class Problem(NamedTuple):
     n: int
     d: int
     dtype: torch.dtype
-    device: torch.device
     training: bool
     columns: bool = False
     per_query: bool = False
@@ -89,101 +51,115 @@ class Problem(NamedTuple):
     returned_bytes: int = 0  # of the logits, where the graph returns them and they are deferred
 
     @property
-    def products(self) -> int:
-        """Those that Inductor takes."""
-        return 1 + self.training * (1 + self.trains_b)
+    def gradients(self) -> int:
+        """How many of the operands get one."""
+        return self.training * (1 + self.trains_b)
 
     @property
-    def is_early(self) -> bool:
-        return self.training and self.reduced
+    def logits_bytes(self) -> int:
+        return self.m * self.n * self.dtype.itemsize
 
     @property
-    def padded_bytes(self) -> int:
-        """Those of the copy of the logits' gradient that Inductor pads, to align its rows."""
-        is_padded = self.training and self.dtype.itemsize == 2 and self.n % 8
-        return self.m * self.n * self.dtype.itemsize if is_padded else 0
+    def operands_bytes(self) -> int:
+        return (self.m + self.n) * self.d * self.dtype.itemsize
+
+    @property
+    def gradients_bytes(self) -> int:
+        return self.training * (self.m + self.n * self.trains_b) * self.d * self.dtype.itemsize
 
 
-def estimate(problem: Problem) -> tuple[str | None, Trade]:
-    """Why the loss is faster under Inductor, if it is; and what replacing it would do."""
-    (m, n, d, dtype, device, training, *_), peaks = problem, _peak_bytes(problem)
-    if problem.per_query:
-        small = "with negatives for each query, the logits are small beside the inputs"
-        return small, Trade(None, 0, 0)
-    table, memory = _card(device)
-    if 3 * m * n * dtype.itemsize > memory:  # Inductor holds two copies, and the model needs room
-        return None, Trade(None, *peaks)
-    precision = _precision(dtype)
-    work = "early" if problem.is_early else "training" if training else "inference"
-    tells_16_bits_apart = precision == "16-bit" and problem.is_early
-    rates = table.get(
-        (str(dtype).removeprefix("torch.") if tells_16_bits_apart else precision, work)
-    )
-    if problem.columns:  # That saves more, so the one-sided rates are a safe stand-in.
-        rates = table.get((precision, f"symmetric {work}"), rates)
-    if rates is None:
-        unknown = f"the {precision} kernels are not known to be faster on this GPU"
-        return f"{unknown}, and the logits fit", Trade(None, *peaks)
-    if problem.is_early and not problem.trains_b:
-        rates = rates._replace(lost_per_b=0)
-    # Inductor fills a gradient of returned logits with zeros, and reads it. We copy the weight.
-    returning = 2 * (problem.returned_bytes - bool(problem.returned_bytes) * n * d * dtype.itemsize)
-    host_time = _HOST_TIME[training] + _SCALING_TIME * (training and dtype != torch.bfloat16)
-    copying = returning + 2 * problem.padded_bytes
-    gain = rates.gain(m, n, d) + copying / _BYTES_PER_MICROSECOND - host_time
-    trade = Trade(1 - gain / _inductor_time(problem, precision), *peaks)
-    if gain >= 0:
-        return None, trade
-    if rates.gain(m, n, 1) < host_time or rates.lost_per_product < 0:
-        return f"{m} x {n} logits are too few to pay for the extra launches", trade
-    how = " while TF32 is allowed" if precision == "tf32" else ""
-    return f"at a width of {d}, storing {m} x {n} logits is faster than avoiding them{how}", trade
-
-
-def together(trades: Sequence[Trade]) -> Trade:
-    """Of several passes in a row. Inductor keeps the logits of all for backward."""
-    slowdowns = [x.slowdown for x in trades if x.slowdown is not None]
-    slowdown = max(slowdowns) if len(slowdowns) == len(trades) else None
-    return Trade(slowdown, max(x.our_bytes for x in trades), sum(x.inductor_bytes for x in trades))
-
-
-def _inductor_time(problem: Problem, precision: str) -> float:
-    """In microseconds: its products, and a pass over the logits for each."""
-    logits = problem.m * problem.n
-    passes = logits * problem.dtype.itemsize / _BYTES_PER_MICROSECOND
-    return problem.products * (logits * problem.d / _TERMS_PER_MICROSECOND[precision] + passes) + 1
-
-
-def _peak_bytes(problem: Problem) -> tuple[int, int]:
-    """Ours and Inductor's, beyond the inputs."""
+def estimate(problem: Problem, card: Card) -> Cost:
     m, n, d, dtype, *_ = problem
-    size, variant = dtype.itemsize, Variant.bare(dtype, d, hopper=True)
-    of_a, of_b = m * d * problem.training, n * d * (problem.training and problem.trains_b)
-    ours = theirs = (of_a + of_b) * size
+    if problem.per_query:
+        return "with negatives for each query, the logits are small beside the inputs"
+    tf32 = dtype == torch.float32 and matmul_allows_tf32()
+    variant = Variant.bare(dtype, d, card.takes_hopper_kernels, tf32)
+    variant = variant._replace(columns=problem.columns)
+    calls = _TRAINING_CALLS if dtype == torch.bfloat16 else _SCALED_CALLS
+    calls = calls if problem.training else _INFERENCE_CALLS
+    passes = KernelWork(_our_traffic(problem, variant), launches=calls)
+    ours = Work(
+        [*_our_products(problem, variant), passes], calls, _our_peak_bytes(problem, variant)
+    )
+    how = " while TF32 is allowed" if tf32 else ""
+    return Estimate(
+        ours,
+        _inductors_work(problem, tf32),
+        if_slower=f"at a width of {d}, storing {m} x {n} logits is faster than avoiding them{how}",
+        if_small=f"{m} x {n} logits are too few to pay for the extra launches",
+    )
+
+
+def _inductors_work(problem: Problem, tf32: bool) -> Work:
+    terms, logits = problem.m * problem.n * problem.d, problem.logits_bytes
+    product = KernelWork(logits + problem.operands_bytes, cublas_terms=terms * (1 + tf32))
+    if problem.dtype == torch.float32 and not tf32:
+        product = KernelWork(product.bytes, float_terms=terms)
+    # Forward reads the logits, and backward reads them and writes their gradient. With a softmax
+    # down the columns too, forward takes three such passes and backward four.
+    passes = (3 + 4 * problem.training) if problem.columns else (1 + 2 * problem.training)
+    # It pads a copy of the gradient, to align its rows. It also fills a gradient of returned logits
+    # with zeros, and reads it.
+    is_padded = problem.training and problem.dtype.itemsize == 2 and problem.n % 8 != 0
+    extra = problem.returned_bytes + logits * is_padded
+    all_kernels = [*[product] * (1 + problem.gradients), KernelWork(passes * logits + 2 * extra)]
+    stored = logits * (2 if problem.columns and problem.training else 1) + extra
+    return Work(all_kernels, peak_bytes=problem.gradients_bytes + stored)
+
+
+def _is_early(problem: Problem, variant: Variant) -> bool:
+    """Whether the product that gives the softmax gives the logits' gradient too."""
+    return problem.training and problem.reduced and variant.takes_early
+
+
+def _our_products(problem: Problem, variant: Variant) -> Iterator[KernelWork]:
+    """The ways of docs/contrastive-kernels.md."""
+    (m, n, d, *_), tile = problem, variant.tile
+    logits = max(round_up(m, tile.block_height) * round_up(n, tile.width), _ONE_WAVE)
+    width = variant.stream_width or round_up(d, kernels.BOX)
+    terms = (
+        logits * width * (_PLANES_PRODUCTS[variant.hopper] if variant.multiplies_two_planes else 1)
+    )
+    sweep = KernelWork(own_terms=terms, exponentials=logits * (1 + problem.columns))
+    if not problem.training:
+        yield sweep._replace(bytes=problem.operands_bytes)
+    elif variant.stream_width:
+        yield from [sweep] * problem.columns
+        yield from [sweep._replace(own_terms=2 * terms)] * problem.gradients
+    else:
+        block = problem.logits_bytes
+        yield sweep._replace(bytes=block + problem.operands_bytes)
+        is_kept = problem.reduced and kernels.keeps_first_block(variant, d)
+        if is_kept and m and kernels.gradient_rows(variant, m, max(n, 1), d) == m:
+            yield KernelWork(2 * block)  # the exponentials become the logits' gradient
+        elif not _is_early(problem, variant):
+            yield sweep
+        elif problem.dtype != torch.bfloat16:
+            yield KernelWork(2 * block)  # likewise
+        is_own = variant.split or variant.hopper
+        product = KernelWork(block + problem.operands_bytes, terms * (not is_own), terms * is_own)
+        yield from [product] * problem.gradients
+
+
+def _our_traffic(problem: Problem, variant: Variant) -> int:
+    """The bytes of the passes over the operands and their gradients. Deferring copies them."""
+    m, n, d, dtype, training, *_ = problem
+    adds_in_place = _is_early(problem, variant) and dtype == torch.bfloat16
+    for_b = problem.trains_b * (_ADDING_BYTES if adds_in_place else _SUMMING_BYTES)
+    traffic = training * (m * _SUMMING_BYTES + n * for_b) * d
+    traffic += variant.split * (m + n) * d * _SPLITTING_BYTES
+    return traffic + 2 * problem.operands_bytes * bool(problem.returned_bytes)
+
+
+def _our_peak_bytes(problem: Problem, variant: Variant) -> int:
+    m, n, d, dtype, *_ = problem
+    copies = variant.split + bool(problem.returned_bytes)  # the planes, and those for deferring
+    peak = problem.gradients_bytes + problem.operands_bytes * copies
     if problem.training and m and n:
-        rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b or not problem.is_early)
+        is_early = _is_early(problem, variant)
+        rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b or not is_early)
         sums_in_16_bits = dtype == torch.bfloat16 and m <= rows * kernels.BLOCKS_IN_16_BITS
-        sums_in_place = problem.is_early and d % 8 == 0 and (sums_in_16_bits or variant.split)
-        ours += rows * n * size * (not variant.stream_width) + 4 * of_b * (not sums_in_place)
-    ours += (m + n) * d * size * (variant.split + bool(problem.returned_bytes))  # planes, copies
-    return ours, theirs + m * n * size + problem.returned_bytes + problem.padded_bytes
-
-
-def _card(device: torch.device) -> tuple[dict[tuple[str, str], _Rates], int]:
-    """Its rates and its bytes. Fake tensors on a machine with no GPU are judged as on an H100."""
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return _HOPPER, _H100_BYTES
-    card = torch.cuda.get_device_properties(device)
-    if use_hopper(device):
-        return _HOPPER, card.total_memory
-    return _PORTABLE if (
-        card.major,
-        card.minor,
-    ) in _BALANCED_LIKE_AN_H100 else {}, card.total_memory
-
-
-def _precision(dtype: torch.dtype) -> str:
-    """That of Inductor's products."""
-    if dtype.itemsize == 2:
-        return "16-bit"
-    return "tf32" if matmul_allows_tf32() else "float32"
+        sums_in_place = is_early and d % 8 == 0 and (sums_in_16_bits or variant.split)
+        peak += rows * n * dtype.itemsize * (not variant.stream_width)
+        peak += 4 * n * d * (problem.trains_b and not sums_in_place)
+    return peak

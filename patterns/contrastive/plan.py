@@ -205,7 +205,7 @@ class Plan:
             argmax=bool(self._about(z, "argmax")),
             **dict(loss.options),
         )
-        self.passes[call] = Pass(z, columns=True)
+        self.passes[call] = Pass(z, columns=True, reduced=True)
         return call
 
     def _op(self, op: Any, work: Pass, labels: Call | None, options: dict[str, Any]) -> Call:

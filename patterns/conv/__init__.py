@@ -10,17 +10,19 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.conv import depthwise
 from fused_backend.patterns.conv import separable
-from fused_backend.patterns.conv.cost import objection
+from fused_backend.patterns.conv.cost import estimate
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.conv.stages import Stage
+from fused_backend.patterns.policy import decide
+from fused_backend.patterns.probe import card_of
 
 
 def find(trace: Trace) -> Iterator[Match]:
     values = [v for v in trace.named("convolution") if v.ndim == 4 and not v["transposed"]]
     values = [value for value in values if not _is_degenerate(value)]
     layers = {value: Layer.of(value, Assumptions()) for value in values if value.dtype in FLOATS}
-    objections = {value: objection(layer, len(values) == 1) for value, layer in layers.items()}
-    _hand_over_stages(layers, objections)
+    costs = {value: estimate(layer, len(values) == 1) for value, layer in layers.items()}
+    _hand_over_stages(layers, {x for x, cost in costs.items() if decide(cost, card_of(x.device))})
     pairs = _separable_pairs(layers)
     firsts = {layers[second].input for second in pairs}
     for value in (v for v in values if v not in firsts):
@@ -30,7 +32,7 @@ def find(trace: Trace) -> Iterator[Match]:
             match.replacements[layer.after.end] = pairs.get(value) or layer.replacement()
             if value in pairs:
                 match.covers.add(layer.input)
-            match.objection, match.assumptions = objections[value], layer.assumed
+            match.cost, match.assumptions = costs[value], layer.assumed
         else:
             match.obstacle = f"the kernels do not compute in {value.dtype}"
         yield match
@@ -49,9 +51,9 @@ def _is_degenerate(conv: Value) -> bool:
     return 0 in map(size_hint, (*conv["weight"].shape, *conv["input"].shape[1:]))
 
 
-def _hand_over_stages(layers: dict[Value, Layer], objections: dict[Value, str | None]) -> None:
+def _hand_over_stages(layers: dict[Value, Layer], declined: set[Value]) -> None:
     """A depthwise layer applies, as it reads, the stage of a layer that stays with cuDNN."""
-    left = {x.after.end: x for x in layers.values() if objections[x.value] and x.after.covers}
+    left = {x.after.end: x for x in layers.values() if x.value in declined and x.after.covers}
     for layer in layers.values():
         feeder, end = left.get(layer.input), layer.input
         if (

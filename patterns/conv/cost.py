@@ -4,46 +4,43 @@ import math
 
 import torch
 
+from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._target import assumed, convolution_allows_tf32
 from fused_backend.ops.conv import depthwise, launch, narrow
 from fused_backend.ops.conv.problem import Problem
 from fused_backend.patterns.conv.layer import Layer
-from fused_backend.patterns.policy import TOO_SMALL, fusable_consumer
+from fused_backend.patterns.neighbours import fusable_consumer
 
 _AS_FAST = "cuDNN is as fast on this shape"
-# Below these bytes, or these products of a depthwise layer, cuDNN's kernel is shorter than the
-# host's work for a call, which is more for ours.
-_LEAST_IN_INFERENCE = 2**25, 2**28
-_LEAST_IN_TRAINING = 2**26, 3 * 2**27
-_LEAST_IN_TRAINING_ALONE = 2**27, 2**30  # which must also hide the host's work for a step
+# On the shapes where we win, cuDNN takes as long as for so many passes over the images, or, in a
+# depthwise layer, for so many terms of the float32 units in place of each of its own.
+_CUDNN_PASSES, _CUDNN_TERMS = 4.1, 4.5
+# The calls whose time that must hide. A graph's only convolution must also hide those of a step.
+_INFERENCE_CALLS, _TRAINING_CALLS, _STEP_CALLS = 2, 3.5, 8
 _MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
 
 
-def objection(layer: Layer, is_alone: bool) -> str | None:
+def estimate(layer: Layer, is_alone: bool) -> Cost:
     """`is_alone` says that the graph has no other convolution."""
     problem, is_trained = layer.problem, layer.value.tracked
     # Inductor applies a bias or a stage in a pass of its own, unless that pass is needed anyway.
     has_stage = bool(layer.after.covers or layer.value["bias"])
     saves_pass = has_stage and fusable_consumer(layer.after.end) is None
-    least_bytes, least_products = _LEAST_IN_TRAINING if is_trained else _LEAST_IN_INFERENCE
-    elements, products = math.prod(problem.result), 0
+    elements, passes, terms = math.prod(problem.result), _CUDNN_PASSES, 0
     if depthwise.accepts(problem):
         saves_pass &= not is_trained
         loses = None if _depthwise_wins(problem, saves_pass) else _AS_FAST
-        products = elements * problem.taps
+        terms = elements * problem.taps
         if problem.channels_last and not saves_pass:  # where cuDNN is nearest to us
-            least_bytes *= 3
+            passes /= 3
     else:
         loses = _dense_objection(problem, saves_pass, is_alone and not problem.channels_last)
-    if loses:
+    if loses or assumed().large_batch:
         return loses
-    if is_trained and is_alone:
-        least_bytes, least_products = map(
-            max, (least_bytes, least_products), _LEAST_IN_TRAINING_ALONE
-        )
     traffic = (math.prod(problem.images) + elements) * problem.dtype.itemsize
-    is_small = traffic < least_bytes and products < least_products
-    return TOO_SMALL if is_small and not assumed().large_batch else None
+    calls = (_STEP_CALLS if is_alone else _TRAINING_CALLS) if is_trained else _INFERENCE_CALLS
+    theirs = KernelWork(passes * traffic, float_terms=_CUDNN_TERMS * terms)
+    return Estimate(Work([KernelWork(traffic, float_terms=terms)], calls), Work([theirs]))
 
 
 def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:

@@ -14,7 +14,7 @@ from fused_backend.ops._library import FLOATS
 from fused_backend.ops.gated.public import GATE, SPLIT_GATE
 from fused_backend.patterns.gated.layer import layer_match
 from fused_backend.patterns.gated.product import ACTIVATIONS, Gate, gate_of, glu_of, origins_in
-from fused_backend.patterns.policy import streaming_objection
+from fused_backend.patterns.neighbours import streaming_cost
 
 
 def find(trace: Trace) -> Iterator[Match]:
@@ -42,9 +42,9 @@ def _streaming_match(trace: Trace, gate: Gate) -> Match:
         match.replacements[gate.root] = Call(SPLIT_GATE, *tensors, gate.formula, gate.dim, *rest)
     match.obstacle = gate.obstacle
     match.is_incidental = all(map(_is_a_length, gate.operands))
-    match.objection = streaming_objection(trace, gate.covers, gate.operands, gate.root)
+    match.cost = streaming_cost(trace, gate.covers, gate.operands, gate.root)
     if gate.root.tracked and any(x.needs_copy_for_backward(gate.covers) for x in gate.operands):
-        match.objection = "it would need a copy of an input that eager does not keep for backward"
+        match.cost = "it would need a copy of an input that eager does not keep for backward"
     return match
 
 

@@ -9,15 +9,17 @@ from fused_backend.graph.sizes import describe, same, same_shape
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import RESHAPES, Axis, Load
+from fused_backend.graph.work import KernelWork
 from fused_backend.ops._target import assumed, use_hopper
 from fused_backend.ops.gated.linear import GATED_LINEAR
 from fused_backend.ops.gated.projections import accepts
+from fused_backend.patterns.card import CALL_TIME
 from fused_backend.patterns.gated.product import Gate
-from fused_backend.patterns.policy import fusable_consumer
+from fused_backend.patterns.neighbours import fusable_consumer
+from fused_backend.patterns.probe import card_of
 
-# The pass that is saved must take longer than the op's launch, and the product's bands of 256 rows
-# must be mostly full: on an H100, 600 rows lose 13% to cuBLAS and the gate alone.
-_FEWEST_GATES = 2**24
+# The product's bands of 256 rows must be mostly full: on an H100, 600 rows lose 13% to cuBLAS and
+# the gate alone.
 _FEWEST_ROWS = 2048
 # With longer inputs, the pass that is saved is within the spread of the product's own time.
 _LONGEST_INPUT = 3072
@@ -86,9 +88,11 @@ def _trains_well(trace: Trace, gate: Gate, found: list[_Projection]) -> bool:
 
 def _pays(x: Value, width: int) -> bool:
     rows, depth = map(size_hint, x.shape)
-    fits = accepts(x.dtype, width, depth) and use_hopper(x.device)
-    is_large = (rows >= _FEWEST_ROWS and rows * width >= _FEWEST_GATES) or assumed().large_batch
-    return fits and is_large and depth <= _LONGEST_INPUT
+    if not (accepts(x.dtype, width, depth) and use_hopper(x.device) and depth <= _LONGEST_INPUT):
+        return False
+    # The projections are not read back, and that must save more than the op's call takes.
+    saved = card_of(x.device).time(KernelWork(2 * rows * width * x.dtype.itemsize))
+    return (rows >= _FEWEST_ROWS and saved >= CALL_TIME) or assumed().large_batch
 
 
 def _projection(value: Value) -> _Projection | None:

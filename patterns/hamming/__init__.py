@@ -18,7 +18,7 @@ from fused_backend.patterns.hamming import cost
 from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comparison_at
 from fused_backend.patterns.hamming.scores import Score
 from fused_backend.patterns.hamming.searches import searches_of
-from fused_backend.patterns.policy import fusable_consumer, stored_for
+from fused_backend.patterns.neighbours import fusable_consumer, stored_for
 
 
 def find(trace: Trace) -> Iterator[Match]:
@@ -27,7 +27,7 @@ def find(trace: Trace) -> Iterator[Match]:
             match = _searched(count, found) or _stored(trace, count, found)
             masks = found.covers - {count}
             if shared := next((use for x in masks if (use := x.use_outside(match.covers))), None):
-                match.objection = f"the comparison is also needed at {shared.source}"
+                match.cost = f"the comparison is also needed at {shared.source}"
             match.is_incidental = _is_a_tally(count, found)
             yield match
 
@@ -77,7 +77,7 @@ def _searched(count: Value, found: Comparison) -> Match | None:
     )
     match = Match(count, covers, shapes, searches.replacements, assumptions=searches.assumptions)
     match.saved_bytes = count.bytes_hint
-    match.objection = cost.search_objection(count, found, searches.pairings)
+    match.cost = cost.search_cost(count, found, searches.pairings)
     return match
 
 
@@ -102,9 +102,7 @@ def _stored(trace: Trace, count: Value, found: Comparison) -> Match:
     if pairing.is_all_pairs:
         match.remainder = stored_for(root)
     is_lone_op = bool(exact) and len(found.inner) == 1 and not found.infinities_differ
-    match.objection = cost.stored_objection(
-        trace, count, found, pairing, covers if is_lone_op else (), root
-    )
+    match.cost = cost.stored_cost(trace, count, found, pairing, covers if is_lone_op else (), root)
     return match
 
 

@@ -1,4 +1,4 @@
-"""When the Hamming ops are faster than Inductor. The figures were measured on an H100."""
+"""The work of the Hamming ops, and of Inductor in their place."""
 
 from collections.abc import Collection
 
@@ -7,22 +7,23 @@ import torch
 from fused_backend.graph.sizes import size_hint
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import Axis, Load
+from fused_backend.graph.work import Cost, Estimate, KernelWork, Work, in_a_row
 from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.rows import SEGMENT
 from fused_backend.patterns.hamming.comparison import Comparison
-from fused_backend.patterns.policy import streaming_objection
+from fused_backend.patterns.neighbours import streaming_cost
 
-# In picoseconds. Packing takes six launches or more, for which a slow host needs this long.
-_LAUNCHES = 200e6
+_PACKING_CALLS = 8
+_TOO_FEW_PAIRS = "there are too few pairs to pay for packing the codes"
 # `cdist` is a library call that takes over a nanosecond for each pair, however short the rows.
 _FEWEST_CDIST_PAIRS = 2**17
 
-# In picoseconds: for Inductor to compare two elements, by their size; and for each byte of an
-# element, for us to pack it and to compare it in bit planes.
-_INDUCTOR_COMPARES = {1: 0.45, 2: 0.7, 4: 1.0, 8: 1.5}
-_PACKING = 1.0
-_BIT_PLANES = 0.023
+# In terms of the float32 units: for Inductor to compare two elements, by their size; and for us to
+# compare a byte of them in bit planes.
+_INDUCTOR_COMPARES = {1: 11, 2: 17.5, 4: 25, 8: 37.5}
+_BIT_PLANES = 0.58
+_PACKING_BYTES = 2.8  # that move for each byte that is packed
 _BOOL_SHARE = 0.2  # of those two, for bools, which always go to the tensor cores
 
 # Below this, the row kernel is done before the next launch, whatever the layout.
@@ -32,29 +33,27 @@ _LONG_ROW_STEPS = 512
 _WARPS_TO_FILL = 4096
 
 
-def search_objection(count: Value, found: Comparison, pairings: Collection[Pairing]) -> str | None:
+def search_cost(count: Value, found: Comparison, pairings: Collection[Pairing]) -> Cost:
     if _beats_cdist(count):
         return None
-    return next(filter(None, (_packing_objection(found, pairing) for pairing in pairings)), None)
+    return in_a_row([_packing_cost(found, pairing) for pairing in pairings])
 
 
-def stored_objection(
+def stored_cost(
     trace: Trace,
     count: Value,
     found: Comparison,
     pairing: Pairing,
     covers: Collection[Value],
     root: Value,
-) -> str | None:
+) -> Cost:
     """`covers` is what the op computes by itself, with no kernel of Inductor's around it."""
     if _beats_cdist(count):
         return None
     if pairing.suits_packing:
-        return _packing_objection(found, pairing)
+        return _packing_cost(found, pairing)
     operands = [found.a.value, found.b.value]
-    return _row_objection(count, found, pairing) or streaming_objection(
-        trace, covers, operands, root
-    )
+    return _row_objection(count, found, pairing) or streaming_cost(trace, covers, operands, root)
 
 
 def _beats_cdist(count: Value) -> bool:
@@ -65,19 +64,22 @@ def _element(found: Comparison) -> torch.dtype:
     return torch.promote_types(found.a.value.dtype, found.b.value.dtype)
 
 
-def _packing_objection(found: Comparison, pairing: Pairing) -> str | None:
+def _packing_cost(found: Comparison, pairing: Pairing) -> Cost:
     """The values are not known yet, so it must pay even if they use every bit."""
-    rows, columns = sorted((pairing.rows, pairing.columns))
-    element = _element(found)
-    inductor = _INDUCTOR_COMPARES[element.itemsize] * rows * columns * pairing.length
-    if not pairing.suits_packing or pairing.batches * inductor < _LAUNCHES:
-        return "there are too few pairs to pay for packing the codes"
+    if not pairing.suits_packing:
+        return _TOO_FEW_PAIRS
+    (rows, columns), element = sorted((pairing.rows, pairing.columns)), _element(found)
+    compared = pairing.batches * rows * columns * pairing.length
     tiled = round_up(rows, 16 if rows <= 32 else 128) * round_up(columns, 128)
-    per_byte = _PACKING * (rows + columns) + _BIT_PLANES * tiled
     size = _BOOL_SHARE if element == torch.bool else element.itemsize
-    if per_byte * size * round_up(pairing.length, 32) > inductor:
-        return "the codes are too short, or one side has too few, to pay for packing them"
-    return None
+    row_bytes = pairing.batches * size * round_up(pairing.length, 32)
+    packing = KernelWork(_PACKING_BYTES * (rows + columns) * row_bytes)
+    return Estimate(
+        Work([packing, KernelWork(float_terms=_BIT_PLANES * tiled * row_bytes)], _PACKING_CALLS),
+        Work([KernelWork(float_terms=_INDUCTOR_COMPARES[element.itemsize] * compared)]),
+        if_slower="the codes are too short, or one side has too few, to pay for packing them",
+        if_small=_TOO_FEW_PAIRS,
+    )
 
 
 def _row_objection(count: Value, found: Comparison, pairing: Pairing) -> str | None:
@@ -94,7 +96,7 @@ def _row_objection(count: Value, found: Comparison, pairing: Pairing) -> str | N
     if count.numel_hint * pairing.length * size <= _FEW_BYTES:
         return None
     if pairing.is_all_pairs and size > 1:
-        return "there are too few pairs to pay for packing the codes"
+        return _TOO_FEW_PAIRS
     return None if is_wide else "the rows are not dense multiples of 16 bytes"
 
 

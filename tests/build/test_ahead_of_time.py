@@ -16,7 +16,6 @@ from fused_backend._cli.main import main
 from fused_backend.build import architecture
 from fused_backend.ops import _target
 from fused_backend.ops._library import collecting_kernels
-from fused_backend.patterns.contrastive import cost
 from fused_backend.patterns.hamming import comparison
 
 from support import on_fake_gpu
@@ -199,11 +198,7 @@ def test_the_environment_can_turn_tf32_off(monkeypatch):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         for value, allowed in (("1", True), ("0", False)):
             monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", value)
-            assert (
-                _target.convolution_allows_tf32()
-                == (cost._precision(torch.float32) == "tf32")
-                == allowed
-            )
+            assert _target.convolution_allows_tf32() == _target.matmul_allows_tf32() == allowed
 
 
 @pytest.mark.gpu
@@ -222,7 +217,7 @@ def test_the_script_runs_with_no_compiler_and_a_read_only_cache(script, tmp_path
     run(
         "-m", "fused_backend", "build", "--arch", arch, script, "4", *cases, CUDA_VISIBLE_DEVICES=""
     )
-    before = sorted(folder.iterdir())
+    before = sorted(folder.glob("*.so"))
     for path in (*before, folder):
         path.chmod(0o500)
     # Triton needs a C compiler of its own, so only graphs that skip Inductor can do with no PATH.
@@ -243,4 +238,4 @@ def test_the_script_runs_with_no_compiler_and_a_read_only_cache(script, tmp_path
             PATH=path,
         )
         assert report.count(" replaced\n") >= len(names) and "left alone" not in report
-    assert sorted(folder.iterdir()) == before
+    assert sorted(folder.glob("*.so")) == before

@@ -1,4 +1,4 @@
-"""When logits are deferred, what is reported, and how the policies weigh memory."""
+"""When logits are deferred, what is reported, and how a policy is chosen."""
 
 import pytest
 import torch
@@ -7,8 +7,6 @@ from torch import Tensor
 
 import fused_backend
 from fused_backend._options import split_options
-from fused_backend.graph.match import Trade
-from fused_backend.patterns.policy import objection_under
 
 from heads import VOCABULARY, LanguageModel, batch, compiled, is_unread
 from support import ALWAYS, QUICK, assert_agrees, explain, on_fake_gpu, randn
@@ -92,32 +90,7 @@ def test_a_large_head_is_deferred_and_a_small_one_is_not(policy, with_loss):
 )
 def test_a_decline_says_why_and_what_it_costs(case, reason):
     match = head_on_a_gpu(**case)
-    assert reason in match.reason and "also returned, which keeps 2,097 MB" in match.reason
-
-
-@pytest.mark.parametrize(
-    ("slowdown", "our_mb", "inductor_mb", "replaced_under"),
-    [
-        (1.03, 600, 1000, ["auto", "memory"]),
-        (1.03, 700, 1000, ["memory"]),
-        (1.03, 10, 200, ["memory"]),
-        (1.3, 100, 1000, ["memory"]),
-        (None, 100, 1000, ["memory"]),
-        (1.5, 100, 1000, []),
-        (0.5, 1100, 1000, ["auto"]),
-    ],
-)
-def test_time_is_weighed_against_memory(slowdown, our_mb, inductor_mb, replaced_under):
-    objection = None if slowdown and slowdown < 1 else "it is slower"
-    trade = Trade(slowdown, our_mb * 10**6, inductor_mb * 10**6)
-    assert replaced_under == [
-        policy for policy in ("auto", "memory") if not objection_under(policy, objection, trade)
-    ]
-
-
-def test_a_decline_for_speed_states_the_memory_at_stake():
-    reason = objection_under("auto", "it is slower", Trade(1.2, 10**8, 10**9))
-    assert "would save 900.0 MB" in reason and 'fused.policy="memory"' in reason
+    assert reason in match.reason and "(2.1 GB at stake)" in match.reason
 
 
 def test_the_environment_sets_the_default_policy(monkeypatch):

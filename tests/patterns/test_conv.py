@@ -252,7 +252,7 @@ def test_a_network_that_the_host_bounds_is_left(batch, taps, options, is_taken):
 @pytest.mark.gpu
 def test_follows_inductors_layout_without_copies(monkeypatch):
     """Eager is planar throughout. Inductor runs the wide layers channels-last."""
-    monkeypatch.setattr(cost, "_LEAST_IN_INFERENCE", (1, 1))
+    monkeypatch.setattr(cost, "_INFERENCE_CALLS", 0)
     layers = nn.Conv2d(3, 96, 3), nn.Conv2d(96, 96, 3, bias=False), nn.Conv2d(96, 96, 3, groups=96)
     model = inference(*layers, nn.ReLU(), nn.Conv2d(96, 96, 3)).to("cuda", BF16)
     x = randn(2, 3, 21, 21, grad=False, dtype=BF16, device="cuda")

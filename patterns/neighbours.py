@@ -1,0 +1,93 @@
+"""What a fused op costs around it: Inductor cannot fuse across one."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from fused_backend._report import format_bytes
+from fused_backend.graph.fates import PRODUCTS
+from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.values import fill_of
+from fused_backend.graph.views import is_rearrangement
+from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
+
+# Ops that Inductor leaves to a library, so that their operands and results are in memory anyway.
+_LIBRARY_CALLS = (*PRODUCTS, "convolution", "_grouped_mm", "sort", "topk")
+
+# Smaller tensors hardly add to the time of work that is large enough to be replaced.
+_LARGE_BYTES = 2**22
+
+
+def is_whole_graph(trace: Trace, covers: Collection[Value]) -> bool:
+    """Whether only views would remain beside the op, so that the graph runs without Inductor."""
+    return all(
+        value in covers or value.step.node.op == "placeholder" or _is_view(value)
+        for value in trace.values
+    )
+
+
+def fusable_producer(operands: Iterable[Value]) -> Value | None:
+    """An operand that Inductor would compute on the fly, and that an op needs in memory."""
+    for operand in operands:
+        while _is_view(operand):
+            operand = operand.args[0]
+        if _is_generated(operand) and not operand.kept_by and fill_of(operand) is None:
+            return operand
+    return None
+
+
+def fusable_consumer(result: Value) -> Value | None:
+    """A user that Inductor would compute in the same kernel, without storing `result`."""
+    return next((user for user in _users_beyond_views(result) if _is_generated(user)), None)
+
+
+def streaming_cost(
+    trace: Trace, covers: Collection[Value], operands: Collection[Value], result: Value
+) -> Cost:
+    """For work that Inductor also does in one pass over memory."""
+    if is_whole_graph(trace, covers):
+        return None
+    neighbour = fusable_producer(value for value in operands if value.bytes_hint >= _LARGE_BYTES)
+    if neighbour is None and result.bytes_hint >= _LARGE_BYTES:
+        neighbour = fusable_consumer(result)
+    one_pass = [KernelWork(sum(value.bytes_hint for value in (*operands, result)))]
+    estimate = Estimate(Work(one_pass, calls=1), Work(one_pass))
+    return fuses_with(neighbour) or _overwrites(covers, operands, result) or estimate
+
+
+def fuses_with(neighbour: Value | None) -> str | None:
+    return None if neighbour is None else f"Inductor fuses it with {neighbour.origin}"
+
+
+def _overwrites(covers: Collection[Value], operands: Iterable[Value], result: Value) -> str | None:
+    """Inductor writes a result over an operand of its size that nothing needs afterwards."""
+    for operand in operands:
+        fits = (operand.numel_hint, operand.dtype) == (result.numel_hint, result.dtype)
+        storage = operand.storage
+        is_own = storage.local and not storage.exposed and storage.elements == operand.numel_hint
+        matters = result.bytes_hint >= _LARGE_BYTES and not result.tracked
+        if fits and is_own and matters and not operand.use_outside(covers):
+            size = format_bytes(result.bytes_hint)
+            return f"Inductor writes its result over an input, and so takes {size} less memory"
+    return None
+
+
+def stored_for(matrix: Value) -> str:
+    """A match's remainder, where the graph goes on with the op's result for all pairs."""
+    if not matrix.users:
+        return ""
+    user = next(_users_beyond_views(matrix), matrix.users[0])
+    return f"all pairs are stored for {user.origin} ({format_bytes(matrix.bytes_hint)})"
+
+
+def _is_view(value: Value) -> bool:
+    return is_rearrangement(value) and value.name not in ("clone", "repeat", "diagonal_copy")
+
+
+def _is_generated(value: Value) -> bool:
+    """Whether Inductor writes the code for the value's op."""
+    external = value.name in _LIBRARY_CALLS or "." in value.name or "attention" in value.name
+    return bool(value.name) and not external
+
+
+def _users_beyond_views(value: Value) -> Iterator[Value]:
+    for user in value.users:
+        yield from _users_beyond_views(user) if _is_view(user) else [user]

@@ -39,11 +39,12 @@ def _by_shortcut(module: fx.GraphModule) -> Callable[..., Any] | None:
         if not all(isinstance(size, int) for size in (*tensor.shape, *tensor.stride())):
             return None
     found = as_one_pass(OpCall.of(call.target, *fx.map_arg((call.args, call.kwargs), example)))
-    if found is None or len(found[1]) < 2:
+    if found is None:
         return None
     shortcut, taken = found
     given = [x for x in tree_leaves((call.args, call.kwargs)) if isinstance(x, fx.Node)]
-    operands = operator.itemgetter(*(inputs.index(given[position]) for position in taken))
+    first, *others = (inputs.index(given[position]) for position in taken)
+    operands = operator.itemgetter(first if others else slice(first, first + 1), *others)
 
     def run(*args: Tensor) -> Any:
         # A profile shows an op only if it goes through the dispatcher. DDP makes trial calls.

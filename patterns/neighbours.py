@@ -12,7 +12,7 @@ from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 # Ops that Inductor leaves to a library, so that their operands and results are in memory anyway.
 _LIBRARY_CALLS = (*PRODUCTS, "convolution", "_grouped_mm", "sort", "topk")
 
-# Smaller tensors hardly add to the time of work that is large enough to be replaced.
+# A tensor hardly counts if it is smaller than this, and than a sixteenth of what its op moves.
 _LARGE_BYTES = 2**22
 
 
@@ -45,10 +45,11 @@ def streaming_cost(
     """For work that Inductor also does in one pass over memory."""
     if is_whole_graph(trace, covers):
         return None
-    neighbour = fusable_producer(value for value in operands if value.bytes_hint >= _LARGE_BYTES)
-    if neighbour is None and result.bytes_hint >= _LARGE_BYTES:
+    one_pass = [KernelWork(traffic := sum(value.bytes_hint for value in (*operands, result)))]
+    large = min(_LARGE_BYTES, traffic / 16)
+    neighbour = fusable_producer(value for value in operands if value.bytes_hint >= large)
+    if neighbour is None and result.bytes_hint >= large:
         neighbour = fusable_consumer(result)
-    one_pass = [KernelWork(sum(value.bytes_hint for value in (*operands, result)))]
     estimate = Estimate(Work(one_pass, calls=1), Work(one_pass))
     return fuses_with(neighbour) or _overwrites(covers, operands, result) or estimate
 

@@ -22,10 +22,10 @@ def decide(cost: Cost, card: Card, policy: str = "auto") -> str | None:
     saves_much = saved >= max(_MUCH_MEMORY, cost.theirs.peak_bytes / 3)
     if (slowdown <= 1 and not cost.is_for_memory) or (slowdown <= _AS_FAST and saves_much):
         return None
-    if saved > card.memory / 3:  # the model needs room too, so Inductor's way may not run at all
-        return None
     if saved <= 0:
         return reason
+    if cost.theirs.peak_bytes > card.memory / 3:  # beside the model, that may not fit at all
+        return None
     if slowdown > _AFFORDABLE:
         return f"{reason}; replacing it would save {format_bytes(saved)}"
     cure = f'replacing it would save {format_bytes(saved)}, and fused.policy="memory" does so'

@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
@@ -20,7 +20,7 @@ from fused_backend.ops._target import exists, use_hopper
 from fused_backend.patterns.card import H100, Card
 
 _SIDE, _DEPTH = 4096, 2048  # of the product: many waves on any card, in 64 MiB
-_RUNS, _CALLS = 6, 4  # the best run counts, since the GPU may be idling or shared
+_RUNS, _CALLS = 50, 4  # the best run counts, since the GPU may be raising its clocks, or shared
 # Rates are rounded to this many steps in a doubling, so that equal cards mostly get equal rates.
 _STEPS = 4
 _PLAUSIBLE_RATES = 1e6, 1e11
@@ -50,40 +50,43 @@ def _card(device: torch.device, is_hopper: bool) -> Card:
         portable_rate=None,
     )
     key = hashlib.sha256(repr((card, is_hopper, torch.__version__)).encode()).hexdigest()[:24]
-    path, names = cache.location() / f"card-{key}.json", Card._fields[-2:][: 2 - is_hopper]
+    path = cache.location() / f"card-{key}.json"
+    names = {"cublas_rate"} if is_hopper else {"cublas_rate", "portable_rate"}
     rates = _read(path, names)
-    if rates is None:
-        # Processes that share a cache take turns, so all get the rates that the first has found.
-        with suppress(BuildError), cache.writing(), cache.locked(path):
-            rates = _read(path, names) or in_isolation(lambda: _measure(device, is_hopper))
-            if tuple(rates) == names:
+    if rates.keys() != names:
+        with ExitStack() as turn:
+            with suppress(BuildError, OSError):  # a read-only cache costs a probe in each process
+                turn.enter_context(cache.writing())
+                # Processes take turns, so all get the rates that the first has found.
+                turn.enter_context(cache.locked(path))
+            rates = _read(path, names)
+            rates |= in_isolation(lambda: _measure(device, names - rates.keys()))
+            with suppress(OSError):
                 path.write_text(json.dumps(rates))
-    rates = rates or in_isolation(lambda: _measure(device, is_hopper))
-    # Where our kernels cannot be built, their rate hardly matters.
-    guess = None if is_hopper else rates["cublas_rate"] / 2
-    return card._replace(
-        cublas_rate=rates["cublas_rate"], portable_rate=rates.get("portable_rate", guess)
-    )
+    # What could not be timed, for want of memory or of a compiler, is guessed from an H100's.
+    cublas_rate = rates.get("cublas_rate", H100.cublas_rate * card.bandwidth / H100.bandwidth)
+    portable_rate = None if is_hopper else rates.get("portable_rate", cublas_rate / 2)
+    return card._replace(cublas_rate=cublas_rate, portable_rate=portable_rate)
 
 
-def _read(path: Path, names: tuple[str, ...]) -> dict[str, float] | None:
-    """None if the file is missing or damaged."""
-    with suppress(OSError, ValueError, TypeError, KeyError):
+def _read(path: Path, names: set[str]) -> dict[str, float]:
+    """Without the rates that are missing or damaged."""
+    with suppress(OSError, ValueError, TypeError, AttributeError):
         stored, (least, most) = json.loads(path.read_text()), _PLAUSIBLE_RATES
-        if all(least < stored[name] < most for name in names):
-            return {name: stored[name] for name in names}
-    return None
+        return {name: x for name, x in stored.items() if name in names and least < x < most}
+    return {}
 
 
-def _measure(device: torch.device, is_hopper: bool) -> dict[str, float]:
-    with torch.cuda.device(device):
-        # Zeros would draw less power, and so run faster. The program's generator is left alone.
-        generator = torch.Generator(device).manual_seed(0)
-        rows = torch.randn(_SIDE, _DEPTH, generator=generator, dtype=torch.bfloat16, device=device)
-        rates = {"cublas_rate": _rate(lambda: rows @ rows.T)}
-        if not is_hopper:
-            with suppress(BuildError):
-                rates["portable_rate"] = _rate(lambda: own_product(rows))
+def _measure(device: torch.device, names: set[str]) -> dict[str, float]:
+    products: dict[str, Callable[[Tensor], object]]
+    products = {"cublas_rate": lambda rows: rows @ rows.T, "portable_rate": own_product}
+    rates = {}
+    for name in sorted(names):
+        with torch.cuda.device(device), suppress(RuntimeError):
+            # Zeros would draw less power, and run faster. The program's generator is left alone.
+            rows = torch.empty(_SIDE, _DEPTH, dtype=torch.bfloat16, device=device)
+            rows.normal_(generator=torch.Generator(device).manual_seed(0))
+            rates[name] = _rate(functools.partial(products[name], rows))
     return rates
 
 

@@ -67,7 +67,7 @@ def define_public(schema: str, composite: Implementation) -> OpOverload:
 
 @contextmanager
 def collecting_kernels() -> Iterator[set[Kernel]]:
-    """The kernels of the ops that are meanwhile put into a graph, or called on any device."""
+    """The kernels of the ops that are meanwhile put into a graph, or called on the CPU."""
     _collections.append((found := set[Kernel](), set()))
     try:
         yield found

@@ -16,9 +16,9 @@ from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.patterns.card import Card
 
-# Calls from Python, with autograd's: in inference, in training, and where gradients are also
-# brought into the range of float16 or of its planes.
-_INFERENCE_CALLS, _TRAINING_CALLS, _SCALED_CALLS = 8, 14, 20
+# In inference, in training, and where gradients are also brought into the range of float16 or of
+# its planes: the calls from Python that Inductor's kernels must outlast, and the short launches.
+_INFERENCE, _TRAINING, _SCALED_TRAINING = (6, 8), (10, 14), (20, 20)
 # The three products of float32's planes take as long as so many of 16 bits, by `hopper`.
 _PLANES_PRODUCTS = {True: 3.8, False: 3}
 _ONE_WAVE = 2**21  # logits, of which fewer leave multiprocessors idle
@@ -75,9 +75,9 @@ def estimate(problem: Problem, card: Card) -> Cost:
     tf32 = dtype == torch.float32 and matmul_allows_tf32()
     variant = Variant.bare(dtype, d, card.takes_hopper_kernels, tf32)
     variant = variant._replace(columns=problem.columns)
-    calls = _TRAINING_CALLS if dtype == torch.bfloat16 else _SCALED_CALLS
-    calls = calls if problem.training else _INFERENCE_CALLS
-    passes = KernelWork(_our_traffic(problem, variant), launches=calls)
+    training = _TRAINING if dtype == torch.bfloat16 else _SCALED_TRAINING
+    calls, launches = training if problem.training else _INFERENCE
+    passes = KernelWork(_our_traffic(problem, variant), launches=launches)
     ours = Work(
         [*_our_products(problem, variant), passes], calls, _our_peak_bytes(problem, variant)
     )

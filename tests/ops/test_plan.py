@@ -251,6 +251,14 @@ def test_the_kernels_of_symbolic_sizes_are_those_of_any_size(is_masked):
     assert {"contrastive/ignored.cu", "contrastive/early.cu", "contrastive/product.cu"} <= found
 
 
+def test_a_guessed_size_that_the_op_refuses_lists_nothing():
+    codes = torch.ones(3, 8)
+    call = OpCall.of(torch.ops.fused.hamming_topk.default, (codes, codes, 5), {})
+    assert kernels_of(call._replace(is_symbolic=True)) == set()
+    with pytest.raises(ValueError, match="too few to pick 5"):
+        kernels_of(call)
+
+
 def test_listing_runs_none_of_the_callers_hooks():
     x, packed = torch.ones(4, 8, requires_grad=True), []
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(x.device), lambda x: x)

@@ -123,3 +123,13 @@ def test_work_that_is_too_small_for_an_h100_pays_on_a_slower_card(
             program, lambda: [torch.empty(s, dtype=dtype) for s in shapes]
         ).matches
         assert match.replaced if card is not H100 else "too " in match.reason
+
+
+@pytest.mark.parametrize("rows", [1000, 1100])
+def test_a_gate_stays_with_its_neighbours_however_slow_the_card(rows, monkeypatch):
+    monkeypatch.setattr(probe, "exists", lambda _: False)
+    monkeypatch.setattr(probe, "H100", sheet("L4", (8, 9), 24, 300, 58 * 2040, 80, 70))
+    (match,) = on_fake_gpu(
+        lambda x, y: (F.silu(x) * y).sum(-1), lambda: [torch.empty(rows, 1024) for _ in range(2)]
+    ).matches
+    assert "Inductor fuses it with sum" in match.reason

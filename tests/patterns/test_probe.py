@@ -25,13 +25,13 @@ def gpu(monkeypatch):
     """An H100's properties. Each measurement gives a higher rate than the last."""
     sheet = SimpleNamespace(
         name=H100.name, major=9, minor=0, total_memory=H100.memory, multi_processor_count=132,
-        clock_rate=1980000, memory_clock_rate=2619000, memory_bus_width=5120, probes=0, builds=True,
+        clock_rate=1980000, memory_clock_rate=2619000, memory_bus_width=5120, probes=0, fails=set(),
     )  # fmt: skip
 
-    def measure(device, is_hopper):
+    def measure(device, names):
         sheet.probes += 1
-        portable = {"portable_rate": 1e7} if sheet.builds and not is_hopper else {}
-        return {"cublas_rate": 1e8 * sheet.probes, **portable}
+        rates = {"cublas_rate": 1e8 * sheet.probes, "portable_rate": 1e7}
+        return {name: rates[name] for name in names - sheet.fails}
 
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: sheet)
     monkeypatch.setattr(probe, "_measure", measure)
@@ -68,11 +68,13 @@ def test_a_cache_that_cannot_be_written_costs_a_probe_in_each_process(cache, gpu
     assert [in_a_new_process().cublas_rate for _ in range(2)] == [1e8, 2e8]
 
 
-def test_a_guess_for_kernels_that_cannot_be_built_is_not_kept(cache, gpu):
-    gpu.builds = False
-    assert not in_a_new_process(is_hopper=False).takes_hopper_kernels
-    gpu.builds = True
-    assert in_a_new_process(is_hopper=False).portable_rate == 1e7
+def test_a_rate_that_cannot_be_timed_is_guessed_and_not_kept(cache, gpu):
+    gpu.fails = {"cublas_rate", "portable_rate"}
+    assert in_a_new_process(is_hopper=False)[-2:] == pytest.approx((2**28.5, 2**27.5), 1e-3)
+    gpu.fails = {"portable_rate"}
+    assert in_a_new_process(is_hopper=False)[-2:] == (2e8, 1e8)
+    gpu.fails = set()
+    assert in_a_new_process(is_hopper=False)[-2:] == (2e8, 1e7)
 
 
 @pytest.mark.gpu
@@ -81,4 +83,6 @@ def test_probing_a_gpu_leaves_the_random_state_alone(cache):
     before = torch.cuda.get_rng_state()
     card = probe.card_of(GPU)
     assert torch.equal(torch.cuda.get_rng_state(), before)
-    assert card.bandwidth > 1e5 and card.cycles > 1e4 and len([*cache.glob("card-*.json")]) == 1
+    (path,) = cache.glob("card-*.json")
+    assert card.bandwidth > 1e5 and card.cycles > 1e4
+    assert [*json.loads(path.read_text()).values()] == [x for x in card[-2:] if x]

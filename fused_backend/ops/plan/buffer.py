@@ -123,10 +123,16 @@ class Buffer:
         return self._as_torch_would(lambda x: x.expand(*shape))
 
     def reshape(self, *shape: Any) -> "Buffer":
-        return self._as_torch_would(lambda x: x.reshape(*shape))
+        if not (self.numel() and self.is_contiguous()):
+            return self._as_torch_would(lambda x: x.reshape(*shape))
+        sizes = shape[0] if shape and isinstance(shape[0], tuple) else shape
+        sizes = tuple(self.numel() // -math.prod(sizes) if x == -1 else x for x in sizes)
+        return self._view(sizes, _dense_strides(sizes), 0)
 
     def view(self, *shape: Any) -> "Buffer":
-        return self._as_torch_would(lambda x: x.view(*shape))
+        """For a contiguous one."""
+        assert self.is_contiguous()
+        return self.reshape(*shape)
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> "Buffer":
         if memory_format == torch.contiguous_format and self.is_contiguous():
@@ -143,8 +149,11 @@ class Buffer:
     def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
         if function is not torch.empty_like:
             return NotImplemented
-        made = function(args[0]._meta(), **kwargs or {})
-        return args[0].new_empty_strided(made.shape, made.stride(), made.dtype)
+        like, kwargs = args[0], kwargs or {}
+        if like.stride() == _dense_strides(like.shape):
+            return like.new_empty(like.shape, **kwargs)
+        made = function(like._meta(), **kwargs)
+        return like.new_empty_strided(made.shape, made.stride(), made.dtype)
 
     def _view(self, shape: Ints, strides: Ints, first: int) -> "Buffer":
         return Buffer(self.storage, self.offset + first * self.itemsize, shape, strides, self.dtype)

@@ -139,7 +139,12 @@ def _run(call: OpCall, run: Run) -> None:
     current.set(run)
     meta_stands_for.set(call.device)
     args, kwargs = map_aggregate(call.arguments, made)
-    run.results = call.op(*args, **kwargs)
+    try:
+        run.results = call.op(*args, **kwargs)
+    except ValueError:
+        if call.is_symbolic:  # the op refuses the guess for a size that depends on data
+            return
+        raise
     if roots := [x for x in tree_leaves(run.results) if x.requires_grad]:
         with IgnoringAnomalies():
             torch.autograd.backward(roots, [torch.empty_like(x) for x in roots])

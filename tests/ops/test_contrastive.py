@@ -324,7 +324,7 @@ def test_blocks_summed_in_bfloat16(device, rows, skips, skipping, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(150, 333, 264), (4400, 9001, 776)], ids=str)
 def test_gradients_rounded_by_their_products(dtype, shape, monkeypatch):
-    monkeypatch.setattr(kernels, "rounds", lambda variant, *_: variant.hopper)
+    monkeypatch.setattr(kernels, "_WORTH_ROUNDING", 0)
     torch.manual_seed(0)
     arguments = problem("cuda", *shape, dtype)
     assert_agrees(CROSS_ENTROPY, **arguments, reduction="none")

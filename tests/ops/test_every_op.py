@@ -245,7 +245,7 @@ class TestOnGpu:
 
     def test_the_op_alone(self, case, monkeypatch, matmul_settings):
         """What scripts/sanitize runs: racecheck faults on cuBLAS, which the plain programs use."""
-        monkeypatch.setattr(kernels, "rounds", lambda x, *_: x.hopper and not x.split)
+        monkeypatch.setattr(kernels, "_WORTH_ROUNDING", 0)
         monkeypatch.setattr(kernels, "_WORTH_SORTING", 0)
         for rows, precision in ((1, "ieee"), (301, "ieee"), (301, "tf32")):
             matmul_settings.fp32_precision = precision

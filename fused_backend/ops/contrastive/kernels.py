@@ -41,7 +41,8 @@ class _Cut(NamedTuple):
 
 
 WIDE_TILE = Tile(64, 256, cluster=2)
-# For gradients whose width, such as 576, would leave much of the last wide tile empty.
+# For gradients whose width would leave much of the last wide tile empty. On an H100 a head's step
+# takes 8.9 ms in place of 12.3 at a width of 576, 6% less at 1152, and the same at 896 and 960.
 _THINNER_TILE = Tile(64, 192, cluster=2)
 _WORTH_THINNER = 0.9  # the columns that it multiplies, over those of the wide tile
 # By (Hopper, two planes in each product, deep).
@@ -62,6 +63,7 @@ _WORTH_KEEPING = 640
 _WORTH_SORTING = 2**38
 # More rows do not make up for a small b: the tiles of its gradient alone must then fill the GPU.
 _MOST_COUNTED_ROWS = 2**15
+_WORTH_ROUNDING = 0.7  # the share of their waves that the tiles of rounded_product.cu must fill
 
 
 class Variant(NamedTuple):
@@ -280,7 +282,9 @@ def rounds(variant: Variant, m: int, n: int, d: int, slots: int) -> bool:
     paid = sum(
         round_up(own, slots) * height * width * k for own, k in zip(tiles, (n, m), strict=True)
     )
-    return by_size("rounds", 2 * m * n * d >= 0.7 * paid and gradient_rows(variant, m, n, d) == m)
+    return by_size(
+        "rounds", 2 * m * n * d >= _WORTH_ROUNDING * paid and gradient_rows(variant, m, n, d) == m
+    )
 
 
 def stream_parts(variant: Variant, rows: int, others: int, slots: int) -> int:

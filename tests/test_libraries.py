@@ -82,8 +82,7 @@ def test_sentence_transformers(directions, device):
 
 
 def test_logits_that_a_model_returns_are_reported():
-    transformers = pytest.importorskip("transformers")
-    loss = transformers.loss.loss_utils.ForCausalLMLoss
+    loss = pytest.importorskip("transformers.loss.loss_utils").ForCausalLMLoss
 
     def head(hidden, weight, labels):
         logits = hidden @ weight.T
@@ -97,7 +96,7 @@ def test_logits_that_a_model_returns_are_reported():
             torch.empty(4, 2048, dtype=torch.long),
         ],
     )
-    assert "also returned, which keeps 1,049 MB in memory" in report.matches[0].reason
+    assert "are not deferred (1.0 GB at stake)" in report.matches[0].reason
 
 
 TRAINER = f"""

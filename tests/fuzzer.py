@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from fused_backend._downstream import guarding_floats
 from fused_backend._options import Options
 from fused_backend._rewrite import OVERLOOKED, Rewrite
 from fused_backend.patterns.gated import layer
@@ -167,7 +168,8 @@ def check(seed, device="cpu"):
             changed.append(rewrite.apply())
         if seed % 4 or not changed[-1]:
             return rewrite.around(module)
-        return rewrite.around(torch._dynamo.lookup_backend(downstream)(module, inputs))
+        with guarding_floats(module):
+            return rewrite.around(torch._dynamo.lookup_backend(downstream)(module, inputs))
 
     def fault_under(backend):
         torch.compiler.reset()

@@ -30,6 +30,12 @@ class Loss:
     def first_product(self) -> Product:
         return next(iter(self.matrices.values())).products[0]
 
+    @property
+    def has_softmax(self) -> bool:
+        """Without one, an entry of shifted logits is no log-probability."""
+        takes_exp = any(x.exponential or x.normalised for x in self.matrices.values())
+        return takes_exp or any(x.name in ("cross_entropy", "logsumexp") for x in self.results)
+
     def bare_match(self, root: Value) -> Match:
         """A match that replaces nothing yet."""
         z = self.first_product
@@ -127,4 +133,4 @@ def _grouped(
                 loss.results[user] = results[user]
             if user in results and is_loss(user, matrix):
                 loss.ends.append(user)
-    return list(losses.values())
+    return [x if x.has_softmax else replace(x, ends=[]) for x in losses.values()]

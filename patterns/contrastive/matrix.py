@@ -66,6 +66,7 @@ class Matrix:
     detached: bool = False  # some gradient does not come through
     saturated: _Saturated | None = None
     is_turned: bool = False  # its bias holds what were shifts before `along`
+    cancels: bool = False  # a shift was made from the logits, as their maximum is
 
     @staticmethod
     def of(value: Value, found: Contraction) -> "Matrix":
@@ -199,6 +200,16 @@ class Matrix:
             return replace(result, saturated=_Saturated(result.blocks, turned_twin, twin.rest))
         return result
 
+    def reduced_along(self, dim: int) -> "Matrix":
+        """`along`, for a softmax or a sum.
+
+        The transposed product may round a logit differently, and then a huge one would no longer
+        cancel against its row's maximum.
+        """
+        if dim % len(self.shape) != self.dim and self.cancels and self.shifts and not self.uniform:
+            raise Refused("once their rows are normalised, their columns cannot be reduced")
+        return self.along(dim)
+
     def times(self, scalar: Scalar) -> "Matrix":
         if self.exponential:
             raise Refused(AFTER_EXP)
@@ -231,7 +242,9 @@ class Matrix:
     def shifted(self, by: Call, may_absorb: bool) -> "Matrix":
         """With `may_absorb`, the shift may be so large that float32 loses the logits beside it."""
         matrix = self.distributed
-        matrix = matrix.rounded_by(finite(by), uniform=False) if may_absorb else matrix
+        if may_absorb:
+            matrix = matrix.rounded_by(finite(by), uniform=False)
+        matrix = replace(matrix, cancels=matrix.cancels or not may_absorb)
         return replace(matrix, shifts=(*matrix.shifts, by), normalised=False, uniform=None)
 
     def raised(self, by: Scalar, may_absorb: bool) -> "Matrix":
@@ -240,7 +253,7 @@ class Matrix:
         if may_absorb and (by.tensor or not abs(by.number) <= _LARGEST_HARMLESS_SHIFT):
             matrix = matrix.rounded_by(finite(number), uniform=True)
         raised = matrix.shifted(number.expand(self.rows), may_absorb=False)
-        return replace(raised, uniform=None if self.shifts else by)
+        return replace(raised, uniform=None if self.shifts else by, cancels=self.cancels)
 
     def rounded_by(self, offset: Call, uniform: bool) -> "Matrix":
         return replace(self, blocks=tuple(x.rounded_by(offset, uniform) for x in self.blocks))
@@ -255,7 +268,7 @@ class Matrix:
             matrix = replace(matrix, shifts=())  # a small constant, which cancels
         exp_sum = matrix.exp_sum()
         shifts = (*matrix.shifts, -exp_sum.top, -exp_sum.log_total_for_softmax())
-        return replace(matrix, shifts=shifts, normalised=True, uniform=None)
+        return replace(matrix, shifts=shifts, normalised=True, uniform=None, cancels=True)
 
     def total(self) -> Call:
         """The sum of each row.

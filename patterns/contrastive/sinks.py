@@ -65,7 +65,7 @@ def labels_of(value: Value, matrix: Matrix) -> Labels:
 def _reduced(value: Value, matrix: Matrix) -> Matrix:
     if len(dims := reduced_dims(value)) != 1:
         raise Refused("it reduces several dimensions at once")
-    return matrix.along(dims[0])
+    return matrix.reduced_along(dims[0])
 
 
 def _logsumexp(value: Value, matrix: Matrix) -> Call:
@@ -99,7 +99,7 @@ def _cross_entropy(value: Value, matrix: Matrix) -> Call:
         raise Refused(
             "the loss smooths labels by a number that changes, or is taken of exponentials"
         )
-    matrix = matrix.along(len(matrix.shape) > 1)
+    matrix = matrix.reduced_along(len(matrix.shape) > 1)
     if value.name == "cross_entropy":
         matrix = matrix.log_softmax()
     if value["target"].dtype.is_floating_point:

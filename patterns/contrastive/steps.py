@@ -38,7 +38,7 @@ def step(value: Value, source: Value, matrices: Mapping[Value, Matrix]) -> Matri
         raise Refused("they are not the tensor that it works on")
     if value.name in ("_log_softmax", "_softmax"):
         return replace(
-            matrix.along(value["dim"]).log_softmax(), exponential=value.name == "_softmax"
+            matrix.reduced_along(value["dim"]).log_softmax(), exponential=value.name == "_softmax"
         )
     if value.name in ("index", "masked_select"):
         return _drop_marked(value, matrix)

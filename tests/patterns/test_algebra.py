@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fused_backend._rewrite import OVERLOOKED
+
 from support import (
     ALWAYS,
     QUICK,
@@ -12,6 +14,7 @@ from support import (
     assert_replaced,
     outcome,
     randn,
+    replaced,
     rewritten,
 )
 
@@ -395,16 +398,35 @@ def test_a_masked_exponential_that_overflows_spoils_its_gradient(device):
         assert all(x[0].isnan().all() for x in torch.autograd.grad(function(a, b).sum(), [a, b]))
 
 
-def test_huge_logits_that_are_normalised_both_ways_are_left_alone():
-    def program(a, b, labels):
+@pytest.mark.parametrize(
+    "read",
+    [lambda s: s.log_softmax(0).amax(1), lambda s: s.exp().sum(0), lambda s: losses(s.T[:6])],
+)
+def test_huge_logits_that_are_normalised_both_ways_are_left_alone(read):
+    def program(a, b):
         z = a @ b.T
-        return (z - z.amax(1, keepdim=True).detach()).log_softmax(0).gather(1, labels)
+        return read(z - z.amax(1, keepdim=True).detach())
 
     a, b = operands("cpu")
     a.data[:, 0], b.data[0, 0] = a.data[:, 0].abs(), 1e10
-    assert_left_alone(
-        "contrastive", "the other order", program, a, b, torch.zeros(6, 1, dtype=torch.int64)
-    )
+    assert_left_alone("contrastive", "their columns cannot be reduced", program, a, b)
+
+
+def test_shifts_of_rows_and_of_columns_keep_their_order():
+    def program(a, b, shift, labels):
+        return (a @ b.T + shift).log_softmax(0).gather(1, labels)
+
+    others = torch.full((6, 1), -1e9), torch.zeros(6, 1, dtype=torch.int64)
+    assert_left_alone("contrastive", "the other order", program, *operands("cpu"), *others)
+
+
+def test_an_entry_of_shifted_scores_is_no_loss():
+    def program(a, b, labels):
+        z = a @ b.T
+        return (z - z.amax(1, keepdim=True)).gather(1, labels)
+
+    report = assert_agrees(program, *operands("cpu"), torch.zeros(6, 1, dtype=torch.int64))
+    assert not replaced(report) and OVERLOOKED not in str(report)
 
 
 def test_the_argmax_of_opposite_infinities_is_their_first_nan():

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fused_backend._isolation import in_isolation
-from fused_backend.build import BuildError, cache
+from fused_backend.build import BuildError, architecture, cache
 from fused_backend.ops._target import exists, use_hopper
 from fused_backend.patterns.card import H100, Card
 
@@ -27,7 +27,12 @@ _PLAUSIBLE_RATES = 1e6, 1e11
 
 
 def card_of(device: torch.device) -> Card:
-    return _card(device, use_hopper(device)) if exists(device) else H100
+    """A GPU that is too old for the kernels is not probed. Building them tells the user so."""
+    if exists(device):
+        with suppress(BuildError):
+            architecture(device)
+            return _card(device, use_hopper(device))
+    return H100
 
 
 def own_product(rows: Tensor) -> object:

@@ -274,6 +274,9 @@ def test_only_a_call_that_is_one_pass_has_a_shortcut():
     images, filters = torch.ones(2, 3, 8, 8), torch.ones(4, 3, 3, 3)
     assert taken(torch.ops.fused.conv2d, images, filters, torch.ones(4)) == [0, 1, 2]
     assert taken(torch.ops.fused.conv2d, images[0], filters) is None
+    assert taken(torch.ops.fused.hamming_distance, images, images) == [0, 1]
+    assert taken(torch.ops.fused.split_gate, images, "relu(x0) * x1") == [0]
+    assert taken(torch.ops.fused.infonce, *[images[0, 0]] * 3, 0.1) == [0, 1, 2]
 
 
 def test_a_size_is_read_from_the_kernels_source():

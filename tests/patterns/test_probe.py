@@ -77,6 +77,13 @@ def test_a_rate_that_cannot_be_timed_is_guessed_and_not_kept(cache, gpu):
     assert in_a_new_process(is_hopper=False)[-2:] == (2e8, 1e7)
 
 
+def test_a_gpu_that_is_too_old_is_not_probed(cache, gpu, monkeypatch):
+    monkeypatch.setattr(probe, "exists", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "T4")
+    assert probe.card_of(GPU) == H100 and gpu.probes == 0
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("either_path")
 def test_probing_a_gpu_leaves_the_random_state_alone(cache):

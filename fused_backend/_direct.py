@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, fx
 
 from fused_backend._downstream import is_saving
-from fused_backend._torch import FakeTensor, OpOverload, is_profiling, tree_leaves
+from fused_backend._torch import FakeTensor, is_profiling, tree_leaves
 from fused_backend.graph.ledger import tensors_in
 from fused_backend.graph.record import example
-from fused_backend.ops._library import needs_grad
+from fused_backend.ops._library import is_fused_op, needs_grad
 from fused_backend.ops.plan.listing import OpCall, as_one_pass
 
 _VIEWS = ("unsqueeze", "squeeze", "permute", "select", "narrow", "expand", "reshape", "detach")
@@ -31,7 +31,7 @@ def _by_shortcut(module: fx.GraphModule) -> Callable[..., Any] | None:
     *inputs, call, output = module.graph.nodes
     if any(node.op != "placeholder" for node in inputs) or tree_leaves(output.args) != [call]:
         return None
-    if not isinstance(call.target, OpOverload):
+    if not is_fused_op(call.target):
         return None
     for tensor in map(example, inputs):
         if type(tensor) is not FakeTensor or not tensor.is_cuda or needs_grad(tensor):
@@ -62,4 +62,4 @@ def _needs_no_compiler(node: fx.Node) -> bool:
         return node.target in _VIEWS and not any(t.requires_grad for t in tensors_in(example(node)))
     if node.target is operator.getitem:
         return isinstance(example(node.all_input_nodes[0]), tuple | list)
-    return isinstance(node.target, OpOverload) and node.target.namespace == "fused"
+    return is_fused_op(node.target)

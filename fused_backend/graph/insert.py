@@ -12,7 +12,6 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
 from fused_backend._torch import (
-    OpOverload,
     analysing,
     set_grad_enabled,
     storage_identity,
@@ -27,7 +26,7 @@ from fused_backend.graph.sizes import is_one, same, same_shape, size_hint
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.graph.views import is_rearrangement
-from fused_backend.ops._library import collect
+from fused_backend.ops._library import collect, is_fused_op
 from fused_backend.ops._snapshot import snapshot
 from fused_backend.ops.plan.listing import OpCall
 
@@ -273,7 +272,7 @@ class Insertion:
                 reshaped and same_shape(result.shape, fake_args[0].shape)
             ):
                 return args[0]
-        if _is_ours(target):
+        if is_fused_op(target):
             self.calls.add(call := OpCall.of(target, fake_args, fake_kwargs))
             collect(call)
         node = self._node(target, args, kwargs)
@@ -317,12 +316,8 @@ def _trial(target: Any, args: Any, kwargs: Any) -> tuple[Any, set[int]]:
     given = {storage_identity(x) for x in tensors_in((args, kwargs))}
     computed = [x for x in tensors_in(result) if storage_identity(x) not in given]
     narrows = target in ("to", torch.ops.aten._to_copy.default) and result.itemsize == 2
-    may_repeat = computed and not (_is_ours(target) or narrows)
+    may_repeat = computed and not (is_fused_op(target) or narrows)
     return result, {*map(storage_identity, saved), *(given if may_repeat else ())}
-
-
-def _is_ours(target: Any) -> bool:
-    return isinstance(target, OpOverload) and target.namespace == "fused"
 
 
 def _plain(number: torch.SymInt | torch.SymFloat) -> float:

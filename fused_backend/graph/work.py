@@ -1,6 +1,6 @@
 """What a computation asks of a GPU and of its host, in terms that hold on any card."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 TOO_SMALL = "it is too small to pay for a launch of its own"
@@ -39,17 +39,16 @@ Cost = str | Estimate | None
 
 def in_a_row(costs: Sequence[Cost]) -> Cost:
     """That of several ops. Inductor keeps the intermediates of all for backward."""
-    estimates = [cost for cost in costs if isinstance(cost, Estimate)]
-    if (
-        objection := next((cost for cost in costs if isinstance(cost, str)), None)
-    ) or not estimates:
-        return objection
-    ours, theirs = (
-        Work(
-            [kernel for work in side for kernel in work.kernels],
-            sum(work.calls for work in side),
-            join([work.peak_bytes for work in side]),
-        )
-        for side, join in (([x.ours for x in estimates], max), ([x.theirs for x in estimates], sum))
+    if objections := [cost for cost in costs if isinstance(cost, str)]:
+        return objections[0]
+    if not (estimates := [cost for cost in costs if isinstance(cost, Estimate)]):
+        return None
+    return estimates[0]._replace(
+        ours=_joined([x.ours for x in estimates], peak=max),
+        theirs=_joined([x.theirs for x in estimates], peak=sum),
     )
-    return estimates[0]._replace(ours=ours, theirs=theirs)
+
+
+def _joined(works: list[Work], peak: Callable[[list[int]], int]) -> Work:
+    kernels = [kernel for work in works for kernel in work.kernels]
+    return Work(kernels, sum(x.calls for x in works), peak([x.peak_bytes for x in works]))

@@ -84,6 +84,10 @@ def collect(call: OpCall) -> None:
             kernels |= listing.kernels_of(call)
 
 
+def is_fused_op(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target.namespace == "fused"
+
+
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 

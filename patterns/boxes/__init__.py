@@ -73,11 +73,11 @@ def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match
             match.remainder = stored_for(end)
     match.covers |= set(match.replacements)
     match.pointwise_work = KernelWork(float_terms=end.numel_hint * _INDUCTORS_TERMS[end.tracked])
-    match.cost = _cost(trace, match, end, formula)
+    match.cost = _cost(trace, match, end, formula, match.pointwise_work)
     return match
 
 
-def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> Cost:
+def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula, theirs: KernelWork) -> Cost:
     is_alone = is_whole_graph(trace, match.covers)
     stores_pairs = formula.is_all_pairs and end in match.replacements and not end.tracked
     if stores_pairs and not (is_alone and end.numel_hint < _MANY_PAIRS):
@@ -88,8 +88,7 @@ def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> Cost:
     if is_alone:
         return None
     if end.tracked or formula.is_all_pairs:
-        terms = end.numel_hint * _INDUCTORS_TERMS[end.tracked]
-        ours, theirs = KernelWork(float_terms=terms / 2), KernelWork(float_terms=terms)
+        ours = KernelWork(float_terms=theirs.float_terms / 2)
         return Estimate(Work([ours], _CALLS), Work([theirs]))
     return streaming_cost(trace, match.covers, formula.sources, next(iter(match.replacements)))
 

@@ -34,7 +34,8 @@ class Problem(NamedTuple):
     @property
     def padding(self) -> Struct:
         """The `Padding` of geometry.cuh."""
-        return dict(y=self.window.padding[2], x=self.window.padding[0])
+        top, left = self.window.top_left
+        return dict(y=top, x=left)
 
     def kernel(self, source: str, **macros: Any) -> Kernel:
         """With the macros of geometry.cuh and the header of stage.cuh."""

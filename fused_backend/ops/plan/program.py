@@ -73,8 +73,9 @@ class Program:
                 return self.run(tensors, addresses)
         made: list[Any] = [empty_strided_cuda(*layout) for layout in self._allocations]
         packed = self._pack(current_stream_handle(self._device), *addresses, *map(_address, made))
+        everything = (*tensors, *made)
         for step in self._steps:
-            step(packed, (*tensors, *made))
+            step(packed, everything)
         if self._kind is None:
             return made[0]
         del made[self._count :]

@@ -1,8 +1,8 @@
 // The boundary between Python and a kernel library.
 //
 // FUSED_ENTRY(name, function) exports `cudaError_t function(cudaStream_t, ...)` with a plain C
-// signature. Python packs the arguments into 8-byte slots, following a format that the library
-// derives from the function's own parameters, so the two sides cannot disagree on their number.
+// signature. Python packs the arguments into 8-byte slots. The library counts those of the
+// function's own parameters, so the two sides cannot disagree on their number.
 // A parameter is a double, an int64_t, a pointer, or an aggregate of int64_t and pointers.
 //
 // Python calls `fused_walk`, of any library, which then calls all the entry points of a pass.
@@ -12,7 +12,6 @@
 
 #include <cstdint>
 #include <cstring>
-#include <string>
 #include <tuple>
 #include <type_traits>
 
@@ -38,7 +37,6 @@ T take_argument(const char*& slots) {
 
 template <typename... Args>
 int call_entry(cudaError_t (*function)(cudaStream_t, Args...), const char* slots) {
-  static_assert((sizeof(cudaStream_t) + ... + sizeof(Args)) <= 8 * kMostSlots);
   const auto stream = take_argument<cudaStream_t>(slots);
   std::tuple<Args...> args{take_argument<Args>(slots)...};  // braces evaluate left to right
   const cudaError_t status = std::apply([&](Args... a) { return function(stream, a...); }, args);
@@ -46,12 +44,11 @@ int call_entry(cudaError_t (*function)(cudaStream_t, Args...), const char* slots
   return status != cudaSuccess ? status : launched;
 }
 
-// The slots of an entry point, as a format of Python's struct module.
 template <typename... Args>
-std::string entry_format(cudaError_t (*)(cudaStream_t, Args...)) {
-  std::string format = "q";
-  (format.append(sizeof(Args) / 8, std::is_same_v<Args, double> ? 'd' : 'q'), ...);
-  return format;
+constexpr int slot_count(cudaError_t (*)(Args...)) {
+  constexpr int count = (sizeof(Args) + ...) / 8;
+  static_assert(count <= kMostSlots);
+  return count;
 }
 
 inline int multiprocessor_count() {
@@ -67,12 +64,9 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a
 
 #define FUSED_EXPORT extern "C" __attribute__((visibility("default")))
 
-#define FUSED_ENTRY(name, function)                                                        \
+#define FUSED_ENTRY(name, function)                                                               \
   FUSED_EXPORT int fused_##name(const char* slots) { return fused::call_entry(function, slots); } \
-  FUSED_EXPORT const char* fused_##name##_format() {                                       \
-    static const std::string format = fused::entry_format(function);                       \
-    return format.c_str();                                                                 \
-  }
+  FUSED_EXPORT int fused_##name##_slots() { return fused::slot_count(function); }
 
 #define FUSED_TRY(call)                                                  \
   do {                                                                   \

@@ -157,10 +157,8 @@ def _walk(launches: list[_Flat], places: _Places, device: torch.device) -> _Step
 def _entry(kernel: Kernel, name: str, device: torch.device) -> tuple[ctypes.CDLL, int, int]:
     """The library, the entry point's address, and the number of its slots."""
     library = load([kernel], architecture(device))[kernel]
-    describe = library[f"fused_{name}_format"]
-    describe.restype = ctypes.c_char_p
     address = ctypes.cast(library[f"fused_{name}"], ctypes.c_void_p).value
-    return library, address or 0, len(describe())
+    return library, address or 0, library[f"fused_{name}_slots"]()
 
 
 def _torch_call(flat: _Flat, places: _Places) -> _Step:

@@ -14,7 +14,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, maybe_get_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_any, tree_leaves, tree_map_only
 
 __all__ = [
     "FakeTensor",
@@ -26,6 +26,7 @@ __all__ = [
     "maybe_get_fake_mode",
     "return_and_correct_aliasing",
     "suggest_memory_format",
+    "tree_any",
     "tree_leaves",
     "tree_map_only",
 ]
@@ -58,6 +59,7 @@ empty_strided_cuda: Callable[..., Tensor] = _guards._empty_strided_cuda
 # `as_strided` without autograd. Its offset counts from the tensor's first element.
 reinterpret: Callable[..., Tensor] = _guards._reinterpret_tensor
 _check_value = torch._check_value
+keep_gpu_busy: Callable[[int], None] = torch.cuda._sleep  # for that many cycles
 
 
 def is_profiling() -> bool:
@@ -78,6 +80,10 @@ def size_hint(size: int | torch.SymInt) -> int:
         return size
     hint = size.node.hint
     return _UNKNOWN_SIZE if hint is None else int(hint)
+
+
+def depends_on_data(size: int | torch.SymInt) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.hint is None
 
 
 def example_value(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
@@ -195,6 +201,12 @@ def with_cache_salt(options: dict[str, Any], salt: str) -> dict[str, Any]:
 
     key = "unsafe_marked_cacheable_functions"
     return options | {key: {**options.get(key, getattr(config, key)), "fused_backend": salt}}
+
+
+def is_inductor_deterministic() -> bool:
+    from torch._inductor import config
+
+    return bool(config.deterministic)
 
 
 def graph_break(module: fx.GraphModule) -> tuple[str, str, int] | None:

@@ -23,6 +23,7 @@ class Kernel:
     hopper: bool = False  # builds for sm_90a alone
 
     @staticmethod
+    @functools.lru_cache(maxsize=1024, typed=True)
     def of(
         source: str, *, generated: str = "", hopper: bool = False, **macros: int | str | torch.dtype
     ) -> "Kernel":

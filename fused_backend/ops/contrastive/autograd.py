@@ -18,6 +18,7 @@ from fused_backend.ops.contrastive.logits import (
     Upstream,
     Wanted,
 )
+from fused_backend.ops.contrastive.padding import with_rounded_rows
 
 
 class LogSumExp(torch.autograd.Function):
@@ -107,11 +108,15 @@ class EarlyCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> Results:
         z = Logits(*fields)
-        loss, best, *saved = raw.early(*z, wanted.reduction, wanted.columns, wanted.argmax, needs)
-        ctx.save_for_backward(*saved)
+        padded = z if wanted.columns else with_rounded_rows(z)
+        options = wanted.reduction, wanted.columns, wanted.argmax, needs
+        loss, best, share, da, *others = raw.early(*padded, *options)
+        if padded is not z:
+            best, da = (None if x is None else x.narrow(0, 0, z.m) for x in (best, da))
+        ctx.save_for_backward(share, da, *others)
         ctx.dtypes = [None if t is None else t.dtype for t in z.trainable]
         ctx.set_materialize_grads(False)
-        return loss, saved[0], best
+        return loss, share, best
 
     @staticmethod
     @first_order_only

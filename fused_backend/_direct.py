@@ -1,4 +1,7 @@
-"""Runs a graph of nothing but fused ops and views without Inductor, whose wrappers cost 20 us."""
+"""Runs a graph of one fused op and views without Inductor, whose wrappers cost 20 us.
+
+The op's checks then run in each call, so several ops are cheaper in Inductor's code.
+"""
 
 import operator
 from collections.abc import Callable
@@ -18,7 +21,9 @@ _VIEWS = ("unsqueeze", "squeeze", "permute", "select", "narrow", "expand", "resh
 
 def run_directly(module: fx.GraphModule) -> Callable[..., Any] | None:
     """None if the graph needs Inductor. That includes any graph which torch is going to save."""
-    if is_saving() or not all(map(_needs_no_compiler, module.graph.nodes)):
+    nodes = module.graph.nodes
+    has_several_ops = sum(is_fused_op(node.target) for node in nodes) > 1
+    if is_saving() or has_several_ops or not all(map(_needs_no_compiler, nodes)):
         return None
     return _by_shortcut(module) or module.forward
 

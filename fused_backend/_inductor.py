@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 from torch._inductor import ir, lowering
 from torch._inductor.codegen.custom_extern_kernel_codegen import (
@@ -11,7 +12,7 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import (
 )
 from torch._inductor.virtualized import V
 
-from fused_backend._torch import OpOverload
+from fused_backend._torch import OpOverload, tree_any
 
 Operand = Any  # a tensor in Inductor's IR
 
@@ -21,11 +22,26 @@ def call_undispatched(op: OpOverload) -> None:
 
     def generate(node: Any, _: Callable[[str], None]) -> None:
         # A process that loads this code from torch's precompile cache has not registered the ops.
-        V.graph.wrapper_code.add_import_once("import fused_backend.ops")
-        node.python_kernel_name += f".undispatched[{node.inputs[0].get_device().type!r}]"
+        define, device = V.graph.wrapper_code.add_import_once, node.inputs[0].get_device().type
+        define("import fused_backend.ops")
+        layouts = [(x.get_dtype(), x.get_size(), x.get_stride()) for x in node.inputs]
+        if device == "cuda" and not _has_symbols((layouts, node.constant_args)):
+            # Inductor shares a module between graphs whose code is equal, hence the comment.
+            define(f"{node.get_name()}_op = torch.ops.{op}.call_site()  # {layouts}")
+            node.python_kernel_name = f"{node.get_name()}_op"
+        else:
+            node.python_kernel_name += f".undispatched[{device!r}]"
         V.graph.wrapper_code.generate_fallback_kernel(node)
 
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=generate)
+
+
+def _has_symbols(numbers: Any) -> bool:
+    """Whether any may change between calls: one of torch's symbolic numbers, or of sympy's."""
+    symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+    return tree_any(
+        lambda x: isinstance(x, symbolic) or bool(getattr(x, "free_symbols", ())), numbers
+    )
 
 
 def constrain(op: OpOverload, arrange: Callable[..., Sequence[Any]]) -> None:

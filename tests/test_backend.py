@@ -98,8 +98,23 @@ def test_inductors_code_passes_the_dispatcher_by_except_in_a_profile(device):
     x = randn(6, 16, grad=False, device=device)
     got, (code,) = run_and_get_code(compiled, x)
     torch.testing.assert_close(got, programs.reglu(x).sum())
-    assert f"fused._gate.default.undispatched['{device}'](" in code
+    way = "call_site()" if device == "cuda" else "undispatched['cpu']("
+    assert f"fused._gate.default.{way}" in code
     assert ops_that_run(lambda: compiled(x)) == {"fused::_gate"}
+
+
+@pytest.mark.gpu
+def test_only_a_call_whose_sizes_and_numbers_are_fixed_keeps_its_plan():
+    def program(x, other, k):
+        nearest = ((other[:, None] > 0) != (other > 0)).sum(-1).topk(k, largest=False).values
+        return programs.reglu(x).sum(), programs.reglu(other).sum(), nearest
+
+    torch.compiler.reset()
+    compiled = torch.compile(program, backend="fused", options=ALWAYS)
+    other = randn(9, 16, grad=False, device="cuda")
+    for number in (2, 3, 4, 5):
+        x = randn(number, 16, grad=False, device="cuda")
+        torch.testing.assert_close(compiled(x, other, number), program(x, other, number))
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": None, "masked_grad": False}])
@@ -141,6 +156,15 @@ def test_a_graph_of_ops_alone_skips_inductor(grad, device, monkeypatch):
         torch.testing.assert_close(compiled(a, b), programs.iou_loss(a, b))
         assert compiled(a, b).requires_grad == grad
         assert "fused::box_overlap" in ops_that_run(lambda: compiled(a, b))  # noqa: B023
+
+
+def test_a_graph_of_several_ops_goes_through_inductor(device):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: F.glu(F.glu(x)), backend="fused", options=ALWAYS)
+    x = randn(6, 16, grad=False, device=device)
+    got, (code,) = run_and_get_code(compiled, x)
+    torch.testing.assert_close(got, F.glu(F.glu(x)))
+    assert "fused._gate.default" in code
 
 
 class Gone:

@@ -1,6 +1,7 @@
 """Planning and running a pass. The CPU stands in for two GPUs, and Python for the entry points."""
 
 import ctypes
+import functools
 import random
 import struct
 import weakref
@@ -17,6 +18,7 @@ from fused_backend.ops._target import assuming
 from fused_backend.ops.plan import Pass, Plan, program
 from fused_backend.ops.plan.buffer import Storage
 from fused_backend.ops.plan.listing import OpCall, as_one_pass, kernels_of
+from fused_backend.ops.plan.passes import programs_for
 from fused_backend.ops.plan.workspace import share_workspace
 
 from support import misaligned
@@ -123,8 +125,17 @@ def test_a_plan_is_made_once_for_each_layout():
     assert aligned == [True, False, True, True]
 
 
-@pytest.mark.parametrize("has_fixed_layouts", [False, True])
-def test_a_plan_follows_the_settings_and_addresses_that_it_has_asked_for(has_fixed_layouts):
+WAYS_TO_CALL = {
+    "plainly": lambda run, x, y: lambda x, y: run(x, [y]),
+    "by its tensors": lambda run, x, y: run.for_fixed_layouts((x, [y])),
+    "from one site": lambda run, x, y: functools.partial(
+        lambda f, x, y: f(x, [y]), run.call_site()
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_CALL)
+def test_a_plan_follows_the_settings_and_addresses_that_it_has_asked_for(way):
     setting, planned = [1], []
 
     def steps(plan, out, x, others):
@@ -133,13 +144,28 @@ def test_a_plan_follows_the_settings_and_addresses_that_it_has_asked_for(has_fix
         plan.call(lambda out: out.copy_(torch.tensor(found)), out)
 
     x, y, run = torch.ones(3), torch.ones(3), Pass(like_first, steps)
-    call = run.for_fixed_layouts((x, [y])) if has_fixed_layouts else lambda x, y: run(x, [y])
+    call = WAYS_TO_CALL[way](run, x, y)
     for _ in range(2):
         for setting[0] in (1, 2):
             assert call(x, y).tolist() == [setting[0], 1, 0]
             assert call(x, x).tolist() == [setting[0], 1, 1]
             assert call(misaligned(x), y).tolist() == [setting[0], 0, 0]
     assert len(planned) == 6
+
+
+def test_a_call_site_keeps_its_plan_and_none_of_its_tensors():
+    def steps(plan, out, x, numbers, absent, others):
+        plan.call(add if plan.is_aligned(*others) else lambda out, *_: out.zero_(), out, x, *others)
+
+    site, x = Pass(like_first, steps).call_site(), torch.ones(4)
+    first = weakref.ref(y := torch.ones(4))
+    for value in (1, 2, 3):
+        assert site(x, [7], None, [y]).tolist() == [1 + value] * 4
+        assert not site(x, [7], None, [misaligned(y)]).any()
+        y = y + 1
+    programs_for.cache_clear()
+    site(x, [7], None, [y])
+    assert first() is None and programs_for.cache_info().currsize == 0
 
 
 def test_temporaries_share_memory_and_none_outlives_the_call(gpu):

@@ -2,7 +2,7 @@
 backward, and each pass that they reach is planned.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 
 from fused_backend._isolation import in_isolation
 from fused_backend._torch import IgnoringAnomalies, OpOverload, example_value, tree_leaves
-from fused_backend.build import Kernel
+from fused_backend.build import Kernel, architecture, load
 from fused_backend.ops._layout import Ints
 from fused_backend.ops._target import assumed, meta_stands_for
 from fused_backend.ops.plan.steps import Plan
@@ -114,6 +114,13 @@ def runs_of(call: OpCall) -> Iterator[Run]:
 
 def kernels_of(call: OpCall) -> set[Kernel]:
     return {kernel for run in runs_of(call) for x in run.passes for kernel in x.plan.kernels}
+
+
+def load_kernels_of(calls: Collection[OpCall]) -> None:
+    """Builds, in parallel, those that the calls on GPUs need and the cache lacks."""
+    for device in {call.device for call in calls if call.device.type == "cuda"}:
+        needed = [kernels_of(call) for call in calls if call.device == device]
+        load(set().union(*needed), architecture(device))
 
 
 def as_one_pass(call: OpCall) -> tuple[Callable[..., Any], list[int]] | None:

@@ -1,12 +1,14 @@
 """A pass of an op: plans it for each new layout of its arguments, and runs what it has planned."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fused_backend._torch import tree_any
 from fused_backend.ops.plan import listing
 from fused_backend.ops.plan.program import Program
 from fused_backend.ops.plan.steps import VECTOR_BYTES, Plan
@@ -41,25 +43,47 @@ class Pass:
 
     def plan(self, described: _Description, device: torch.device) -> tuple[Plan, Any]:
         """With the results."""
-        arguments = _stand_ins(described, plan := Plan(device))
+        arguments = _rebuilt(described, (plan := Plan(device)).argument)
         self._steps(plan, results := self._results(*arguments), *arguments)
         return plan, results
 
     def for_fixed_layouts(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
-        """A function of tensors, to take the places of those in `arguments`.
+        """A function of tensors, to take the places of those in `arguments`. It keeps none.
 
         Their shapes, strides and dtypes must be the same in each call, so it need not look at them.
         """
-        known: Program | None = None
+        described, usual = _describe(arguments, [], []), list[Program]()
 
         def run(*tensors: Tensor) -> Any:
-            nonlocal known
-            if known is not None:
-                return known.run(tensors, map(Tensor.data_ptr, tensors))
-            addresses: list[int] = []
-            program = self._program(_describe(_filled(arguments, iter(tensors)), [], addresses))
-            known = program if program.depends_on_layouts_alone else None
+            addresses = [*map(Tensor.data_ptr, tensors)]
+            is_aligned = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
+            is_usual = is_aligned and len({*addresses}) == len(addresses)
+            for program in usual if is_usual else ():
+                if program.holds():
+                    return program.run(tensors, addresses)
+            given = iter(tensors)
+            program = self._program(_describe(_rebuilt(described, lambda *_: next(given)), [], []))
+            if is_usual:
+                usual.append(program)
             return program.run(tensors, addresses)
+
+        return run
+
+    def call_site(self) -> Callable[..., Any]:
+        """The pass, for a caller whose arguments only ever differ in their tensors' addresses."""
+        known: Callable[..., Any] | None = None
+        places: list[tuple[int, bool]] = []  # of the tensors and of the lists of tensors
+
+        def run(*arguments: Any) -> Any:
+            nonlocal known, places
+            if known is None:
+                holders = (i for i, x in enumerate(arguments) if tree_any(torch.is_tensor, x))
+                places = [(i, not torch.is_tensor(arguments[i])) for i in holders]
+                known = self.for_fixed_layouts(arguments)
+            tensors: list[Tensor] = []
+            for position, is_list in places:
+                tensors += arguments[position] if is_list else (arguments[position],)
+            return known(*tensors)
 
         return run
 
@@ -95,20 +119,15 @@ def _describe(arguments: Iterable[Any], tensors: list[Tensor], addresses: list[i
     return tuple(described)
 
 
-def _stand_ins(described: _Description, plan: Plan) -> list[Any]:
-    def stand_in(x: _Description) -> Any:
-        return _stand_ins(x[1:], plan) if x[0] is list else plan.argument(*x)
+def _rebuilt(described: _Description, tensor: Callable[..., Any]) -> list[Any]:
+    """The arguments, with what `tensor` makes of each tensor's description."""
 
-    return [stand_in(x) if type(x) is tuple else x for x in described]
+    def rebuilt(x: _Description) -> Any:
+        return _rebuilt(x[1:], tensor) if x[0] is list else tensor(*x)
+
+    return [rebuilt(x) if type(x) is tuple else x for x in described]
 
 
 def _device_indices(described: _Description) -> Iterator[int]:
     for x in (x for x in described if type(x) is tuple):
         yield from _device_indices(x[1:]) if x[0] is list else [x[3]]
-
-
-def _filled(arguments: Iterable[Any], tensors: Iterator[Tensor]) -> list[Any]:
-    def filled(x: Any) -> Any:
-        return next(tensors) if isinstance(x, Tensor) else _filled(x, tensors)
-
-    return [x if type(x) in _PLAIN else filled(x) for x in arguments]

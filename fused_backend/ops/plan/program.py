@@ -40,7 +40,6 @@ class Program:
     def __init__(self, plan: Plan, returned: Any) -> None:
         """`returned` is a result, or a tuple or list of results and Nones."""
         self._device, self._settings = plan.device.index, list(plan.settings.items())
-        self.depends_on_layouts_alone = not (plan.settings or plan.depends_on_addresses)
         listed = [returned] if isinstance(returned, Buffer) else returned
         results = [x for x in listed if x is not None]
         named = [*plan.arguments, *(x.storage for x in results)]

@@ -39,7 +39,6 @@ class Plan:
         self.steps: list[Launch | TorchCall] = []
         self.kernels: set[Kernel] = set()
         self.settings: dict[Callable[[], Any], Any] = {}  # what was asked, and the answer
-        self.depends_on_addresses = False
         # Each argument's bytes past a multiple of 16, and the first argument with its address.
         self.arguments: dict[Storage, tuple[int, int]] = {}
 
@@ -109,13 +108,11 @@ class Plan:
 
     def is_aligned(self, tensor: Any) -> bool:
         """Whether it starts at a multiple of 16 bytes."""
-        self.depends_on_addresses = True
         skew, _ = self.arguments.get(tensor.storage, (0, 0))
         return bool((skew + tensor.offset) % VECTOR_BYTES == 0)
 
     def are_one(self, first: Any, second: Any) -> bool:
         """Whether two arguments are the same view of the same memory."""
-        self.depends_on_addresses = True
         one, other = (
             (self.arguments.get(x.storage, x.storage), x.offset, x.shape, x.stride(), x.dtype)
             for x in (first, second)

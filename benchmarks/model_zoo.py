@@ -164,6 +164,8 @@ MODELS: dict[str, Callable[[str, bool], Model]] = {
         for name in ("efficientnet_b0", "mobilenet_v2", "resnet18", "squeezenet1_1", "vgg11")
     },
     "mobilenet_v2 batch 256": partial(_torchvision, "mobilenet_v2", batch=256),
+    "efficientnet_b0 batch 128": partial(_torchvision, "efficientnet_b0", batch=128),
+    "mobilenet_v3 batch 256": partial(_torchvision, "mobilenet_v3_small", batch=256),
     "resnet50 batch 128": partial(_torchvision, "resnet50", batch=128),
     "convnext_tiny batch 128": partial(_torchvision, "convnext_tiny", batch=128),
     "ssdlite": _detector,

@@ -42,7 +42,7 @@ class Backend:
         options: dict[str, Any] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        ours, others = split_options(options, mode)
+        ours, others = split_options(options)
         backup, compiled, failure = Backup(), None, ""
 
         def hand_on(settings: dict[str, Any]) -> Callable[..., Any]:

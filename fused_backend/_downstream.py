@@ -57,14 +57,6 @@ def serializers() -> tuple[Any, Any]:
     return types.SerializableCallable, types.BundledAOTAutogradSerializableCallable
 
 
-def uses_cuda_graphs(mode: str | None, options: dict[str, Any]) -> bool:
-    from torch._inductor import config
-
-    if mode in ("reduce-overhead", "max-autotune"):
-        return True
-    return bool(options.get("triton.cudagraphs", config.triton.cudagraphs))
-
-
 def is_compile_control_flow(error: Exception) -> bool:
     """Whether Dynamo raised `error` to restart or skip a frame, and must get to see it."""
     from torch._dynamo.exc import RestartAnalysis, SkipFrame

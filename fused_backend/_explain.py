@@ -23,8 +23,8 @@ def explain(
 ) -> Report:
     """Calls `fn(*args, **kwargs)` once, and reports what `backend="fused"` makes of it.
 
-    The call runs eagerly, and builds no kernel. Tensors that it writes, their gradients and the
-    random state are restored afterwards.
+    The call runs eagerly, and builds only the kernels that the policy times. Tensors that it
+    writes, their gradients and the random state are restored afterwards.
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be a function or a module, not {type(fn).__name__}")

@@ -16,13 +16,13 @@ def in_isolation(work: Callable[[], Result]) -> Result:
 
     torch keeps its saved-tensor hooks, dispatch and function modes, grad and inference modes,
     autocast settings and profiler for each thread, so a new one has none of the caller's. It gets
-    only the current GPU, and the context variables, in which torch keeps its compiler's settings.
+    only the current stream, and the context variables, which hold the compiler's settings.
     """
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
     def run() -> Result:
-        if gpu is not None:
-            torch.cuda.set_device(gpu)
+        if stream is not None:
+            torch.cuda.set_stream(stream)  # which makes its GPU the current one
         # All threads share autocast's cache, and the outermost autocast block empties it.
         torch.set_autocast_cache_enabled(False)
         torch.autocast_increment_nesting()

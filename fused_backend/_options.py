@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fused_backend._downstream import uses_cuda_graphs
-
 FAMILIES = ("contrastive", "gated", "boxes", "hamming", "conv")
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -23,12 +21,9 @@ class Options:
     disable: frozenset[str] = frozenset()
     downstream: str = "inductor"
     defer: bool = True
-    cuda_graphs: bool = False  # then the host's time does not count
 
 
-def split_options(
-    given: Mapping[str, Any] | None, mode: str | None = None
-) -> tuple[Options, dict[str, Any]]:
+def split_options(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
     """Our options, and those that are passed on to Inductor."""
     ours: dict[str, Any] = {}
     others = {}
@@ -44,7 +39,7 @@ def split_options(
             ours[key.removeprefix("fused.")] = _checked(key, value)
     if "policy" not in ours and (policy := os.environ.get("FUSED_BACKEND_POLICY")):
         ours["policy"] = _checked("fused.policy", policy, given_as="FUSED_BACKEND_POLICY")
-    return Options(**ours, cuda_graphs=uses_cuda_graphs(mode, others)), others
+    return Options(**ours), others
 
 
 def _checked(key: str, value: Any, given_as: str | None = None) -> Any:

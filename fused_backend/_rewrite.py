@@ -14,7 +14,7 @@ from fused_backend._options import Options
 from fused_backend._report import Report
 from fused_backend._verdict import Verdict
 from fused_backend._warn import warn_once
-from fused_backend.build import BuildError, architecture, load
+from fused_backend.build import BuildError
 from fused_backend.graph.insert import Insertion, Obstacle
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.modes import Modes
@@ -23,9 +23,8 @@ from fused_backend.graph.record import Unrecordable, record
 from fused_backend.graph.splice import splice, turn_inference_mode_into_no_grad
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.ops._library import UNDISPATCHED
-from fused_backend.ops.plan.listing import kernels_of
+from fused_backend.ops.plan.listing import load_kernels_of
 from fused_backend.patterns import families_except, is_promising, suspects
-from fused_backend.patterns.host import HOST_BOUND, Network
 from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
 
@@ -66,11 +65,8 @@ class Rewrite:
     def build(self) -> None:
         """Builds and loads the kernels now, so that a failure is a decline and not an error."""
         staged = [v for _, verdicts in self._verdicts for v in verdicts if v.insertion]
-        calls = {call for v in staged if v.insertion for call in v.insertion.calls}
         try:
-            for device in {call.device for call in calls if call.device.type == "cuda"}:
-                needed = [kernels_of(call) for call in calls if call.device == device]
-                load(set().union(*needed), architecture(device))
+            load_kernels_of({call for v in staged if v.insertion for call in v.insertion.calls})
         except BuildError as error:
             warn_once("build", f"running through Inductor alone, because {error}")
             self._undo.close()
@@ -151,12 +147,11 @@ class Rewrite:
 
     def _judge(self, trace: Trace, families: list[Family]) -> Iterator[Verdict]:
         claimed: set[Value] = set()
-        network = Network(trace)
         for family in families:
             for match in family.find(trace):
                 if match.root in claimed or not claimed.isdisjoint(match.replacements):
                     continue
-                verdict = Verdict(family, match, self._reason_to_decline(family, match, network))
+                verdict = Verdict(family, match, self._reason_to_decline(match))
                 if not verdict.reason:
                     self._insert(trace, verdict)
                 if verdict.insertion or family.is_exclusive:
@@ -184,7 +179,7 @@ class Rewrite:
                     claimed |= match.covers
                     yield Verdict(family, match, match.obstacle or OVERLOOKED)
 
-    def _reason_to_decline(self, family: Family, match: Match, network: Network) -> str:
+    def _reason_to_decline(self, match: Match) -> str:
         device = match.root.device.type
         if match.obstacle:
             return match.obstacle
@@ -194,11 +189,7 @@ class Rewrite:
             return ""
         if device == "cpu":
             return "the tensors are on the CPU, and the kernels run on CUDA"
-        card = card_of(match.root.device)
-        if reason := decide(match.cost, card, self.options.policy):
-            return reason
-        host_counts = family.needs_busy_gpu and not self.options.cuda_graphs
-        return HOST_BOUND if host_counts and network.waits(card, match.pointwise_work) else ""
+        return decide(match.cost, card_of(match.root.device), self.options.policy) or ""
 
     def _insert(self, trace: Trace, verdict: Verdict) -> None:
         insertion = Insertion(trace, verdict.match)

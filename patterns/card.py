@@ -41,7 +41,8 @@ class Card(NamedTuple):
             kernel.float_terms / (_OF_FLOAT_UNITS * float_units * self.cycles),
             kernel.exponentials / (_EXPONENTIALS_PER_CYCLE * self.cycles),
         )
-        return float(sum(time**3 for time in times) ** (1 / 3)) + _LAUNCH_TIME * kernel.launches
+        busy = float(sum(time**3 for time in times) ** (1 / 3))
+        return busy + _LAUNCH_TIME * kernel.launches + kernel.microseconds
 
 
 # Tensors that are on no real GPU are judged as on this one.

@@ -7,6 +7,7 @@ from fused_backend.patterns.card import CALL_TIME, Card
 # Times over Inductor's: what "auto" accepts for much less memory, and what "memory" does for any.
 _AS_FAST, _AFFORDABLE = 1.04, 1.35
 _MUCH_MEMORY = 256e6  # bytes; it must also be a third of Inductor's
+_LITTLE_MEMORY = 16e6  # bytes that "auto" spends on speed, or a twentieth of Inductor's if more
 
 
 def decide(cost: Cost, card: Card, policy: str = "auto") -> str | None:
@@ -16,7 +17,8 @@ def decide(cost: Cost, card: Card, policy: str = "auto") -> str | None:
     if isinstance(cost, str):
         return cost
     saved = cost.theirs.peak_bytes - cost.ours.peak_bytes
-    if policy == "memory" and saved < 0:
+    leeway = 0 if policy == "memory" else max(_LITTLE_MEMORY, cost.theirs.peak_bytes / 20)
+    if -saved > leeway:
         return f"it would take {format_bytes(-saved)} more memory than Inductor"
     slowdown, reason = _slowdown(cost, card)
     saves_much = saved >= max(_MUCH_MEMORY, cost.theirs.peak_bytes / 3)

@@ -18,9 +18,10 @@ from fused_backend._isolation import in_isolation
 from fused_backend.build import BuildError, architecture, cache
 from fused_backend.ops._target import exists, use_hopper
 from fused_backend.patterns.card import H100, Card
+from fused_backend.patterns.stopwatch import gpu_microseconds, randomised
 
 _SIDE, _DEPTH = 4096, 2048  # of the product: many waves on any card, in 64 MiB
-_RUNS, _CALLS = 50, 4  # the best run counts, since the GPU may be raising its clocks, or shared
+_RUNS, _CALLS = 50, 4
 # Rates are rounded to this many steps in a doubling, so that equal cards mostly get equal rates.
 _STEPS = 4
 _PLAUSIBLE_RATES = 1e6, 1e11
@@ -86,21 +87,17 @@ def _measure(device: torch.device, names: set[str]) -> dict[str, float]:
     products: dict[str, Callable[[Tensor], object]]
     products = {"cublas_rate": lambda rows: rows @ rows.T, "portable_rate": own_product}
     rates = {}
-    for name in sorted(names):
-        with torch.cuda.device(device), suppress(RuntimeError):
-            # Zeros would draw less power, and run faster. The program's generator is left alone.
-            rows = torch.empty(_SIDE, _DEPTH, dtype=torch.bfloat16, device=device)
-            rows.normal_(generator=torch.Generator(device).manual_seed(0))
-            rates[name] = _rate(functools.partial(products[name], rows))
+    with torch.cuda.device(device), suppress(RuntimeError):
+        for name in [] if torch.cuda.is_current_stream_capturing() else sorted(names):
+            rows = randomised(torch.empty(_SIDE, _DEPTH, dtype=torch.bfloat16, device=device))
+            rates[name] = _rate(products[name], rows)
     return rates
 
 
-def _rate(product: Callable[[], object]) -> float:
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_RUNS + 1)]
-    for mark in marks:
+def _rate(product: Callable[[Tensor], object], rows: Tensor) -> float:
+    def step() -> None:
         for _ in range(_CALLS):
-            product()
-        mark.record()
-    marks[-1].synchronize()
-    best = min(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1e3 / _CALLS
-    return float(2 ** (round(_STEPS * math.log2(_SIDE**2 * _DEPTH / best)) / _STEPS))
+            product(rows)
+
+    rate = _CALLS * _SIDE**2 * _DEPTH / gpu_microseconds(step, _RUNS)
+    return float(2 ** (round(_STEPS * math.log2(rate)) / _STEPS))

@@ -205,8 +205,11 @@ def rewritten(program, *args):
     )
 
 
-def on_fake_gpu(program, make_inputs, options=None, build=False):
-    """The report for CUDA tensors of any size. Nothing is allocated, and no GPU is needed."""
+def on_fake_gpu(program, make_inputs, options=None, build=False, times_of=lambda trials: {}):
+    """The report for CUDA tensors of any size. Nothing is allocated, and no GPU is needed.
+
+    `times_of` stands for the timing of convolutions.
+    """
     torch.compiler.reset()
     reports = []
 
@@ -214,7 +217,8 @@ def on_fake_gpu(program, make_inputs, options=None, build=False):
         pass
 
     def backend(module, inputs):
-        with Rewrite(Options(**(options or {})), explains=True) as rewrite:
+        timing = mock.patch("fused_backend.patterns.conv.cost.times_of", times_of)
+        with timing, Rewrite(Options(**(options or {})), explains=True) as rewrite:
             rewrite.stage(module)
             if build:
                 rewrite.build()

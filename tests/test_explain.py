@@ -132,7 +132,7 @@ def test_overlapping_views_get_their_first_values_back(view, inference):
 
 
 def test_nothing_is_built_and_calls_can_be_repeated(monkeypatch, device):
-    monkeypatch.setattr(_rewrite, "load", None)
+    monkeypatch.setattr(_rewrite, "load_kernels_of", None)
     for width in (8, 8, *range(10, 30, 2)):
         assert len(explain(programs.reglu, randn(3, width, device=device)).matches) == 1
 

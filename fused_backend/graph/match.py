@@ -9,7 +9,7 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.views import Load
-from fused_backend.graph.work import Cost, KernelWork
+from fused_backend.graph.work import Cost
 
 
 class Deferral(NamedTuple):
@@ -31,10 +31,7 @@ class Match:
     cost: Cost = None  # from which the policy tells whether replacing it pays
     saved_bytes: int = 0  # that Inductor stores, and a fused op need not
     remainder: str = ""  # what is still stored, or computed twice, once it is replaced
-    is_incidental: bool = (
-        False  # a reader would not call it that, so it is reported only if replaced
-    )
-    pointwise_work: KernelWork | None = None  # Inductor's, where it may outweigh a network's layers
+    is_incidental: bool = False  # a reader would not call it that: it is reported only if replaced
     assumptions: Assumptions = field(default_factory=Assumptions)
 
     def still_needed(self) -> tuple[Value, Step] | None:
@@ -62,7 +59,5 @@ class Family:
     unfinished: Callable[[Trace], Iterable[Value]] = lambda _: ()
     # Whether even a declined match keeps later families out: the sides of a box are not a gate.
     is_exclusive: bool = False
-    # Whether it is a small part of a network, and so pays only if the GPU bounds the network.
-    needs_busy_gpu: bool = False
     # Called before Inductor gets a graph in which one of its matches is replaced.
     prepare_inductor: Callable[[], None] = lambda: None

@@ -15,6 +15,7 @@ class KernelWork(NamedTuple):
     float_terms: float = 0  # on the float32 units, or other arithmetic that takes as long
     exponentials: float = 0  # each with the rest of a softmax's arithmetic
     launches: float = 0  # of short kernels around it, whose starts and ends leave the GPU idle
+    microseconds: float = 0  # of a kernel that has been timed on this GPU, in place of the rest
 
 
 class Work(NamedTuple):

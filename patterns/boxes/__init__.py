@@ -72,12 +72,11 @@ def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match
         if formula.is_all_pairs and root is end:
             match.remainder = stored_for(end)
     match.covers |= set(match.replacements)
-    match.pointwise_work = KernelWork(float_terms=end.numel_hint * _INDUCTORS_TERMS[end.tracked])
-    match.cost = _cost(trace, match, end, formula, match.pointwise_work)
+    match.cost = _cost(trace, match, end, formula)
     return match
 
 
-def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula, theirs: KernelWork) -> Cost:
+def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> Cost:
     is_alone = is_whole_graph(trace, match.covers)
     stores_pairs = formula.is_all_pairs and end in match.replacements and not end.tracked
     if stores_pairs and not (is_alone and end.numel_hint < _MANY_PAIRS):
@@ -88,6 +87,7 @@ def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula, theirs: K
     if is_alone:
         return None
     if end.tracked or formula.is_all_pairs:
+        theirs = KernelWork(float_terms=end.numel_hint * _INDUCTORS_TERMS[end.tracked])
         ours = KernelWork(float_terms=theirs.float_terms / 2)
         return Estimate(Work([ours], _CALLS), Work([theirs]))
     return streaming_cost(trace, match.covers, formula.sources, next(iter(match.replacements)))
@@ -99,4 +99,4 @@ def _is_total(value: Value) -> bool:
     return len(reduced_dims(value)) == value.args[0].ndim and not value.cuts(value.args[0])
 
 
-FAMILY = Family("boxes", find, near_misses, unfinished, is_exclusive=True, needs_busy_gpu=True)
+FAMILY = Family("boxes", find, near_misses, unfinished, is_exclusive=True)

@@ -10,7 +10,7 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.conv import depthwise
 from fused_backend.patterns.conv import separable
-from fused_backend.patterns.conv.cost import estimate
+from fused_backend.patterns.conv.cost import costs_of
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.conv.stages import Stage
 from fused_backend.patterns.policy import decide
@@ -21,7 +21,7 @@ def find(trace: Trace) -> Iterator[Match]:
     values = [v for v in trace.named("convolution") if v.ndim == 4 and not v["transposed"]]
     values = [value for value in values if not _is_degenerate(value)]
     layers = {value: Layer.of(value, Assumptions()) for value in values if value.dtype in FLOATS}
-    costs = {value: estimate(layer, len(values) == 1) for value, layer in layers.items()}
+    costs = costs_of(layers.values(), may_time=trace.policy != "always")
     _hand_over_stages(layers, {x for x, cost in costs.items() if decide(cost, card_of(x.device))})
     pairs = _separable_pairs(layers)
     firsts = {layers[second].input for second in pairs}
@@ -85,6 +85,4 @@ def _follow_inductors_layouts() -> None:
     layouts.register()
 
 
-FAMILY = Family(
-    "conv", find, near_misses, needs_busy_gpu=True, prepare_inductor=_follow_inductors_layouts
-)
+FAMILY = Family("conv", find, near_misses, prepare_inductor=_follow_inductors_layouts)

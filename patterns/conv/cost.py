@@ -1,46 +1,96 @@
-"""Where our kernels beat cuDNN. The rules come from benchmarks/conv_sweep.py: see docs/conv.md."""
+"""Where our kernels beat cuDNN.
+
+A layer that has a tuned kernel, and is large enough, is timed. Where it cannot be, rules from
+benchmarks/conv_sweep.py on an H100 decide: see docs/conv.md.
+"""
 
 import math
+from collections.abc import Collection
 
 import torch
 
+from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._target import assumed, convolution_allows_tf32
 from fused_backend.ops.conv import depthwise, launch, narrow
 from fused_backend.ops.conv.problem import Problem
 from fused_backend.patterns.conv.layer import Layer
+from fused_backend.patterns.conv.timing import Times, Trial, times_of
 from fused_backend.patterns.neighbours import fusable_consumer
+from fused_backend.patterns.policy import decide
+from fused_backend.patterns.probe import card_of
 
-_AS_FAST = "cuDNN is as fast on this shape"
+_MARGIN = 1.1  # cuDNN's time over ours: between its neighbours a layer runs somewhat differently
 # On the shapes where we win, cuDNN takes as long as for so many passes over the images, or, in a
 # depthwise layer, for so many terms of the float32 units in place of each of its own.
 _CUDNN_PASSES, _CUDNN_TERMS = 4.1, 4.5
-# The calls whose time that must hide. A graph's only convolution must also hide those of a step.
-_INFERENCE_CALLS, _TRAINING_CALLS, _STEP_CALLS = 2, 3.5, 8
+# The calls whose time that must hide, by `training`. A graph's only convolution may run without
+# Inductor, and then goes through the op's checks if it is trained or its sizes change.
+_CALLS, _CALLS_WITH_CHECKS = {False: 1, True: 2}, {False: 3, True: 8}
 _MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
 
 
-def estimate(layer: Layer, is_alone: bool) -> Cost:
-    """`is_alone` says that the graph has no other convolution."""
-    problem, is_trained = layer.problem, layer.value.tracked
-    # Inductor applies a bias or a stage in a pass of its own, unless that pass is needed anyway.
+def costs_of(layers: Collection[Layer], may_time: bool) -> dict[Value, Cost]:
+    """By each layer's value. These are all the layers of a graph."""
+    is_alone = len(layers) == 1
+    costs = {x: _lack_of_a_kernel(x, is_alone) or _estimate(x, is_alone) for x in layers}
+    trials = {x: _trial(x) for x in layers if not decide(costs[x], card_of(x.value.device))}
+    times = times_of(trials.values()) if may_time else {}
+    for layer, trial in trials.items():
+        if trial in times:
+            costs[layer] = _measured(layer, times[trial], is_alone)
+        elif not _wins_on_an_h100(layer.problem, _saves_pass(layer)):
+            costs[layer] = "cuDNN is as fast on this shape"
+    return {layer.value: cost for layer, cost in costs.items()}
+
+
+def _saves_pass(layer: Layer) -> bool:
+    """Inductor applies a bias or a stage in a pass of its own, unless it needs one anyway."""
     has_stage = bool(layer.after.covers or layer.value["bias"])
-    saves_pass = has_stage and fusable_consumer(layer.after.end) is None
-    elements, passes, terms = math.prod(problem.result), _CUDNN_PASSES, 0
+    is_minor = layer.value.tracked and layer.has_tuned_backward  # one pass among several
+    return has_stage and not is_minor and fusable_consumer(layer.after.end) is None
+
+
+def _calls(layer: Layer, is_alone: bool) -> int:
+    is_fixed = all(isinstance(size, int) for size in layer.input.shape)
+    has_checks = is_alone and (layer.value.tracked or not is_fixed)
+    return (_CALLS_WITH_CHECKS if has_checks else _CALLS)[layer.value.tracked]
+
+
+def _estimate(layer: Layer, is_alone: bool) -> Estimate | None:
+    """For a layer on which we win."""
+    if assumed().large_batch:
+        return None
+    problem, passes, terms = layer.problem, _CUDNN_PASSES, 0
     if depthwise.accepts(problem):
-        saves_pass &= not is_trained
-        loses = None if _depthwise_wins(problem, saves_pass) else _AS_FAST
-        terms = elements * problem.taps
-        if problem.channels_last and not saves_pass:  # where cuDNN is nearest to us
+        terms = math.prod(problem.result) * problem.taps
+        if problem.channels_last and not _saves_pass(layer):  # where cuDNN is nearest to us
             passes /= 3
-    else:
-        loses = _dense_objection(problem, saves_pass, is_alone and not problem.channels_last)
-    if loses or assumed().large_batch:
-        return loses
-    traffic = (math.prod(problem.images) + elements) * problem.dtype.itemsize
-    calls = (_STEP_CALLS if is_alone else _TRAINING_CALLS) if is_trained else _INFERENCE_CALLS
-    theirs = KernelWork(passes * traffic, float_terms=_CUDNN_TERMS * terms)
-    return Estimate(Work([KernelWork(traffic, float_terms=terms)], calls), Work([theirs]))
+    ours = Work([KernelWork(problem.traffic, float_terms=terms)], _calls(layer, is_alone))
+    theirs = KernelWork(passes * problem.traffic, float_terms=_CUDNN_TERMS * terms)
+    return Estimate(ours, Work([theirs]))
+
+
+def _trial(layer: Layer) -> Trial:
+    is_ours = layer.value.tracked and layer.has_tuned_backward
+    for_images, for_filters = (is_ours and x.tracked for x in (layer.input, layer.value["weight"]))
+    return Trial(layer.problem, layer.value.device, (for_images, for_filters))
+
+
+def _measured(layer: Layer, times: Times, is_alone: bool) -> Estimate:
+    stage = KernelWork(2 * layer.value.bytes_hint * _saves_pass(layer))
+    return Estimate(
+        Work([KernelWork(microseconds=_MARGIN * times.ours)], _calls(layer, is_alone)),
+        Work([KernelWork(microseconds=times.cudnn), stage]),
+        if_slower=f"cuDNN is as fast: it took {times.cudnn:.0f} us, and the op {times.ours:.0f}",
+    )
+
+
+def _wins_on_an_h100(problem: Problem, saves_pass: bool) -> bool:
+    if depthwise.accepts(problem):
+        return _depthwise_wins(problem, saves_pass)
+    takes_tensor_cores = launch.takes_tensor_cores(problem, convolution_allows_tf32())
+    return not takes_tensor_cores or _tensor_cores_win(problem, saves_pass)
 
 
 def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:
@@ -54,7 +104,9 @@ def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:
     return problem.channels_last or problem.result[3] >= (14 if problem.taps < 25 else 7)
 
 
-def _dense_objection(problem: Problem, saves_pass: bool, stays_planar: bool) -> str | None:
+def _lack_of_a_kernel(layer: Layer, is_alone: bool) -> str | None:
+    if depthwise.accepts(problem := layer.problem):
+        return None
     window, (_, inputs, *taps) = problem.window, problem.filters
     if window.groups > 1 and inputs > 1:
         return "there is no tuned kernel for grouped layers"
@@ -64,10 +116,10 @@ def _dense_objection(problem: Problem, saves_pass: bool, stays_planar: bool) -> 
     if skips_pixels or max(window.dilation) > 2:
         return "the kernel reads whole patches, of which this stride or dilation skips too much"
     if launch.takes_tensor_cores(problem, convolution_allows_tf32()):
-        return None if _tensor_cores_win(problem, saves_pass) else _AS_FAST
+        return None
     # The direct kernel wins only on planes, which Inductor may give up for other layers.
     is_light = problem.dtype == torch.float32 and inputs * problem.taps <= 36
-    if is_light and stays_planar and saves_pass:
+    if is_light and is_alone and not problem.channels_last and _saves_pass(layer):
         return None
     if narrow.accepts(problem):
         return "the kernel for float32 needs TF32: set torch.backends.cudnn.allow_tf32"

@@ -45,7 +45,8 @@ class Layer:
         """With the sizes of the call being compiled, and eager's layout."""
         images = tuple(map(size_hint, self.input.shape))
         channels_last = size_hint(self.value.strides[1]) == 1 != size_hint(self.value.strides[3])
-        return Problem(self.value.dtype, images, self.filters, self.window, channels_last)
+        shapes = images, self.filters, self.window, channels_last
+        return Problem(self.value.dtype, *shapes, after=self.after.activation)
 
     @property
     def has_tuned_backward(self) -> bool:

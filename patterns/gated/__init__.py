@@ -68,4 +68,4 @@ def _is_projection(value: Value) -> bool:
     return value.name in PRODUCTS
 
 
-FAMILY = Family("gated", find, unfinished=unfinished, needs_busy_gpu=True)
+FAMILY = Family("gated", find, unfinished=unfinished)

@@ -9,13 +9,13 @@ from fused_backend.graph.sizes import describe, same, same_shape
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import RESHAPES, Axis, Load
-from fused_backend.graph.work import KernelWork
+from fused_backend.graph.work import Estimate, KernelWork, Work
 from fused_backend.ops._target import assumed, use_hopper
 from fused_backend.ops.gated.linear import GATED_LINEAR
 from fused_backend.ops.gated.projections import accepts
-from fused_backend.patterns.card import CALL_TIME
 from fused_backend.patterns.gated.product import Gate
 from fused_backend.patterns.neighbours import fusable_consumer
+from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
 
 # The product's bands of 256 rows must be mostly full: on an H100, 600 rows lose 13% to cuBLAS and
@@ -91,8 +91,8 @@ def _pays(x: Value, width: int) -> bool:
     if not (accepts(x.dtype, width, depth) and use_hopper(x.device) and depth <= _LONGEST_INPUT):
         return False
     # The projections are not read back, and that must save more than the op's call takes.
-    saved = card_of(x.device).time(KernelWork(2 * rows * width * x.dtype.itemsize))
-    return (rows >= _FEWEST_ROWS and saved >= CALL_TIME) or assumed().large_batch
+    saving = Estimate(Work(calls=1), Work([KernelWork(2 * rows * width * x.dtype.itemsize)]))
+    return (rows >= _FEWEST_ROWS and not decide(saving, card_of(x.device))) or assumed().large_batch
 
 
 def _projection(value: Value) -> _Projection | None:

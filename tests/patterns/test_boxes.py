@@ -276,17 +276,6 @@ def test_policy(program, rows, trained, replaced):
     assert report.matches[0].replaced == replaced, str(report)
 
 
-@pytest.mark.parametrize(("rows", "replaced"), [(4000, False), (40000, True)])
-def test_a_network_that_the_host_bounds_keeps_all_but_large_overlaps(rows, replaced):
-    def network(a, weight, b):
-        for _ in range(12):
-            a = a @ weight
-        return iou(a[:, None], b)
-
-    (match,) = on_fake_gpu(network, lambda: [torch.empty(n, 4) for n in (rows, 4, 4000)]).matches
-    assert match.replaced if replaced else "the host bounds this network" in match.reason
-
-
 @pytest.mark.parametrize(
     ("reason", "columns", "then"),
     [

@@ -225,34 +225,25 @@ def test_policy(images, filters, reason):
     assert match.replaced == (not reason) and reason in match.reason
 
 
-@pytest.mark.parametrize(
-    ("batch", "taps", "options", "is_taken"),
-    [
-        (32, 3, {}, False),
-        (128, 3, {}, True),
-        (32, 21, {}, True),
-        (32, 3, {"cuda_graphs": True}, True),
-    ],
-)
-def test_a_network_that_the_host_bounds_is_left(batch, taps, options, is_taken):
+def test_a_large_layer_is_taken_among_many_small_ones():
     def network(x, depthwise, dense):
-        x = F.conv2d(x, depthwise, padding="same", groups=128).relu()[..., ::2, ::2]
+        x = F.conv2d(x, depthwise, padding="same", groups=128).relu()[..., ::4, ::4]
         for _ in range(12):
             x = F.conv2d(x, dense).relu()
         return x
 
     def inputs():
-        shapes = (batch, 128, 56, 56), (128, 1, taps, taps), (128, 128, 1, 1)
+        shapes = (16, 128, 56, 56), (128, 1, 3, 3), (128, 128, 1, 1)
         return [torch.empty(s, dtype=BF16, memory_format=torch.channels_last) for s in shapes]
 
-    match = on_fake_gpu(network, inputs, options).matches[0]
-    assert match.replaced if is_taken else "the host bounds this network" in match.reason
+    assert [match.replaced for match in on_fake_gpu(network, inputs).matches] == [1] + [0] * 12
 
 
 @pytest.mark.gpu
 def test_follows_inductors_layout_without_copies(monkeypatch):
     """Eager is planar throughout. Inductor runs the wide layers channels-last."""
-    monkeypatch.setattr(cost, "_INFERENCE_CALLS", 0)
+    monkeypatch.setitem(cost._CALLS, False, 0)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)  # so that nothing is timed
     layers = nn.Conv2d(3, 96, 3), nn.Conv2d(96, 96, 3, bias=False), nn.Conv2d(96, 96, 3, groups=96)
     model = inference(*layers, nn.ReLU(), nn.Conv2d(96, 96, 3)).to("cuda", BF16)
     x = randn(2, 3, 21, 21, grad=False, dtype=BF16, device="cuda")
@@ -261,9 +252,9 @@ def test_follows_inductors_layout_without_copies(monkeypatch):
     assert error(got, model(x)) < 2e-2
     for alias, source in re.findall(r"(buf\d+) = (buf\d+)$", code, re.MULTILINE):
         code = code.replace(f"({alias},", f"({source},")
-    calls = re.findall(r"(buf\d+) = \S*(_conv2d.default|convolution)\S*?\((\w+),", code)
+    calls = re.findall(r"(buf\d+) = \S*(_op|convolution)\((\w+),", code)
     results, kinds, inputs = zip(*calls, strict=True)
-    assert kinds == ("_conv2d.default", "convolution") * 2
+    assert kinds == ("_op", "convolution") * 2
     assert inputs[0].startswith("arg") and inputs[1:] == results[:-1]
 
 

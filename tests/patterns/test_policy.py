@@ -49,7 +49,10 @@ def estimate(slowdown, our_mb=0, inductor_mb=0, calls=0):
         (1.3, 100, 1000, ["memory"]),
         (1.5, 100, 1000, []),
         (1.5, 100, 40000, ["auto", "memory"]),
-        (0.5, 1100, 1000, ["auto"]),
+        (0.5, 1040, 1000, ["auto"]),
+        (0.5, 1100, 1000, []),
+        (0.5, 12, 1, ["auto"]),
+        (0.5, 200, 1, []),
     ],
 )
 def test_time_is_weighed_against_memory(slowdown, our_mb, inductor_mb, replaced_under):
@@ -109,7 +112,7 @@ def test_a_head_is_taken_on_hopper_wherever_the_probe_is_rounded(width, trains_b
         (lambda x: programs.reglu(x @ x.mT), [(3000, 8)], FP32),
         (lambda a, b: programs.iou(a.cumsum(0)[:, None], b), [(2500, 4)] * 2, FP32),
         (lambda a, b: (a[:, None] != b).sum(-1).argmin(1), [(1700, 128)] * 2, torch.bool),
-        (F.conv2d, [(4, 3, 224, 224), (48, 3, 5, 5)], BF16),
+        (F.conv2d, [(2, 3, 224, 224), (48, 3, 5, 5)], BF16),
     ],
     ids=["gated", "boxes", "hamming", "conv"],
 )

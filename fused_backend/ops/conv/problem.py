@@ -1,5 +1,6 @@
 """All that the choice of a kernel and of its tiles depends on, and what the kernel is given."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,11 @@ class Problem(NamedTuple):
     def result(self) -> Ints:
         size = self.window.result_size(self.images, self.filters)
         return (self.images[0], self.filters[0], *size)
+
+    @property
+    def traffic(self) -> int:
+        """The bytes of the images and of the result."""
+        return (math.prod(self.images) + math.prod(self.result)) * self.dtype.itemsize
 
     @property
     def taps(self) -> int:

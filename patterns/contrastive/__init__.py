@@ -6,27 +6,28 @@ from fused_backend._torch import size_hint
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.work import Cost, Estimate, Work, in_a_row
-from fused_backend.patterns.contrastive import cost, deferral, near_misses
-from fused_backend.patterns.contrastive.follow import Followed, Loss, follow
+from fused_backend.patterns.contrastive import cost, deferral
+from fused_backend.patterns.contrastive.follow import Loss, follow
 from fused_backend.patterns.contrastive.infonce import whole_infonce
+from fused_backend.patterns.contrastive.near_misses import near_misses, unfinished
 from fused_backend.patterns.contrastive.plan import Pass, Plan
 from fused_backend.patterns.contrastive.symmetric import with_symmetric_sum
 from fused_backend.patterns.probe import card_of
 
 
 def find(trace: Trace) -> Iterator[Match]:
-    followed = follow(trace)
-    for loss in followed.losses:
-        if match := _match(trace, loss, followed) if loss.ends else _returned_head(trace, loss):
+    losses, refusals = follow(trace)
+    for loss in losses:
+        if match := _match(trace, loss, refusals) if loss.ends else _returned_head(trace, loss):
             yield match
 
 
-def _match(trace: Trace, loss: Loss, followed: Followed) -> Match | None:
+def _match(trace: Trace, loss: Loss, refusals: dict[Value, str]) -> Match | None:
     match = loss.bare_match(min(loss.ends, key=lambda value: value.step.position))
     if any(x.trained for x in loss.results) and not any(end.trained for end in loss.ends):
         match.obstacle = "the softmax is detached, but other parts of the logits are trained"
         return match
-    match.cost = _escape(trace, loss, followed.refusals)
+    match.cost = _escape(trace, loss, refusals)
     if not match.cost:
         match.deferrals = deferral.deferrals(loss)
     if whole := whole_infonce(loss):
@@ -53,10 +54,9 @@ def _returned_head(trace: Trace, loss: Loss) -> Match | None:
     z, *others = loss.matrices[logits].products
     if others or not logits.tracked or not deferral.is_like_a_head(z):
         return None
-    match = loss.bare_match(logits)
     if obstacle := deferral.obstacle(trace, loss):
-        match.obstacle = f"the logits are returned, and not deferred: {obstacle}"
-        return match
+        return loss.bare_match(logits, f"the logits are returned, and not deferred: {obstacle}")
+    match = loss.bare_match(logits)
     match.deferrals = deferral.deferrals(loss)
     match.cost = Estimate(
         Work(peak_bytes=size_hint((z.m + z.n) * z.d) * z.dtype.itemsize),
@@ -82,12 +82,10 @@ def _escape(trace: Trace, loss: Loss, refusals: dict[Value, str]) -> str | None:
     """Logits that are stored anyway would be computed twice."""
     if not loss.escapes:
         return None
-    is_returned = deferral.is_only_returned(loss)
-    if is_returned and not (obstacle := deferral.obstacle(trace, loss)):
-        return None
-    value, user = next(x for x in loss.escapes if is_returned or not deferral.is_output(x[1]))
-    if is_returned:
-        return f"the logits made at {value.step.source} are also returned: {obstacle}"
+    if deferral.is_only_returned(loss):
+        obstacle, source = deferral.obstacle(trace, loss), loss.escapes[0][0].step.source
+        return obstacle and f"the logits made at {source} are also returned: {obstacle}"
+    user = next(user for _, user in loss.escapes if not deferral.is_output(user))
     if isinstance(user, Step):
         return f"the logits are also needed at {user.source}"
     why = f": {refusals[user]}" if user in refusals else ""
@@ -111,9 +109,4 @@ def _estimate(work: Pass, loss: Loss, returned_bytes: int) -> Cost:
     return cost.estimate(problem, card_of(z.device))
 
 
-FAMILY = Family(
-    "contrastive",
-    find,
-    near_misses=lambda trace: near_misses.near_misses(trace, follow(trace)),
-    unfinished=lambda trace: near_misses.unfinished(follow(trace)),
-)
+FAMILY = Family("contrastive", find, near_misses, unfinished)

@@ -27,6 +27,7 @@ from fused_backend.patterns.contrastive.refusals import (
     AFTER_ONE_HOT,
     NO_SUCH_MASK,
     ONE_MASK,
+    TOO_MANY_ROWS,
     Refused,
 )
 
@@ -59,7 +60,7 @@ def _scale(value: Value, source: Value, matrix: Matrix) -> Matrix:
     scaled = scaling(value)
     if scaled and scaled[0] is source:
         return matrix.times(scaled[1])
-    other = _other(value, source) if value.name != "neg" else None
+    other = _other(value, source)
     if matrix.chosen:
         raise Refused(AFTER_ONE_HOT)
     if not isinstance(other, Value) or value.get("rounding_mode"):
@@ -115,14 +116,13 @@ def _add(value: Value, source: Value, matrix: Matrix) -> Matrix:
     own, sign = signs if (source is value.args[0]) != (value.name == "rsub") else signs[::-1]
     if own != 1:
         matrix = matrix.times(Scalar(own))
-    is_foreign = not (
-        isinstance(other, Value) and _is_statistic_of(other, {source, *matrix.sources})
-    )
+    logits = {source, *matrix.sources}
+    is_foreign = not (isinstance(other, Value) and _is_statistic_of(other, logits))
     if scalar := Scalar.of(other, value):
         return matrix.raised(scalar * Scalar(sign), may_absorb=is_foreign)
     load = Load.whole(value).broadcast(other).resolved()
     if load.axes == [Axis(matrix.dim)] and is_foreign:
-        return matrix.with_only(lambda logits: logits.plus(load.arranged(load.axes).float() * sign))
+        return matrix.with_only(lambda z: z.plus(load.arranged(load.axes).float() * sign))
     if len(load.axes) < len(Load.whole(value).axes):
         matrix, shift = _by_row(value, other, matrix)
         return matrix.shifted(shift * sign, may_absorb=is_foreign)
@@ -170,26 +170,26 @@ def _filled(value: Value, source: Value, matrix: Matrix) -> tuple[Call, Any]:
     """The column that is overwritten in each row, and what with."""
     if value.name == "where":
         if source is value["self"]:
-            return _chosen(value["condition"], matrix, False), value["other"]
-        return _chosen(value["condition"], matrix, True), value["self"]
+            return columns_where(value["condition"], matrix, False), value["other"]
+        return columns_where(value["condition"], matrix, True), value["self"]
     if source is not value["self"] or value.ndim != 2 or value.get("accumulate"):
         raise Refused("only a matrix can be overwritten, and without accumulation")
     if value.name == "masked_fill":
-        return _chosen(value["mask"], matrix, True), value["value"]
+        return columns_where(value["mask"], matrix, True), value["value"]
     if value.name == "index_put" and (mask := selecting_mask(value)):
-        return _chosen(mask, matrix, True), value["values"]
+        return columns_where(mask, matrix, True), value["values"]
     if value.name == "index_put":  # logits[arange(n), arange(n)] = ...
         indices = [index for index in value["indices"] if index and index.ndim == 1]
-        if len(indices) != 2 or not all(
-            counts_up(x) and same(x.shape[0], matrix.rows) for x in indices
-        ):
+        are_rows = all(counts_up(x) and same(x.shape[0], matrix.rows) for x in indices)
+        if len(indices) != 2 or not are_rows:
             raise Refused("an index may only overwrite their diagonal")
-    if not known(matrix.rows <= matrix.shape[matrix.dim]):
-        raise Refused("they have more rows than columns, so the diagonal misses some rows")
+    if not known(matrix.rows <= matrix.width):
+        raise Refused(TOO_MANY_ROWS)
     return matrix.only.diagonal, value["values" if value.name == "index_put" else "value"]
 
 
-def _chosen(mask: Value, matrix: Matrix, truth: bool) -> Call:
+def columns_where(mask: Value, matrix: Matrix, truth: bool) -> Call:
+    """The one column in each row at which a mask of booleans equals `truth`."""
     columns, found = marked_columns(mask, matrix)
     if (bool(found.on), bool(found.off)) != (truth, not truth):
         raise Refused(NO_SUCH_MASK)

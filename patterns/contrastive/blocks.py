@@ -32,11 +32,19 @@ class Request:
     kind: str
     logits: "Product"
     labels: Call | None = None
-    options: tuple[tuple[str, float | str], ...] = ()  # of a cross-entropy's op
     by_parts: Call | None = None  # a cross-entropy or a maximum, in terms of the other requests
+    # The options of a cross-entropy.
+    ignore_index: int = NO_LABEL
+    label_smoothing: float = 0.0
+    reduction: str = "none"
 
     def answer(self) -> Call:
         return Call(unplanned, self)
+
+    def takes_diagonal_of(self, z: "Product") -> bool:
+        """Whether `z` is square and the labels are its diagonal, with none ignored or smoothed."""
+        is_plain = self.ignore_index < 0 and not self.label_smoothing
+        return is_plain and self.labels is z.diagonal and same(z.m, z.n)
 
 
 def unplanned(request: Request) -> None:
@@ -92,10 +100,8 @@ class Product:
         cap_scale, fill = self.softcap_scale, self.fill
         if self.softcap and scalar.tensor:  # the kernels divide by the bound
             bound = scalar.tensor.masked_fill(scalar.tensor.eq(0), _BOUND_FOR_ZERO)
-            scalar, cap_scale = (
-                replace(scalar, tensor=bound),
-                cap_scale * bound if cap_scale else bound,
-            )
+            scalar = replace(scalar, tensor=bound)
+            cap_scale = cap_scale * bound if cap_scale else bound
         if self.excluded and not (self.dropped or fill) and (scalar.tensor or scalar.number < 0):
             fill = self.full(-torch.inf)  # which the factor may turn into +inf or NaN
         is_distributed = bool(self.bias or self.offset or self.softcap)
@@ -232,9 +238,8 @@ class Stored:
 
     def pick(self, labels: Call) -> Call:
         given = labels.ne(NO_LABEL)
-        return (
-            self.entries.gather(1, labels.where(given, 0).unsqueeze(1)).squeeze(1).where(given, 0)
-        )
+        columns = labels.where(given, 0).unsqueeze(1)
+        return self.entries.gather(1, columns).squeeze(1).where(given, 0)
 
     def total(self) -> Call:
         return self.entries.sum(1)

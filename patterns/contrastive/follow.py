@@ -36,13 +36,14 @@ class Loss:
         takes_exp = any(x.exponential or x.normalised for x in self.matrices.values())
         return takes_exp or any(x.name in ("cross_entropy", "logsumexp") for x in self.results)
 
-    def bare_match(self, root: Value) -> Match:
+    def bare_match(self, root: Value, obstacle: str | None = None) -> Match:
         """A match that replaces nothing yet."""
         z = self.first_product
         shapes = describe((z.m, z.d), (z.m, z.n, z.d)[not z.per_query :])
         sources = {source for matrix in self.matrices.values() for source in matrix.sources}
         stored = sum(source.bytes_hint for source in sources)
-        return Match(root, {*self.matrices, *self.results}, shapes, saved_bytes=stored)
+        covers = {*self.matrices, *self.results}
+        return Match(root, covers, shapes, obstacle=obstacle, saved_bytes=stored)
 
 
 class Followed(NamedTuple):

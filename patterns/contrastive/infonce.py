@@ -26,16 +26,9 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
     logits, joined = matrix.blocks[-1], loss.matrices[joins[0]].blocks[-1]
     if not isinstance(logits, Product) or not isinstance(joined, Product) or end.tracked:
         return None
-    is_plain = not (
-        matrix.shifts or matrix.exponential or logits.bias or logits.softcap or logits.excluded
-    )
-    if (
-        not is_plain
-        or logits.scalar.tensor
-        or logits.per_query
-        or own.ndim != 2
-        or not is_one(own.shape[1])
-    ):
+    if matrix.shifts or matrix.exponential or logits.bias or logits.softcap or logits.excluded:
+        return None
+    if logits.scalar.tensor or logits.per_query or own.ndim != 2 or not is_one(own.shape[1]):
         return None
     if matrix.dim != 1 or not is_bound_by_launches(*map(size_hint, (logits.m, logits.n, logits.d))):
         return None
@@ -46,27 +39,23 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
     (positive, factor), whole_factor = _unscaled(own), logits.scalar.number * a_factor * b_factor
     rescaled = logits.scalar.number / joined.scalar.number
     root = _mean_loss(loss, end, positive, whole_factor) if whole_factor else None
-    query, negatives, pair = _normalised(a), _normalised(b), _cosines(positive)
-    if not (
-        root
-        and query
-        and negatives
-        and pair
-        and math.isclose(factor * rescaled, whole_factor, rel_tol=1e-12)
-    ):
+    is_even = math.isclose(factor * rescaled, whole_factor, rel_tol=1e-12)
+    if not root or root.tracked or not is_even:
         return None
-    if root.tracked:
+    call = _infonce_call(a, b, positive, 1 / whole_factor)
+    return (root, call) if call else None
+
+
+def _infonce_call(a: Value, b: Value, cosines: Value, temperature: float) -> Call | None:
+    """The op, if `a` and `b` are unit vectors, and `cosines` compares the queries behind `a`."""
+    unit_a, unit_b, pair = _normalised(a), _normalised(b), _cosines(cosines)
+    if not (unit_a and unit_b and pair):
         return None
-    first, second, positive_eps = pair
-    tensors = query[0], second if first is query[0] else first, negatives[0]
-    if (
-        query[0] not in (first, second)
-        or query[1] != negatives[1]
-        or len({x.dtype for x in tensors}) > 1
-    ):
+    (query, eps), (negatives, negatives_eps), (first, second, positive_eps) = unit_a, unit_b, pair
+    tensors = query, second if first is query else first, negatives
+    if query not in (first, second) or eps != negatives_eps or len({x.dtype for x in tensors}) > 1:
         return None
-    options = {"eps": query[1], "positive_eps": positive_eps}
-    return root, Call(infonce, *map(Call.of, tensors), 1 / whole_factor, **options)
+    return Call(infonce, *map(Call.of, tensors), temperature, eps=eps, positive_eps=positive_eps)
 
 
 def _factored(value: Value) -> tuple[Value, float]:
@@ -98,12 +87,9 @@ def _mean_loss(loss: Loss, end: Value, positive: Value, factor: float) -> Value 
     if not (gap and mean and gap.name == "sub" and mean.name == "mean" and gap.args[0] is end):
         return None
     own = gap.args[1]
-    if (
-        not isinstance(own, Value)
-        or own.ndim != 1
-        or gap["alpha"] != 1
-        or set(loss.results) - {end, own}
-    ):
+    if not isinstance(own, Value) or own.ndim != 1 or gap["alpha"] != 1:
+        return None
+    if set(loss.results) - {end, own}:
         return None
     if own.name == "select" and own.args[0] is end.args[0]:
         return mean if (own["dim"] % 2, own["index"]) == (1, 0) else None
@@ -117,27 +103,23 @@ def _cosines(value: Value) -> tuple[Value, Value, float] | None:
     if not found or found.scalar.tensor or found.scalar.number != 1 or found.bias:
         return None
     first, second = _matrix(found.left), _matrix(found.right)
-    if first and second and found.cosine_eps is not None:
+    if not (first and second):
+        return None
+    if found.cosine_eps is not None:
         return first, second, found.cosine_eps
     left, right = _normalised(first), _normalised(second)
     return (left[0], right[0], left[1]) if left and right and left[1] == right[1] else None
 
 
 def _matrix(operand: Operand) -> Value | None:
-    return (
-        operand.load.value if operand.load.index == (Axis(0), INNER) and not operand.casts else None
-    )
+    is_as_stored = operand.load.index == (Axis(0), INNER) and not operand.casts
+    return operand.load.value if is_as_stored else None
 
 
-def _normalised(value: Value | None) -> tuple[Value, float] | None:
+def _normalised(value: Value) -> tuple[Value, float] | None:
     """`x` and `eps`, if `value` is `F.normalize(x, dim=1, eps=eps)` or `x / x.norm(...)`."""
-    if (
-        not value
-        or value.name != "div"
-        or value.ndim != 2
-        or len(value.inputs) != 2
-        or value.get("rounding_mode")
-    ):
+    is_quotient = value.name == "div" and not value.get("rounding_mode")
+    if not is_quotient or value.ndim != 2 or len(value.inputs) != 2:
         return None
     load, eps = Load.whole(value).broadcast(value.args[1]).resolved(), 0.0
     if load.value.name in ("clamp_min", "clamp") and load.value.get("max") is None:
@@ -145,10 +127,7 @@ def _normalised(value: Value | None) -> tuple[Value, float] | None:
             return None
         load, eps = load.broadcast(load.value["self"]).resolved(), floor
     norm = load.value
-    if (
-        norm.name != "linalg_vector_norm"
-        or norm["self"] is not value.args[0]
-        or load.axes != [Axis(0)]
-    ):
+    if norm.name != "linalg_vector_norm" or norm["self"] is not value.args[0]:
         return None
-    return (norm["self"], eps) if norm["ord"] == 2 and reduced_dims(norm) == [1] else None
+    is_of_rows = load.axes == [Axis(0)] and reduced_dims(norm) == [1]
+    return (norm["self"], eps) if is_of_rows and norm["ord"] == 2 else None

@@ -39,21 +39,11 @@ def marks(value: Value, steps: int = _MAX_STEPS) -> Marks | None:
         return Marks(1, 0)
     if value.name == "diag_embed" and value["offset"] == 0:
         return Marks(fill, 0) if (fill := constant(value.args[0])) is not None else None
-    if value.name == "fill_diagonal":
-        on, off = plain_number(value["value"]), constant(value["self"])
+    if value.name == "fill_diagonal" or _scatters_on_diagonal(value):
+        on, off = plain_number(value.get("value")), constant(value["self"])
         return None if on is None or off is None else _mapped(Marks(on, off), value.dtype)
     if value.name in ("eq", "ne") and _compares_positions(value):
         return Marks(1, 0) if value.name == "eq" else Marks(0, 1)
-    if value.name == "scatter" and value["dim"] % 2 == 1 and counts_up(value["index"]):
-        on, off = plain_number(value.get("value")), constant(value["self"])
-        is_column = same_shape(value["index"].shape, (value.shape[0], 1)) and not value.get(
-            "reduce"
-        )
-        return (
-            _mapped(Marks(on, off), value.dtype)
-            if is_column and on is not None and off is not None
-            else None
-        )
     varying = [x for x in value.inputs if constant(x) is None]
     if len(varying) != 1 or not (found := marks(varying[0], steps - 1)):
         return None
@@ -68,10 +58,16 @@ def marks(value: Value, steps: int = _MAX_STEPS) -> Marks | None:
     return _pointwise(value, varying[0], found) if value.name in RULES else None
 
 
+def _scatters_on_diagonal(value: Value) -> bool:
+    """`x.scatter(1, arange(m)[:, None], ...)`"""
+    if value.name != "scatter" or value["dim"] % 2 != 1 or value.get("reduce"):
+        return False
+    return counts_up(value["index"]) and same_shape(value["index"].shape, (value.shape[0], 1))
+
+
 def _mapped(found: Marks, dtype: torch.dtype) -> Marks:
-    on, off = (
-        torch.tensor([found.on, found.off], dtype=torch.float64, device="cpu").to(dtype).tolist()
-    )
+    both = torch.tensor([found.on, found.off], dtype=torch.float64, device="cpu")
+    on, off = both.to(dtype).tolist()
     return replace(found, on=on, off=off)
 
 
@@ -83,9 +79,8 @@ def _pointwise(value: Value, source: Value, found: Marks) -> Marks | None:
         return torch.tensor(numbers if x.ndim else numbers[0], dtype=x.dtype, device="cpu")
 
     args, kwargs = tree_map_only(Value, stand_in, (value.args, value.kwargs))
-    if value.op is None or any(
-        isinstance(x, torch.SymInt | torch.SymFloat) for x in (*args, *kwargs.values())
-    ):
+    changes = any(isinstance(x, torch.SymInt | torch.SymFloat) for x in (*args, *kwargs.values()))
+    if value.op is None or changes:
         return None
     on, off = value.op(*args, **kwargs).tolist()
     return _mapped(replace(found, on=on, off=off), value.dtype)
@@ -109,13 +104,9 @@ def one_hot_labels(value: Value, dim: int) -> Call | None:
     if value.name != "eq" or len(value.inputs) != 2:
         return None
     sides = [Load.whole(value).broadcast(x).resolved() for x in value.inputs]
-    for labels, positions in (sides, sides[::-1]):
-        others = [axis for axis in Load.whole(value).axes if axis != Axis(dim)]
-        if (
-            positions.axes == [Axis(dim)]
-            and _is_position(positions)
-            and sorted(labels.axes) == others
-        ):
+    others = [axis for axis in Load.whole(value).axes if axis != Axis(dim)]
+    for labels, classes in (sides, sides[::-1]):
+        if classes.axes == [Axis(dim)] and _is_position(classes) and sorted(labels.axes) == others:
             flat = labels.arranged(others).reshape(-1).long()
             inside = flat.ge(0).logical_and(flat.lt(value.shape[dim]))
             return flat.where(inside, NO_LABEL) if labels.value.dtype in _WHOLE_NUMBERS else None
@@ -136,8 +127,7 @@ def _before_copies(value: Value) -> Value:
 
 def constant(value: Value) -> float | None:
     """The number in every element."""
-    source = _before_copies(value)
-    fill = fill_of(source)
+    fill = fill_of(_before_copies(value))
     return int(fill) if fill is not None and value.dtype in _WHOLE_NUMBERS else fill
 
 

@@ -17,6 +17,7 @@ from fused_backend.patterns.contrastive.blocks import (
     Product,
     Request,
     Stored,
+    diagonal,
     greater_entry,
 )
 from fused_backend.patterns.contrastive.exp_sums import ExpSum, finite, nan_unless_finite
@@ -116,6 +117,14 @@ class Matrix:
         return next(iter(self.sources)).device
 
     @property
+    def width(self) -> Size:
+        return self.shape[self.dim]
+
+    @property
+    def diagonal(self) -> Call:
+        return diagonal(self.rows, self.device)
+
+    @property
     def products(self) -> list[Product]:
         inner = (block.parts if isinstance(block, Stacked) else () for block in self.blocks)
         own = [block for block in self.blocks if isinstance(block, Product)]
@@ -152,11 +161,9 @@ class Matrix:
             raise Refused(
                 "they were scaled by a tensor after a bias or a cap, and it may be infinite"
             )
-        finite_one = twin.matrix
-        shifts = finite_one.shifts + matrix.shifts[len(finite_one.shifts) :]
-        return replace(
-            matrix, blocks=finite_one.blocks, shifts=shifts, uniform=None, saturated=None
-        )
+        blocks, shifts = twin.matrix.blocks, twin.matrix.shifts
+        shifts += matrix.shifts[len(shifts) :]
+        return replace(matrix, blocks=blocks, shifts=shifts, uniform=None, saturated=None)
 
     @property
     def _twin(self) -> _Saturated | None:
@@ -187,10 +194,8 @@ class Matrix:
         turned = replace(logits, bias=None, offset=None, uniform_offset=False).transposed()
         if matrix.shifts and not matrix.uniform:
             turned = turned.plus(functools.reduce(Call.__add__, matrix.shifts))
-        matrix = replace(matrix, is_turned=bool(turned.bias))
-        result = replace(
-            matrix, blocks=(turned,), dim=dim, shifts=(), normalised=False, uniform=None
-        )
+        unshifted = replace(matrix, shifts=(), normalised=False, uniform=None)
+        result = replace(unshifted, blocks=(turned,), dim=dim, is_turned=bool(turned.bias))
         if logits.bias:
             result = result.shifted(logits.bias.float(), may_absorb=True)
         if matrix.uniform:
@@ -287,8 +292,7 @@ class Matrix:
                 "their shifts may cancel and leave their rounding, which the sum would show"
             )
         total = functools.reduce(Call.__add__, (block.total() for block in self.blocks))
-        width = self.shape[self.dim]
-        return self.entry(total / width) * width if self.shifts else total
+        return self.entry(total / self.width) * self.width if self.shifts else total
 
     def nan_unless_finite(self) -> Call:
         """What a product of each row with zeros adds up to, as far as the blocks go."""
@@ -310,9 +314,11 @@ class Matrix:
         return matrix.exp_sum().logsumexp()
 
     def pick(self, labels: Labels) -> Call:
-        return self.entry(
-            self._pick_constant(labels) if isinstance(labels, int) else self._pick(labels)
-        )
+        first = self.blocks[0]
+        is_in_first = isinstance(labels, int) and labels >= 0 and known(labels < first.width)
+        if is_in_first and isinstance(first, Stored):
+            return self.entry(first.entries.select(1, labels))
+        return self.entry(self._pick(self.for_each_row(labels)))
 
     def maximum(self) -> tuple[Call, Call]:
         matrix = self.distributed
@@ -341,12 +347,6 @@ class Matrix:
         entries = self.before_exp(logits, rows)
         return entries.exp() if self.exponential else entries
 
-    def _pick_constant(self, column: int) -> Call:
-        first = self.blocks[0]
-        if isinstance(first, Stored) and column >= 0 and known(column < first.width):
-            return first.entries.select(1, column)
-        return self._pick(self.for_each_row(column))
-
     def for_each_row(self, labels: Labels) -> Call:
         if isinstance(labels, int):
             return Call(torch.full, (self.rows,), labels, dtype=torch.int64, device=self.device)
@@ -356,7 +356,8 @@ class Matrix:
         """The outer blocks also take the labels beyond them, which they reject as eager does."""
         if len(self.blocks) == 1:
             return self.blocks[0].pick(labels)
-        parts, start = [], product([0])
+        parts: list[Call] = []
+        start: Size = 0
         for number, block in enumerate(self.blocks):
             local = labels - start
             if number > 0:
@@ -376,7 +377,7 @@ class Stacked:
 
     @property
     def width(self) -> Size:
-        return self.parts[0].shape[self.parts[0].dim]
+        return self.parts[0].width
 
     def times(self, scalar: Scalar) -> "Stacked":
         return Stacked(tuple(part.times(scalar) for part in self.parts))

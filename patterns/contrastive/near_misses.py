@@ -15,30 +15,26 @@ from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import is_rearrangement
 from fused_backend.patterns.contrastive import deferral
-from fused_backend.patterns.contrastive.follow import Followed, Loss
+from fused_backend.patterns.contrastive.follow import Loss, follow
 
 _DISTANCES = ("_cdist_forward", "_euclidean_dist")
 
 
-def near_misses(trace: Trace, followed: Followed) -> Iterator[Match]:
-    reductions = final_reductions(trace)
-    for loss in (x for x in followed.losses if not x.ends):
+def near_misses(trace: Trace) -> Iterator[Match]:
+    (losses, refusals), reductions = follow(trace), final_reductions(trace)
+    for loss in (x for x in losses if not x.ends):
         source, z = next(iter(loss.matrices)), loss.first_product
         has_softmax = any(matrix.normalised for matrix in loss.matrices.values())
         if source in reductions and (has_softmax or _is_scores(source, z.d, reductions[source])):
-            match = loss.bare_match(reductions[source])
-            match.obstacle = _obstacle(loss, followed.refusals, reductions)
-            yield match
+            yield loss.bare_match(reductions[source], _obstacle(loss, refusals, reductions))
         elif deferral.is_like_a_head(z) and (hidden := _hidden_use(loss)):
-            match = loss.bare_match(source)
-            match.obstacle = hidden
-            yield match
-    known = {value for loss in followed.losses for value in loss.matrices}
+            yield loss.bare_match(source, hidden)
+    known = {value for loss in losses for value in loss.matrices}
     for value in (x for x in trace.values if x in reductions and x not in known):
         if value.name in _DISTANCES and value.get("p") != 0:
             width, reason = value.args[0].shape[-1], "the fused losses take products, not distances"
-        elif value in followed.refusals and (found := contraction(value)):
-            width, reason = found.length, followed.refusals[value]
+        elif value in refusals and (found := contraction(value)):
+            width, reason = found.length, refusals[value]
         else:
             continue
         if not known.intersection(value.inputs) and _is_scores(value, width, reductions[value]):
@@ -46,9 +42,9 @@ def near_misses(trace: Trace, followed: Followed) -> Iterator[Match]:
             yield Match(value, {value}, shapes, obstacle=reason, saved_bytes=value.bytes_hint)
 
 
-def unfinished(followed: Followed) -> Iterator[Value]:
+def unfinished(trace: Trace) -> Iterator[Value]:
     """Logits that leave the graph before any loss is taken of them."""
-    for loss in (x for x in followed.losses if not x.ends):
+    for loss in (x for x in follow(trace).losses if not x.ends):
         if _is_scores(source := next(iter(loss.matrices)), loss.first_product.d):
             yield from (source for _, user in loss.escapes if deferral.is_output(user))
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Scalar
-from fused_backend.graph.sizes import same
 from fused_backend.graph.trace import Value
 from fused_backend.ops.contrastive.public import (
     cross_entropy_with_changing_cap,
@@ -57,9 +56,7 @@ class Plan:
     def _is_whole(self, loss: Request) -> bool:
         """Whether a cross-entropy has its logits to itself."""
         alone = len(self._about(loss.logits, *_SOFTMAX, "cross_entropy")) == 1
-        return bool(dict(loss.options)["label_smoothing"]) or (
-            alone and not self._mirror(loss.logits)
-        )
+        return bool(loss.label_smoothing) or (alone and not self._mirror(loss.logits))
 
     def _mirror(self, logits: Product) -> Product | None:
         """The transpose, if one pass serves both: they are read by rows and on their diagonal."""
@@ -67,23 +64,11 @@ class Plan:
             other = logits.transposed()
         except Refused:
             return None
-        if other == logits or not all(
-            self._about(x, *_SOFTMAX, "cross_entropy") for x in (logits, other)
-        ):
+        pair = (logits, other)
+        if other == logits or not all(self._about(x, *_SOFTMAX, "cross_entropy") for x in pair):
             return None
-        for request in (
-            *self._about(logits, "pick", "cross_entropy"),
-            *self._about(other, "pick", "cross_entropy"),
-        ):
-            options: dict[str, Any] = dict(request.options)
-            is_plain = not options.get("label_smoothing") and options.get("ignore_index", -1) < 0
-            if (
-                request.labels is not logits.diagonal
-                or not same(logits.m, logits.n)
-                or not is_plain
-            ):
-                return None
-        return other
+        labelled = (r for x in pair for r in self._about(x, "pick", "cross_entropy"))
+        return other if all(r.takes_diagonal_of(logits) for r in labelled) else None
 
     def _leader(self, logits: Product) -> Product:
         """Of a mirrored pair, the one that was asked about first."""
@@ -96,13 +81,11 @@ class Plan:
         )
 
     def _answer(self, request: Request) -> Call:
-        logits = request.logits
+        if request in self._whole:
+            return self._cross_entropy(request).item_at(0)
         if request.kind == "cross_entropy":
             assert request.by_parts
-            whole = request in self._whole
-            return (
-                self._cross_entropy(request).item_at(0) if whole else self.resolve(request.by_parts)
-            )
+            return self.resolve(request.by_parts)
         if request.kind == "symmetric":
             return self._symmetric(request).item_at(0)
         if request.kind in (*_SOFTMAX, "top"):
@@ -111,10 +94,13 @@ class Plan:
             return self._maximum(request)
         if request.kind == "pick":
             return self._pick(request)
-        if loss := next(
-            (r for r in self._whole if r.logits == logits and self._is_free(r.labels)), None
-        ):
-            return self._cross_entropy(loss).item_at(1)
+        return self._argmax(request.logits)
+
+    def _argmax(self, logits: Product) -> Call:
+        """It comes from the op of a loss over the same logits, if there is one."""
+        for loss in self._whole:
+            if loss.logits == logits and self._is_free(loss.labels):
+                return self._cross_entropy(loss).item_at(1)
         if symmetric := self._about(logits, "symmetric"):
             return self._symmetric(symmetric[0]).item_at(1)
         return self._softmax(logits).item_at(-1)
@@ -150,9 +136,8 @@ class Plan:
 
     def _takes_top(self, logits: Product) -> bool:
         """Whether its maximum may meet a sum of exponentials, and no loss op gives its argmax."""
-        is_in_a_loss = any(r.logits == logits for r in self._whole) or self._about(
-            logits, "symmetric"
-        )
+        losses = (*self._whole, *self._about(logits, "symmetric"))
+        is_in_a_loss = any(r.logits == logits for r in losses)
         has_sums = any(r.kind == "exp_sum" for r in self._asked)
         return has_sums and bool(self._about(logits, "maximum")) and not is_in_a_loss
 
@@ -165,65 +150,53 @@ class Plan:
         parts = {"top": exp_sum.top, "exp_sum": exp_sum.total, "logsumexp": exp_sum.logsumexp()}
         return parts[request.kind]
 
-    def _softmax(self, logits: Product) -> Call:
+    def _softmax(self, z: Product) -> Call:
         """An op whose last results are the picked logits and the argmax."""
-        pick = self._kernel_pick(logits) if self._about(logits, *_SOFTMAX) else None
-        labels, mirror = pick.labels if pick else None, self._mirror(logits)
-        work = Pass(logits, columns=bool(mirror) and self._leader(logits) == logits)
-        needs_sums = any(
-            x and (self._about(x, "exp_sum") or self._takes_top(x)) for x in (logits, mirror)
-        )
-        if not (needs_sums or logits.offset or logits.softcap_scale):
+        pick = self._kernel_pick(z) if self._about(z, *_SOFTMAX) else None
+        labels, mirror = pick.labels if pick else None, self._mirror(z)
+        work = Pass(z, columns=bool(mirror) and self._leader(z) == z)
+        needs_sums = any(self._about(x, "exp_sum") or self._takes_top(x) for x in (z, mirror) if x)
+        if not (needs_sums or z.offset or z.softcap_scale):
             options = {"ignore_index": NO_LABEL, "columns": work.columns}
-            return self._op(similarity_logsumexp, work, labels, options)
-        call = Call(
-            similarity_exp_sums,
-            *self._tensors(logits, labels, logits.offset, logits.softcap_scale),
-            *(logits.scalar.number, logits.softcap, NO_LABEL),
-            columns=work.columns,
-            argmax=bool(self._about(logits, "argmax")),
-        )
-        self.passes[call] = work
-        return call
+            return self._labelled_op(similarity_logsumexp, work, labels, options)
+        tensors = (z.a, z.b, labels, z.scalar.tensor, z.bias, z.excluded, z.offset, z.softcap_scale)
+        numbers = (z.scalar.number, z.softcap, NO_LABEL)
+        wanted = {"columns": work.columns, "argmax": self._wants_argmax(z)}
+        return self._planned(Call(similarity_exp_sums, *tensors, *numbers, **wanted), work)
 
     def _cross_entropy(self, loss: Request) -> Call:
-        options = dict[str, Any](loss.options)
-        work = Pass(
-            loss.logits, reduced=options["reduction"] != "none" and not options["label_smoothing"]
-        )
-        if scale := loss.logits.softcap_scale:
-            options["softcap_scale"] = self.resolve(scale)
-        op = cross_entropy_with_changing_cap if scale else similarity_cross_entropy
-        return self._op(op, work, loss.labels, options)
+        z, op = loss.logits, similarity_cross_entropy
+        options: dict[str, Any] = {
+            "ignore_index": loss.ignore_index,
+            "label_smoothing": loss.label_smoothing,
+            "reduction": loss.reduction,
+        }
+        if z.softcap_scale:
+            op, options["softcap_scale"] = cross_entropy_with_changing_cap, z.softcap_scale
+        work = Pass(z, reduced=loss.reduction != "none" and not loss.label_smoothing)
+        return self._labelled_op(op, work, loss.labels, options)
 
     def _symmetric(self, loss: Request) -> Call:
-        z = loss.logits
-        call = Call(
-            symmetric_cross_entropy,
-            *(tensor and self.resolve(tensor) for tensor in (z.a, z.b, z.scalar.tensor)),
-            factor=z.scalar.number,
-            argmax=bool(self._about(z, "argmax")),
-            **dict(loss.options),
-        )
-        self.passes[call] = Pass(z, columns=True, reduced=True)
-        return call
+        z, argmax = loss.logits, self._wants_argmax(loss.logits)
+        options = dict(factor=z.scalar.number, argmax=argmax, reduction=loss.reduction)
+        call = Call(symmetric_cross_entropy, z.a, z.b, z.scalar.tensor, **options)
+        return self._planned(call, Pass(z, columns=True, reduced=True))
 
-    def _op(self, op: Any, work: Pass, labels: Call | None, options: dict[str, Any]) -> Call:
+    def _labelled_op(self, op: Any, work: Pass, labels: Call | None, more: dict[str, Any]) -> Call:
+        """The logsumexp and the cross-entropy begin with the same parameters."""
         z = work.logits
-        call = Call(
-            op,
-            *self._tensors(z, labels),
-            factor=z.scalar.number,
-            softcap=z.softcap,
-            argmax=bool(self._about(z, "argmax")),
-            **options,
-        )
+        tensors = (z.a, z.b, labels, z.scalar.tensor, z.bias, z.excluded)
+        options = dict(factor=z.scalar.number, softcap=z.softcap, argmax=self._wants_argmax(z))
+        return self._planned(Call(op, *tensors, **options, **more), work)
+
+    def _wants_argmax(self, logits: Product) -> bool:
+        return bool(self._about(logits, "argmax"))
+
+    def _planned(self, op: Call, work: Pass) -> Call:
+        """An op's own arguments may hold requests, as a bias that was a row's maximum does."""
+        call = self.resolve(op)
         self.passes[call] = work
         return call
-
-    def _tensors(self, z: Product, labels: Call | None, *more: Call | None) -> list[Call | None]:
-        tensors = (z.a, z.b, labels, z.scalar.tensor, z.bias, z.excluded, *more)
-        return [tensor and self.resolve(tensor) for tensor in tensors]
 
 
 def requests_in(calls: Iterable[Call]) -> list[Request]:

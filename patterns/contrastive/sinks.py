@@ -12,20 +12,19 @@ import torch
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.composites import REDUCTIONS
-from fused_backend.graph.sizes import is_one, known, product, same
+from fused_backend.graph.sizes import is_one, known, product, same, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import plain_number, reduced_dims, selecting_mask
 from fused_backend.graph.views import Along, At, is_rearrangement, view_map
-from fused_backend.patterns.contrastive.arithmetic import hot_columns, marked_columns
-from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Request, diagonal
+from fused_backend.patterns.contrastive.arithmetic import columns_where, hot_columns
+from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Request
 from fused_backend.patterns.contrastive.masks import constant, counts_up, marks
 from fused_backend.patterns.contrastive.matrix import Labels, Matrix
 from fused_backend.patterns.contrastive.refusals import (
     AFTER_EXP,
     AFTER_ONE_HOT,
-    NO_SUCH_COLUMN,
     NO_SUCH_INDEX,
-    NO_SUCH_MASK,
+    TOO_MANY_ROWS,
     WITHOUT_ROWS,
     Refused,
 )
@@ -47,9 +46,8 @@ def is_loss(value: Value, matrix: Matrix) -> bool:
     """Whether `value` completes a softmax loss, and not merely an argmax or an attention."""
     if value.name in ("sum", "mean") and not matrix.chosen:
         return matrix.exponential and not matrix.normalised
-    return value.name in ("cross_entropy", "logsumexp") or bool(
-        matrix.shifts and not matrix.uniform
-    )
+    has_row_shifts = bool(matrix.shifts) and not matrix.uniform
+    return value.name in ("cross_entropy", "logsumexp") or has_row_shifts
 
 
 def labels_of(value: Value, matrix: Matrix) -> Labels:
@@ -58,7 +56,7 @@ def labels_of(value: Value, matrix: Matrix) -> Labels:
     if (number := constant(value)) is not None:
         return int(number)
     if counts_up(value):
-        return diagonal(matrix.rows, matrix.device)
+        return matrix.diagonal
     return Call.of(value).reshape(-1).to(matrix.device, torch.int64)
 
 
@@ -120,37 +118,25 @@ def _cross_entropy(value: Value, matrix: Matrix) -> Call:
 def _hard_label_loss(
     loss: Value, matrix: Matrix, labels: Labels, ignored: int, smoothing: float
 ) -> Call:
-    reduction, logits = REDUCTIONS[loss["reduction"]], matrix.blocks[0]
-    by_parts = _nll_loss(matrix, labels, loss["weight"], ignored, reduction)
+    reduction, weight, logits = REDUCTIONS[loss["reduction"]], loss["weight"], matrix.blocks[0]
+    by_parts = _nll_loss(matrix, labels, weight, ignored, reduction)
     is_one_op = matrix.normalised and len(matrix.shifts) == 2 and len(matrix.blocks) == 1
-    if not (is_one_op and isinstance(logits, Product)) or (
-        loss["weight"] or logits.fill or logits.dropped
-    ):
-        if smoothing:
-            raise Refused(
-                "the loss smooths labels beside class weights, a mask, a shift or joined blocks"
-            )
-        return by_parts
-    options = (
-        ("ignore_index", ignored),
-        ("label_smoothing", float(smoothing)),
-        ("reduction", reduction),
-    )
-    return Request("cross_entropy", logits, matrix.for_each_row(labels), options, by_parts).answer()
+    if is_one_op and isinstance(logits, Product) and not (weight or logits.fill or logits.dropped):
+        labels, smoothing = matrix.for_each_row(labels), float(smoothing)
+        request = Request("cross_entropy", logits, labels, by_parts, ignored, smoothing, reduction)
+        return request.answer()
+    if smoothing:
+        raise Refused(
+            "the loss smooths labels beside class weights, a mask, a shift or joined blocks"
+        )
+    return by_parts
 
 
 def _nll_loss(
-    matrix: Matrix,
-    labels: Labels,
-    weight: Value | None,
-    ignored: int,
-    reduction: str,
+    matrix: Matrix, labels: Labels, weight: Value | None, ignored: int, reduction: str
 ) -> Call:
-    all_count = (
-        labels != ignored
-        if isinstance(labels, int)
-        else labels is diagonal(matrix.rows, matrix.device) and ignored < 0
-    )
+    is_diagonal = labels is matrix.diagonal
+    all_count = labels != ignored if isinstance(labels, int) else is_diagonal and ignored < 0
     if all_count and not weight:
         losses = -matrix.pick(labels)
         return losses if reduction == "none" else Call(reduction, losses)
@@ -158,13 +144,8 @@ def _nll_loss(
     counted = labels.ne(ignored)
     losses, shares = -matrix.pick(labels.where(counted, NO_LABEL)), counted
     if weight:
-        shares = (
-            Call.of(weight)
-            .detach()
-            .index_select(0, labels.where(counted, 0))
-            .float()
-            .where(counted, 0)
-        )
+        weights = Call.of(weight).detach().index_select(0, labels.where(counted, 0))
+        shares = weights.float().where(counted, 0)
         losses = losses * shares
     losses = losses.where(counted, 0)
     if reduction == "none":
@@ -174,26 +155,20 @@ def _nll_loss(
 
 def _gather(value: Value, matrix: Matrix) -> Call:
     matrix, index = matrix.along(value["dim"]), value["index"]
-    if not is_one(index.shape[matrix.dim]) or not all(
-        same(size, other)
-        for dim, (size, other) in enumerate(zip(index.shape, matrix.shape, strict=True))
-        if dim != matrix.dim
-    ):
+    one_column = (*matrix.shape[: matrix.dim], 1, *matrix.shape[matrix.dim + 1 :])
+    if not same_shape(index.shape, one_column):
         raise Refused("it must gather one entry from each row")
     return matrix.pick(labels_of(index, matrix))
 
 
 def _column(value: Value, matrix: Matrix) -> Call:
     """`logits[:, 0]` or `logits[:, :1]`"""
-    dims = view_map(value)
-    if not dims or value["dim"] % len(dims) != matrix.dim:
-        raise Refused(NO_SUCH_COLUMN)
-    at = dims[matrix.dim]
-    if isinstance(at, Along) and not is_one(value.shape[at.dim]):
-        raise Refused(NO_SUCH_COLUMN)
-    if not isinstance(column := at.position if isinstance(at, At) else at.start, int):
-        raise Refused(NO_SUCH_COLUMN)
-    return matrix.pick(column)
+    if (dims := view_map(value)) and value["dim"] % len(dims) == matrix.dim:
+        at = dims[matrix.dim]
+        column = at.position if isinstance(at, At) else at.start
+        if isinstance(column, int) and (isinstance(at, At) or is_one(value.shape[at.dim])):
+            return matrix.pick(column)
+    raise Refused("only a single column at a constant position can be taken out")
 
 
 def _diagonal(value: Value, matrix: Matrix) -> Call:
@@ -202,18 +177,17 @@ def _diagonal(value: Value, matrix: Matrix) -> Call:
         raise Refused("only the diagonal of a matrix can be taken")
     rows, columns = dims[1 - matrix.dim], dims[matrix.dim]
     assert isinstance(rows, Along) and isinstance(columns, Along)
-    labels = diagonal(matrix.rows, value.device)
     if rows.whole and same(columns.start, 0):
-        return matrix.pick(labels)
-    labels = labels + (columns.start - rows.start)
-    inside = labels.ge(0).logical_and(labels.lt(matrix.shape[matrix.dim]))
+        return matrix.pick(matrix.diagonal)
+    labels = matrix.diagonal + (columns.start - rows.start)
+    inside = labels.ge(0).logical_and(labels.lt(matrix.width))
     return matrix.pick(labels.where(inside, NO_LABEL)).narrow(0, rows.start, value.shape[0])
 
 
 def _trace(value: Value, matrix: Matrix) -> Call:
-    if not known(matrix.rows <= matrix.shape[matrix.dim]):
-        raise Refused("they have more rows than columns, so the diagonal misses some rows")
-    return matrix.pick(diagonal(matrix.rows, value.device)).sum()
+    if not known(matrix.rows <= matrix.width):
+        raise Refused(TOO_MANY_ROWS)
+    return matrix.pick(matrix.diagonal).sum()
 
 
 def _entries(matrix: Matrix, rows: Value, columns: Value) -> Call:
@@ -233,24 +207,20 @@ def _index(value: Value, matrix: Matrix) -> Call:
         raise Refused(NO_SUCH_INDEX)
     if mask := selecting_mask(value):
         matrix = matrix.along(1)
-        marked, found = marked_columns(mask, matrix)
-        if not found.on or found.off:
-            raise Refused(NO_SUCH_MASK)
-        return matrix.pick(marked)
+        return matrix.pick(columns_where(mask, matrix, True))
     indices = value.get("indices") or []
-    if len(indices) != 2 or not all(index and index.ndim == 1 for index in indices):
+    are_lists = all(x and x.ndim == 1 and x.dtype not in (torch.bool, torch.uint8) for x in indices)
+    if len(indices) != 2 or not are_lists:
         raise Refused(NO_SUCH_INDEX)
     rows, columns = indices[1 - matrix.dim], indices[matrix.dim]
-    if torch.bool in (rows.dtype, columns.dtype) or torch.uint8 in (rows.dtype, columns.dtype):
-        raise Refused(NO_SUCH_INDEX)
     if not counts_up(rows) or not same(rows.shape[0], matrix.rows):
         return _entries(matrix, rows, columns)
-    labels, width = labels_of(columns, matrix), matrix.shape[matrix.dim]
+    labels = labels_of(columns, matrix)
     if isinstance(labels, int):
         if labels < 0:
             raise Refused("a constant index must not be negative")
-    elif labels is not diagonal(matrix.rows, value.device):
-        labels = (labels + width).where(labels.lt(0), labels)
+    elif labels is not matrix.diagonal:
+        labels = (labels + matrix.width).where(labels.lt(0), labels)
     return matrix.pick(labels)
 
 

@@ -37,9 +37,8 @@ def step(value: Value, source: Value, matrices: Mapping[Value, Matrix]) -> Matri
     if source is not value.inputs[0]:
         raise Refused("they are not the tensor that it works on")
     if value.name in ("_log_softmax", "_softmax"):
-        return replace(
-            matrix.reduced_along(value["dim"]).log_softmax(), exponential=value.name == "_softmax"
-        )
+        normalised = matrix.reduced_along(value["dim"]).log_softmax()
+        return replace(normalised, exponential=value.name == "_softmax")
     if value.name in ("index", "masked_select"):
         return _drop_marked(value, matrix)
     return _view(value, matrix)
@@ -52,31 +51,28 @@ def is_step(value: Value) -> bool:
 
 
 def _cat(value: Value, matrices: Mapping[Value, Matrix]) -> Matrix:
-    dim, blocks, joined = value["dim"] % value.ndim, list[Block](), []
+    dim, blocks = value["dim"] % value.ndim, list[Block]()
     if any(piece.numel_hint == 0 for piece in value["tensors"]):
         raise Refused("one of the pieces is empty")
     parts = [matrices[piece] for piece in value["tensors"] if piece in matrices]
     if any(part.dim < 0 or (part.detached and value.tracked) for part in parts):
         raise Refused("one of the pieces is detached, or has lost its rows to a boolean mask")
+    sources = frozenset().union(*(part.sources for part in parts))
     if dim == 0 and len(parts) == len(value["tensors"]) > 1 and all(part.dim > 0 for part in parts):
         if len({part.dim for part in parts}) > 1 or any(p.exponential or p.chosen for p in parts):
             raise Refused(
                 "stacked pieces must be plain logits with their columns along one dimension"
             )
-        sources = frozenset().union(*(part.sources for part in parts))
         return Matrix((Stacked(tuple(parts)),), value.shape, parts[0].dim, sources)
     for piece in value["tensors"]:
-        if piece.ndim != value.ndim:
-            raise Refused("the pieces differ in their number of dimensions")
         if piece in matrices:
-            joined.append(matrices[piece].along(dim).plain)
-            blocks += joined[-1].blocks
+            blocks += matrices[piece].along(dim).plain.blocks
         else:
             entries = Call.of(piece)
             if (piece.ndim, dim) != (2, 1):
                 entries = entries.movedim(dim, -1).unsqueeze(0).flatten(0, -2)
             blocks.append(Stored(entries.float(), piece.shape[dim]))
-    return Matrix(tuple(blocks), value.shape, dim, frozenset().union(*(m.sources for m in joined)))
+    return Matrix(tuple(blocks), value.shape, dim, sources)
 
 
 def _drop_marked(value: Value, matrix: Matrix) -> Matrix:
@@ -97,7 +93,7 @@ def _regain_rows(value: Value, matrix: Matrix) -> Matrix:
 
 def _view(value: Value, matrix: Matrix) -> Matrix:
     if value.name in RESHAPES and value.dtype == value.args[0].dtype:
-        before, width = product(matrix.shape[: matrix.dim]), matrix.shape[matrix.dim]
+        before, width = product(matrix.shape[: matrix.dim]), matrix.width
         for dim, size in enumerate(value.shape):
             if same(size, width) and same(product(value.shape[:dim]), before):
                 return replace(matrix, shape=value.shape, dim=dim)
@@ -107,34 +103,25 @@ def _view(value: Value, matrix: Matrix) -> Matrix:
     if not dims or not isinstance(columns := dims[matrix.dim], Along):
         raise Refused("the view splits their columns, or merges them with the rows")
     moved = [dim.dim for dim in dims if isinstance(dim, Along)]
-    if sorted(moved) != [
-        dim for dim, size in enumerate(value.shape) if dim in moved or not is_one(size)
-    ]:
+    is_repeated = any(dim not in moved and not is_one(size) for dim, size in enumerate(value.shape))
+    if is_repeated or len(set(moved)) < len(moved):
         raise Refused("the view repeats them, or takes a diagonal")
     result = replace(matrix, shape=value.shape, dim=columns.dim)
     if not columns.whole:
         result = _some_columns(result, columns)
-    rows = [
-        (dim, size)
-        for dim, size in zip(dims, matrix.shape, strict=True)
-        if dim is not columns and not is_one(size)
-    ]
-    order = [dim.dim for dim, _ in rows if isinstance(dim, Along) and dim.whole]
-    return (
-        result
-        if order == sorted(order) and len(order) == len(rows)
-        else _some_rows(value, matrix, result)
-    )
+    sizes = zip(dims, matrix.shape, strict=True)
+    rows = [dim for dim, size in sizes if dim is not columns and not is_one(size)]
+    order = [dim.dim for dim in rows if isinstance(dim, Along) and dim.whole]
+    keeps_rows = order == sorted(order) and len(order) == len(rows)
+    return result if keeps_rows else _some_rows(value, matrix, result)
 
 
 def _some_columns(matrix: Matrix, columns: Along) -> Matrix:
-    logits, width = matrix.only, matrix.shape[matrix.dim]
+    logits, width = matrix.only, matrix.width
     if logits.excluded or columns.step != 1 or is_one(width):
         raise Refused("a slice of the columns must be contiguous, and come before any mask")
-    b, bias = (
-        logits.b.narrow(-2, columns.start, width),
-        logits.bias and logits.bias.narrow(0, columns.start, width),
-    )
+    b = logits.b.narrow(-2, columns.start, width)
+    bias = logits.bias and logits.bias.narrow(0, columns.start, width)
     return matrix.with_only(lambda logits: replace(logits, b=b, bias=bias, n=width))
 
 

@@ -5,11 +5,10 @@ Their common weight moves behind the sum, which needs it to be finite, as `scali
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Scalar, scaling
-from fused_backend.graph.sizes import same
 from fused_backend.graph.trace import Value
 from fused_backend.patterns.contrastive.blocks import Product, Request, unplanned
 from fused_backend.patterns.contrastive.plan import requests_in
@@ -28,9 +27,7 @@ def with_symmetric_sum(results: dict[Value, Call]) -> dict[Value, Call]:
     """`results`, with the sum in the place of two such losses if nothing else needs a softmax."""
     terms = {value: term for value, call in results.items() if (term := _term(value, call))}
     others = {value: call for value, call in results.items() if value not in terms}
-    if len(terms) != 2 or any(
-        r.kind not in ("argmax", "maximum") for r in requests_in(others.values())
-    ):
+    if len(terms) != 2 or {r.kind for r in requests_in(others.values())} - {"argmax", "maximum"}:
         return results
     first, second = terms.values()
     total = first.value.only_user
@@ -42,19 +39,18 @@ def with_symmetric_sum(results: dict[Value, Call]) -> dict[Value, Call]:
         return results
     if any(value.tracked != total.tracked for value in (*terms, first.value, second.value)):
         return results
-    loss = Request("symmetric", first.logits, options=(("reduction", first.reduction),))
+    loss = Request("symmetric", first.logits, reduction=first.reduction)
     return others | {total: first.weight.times(loss.answer())}
 
 
 def _term(value: Value, call: Call) -> _Term | None:
-    if call.target is not unplanned or call.args[0].kind != "cross_entropy":
+    if call.target is not unplanned or (loss := call.args[0]).kind != "cross_entropy":
         return None
-    z, options = call.args[0].logits, dict[str, Any](call.args[0].options)
-    is_plain = not (z.per_query or z.bias or z.softcap or z.excluded or options["label_smoothing"])
-    is_diagonal = call.args[0].labels is z.diagonal and options["ignore_index"] < 0
-    if not (is_plain and is_diagonal and same(z.m, z.n)) or options["reduction"] == "none":
+    z = loss.logits
+    is_plain = not (z.per_query or z.bias or z.softcap or z.excluded)
+    if not (is_plain and loss.takes_diagonal_of(z)) or loss.reduction == "none":
         return None
     user = value.only_user
     if user and (scaled := scaling(user)) and scaled[0] is value and not scaled[1].tensor:
-        return _Term(user, scaled[1], z, options["reduction"])
-    return _Term(value, Scalar(), z, options["reduction"])
+        return _Term(user, scaled[1], z, loss.reduction)
+    return _Term(value, Scalar(), z, loss.reduction)

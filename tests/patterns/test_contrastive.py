@@ -414,6 +414,14 @@ def test_the_op_in_the_way_is_reported():
     assert "go through sin at test_contrastive.py" in match.reason
 
 
+def test_a_gather_from_a_vector_by_an_index_without_dimensions_is_reported():
+    def program(query, keys, label):
+        return -(query * keys).sum(-1).log_softmax(0).gather(0, label)
+
+    args = randn(4), randn(30, 4), torch.tensor(3)
+    assert_left_alone("contrastive", "one entry from each row", program, *args)
+
+
 def test_a_gradient_through_the_positive_alone_is_kept():
     def program(q, p, n):
         own = F.cosine_similarity(q, p)

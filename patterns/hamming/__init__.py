@@ -15,16 +15,16 @@ from fused_backend.ops.hamming.operands import COUNTS
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.public import HAMMING_DISTANCE
 from fused_backend.patterns.hamming import cost
-from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comparison_at
+from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comparison_at, in_order
 from fused_backend.patterns.hamming.scores import Score
-from fused_backend.patterns.hamming.searches import searches_of
+from fused_backend.patterns.hamming.searches import search_match
 from fused_backend.patterns.neighbours import fusable_consumer, stored_for
 
 
 def find(trace: Trace) -> Iterator[Match]:
     for count in trace.named(*COUNTING, "_cdist_forward"):
         if found := comparison_at(Load.whole(count)):
-            match = _searched(count, found) or _stored(trace, count, found)
+            match = search_match(count, found) or _stored(trace, count, found)
             masks = found.covers - {count}
             if shared := next((use for x in masks if (use := x.use_outside(match.covers))), None):
                 match.cost = f"the comparison is also needed at {shared.source}"
@@ -67,20 +67,6 @@ def _is_a_tally(count: Value, found: Comparison) -> bool:
     return count.numel_hint == 1 or found.counts_matches or are_predictions
 
 
-def _searched(count: Value, found: Comparison) -> Match | None:
-    searches = searches_of(count, found.length)
-    if searches is None:
-        return None
-    covers, shapes = (
-        searches.covers | found.covers,
-        describe(found.a.value.shape, found.b.value.shape),
-    )
-    match = Match(count, covers, shapes, searches.replacements, assumptions=searches.assumptions)
-    match.saved_bytes = count.bytes_hint
-    match.cost = cost.search_cost(count, found, searches.pairings)
-    return match
-
-
 def _stored(trace: Trace, count: Value, found: Comparison) -> Match:
     axes = _paired_axes(count, found)
     pairing = Pairing.of_broadcast(found.shape(found.a, axes), found.shape(found.b, axes))
@@ -95,9 +81,7 @@ def _stored(trace: Trace, count: Value, found: Comparison) -> Match:
     else:
         dtype = root.dtype if exact else torch.int64
     a, b = (found.arranged(side, axes) for side in (found.a, found.b))
-    result = Call(HAMMING_DISTANCE, a, b, dtype, found.by_difference)
-    if axes != sorted(axes):
-        result = result.permute(*map(axes.index, sorted(axes)))
+    result = in_order(Call(HAMMING_DISTANCE, a, b, dtype, found.by_difference), axes)
     match.replacements[root] = result if exact else Score(count, found).of(result)
     if pairing.is_all_pairs:
         match.remainder = stored_for(root)
@@ -109,13 +93,11 @@ def _stored(trace: Trace, count: Value, found: Comparison) -> Match:
 def _paired_axes(count: Value, found: Comparison) -> list[Axis]:
     """The count's axes; for all pairs, those of the batch first, then each side's own."""
     axes = Load.whole(count).axes
-    sides = sorted(
-        (found.own_axes(side) for side in (found.a, found.b)),
-        key=lambda own: max(own, default=Axis(0)),
-    )
+    sides = [found.own_axes(side) for side in (found.a, found.b)]
     if not all(sides):
         return axes
-    return sorted(axes, key=lambda axis: (axis in sides[0]) + 2 * (axis in sides[1]))
+    rows, columns = sorted(sides, key=max)
+    return sorted(axes, key=lambda axis: (axis in rows) + 2 * (axis in columns))
 
 
 def _holders_of_distance(count: Value, found: Comparison) -> list[Value]:
@@ -127,11 +109,8 @@ def _holders_of_distance(count: Value, found: Comparison) -> list[Value]:
         rest = count.only_user
         if not rest or rest.name != "rsub" or not rest.dtype == count.dtype == torch.int64:
             return []
-        if (
-            rest.inputs != [count]
-            or plain_number(rest["alpha"]) != 1
-            or not same(rest["other"], found.length)
-        ):
+        is_plain = rest.inputs == [count] and plain_number(rest["alpha"]) == 1
+        if not (is_plain and same(rest["other"], found.length)):
             return []
         holders.append(rest)
     cast = holders[-1].only_user

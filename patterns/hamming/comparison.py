@@ -48,6 +48,11 @@ class Comparison:
         return [axis for axis in side.axes if (axis in self.a.axes) != (axis in self.b.axes)]
 
 
+def in_order(result: Call, axes: list[Axis]) -> Call:
+    """A result whose dimensions run along `axes`, with them sorted as the program has them."""
+    return result if axes == sorted(axes) else result.permute(*map(axes.index, sorted(axes)))
+
+
 def comparison_at(count: Load) -> Comparison | None:
     found = _cdist(count) if count.value.name == "_cdist_forward" else _count(count)
     if found is None or count.value.dtype not in ELEMENTS:
@@ -112,15 +117,10 @@ def _truth_step(mask: Value) -> tuple[Value, bool, bool] | None:
     if mask.name == "rsub" and plain_number(mask["other"]) == plain_number(mask["alpha"]) == 1:
         return mask.args[0], True, False
     if mask.name == "where" and len(mask.args) == 3:
-        fills = [_constant(x) for x in mask.args[1:]]
+        fills = [fill_of(x.args[0] if is_cast(x) else x) for x in mask.args[1:]]
         if fills in ([1, 0], [0, 1]):
             return mask.args[0], fills[0] == 0, True
     return None
-
-
-def _constant(value: Value) -> float | None:
-    fill = fill_of(value.args[0] if is_cast(value) else value)
-    return fill if fill in (0, 1) else None
 
 
 def _compares(mask: Value, is_truth: bool) -> bool:

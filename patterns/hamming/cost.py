@@ -88,10 +88,8 @@ def _row_objection(count: Value, found: Comparison, pairing: Pairing) -> str | N
         return "the operands differ in dtype, and would have to be converted first"
     is_wide = all(_is_in_vectors(found, side) for side in (found.a, found.b))
     steps = pairing.length * size // 16 if is_wide else pairing.length
-    if (
-        steps > _LONG_ROW_STEPS
-        and count.numel_hint * ceil_div(pairing.length, SEGMENT) < _WARPS_TO_FILL
-    ):
+    warps = count.numel_hint * ceil_div(pairing.length, SEGMENT)
+    if steps > _LONG_ROW_STEPS and warps < _WARPS_TO_FILL:
         return "the rows are too few for their length to fill the card"
     if count.numel_hint * pairing.length * size <= _FEW_BYTES:
         return None
@@ -109,6 +107,5 @@ def _is_in_vectors(found: Comparison, side: Load) -> bool:
         if size_hint(value.strides[dim]) != length:
             return False
         length *= size_hint(value.shape[dim])
-    return all(
-        n % wide == 0 for n in (length, *(size_hint(value.strides[d]) for d in dims.values()))
-    )
+    strides = (size_hint(value.strides[dim]) for dim in dims.values())
+    return all(n % wide == 0 for n in (length, *strides))

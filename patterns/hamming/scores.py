@@ -65,7 +65,9 @@ class Score:
         """`x` is a `Call` or a tensor, and `call` applies an op to such a thing."""
 
         def number(given: Any) -> Any:
-            return length if plain_number(given) is None else _plain(given)
+            if (plain := plain_number(given)) is None:
+                return length
+            return int(plain) if isinstance(given, torch.SymInt) else plain
 
         if self.comparison.counts_matches:
             x = -x + length
@@ -83,9 +85,3 @@ class Score:
 
 def _evaluate(op: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     return op(*args, **kwargs)
-
-
-def _plain(number: Any) -> Any:
-    if isinstance(number, torch.SymInt):
-        return int(plain_number(number) or 0)
-    return plain_number(number)

@@ -5,46 +5,48 @@ A search is a minimum or a maximum, a `topk`, or a count of the distances that p
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from fused_backend.graph.call import Call
-from fused_backend.graph.sizes import Assumptions, Size, product
+from fused_backend.graph.match import Match
+from fused_backend.graph.sizes import Assumptions, Size, describe, product
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import is_cast, reduced_dims
 from fused_backend.graph.views import Axis, Load, view_map
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.public import HAMMING_NEAREST, HAMMING_TOPK, HAMMING_WITHIN
-from fused_backend.patterns.hamming.comparison import COUNTING, comparison_at
+from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comparison_at, in_order
+from fused_backend.patterns.hamming.cost import search_cost
 from fused_backend.patterns.hamming.scores import Score, is_step
 
 _EXTREMES = ("min", "max", "amin", "amax", "argmin", "argmax")
 _TALLIES = (*COUNTING, "any")
 _THRESHOLDS = ("lt", "le", "gt", "ge", "eq")  # each holds on one interval of distances
 
-
-@dataclass
-class Searches:
-    covers: set[Value] = field(default_factory=set)
-    replacements: dict[Value, Call] = field(default_factory=dict)
-    pairings: list[Pairing] = field(default_factory=list)
-    assumptions: Assumptions = field(default_factory=Assumptions)
+_Path = tuple[Value, ...]  # a count, and then values that each use the one before
 
 
-def searches_of(count: Value, length: Size) -> Searches | None:
-    found = Searches()
-    for end, path in _ends(count, (count,), length):
-        if end is None or not _take_in(end, path, found):
+def search_match(count: Value, found: Comparison) -> Match | None:
+    """None unless searches are all that needs the count."""
+    shapes = describe(found.a.value.shape, found.b.value.shape)
+    match, pairings = Match(count, set(found.covers), shapes, saved_bytes=count.bytes_hint), []
+    for end, path in _ends((count,), found.length):
+        search = _search(end, path) if end else None
+        if not (end and search and (result := _answer(end, search, path, match.assumptions))):
             return None
-        found.covers.update(path, [end])
-    return found if found.replacements else None
+        match.replacements[end] = result
+        match.covers.update(path, [end])
+        pairings.append(search.pairing)
+    match.cost = search_cost(count, found, pairings)
+    return match if pairings else None
 
 
-def _ends(
-    value: Value, path: tuple[Value, ...], length: Size
-) -> Iterator[tuple[Value | None, tuple[Value, ...]]]:
+def _ends(path: _Path, length: Size) -> Iterator[tuple[Value | None, _Path]]:
     """Each search, and the values that lead to it from the count. None for any other use."""
+    value = path[-1]
     if value.kept_by:
         yield None, path
     is_mask = any(x.name in _THRESHOLDS for x in path)
@@ -56,7 +58,7 @@ def _ends(
             or (is_cast(user) and is_mask and not user.dtype.is_complex)
             or (not is_mask and (is_step(user, length) or _is_threshold(user, value)))
         ):
-            yield from _ends(user, (*path, user), length)
+            yield from _ends((*path, user), length)
         else:
             yield None, path
 
@@ -73,38 +75,30 @@ class _Search:
 
     queries: Call
     entries: Call
-    order: list[int]  # that tensor's other dimensions, as the results have them
-    dim: int
+    pairing: Pairing
+    axes: list[Axis]  # that tensor's, as the results have them: the one that is searched is last
     score: Score
 
-    def in_place(self, result: Call) -> Call:
-        """A result with a last dimension for `dim`, in the dimensions of the scores."""
-        order = [*self.order, self.dim]
-        return (
-            result if order == sorted(order) else result.permute(*map(order.index, sorted(order)))
-        )
+    def through(self, op: Any, *args: Any) -> Call:
+        return Call(op, self.queries, self.entries, *args, self.score.comparison.by_difference)
 
 
-def _take_in(end: Value, path: tuple[Value, ...], found: Searches) -> bool:
+def _answer(end: Value, search: _Search, path: _Path, assumptions: Assumptions) -> Call | None:
+    if not (direction := search.score.direction(assumptions)):
+        return None
+    if end.name in _TALLIES:
+        return _tally(end, search, path)
+    if end.name != "topk":
+        return _extreme(end, search, direction)
+    if direction < 0 and search.score.comparison.by_difference:
+        return None  # topk takes NaN for the largest score, whichever way the distance goes
+    return _topk(end, search, direction)
+
+
+def _search(end: Value, path: _Path) -> _Search | None:
     dims = reduced_dims(end)
     if not dims or (len(dims) > 1 and end.name.startswith("arg")):
-        return False
-    search = _search(path, dims[-1], found)
-    if search is None or not (direction := search.score.direction(found.assumptions)):
-        return False
-    if end.name in _TALLIES:
-        result = _tally(end, search, path)
-    elif end.name != "topk":
-        result = _extreme(end, search, direction)
-    elif direction < 0 and search.score.comparison.by_difference:
-        return False  # topk takes NaN for the largest score, whichever way the distance goes
-    else:
-        result = _topk(end, search, direction, end["k"])
-    found.replacements[end] = result
-    return True
-
-
-def _search(path: tuple[Value, ...], dim: int, found: Searches) -> _Search | None:
+        return None
     load: Load | None = Load.whole(path[-1])
     steps: list[Value] = []
     for value, source in zip(path[:0:-1], path[-2::-1], strict=True):
@@ -118,47 +112,41 @@ def _search(path: tuple[Value, ...], dim: int, found: Searches) -> _Search | Non
     comparison = comparison_at(load) if load else None
     if not load or not comparison or set(load.axes) != set(Load.whole(path[-1]).axes):
         return None
-    column, queries, entries = Axis(dim), comparison.a, comparison.b
+    column, queries, entries = Axis(dims[-1]), comparison.a, comparison.b
     if column in queries.axes:
         queries, entries = entries, queries
     own = sorted(comparison.own_axes(queries))
     if column not in comparison.own_axes(entries) or not own:
         return None
-    batch = [Axis(d) for d in range(path[-1].ndim) if d != dim and Axis(d) not in own]
+    batch = [Axis(d) for d in range(path[-1].ndim) if Axis(d) not in (*own, column)]
     sides = (queries, [*batch, *own]), (entries, [*batch, *own[:-1], column])
-    found.pairings.append(Pairing.of_search(*(comparison.shape(*side) for side in sides)))
+    pairing = Pairing.of_search(*(comparison.shape(*side) for side in sides))
     a, b = (comparison.arranged(*side) for side in sides)
-    order = [axis.number for axis in (*batch, *own)]
-    return _Search(a, b, order, dim, Score(path[0], comparison, tuple(steps)))
+    return _Search(a, b, pairing, [*batch, *own, column], Score(path[0], comparison, tuple(steps)))
 
 
 def _extreme(end: Value, search: _Search, direction: int) -> Call:
     largest = end.name.endswith("max") == (direction > 0)
-    by_difference = search.score.comparison.by_difference
-    best = Call(HAMMING_NEAREST, search.queries, search.entries, largest, by_difference)
+    best = search.through(HAMMING_NEAREST, largest)
     is_index = end.output == 1 or end.name.startswith("arg")
     result = best.item_at(1) if is_index else search.score.of(best.item_at(0))
-    dims = reduced_dims(end)
-    if len(dims) == 1 and not end.get("keepdim") and search.order == sorted(search.order):
+    dims, others = reduced_dims(end), search.axes[:-1]
+    if len(dims) == 1 and not end.get("keepdim") and others == sorted(others):
         return result
-    result = search.in_place(result.unsqueeze(-1))
+    result = in_order(result.unsqueeze(-1), search.axes)
     if len(dims) == 1:
-        return result if end.get("keepdim") else result.squeeze(search.dim)
+        return result if end.get("keepdim") else result.squeeze(dims[0])
     return Call("a" + end.name.removeprefix("a"), result, dims, bool(end.get("keepdim")))
 
 
-def _topk(end: Value, search: _Search, direction: int, k: Size) -> Call:
-    largest, by_difference = (
-        end["largest"] == (direction > 0),
-        search.score.comparison.by_difference,
-    )
-    best = Call(
-        HAMMING_TOPK, search.queries, search.entries, k, largest, end["sorted"], by_difference
-    )
-    return search.in_place(best.item_at(1) if end.output == 1 else search.score.of(best.item_at(0)))
+def _topk(end: Value, search: _Search, direction: int) -> Call:
+    largest = end["largest"] == (direction > 0)
+    best = search.through(HAMMING_TOPK, end["k"], largest, end["sorted"])
+    result = best.item_at(1) if end.output == 1 else search.score.of(best.item_at(0))
+    return in_order(result, search.axes)
 
 
-def _tally(end: Value, search: _Search, path: tuple[Value, ...]) -> Call:
+def _tally(end: Value, search: _Search, path: _Path) -> Call:
     """The program's own test, run on every possible distance, tells the interval that passes."""
     source, test = next(x for x in itertools.pairwise(path) if x[1].name in _THRESHOLDS)
     comparison = search.score.comparison
@@ -169,11 +157,8 @@ def _tally(end: Value, search: _Search, path: tuple[Value, ...]) -> Call:
     passes = Call(test.name, *operands).to(torch.int64)
     low = (passes.cumsum(0).eq(0)).sum()
     high = low + passes.sum() - 1
-    counts = Call(
-        HAMMING_WITHIN, search.queries, search.entries, low, high, comparison.by_difference
-    )
-    dims = reduced_dims(end)
-    total = search.in_place(counts.unsqueeze(-1)).sum(dims, bool(end.get("keepdim")))
+    counts, dims = search.through(HAMMING_WITHIN, low, high), reduced_dims(end)
+    total = in_order(counts.unsqueeze(-1), search.axes).sum(dims, bool(end.get("keepdim")))
     if end.name == "mean":
         size = product(end.args[0].shape[dim] for dim in dims)
         return total.to(torch.promote_types(end.dtype, torch.float32)) / size

@@ -55,12 +55,12 @@ def is_promising(module: fx.GraphModule, disabled: Collection[str]) -> bool:
     return bool(_suspects(module, disabled)) or any(inner)
 
 
-def _suspects(module: fx.GraphModule, disabled: Collection[str]) -> list[str]:
+def _suspects(module: fx.GraphModule, disabled: Collection[str]) -> set[str]:
     functions = " ".join({target_name(n) for n in module.graph.nodes if n.op.startswith("call")})
     found = {name for name, clues in _CLUES.items() if all(re.search(x, functions) for x in clues)}
     if "contrastive" not in found and _may_return_logits(module):
         found.add("contrastive")
-    return [name for name in _CLUES if name in found and name not in disabled]
+    return found.difference(disabled)
 
 
 def _may_return_logits(module: fx.GraphModule) -> bool:

@@ -25,12 +25,8 @@ def best_matches(matrix: Value, formula: BoxFormula) -> dict[Value, Call]:
     wanted, sides = ["none", "none"], {}
     for user in matrix.users:
         dims = reduced_dims(user)
-        if (
-            user.tracked
-            or len(user.inputs) != 1
-            or len(dims) != 1
-            or Axis(dims[0]) not in axes[-2:]
-        ):
+        is_along_a_side = len(dims) == 1 and Axis(dims[0]) in axes[-2:]
+        if user.tracked or len(user.inputs) != 1 or not is_along_a_side:
             return {}
         side = sides[user] = int(Axis(dims[0]) == axes[-2])
         wanted[side] = "max" if user.dtype == torch.int64 or wanted[side] == "max" else "amax"

@@ -29,18 +29,14 @@ def find(trace: Trace) -> Iterator[Match]:
 
 
 def _streaming_match(trace: Trace, gate: Gate) -> Match:
-    match = Match(
-        gate.product, gate.covers, describe(gate.root.shape), assumptions=gate.assumptions
-    )
     tensors = [
         Call.of(x).detach() if x.tracked and x in gate.frozen else Call.of(x) for x in gate.operands
     ]
-    rest = [gate.root.dtype, *[gate.constants] * bool(gate.constants)]
-    if gate.dim is None:
-        match.replacements[gate.root] = Call(GATE, *tensors, gate.formula, *rest)
-    else:
-        match.replacements[gate.root] = Call(SPLIT_GATE, *tensors, gate.formula, gate.dim, *rest)
-    match.obstacle = gate.obstacle
+    op, dim = (GATE, []) if gate.dim is None else (SPLIT_GATE, [gate.dim])
+    constants = [gate.constants] if gate.constants else []
+    call = Call(op, *tensors, gate.formula, *dim, gate.root.dtype, *constants)
+    match = Match(gate.product, gate.covers, describe(gate.root.shape), {gate.root: call})
+    match.obstacle, match.assumptions = gate.obstacle, gate.assumptions
     match.is_incidental = all(map(_is_a_length, gate.operands))
     match.cost = streaming_cost(trace, gate.covers, gate.operands, gate.root)
     if gate.root.tracked and any(x.needs_copy_for_backward(gate.covers) for x in gate.operands):

@@ -39,11 +39,8 @@ def layer_match(trace: Trace, gate: Gate) -> Match | None:
     found = [p for operand in gate.operands if (p := _projection(operand)) is not None]
     if len(found) != len(gate.operands) or not _is_same(found[0].x, found[-1].x):
         return None
-    x, covers, width = (
-        found[0].x,
-        gate.covers.union(*(p.covers for p in found)),
-        gate.root.shape[-1],
-    )
+    x, width = found[0].x, gate.root.shape[-1]
+    covers = gate.covers.union(*(p.covers for p in found))
     if x.dtype != gate.root.dtype or any(v.use_outside(covers) for v in covers - {gate.root}):
         return None
     trained = gate.root.tracked
@@ -76,12 +73,9 @@ def _trains_well(trace: Trace, gate: Gate, found: list[_Projection]) -> bool:
     user would share a kernel with the gate's. A checkpoint's policy may want the products saved.
     Its backward writes new gradients where Inductor overwrites the projections, which takes memory.
     """
-    if (
-        trace.policy == "memory"
-        or gate.dim is not None
-        or fusable_consumer(gate.root)
-        or is_checkpointed_selectively(trace.module)
-    ):
+    if trace.policy == "memory" or gate.dim is not None:
+        return False
+    if fusable_consumer(gate.root) or is_checkpointed_selectively(trace.module):
         return False
     return not gate.frozen and all(value.tracked for side in found for value in side.covers)
 
@@ -97,11 +91,7 @@ def _pays(x: Value, width: int) -> bool:
 
 def _projection(value: Value) -> _Projection | None:
     covers = {value}
-    while (
-        value.name in RESHAPES
-        and value.args[0].ndim
-        and same_shape(value.shape[-1:], value.args[0].shape[-1:])
-    ):
+    while value.name in RESHAPES and same_shape(value.shape[-1:], value.args[0].shape[-1:]):
         covers.add(value := value.args[0])
     if value.name == "mm":
         return _Projection(value["self"], _weight(value), None, covers)

@@ -84,9 +84,8 @@ def gate_of(product: Value, origins: dict[Value, Value]) -> Gate | None:
             sides, gate.operands, gate.dim = [first, second], [first.args[0]], dim
             gate.covers |= {first, second}
     reached = differentiable_leaves(term)
-    gate.frozen = (
-        set(gate.operands) - reached if gate.dim is None or reached.isdisjoint(sides) else set()
-    )
+    if gate.dim is None or reached.isdisjoint(sides):
+        gate.frozen = set(gate.operands) - reached
     try:
         gate.formula, gate.constants = _written(term, sides)
     except FormulaError as error:
@@ -143,8 +142,8 @@ def _factors(value: Value, origins: dict[Value, Value]) -> list[Value]:
     for _ in range(2 * _MAX_FACTORS):
         if not pending:
             return list(dict.fromkeys(found))
-        factor = origins.get(pending[-1], pending[-1])
-        pending.pop()
+        factor = pending.pop()
+        factor = origins.get(factor, factor)
         is_inner = factor.name == "mul" and (factor is value or len(factor.users) == 1)
         if is_inner and all(_fills(x, factor) for x in _variables(factor)):
             pending += reversed(_variables(factor))
@@ -155,10 +154,9 @@ def _factors(value: Value, origins: dict[Value, Value]) -> list[Value]:
 
 def _halving_dim(first: Value, second: Value, assumed: Assumptions) -> int | None:
     """The dimension along which the two values are the halves of one tensor in this order."""
-    maps = [
-        view_map(half) if "split" in half.name or half.name == "slice" else None
-        for half in (first, second)
-    ]
+    if not all("split" in half.name or half.name == "slice" for half in (first, second)):
+        return None
+    maps = view_map(first), view_map(second)
     if not (maps[0] and maps[1]) or (whole := first.args[0]) is not second.args[0]:
         return None
     dim = first["dim"] % whole.ndim

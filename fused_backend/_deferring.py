@@ -13,10 +13,9 @@ from fused_backend._torch import (
     has_saved_tensor_hooks,
     users_in_whole_graph,
 )
-from fused_backend.deferred.outputs import DeferredOutput, Site, with_deferred_outputs
+from fused_backend.deferred.outputs import DeferredOutput, Site, Slot, with_deferred_outputs
 from fused_backend.graph.insert import Insertion
-from fused_backend.graph.outputs import return_operands
-from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.trace import Value
 
 # By the stack of the program's calls at the logits. `torch.compiler.reset` empties it.
 SITES: dict[str, Site] = {}
@@ -48,15 +47,35 @@ class Deferring:
             return "a later part of the graph that DDP has split needs them"
         return None
 
-    def apply(self, trace: Trace, insertions: Sequence[Insertion]) -> None:
-        """Before the graph's dead nodes are erased."""
-        deferred = [x for insertion in insertions for x in insertion.deferred]
+    def apply(self, insertions: Sequence[Insertion]) -> None:
+        """Has the graph return operands in place of the logits, before its dead nodes are erased.
+
+        The logits leave no None behind, which AOTAutograd cannot take in a graph split by DDP.
+        """
+        deferred = [pair for insertion in insertions for pair in insertion.deferred.items()]
         if not deferred:
             return
-        self._count, slots = return_operands(trace.module.graph, deferred)
-        for one, (positions, operands) in zip(deferred, slots, strict=True):
-            guard_attribute(site := _site(one.value), "stores")
-            self._outputs.append(DeferredOutput(positions, operands, one.formula, site))
+        output = self._module.graph.output_node()
+        before: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+        results = [x for x in before if not any(x in one.value.holders for one, _ in deferred)]
+        self._count = len(results)
+
+        def position(node: fx.Node) -> int:
+            if node not in results[self._count :]:
+                results.append(node)
+            return results.index(node, self._count)
+
+        def among_results(slot: Slot[fx.Node] | None) -> Slot[int] | None:
+            if slot is None:
+                return None
+            return Slot(position(slot.value), position(slot.source), slot.is_exposed)
+
+        for (logits, _, formula), nodes in deferred:
+            positions = tuple(i for i, x in enumerate(before) if x in logits.holders)
+            slots = [among_results(slot) for slot in nodes]
+            guard_attribute(site := _site(logits), "stores")
+            self._outputs.append(DeferredOutput(positions, slots, formula, site))
+        output.args = (tuple(results),)
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         if not self._outputs:

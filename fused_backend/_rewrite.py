@@ -87,7 +87,7 @@ class Rewrite:
         for trace, insertions in changes:
             for insertion in insertions:
                 insertion.match.assumptions.guard()
-            self._deferring.apply(trace, insertions)
+            self._deferring.apply(insertions)
             splice(trace, insertions)
         for trace, _ in self._verdicts if changes else ():
             turn_inference_mode_into_no_grad(trace)

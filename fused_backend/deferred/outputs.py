@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fused_backend._torch import FakeTensor, has_saved_tensor_hooks
 from fused_backend.deferred.head import Formula, Operands, logits_of
@@ -13,6 +13,8 @@ from fused_backend.deferred.logits import Defer, DeferredLogits, LogitsAtGraphBr
 
 # One read may be a log line at the first step, or at every hundredth.
 _READS_TO_STORE = 2
+
+Place = TypeVar("Place", fx.Node, int)
 
 
 @dataclass(eq=False)
@@ -39,17 +41,18 @@ class Site:
         return note_read
 
 
-class Slot(NamedTuple):
-    """Where an operand of a head lies among the graph's results."""
+@dataclass(frozen=True)
+class Slot(Generic[Place]):
+    """Where an operand of a head lies: first as nodes, and then among the graph's results."""
 
-    value: int
-    source: int  # gets its gradient: the same result, or the input that it is a cast of
+    value: Place
+    source: Place  # gets its gradient: the same tensor, or the input that it is a cast of
     is_exposed: bool  # the program can write to it, so it must be copied
 
 
 class DeferredOutput(NamedTuple):
     positions: tuple[int, ...]
-    operands: tuple[Slot | None, ...]
+    operands: list[Slot[int] | None]
     formula: Formula
     site: Site
 
@@ -64,14 +67,8 @@ def with_deferred_outputs(
     kind = LogitsAtGraphBreak if at_graph_break else DeferredLogits
 
     def defer(output: DeferredOutput, results: Sequence[Any]) -> Tensor:
-        values, sources = list[Any](), list[Tensor | None]()
-        for slot in output.operands:
-            value = slot and results[slot.value].detach()
-            values.append(
-                value.clone() if slot and value is not None and slot.is_exposed else value
-            )
-            sources.append(slot and results[slot.source])
-        operands = Operands(*values)
+        operands = Operands(*(_operand(slot, results) for slot in output.operands))
+        sources = (slot and results[slot.source] for slot in output.operands)
         if isinstance(operands.hidden, FakeTensor):  # DDP makes trial calls while it compiles
             return logits_of(operands, output.formula).requires_grad_()
         return Defer.apply(kind, operands, output.formula, output.site.new_call(), *sources)
@@ -85,3 +82,10 @@ def with_deferred_outputs(
         return tuple(logits[i] if i in logits else next(others) for i in range(count + len(logits)))
 
     return run
+
+
+def _operand(slot: Slot[int] | None, results: Sequence[Any]) -> Any:
+    if slot is None:
+        return None
+    tensor = results[slot.value].detach()
+    return tensor.clone() if slot.is_exposed else tensor

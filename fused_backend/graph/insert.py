@@ -17,10 +17,10 @@ from fused_backend._torch import (
     storage_identity,
     symbolic_expression,
 )
+from fused_backend.deferred.outputs import Slot
 from fused_backend.graph.call import Call
 from fused_backend.graph.ledger import is_pure, tensors_in
-from fused_backend.graph.match import Match
-from fused_backend.graph.outputs import DeferredValue, OperandNodes
+from fused_backend.graph.match import Deferral, Match
 from fused_backend.graph.record import example, fresh
 from fused_backend.graph.sizes import is_one, same, same_shape, size_hint
 from fused_backend.graph.trace import Step, Trace, Value
@@ -53,7 +53,7 @@ class Insertion:
         self.nodes: dict[fx.Node, Step] = {}  # each new node, and the step that it stands before
         self.reads: dict[fx.Node, list[Value]] = {}
         self.results: dict[Value, fx.Node] = {}  # for values that Dynamo's nodes hold
-        self.deferred: list[DeferredValue] = []
+        self.deferred: dict[Deferral, list[Slot[fx.Node] | None]] = {}  # the operands of each
         self.calls: set[OpCall] = set()  # of our ops
         self._trace = trace
         self._graph = trace.module.graph
@@ -80,11 +80,10 @@ class Insertion:
                 with self._before(value.step):
                     for held in self._held_results(value):
                         self.results[held] = self._in_place_of(held, self._value(held))
-            for value, operands, formula in self.match.deferrals:
-                assert value.kept_by
-                with self._before(value.kept_by):
-                    nodes = tuple(self._returned_operand(x) if x else None for x in operands)
-                self.deferred.append(DeferredValue(value, nodes, formula))
+            for one in self.match.deferrals:
+                assert one.value.kept_by
+                with self._before(one.value.kept_by):
+                    self.deferred[one] = [x and self._returned_operand(x) for x in one.operands]
 
     @property
     def operands(self) -> list[Value]:
@@ -99,7 +98,7 @@ class Insertion:
         """From now on the nodes are the graph's own."""
         self.nodes = {}
 
-    def _returned_operand(self, call: Call) -> OperandNodes:
+    def _returned_operand(self, call: Call) -> Slot[fx.Node]:
         """Autocast's cast of a weight is returned without a gradient, which the weight itself gets.
 
         AOTAutograd would fill one with zeros in each step that leaves the logits unread.
@@ -108,8 +107,8 @@ class Insertion:
         while source in self.nodes and source.target == "to":
             source = source.all_input_nodes[0]
         if source is not node and self._is_exposed(source):
-            return OperandNodes(self._call("detach", (node,), {}), source, is_exposed=False)
-        return OperandNodes(node, node, self._is_exposed(node))
+            return Slot(self._call("detach", (node,), {}), source, is_exposed=False)
+        return Slot(node, node, self._is_exposed(node))
 
     def _is_exposed(self, node: fx.Node) -> bool:
         return storage_identity(self._fake(node)) in self._exposed

@@ -54,11 +54,10 @@ class Call:
             yield (call := stack.pop())
             found: list[Any] = []
             map_aggregate((call.args, call.kwargs), found.append)
-            new = [
-                x for x in dict.fromkeys(x for x in found if isinstance(x, Call)) if x not in seen
-            ]
-            seen.update(new)
-            stack += new
+            for x in found:
+                if isinstance(x, Call) and x not in seen:
+                    seen.add(x)
+                    stack.append(x)
 
     def rebuilt(self, part: Callable[["Call"], "Call"]) -> "Call":
         """The same call, with `part` applied to each call among its arguments."""
@@ -83,15 +82,19 @@ class Call:
         return Call(operator.sub, self, other)
 
     def __mul__(self, other: Any) -> "Call":
-        return (
-            self if type(other) in (int, float) and other == 1 else Call(operator.mul, self, other)
-        )
+        is_one = type(other) in (int, float) and other == 1
+        return self if is_one else Call(operator.mul, self, other)
 
     def __truediv__(self, other: Any) -> "Call":
         return Call(operator.truediv, self, other)
 
     def __neg__(self) -> "Call":
         return Call(operator.neg, self)
+
+
+def scalar_tensor(x: Call | float | torch.SymInt | torch.SymFloat, device: torch.device) -> Call:
+    """torch.compile turns a product with a changing float into tensor code, with no recompile."""
+    return Call(torch.ones, (), dtype=torch.float32, device=device) * x
 
 
 def _key(x: Any) -> Any:

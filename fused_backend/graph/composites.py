@@ -1,6 +1,7 @@
 """Functions that are recorded whole, because their parts say less than their name does."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +21,13 @@ class Composite(NamedTuple):
 
 def as_composite(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Composite | None:
     """The call of a Dynamo node, if it is one of these functions."""
-    for candidate, read in _READERS:
-        if target is candidate or (isinstance(target, str) and target == candidate):
-            return read(*args, **kwargs)
-    return None
+    return _READERS[target](*args, **kwargs) if target in _READERS else None
+
+
+def _by_name(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def _cosine(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Composite:
@@ -32,9 +36,7 @@ def _cosine(x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> Composite:
 
 
 def _cross_entropy(*args: Any, **kwargs: Any) -> Composite | None:
-    bound = inspect.signature(F.cross_entropy).bind(*args, **kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
+    given = _by_name(F.cross_entropy, args, kwargs)
     if given["size_average"] is not None or given["reduce"] is not None:
         return None
     kept = {name: given[name] for name in ("target", "weight", "ignore_index", "label_smoothing")}
@@ -44,10 +46,8 @@ def _cross_entropy(*args: Any, **kwargs: Any) -> Composite | None:
 
 def _batch_norm(*args: Any, **kwargs: Any) -> Composite | None:
     """With running statistics it writes nothing, which the schemas of its parts do not say."""
-    bound = inspect.signature(F.batch_norm).bind(*args, **kwargs)
-    bound.apply_defaults()
-    frozen = bound.arguments["training"] is False
-    return Composite("frozen_batch_norm", None, bound.arguments) if frozen else None
+    given = _by_name(F.batch_norm, args, kwargs)
+    return Composite("frozen_batch_norm", None, given) if given["training"] is False else None
 
 
 def _fill_diagonal(self: Any, fill_value: Any, wrap: bool = False) -> Composite | None:
@@ -55,10 +55,10 @@ def _fill_diagonal(self: Any, fill_value: Any, wrap: bool = False) -> Composite 
     return None if wrap else Composite("fill_diagonal", None, arguments, in_place=True)
 
 
-_READERS: list[tuple[Any, Any]] = [
-    (F.cosine_similarity, _cosine),
-    (torch.cosine_similarity, _cosine),
-    (F.cross_entropy, _cross_entropy),
-    (F.batch_norm, _batch_norm),
-    ("fill_diagonal_", _fill_diagonal),
-]
+_READERS: dict[Any, Any] = {
+    F.cosine_similarity: _cosine,
+    torch.cosine_similarity: _cosine,
+    F.cross_entropy: _cross_entropy,
+    F.batch_norm: _batch_norm,
+    "fill_diagonal_": _fill_diagonal,
+}

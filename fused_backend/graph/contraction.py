@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from fused_backend.graph.call import Call
-from fused_backend.graph.lift import symbol_tensor
+from fused_backend.graph.call import Call, scalar_tensor
 from fused_backend.graph.sizes import Size, is_one
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import fill_of, is_cast, plain_number, reduced_dims
@@ -33,7 +32,7 @@ class Scalar:
             if (number := plain_number(x)) is not None:
                 return Scalar(float(number))
             symbolic = isinstance(x, torch.SymInt | torch.SymFloat)
-            return Scalar(1.0, symbol_tensor(x, user.device)) if symbolic else None
+            return Scalar(1.0, scalar_tensor(x, user.device)) if symbolic else None
         if (number := fill_of(x)) is not None:
             return Scalar(float(number))
         load = Load.whole(x).resolved()
@@ -42,7 +41,7 @@ class Scalar:
         load = replace(load, detached=load.detached or user.cuts(x))
         tensor, trained = load.arranged([]), load.value.tracked and not load.detached
         if x.device != user.device:
-            tensor = Call(torch.ones, (), dtype=torch.float32, device=user.device) * tensor
+            tensor = scalar_tensor(tensor, user.device)
         return Scalar(1.0, tensor.to(torch.float32), trained, may_be_infinite=True)
 
     def __mul__(self, other: "Scalar") -> "Scalar":
@@ -62,9 +61,7 @@ class Scalar:
         return replace(self, number=1 / self.number, tensor=wide and wide.reciprocal().float())
 
     def as_tensor(self, device: torch.device) -> Call:
-        if self.tensor:
-            return self.tensor * self.number
-        return Call(torch.ones, (), dtype=torch.float32, device=device) * self.number
+        return self.tensor * self.number if self.tensor else scalar_tensor(self.number, device)
 
     def times(self, tensor: Call) -> Call:
         return (tensor * self.tensor if self.tensor else tensor) * self.number
@@ -125,9 +122,8 @@ class Contraction:
         if self.cosine_eps is not None:
             return self
         (left, left_scalar), (right, right_scalar) = map(_unscaled, (self.left, self.right))
-        return replace(
-            self, left=left, right=right, scalar=self.scalar * left_scalar * right_scalar
-        )
+        scalar = self.scalar * left_scalar * right_scalar
+        return replace(self, left=left, right=right, scalar=scalar)
 
 
 def contraction(value: Value) -> Contraction | None:
@@ -139,10 +135,8 @@ def contraction(value: Value) -> Contraction | None:
         sides = whole.into(first, (*batch, row, INNER)), whole.into(second, (*batch, INNER, column))
         length, dtype = first.shape[-1], first.dtype
         if value.name == "addmm":
-            bias, numbers = (
-                whole.broadcast(value["self"]).resolved(),
-                (value["alpha"], value["beta"]),
-            )
+            bias = whole.broadcast(value["self"]).resolved()
+            numbers = value["alpha"], value["beta"]
             if None in map(plain_number, numbers) or value["beta"] == 0:
                 return None
             alpha, beta = map(float, numbers)
@@ -154,25 +148,24 @@ def contraction(value: Value) -> Contraction | None:
         term = whole.into(terms, index)
         sides = term.broadcast(terms.args[0]), term.broadcast(terms.args[1])
         length, dtype = terms.shape[dim], terms.dtype
-    elif value.name == "cosine_similarity":
-        dim = value["dim"] % (value.ndim + 1)
-        index = (*whole.index[:dim], INNER, *whole.index[dim:])
-        first, second = value["x1"], value["x2"]
-        sides = (
-            whole.into(first, index[len(index) - first.ndim :]),
-            whole.into(second, index[len(index) - second.ndim :]),
-        )
-        if (eps := plain_number(value["eps"])) is None or any(INNER not in x.axes for x in sides):
-            return None
-        length = first.shape[sides[0].index.index(INNER)]
-        left, right = (Operand(side.resolved()) for side in sides)
-        return Contraction(left, right, length, dtype, cosine_eps=eps)
     else:
-        return None
+        return _cosine(value) if value.name == "cosine_similarity" else None
     left, right = (_uncast(side, (dtype,)) for side in sides)
     if not is_one(length) and any(INNER not in side.load.axes for side in (left, right)):
         return None
     return Contraction(left, right, length, dtype, Scalar(alpha), bias, beta)
+
+
+def _cosine(value: Value) -> Contraction | None:
+    whole, dim = Load.whole(value), value["dim"] % (value.ndim + 1)
+    index = (*whole.index[:dim], INNER, *whole.index[dim:])
+    left, right = (whole.into(x, index[len(index) - x.ndim :]) for x in (value["x1"], value["x2"]))
+    eps = plain_number(value["eps"])
+    if eps is None or any(INNER not in x.axes for x in (left, right)):
+        return None
+    length = left.value.shape[left.index.index(INNER)]
+    operands = Operand(left.resolved()), Operand(right.resolved())
+    return Contraction(*operands, length, value.dtype, cosine_eps=eps)
 
 
 def _uncast(load: Load, casts: tuple[torch.dtype, ...]) -> Operand:

@@ -21,7 +21,7 @@ from fused_backend.deferred.outputs import Slot
 from fused_backend.graph.call import Call
 from fused_backend.graph.ledger import is_pure, tensors_in
 from fused_backend.graph.match import Deferral, Match
-from fused_backend.graph.record import example, fresh
+from fused_backend.graph.record import call_target, example, fresh
 from fused_backend.graph.sizes import is_one, same, same_shape, size_hint
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.values import is_cast, plain_number
@@ -83,7 +83,8 @@ class Insertion:
             for one in self.match.deferrals:
                 assert one.value.kept_by
                 with self._before(one.value.kept_by):
-                    self.deferred[one] = [x and self._returned_operand(x) for x in one.operands]
+                    slots = [self._returned_operand(x) if x else None for x in one.operands]
+                self.deferred[one] = slots
 
     @property
     def operands(self) -> list[Value]:
@@ -107,7 +108,7 @@ class Insertion:
         while source in self.nodes and source.target == "to":
             source = source.all_input_nodes[0]
         if source is not node and self._is_exposed(source):
-            return Slot(self._call("detach", (node,), {}), source, is_exposed=False)
+            return Slot(self._call("detach", node), source, is_exposed=False)
         return Slot(node, node, self._is_exposed(node))
 
     def _is_exposed(self, node: fx.Node) -> bool:
@@ -145,11 +146,10 @@ class Insertion:
             if x.value is not None:
                 node = self._value(x.value)
                 is_cut = x.value.tracked and not self._tracked  # so nothing is kept for backward
-                return self._call("detach", (node,), {}) if is_cut else node
+                return self._call("detach", node) if is_cut else node
             if x not in self._made:
-                self._made[x] = self._call(
-                    x.target, *map_aggregate((x.args, x.kwargs), self._argument)
-                )
+                args, kwargs = map_aggregate((x.args, x.kwargs), self._argument)
+                self._made[x] = self._call(x.target, *args, **kwargs)
             return self._made[x]
         if isinstance(x, torch.SymInt | torch.SymFloat):
             return self._number(symbolic_expression(x)) if plain_number(x) is None else _plain(x)
@@ -188,15 +188,13 @@ class Insertion:
         if stays and not claims_gradient:
             return holder
         with self._before(min(end or self._point, self._point, key=lambda step: step.position)):
-            node = self._call("detach", (holder,), {}) if claims_gradient else holder
-            return node if stays else self._call(snapshot if saved_input else "clone", (node,), {})
+            node = self._call("detach", holder) if claims_gradient else holder
+            return node if stays else self._call(snapshot if saved_input else "clone", node)
 
     def _replay(self, value: Value) -> fx.Node:
         """Computes again what lies inside one of Dynamo's nodes, such as autocast's casts."""
         if value.name == "literal":
-            return self._call(
-                torch.tensor, value.args, {"dtype": value.dtype, "device": value.device}
-            )
+            return self._call(torch.tensor, *value.args, dtype=value.dtype, device=value.device)
         same_autocast = value.step.modes.autocast == self._point.modes.autocast
         exact = is_cast(value) or is_rearrangement(value) or not value.dtype.is_floating_point
         if not is_replayable(value) or not (same_autocast or exact):
@@ -205,40 +203,38 @@ class Insertion:
         def argument(x: Any) -> Any:
             if not isinstance(x, Value):
                 return self._argument(x)
-            return self._call("detach", (self._value(x),), {}) if value.cuts(x) else self._value(x)
+            return self._call("detach", self._value(x)) if value.cuts(x) else self._value(x)
 
-        node = self._call(value.op, *map_aggregate((value.args, value.kwargs), argument))
+        args, kwargs = map_aggregate((value.args, value.kwargs), argument)
+        node = self._call(value.op, *args, **kwargs)
         if value.output is not None:
-            node = self._call(operator.getitem, (node, value.output), {})
+            node = self._call(operator.getitem, node, value.output)
         return self._like(value, node)
 
     def _like(self, value: Value, node: fx.Node) -> fx.Node:
         """With the dtype, shape and strides that the rest of the program expects of `value`."""
         if [*map(size_hint, self._fake(node).shape)] != [*map(size_hint, value.shape)]:
-            node = self._call("reshape", (node, map_aggregate(value.shape, self._argument)), {})
-        node = self._call("to", (node, value.dtype), {})
+            node = self._call("reshape", node, map_aggregate(value.shape, self._argument))
+        node = self._call("to", node, value.dtype)
         if self._fake(node).requires_grad and not value.tracked:
-            node = self._call("detach", (node,), {})
+            node = self._call("detach", node)
         dims = [dim for dim, size in enumerate(value.shape) if not is_one(size)]
         strides = self._fake(node).stride()
         if is_rearrangement(value) or all(same(strides[d], value.strides[d]) for d in dims):
             return node
         order = sorted(range(value.ndim), key=lambda dim: -size_hint(value.strides[dim]))
         if order == sorted(order):
-            return self._call("contiguous", (node,), {})
-        node = self._call("contiguous", (self._call("permute", (node, order), {}),), {})
-        return self._call("permute", (node, [order.index(dim) for dim in range(value.ndim)]), {})
+            return self._call("contiguous", node)
+        node = self._call("contiguous", self._call("permute", node, order))
+        return self._call("permute", node, [order.index(dim) for dim in range(value.ndim)])
 
     def _in_place_of(self, value: Value, node: fx.Node) -> fx.Node:
         if value.tracked and not self._fake(node).requires_grad:
             raise Obstacle("its gradient would be lost")
         # The program may write to its result, which our op may have saved, or to what it shares.
-        others = [
-            *(fake for _, fake in self._stand_ins.values()),
-            *map(self._fake, self.results.values()),
-        ]
+        others = map(self._fake, (*self._stand_ins, *self.results.values()))
         shared = storage_identity(self._fake(node)) in map(storage_identity, others)
-        return self._call("clone", (node,), {}) if shared or value.overwritten_by else node
+        return self._call("clone", node) if shared or value.overwritten_by else node
 
     def _number(self, expression: Any) -> Any:
         if expression.is_Integer:
@@ -252,25 +248,21 @@ class Insertion:
                 return step.node
         if combine := _SIZE_OPERATORS.get(type(expression).__name__):
             terms = map(self._number, expression.args)
-            return functools.reduce(lambda *pair: self._call(combine, pair, {}), terms)
+            return functools.reduce(lambda *pair: self._call(combine, *pair), terms)
         raise Obstacle(f"the size {expression} is not known where it is needed")
 
     def _fake(self, node: fx.Node) -> Any:
         return self._stand_ins[node][1] if node in self._stand_ins else example(node)
 
-    def _call(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
+    def _call(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
         """A node for the call, after a trial on fake tensors. One that does nothing gets none."""
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), self._fake)
         result, read_later = _trial(target, fake_args, fake_kwargs)
         if to_copy := read_later & self._unkeepable.keys():
             args, kwargs = fx.map_arg((args, kwargs), lambda x: self._copied(x, to_copy))
-            return self._call(target, args, kwargs)
-        if isinstance(target, str):
-            reshaped = target in ("reshape", "expand", "narrow")
-            if result is fake_args[0] or (
-                reshaped and same_shape(result.shape, fake_args[0].shape)
-            ):
-                return args[0]
+            return self._call(target, *args, **kwargs)
+        if isinstance(target, str) and _does_nothing(target, fake_args[0], result):
+            return args[0]
         if is_fused_op(target):
             self.calls.add(call := OpCall.of(target, fake_args, fake_kwargs))
             collect(call)
@@ -287,7 +279,7 @@ class Insertion:
         if not isinstance(fake, Tensor) or storage_identity(fake) not in storages:
             return node
         if node not in self._snapshots:
-            self._snapshots[node] = self._call(snapshot, (node,), {})
+            self._snapshots[node] = self._call(snapshot, node)
         return self._snapshots[node]
 
     def _node(self, target: Any, args: Any, kwargs: Any) -> fx.Node:
@@ -308,15 +300,17 @@ def _trial(target: Any, args: Any, kwargs: Any) -> tuple[Any, set[int]]:
     """
     saved: list[Tensor] = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
-        if isinstance(target, str):
-            result = getattr(args[0], target)(*args[1:], **kwargs)
-        else:
-            result = target(*args, **kwargs)
+        result = call_target(target, args, kwargs)
     given = {storage_identity(x) for x in tensors_in((args, kwargs))}
     computed = [x for x in tensors_in(result) if storage_identity(x) not in given]
     narrows = target in ("to", torch.ops.aten._to_copy.default) and result.itemsize == 2
     may_repeat = computed and not (is_fused_op(target) or narrows)
     return result, {*map(storage_identity, saved), *(given if may_repeat else ())}
+
+
+def _does_nothing(method: str, tensor: Tensor, result: Tensor) -> bool:
+    reshapes = method in ("reshape", "expand", "narrow")
+    return result is tensor or (reshapes and same_shape(result.shape, tensor.shape))
 
 
 def _plain(number: torch.SymInt | torch.SymFloat) -> float:

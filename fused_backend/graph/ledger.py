@@ -56,9 +56,7 @@ class Ledger(TorchDispatchMode):
         step = step or self.step
         local = bool(how.get("name"))
         storage = self._storages.setdefault(storage_identity(tensor), Storage(local, not local))
-        shape, strides = (
-            tuple(map(simplified, sizes)) for sizes in (tensor.shape, tensor.stride())
-        )
+        shape, strides = (tuple(map(simplified, x)) for x in (tensor.shape, tensor.stride()))
         value = Value(shape, strides, tensor.dtype, tensor.device, storage, step, **how)
         value.tracked, storage.elements = tensor.requires_grad, storage.elements or value.numel_hint
         if id(tensor) in self._held:
@@ -119,11 +117,8 @@ class Ledger(TorchDispatchMode):
     def settle(self) -> None:
         """Learns from autograd, which acts after this mode does, which new values it tracks."""
         for tensor, value in self._unsettled:
-            if (
-                tensor.requires_grad
-                and not value.tracked
-                and (value.in_place or _has_history(tensor))
-            ):
+            is_tracked_after_all = tensor.requires_grad and not value.tracked
+            if is_tracked_after_all and (value.in_place or _has_history(tensor)):
                 # Written under no_grad, or inside a custom Function: its gradient is not its op's.
                 value.name, value.tracked = "", True
             else:

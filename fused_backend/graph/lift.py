@@ -21,7 +21,7 @@ from fused_backend.formula.expr import (
     leaf,
     leaves,
 )
-from fused_backend.graph.call import Call
+from fused_backend.graph.call import Call, scalar_tensor
 from fused_backend.graph.sizes import Assumptions
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import (
@@ -51,11 +51,6 @@ class Symbol:
     tensor: Call
 
 
-def symbol_tensor(number: torch.SymInt | torch.SymFloat, device: torch.device) -> Call:
-    """torch.compile turns a product with a changing float into tensor code, with no recompile."""
-    return Call(torch.ones, (), dtype=torch.float32, device=device) * number
-
-
 def is_pointwise(value: Value) -> bool:
     """Whether a formula can compute each element of `value` from those of its arguments."""
     if value.dtype not in _COMPUTED or not (value.name in RULES or is_cast(value)):
@@ -70,11 +65,8 @@ def is_pointwise(value: Value) -> bool:
 def lacking_function(value: Value) -> str | None:
     """Why a pointwise op on floats cannot be part of a formula, if it cannot."""
     tagged = value.op is not None and torch.Tag.pointwise in value.op.tags
-    if (
-        not (tagged or value.name in _UNTAGGED)
-        or value.dtype not in FLOATS
-        or value.name == "clone"
-    ):
+    computes = (tagged or value.name in _UNTAGGED) and value.name != "clone"
+    if not computes or value.dtype not in FLOATS:
         return None
     if value.get("rounding_mode"):
         return "formulas have no rounded division"
@@ -134,9 +126,8 @@ class Lifter:
         if value.name in ("cat", "stack"):
             return self._piece(load)
         if value.name in ("index", "index_put") and (mask := selecting_mask(value)):
-            return (
-                self._selected(load, mask) if value.name == "index" else self._assigned(load, mask)
-            )
+            expand = self._selected if value.name == "index" else self._assigned
+            return expand(load, mask)
         return self._unrolled(load) if value.name in ("sum", "prod", "mean") else None
 
     def _pointwise(self, load: Load) -> Expr:
@@ -148,13 +139,11 @@ class Lifter:
                 # torch tells a bound held in a tensor from a plain number; so does a formula.
                 held = term.op == "const" and value.name.startswith("clamp")
                 return call("detach", term) if held else term
-            if isinstance(x, torch.SymInt | torch.SymFloat):
-                if (number := plain_number(x)) is not None:
-                    return number
+            if _is_symbol(x):
                 if value.name not in _TAKE_SYMBOLS:
                     raise FormulaError(f"{value.name} has a symbolic argument")
-                return leaf(Symbol(symbol_tensor(x, value.device)))
-            return x
+                return leaf(Symbol(scalar_tensor(x, value.device)))
+            return plain_number(x) if isinstance(x, torch.SymInt | torch.SymFloat) else x
 
         if is_cast(value):
             term, source = read(value.args[0]), value.args[0].dtype

@@ -47,13 +47,17 @@ def example(node: fx.Node) -> Any:
 
 def fresh(like: Tensor | Value) -> Tensor:
     """A new tensor with the same metadata. Call it under a fake mode."""
-    strides, tracked = (
-        (like.strides, like.tracked)
-        if isinstance(like, Value)
-        else (like.stride(), like.requires_grad)
-    )
+    strides = like.strides if isinstance(like, Value) else like.stride()
+    tracked = like.tracked if isinstance(like, Value) else like.requires_grad
     tensor = torch.empty_strided(like.shape, strides, dtype=like.dtype, device=like.device)
     return tensor.requires_grad_(tracked)
+
+
+def call_target(target: Any, args: Any, kwargs: Any) -> Any:
+    """Runs what a node calls: a function, or the method of that name."""
+    if isinstance(target, str):
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return target(*args, **kwargs)
 
 
 def record(module: fx.GraphModule, modes: Modes) -> Trace:
@@ -128,9 +132,8 @@ class _Recorder:
         if not node.op.startswith("call_"):
             return
         if switches_stream(node, self._last_call):
-            in_use = [
-                x for n, x in self._results.items() if not self.steps.keys() >= n.users.keys()
-            ]
+            visited = self.steps.keys()
+            in_use = [x for n, x in self._results.items() if not n.users.keys() <= visited]
             self.ledger.fence(tensors_in(in_use), Step(node, len(self.steps) - 0.5, modes))
         self._last_call = node
 
@@ -171,18 +174,13 @@ class _Recorder:
         return self._opaque(example(node))
 
     def _run(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        def run() -> Any:
-            if isinstance(node.target, str):
-                return getattr(args[0], node.target)(*args[1:], **kwargs)
-            return node.target(*args, **kwargs)
-
         composite = as_composite(node.target, args, kwargs)
         if composite is None:
             with self.ledger:
-                return run()
+                return call_target(node.target, args, kwargs)
         arguments = tree_map_only(Tensor, self.ledger.read, composite.arguments)
         change = self.ledger.write if composite.in_place else self.ledger.note
-        result = run()
+        result = call_target(node.target, args, kwargs)
         change(result, name=composite.name, op=composite.op, kwargs=arguments)
         return result
 

@@ -13,6 +13,8 @@ from fused_backend.graph.nodes import target_name
 from fused_backend.graph.record import example
 from fused_backend.graph.trace import Trace, Value
 
+_SIZE_ASSERTIONS = ("_assert_scalar", "sym_constrain_range_for_size", "_check_is_size")
+
 
 def splice(trace: Trace, insertions: Sequence[Insertion]) -> None:
     graph = trace.module.graph
@@ -82,12 +84,8 @@ def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
             continue
         step = trace.steps.get(node)
         unused = all(user in dead or user in checks for user in node.users)
-        if (
-            step
-            and step.pure
-            and unused
-            and not any(v.in_place and v in needed for v in step.makes)
-        ):
+        writes_needed = step and any(v.in_place and v in needed for v in step.makes)
+        if step and step.pure and unused and not writes_needed:
             dead.add(node)
         else:
             need(reads.get(node, ()))
@@ -106,12 +104,8 @@ def _size_checks(graph: fx.Graph) -> set[fx.Node]:
     for node in reversed(graph.nodes):
         if node.op != "call_function" or tensors_in(example(node)):
             continue
-        if target_name(node) in (
-            "_assert_scalar",
-            "sym_constrain_range_for_size",
-            "_check_is_size",
-        ) or (
-            node.users and checks.issuperset(node.users) and not node.meta.get("unbacked_bindings")
-        ):
+        only_checked = node.users and checks.issuperset(node.users)
+        binds_size = node.meta.get("unbacked_bindings")
+        if target_name(node) in _SIZE_ASSERTIONS or (only_checked and not binds_size):
             checks.add(node)
     return checks

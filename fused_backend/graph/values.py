@@ -31,11 +31,9 @@ def fill_of(value: Value) -> float | None:
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:
-    return (
-        float(torch.tensor(number, dtype=dtype, device="cpu"))
-        if dtype.is_floating_point
-        else number
-    )
+    if not dtype.is_floating_point:
+        return number
+    return float(torch.tensor(number, dtype=dtype, device="cpu"))
 
 
 def is_cast(value: Value) -> bool:

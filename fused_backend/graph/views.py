@@ -47,9 +47,7 @@ def view_map(value: Value) -> ViewMap | None:
 
     A reshape that merges or splits dimensions has no such map.
     """
-    if value.name not in _MAPS or value.dtype != value.args[0].dtype:
-        return None
-    return _MAPS[value.name](value, value.args[0])
+    return _MAPS[value.name](value, value.args[0]) if is_rearrangement(value) else None
 
 
 def is_rearrangement(value: Value) -> bool:
@@ -200,10 +198,8 @@ class Load:
                 index.append(entry)
             else:
                 return None
-        symbolic = [dim for dim, i in enumerate(index) if isinstance(i, torch.SymInt)]
-        if symbolic and not (
-            assumptions and all(holds_coordinates(self.value.args[0], d) for d in symbolic)
-        ):
+        symbolic = (dim for dim, i in enumerate(index) if isinstance(i, torch.SymInt))
+        if not all(assumptions and holds_coordinates(self.value.args[0], d) for d in symbolic):
             return None
         pin = (assumptions or Assumptions()).pin
         load = self.into(self.value.args[0], [i if isinstance(i, Axis) else pin(i) for i in index])
@@ -225,13 +221,10 @@ class Load:
             if not isinstance(entry, Axis):
                 tensor = tensor.select(dim, entry)
         own = self.axes
-        while repeated := [axis for axis in own if own.count(axis) > 1]:
-            first = own.index(repeated[0])
-            second = own.index(repeated[0], first + 1)
+        while repeated := next((axis for axis in own if own.count(axis) > 1), None):
+            first, second, *_ = (dim for dim, axis in enumerate(own) if axis == repeated)
             tensor = tensor.diagonal(0, first, second)
-            own = [axis for dim, axis in enumerate(own) if dim not in (first, second)] + repeated[
-                :1
-            ]
+            own = [axis for dim, axis in enumerate(own) if dim not in (first, second)] + [repeated]
         order = [own.index(axis) for axis in axes if axis in own]
         if order != sorted(order):
             tensor = tensor.permute(*order)

@@ -42,9 +42,8 @@ class _Watcher:
 
 
 def _admit_to_enum(module: ModuleType) -> None:
-    if (backends := getattr(module, "DynamoBackend", None)) is None or not issubclass(
-        backends, str
-    ):
+    backends = getattr(module, "DynamoBackend", None)
+    if backends is None or not issubclass(backends, str):
         return
     fused: Any = str.__new__(backends, "FUSED")
     fused._name_ = fused._value_ = "FUSED"

@@ -108,15 +108,16 @@ class Rewrite:
 
     def _stage(self, module: fx.GraphModule, modes: Modes, is_whole: bool = False) -> None:
         disabled = self.options.disable
-        if not (self.explains or is_promising(module, disabled)):
+        promising = is_promising(module, disabled)
+        if not (self.explains or promising):
             return
         try:
             trace = record(module, modes)
         except Unrecordable as reason:
-            if is_promising(module, disabled):
+            if promising:
                 self._notes.append(f"A graph was left to Inductor because {reason}.")
             return
-        self._notes += trace.notes if is_promising(module, disabled) else []
+        self._notes += trace.notes if promising else []
         trace.policy = self.options.policy
         if is_whole:
             trace.why_not_deferred = self._deferring.obstacle
@@ -151,9 +152,7 @@ class Rewrite:
             for match in family.find(trace):
                 if match.root in claimed or not claimed.isdisjoint(match.replacements):
                     continue
-                verdict = Verdict(family, match, self._reason_to_decline(match))
-                if not verdict.reason:
-                    self._insert(trace, verdict)
+                verdict = self._verdict(trace, family, match)
                 if verdict.insertion or family.is_exclusive:
                     claimed |= match.covers
                 yield verdict
@@ -191,13 +190,15 @@ class Rewrite:
             return "the tensors are on the CPU, and the kernels run on CUDA"
         return decide(match.cost, card_of(match.root.device), self.options.policy) or ""
 
-    def _insert(self, trace: Trace, verdict: Verdict) -> None:
-        insertion = Insertion(trace, verdict.match)
+    def _verdict(self, trace: Trace, family: Family, match: Match) -> Verdict:
+        """Inserts the match's nodes, unless it is declined."""
+        if reason := self._reason_to_decline(match):
+            return Verdict(family, match, reason)
+        insertion = Insertion(trace, match)
         self._undo.callback(insertion.remove)
         try:
             insertion.add()
         except Obstacle as obstacle:
             insertion.remove()
-            verdict.reason = str(obstacle)
-        else:
-            verdict.insertion = insertion
+            return Verdict(family, match, str(obstacle))
+        return Verdict(family, match, insertion=insertion)

@@ -5,7 +5,7 @@ running op needs is looked up on import, so that it is missed while a graph can 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -160,13 +160,9 @@ def literal_of(tensor: Tensor) -> Any:
     """`tolist()` of a tensor that the program spelled out, even under a fake mode, or None."""
     from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-    real = getattr(tensor, "constant", tensor)
-    if (
-        real is None
-        or not 0 < real.numel() <= _LONGEST_LITERAL
-        or real.is_meta
-        or real.is_complex()
-    ):
+    real: Any = getattr(tensor, "constant", tensor)
+    is_short = real is not None and 0 < real.numel() <= _LONGEST_LITERAL
+    if not is_short or real.is_meta or real.is_complex():
         return None
     with unset_fake_temporarily():
         return real.tolist()
@@ -222,19 +218,15 @@ def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(fn, "_orig_mod", fn)
 
 
-@contextmanager
-def unlimited_recompiles() -> Iterator[None]:
+def unlimited_recompiles() -> AbstractContextManager[Any]:
     from torch._dynamo import config
 
-    with config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
-        yield
+    return config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)
 
 
-@contextmanager
-def overriding_aten() -> Iterator[torch.library.Library]:
+def overriding_aten() -> AbstractContextManager[torch.library.Library]:
     """A library of kernels for ATen's ops, which are taken back at the end."""
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        yield library
+    return torch.library._scoped_library("aten", "IMPL")
 
 
 def has_autocast_rule(op: OpOverload, device_type: str) -> bool:

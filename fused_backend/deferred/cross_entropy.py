@@ -66,23 +66,16 @@ def without_logits(*args: Any, **kwargs: Any) -> Tensor | None:
     """`F.cross_entropy(*args, **kwargs)`, or None where it needs the logits or is an error."""
     bound = _SIGNATURE.bind(*args, **kwargs)
     bound.apply_defaults()
-    logits, labels, *others = (
-        bound.arguments.pop(x) for x in ("input", "target", "weight", "size_average", "reduce")
-    )
     options = bound.arguments
+    logits, labels = options.pop("input"), options.pop("target")
+    others = [options.pop(name) for name in ("weight", "size_average", "reduce")]
     if not isinstance(logits, Deferred) or logits.ndim < 2 or any(x is not None for x in others):
         return None
-    rows = (logits.shape[0], *logits.shape[2:])
-    if type(labels) is not Tensor or (labels.dtype, labels.device, labels.shape) != (
-        torch.int64,
-        logits.device,
-        rows,
-    ):
+    per_row = torch.int64, logits.device, (logits.shape[0], *logits.shape[2:])
+    if type(labels) is not Tensor or (labels.dtype, labels.device, labels.shape) != per_row:
         return None
-    if (
-        options["reduction"] not in ("mean", "sum", "none")
-        or not 0 <= options["label_smoothing"] <= 1
-    ):
+    reduction, smoothing = options["reduction"], options["label_smoothing"]
+    if reduction not in ("mean", "sum", "none") or not 0 <= smoothing <= 1:
         return None
     if (found := _rows_of(logits.cell.origin, Layout.of(logits), classes=1)) is None:
         return None
@@ -106,15 +99,11 @@ def _rows_of(origin: Any, view: Layout, classes: int) -> tuple[Head, Select] | N
     if isinstance(origin, Head):
         head, in_storage = origin, lambda hidden: hidden
     elif isinstance(origin, Copy):
-        dims = range(len(origin.after.shape))
-        inner = (
-            d
-            for d in dims
-            if (origin.after.shape[d], origin.after.strides[d]) == (view.shape[classes], 1)
-        )
-        if (dim := next(inner, None)) is None or not (
-            found := _rows_of(origin.origin, origin.before, dim)
-        ):
+        dims = list(zip(origin.after.shape, origin.after.strides, strict=True))
+        if (row := (view.shape[classes], 1)) not in dims:
+            return None
+        dim = dims.index(row)
+        if not (found := _rows_of(origin.origin, origin.before, dim)):
             return None
         strides = origin.after.strides[:dim] + origin.after.strides[dim + 1 :]
         order = sorted(range(len(strides)), key=lambda d: -strides[d])
@@ -128,9 +117,8 @@ def _rows_of(origin: Any, view: Layout, classes: int) -> tuple[Head, Select] | N
     width, depth = head.operands.weight.shape
     others = [d for d in range(len(view.shape)) if d != classes]
     steps = [view.strides[d] * (view.shape[d] > 1) for d in others]
-    if (view.shape[classes], view.strides[classes]) != (width, 1) or any(
-        n % width for n in (*steps, view.offset)
-    ):
+    has_whole_rows = (view.shape[classes], view.strides[classes]) == (width, 1)
+    if not has_whole_rows or any(n % width for n in (*steps, view.offset)):
         return None
     if view.dtype not in (torch.float32, head.operands.weight.dtype):
         return None

@@ -72,6 +72,8 @@ def _on_plain_tensor(name: str) -> Callable[..., Any]:
 
 
 class Deferred(Tensor):
+    """Only its subclasses are made. Each has a `__torch_function__` of its own."""
+
     deferred_copies: ClassVar[tuple[OpOverload, ...]] = COPIES
     cell: Cell
     _plain: Tensor | None
@@ -123,12 +125,6 @@ class Deferred(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with without_subclass_overrides():
-            return func(*args, **(kwargs or {}))
-
-    @classmethod
-    @torch.compiler.disable
     def __torch_dispatch__(
         cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -141,9 +137,8 @@ class Deferred(Tensor):
             return_and_correct_aliasing(op, args, kwargs, args[0])  # which changes its layout too
         if written := written_parameters(op):
             named = named_arguments(op, args, kwargs)
-            given = {
-                id(named[x]._plain): named[x] for x in written if isinstance(named[x], Deferred)
-            }
+            targets = (named[name] for name in written)
+            given = {id(x._plain): x for x in targets if isinstance(x, Deferred)}
             return tree_map_only(Tensor, lambda x: given.get(id(x), x), result)
         if _is_view(op) and isinstance(args[0], Deferred):
             return args[0]._views(args[0].holding, result)

@@ -74,9 +74,8 @@ def _mish_backward(grad: Expr, x: Expr) -> Expr:
 
 
 def _hardsigmoid_backward(grad: Expr, x: Expr) -> Expr:
-    return call(
-        "where", call("logical_and", call("gt", x, -3), call("lt", x, 3)), grad * (1 / 6), 0
-    )
+    is_rising = call("logical_and", call("gt", x, -3), call("lt", x, 3))
+    return call("where", is_rising, grad * (1 / 6), 0)
 
 
 def _hardswish_backward(grad: Expr, x: Expr) -> Expr:

@@ -41,13 +41,9 @@ def gradients(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
 
 
 def _trace_backward(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
-    inputs = {
-        name: torch.ones(
-            1, dtype=torch.float32, device="cpu", requires_grad=name.operand in operands
-        )
-        for name in (*leaves(root), UPSTREAM)
-    }
-    trained = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    names = (*leaves(root), UPSTREAM)
+    inputs = {name: torch.ones(1, dtype=torch.float32, device="cpu") for name in names}
+    trained = {name: x.requires_grad_() for name, x in inputs.items() if name.operand in operands}
     with _Scribe({tensor: leaf(name) for name, tensor in inputs.items()}) as scribe:
         (result,) = evaluate([root], inputs, torch.float32)
         if not result.requires_grad:

@@ -21,12 +21,8 @@ _BACKENDS = ("inductor", "fused", "eager")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="on names and families")
-    parser.add_argument(
-        "--json", type=Path, default=Path("bench.json"), help="(default: %(default)s)"
-    )
-    parser.add_argument(
-        "--chart", type=Path, default=Path("bench.svg"), help="(default: %(default)s)"
-    )
+    for flag, default in (("--json", "bench.json"), ("--chart", "bench.svg")):
+        parser.add_argument(flag, type=Path, default=Path(default), help=f"(default: {default})")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -82,10 +78,8 @@ def _problem(arguments: argparse.Namespace) -> str | None:
 
 
 def _ceilings() -> dict[str, float]:
-    source, matrix = (
-        torch.randn(2**27, device="cuda"),
-        torch.randn(8192, 8192, device="cuda").bfloat16(),
-    )
+    source = torch.randn(2**27, device="cuda")
+    matrix = torch.randn(8192, 8192, device="cuda").bfloat16()
     return {
         "bytes_per_second": 2 * source.nbytes / seconds(source.clone),
         "flops": 2 * len(matrix) ** 3 / seconds(lambda: matrix @ matrix),
@@ -102,11 +96,9 @@ def _measure(workload: Workload, run: dict[str, Any]) -> dict[str, Any]:
     }
     for backend in _BACKENDS:
         torch.compiler.reset()
-        program = (
-            workload.program
-            if backend == "eager"
-            else torch.compile(workload.program, backend=backend)
-        )
+        program = workload.program
+        if backend != "eager":
+            program = torch.compile(program, backend=backend)
         try:
             with listening() as report:
                 step = step_of(program, inputs)
@@ -124,6 +116,5 @@ def _measure(workload: Workload, run: dict[str, Any]) -> dict[str, Any]:
     traffic = sum(x.nbytes for x in (*inputs, *(first or ())))
     if first and any(x.requires_grad for x in inputs):  # backward reads the inputs and a gradient
         traffic += sum(x.nbytes for x in (*inputs, first[0]))
-    return row | {
-        "floor_us": 1e6 * max(traffic / run["bytes_per_second"], workload.flops / run["flops"])
-    }
+    floor = max(traffic / run["bytes_per_second"], workload.flops / run["flops"])
+    return row | {"floor_us": 1e6 * floor}

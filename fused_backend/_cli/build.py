@@ -47,9 +47,8 @@ def main(arguments: argparse.Namespace) -> int:
                     status = script.run(arguments.command_line, _for_listing)
                 if status:
                     return status
-            if not use_hopper(torch.device("cuda")) and any(
-                "contrastive" in k.source for k in kernels
-            ):
+            has_losses = any("contrastive" in kernel.source for kernel in kernels)
+            if has_losses and not use_hopper(torch.device("cuda")):
                 own_product(torch.ones(8, 2048, dtype=torch.bfloat16))  # for the losses' policy
         load(kernels, arch)
     except BuildError as error:

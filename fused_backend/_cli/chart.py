@@ -21,14 +21,12 @@ def chart(run: dict[str, Any]) -> str:
     bottom = _TOP + _ROW * len(rows)
     # Speeds run from 0.5x on a logarithmic scale.
     doubling = _SPEED_WIDTH / math.log2(2 * max([4, *speeds]))
+    size = f'width="{_WIDTH}" height="{bottom + 30}"'
+    title = f"fused-backend against Inductor: {run['card']}, torch {run['torch']}"
     parts = [
-        f'<rect width="{_WIDTH}" height="{bottom + 30}" fill="white"/>',
-        _text(
-            10,
-            22,
-            f"fused-backend against Inductor: {run['card']}, torch {run['torch']}",
-            'font-weight="bold"',
-        ),
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
+        f'<rect {size} fill="white"/>',
+        _text(10, 22, title, 'font-weight="bold"'),
         _text(_SPEED_LEFT, _TOP - 10, "Speed (logarithmic; longer is better)"),
         _text(_MEMORY_LEFT, _TOP - 10, "Peak memory (shorter is better)"),
     ]
@@ -36,26 +34,15 @@ def chart(run: dict[str, Any]) -> str:
         y, colour = _TOP + _ROW * number, _COLOURS[row["family"]]
         memory = max(row["fused"]["peak_bytes"], 1) / max(row["inductor"]["peak_bytes"], 1)
         parts.append(_text(_SPEED_LEFT - 8, y + 13, row["name"], 'text-anchor="end"'))
-        parts += _bar(
-            _SPEED_LEFT, y, doubling * max(math.log2(2 * speed), 0), colour, f"{speed:.1f}x"
-        )
-        parts += _bar(
-            _MEMORY_LEFT,
-            y,
-            _MEMORY_WIDTH * min(memory, 1.1),
-            colour,
-            f"{memory:.0%}" if memory >= 0.01 else "<1%",
-        )
+        doublings = max(math.log2(2 * speed), 0)
+        parts += _bar(_SPEED_LEFT, y, doubling * doublings, colour, f"{speed:.1f}x")
+        percent = f"{memory:.0%}" if memory >= 0.01 else "<1%"
+        parts += _bar(_MEMORY_LEFT, y, _MEMORY_WIDTH * min(memory, 1.1), colour, percent)
     for x in (_SPEED_LEFT + doubling, _MEMORY_LEFT + _MEMORY_WIDTH):
-        parts.append(
-            f'<path d="M{x:.0f} {_TOP - 3}V{bottom + 3}" stroke="#222" stroke-dasharray="3"/>'
-        )
+        line = f"M{x:.0f} {_TOP - 3}V{bottom + 3}"
+        parts.append(f'<path d="{line}" stroke="#222" stroke-dasharray="3"/>')
         parts.append(_text(x, bottom + 17, "Inductor", 'text-anchor="middle"'))
-    size = f'width="{_WIDTH}" height="{bottom + 30}"'
-    opening = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
-    )
-    return "\n".join([opening, *parts, "</svg>\n"])
+    return "\n".join([*parts, "</svg>\n"])
 
 
 def _text(x: float, y: float, words: str, style: str = "") -> str:
@@ -63,7 +50,5 @@ def _text(x: float, y: float, words: str, style: str = "") -> str:
 
 
 def _bar(x: float, y: float, length: float, colour: str, label: str) -> list[str]:
-    bar = (
-        f'<rect x="{x}" y="{y}" width="{max(length, 1):.0f}" height="{_ROW - 5}" fill="{colour}"/>'
-    )
-    return [bar, _text(x + length + 5, y + 13, label)]
+    size = f'width="{max(length, 1):.0f}" height="{_ROW - 5}"'
+    return [f'<rect x="{x}" y="{y}" {size} fill="{colour}"/>', _text(x + length + 5, y + 13, label)]

@@ -92,14 +92,8 @@ def _bits(first: int, second: int, length: int) -> list[Tensor]:
 
 
 def _conv(images: Tensor, weight: Tensor, stride: int = 1) -> Tensor:
-    return F.conv2d(
-        images,
-        weight,
-        None,
-        stride,
-        weight.shape[-1] // 2,
-        groups=images.shape[1] // weight.shape[1],
-    )
+    padding, groups = weight.shape[-1] // 2, images.shape[1] // weight.shape[1]
+    return F.conv2d(images, weight, None, stride, padding, groups=groups)
 
 
 def _channels_last(trained: int, *shapes: tuple[int, ...]) -> list[Tensor]:

@@ -60,6 +60,26 @@ def define_raw(
     return op
 
 
+def define_gathered(
+    schema: str,
+    gather: Callable[..., tuple[Any, ...]],
+    *,
+    cpu: Implementation,
+    results: Implementation,
+    steps: Implementation,
+    is_public: bool = False,
+) -> OpOverload:
+    """`define_raw`, for functions that take records in place of a schema's flat arguments.
+
+    `gather` makes the former of the latter. `results` and `steps` are those of a `Pass`.
+    """
+    cuda = Pass(
+        lambda *args: results(*gather(*args)),
+        lambda plan, out, *args: steps(plan, out, *gather(*args)),
+    )
+    return define_raw(schema, cpu=lambda *args: cpu(*gather(*args)), cuda=cuda, is_public=is_public)
+
+
 def define_public(schema: str, composite: Implementation) -> OpOverload:
     """An op made of raw ops."""
     op = _define(schema)

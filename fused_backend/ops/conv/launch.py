@@ -1,13 +1,13 @@
 """The raw ops on a GPU: gives each pass to the kernel that suits it."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from fused_backend.ops._target import convolution_allows_tf32
 from fused_backend.ops.conv import depthwise, direct, narrow
-from fused_backend.ops.conv.problem import Convolving, Problem
-from fused_backend.ops.conv.stage import Stage
-from fused_backend.ops.conv.window import Window
+from fused_backend.ops.conv.problem import Arguments, Convolving, Problem
 from fused_backend.ops.plan import Plan
 
 
@@ -16,22 +16,12 @@ def takes_tensor_cores(problem: Problem, tf32: bool) -> bool:
     return is_allowed and not depthwise.accepts(problem) and narrow.accepts(problem)
 
 
-def forward(
-    plan: Plan,
-    out: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    window: Window,
-    channels_last: bool,
-    before: Stage,
-    after: Stage,
-) -> None:
+def forward(plan: Plan, out: Tensor, given: Arguments) -> None:
     if out.numel() == 0:
         return
-    activations = None if before.is_empty else before.activation, after.activation
-    problem = Problem(input.dtype, input.shape, weight.shape, window, channels_last, *activations)
-    work = Convolving(out, input, weight, before.affine(None), after.affine(bias))
+    problem, input = given.problem, given.input
+    affines = given.before.affine(None), given.after.affine(given.bias)
+    work = Convolving(out, input, given.weight, *affines)
     if depthwise.accepts(problem):
         depthwise.convolve(plan, problem, work)
     # As cuDNN does, it follows the setting of each call.
@@ -41,34 +31,16 @@ def forward(
         direct.convolve(plan, problem, work)
 
 
-def input_gradient(
-    plan: Plan,
-    out: Tensor,
-    grad: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    window: Window,
-    channels_last: bool,
-) -> None:
-    problem = Problem(input.dtype, input.shape, weight.shape, window, channels_last)
-    kernels = depthwise if depthwise.accepts(problem, backward=True) else direct
+def input_gradient(plan: Plan, out: Tensor, given: Arguments, grad: Tensor) -> None:
+    kernels = depthwise if depthwise.accepts(problem := given.problem, backward=True) else direct
     if out.numel():
-        kernels.convolve(plan, problem, Convolving(out, grad, weight), transposed=True)
+        kernels.convolve(plan, problem, Convolving(out, grad, given.weight), transposed=True)
 
 
-def filter_gradients(
-    plan: Plan,
-    out: tuple[Tensor, Tensor],
-    grad: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    window: Window,
-    channels_last: bool,
-) -> None:
-    problem = Problem(input.dtype, input.shape, weight.shape, window, channels_last)
-    kernels = depthwise if depthwise.accepts(problem, backward=True) else direct
+def filter_gradients(plan: Plan, out: Sequence[Tensor], given: Arguments, grad: Tensor) -> None:
+    kernels = depthwise if depthwise.accepts(problem := given.problem, backward=True) else direct
     if grad.numel():
-        kernels.filter_gradients(plan, problem, *out, grad, input)
+        kernels.filter_gradients(plan, problem, *out, grad, given.input)
     else:
         for gradient in out:
             plan.call(Tensor.zero_, gradient)

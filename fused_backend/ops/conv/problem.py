@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fused_backend.build import Kernel
 from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.stage import IDENTITY, NO_AFFINE, generated
-from fused_backend.ops.conv.window import Window
+from fused_backend.ops.conv.stage import IDENTITY, NO_AFFINE, Stage, generated
+from fused_backend.ops.conv.window import Window, empty_images, is_channels_last
 from fused_backend.ops.plan import Struct
 
 
@@ -59,6 +59,35 @@ class Problem(NamedTuple):
             BORDER=window.border if any(window.padding) else "none",
             **macros,
         )
+
+
+class Arguments(NamedTuple):
+    """Those of a raw op. The backward ones have no bias and no stages, and also take a gradient."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    window: Window
+    channels_last: bool  # the layout of the result
+    before: Stage = Stage()
+    after: Stage = Stage()
+
+    @property
+    def problem(self) -> Problem:
+        input, weight, _, window, channels_last, before, after = self
+        activations = None if before.is_empty else before.activation, after.activation
+        return Problem(input.dtype, input.shape, weight.shape, window, channels_last, *activations)
+
+    def empty_result(self) -> Tensor:
+        return empty_images(self.input, self.problem.result, self.channels_last)
+
+    def empty_input_gradient(self) -> Tensor:
+        return empty_images(self.input, self.input.shape, self.channels_last)
+
+    def empty_filter_gradients(self) -> tuple[Tensor, Tensor]:
+        """For the weight and the bias."""
+        like_weight = empty_images(self.weight, self.weight.shape, is_channels_last(self.weight))
+        return like_weight, self.weight.new_empty(self.weight.shape[:1])
 
 
 class Convolving(NamedTuple):

@@ -1,42 +1,20 @@
 """The public convolution op, and the checks of its arguments."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
-from fused_backend.ops._library import (
-    check_devices,
-    check_floats,
-    define_public,
-    needs_grad,
-)
+from fused_backend.ops._library import check_devices, check_floats, define_public, needs_grad
 from fused_backend.ops._target import assumed
 from fused_backend.ops.conv.raw import FORWARD, Convolution
 from fused_backend.ops.conv.stage import IDENTITY, Stage, check_activation
-from fused_backend.ops.conv.window import BORDERS, Window, gives_channels_last, suits_channels_last
+from fused_backend.ops.conv.window import BORDERS, Window, is_channels_last, suits_channels_last
 from fused_backend.ops.plan import either
 
 
-class _Arguments(NamedTuple):
-    input: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    window: Window
-    before: Stage
-    after: Stage
-    torch_backward: bool
-
-    @property
-    def is_trained(self) -> bool:
-        return needs_grad(
-            self.input, self.weight, self.bias, *self.before.vectors, *self.after.vectors
-        )
-
-
-def _gathered(
+def _conv2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -58,13 +36,29 @@ def _gathered(
     input_mean: Tensor | None = None,
     input_variance: Tensor | None = None,
     input_eps: float = 0.0,
-) -> _Arguments:
+) -> Tensor:
     window = Window.of(stride, padding, dilation, groups, padding_mode)
     before = Stage(
         input_scale, input_shift, input_activation, input_mean, input_variance, input_eps
     )
     after = Stage(scale, shift, activation, mean, variance, eps)
-    return _Arguments(input, weight, bias, window, before, after, torch_backward)
+    _check_window(window)
+    _check_tensors(input, weight, bias, window)
+    _check_stage("input_", before, input, input.shape[-3])
+    _check_stage("", after, input, weight.shape[0])
+
+    is_batched = input.ndim == 4
+    images = input if is_batched else input.unsqueeze(0)
+    channels_last = _gives_channels_last(images, weight, groups)
+    if needs_grad(images, weight, bias, *before.vectors, *after.vectors):
+        # Backward needs what the stages and the padding make, so they are ops of their own.
+        images = images if before.is_empty else before.apply(images).to(input.dtype)
+        images, window = window.padded(images)
+        result = Convolution.apply(images, weight, bias, window, channels_last, torch_backward)
+        result = result if after.is_empty else after.apply(result).to(result.dtype)
+    else:
+        result = FORWARD(images, weight, bias, *window, channels_last, *before, *after)
+    return result if is_batched else result.squeeze(0)
 
 
 def _check_window(window: Window) -> None:
@@ -124,36 +118,17 @@ def _check_stage(prefix: str, stage: Stage, input: Tensor, channels: int) -> Non
                 )
 
 
-def _conv2d(*args: Any, **kwargs: Any) -> Tensor:
-    given = _gathered(*args, **kwargs)
-    _check_window(given.window)
-    _check_tensors(*given[:4])
-    _check_stage("input_", given.before, given.input, given.input.shape[-3])
-    _check_stage("", given.after, given.input, given.weight.shape[0])
-    if given.input.ndim == 3:
-        return _convolve(given._replace(input=given.input.unsqueeze(0))).squeeze(0)
-    return _convolve(given)
+def _gives_channels_last(input: Tensor, weight: Tensor, groups: int) -> bool:
+    """torch's result is channels-last if either operand is.
 
-
-def _convolve(given: _Arguments) -> Tensor:
-    input, weight, bias, window, before, after, torch_backward = given
-    channels_last = gives_channels_last(input, weight)
-    if input.is_meta:
-        channels_last = _listed_layout(channels_last, weight.shape, window.groups)
-    if not given.is_trained:
-        return FORWARD(input, weight, bias, *window, channels_last, *before, *after)
-    # The backward pass needs what the stages and the padding make, so they are ops of their own.
-    input, window = window.padded(input if before.is_empty else before.apply(input).to(input.dtype))
-    result = Convolution.apply(input, weight, bias, window, channels_last, torch_backward)
-    return result if after.is_empty else after.apply(result).to(result.dtype)
-
-
-def _listed_layout(channels_last: bool, filters: Sequence[int], groups: int) -> bool:
-    """For a run that lists kernels. Inductor chooses its layout later, and a run on the CPU does
-    not show which layout the GPU's images will have.
+    A run that lists kernels may need both layouts: Inductor chooses its own later, and a run on the
+    CPU does not show which layout the GPU's images will have.
     """
-    is_open = assumed().arch or (not channels_last and suits_channels_last(filters, groups))
-    return either("channels last", channels_last) if is_open else channels_last
+    last = is_channels_last(input) or is_channels_last(weight)
+    if not input.is_meta:
+        return last
+    is_open = assumed().arch or (not last and suits_channels_last(weight.shape, groups))
+    return either("channels last", last) if is_open else last
 
 
 CONV2D = define_public(

@@ -1,65 +1,55 @@
 """The raw ops, one for each pass, and the autograd that joins them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_backend._torch import OpOverload
-from fused_backend.ops._library import arithmetic_dtype, define_raw, first_order_only
+from fused_backend.ops._library import arithmetic_dtype, define_gathered, first_order_only
 from fused_backend.ops.conv import launch, reference
+from fused_backend.ops.conv.problem import Arguments
 from fused_backend.ops.conv.stage import STAGE_FIELDS, Stage, stage_schema
-from fused_backend.ops.conv.window import (
-    Window,
-    empty_filter_gradients,
-    empty_input_gradient,
-    empty_result,
-)
-from fused_backend.ops.plan import Pass
+from fused_backend.ops.conv.window import Window
 
-_WINDOW = "int[2] stride, int[4] padding, int[2] dilation, int groups, str border"
+_GEOMETRY = (
+    "int[2] stride, int[4] padding, int[2] dilation, int groups, str border, bool channels_last"
+)
 _STAGES = f"{stage_schema('input_')}, {stage_schema()}"
+_BACKWARD = f"Tensor grad, Tensor input, Tensor weight, {_GEOMETRY}"
 
 
-def _define(
-    schema: str, cpu: Callable[..., Any], results: Callable[..., Any], steps: Callable[..., None]
-) -> OpOverload:
-    """Each function takes three tensors, a window, a layout and perhaps two stages."""
-
-    def gathered(args: tuple[Any, ...]) -> tuple[Any, ...]:
-        stages = (Stage(*args[9:-STAGE_FIELDS]), Stage(*args[-STAGE_FIELDS:])) if args[9:] else ()
-        return *args[:3], Window.of(*args[3:8]), args[8], *stages
-
-    return define_raw(
-        schema,
-        cpu=lambda *args: cpu(*gathered(args)),
-        cuda=Pass(
-            lambda *args: results(*gathered(args)),
-            lambda plan, out, *args: steps(plan, out, *gathered(args)),
-        ),
-    )
+def _of_forward(*args: Any) -> tuple[Arguments]:
+    input, weight, bias, stride, padding, dilation, groups, border, channels_last, *stages = args
+    window = Window.of(stride, padding, dilation, groups, border)
+    before, after = Stage(*stages[:STAGE_FIELDS]), Stage(*stages[STAGE_FIELDS:])
+    return (Arguments(input, weight, bias, window, channels_last, before, after),)
 
 
-FORWARD = _define(
-    f"_conv2d(Tensor input, Tensor weight, Tensor? bias, {_WINDOW}, bool channels_last, {_STAGES})"
-    " -> Tensor",
-    reference.forward,
-    lambda input, weight, bias, window, last, *_: empty_result(input, weight, window, last),
-    launch.forward,
+def _of_backward(*args: Any) -> tuple[Arguments, Tensor]:
+    grad, input, weight, *window, channels_last = args
+    return Arguments(input, weight, None, Window.of(*window), channels_last), grad
+
+
+FORWARD = define_gathered(
+    f"_conv2d(Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, {_STAGES}) -> Tensor",
+    _of_forward,
+    cpu=reference.forward,
+    results=Arguments.empty_result,
+    steps=launch.forward,
 )
-_BACKWARD = f"Tensor grad, Tensor input, Tensor weight, {_WINDOW}, bool channels_last"
-INPUT_GRADIENT = _define(
+INPUT_GRADIENT = define_gathered(
     f"_conv2d_input_gradient({_BACKWARD}) -> Tensor",
-    reference.input_gradient,
-    lambda grad, input, weight, window, last: empty_input_gradient(input, last),
-    launch.input_gradient,
+    _of_backward,
+    cpu=reference.input_gradient,
+    results=lambda given, grad: given.empty_input_gradient(),
+    steps=launch.input_gradient,
 )
-FILTER_GRADIENTS = _define(
+FILTER_GRADIENTS = define_gathered(
     f"_conv2d_filter_gradients({_BACKWARD}) -> (Tensor, Tensor)",
-    reference.filter_gradients,
-    lambda grad, input, weight, window, last: empty_filter_gradients(weight),
-    launch.filter_gradients,
+    _of_backward,
+    cpu=reference.filter_gradients,
+    results=lambda given, grad: given.empty_filter_gradients(),
+    steps=launch.filter_gradients,
 )
 
 
@@ -99,11 +89,8 @@ def _by_our_kernels(
     if wanted[1]:
         return for_input, *FILTER_GRADIENTS(*arguments)
     if wanted[2]:
-        return (
-            for_input,
-            None,
-            grad.sum((0, 2, 3), dtype=arithmetic_dtype(grad.dtype)).to(grad.dtype),
-        )
+        sums = grad.sum((0, 2, 3), dtype=arithmetic_dtype(grad.dtype))
+        return for_input, None, sums.to(grad.dtype)
     return for_input, None, None
 
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_backend.ops._library import arithmetic_dtype, define_raw
+from fused_backend.ops._library import arithmetic_dtype, define_gathered
 from fused_backend.ops.conv import depthwise, reference
-from fused_backend.ops.conv.problem import Convolving, Problem
-from fused_backend.ops.conv.stage import STAGE_FIELDS, Stage, stage_schema
-from fused_backend.ops.conv.window import Window, empty_result, is_channels_last
-from fused_backend.ops.plan import Pass, Plan
+from fused_backend.ops.conv.problem import Arguments, Convolving
+from fused_backend.ops.conv.stage import Stage, stage_schema
+from fused_backend.ops.conv.window import Window, is_channels_last
+from fused_backend.ops.plan import Plan
 
 
-def _arranged(
+def _gather(
     input: Tensor,
     row: Tensor,
     column: Tensor,
@@ -22,48 +22,31 @@ def _arranged(
     padding: Sequence[int],
     border: str,
     *stage: Any,
-) -> tuple[Window, bool, Tensor]:
-    """The window, whether the result is channels-last, and a tensor of the whole filter's shape."""
+) -> tuple[Arguments, Tensor, Tensor]:
+    """With a weight that has only the shape of the whole filter, and then the filter's factors."""
     window = Window.of(stride, padding, (1, 1), int(row.shape[0]), border)
-    return window, is_channels_last(input), row.expand(-1, -1, column.shape[2], -1)
+    whole = row.expand(-1, -1, column.shape[2], -1)
+    given = Arguments(input, whole, bias, window, is_channels_last(input), after=Stage(*stage))
+    return given, row, column
 
 
-def _stage(arguments: Sequence[Any]) -> Stage:
-    return Stage(*arguments[-STAGE_FIELDS:])
+def _cpu(given: Arguments, row: Tensor, column: Tensor) -> Tensor:
+    return reference.forward(given._replace(weight=row.to(arithmetic_dtype(row.dtype)) * column))
 
 
-def _empty_result(input: Tensor, *others: Any) -> Tensor:
-    window, last, whole = _arranged(input, *others)
-    return empty_result(input, whole, window, last)
+def _steps(plan: Plan, out: Tensor, given: Arguments, row: Tensor, column: Tensor) -> None:
+    if out.numel():
+        after = given.after.affine(given.bias)
+        work = Convolving(out, given.input, row, after=after, column=column)
+        depthwise.convolve(plan, given.problem._replace(is_separable=True), work)
 
 
-def _cpu(input: Tensor, row: Tensor, column: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
-    window, last, _ = _arranged(input, row, column, bias, *others)
-    whole = row.to(arithmetic_dtype(row.dtype)) * column
-    return reference.forward(input, whole, bias, window, last, Stage(), _stage(others))
-
-
-def _steps(
-    plan: Plan,
-    out: Tensor,
-    input: Tensor,
-    row: Tensor,
-    column: Tensor,
-    bias: Tensor | None,
-    *others: Any,
-) -> None:
-    if out.numel() == 0:
-        return
-    (window, last, whole), stage = _arranged(input, row, column, bias, *others), _stage(others)
-    problem = Problem(input.dtype, input.shape, whole.shape, window, last, is_separable=True)
-    work = Convolving(out, input, row, after=stage.affine(bias), column=column)
-    depthwise.convolve(plan, problem._replace(after=stage.activation), work)
-
-
-SEPARABLE = define_raw(
+SEPARABLE = define_gathered(
     "_separable_conv2d(Tensor input, Tensor row, Tensor column, Tensor? bias, int[2] stride,"
     f" int[4] padding, str border, {stage_schema()}) -> Tensor",
+    _gather,
     cpu=_cpu,
-    cuda=Pass(_empty_result, _steps),
+    results=lambda given, row, column: given.empty_result(),
+    steps=_steps,
     is_public=True,
 )

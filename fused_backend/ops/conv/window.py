@@ -70,11 +70,6 @@ def memory_format(channels_last: bool) -> torch.memory_format:
     return torch.channels_last if channels_last else torch.contiguous_format
 
 
-def gives_channels_last(input: Tensor, weight: Tensor) -> bool:
-    """torch's result is channels-last if either operand is."""
-    return is_channels_last(input) or is_channels_last(weight)
-
-
 def is_channels_last(tensor: Tensor) -> bool:
     """Asks torch only about the strides that are not plainly planar, which takes 10 us."""
     channel, _, column = tensor.stride()[1:]
@@ -83,22 +78,7 @@ def is_channels_last(tensor: Tensor) -> bool:
     return suggest_memory_format(tensor) == torch.channels_last
 
 
-def empty_result(input: Tensor, weight: Tensor, window: Window, channels_last: bool) -> Tensor:
-    shape = (input.shape[0], weight.shape[0], *window.result_size(input.shape, weight.shape))
-    return _empty_images(input, shape, channels_last)
-
-
-def empty_input_gradient(input: Tensor, channels_last: bool) -> Tensor:
-    return _empty_images(input, input.shape, channels_last)
-
-
-def empty_filter_gradients(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """For the weight and the bias."""
-    like_weight = _empty_images(weight, weight.shape, is_channels_last(weight))
-    return like_weight, weight.new_empty(weight.shape[:1])
-
-
-def _empty_images(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+def empty_images(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     if not channels_last:
         return like.new_empty(shape)
     _, channels, height, width = shape

@@ -83,13 +83,11 @@ def _check(layer: Layer) -> None:
             )
 
 
-def _is_trained(layer: Layer) -> bool:
-    return needs_grad(layer.x, layer.first, layer.second, layer.first_bias, layer.second_bias)
-
-
 def _gated_linear(*args: Any) -> Tensor:
     _check(layer := Layer(*args))
-    return _GatedLinear.apply(*layer)[0] if _is_trained(layer) else projections.forward(*layer)
+    if needs_grad(layer.x, layer.first, layer.second, layer.first_bias, layer.second_bias):
+        return _GatedLinear.apply(*layer)[0]
+    return projections.forward(*layer)
 
 
 GATED_LINEAR = define_public(

@@ -1,6 +1,5 @@
 """The forward pass of a gate of two projections: its reference, and csrc/gated/linear.cu."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops._library import arithmetic_dtype, define_raw
+from fused_backend.ops._library import arithmetic_dtype, define_gathered
 from fused_backend.ops.gated import reference, stream
-from fused_backend.ops.gated.signature import generated
-from fused_backend.ops.plan import Pass, Plan, Struct
+from fused_backend.ops.gated.signature import Gate, generated
+from fused_backend.ops.plan import Plan, Struct
 from fused_backend.ops.plan.structs import matrix
 
 # Two warpgroups either take tiles in turn, which hides the gates behind the products, or share a
@@ -48,31 +47,17 @@ class Layer(NamedTuple):
         return self.x.new_empty((*copies, *self.x.shape[:-1], self.first.shape[0]))
 
 
-@functools.lru_cache(maxsize=1024)
-def _kernel(
-    formula: str, dtype: torch.dtype, transposed: bool, biased: bool, keeps: bool, **tile: int
-) -> Kernel:
-    macros: dict[str, Any] = {
-        "T": dtype,
-        "TRANSPOSED": transposed,
-        "BIASED": biased,
-        "KEEPS": keeps,
-    }
-    return Kernel.of("gated/linear.cu", generated=generated(formula), hopper=True, **macros, **tile)
-
-
-def _reference(*args: Any) -> tuple[Tensor, Tensor]:
-    layer = Layer(*args)
+def _reference(layer: Layer) -> tuple[Tensor, Tensor]:
     dtype, wide = layer.x.dtype, arithmetic_dtype(layer.x.dtype)
     sides = [
         F.linear(layer.x.to(wide), w.to(wide), b if b is None else b.to(wide))
         for w, b in layer.weights
     ]
-    result = reference.forward(sides, layer.constants, layer.formula, None, dtype)
+    result = reference.forward(Gate(sides, layer.constants, layer.formula, None), dtype)
     return result.contiguous(), torch.stack(sides).to(dtype).contiguous()
 
 
-def _steps(plan: Plan, result: Tensor, sides: Tensor | None, layer: Layer) -> None:
+def _steps(plan: Plan, result: Tensor, layer: Layer, sides: Tensor | None = None) -> None:
     if result.numel() == 0:
         return
     (width, depth), out = layer.first.shape, result.view(-1, result.shape[-1])
@@ -84,13 +69,15 @@ def _steps(plan: Plan, result: Tensor, sides: Tensor | None, layer: Layer) -> No
     is_transposed = layer.first.stride(0) == 1
     first, second = (w.mT if is_transposed else w for w in (layer.first, layer.second))
     biased = layer.first_bias is not None or layer.second_bias is not None
-    tile = _SHARED if depth >= _LONG_INPUT else _IN_TURN
+    macros: dict[str, Any] = dict(TRANSPOSED=is_transposed, BIASED=biased, KEEPS=sides is not None)
+    macros |= _SHARED if depth >= _LONG_INPUT else _IN_TURN
+    header = generated(layer.formula)
     first_bias, second_bias, constants = (
         None if vector is None else vector.contiguous()
         for vector in (layer.first_bias, layer.second_bias, layer.constants)
     )
     plan.launch(
-        _kernel(layer.formula, x.dtype, is_transposed, biased, sides is not None, **tile),
+        Kernel.of("gated/linear.cu", generated=header, hopper=True, T=x.dtype, **macros),
         "linear",
         out=matrix(out[None]),
         x=_aligned(plan, x),
@@ -120,7 +107,7 @@ def _in_blocks(plan: Plan, out: Tensor, x: Tensor, layer: Layer, kept: Tensor | 
         own = [sides[side, : len(block)] for side in (0, 1)]
         for side, (weight, bias) in zip(own, layer.weights, strict=True):
             plan.call(_project, side, block, weight.mT, bias)
-        stream.forward(plan, target, own, layer.constants, layer.formula, None, x.dtype)
+        stream.forward(plan, target, Gate(own, layer.constants, layer.formula, None), x.dtype)
 
 
 def _project(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -134,20 +121,18 @@ _ARGUMENTS = (
     "Tensor x, Tensor first, Tensor second, str formula, Tensor? first_bias, Tensor? second_bias,"
     " Tensor? constants"
 )
-forward = define_raw(
+forward = define_gathered(
     f"_gated_linear({_ARGUMENTS}) -> Tensor",
-    cpu=lambda *args: _reference(*args)[0],
-    cuda=Pass(
-        lambda *args: Layer(*args).empty_result(),
-        lambda plan, result, *args: _steps(plan, result, None, Layer(*args)),
-    ),
+    lambda *fields: (Layer(*fields),),
+    cpu=lambda layer: _reference(layer)[0],
+    results=Layer.empty_result,
+    steps=_steps,
 )
 # Also gives the two projections, stacked.
-forward_keeping = define_raw(
+forward_keeping = define_gathered(
     f"_gated_linear_keeping({_ARGUMENTS}) -> (Tensor, Tensor)",
+    lambda *fields: (Layer(*fields),),
     cpu=_reference,
-    cuda=Pass(
-        lambda *args: (Layer(*args).empty_result(), Layer(*args).empty_result(2)),
-        lambda plan, results, *args: _steps(plan, results[0], results[1], Layer(*args)),
-    ),
+    results=lambda layer: (layer.empty_result(), layer.empty_result(2)),
+    steps=lambda plan, out, layer: _steps(plan, out[0], layer, sides=out[1]),
 )

@@ -9,25 +9,28 @@ from fused_backend._torch import check_value
 from fused_backend.ops._library import (
     check_floats,
     check_shape,
+    define_gathered,
     define_public,
-    define_raw,
     first_order_only,
     needs_grad,
 )
 from fused_backend.ops.gated import reference, stream
-from fused_backend.ops.gated.signature import check_constants
-from fused_backend.ops.plan import Pass
+from fused_backend.ops.gated.signature import Gate, check_constants
 
-forward = define_raw(
-    "_gate(Tensor[] tensors, Tensor? constants, str formula, int? dim, ScalarType dtype) -> Tensor",
+_GATE = "Tensor[] tensors, Tensor? constants, str formula, int? dim"
+forward = define_gathered(
+    f"_gate({_GATE}, ScalarType dtype) -> Tensor",
+    lambda *args: (Gate(*args[:-1]), args[-1]),
     cpu=reference.forward,
-    cuda=Pass(reference.empty_result, stream.forward),
+    results=reference.empty_result,
+    steps=stream.forward,
 )
-backward = define_raw(
-    "_gate_backward(Tensor grad, Tensor[] tensors, Tensor? constants, str formula, int? dim)"
-    " -> Tensor[]",
+backward = define_gathered(
+    f"_gate_backward(Tensor grad, {_GATE}) -> Tensor[]",
+    lambda grad, *fields: (Gate(*fields), grad),
     cpu=reference.backward,
-    cuda=Pass(reference.empty_gradients, stream.backward),
+    results=reference.empty_gradients,
+    steps=stream.backward,
 )
 
 

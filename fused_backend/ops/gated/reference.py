@@ -1,61 +1,40 @@
-"""Gates in plain torch ops: the CPU kernels, and the oracle for the CUDA ones.
-
-The raw ops take `tensors`: the two sides and no `dim`, or the one tensor whose halves they are.
-"""
-
-from collections.abc import Sequence
-from typing import Any
+"""Gates in plain torch ops: the CPU kernels, and the oracle for the CUDA ones."""
 
 import torch
 from torch import Tensor
 
-from fused_backend.formula import UPSTREAM, evaluate, gradients, parse
+from fused_backend.formula import UPSTREAM, Input, evaluate, gradients, parse
 from fused_backend.formula.expr import const
 from fused_backend.ops._library import arithmetic_dtype
-from fused_backend.ops.gated.signature import SIDES, inputs
+from fused_backend.ops.gated.signature import CONSTANTS, SIDES, Gate
 
 
-def sides(tensors: Sequence[Tensor], dim: int | None) -> Sequence[Tensor]:
-    if dim is None:
-        return tensors
-    half = tensors[0].shape[dim] // 2
-    return tensors[0].narrow(dim, 0, half), tensors[0].narrow(dim, half, half)
+def empty_result(gate: Gate, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(gate.sides(gate.tensors)[0], dtype=dtype)
 
 
-def empty_result(
-    tensors: list[Tensor],
-    constants: Tensor | None,
-    formula: str,
-    dim: int | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    return torch.empty_like(sides(tensors, dim)[0], dtype=dtype)
+def empty_gradients(gate: Gate, grad: Tensor) -> list[Tensor]:
+    return [torch.empty_like(tensor) for tensor in gate.tensors]
 
 
-def empty_gradients(grad: Tensor, tensors: list[Tensor], *rest: Any) -> list[Tensor]:
-    return [torch.empty_like(tensor) for tensor in tensors]
+def forward(gate: Gate, dtype: torch.dtype) -> Tensor:
+    wide = arithmetic_dtype(*(tensor.dtype for tensor in gate.tensors))
+    (result,) = evaluate([parse(gate.formula)], _inputs(gate), wide)
+    return empty_result(gate, dtype).copy_(result)
 
 
-def forward(
-    tensors: list[Tensor],
-    constants: Tensor | None,
-    formula: str,
-    dim: int | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    wide = arithmetic_dtype(*(tensor.dtype for tensor in tensors))
-    (result,) = evaluate([parse(formula)], inputs(sides(tensors, dim), constants), wide)
-    return empty_result(tensors, constants, formula, dim, dtype).copy_(result)
-
-
-def backward(
-    grad: Tensor, tensors: list[Tensor], constants: Tensor | None, formula: str, dim: int | None
-) -> list[Tensor]:
-    derived = gradients(parse(formula), (0, 1))
-    wide = arithmetic_dtype(*(tensor.dtype for tensor in tensors))
-    given = inputs(sides(tensors, dim), constants) | {UPSTREAM: grad}
+def backward(gate: Gate, grad: Tensor) -> list[Tensor]:
+    derived = gradients(parse(gate.formula), (0, 1))
+    wide = arithmetic_dtype(*(tensor.dtype for tensor in gate.tensors))
+    given = _inputs(gate) | {UPSTREAM: grad}
     values = evaluate((derived.get(name, const(0)) for name in SIDES), given, wide)
-    results = empty_gradients(grad, tensors)
-    for target, value in zip(sides(results, dim), values, strict=True):
+    results = empty_gradients(gate, grad)
+    for target, value in zip(gate.sides(results), values, strict=True):
         target.copy_(value)
     return results
+
+
+def _inputs(gate: Gate) -> dict[Input, Tensor]:
+    numbers = () if gate.constants is None else gate.constants.unbind()
+    sides = dict(zip(SIDES, gate.sides(gate.tensors), strict=True))
+    return sides | {Input(CONSTANTS, i): x for i, x in enumerate(numbers)}

@@ -1,17 +1,34 @@
-"""What a gate's formula may use, and the C++ that it becomes."""
+"""A gate's operands, what its formula may use, and the C++ that it becomes."""
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_backend.formula import Expr, FormulaError, Input, functor, parse
+from fused_backend.formula import FormulaError, Input, functor, parse
 from fused_backend.formula.expr import leaves
 
 SIDES = (Input(0), Input(1))
 CONSTANTS = 2  # the operand that holds them
 MAX_CONSTANTS = 8
+
+
+class Gate(NamedTuple):
+    """`tensors` are the two sides if there is no `dim`, or else the one whose halves they are."""
+
+    tensors: Sequence[Tensor]
+    constants: Tensor | None
+    formula: str
+    dim: int | None
+
+    def sides(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Of the gate's own tensors, or of their gradients."""
+        if self.dim is None:
+            return tensors
+        half = tensors[0].shape[self.dim] // 2
+        return tensors[0].narrow(self.dim, 0, half), tensors[0].narrow(self.dim, half, half)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -35,16 +52,9 @@ def check_constants(op: str, formula: str, constants: Tensor | None, device: tor
         raise ValueError(f"{op}: constants must be on {device}, and must not require a gradient")
 
 
-def inputs(sides: Sequence[Tensor], constants: Tensor | None) -> dict[Input, Tensor]:
-    numbers = () if constants is None else constants.unbind()
-    return dict(zip(SIDES, sides, strict=True)) | {
-        Input(CONSTANTS, i): x for i, x in enumerate(numbers)
-    }
-
-
 @functools.lru_cache(maxsize=1024)
 def generated(formula: str) -> str:
     """The header that csrc/gated/formula.cuh includes."""
-    root: Expr = parse(formula)
+    root = parse(formula)
     slots = {name: name.operand + (name.lane or 0) for name in (*SIDES, *leaves(root))}
     return f"{functor(root, slots, (0, 1))}constexpr int kConstants = {constant_count(formula)};\n"

@@ -1,52 +1,32 @@
 """Launches csrc/gated/gate.cu."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
 from fused_backend.ops._layout import layout
-from fused_backend.ops.gated.reference import sides
-from fused_backend.ops.gated.signature import generated
+from fused_backend.ops.gated.signature import Gate, generated
 from fused_backend.ops.plan import Plan
 
 
-@functools.lru_cache(maxsize=1024)
 def kernel(formula: str, first: torch.dtype, second: torch.dtype, out: torch.dtype) -> Kernel:
     return Kernel.of(
         "gated/gate.cu", generated=generated(formula), FIRST=first, SECOND=second, OUT=out
     )
 
 
-def forward(
-    plan: Plan,
-    out: Tensor,
-    tensors: list[Tensor],
-    constants: Tensor | None,
-    formula: str,
-    dim: int | None,
-    dtype: torch.dtype,
-) -> None:
-    first, second = sides(tensors, dim)
-    made = kernel(formula, first.dtype, second.dtype, dtype)
-    _launch(plan, made, "forward", dict(out=out), dict(first=first, second=second), constants)
+def forward(plan: Plan, out: Tensor, gate: Gate, dtype: torch.dtype) -> None:
+    first, second = gate.sides(gate.tensors)
+    made = kernel(gate.formula, first.dtype, second.dtype, dtype)
+    _launch(plan, made, "forward", dict(out=out), dict(first=first, second=second), gate.constants)
 
 
-def backward(
-    plan: Plan,
-    out: list[Tensor],
-    grad: Tensor,
-    tensors: list[Tensor],
-    constants: Tensor | None,
-    formula: str,
-    dim: int | None,
-) -> None:
-    (first, second), (first_grad, second_grad) = sides(tensors, dim), sides(out, dim)
-    made = kernel(formula, first.dtype, second.dtype, grad.dtype)
+def backward(plan: Plan, out: list[Tensor], gate: Gate, grad: Tensor) -> None:
+    (first, second), (first_grad, second_grad) = gate.sides(gate.tensors), gate.sides(out)
+    made = kernel(gate.formula, first.dtype, second.dtype, grad.dtype)
     outputs = dict(first_grad=first_grad, second_grad=second_grad)
     inputs = dict(upstream=grad, first=first, second=second)
-    _launch(plan, made, "backward", outputs, inputs, constants)
+    _launch(plan, made, "backward", outputs, inputs, gate.constants)
 
 
 def _launch(

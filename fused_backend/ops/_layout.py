@@ -1,29 +1,13 @@
 """Describes strided tensors of one shape to a kernel. Twin of csrc/common/layout.cuh."""
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from fused_backend.build import constant
 
 _MAX_DIMS = constant("common/layout.cuh", "kMaxDims")
 
 Ints = tuple[int, ...]
-Result = TypeVar("Result")
-
-
-def cached_unless_symbolic(function: Callable[..., Result]) -> Callable[..., Result]:
-    """For a function of shapes that runs in each call, and also while compiling."""
-    cached = functools.lru_cache(maxsize=1024)(function)
-
-    def run(*args: Hashable) -> Result:
-        try:
-            hash(args)
-        except TypeError:
-            return function(*args)
-        return cached(*args)
-
-    return run
 
 
 def layout(shape: Ints, *strides: Ints) -> dict[str, Any] | None:

@@ -5,13 +5,11 @@ from torch import Tensor
 
 from fused_backend.ops.boxes import pairs, reference, rows
 from fused_backend.ops.boxes.operands import Operands
+from fused_backend.ops.boxes.reference import Maxima
 from fused_backend.ops.plan import Plan, by_size
 
 
-def forward(
-    plan: Plan, out: Tensor, tensors: list[Tensor], formula: str, reduction: str, _: torch.dtype
-) -> None:
-    operands = Operands(tensors, formula)
+def forward(plan: Plan, out: Tensor, operands: Operands, reduction: str, _: torch.dtype) -> None:
     tiling = pairs.Tiling.of(operands)
     if tiling and by_size("all pairs", operands.shape[-1] >= pairs.FEWEST_COLUMNS):
         pairs.forward(plan, out, tiling, reduction)
@@ -22,13 +20,12 @@ def forward(
 def backward(
     plan: Plan,
     out: list[Tensor],
-    grad: Tensor,
-    tensors: list[Tensor],
-    formula: str,
+    operands: Operands,
     reduction: str,
     trained: list[int],
+    grad: Tensor,
 ) -> None:
-    operands, results = Operands(tensors, formula), dict(zip(trained, out, strict=True))
+    results = dict(zip(trained, out, strict=True))
     divisor = operands.shape.numel() if reduction == "mean" else 1
     # A number of boxes that depends on data may come to be one, or none.
     if (tiling := pairs.Tiling.of(operands, grad)) and by_size("all pairs", True):
@@ -38,15 +35,8 @@ def backward(
 
 
 def best(
-    plan: Plan,
-    out: tuple[Tensor, ...],
-    tensors: list[Tensor],
-    formula: str,
-    of_rows: str,
-    of_columns: str,
-    dtype: torch.dtype,
+    plan: Plan, out: Maxima, operands: Operands, of_rows: str, of_columns: str, dtype: torch.dtype
 ) -> None:
-    operands = Operands(tensors, formula)
     # The threads run along the longer axis.
     tiling = pairs.Tiling.of(operands, swapped=operands.shape[-2] > operands.shape[-1])
     if tiling and by_size("all pairs", True):

@@ -16,14 +16,14 @@ class Operands:
     """`shape` is that of the rows that they broadcast to."""
 
     def __init__(self, tensors: list[Tensor], formula: str) -> None:
-        used, shapes = signature(formula), [t.shape for t in tensors]
-        self.tensors, self.formula, self.lanes = tensors, formula, used.lanes
-        self.shape, self.row_shapes = used.row_shape(shapes), used.rows(shapes)
-        self._row_strides = used.rows([t.stride() for t in tensors])
+        self.tensors, self.formula, self.used = tensors, formula, signature(formula)
+        self.shape, self.lanes = self.used.row_shape(tensors), self.used.lanes
+        self.row_shapes = self.used.rows([t.shape for t in tensors])
 
     def strides(self) -> list[Ints]:
         """Of each operand, along the dimensions of `shape`."""
-        pairs = zip(self.row_shapes, self._row_strides, strict=True)
+        row_strides = self.used.rows([t.stride() for t in self.tensors])
+        pairs = zip(self.row_shapes, row_strides, strict=True)
         return [broadcast_strides(*pair, len(self.shape)) for pair in pairs]
 
     def strides_of_upstream(self, grad: Tensor | None) -> Ints:
@@ -51,6 +51,6 @@ class Operands:
     def kernel(
         self, source: str, out: torch.dtype, trained: Iterable[int] = (), **macros: Any
     ) -> Kernel:
-        widths = signature(self.formula).widths([t.shape for t in self.tensors])
+        widths = tuple(t.shape[-1] if self.lanes[n] else 1 for n, t in enumerate(self.tensors))
         header = generated(self.formula, tuple(t.dtype for t in self.tensors), widths, (*trained,))
         return Kernel.of(f"boxes/{source}.cu", generated=header, OUT=out, **macros)

@@ -9,7 +9,7 @@ from fused_backend.build import Kernel, constant
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._layout import layout
 from fused_backend.ops.boxes.operands import Operands
-from fused_backend.ops.boxes.reference import WANTED
+from fused_backend.ops.boxes.reference import WANTED, Maxima
 from fused_backend.ops.plan import Plan, Struct
 
 _WARP_COLUMNS = constant("boxes/pairs.cuh", "kWarpColumns")
@@ -107,9 +107,7 @@ def backward(
         plan.add_up(partials[number], into=result)
 
 
-def best(
-    plan: Plan, out: tuple[Tensor, ...], tiling: Tiling, of_rows: str, of_columns: str
-) -> None:
+def best(plan: Plan, out: Maxima, tiling: Tiling, of_rows: str, of_columns: str) -> None:
     sides = []
     for wanted, (values, positions) in ((of_rows, out[:2]), (of_columns, out[2:])):
         if wanted == "amax":  # the kernel finds the maxima in the room for their positions

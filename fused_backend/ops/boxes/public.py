@@ -9,31 +9,42 @@ from torch import Tensor
 from fused_backend._torch import check_value
 from fused_backend.ops._library import (
     check_floats,
+    define_gathered,
     define_public,
-    define_raw,
     first_order_only,
     needs_grad,
 )
 from fused_backend.ops.boxes import launch, reference
+from fused_backend.ops.boxes.operands import Operands
 from fused_backend.ops.boxes.signature import MAX_LANES, signature
-from fused_backend.ops.plan import Pass
 
-_forward = define_raw(
+
+def _gather(tensors: list[Tensor], formula: str, *others: Any) -> tuple[Any, ...]:
+    return Operands(tensors, formula), *others
+
+
+_forward = define_gathered(
     "_box_overlap(Tensor[] operands, str formula, str reduction, ScalarType dtype) -> Tensor",
+    _gather,
     cpu=reference.forward,
-    cuda=Pass(reference.empty_result, launch.forward),
+    results=reference.empty_result,
+    steps=launch.forward,
 )
-_backward = define_raw(
+_backward = define_gathered(
     "_box_overlap_backward(Tensor grad, Tensor[] operands, str formula, str reduction,"
     " int[] trained) -> Tensor[]",
+    lambda grad, *others: (*_gather(*others), grad),
     cpu=reference.backward,
-    cuda=Pass(reference.empty_gradients, launch.backward),
+    results=reference.empty_gradients,
+    steps=launch.backward,
 )
-_best = define_raw(
+_best = define_gathered(
     "_box_best(Tensor[] operands, str formula, str rows, str columns, ScalarType dtype)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
+    _gather,
     cpu=reference.best,
-    cuda=Pass(reference.empty_best, launch.best),
+    results=reference.empty_best,
+    steps=launch.best,
 )
 
 
@@ -93,7 +104,7 @@ def _box_best(
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
     dtype = _check(operands, formula, dtype)
-    shape = reference.row_shape(operands, formula)
+    shape = signature(formula).row_shape(operands)
     if len(shape) < 2:
         raise ValueError("box_best: the operands must broadcast to rows and columns")
     for name, wanted, others in (("rows", rows, shape[-1]), ("columns", columns, shape[-2])):

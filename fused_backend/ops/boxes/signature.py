@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fused_backend.formula import Expr, FormulaError, Input, functor, parse
 from fused_backend.formula.expr import leaves
-from fused_backend.ops._layout import cached_unless_symbolic
 
 MAX_OPERANDS = 12
 MAX_LANES = 8  # a row's operands live in registers
@@ -25,11 +24,13 @@ class Signature:
         """Each operand's shape or strides, less its lanes."""
         return [shape[:-1] if n else shape for shape, n in zip(shapes, self.lanes, strict=True)]
 
-    def row_shape(self, shapes: Sequence[Sequence[int]]) -> torch.Size:
-        return _row_shape(self, *shapes)
-
-    def widths(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
-        return tuple(int(s[-1]) if n else 1 for s, n in zip(shapes, self.lanes, strict=True))
+    def row_shape(self, operands: Sequence[Tensor]) -> torch.Size:
+        """The shape that the operands' rows broadcast to."""
+        shapes = [t.shape for t in operands]
+        try:
+            return _row_shape(self, *shapes)
+        except TypeError:  # symbolic sizes have no hash
+            return _row_shape.__wrapped__(self, *shapes)
 
     def inputs(self, operands: Sequence[Tensor]) -> dict[Input, Tensor]:
         return {
@@ -40,7 +41,7 @@ class Signature:
         }
 
 
-@cached_unless_symbolic
+@functools.lru_cache(maxsize=1024)  # `box_best` asks in each call
 def _row_shape(used: Signature, *shapes: Sequence[int]) -> torch.Size:
     try:
         return torch.broadcast_shapes(*used.rows(shapes))

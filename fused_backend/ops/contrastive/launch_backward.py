@@ -27,31 +27,14 @@ def backward(
 ) -> Results:
     # A saved-tensor hook may give the same values back in any layout.
     dense: Any = (None if x is None else problem.plan.dense(x) for x in saved)
-    return gradients(problem, wanted, Saved(*dense), upstream, needs, problem.z.a.dtype)
+    return Backward(problem, wanted, Saved(*dense), upstream, needs, problem.z.a.dtype).run()
 
 
-def gradients(
-    problem: Problem,
-    wanted: Wanted,
-    saved: Saved,
-    upstream: Upstream,
-    needs: Needs,
-    dtype: torch.dtype,
-    kept: Kept | None = None,
-) -> Results:
-    """Those of the operands come in `dtype`. A cross-entropy's absent upstream counts as 1."""
-    work = _Backward(problem, wanted, saved, upstream, needs, dtype)
-    if problem.z.per_query:
-        work.per_query()
-    elif problem.variant.stream_width:
-        work.streamed()
-    else:
-        work.blocked(kept)
-    return work.results()
+class Backward(Gradients):
+    """The ways that form dz from the sums that forward has saved.
 
-
-class _Backward(Gradients):
-    """The ways that form dz from the sums that forward has saved."""
+    The operands' gradients come in `dtype`. A cross-entropy's absent upstream counts as 1.
+    """
 
     def __init__(
         self,
@@ -94,7 +77,16 @@ class _Backward(Gradients):
             lopsided=problem.lopsided_upstream,
         )
 
-    def streamed(self) -> None:
+    def run(self, kept: Kept | None = None) -> Results:
+        if self.problem.z.per_query:
+            self._per_query()
+        elif self.problem.variant.stream_width:
+            self._streamed()
+        else:
+            self._blocked(kept)
+        return self.results()
+
+    def _streamed(self) -> None:
         z, problem = self.problem.z, self.problem
         if self.forms_a and self.saved.expected is not None:
             gradient = Unscaled(
@@ -110,7 +102,7 @@ class _Backward(Gradients):
         if self.needs.b or self.needs.bias:
             self.finish_columns(*self._stream(transposed=True))
 
-    def blocked(self, kept: Kept | None) -> None:
+    def _blocked(self, kept: Kept | None) -> None:
         z, problem = self.problem.z, self.problem
         step = kernels.gradient_rows(problem.variant, z.m, z.n, z.d)
         may_round = (
@@ -124,7 +116,7 @@ class _Backward(Gradients):
         else:
             self.add_blocks(blocks, step)
 
-    def per_query(self) -> None:
+    def _per_query(self) -> None:
         z, problem = self.problem.z, self.problem
         sums = z.new(1, z.m, z.d) if self.forms_a else None
         self.db = z.new(*z.b.shape, dtype=z.b.dtype) if self.needs.b else None

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div
-from fused_backend.ops.contrastive import kernels, launch_backward, launch_forward
+from fused_backend.ops.contrastive import kernels, launch_forward
 from fused_backend.ops.contrastive.arguments import Problem, strided
 from fused_backend.ops.contrastive.gradients import Gradients
+from fused_backend.ops.contrastive.launch_backward import Backward
 from fused_backend.ops.contrastive.launch_forward import Rows
 from fused_backend.ops.contrastive.logits import Needs, Results, Upstream, Wanted, early_dtype
 from fused_backend.ops.contrastive.products import (
@@ -45,7 +46,7 @@ def early(problem: Problem, wanted: Wanted, needs: Needs) -> Results:
         out, kept = launch_forward.forward(problem, wanted._replace(expected=expected)), None
     problem.variant = problem.variant._replace(argmax=False)
     saved, dtype = out.saved._replace(share=None), early_dtype(problem.z)
-    gradients = launch_backward.gradients(problem, wanted, saved, Upstream(), needs, dtype, kept)
+    gradients = Backward(problem, wanted, saved, Upstream(), needs, dtype).run(kept)
     return out.rows, out.argmax, out.share, *gradients
 
 

@@ -1,12 +1,14 @@
-"""The public ops: their schemas, and what each is composed of."""
+"""The public ops: their schemas, and what each is composed of.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+The arguments that a composite does not name are fields of `Logits`. The dispatcher leaves out those
+that have their defaults, so the schemas and `Logits` must agree on them.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fused_backend._torch import OpOverload
 from fused_backend.ops._library import define_public, needs_grad
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels, raw, reference
@@ -21,93 +23,64 @@ from fused_backend.ops.contrastive.checks import check_logits, check_triples
 from fused_backend.ops.contrastive.logits import LOGITS_SCHEMA, Forward, Logits, Needs, Wanted
 
 
-class _Call(NamedTuple):
-    """A checked call, and the way it goes."""
-
-    z: Logits
-    wanted: Wanted
-    needs: Needs
-    early: bool
-
-    @staticmethod
-    def of(z: Logits, wanted: Wanted) -> "_Call":
-        check_logits(z, wanted)
-        z = z._replace(tf32=matmul_allows_tf32())
-        needs = Needs(*map(needs_grad, z.trainable))
-        early = kernels.forms_gradients_early(z, wanted, needs)
-        if kernels.keeps_expected(z, wanted, needs):
-            wanted = wanted._replace(expected=True)
-        return _Call(z, wanted, needs, early)
-
-    def through(self, function: type[torch.autograd.Function]) -> Any:
-        """The rows' results first, and the argmax last."""
-        if any(self.needs):
-            return function.apply(self.wanted, self.needs, *self.z)
-        return raw.forward(*self.z, *self.wanted)[:4]
-
-    def or_empty(self, result: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
-        return self.z.new(0, dtype=dtype) if result is None else result
+def _prepared(z: Logits, wanted: Wanted) -> tuple[Logits, Wanted, Needs]:
+    """Checks a call, and adds what follows from the settings and from the gradients it needs."""
+    check_logits(z, wanted)
+    z = z._replace(tf32=matmul_allows_tf32())
+    needs = Needs(*map(needs_grad, z.trainable))
+    if kernels.keeps_expected(z, wanted, needs):
+        wanted = wanted._replace(expected=True)
+    return z, wanted, needs
 
 
-def _logsumexp_call(
-    a: Tensor,
-    b: Tensor,
-    labels: Tensor | None = None,
-    scale: Tensor | None = None,
-    bias: Tensor | None = None,
-    excluded: Tensor | None = None,
-    *,
-    factor: float = 1.0,
-    softcap: float | None = None,
-    ignore_index: int | None = None,
-    columns: bool = False,
-    argmax: bool = False,
-) -> _Call:
-    z = Logits(a, b, labels, scale, bias, excluded, None, None, factor, softcap, ignore_index)
-    return _Call.of(z, Wanted(columns=columns, argmax=argmax))
+def _or_empty(z: Logits, result: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+    return z.new(0, dtype=dtype) if result is None else result
 
 
-def _logsumexp(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    call = _logsumexp_call(*args, **kwargs)
-    rows, columns, picked, best = call.through(LogSumExp)
-    return rows, call.or_empty(columns), call.or_empty(picked), call.or_empty(best, torch.int64)
+def _logsumexp(
+    *tensors: Any, columns: bool = False, argmax: bool = False, **numbers: Any
+) -> tuple[Tensor, ...]:
+    wanted = Wanted(columns=columns, argmax=argmax)
+    z, wanted, needs = _prepared(Logits(*tensors, **numbers), wanted)
+    out = LogSumExp.apply(wanted, needs, *z) if any(needs) else raw.forward(*z, *wanted)
+    rows, of_columns, picked, best = out[:4]
+    return rows, _or_empty(z, of_columns), _or_empty(z, picked), _or_empty(z, best, torch.int64)
 
 
-def _exp_sums_call(*fields: Any, columns: bool, argmax: bool) -> _Call:
-    return _Call.of(Logits(*fields), Wanted(columns=columns, argmax=argmax, maxima=True))
-
-
-def _exp_sums(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    call = _exp_sums_call(*args, **kwargs)
-    if any(call.needs):
-        *floats, best = call.through(ExpSums)
+def _exp_sums(*fields: Any, columns: bool, argmax: bool) -> tuple[Tensor, ...]:
+    wanted = Wanted(columns=columns, argmax=argmax, maxima=True)
+    z, wanted, needs = _prepared(Logits(*fields), wanted)
+    if any(needs):
+        *floats, best = ExpSums.apply(wanted, needs, *z)
     else:
-        *floats, best = exp_sums(Forward(*raw.forward(*call.z, *call.wanted)))
-    return *map(call.or_empty, floats), call.or_empty(best, torch.int64)
+        *floats, best = exp_sums(Forward(*raw.forward(*z, *wanted)))
+    return *(_or_empty(z, x) for x in floats), _or_empty(z, best, torch.int64)
 
 
-def _cross_entropy_call(
-    a: Tensor,
-    b: Tensor,
-    labels: Tensor,
-    scale: Tensor | None = None,
-    bias: Tensor | None = None,
-    excluded: Tensor | None = None,
-    *,
-    factor: float = 1.0,
-    softcap: float | None = None,
-    ignore_index: int = -100,
+def _loss(z: Logits, wanted: Wanted) -> tuple[Tensor, Tensor]:
+    """A cross-entropy, and the argmax."""
+    z, wanted, needs = _prepared(z, wanted)
+    if kernels.forms_gradients_early(z, wanted, needs):
+        loss, _, best = EarlyCrossEntropy.apply(wanted, needs, *z)
+    elif any(needs):
+        loss, best = CrossEntropy.apply(wanted, needs, *z)
+    else:
+        loss, _, _, best = raw.forward(*z, *wanted)[:4]
+    return loss, _or_empty(z, best, torch.int64)
+
+
+def _cross_entropy(
+    *tensors: Any,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
     argmax: bool = False,
-    softcap_scale: Tensor | None = None,
-) -> _Call:
-    tensors = a, b, labels, scale, bias, excluded, None, softcap_scale
-    z = Logits(*tensors, factor, softcap, ignore_index)
-    return _Call.of(z, Wanted(label_smoothing, reduction, argmax=argmax))
+    **others: Any,
+) -> tuple[Tensor, Tensor]:
+    others.setdefault("ignore_index", -100)
+    return _loss(Logits(*tensors, **others), Wanted(label_smoothing, reduction, argmax=argmax))
 
 
-def _symmetric_call(
+def _symmetric(
     a: Tensor,
     b: Tensor,
     scale: Tensor | None = None,
@@ -115,23 +88,12 @@ def _symmetric_call(
     factor: float = 1.0,
     reduction: str = "mean",
     argmax: bool = False,
-) -> _Call:
+) -> tuple[Tensor, Tensor]:
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
     diagonal = torch.arange(a.shape[0] if a.ndim else 0, device=a.device)
     z = Logits(a, b, diagonal, scale, factor=factor, ignore_index=-1)
-    return _Call.of(z, Wanted(0.0, reduction, columns=True, argmax=argmax))
-
-
-def _define_loss(schema: str, checked: Callable[..., _Call]) -> OpOverload:
-    """An op that gives a cross-entropy and an argmax."""
-
-    def composite(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        call = checked(*args, **kwargs)
-        loss, *_, best = call.through(EarlyCrossEntropy if call.early else CrossEntropy)
-        return loss, call.or_empty(best, torch.int64)
-
-    return define_public(f"{schema} -> (Tensor, Tensor)", composite)
+    return _loss(z, Wanted(0.0, reduction, columns=True, argmax=argmax))
 
 
 def _infonce(
@@ -165,8 +127,8 @@ _CROSS_ENTROPY = (
     " Tensor? excluded=None, *, float factor=1.0, float? softcap=None, int ignore_index=-100,"
     ' float label_smoothing=0.0, str reduction="mean", bool argmax=False'
 )
-similarity_cross_entropy = _define_loss(
-    f"similarity_cross_entropy({_CROSS_ENTROPY})", _cross_entropy_call
+similarity_cross_entropy = define_public(
+    f"similarity_cross_entropy({_CROSS_ENTROPY}) -> (Tensor, Tensor)", _cross_entropy
 )
 
 # These two serve the backend alone. `ExpSums` and `Logits` describe them.
@@ -175,15 +137,16 @@ similarity_exp_sums = define_public(
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _exp_sums,
 )
-cross_entropy_with_changing_cap = _define_loss(
-    f"_cross_entropy_with_changing_cap({_CROSS_ENTROPY}, Tensor? softcap_scale=None)",
-    _cross_entropy_call,
+cross_entropy_with_changing_cap = define_public(
+    f"_cross_entropy_with_changing_cap({_CROSS_ENTROPY}, Tensor? softcap_scale=None)"
+    " -> (Tensor, Tensor)",
+    _cross_entropy,
 )
 
-symmetric_cross_entropy = _define_loss(
+symmetric_cross_entropy = define_public(
     "symmetric_cross_entropy(Tensor a, Tensor b, Tensor? scale=None, *, float factor=1.0,"
-    ' str reduction="mean", bool argmax=False)',
-    _symmetric_call,
+    ' str reduction="mean", bool argmax=False) -> (Tensor, Tensor)',
+    _symmetric,
 )
 
 infonce = define_public(

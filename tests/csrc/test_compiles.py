@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from fused_backend import ops
-from fused_backend.build import BuildError, build, builder
+from fused_backend.build import BuildError, Kernel, build, builder
 from fused_backend.build.kernel import SOURCES
 from fused_backend.ops._library import collecting_kernels
 from fused_backend.ops._target import assuming
 from fused_backend.ops.contrastive import kernels as losses
 from fused_backend.ops.contrastive.kernels import Variant
-from fused_backend.ops.hamming import matrix, non_finite, packing, rows, search
+from fused_backend.ops.hamming import rows, search
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -56,8 +56,9 @@ def conv_kernels():
 
 
 def hamming_kernels():
-    yield from (rows.kernel(torch.uint8, torch.int64, False), packing.kernel(FP32))
-    yield from (matrix.kernel(torch.int64), non_finite.kernel(FP32, FP32))
+    yield from (rows.kernel(torch.uint8, torch.int64, False), Kernel.of("hamming/pack.cu", T=FP32))
+    yield Kernel.of("hamming/matrix.cu", OUT=torch.int64)
+    yield Kernel.of("hamming/non_finite.cu", T=FP32, OUT=FP32)
     yield from (search.NEAREST, search.TOPK[False], search.WITHIN)
 
 

@@ -1,22 +1,14 @@
 """Stored distances: all pairs by csrc/hamming/matrix.cu, and anything else row by row."""
 
-import functools
-
-import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops.hamming import non_finite, packing, rows
+from fused_backend.ops.hamming import packing, rows
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.plan import Plan, by_size
 
 # A tile has 128 entries, but can do with 32 queries. With fewer entries, the two change places.
 _FEW_COLUMNS = 32
-
-
-@functools.cache
-def kernel(out: torch.dtype) -> Kernel:
-    return Kernel.of("hamming/matrix.cu", OUT=out)
 
 
 def count(plan: Plan, out: Tensor, a: Tensor, b: Tensor, by_difference: bool) -> None:
@@ -38,8 +30,9 @@ def _all_pairs(
 ) -> None:
     packer, counts = packing.Packer(plan, queries, entries), out.view(-1, entries.shape[1])
     strides = dict(batch_stride=queries.shape[1] * entries.shape[1], row_stride=entries.shape[1])
+    kernel = Kernel.of("hamming/matrix.cu", OUT=out.dtype)
     for piece in packer.pieces():
         matrix = dict(data=counts[piece.first_query :, piece.first_column :], **strides)
-        plan.launch(kernel(out.dtype), "store", pairs=piece.pairs, matrix=matrix)
+        plan.launch(kernel, "store", pairs=piece.pairs, matrix=matrix)
     if by_difference:
-        non_finite.redo("matrix", packer, out.dtype, matrix=out)
+        packer.redo_non_finite("matrix", out.dtype, matrix=out)

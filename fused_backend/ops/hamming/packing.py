@@ -1,8 +1,7 @@
-"""Launches csrc/hamming/pack.cu, piece by piece, into a workspace of bounded size."""
+"""Launches csrc/hamming/pack.cu, piece by piece into a bounded workspace, and non_finite.cu."""
 
-import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +15,6 @@ WORKSPACE_BYTES = 2**27
 
 _ALPHABET_BYTES = constant("hamming/pack.cu", "kAlphabetBytes")
 _PRODUCT_WORDS = constant("hamming/format.cuh", "kProductWords")
-
-
-@functools.cache
-def kernel(element: torch.dtype) -> Kernel:
-    return Kernel.of("hamming/pack.cu", T=element)
 
 
 class Piece(NamedTuple):
@@ -37,7 +31,7 @@ class Packer:
 
     def __init__(self, plan: Plan, queries: Tensor, entries: Tensor) -> None:
         self.plan, self.queries, self.entries = plan, queries, entries
-        self._kernel = kernel(queries.dtype)
+        self._kernel = Kernel.of("hamming/pack.cu", T=queries.dtype)
         self.words = ceil_div(queries.shape[2], 32)
         planes = 2 if queries.dtype == torch.bool else 8 * queries.itemsize
         self._row_bytes = 4 * round_up(planes * self.words, _PRODUCT_WORDS)
@@ -45,12 +39,6 @@ class Packer:
         self.columns_at_once = _even_share(entries.shape[1], self._capacity)
         self._surveys_entries = entries.shape[1] < queries.shape[1]
         self._alphabet = None if queries.dtype == torch.bool else self._survey()
-
-    @property
-    def operands(self) -> Struct:
-        """The `Operands` of csrc/hamming/non_finite.cu."""
-        queries, entries = _codes(self.queries), _codes(self.entries)
-        return dict(alphabet=self._alphabet, queries=queries, entries=entries)
 
     def pieces(self, most_queries: int | None = None) -> Iterator[Piece]:
         batches, rows, columns = *self.queries.shape[:2], self.entries.shape[1]
@@ -78,6 +66,13 @@ class Packer:
                     )
                     first_query = batch.start * rows + own.start
                     yield Piece(pairs, first_query, others.start, others.stop >= columns)
+
+    def redo_non_finite(self, result: str, out: torch.dtype, **arguments: Any) -> None:
+        """Gives a "matrix", "search" or "count" the NaNs of `cdist`. A search has -1 for them."""
+        kernel = Kernel.of("hamming/non_finite.cu", T=self.queries.dtype, OUT=out)
+        queries, entries = _codes(self.queries), _codes(self.entries)
+        operands = dict(alphabet=self._alphabet, queries=queries, entries=entries)
+        self.plan.launch(kernel, f"redo_{result}", operands=operands, **arguments)
 
     def _pack(self, packed: Tensor, codes: Tensor, of_entries: bool) -> None:
         side = of_entries != self._surveys_entries

@@ -68,8 +68,7 @@ class Pairing(NamedTuple):
         dtype, ndim = torch.promote_types(a.dtype, b.dtype), max(a.ndim, b.ndim)
 
         def arrange(codes: Tensor, count: int) -> Tensor:
-            if codes.dtype != dtype:
-                codes = codes.to(dtype)
+            codes = codes.to(dtype)
             if self.batches != 1:
                 codes = codes[(None,) * (ndim - codes.ndim)]
                 codes = codes.expand(*self.batch, *codes.shape[len(self.batch) :])

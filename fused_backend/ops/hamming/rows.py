@@ -1,7 +1,5 @@
 """Launches csrc/hamming/rows.cu."""
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -14,7 +12,6 @@ from fused_backend.ops.plan import Plan, by_size
 SEGMENT = 16384
 
 
-@functools.cache
 def kernel(element: torch.dtype, out: torch.dtype, by_difference: bool) -> Kernel:
     element = torch.uint8 if element == torch.bool else element
     return Kernel.of("hamming/rows.cu", T=element, OUT=out, BY_DIFFERENCE=by_difference)

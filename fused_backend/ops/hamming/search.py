@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fused_backend.build import Kernel, constant
 from fused_backend.ops._grid import ceil_div, round_up
-from fused_backend.ops.hamming import matrix, non_finite, packing, reference
+from fused_backend.ops.hamming import matrix, packing, reference
 from fused_backend.ops.hamming.operands import searched_dtype
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.plan import Plan, by_size
@@ -100,7 +100,7 @@ def within(
         plan.launch(WITHIN, "count", pairs=piece.pairs, tally=tally)
     if by_difference:
         dtype = searched_dtype(a, b, by_difference)
-        non_finite.redo("count", packer, dtype, counts=counts, low=low, high=high)
+        packer.redo_non_finite("count", dtype, counts=counts, low=low, high=high)
 
 
 def _packer(plan: Plan, a: Tensor, b: Tensor, k: int | None = None) -> packing.Packer | None:
@@ -130,7 +130,7 @@ def _with_nans(
     nan_wins: bool,
 ) -> Tensor:
     found = dict(distances=distances, indices=indices)
-    non_finite.redo("search", packer, dtype, **found, k=k, largest=largest, nan_wins=nan_wins)
+    packer.redo_non_finite("search", dtype, **found, k=k, largest=largest, nan_wins=nan_wins)
     packer.plan.call(_mark_nans, floats := distances.to(dtype), distances)
     return floats
 

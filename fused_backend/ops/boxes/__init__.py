@@ -7,8 +7,6 @@ from torch import Tensor
 
 from fused_backend.ops.boxes.public import BOX_BEST, BOX_OVERLAP
 
-__all__ = ["box_best", "box_overlap"]
-
 
 def box_overlap(
     operands: Sequence[Tensor],

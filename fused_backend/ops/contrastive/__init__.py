@@ -11,13 +11,6 @@ from torch import Tensor
 
 from fused_backend.ops.contrastive import public
 
-__all__ = [
-    "infonce",
-    "similarity_cross_entropy",
-    "similarity_logsumexp",
-    "symmetric_cross_entropy",
-]
-
 
 def similarity_logsumexp(
     a: Tensor,

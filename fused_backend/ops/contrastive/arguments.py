@@ -11,8 +11,7 @@ from fused_backend.ops._grid import round_up
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.ops.contrastive.logits import Logits, Wanted
-from fused_backend.ops.plan import Plan, Struct
-from fused_backend.ops.plan.structs import matrix
+from fused_backend.ops.plan import Plan, Struct, matrix
 
 WIDEST_TILE = kernels.WIDE_TILE.width
 _MOST_ROWS = 2**31 - 2 * WIDEST_TILE  # coordinates are 32 bits wide; addresses are 64

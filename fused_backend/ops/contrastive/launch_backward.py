@@ -19,7 +19,7 @@ from fused_backend.ops.contrastive.products import (
     finish,
     multiply_and_round,
 )
-from fused_backend.ops.plan.structs import matrix
+from fused_backend.ops.plan import matrix
 
 
 def backward(

@@ -29,8 +29,7 @@ from fused_backend.ops.contrastive.products import (
     multiply,
     rows_of,
 )
-from fused_backend.ops.plan import Plan
-from fused_backend.ops.plan.structs import matrix
+from fused_backend.ops.plan import Plan, matrix
 
 
 def early(problem: Problem, wanted: Wanted, needs: Needs) -> Results:

@@ -10,8 +10,7 @@ from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.contrastive import kernels, reference
 from fused_backend.ops.contrastive.arguments import Problem, smoothing
 from fused_backend.ops.contrastive.logits import Forward, Logits, Wanted, empty_forward
-from fused_backend.ops.plan import Struct
-from fused_backend.ops.plan.structs import matrix
+from fused_backend.ops.plan import Struct, matrix
 
 
 class Kept(NamedTuple):

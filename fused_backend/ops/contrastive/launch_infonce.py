@@ -7,8 +7,7 @@ from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels, reference
 from fused_backend.ops.contrastive.arguments import check_rows, new_planes, strided
-from fused_backend.ops.plan import Plan
-from fused_backend.ops.plan.structs import matrix
+from fused_backend.ops.plan import Plan, matrix
 
 
 def infonce(

@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.arguments import Problem, strided
-from fused_backend.ops.plan.structs import matrix
+from fused_backend.ops.plan import matrix
 
 _SETTINGS_LOCK = threading.Lock()  # torch's settings for cuBLAS belong to the whole process
 

@@ -7,8 +7,6 @@ from torch import Tensor
 from fused_backend.ops.conv.public import CONV2D
 from fused_backend.ops.conv.stage import IDENTITY
 
-__all__ = ["conv2d"]
-
 
 def conv2d(
     input: Tensor,

@@ -9,8 +9,6 @@ from torch import Tensor
 from fused_backend.ops.gated.linear import GATED_LINEAR
 from fused_backend.ops.gated.public import GATE, SPLIT_GATE
 
-__all__ = ["gate", "gated_linear", "split_gate"]
-
 
 def gate(
     first: Tensor,

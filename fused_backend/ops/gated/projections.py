@@ -10,8 +10,7 @@ from fused_backend.build import Kernel
 from fused_backend.ops._library import arithmetic_dtype, define_gathered
 from fused_backend.ops.gated import reference, stream
 from fused_backend.ops.gated.signature import Gate, generated
-from fused_backend.ops.plan import Plan, Struct
-from fused_backend.ops.plan.structs import matrix
+from fused_backend.ops.plan import Plan, Struct, matrix
 
 # Two warpgroups either take tiles in turn, which hides the gates behind the products, or share a
 # larger one, which loads less. On an H100 the first wins by 7% at 576 inputs, and loses at 2048.

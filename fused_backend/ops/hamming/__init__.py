@@ -7,19 +7,7 @@ leading dimensions broadcast. Their memory does not grow with rows times columns
 import torch
 from torch import Tensor
 
-from fused_backend.ops.hamming.public import (
-    HAMMING_DISTANCE,
-    HAMMING_NEAREST,
-    HAMMING_TOPK,
-    HAMMING_WITHIN,
-)
-
-__all__ = [
-    "hamming_distance",
-    "hamming_nearest",
-    "hamming_topk",
-    "hamming_within",
-]
+from fused_backend.ops.hamming import public
 
 
 def hamming_distance(
@@ -30,12 +18,12 @@ def hamming_distance(
     With `by_difference`, a count is NaN if any `a - b` in it is, as in `torch.cdist(p=0)` on
     the CPU.
     """
-    return HAMMING_DISTANCE(a, b, dtype, by_difference)
+    return public.HAMMING_DISTANCE(a, b, dtype, by_difference)
 
 
 def hamming_nearest(a: Tensor, b: Tensor, largest: bool = False) -> tuple[Tensor, Tensor]:
     """The distance and index of each query's nearest (or farthest) entry; the first at a tie."""
-    return HAMMING_NEAREST(a, b, largest)
+    return public.HAMMING_NEAREST(a, b, largest)
 
 
 def hamming_topk(a: Tensor, b: Tensor, k: int, largest: bool = False) -> tuple[Tensor, Tensor]:
@@ -43,7 +31,7 @@ def hamming_topk(a: Tensor, b: Tensor, k: int, largest: bool = False) -> tuple[T
 
     Ties fall as in `torch.topk`.
     """
-    return HAMMING_TOPK(a, b, k, largest)
+    return public.HAMMING_TOPK(a, b, k, largest)
 
 
 def hamming_within(a: Tensor, b: Tensor, radius: int) -> Tensor:
@@ -51,4 +39,4 @@ def hamming_within(a: Tensor, b: Tensor, radius: int) -> Tensor:
     if not isinstance(radius, int | torch.SymInt):
         raise TypeError(f"hamming: radius must be an int, not {type(radius).__name__}")
     low, high = (a.new_full((), bound, dtype=torch.int64) for bound in (0, radius))
-    return HAMMING_WITHIN(a, b, low, high)
+    return public.HAMMING_WITHIN(a, b, low, high)

@@ -11,6 +11,6 @@ stand-ins that hold no memory. Everything else follows from that description:
 
 from fused_backend.ops.plan.listing import by_size, either
 from fused_backend.ops.plan.passes import Pass
-from fused_backend.ops.plan.steps import Plan, Struct
+from fused_backend.ops.plan.steps import Plan, Struct, matrix
 
-__all__ = ["Pass", "Plan", "Struct", "by_size", "either"]
+__all__ = ["Pass", "Plan", "Struct", "by_size", "either", "matrix"]

@@ -20,6 +20,14 @@ Answer = TypeVar("Answer")
 VECTOR_BYTES = 16
 
 
+def matrix(planes: Tensor | None) -> Struct:
+    """The `Matrix` of csrc/common, of a tensor of shape [planes, rows, columns]."""
+    if planes is None:
+        return dict(data=None, rows=0, columns=0, stride=0, plane_stride=0)
+    (_, rows, columns), (plane_stride, stride, _) = planes.shape, planes.stride()
+    return dict(data=planes, rows=rows, columns=columns, stride=stride, plane_stride=plane_stride)
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     entry: str

@@ -60,12 +60,12 @@ def _exp_sums(*fields: Any, columns: bool, argmax: bool) -> tuple[Tensor, ...]:
 def _loss(z: Logits, wanted: Wanted) -> tuple[Tensor, Tensor]:
     """A cross-entropy, and the argmax."""
     z, wanted, needs = _prepared(z, wanted)
-    if kernels.forms_gradients_early(z, wanted, needs):
-        loss, _, best = EarlyCrossEntropy.apply(wanted, needs, *z)
-    elif any(needs):
-        loss, best = CrossEntropy.apply(wanted, needs, *z)
-    else:
+    if not any(needs):
         loss, _, _, best = raw.forward(*z, *wanted)[:4]
+    elif kernels.forms_gradients_early(z, wanted, needs):
+        loss, _, best = EarlyCrossEntropy.apply(wanted, needs, *z)
+    else:
+        loss, best = CrossEntropy.apply(wanted, needs, *z)
     return loss, _or_empty(z, best, torch.int64)
 
 

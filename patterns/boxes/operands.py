@@ -14,7 +14,7 @@ from fused_backend.formula.expr import (
     leaves,
     replace_leaves,
 )
-from fused_backend.graph.call import Call
+from fused_backend.graph.call import Call, scalar_tensor
 from fused_backend.graph.lift import Lifter, Symbol
 from fused_backend.graph.sizes import Assumptions, is_one
 from fused_backend.graph.trace import Value
@@ -122,5 +122,5 @@ def _as_float(tensor: Call, value: Value, device: torch.device) -> Call:
     if value.dtype.is_complex:
         raise FormulaError("formulas have no complex numbers")
     if value.device != device:  # torch lets a 0-d tensor on the CPU join in
-        return Call(torch.ones, (), dtype=torch.float32, device=device) * tensor
+        return scalar_tensor(tensor, device)
     return tensor if value.dtype in FLOATS else tensor.to(torch.float32)

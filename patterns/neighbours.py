@@ -10,7 +10,7 @@ from fused_backend.graph.views import is_rearrangement
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 
 # Ops that Inductor leaves to a library, so that their operands and results are in memory anyway.
-_LIBRARY_CALLS = (*PRODUCTS, "convolution", "_grouped_mm", "sort", "topk")
+_LIBRARY_CALLS = (*PRODUCTS, "convolution", "_grouped_mm", "_cdist_forward", "sort", "topk")
 
 # A tensor hardly counts if it is smaller than this, and than a sixteenth of what its op moves.
 _LARGE_BYTES = 2**22
@@ -45,13 +45,20 @@ def streaming_cost(
     """For work that Inductor also does in one pass over memory."""
     if is_whole_graph(trace, covers):
         return None
-    one_pass = [KernelWork(traffic := sum(value.bytes_hint for value in (*operands, result)))]
-    large = min(_LARGE_BYTES, traffic / 16)
+    one_pass = [KernelWork(sum(value.bytes_hint for value in (*operands, result)))]
+    estimate = Estimate(Work(one_pass, calls=1), Work(one_pass))
+    return extra_tensor(covers, operands, result) or estimate
+
+
+def extra_tensor(
+    covers: Collection[Value], operands: Collection[Value], result: Value
+) -> str | None:
+    """Why an op would keep a large operand or result in memory where Inductor does not."""
+    large = min(_LARGE_BYTES, sum(value.bytes_hint for value in (*operands, result)) / 16)
     neighbour = fusable_producer(value for value in operands if value.bytes_hint >= large)
     if neighbour is None and result.bytes_hint >= large:
         neighbour = fusable_consumer(result)
-    estimate = Estimate(Work(one_pass, calls=1), Work(one_pass))
-    return fuses_with(neighbour) or _overwrites(covers, operands, result) or estimate
+    return fuses_with(neighbour) or _overwrites(covers, operands, result)
 
 
 def fuses_with(neighbour: Value | None) -> str | None:

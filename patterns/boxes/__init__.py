@@ -21,6 +21,7 @@ from fused_backend.patterns.boxes.region import (
     unfinished,
 )
 from fused_backend.patterns.neighbours import (
+    extra_tensor,
     fusable_consumer,
     fuses_with,
     is_whole_graph,
@@ -86,11 +87,16 @@ def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> Cost:
             return objection
     if is_alone:
         return None
+    result = next(iter(match.replacements))
+    matrices = [x for x in formula.sources if x.numel_hint >= end.numel_hint]
+    reads_matrix = formula.is_all_pairs and matrices and not end.tracked
+    if reads_matrix and (objection := extra_tensor(match.covers, matrices, result)):
+        return objection
     if end.tracked or formula.is_all_pairs:
         theirs = KernelWork(float_terms=end.numel_hint * _INDUCTORS_TERMS[end.tracked])
         ours = KernelWork(float_terms=theirs.float_terms / 2)
         return Estimate(Work([ours], _CALLS), Work([theirs]))
-    return streaming_cost(trace, match.covers, formula.sources, next(iter(match.replacements)))
+    return streaming_cost(trace, match.covers, formula.sources, result)
 
 
 def _is_total(value: Value) -> bool:

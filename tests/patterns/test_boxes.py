@@ -293,3 +293,22 @@ def test_a_matrix_is_written_only_where_inductor_would_write_it(reason, columns,
         lambda: [torch.empty(n, 4) for n in (3 * 10**7 // columns, columns)],
     ).matches
     assert match.replaced == (not reason) and reason in match.reason
+
+
+@pytest.mark.parametrize(
+    ("reason", "program"),
+    [
+        ("", lambda pairs, given, classes: pairs * given),
+        ("", lambda pairs, given, classes: (pairs * given).amax(1)),
+        ("fuses it with index", lambda pairs, given, classes: pairs * given[:, classes]),
+        ("fuses it with index", lambda pairs, given, classes: (pairs * given[:, classes]).amax(1)),
+        ("over an input", lambda pairs, given, classes: pairs - given[:, :9] @ given[:9]),
+        ("over an input", lambda pairs, given, classes: pairs - torch.cdist(given, given, p=1)),
+    ],
+)
+def test_no_matrix_is_stored_only_to_be_an_operand(reason, program):
+    def inputs():
+        return *(torch.empty(5000, n) for n in (4, 4, 5000)), torch.empty(5000, dtype=torch.int64)
+
+    (match,) = on_fake_gpu(lambda a, b, *x: program(iou(a[:, None], b), *x), inputs).matches
+    assert match.replaced == (not reason) and reason in match.reason

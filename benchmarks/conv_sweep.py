@@ -1,4 +1,4 @@
-"""Our convolutions beside cuDNN's: the measurements behind patterns/conv/cost.py.
+"""Our convolutions beside cuDNN's: the measurements behind the rules in patterns/conv/cost.py.
 
     python benchmarks/conv_sweep.py [--only REGEX] [--batches 1,32,256] [--compiled] [--autotune]
 

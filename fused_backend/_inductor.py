@@ -25,9 +25,9 @@ def call_undispatched(op: OpOverload) -> None:
         define, device = V.graph.wrapper_code.add_import_once, node.inputs[0].get_device().type
         define("import fused_backend.ops")
         layouts = [(x.get_dtype(), x.get_size(), x.get_stride()) for x in node.inputs]
-        if device == "cuda" and not _has_symbols((layouts, node.constant_args)):
+        if not _has_symbols((layouts, node.constant_args)):
             # Inductor shares a module between graphs whose code is equal, hence the comment.
-            define(f"{node.get_name()}_op = torch.ops.{op}.call_site()  # {layouts}")
+            define(f"{node.get_name()}_op = torch.ops.{op}.call_site({device!r})  # {layouts}")
             node.python_kernel_name = f"{node.get_name()}_op"
         else:
             node.python_kernel_name += f".undispatched[{device!r}]"

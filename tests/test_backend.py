@@ -98,23 +98,22 @@ def test_inductors_code_passes_the_dispatcher_by_except_in_a_profile(device):
     x = randn(6, 16, grad=False, device=device)
     got, (code,) = run_and_get_code(compiled, x)
     torch.testing.assert_close(got, programs.reglu(x).sum())
-    way = "call_site()" if device == "cuda" else "undispatched['cpu']("
-    assert f"fused._gate.default.{way}" in code
+    assert f"fused._gate.default.call_site('{device}')" in code
     assert ops_that_run(lambda: compiled(x)) == {"fused::_gate"}
 
 
-@pytest.mark.gpu
-def test_only_a_call_whose_sizes_and_numbers_are_fixed_keeps_its_plan():
-    def program(x, other, k):
-        nearest = ((other[:, None] > 0) != (other > 0)).sum(-1).topk(k, largest=False).values
-        return programs.reglu(x).sum(), programs.reglu(other).sum(), nearest
+def test_only_a_call_whose_sizes_are_fixed_keeps_its_plan(device):
+    def program(x, other):
+        return programs.reglu(x).sum(), programs.reglu(other).sum()
 
-    torch.compiler.reset()
     compiled = torch.compile(program, backend="fused", options=ALWAYS)
-    other = randn(9, 16, grad=False, device="cuda")
-    for number in (2, 3, 4, 5):
-        x = randn(number, 16, grad=False, device="cuda")
-        torch.testing.assert_close(compiled(x, other, number), program(x, other, number))
+    x, other = (randn(rows, 16, grad=False, device=device) for rows in (7, 9))
+    torch._dynamo.mark_dynamic(x, 0)
+    _, (code,) = run_and_get_code(compiled, x, other)
+    assert code.count(f"call_site('{device}')") == code.count(f"undispatched['{device}'](") == 1
+    for rows in (3, 4, 5):
+        x = randn(rows, 16, grad=False, device=device)
+        torch.testing.assert_close(compiled(x, other), program(x, other))
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": None, "masked_grad": False}])

@@ -28,7 +28,7 @@ Implementation = Callable[..., Any]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 # The ops that generated code may call with plain tensors, through their attribute `undispatched`,
-# or through what their `call_site()` gives if only the tensors' addresses change between calls.
+# or through what their `call_site` gives if only the tensors' addresses change between calls.
 UNDISPATCHED: list[OpOverload] = []
 
 _library = torch.library.Library("fused", "DEF")
@@ -55,7 +55,12 @@ def define_raw(
         "cpu": op if has_defaults else _unless_profiled(op, cpu),
         "cuda": op if has_defaults else _unless_profiled(op, launch),
     }
-    vars(op)["call_site"] = lambda: op if has_defaults else _unless_profiled(op, cuda.call_site())
+
+    def call_site(device: str) -> Implementation:
+        own = cuda.call_site() if device == "cuda" else cpu
+        return op if has_defaults else _unless_profiled(op, own)
+
+    vars(op)["call_site"] = call_site
     UNDISPATCHED.append(op)
     return op
 

@@ -74,7 +74,8 @@ EXTREME_WRAPPERS = ["({} + mask)", "({} - mask[:, None])", "({} + mask[1])", "({
 EXTREMES = [-torch.inf, -torch.inf, -1e9, -1e30, torch.finfo(torch.float32).min, 1e9, torch.inf, torch.nan, -1e4]  # fmt: skip
 FACTORIES = ("torch.arange", "torch.eye", "torch.tensor")
 GRAD_MODES = ["no_grad", "no_grad", "inference_mode"]
-WRITES = ["{}.mul_(2)", "{}.relu_()", "{}[0] = 1", "{}.transpose(0, -1)[1].add_(1)", "{}.detach().add_(0.5)", "{}.copy_({})", "{} /= 4", "{}.transpose_(0, -1)", "{}.data.mul_(2)", "{}.register_hook(lambda grad: grad * 2)"]  # fmt: skip
+# A label that is written out of range through `.data` makes eager's backward corrupt the heap.
+WRITES = ["{}.mul_(2)", "{}.relu_()", "{}[0] = 1", "{}.transpose(0, -1)[1].add_(1)", "{}.detach().add_(0.5)", "{}.copy_({})", "{} /= 4", "{}.transpose_(0, -1)", "{0}.data.mul_(2 if {0}.is_floating_point() else 0)", "{}.register_hook(lambda grad: grad * 2)"]  # fmt: skip
 
 
 class _Changing:

@@ -87,10 +87,11 @@ def _measure(device: torch.device, names: set[str]) -> dict[str, float]:
     products: dict[str, Callable[[Tensor], object]]
     products = {"cublas_rate": lambda rows: rows @ rows.T, "portable_rate": own_product}
     rates = {}
-    with torch.cuda.device(device), suppress(RuntimeError):
-        for name in [] if torch.cuda.is_current_stream_capturing() else sorted(names):
-            rows = randomised(torch.empty(_SIDE, _DEPTH, dtype=torch.bfloat16, device=device))
-            rates[name] = _rate(products[name], rows)
+    for name in sorted(names):
+        with torch.cuda.device(device), suppress(RuntimeError):
+            if not torch.cuda.is_current_stream_capturing():
+                rows = randomised(torch.empty(_SIDE, _DEPTH, dtype=torch.bfloat16, device=device))
+                rates[name] = _rate(products[name], rows)
     return rates
 
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from turns import Job, Step, alone, gpu_us, results_of, wall_us
+from turns import BACKENDS, Job, Step, alone, gpu_us, results_of, wall_us
 
 from fused_backend.patterns.contrastive import cost
 from fused_backend.patterns.policy import decide
@@ -34,10 +34,6 @@ DTYPES = {
     "fp16": torch.float16,
     "fp32": torch.float32,
     "tf32": torch.float32,
-}
-BACKENDS: dict[str, dict[str, Any]] = {
-    "inductor": {},
-    "fused": {"backend": "fused", "options": {"fused.policy": "always"}},
 }
 SIDES = {
     "one-sided": [

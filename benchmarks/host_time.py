@@ -15,15 +15,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from turns import Job, alone, results_of, wall_us
+from turns import BACKENDS, Job, alone, results_of, wall_us
 
 from fused_backend._cli.measuring import seconds_in_loop, step_of
 
 _LAYERS = 16
-_BACKENDS: dict[str, dict[str, Any]] = {
-    "inductor": {},
-    "fused": {"backend": "fused", "options": {"fused.policy": "always"}},
-}
 _IMAGES = 2, 16, 28, 28
 # A layer, and the shapes of its input and of its weight.
 _KINDS: dict[str, tuple[Callable[..., Tensor], tuple[int, ...], tuple[int, ...]]] = {
@@ -49,9 +45,7 @@ def layers(kind: str, trains: bool) -> str:
             x = layer(x, weight)
         return x + 1
 
-    steps = {
-        name: step_of(torch.compile(network, **how), inputs) for name, how in _BACKENDS.items()
-    }
+    steps = {name: step_of(torch.compile(network, **how), inputs) for name, how in BACKENDS.items()}
     for step in steps.values():
         step()
     with alone():
@@ -72,7 +66,7 @@ def head() -> str:
         own = hidden[:count].detach().requires_grad_()
         torch.autograd.grad(program(own, weight, labels[:count]), (own, weight))
 
-    programs = {"eager": loss} | {x: torch.compile(loss, **how) for x, how in _BACKENDS.items()}
+    programs = {"eager": loss} | {x: torch.compile(loss, **how) for x, how in BACKENDS.items()}
     for program, count in itertools.product(programs.values(), (2500, 2400, 2300)):
         step(program, iter([count]))
     figures = []

@@ -21,6 +21,12 @@ from fused_backend._cli.measuring import seconds_in_loop
 Job = Callable[[], Any]
 Step = Callable[[], object]
 
+# The arguments of `torch.compile` for a comparison in which every match is replaced.
+BACKENDS: dict[str, dict[str, Any]] = {
+    "inductor": {},
+    "fused": {"backend": "fused", "options": {"fused.policy": "always"}},
+}
+
 _ASKS, _DONE, _RESULT = range(3)
 _DRAIN_SECONDS = 0.1  # for the kernels that the stopped jobs have queued
 _ROUNDS = 9

@@ -21,8 +21,8 @@ def call_undispatched(op: OpOverload) -> None:
     """Has generated code call the op's implementation, which saves a third of the host's time."""
 
     def generate(node: Any, _: Callable[[str], None]) -> None:
-        # A process that loads this code from torch's precompile cache has not registered the ops.
         define, device = V.graph.wrapper_code.add_import_once, node.inputs[0].get_device().type
+        # A process that loads this code from torch's precompile cache has not registered the ops.
         define("import fused_backend.ops")
         layouts = [(x.get_dtype(), x.get_size(), x.get_stride()) for x in node.inputs]
         if not _has_symbols((layouts, node.constant_args)):

@@ -5,9 +5,10 @@ a CPU reference and a `Pass` for the GPU. The public op is a composite that appl
 `autograd.Function` over them. An op that has no gradient is one raw op with a public name.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -24,6 +25,8 @@ from fused_backend.ops.plan import Pass, listing
 from fused_backend.ops.plan.listing import OpCall
 
 Implementation = Callable[..., Any]
+Parameters = ParamSpec("Parameters")
+Returned = TypeVar("Returned")
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -90,6 +93,13 @@ def define_public(schema: str, composite: Implementation) -> OpOverload:
     op = _define(schema)
     _library.impl(op, _noted(op, composite), "CompositeImplicitAutograd")
     return op
+
+
+def public_op(composite: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
+    """`define_public`, under the function's name and signature. The result calls that op."""
+    schema = torch.library.infer_schema(composite, mutates_args=(), op_name=composite.__name__)
+    op = define_public(schema.replace("SymInt", "int"), composite)
+    return functools.wraps(composite)(lambda *args, **kwargs: op(*args, **kwargs))
 
 
 @contextmanager

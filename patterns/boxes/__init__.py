@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from fused_backend._torch import size_hint
 from fused_backend.formula import FormulaError
 from fused_backend.graph.call import Call
@@ -11,7 +13,6 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops.boxes.pairs import FEWEST_COLUMNS
-from fused_backend.ops.boxes.public import BOX_OVERLAP
 from fused_backend.patterns.boxes.best import best_matches
 from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
 from fused_backend.patterns.boxes.region import (
@@ -68,7 +69,11 @@ def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match
         user = end.only_user
         root, reduction = (user, user.name) if user and _is_total(user) else (end, "none")
         match.replacements[root] = Call(
-            BOX_OVERLAP, formula.operands, formula.text, reduction, root.dtype
+            torch.ops.fused.box_overlap.default,
+            formula.operands,
+            formula.text,
+            reduction,
+            root.dtype,
         )
         if formula.is_all_pairs and root is end:
             match.remainder = stored_for(end)

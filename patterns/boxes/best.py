@@ -8,7 +8,6 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.views import Axis, Load
-from fused_backend.ops.boxes.public import BOX_BEST
 from fused_backend.patterns.boxes.operands import BoxFormula
 
 _GREATEST, _LEAST = {"max", "amax", "argmax"}, {"min", "amin", "argmin"}
@@ -33,7 +32,7 @@ def best_matches(matrix: Value, formula: BoxFormula) -> dict[Value, Call]:
     negated = names <= _LEAST
     text = unparse(call("neg", parse(formula.text))) if negated else formula.text
     operands = [operand.detach() if matrix.tracked else operand for operand in formula.operands]
-    found = Call(BOX_BEST, operands, text, *wanted, matrix.dtype)
+    found = Call(torch.ops.fused.box_best.default, operands, text, *wanted, matrix.dtype)
     results = {
         user: found.item_at(2 * side + (user.dtype == torch.int64)) for user, side in sides.items()
     }

@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Operand, contraction, scaling
@@ -9,7 +11,6 @@ from fused_backend.graph.sizes import is_one
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import plain_number, reduced_dims
 from fused_backend.graph.views import INNER, Axis, Load
-from fused_backend.ops.contrastive.public import infonce
 from fused_backend.patterns.contrastive.blocks import Product
 from fused_backend.patterns.contrastive.cost import is_bound_by_launches
 from fused_backend.patterns.contrastive.follow import Loss
@@ -55,7 +56,8 @@ def _infonce_call(a: Value, b: Value, cosines: Value, temperature: float) -> Cal
     tensors = query, second if first is query else first, negatives
     if query not in (first, second) or eps != negatives_eps or len({x.dtype for x in tensors}) > 1:
         return None
-    return Call(infonce, *map(Call.of, tensors), temperature, eps=eps, positive_eps=positive_eps)
+    floors = dict(eps=eps, positive_eps=positive_eps)
+    return Call(torch.ops.fused.infonce.default, *map(Call.of, tensors), temperature, **floors)
 
 
 def _factored(value: Value) -> tuple[Value, float]:

@@ -4,20 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Scalar
 from fused_backend.graph.trace import Value
-from fused_backend.ops.contrastive.public import (
-    cross_entropy_with_changing_cap,
-    similarity_cross_entropy,
-    similarity_exp_sums,
-    similarity_logsumexp,
-    symmetric_cross_entropy,
-)
 from fused_backend.patterns.contrastive.blocks import NO_LABEL, Product, Request, unplanned
 from fused_backend.patterns.contrastive.exp_sums import ExpSum
 from fused_backend.patterns.contrastive.refusals import Refused
 
+_OPS = torch.ops.fused
 _SOFTMAX = ("logsumexp", "exp_sum")  # a request for the top comes with one for the sum
 
 
@@ -144,7 +140,7 @@ class Plan:
     def _softmax_part(self, request: Request) -> Call:
         leader = self._leader(request.logits)
         results, side = self._softmax(leader), int(leader != request.logits)
-        if results.target is similarity_logsumexp:
+        if results.target is _OPS.similarity_logsumexp.default:
             return results.item_at(side)
         exp_sum = ExpSum(results.item_at(2 * side), results.item_at(2 * side + 1))
         parts = {"top": exp_sum.top, "exp_sum": exp_sum.total, "logsumexp": exp_sum.logsumexp()}
@@ -158,28 +154,24 @@ class Plan:
         needs_sums = any(self._about(x, "exp_sum") or self._takes_top(x) for x in (z, mirror) if x)
         if not (needs_sums or z.offset or z.softcap_scale):
             options = {"ignore_index": NO_LABEL, "columns": work.columns}
-            return self._labelled_op(similarity_logsumexp, work, labels, options)
-        tensors = (z.a, z.b, labels, z.scalar.tensor, z.bias, z.excluded, z.offset, z.softcap_scale)
-        numbers = (z.scalar.number, z.softcap, NO_LABEL)
-        wanted = {"columns": work.columns, "argmax": self._wants_argmax(z)}
-        return self._planned(Call(similarity_exp_sums, *tensors, *numbers, **wanted), work)
+            return self._labelled_op(_OPS.similarity_logsumexp, work, labels, options)
+        return self._private_op(_OPS._similarity_exp_sums, work, labels, NO_LABEL, work.columns)
 
     def _cross_entropy(self, loss: Request) -> Call:
-        z, op = loss.logits, similarity_cross_entropy
-        options: dict[str, Any] = {
-            "ignore_index": loss.ignore_index,
-            "label_smoothing": loss.label_smoothing,
-            "reduction": loss.reduction,
-        }
+        z, smoothing, reduction = loss.logits, loss.label_smoothing, loss.reduction
+        work = Pass(z, reduced=reduction != "none" and not smoothing)
         if z.softcap_scale:
-            op, options["softcap_scale"] = cross_entropy_with_changing_cap, z.softcap_scale
-        work = Pass(z, reduced=loss.reduction != "none" and not loss.label_smoothing)
-        return self._labelled_op(op, work, loss.labels, options)
+            op, wanted = _OPS._cross_entropy_with_changing_cap, (smoothing, reduction)
+            return self._private_op(op, work, loss.labels, loss.ignore_index, *wanted)
+        options = dict(
+            ignore_index=loss.ignore_index, label_smoothing=smoothing, reduction=reduction
+        )
+        return self._labelled_op(_OPS.similarity_cross_entropy, work, loss.labels, options)
 
     def _symmetric(self, loss: Request) -> Call:
         z, argmax = loss.logits, self._wants_argmax(loss.logits)
         options = dict(factor=z.scalar.number, argmax=argmax, reduction=loss.reduction)
-        call = Call(symmetric_cross_entropy, z.a, z.b, z.scalar.tensor, **options)
+        call = Call(_OPS.symmetric_cross_entropy.default, z.a, z.b, z.scalar.tensor, **options)
         return self._planned(call, Pass(z, columns=True, reduced=True))
 
     def _labelled_op(self, op: Any, work: Pass, labels: Call | None, more: dict[str, Any]) -> Call:
@@ -187,7 +179,14 @@ class Plan:
         z = work.logits
         tensors = (z.a, z.b, labels, z.scalar.tensor, z.bias, z.excluded)
         options = dict(factor=z.scalar.number, softcap=z.softcap, argmax=self._wants_argmax(z))
-        return self._planned(Call(op, *tensors, **options, **more), work)
+        return self._planned(Call(op.default, *tensors, **options, **more), work)
+
+    def _private_op(self, op: Any, work: Pass, labels: Call | None, *others: Any) -> Call:
+        """`others` are the label that is ignored, and the op's own parameters."""
+        z = work.logits
+        tensors = (z.a, z.b, labels, z.scalar.tensor, z.bias, z.excluded, z.offset, z.softcap_scale)
+        numbers = (z.scalar.number, z.softcap, *others, self._wants_argmax(z))
+        return self._planned(Call(op.default, *tensors, *numbers), work)
 
     def _wants_argmax(self, logits: Product) -> bool:
         return bool(self._about(logits, "argmax"))

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
+import torch
+
 from fused_backend.graph.call import Call
 from fused_backend.graph.fates import PRODUCTS
 from fused_backend.graph.match import Family, Match
@@ -11,7 +13,6 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import is_rearrangement
 from fused_backend.ops._library import FLOATS
-from fused_backend.ops.gated.public import GATE, SPLIT_GATE
 from fused_backend.patterns.gated.layer import layer_match
 from fused_backend.patterns.gated.product import ACTIVATIONS, Gate, gate_of, glu_of, origins_in
 from fused_backend.patterns.neighbours import streaming_cost
@@ -32,7 +33,8 @@ def _streaming_match(trace: Trace, gate: Gate) -> Match:
     tensors = [
         Call.of(x).detach() if x.tracked and x in gate.frozen else Call.of(x) for x in gate.operands
     ]
-    op, dim = (GATE, []) if gate.dim is None else (SPLIT_GATE, [gate.dim])
+    op = (torch.ops.fused.gate if gate.dim is None else torch.ops.fused.split_gate).default
+    dim = [] if gate.dim is None else [gate.dim]
     constants = [gate.constants] if gate.constants else []
     call = Call(op, *tensors, gate.formula, *dim, gate.root.dtype, *constants)
     match = Match(gate.product, gate.covers, describe(gate.root.shape), {gate.root: call})

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 from fused_backend._torch import is_checkpointed_selectively, size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Match
@@ -11,7 +13,6 @@ from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import RESHAPES, Axis, Load
 from fused_backend.graph.work import Estimate, KernelWork, Work
 from fused_backend.ops._target import assumed, use_hopper
-from fused_backend.ops.gated.linear import GATED_LINEAR
 from fused_backend.ops.gated.projections import accepts
 from fused_backend.patterns.gated.product import Gate
 from fused_backend.patterns.neighbours import fusable_consumer
@@ -52,7 +53,8 @@ def layer_match(trace: Trace, gate: Gate) -> Match | None:
     if gate.dim is not None:
         weights = [weights[0].narrow(0, start, width) for start in (0, width)]
         biases = [biases[0] and biases[0].narrow(0, start, width) for start in (0, width)]
-    call = Call(GATED_LINEAR, Call.of(x), *weights, gate.formula, *biases, gate.constants)
+    op = torch.ops.fused.gated_linear.default
+    call = Call(op, Call.of(x), *weights, gate.formula, *biases, gate.constants)
     shapes = describe(x.shape, (2 * width, x.shape[1]))
     saved = 0 if trained else 2 * gate.root.bytes_hint
     return Match(

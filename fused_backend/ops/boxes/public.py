@@ -1,6 +1,7 @@
 """The schemas of the box ops, the checks of their arguments, and their autograd."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from fused_backend._torch import check_value
 from fused_backend.ops._library import (
     check_floats,
     define_gathered,
-    define_public,
     first_order_only,
     needs_grad,
+    public_op,
 )
 from fused_backend.ops.boxes import launch, reference
 from fused_backend.ops.boxes.operands import Operands
@@ -66,7 +67,7 @@ class _BoxOverlap(torch.autograd.Function):
         return None, None, None, *(next(found) if need else None for need in needed)
 
 
-def _check(operands: list[Tensor], formula: str, dtype: torch.dtype | None) -> torch.dtype:
+def _check(operands: Sequence[Tensor], formula: str, dtype: torch.dtype | None) -> torch.dtype:
     """The result's dtype."""
     lanes = signature(formula).lanes
     if len(operands) != len(lanes):
@@ -83,9 +84,17 @@ def _check(operands: list[Tensor], formula: str, dtype: torch.dtype | None) -> t
     return dtype or functools.reduce(torch.promote_types, (t.dtype for t in operands))
 
 
-def _box_overlap(
-    operands: list[Tensor], formula: str, reduction: str = "none", dtype: torch.dtype | None = None
+@public_op
+def box_overlap(
+    operands: Sequence[Tensor],
+    formula: str,
+    reduction: str = "none",
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
+    """`formula` for each row, computed in float32, and then "none", "sum" or "mean" of them.
+
+    `x1[2]` is `operands[1][..., 2]`, and `x1` is `operands[1]` itself; these broadcast together.
+    """
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(
             f"box_overlap: reduction must be 'none', 'sum' or 'mean', not {reduction!r}"
@@ -96,13 +105,19 @@ def _box_overlap(
     return _forward(operands, formula, reduction, dtype)
 
 
-def _box_best(
-    operands: list[Tensor],
+@public_op
+def box_best(
+    operands: Sequence[Tensor],
     formula: str,
     rows: str = "max",
     columns: str = "max",
     dtype: torch.dtype | None = None,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`(*m.max(-1), *m.max(-2))` of `m = box_overlap(operands, formula)`, which is never stored.
+
+    `rows` and `columns` say what is wanted for each: "max", "amax" (no positions) or "none". What
+    is not wanted is empty. There is no gradient.
+    """
     dtype = _check(operands, formula, dtype)
     shape = signature(formula).row_shape(operands)
     if len(shape) < 2:
@@ -115,15 +130,3 @@ def _box_best(
     if needs_grad(*operands):
         raise ValueError("box_best has no gradient: detach the operands, or use box_overlap")
     return _best(operands, formula, rows, columns, dtype)
-
-
-BOX_OVERLAP = define_public(
-    "box_overlap(Tensor[] operands, str formula, str reduction='none', ScalarType? dtype=None)"
-    " -> Tensor",
-    _box_overlap,
-)
-BOX_BEST = define_public(
-    "box_best(Tensor[] operands, str formula, str rows='max', str columns='max',"
-    " ScalarType? dtype=None) -> (Tensor, Tensor, Tensor, Tensor)",
-    _box_best,
-)

@@ -1,15 +1,9 @@
-"""The public ops: their schemas, and what each is composed of.
-
-The arguments that a composite does not name are fields of `Logits`. The dispatcher leaves out those
-that have their defaults, so the schemas and `Logits` must agree on them.
-"""
-
-from typing import Any
+"""The public ops, and what each is composed of."""
 
 import torch
 from torch import Tensor
 
-from fused_backend.ops._library import define_public, needs_grad
+from fused_backend.ops._library import define_public, needs_grad, public_op
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels, raw, reference
 from fused_backend.ops.contrastive.autograd import (
@@ -37,19 +31,35 @@ def _or_empty(z: Logits, result: Tensor | None, dtype: torch.dtype | None = None
     return z.new(0, dtype=dtype) if result is None else result
 
 
-def _logsumexp(
-    *tensors: Any, columns: bool = False, argmax: bool = False, **numbers: Any
-) -> tuple[Tensor, ...]:
-    wanted = Wanted(columns=columns, argmax=argmax)
-    z, wanted, needs = _prepared(Logits(*tensors, **numbers), wanted)
+@public_op
+def similarity_logsumexp(
+    a: Tensor,
+    b: Tensor,
+    labels: Tensor | None = None,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    excluded: Tensor | None = None,
+    *,
+    factor: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int | None = None,
+    columns: bool = False,
+    argmax: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`z.logsumexp(1)`, `z.logsumexp(0)`, `z[i, labels[i]]` and `z.argmax(1)`.
+
+    The last three are empty without `columns`, `labels` and `argmax`. The picked logit of a label
+    that equals `ignore_index` is 0.
+    """
+    z = Logits(a, b, labels, scale, bias, excluded, None, None, factor, softcap, ignore_index)
+    z, wanted, needs = _prepared(z, Wanted(columns=columns, argmax=argmax))
     out = LogSumExp.apply(wanted, needs, *z) if any(needs) else raw.forward(*z, *wanted)
     rows, of_columns, picked, best = out[:4]
     return rows, _or_empty(z, of_columns), _or_empty(z, picked), _or_empty(z, best, torch.int64)
 
 
-def _exp_sums(*fields: Any, columns: bool, argmax: bool) -> tuple[Tensor, ...]:
-    wanted = Wanted(columns=columns, argmax=argmax, maxima=True)
-    z, wanted, needs = _prepared(Logits(*fields), wanted)
+def _exp_sums(z: Logits, columns: bool, argmax: bool) -> tuple[Tensor, ...]:
+    z, wanted, needs = _prepared(z, Wanted(columns=columns, argmax=argmax, maxima=True))
     if any(needs):
         *floats, best = ExpSums.apply(wanted, needs, *z)
     else:
@@ -69,18 +79,29 @@ def _loss(z: Logits, wanted: Wanted) -> tuple[Tensor, Tensor]:
     return loss, _or_empty(z, best, torch.int64)
 
 
-def _cross_entropy(
-    *tensors: Any,
+@public_op
+def similarity_cross_entropy(
+    a: Tensor,
+    b: Tensor,
+    labels: Tensor,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    excluded: Tensor | None = None,
+    *,
+    factor: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
     argmax: bool = False,
-    **others: Any,
 ) -> tuple[Tensor, Tensor]:
-    others.setdefault("ignore_index", -100)
-    return _loss(Logits(*tensors, **others), Wanted(label_smoothing, reduction, argmax=argmax))
+    """`F.cross_entropy(z, labels, ...)`, and `z.argmax(1)` (empty without `argmax`)."""
+    z = Logits(a, b, labels, scale, bias, excluded, None, None, factor, softcap, ignore_index)
+    return _loss(z, Wanted(label_smoothing, reduction, argmax=argmax))
 
 
-def _symmetric(
+@public_op
+def symmetric_cross_entropy(
     a: Tensor,
     b: Tensor,
     scale: Tensor | None = None,
@@ -89,6 +110,10 @@ def _symmetric(
     reduction: str = "mean",
     argmax: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    """CLIP's `F.cross_entropy(z, arange) + F.cross_entropy(z.T, arange)`, and `z.argmax(1)`.
+
+    `b` has the shape of `a`. `reduction` is "mean" or "sum". The argmax is empty without `argmax`.
+    """
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
     diagonal = torch.arange(a.shape[0] if a.ndim else 0, device=a.device)
@@ -96,7 +121,8 @@ def _symmetric(
     return _loss(z, Wanted(0.0, reduction, columns=True, argmax=argmax))
 
 
-def _infonce(
+@public_op
+def infonce(
     query: Tensor,
     positive: Tensor,
     negatives: Tensor,
@@ -105,52 +131,29 @@ def _infonce(
     eps: float = 1e-12,
     positive_eps: float = 1e-8,
 ) -> Tensor:
+    """The mean InfoNCE loss of [B, D] queries and positives against [N, D] shared negatives.
+
+    Similarities are cosines: the positive one as `F.cosine_similarity` has it with `positive_eps`,
+    the others as products of `F.normalize` with `eps`.
+    """
     check_triples(query, positive, negatives)
     if temperature == 0:
         raise ValueError("temperature must not be zero")
     if not needs_grad(query, positive, negatives):
         return raw.infonce(query, positive, negatives, temperature, eps, positive_eps)
     own, a, b = reference.cosines(query, positive, negatives, eps, positive_eps)
-    return reference.infonce_from(own / temperature, _logsumexp(a, b, factor=1 / temperature)[0])
+    others = similarity_logsumexp(a, b, factor=1 / temperature)[0]
+    return reference.infonce_from(own / temperature, others)
 
 
-similarity_logsumexp = define_public(
-    "similarity_logsumexp(Tensor a, Tensor b, Tensor? labels=None, Tensor? scale=None,"
-    " Tensor? bias=None, Tensor? excluded=None, *, float factor=1.0, float? softcap=None,"
-    " int? ignore_index=None, bool columns=False, bool argmax=False)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _logsumexp,
-)
-
-_CROSS_ENTROPY = (
-    "Tensor a, Tensor b, Tensor labels, Tensor? scale=None, Tensor? bias=None,"
-    " Tensor? excluded=None, *, float factor=1.0, float? softcap=None, int ignore_index=-100,"
-    ' float label_smoothing=0.0, str reduction="mean", bool argmax=False'
-)
-similarity_cross_entropy = define_public(
-    f"similarity_cross_entropy({_CROSS_ENTROPY}) -> (Tensor, Tensor)", _cross_entropy
-)
-
-# These two serve the backend alone. `ExpSums` and `Logits` describe them.
-similarity_exp_sums = define_public(
-    f"_similarity_exp_sums({LOGITS_SCHEMA}, *, bool columns, bool argmax)"
+# These two serve the backend alone. They begin with the fields of `Logits`.
+define_public(
+    f"_similarity_exp_sums({LOGITS_SCHEMA}, bool columns, bool argmax)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _exp_sums,
+    lambda *args: _exp_sums(Logits(*args[:-2]), *args[-2:]),
 )
-cross_entropy_with_changing_cap = define_public(
-    f"_cross_entropy_with_changing_cap({_CROSS_ENTROPY}, Tensor? softcap_scale=None)"
-    " -> (Tensor, Tensor)",
-    _cross_entropy,
-)
-
-symmetric_cross_entropy = define_public(
-    "symmetric_cross_entropy(Tensor a, Tensor b, Tensor? scale=None, *, float factor=1.0,"
-    ' str reduction="mean", bool argmax=False) -> (Tensor, Tensor)',
-    _symmetric,
-)
-
-infonce = define_public(
-    "infonce(Tensor query, Tensor positive, Tensor negatives, float temperature, *,"
-    " float eps=1e-12, float positive_eps=1e-8) -> Tensor",
-    _infonce,
+define_public(
+    f"_cross_entropy_with_changing_cap({LOGITS_SCHEMA}, float smoothing, str reduction,"
+    " bool argmax) -> (Tensor, Tensor)",
+    lambda *args: _loss(Logits(*args[:-3]), Wanted(args[-3], args[-2], argmax=args[-1])),
 )

@@ -9,9 +9,9 @@ from fused_backend._torch import size_hint
 from fused_backend.ops._library import (
     check_floats,
     check_shape,
-    define_public,
     first_order_only,
     needs_grad,
+    public_op,
 )
 from fused_backend.ops.gated import projections, public
 from fused_backend.ops.gated.projections import Layer
@@ -83,15 +83,21 @@ def _check(layer: Layer) -> None:
             )
 
 
-def _gated_linear(*args: Any) -> Tensor:
-    _check(layer := Layer(*args))
-    if needs_grad(layer.x, layer.first, layer.second, layer.first_bias, layer.second_bias):
+@public_op
+def gated_linear(
+    x: Tensor,
+    first: Tensor,
+    second: Tensor,
+    formula: str,
+    first_bias: Tensor | None = None,
+    second_bias: Tensor | None = None,
+    constants: Tensor | None = None,
+) -> Tensor:
+    """`gate(F.linear(x, first, first_bias), F.linear(x, second, second_bias), formula)`.
+
+    Unless a gradient is needed, the two projections are never stored whole.
+    """
+    _check(layer := Layer(x, first, second, formula, first_bias, second_bias, constants))
+    if needs_grad(x, first, second, first_bias, second_bias):
         return _GatedLinear.apply(*layer)[0]
     return projections.forward(*layer)
-
-
-GATED_LINEAR = define_public(
-    "gated_linear(Tensor x, Tensor first, Tensor second, str formula, Tensor? first_bias=None,"
-    " Tensor? second_bias=None, Tensor? constants=None) -> Tensor",
-    _gated_linear,
-)

@@ -10,9 +10,9 @@ from fused_backend.ops._library import (
     check_floats,
     check_shape,
     define_gathered,
-    define_public,
     first_order_only,
     needs_grad,
+    public_op,
 )
 from fused_backend.ops.gated import reference, stream
 from fused_backend.ops.gated.signature import Gate, check_constants
@@ -69,39 +69,31 @@ def _apply(
     return forward(tensors, constants, formula, dim, dtype)
 
 
-def _gate(
+@public_op
+def gate(
     first: Tensor,
     second: Tensor,
     formula: str,
     dtype: torch.dtype | None = None,
     constants: Tensor | None = None,
 ) -> Tensor:
+    """`formula` of `x0 = first` and `x1 = second`, which have one shape, computed in float32."""
     check_floats("gate", dtype, first=first, second=second)
     check_shape("gate: second", second, first.shape)
     return _apply([first, second], constants, formula, None, dtype)
 
 
-def _split_gate(
+@public_op
+def split_gate(
     x: Tensor,
     formula: str,
     dim: int = -1,
     dtype: torch.dtype | None = None,
     constants: Tensor | None = None,
 ) -> Tensor:
+    """`gate(*x.chunk(2, dim), formula)`, with a backward that writes `x`'s gradient in one pass."""
     check_floats("split_gate", dtype, x=x)
     if not -x.ndim <= dim < x.ndim:
         raise IndexError(f"split_gate: dim {dim} is out of range for x of shape {list(x.shape)}")
     check_value(x.shape[dim] % 2 == 0, lambda: f"split_gate: x has an odd size in dimension {dim}")
     return _apply([x], constants, formula, dim, dtype)
-
-
-GATE = define_public(
-    "gate(Tensor first, Tensor second, str formula, ScalarType? dtype=None,"
-    " Tensor? constants=None) -> Tensor",
-    _gate,
-)
-SPLIT_GATE = define_public(
-    "split_gate(Tensor x, str formula, int dim=-1, ScalarType? dtype=None,"
-    " Tensor? constants=None) -> Tensor",
-    _split_gate,
-)

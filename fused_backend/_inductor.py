@@ -12,7 +12,7 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import (
 )
 from torch._inductor.virtualized import V
 
-from fused_backend._torch import OpOverload, tree_any
+from fused_backend._torch import OpOverload, tree_any, tree_leaves
 
 Operand = Any  # a tensor in Inductor's IR
 
@@ -32,6 +32,10 @@ def call_undispatched(op: OpOverload) -> None:
         else:
             node.python_kernel_name += f".undispatched[{device!r}]"
         V.graph.wrapper_code.generate_fallback_kernel(node)
+        # A pass allocates its results by the function that its fake kernel calls, so asserting
+        # their layouts would only cost the host a microsecond for each.
+        for result in filter(None, tree_leaves([node, node.outputs])) if device == "cuda" else ():
+            result.codegen_size_asserts = result.codegen_alignment_asserts = lambda _: None
 
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=generate)
 

@@ -59,7 +59,7 @@ class Pass:
             is_aligned = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES
             is_usual = is_aligned and len({*addresses}) == len(addresses)
             for program in usual if is_usual else ():
-                if program.holds():
+                if not program.settings or program.holds():
                     return program.run(tensors, addresses)
             given = iter(tensors)
             program = self._program(_describe(_rebuilt(described, lambda *_: next(given)), [], []))

@@ -11,7 +11,7 @@ import functools
 import struct
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +39,7 @@ class Program:
 
     def __init__(self, plan: Plan, returned: Any) -> None:
         """`returned` is a result, or a tuple or list of results and Nones."""
-        self._device, self._settings = plan.device.index, list(plan.settings.items())
+        self._device, self.settings = plan.device.index, list(plan.settings.items())
         listed = [returned] if isinstance(returned, Buffer) else returned
         results = [x for x in listed if x is not None]
         named = [*plan.arguments, *(x.storage for x in results)]
@@ -63,14 +63,14 @@ class Program:
 
     def holds(self) -> bool:
         """Whether the settings are still those that it was planned under."""
-        return not self._settings or all(ask() == answer for ask, answer in self._settings)
+        return all(ask() == answer for ask, answer in self.settings)
 
     def run(self, tensors: Sequence[Tensor], addresses: Iterable[int]) -> Any:
         """Launches on the current stream of the tensors' device."""
         if current_device_index() != self._device:
             with torch.cuda.device(self._device):
                 return self.run(tensors, addresses)
-        made: list[Any] = [empty_strided_cuda(*layout) for layout in self._allocations]
+        made: list[Any] = [*starmap(empty_strided_cuda, self._allocations)]
         packed = self._pack(current_stream_handle(self._device), *addresses, *map(_address, made))
         everything = (*tensors, *made)
         for step in self._steps:

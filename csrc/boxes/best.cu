@@ -91,16 +91,15 @@ __global__ void __launch_bounds__(256) unpack(Best first, int64_t first_count, B
 }
 
 // The threads run along the columns of `p`, which are the formula's rows if `swapped`.
-cudaError_t best(cudaStream_t stream, Best of_rows, Best of_columns, int64_t swapped, Pairs p) {
+void best(cudaStream_t stream, Best of_rows, Best of_columns, int64_t swapped, Pairs p) {
   const int64_t rows = of_rows.positions ? p.batch.count() * p.rows : 0;
   const int64_t columns = of_columns.positions ? p.batch.count() * p.columns : 0;
-  if (rows) FUSED_TRY(cudaMemsetAsync(of_rows.positions, 0, rows * sizeof(Finding), stream));
-  if (columns) FUSED_TRY(cudaMemsetAsync(of_columns.positions, 0, columns * sizeof(Finding), stream));
+  if (rows) check(cudaMemsetAsync(of_rows.positions, 0, rows * sizeof(Finding), stream));
+  if (columns) check(cudaMemsetAsync(of_columns.positions, 0, columns * sizeof(Finding), stream));
   const Schedule schedule(p);
   const auto kernel = swapped ? pair_best<true> : pair_best<false>;
   kernel<<<schedule.blocks(), kThreads, 0, stream>>>(of_rows, of_columns, p, schedule);
   unpack<<<ceil_div(rows + columns, 256), 256, 0, stream>>>(of_rows, rows, of_columns, columns);
-  return cudaSuccess;
 }
 
 }  // namespace

@@ -44,18 +44,16 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (walk.lane() == 0) sums[Schedule::task()] = sum;
 }
 
-cudaError_t values(cudaStream_t stream, Out* out, Pairs p) {
+void values(cudaStream_t stream, Out* out, Pairs p) {
   const Schedule schedule(p);
   const auto kernel = p.columns % kColumns ? pair_values<false> : pair_values<true>;
   kernel<<<schedule.blocks(), kThreads, 0, stream>>>(out, p, schedule);
-  return cudaSuccess;
 }
 
 // One sum for each image, chunk of rows and tile of columns.
-cudaError_t sums(cudaStream_t stream, float* out, Pairs p) {
+void sums(cudaStream_t stream, float* out, Pairs p) {
   const Schedule schedule(p);
   pair_sums<<<schedule.blocks(), kThreads, 0, stream>>>(out, p, schedule);
-  return cudaSuccess;
 }
 
 }  // namespace

@@ -1,8 +1,9 @@
 // The boundary between Python and a kernel library.
 //
-// FUSED_ENTRY(name, function) exports `cudaError_t function(cudaStream_t, ...)` with a plain C
+// FUSED_ENTRY(name, function) exports `void function(cudaStream_t, ...)` with a plain C
 // signature. Python packs the arguments into 8-byte slots. The library counts those of the
 // function's own parameters, so the two sides cannot disagree on their number.
+// It fails by throwing a cudaError_t, or by a launch that fails.
 // A parameter is a double, an int64_t, a pointer, or an aggregate of int64_t and pointers.
 //
 // Python calls `fused_walk`, of any library, which then calls all the entry points of a pass.
@@ -26,6 +27,10 @@ struct Real {
 
 constexpr int kMostSlots = 256;
 
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) throw status;
+}
+
 template <typename T>
 T take_argument(const char*& slots) {
   static_assert(sizeof(T) % 8 == 0 && std::is_trivially_copyable_v<T>, "arguments fill 8-byte slots");
@@ -36,16 +41,20 @@ T take_argument(const char*& slots) {
 }
 
 template <typename... Args>
-int call_entry(cudaError_t (*function)(cudaStream_t, Args...), const char* slots) {
+int call_entry(void (*function)(cudaStream_t, Args...), const char* slots) {
   const auto stream = take_argument<cudaStream_t>(slots);
   std::tuple<Args...> args{take_argument<Args>(slots)...};  // braces evaluate left to right
-  const cudaError_t status = std::apply([&](Args... a) { return function(stream, a...); }, args);
-  const cudaError_t launched = cudaGetLastError();
-  return status != cudaSuccess ? status : launched;
+  try {
+    std::apply([&](Args... a) { function(stream, a...); }, args);
+    return cudaGetLastError();
+  } catch (cudaError_t status) {
+    cudaGetLastError();  // or the next launch would report it again
+    return status;
+  }
 }
 
 template <typename... Args>
-constexpr int slot_count(cudaError_t (*)(Args...)) {
+constexpr int slot_count(void (*)(Args...)) {
   constexpr int count = (sizeof(Args) + ...) / 8;
   static_assert(count <= kMostSlots);
   return count;
@@ -67,11 +76,6 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a
 #define FUSED_ENTRY(name, function)                                                               \
   FUSED_EXPORT int fused_##name(const char* slots) { return fused::call_entry(function, slots); } \
   FUSED_EXPORT int fused_##name##_slots() { return fused::slot_count(function); }
-
-#define FUSED_TRY(call)                                                  \
-  do {                                                                   \
-    if (const cudaError_t status = (call); status != cudaSuccess) return status; \
-  } while (0)
 
 // Runs the launches in `program`, whose words fused_backend/ops/plan/program.py describes, on the
 // tensors at `addresses`. Returns 0, or the launch that failed, times 2^32, plus its CUDA error.

@@ -54,12 +54,11 @@ struct Gemm {
   static_assert(Tile::kSlabs == 1 && kSharedBytes <= 99 * 1024);
 
   template <typename Epilogue>
-  static cudaError_t launch(cudaStream_t stream, const GemmJob& job, const typename Epilogue::Params& params) {
+  static void launch(cudaStream_t stream, const GemmJob& job, const typename Epilogue::Params& params) {
     const auto kernel = gemm_kernel<Gemm, Epilogue>;
-    FUSED_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     const auto schedule = GemmSchedule::of<kTransposeA, kTransposeB>(job, kHeight, Tile::kWidth);
     kernel<<<schedule.size(), kGemmThreads, kSharedBytes, stream>>>(job, schedule, params);
-    return cudaSuccess;
   }
 
   template <typename Epilogue>

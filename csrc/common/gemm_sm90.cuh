@@ -95,25 +95,25 @@ struct Gemm {
   using Work = GemmSchedule::Work;
 
   template <typename Epilogue>
-  static cudaError_t launch(cudaStream_t stream, const GemmJob& job, const typename Epilogue::Params& params) {
+  static void launch(cudaStream_t stream, const GemmJob& job, const typename Epilogue::Params& params) {
     const auto kernel = gemm_kernel<Gemm, Epilogue>;
-    FUSED_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     GemmMaps maps{};
     maps.wide_range = job.wide_range, maps.live = job.live;
     constexpr auto kType =
         std::is_same_v<T, bfloat16> ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
-    FUSED_TRY(map_matrix(&maps.a, job.a, kStoredPlanes));
-    FUSED_TRY(map_matrix(&maps.b, job.b, kStoredPlanes));
-    if (kPaired) FUSED_TRY(map_matrix(&maps.second, job.second, kStoredPlanes));
-    if (job.out.data) FUSED_TRY(map_matrix(&maps.out[0], job.out, kStoredPlanes, 16, kType));
-    if (job.sides.data) FUSED_TRY(map_matrix(&maps.out[1], job.sides, 2, 16));
+    map_matrix(&maps.a, job.a, kStoredPlanes);
+    map_matrix(&maps.b, job.b, kStoredPlanes);
+    if (kPaired) map_matrix(&maps.second, job.second, kStoredPlanes);
+    if (job.out.data) map_matrix(&maps.out[0], job.out, kStoredPlanes, 16, kType);
+    if (job.sides.data) map_matrix(&maps.out[1], job.sides, 2, 16);
     const auto schedule = GemmSchedule::of<kTransposeA, kTransposeB>(job, kHeight * kCluster, kWidth);
     cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
     cluster.val.clusterDim = {kCluster, 1, 1};
     const int clusters = std::min(schedule.size(), multiprocessor_count() / kCluster);
     const cudaLaunchConfig_t config{dim3(clusters * kCluster), dim3(kSpecialisedThreads), kSharedBytes, stream,
                                     &cluster, kCluster > 1};
-    return cudaLaunchKernelEx(&config, kernel, maps, schedule, params);
+    check(cudaLaunchKernelEx(&config, kernel, maps, schedule, params));
   }
 
   // A transposed job must have one part.

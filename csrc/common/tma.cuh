@@ -10,8 +10,8 @@ namespace fused {
 
 // Describes a Matrix as boxes of 64 columns by `box_rows`. Loads beyond its edges give zeros, and
 // stores there are dropped.
-inline cudaError_t map_matrix(CUtensorMap* map, const Matrix& matrix, int planes, int box_rows = kBox,
-                              CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16) {
+inline void map_matrix(CUtensorMap* map, const Matrix& matrix, int planes, int box_rows = kBox,
+                       CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16) {
   static const auto encode = [] {  // found at run time, so that nothing links to the driver
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -21,7 +21,7 @@ inline cudaError_t map_matrix(CUtensorMap* map, const Matrix& matrix, int planes
 #endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  if (!encode) return cudaErrorSymbolNotFound;
+  if (!encode) throw cudaErrorSymbolNotFound;
   const cuuint64_t sizes[] = {cuuint64_t(matrix.columns), cuuint64_t(matrix.rows), cuuint64_t(planes)};
   const cuuint64_t strides[] = {cuuint64_t(2 * matrix.stride),
                                 cuuint64_t(2 * (planes > 1 ? matrix.plane_stride : matrix.rows * matrix.stride))};
@@ -29,7 +29,7 @@ inline cudaError_t map_matrix(CUtensorMap* map, const Matrix& matrix, int planes
   const CUresult status = encode(map, type, 3, matrix.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                  CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+  if (status != CUDA_SUCCESS) throw cudaErrorInvalidValue;
 }
 
 // An mbarrier in shared memory.

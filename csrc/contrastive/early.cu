@@ -7,6 +7,8 @@
 // element is patched. The shift is the label's own logit. A row that this leaves out of range (its
 // loss is above 41) gets its maximum instead, and a second launch, which otherwise ends at once,
 // stores the block again. The product is bound by the tensor cores; the rest gives a warp to a row.
+#include <utility>
+
 #include "contrastive/operand.cuh"
 #include "contrastive/statistics.cuh"
 
@@ -50,8 +52,9 @@ __global__ void check_shift_kernel(Problem problem, const RowState* states, floa
 // The operands of the two products that follow. Null or empty where not needed.
 struct Weighed {
   float* weights;  // 1 / l
-  Matrix a;        // a / l, times the logits' scale
-  T* bias;         // [rows, 8]: 1 / l in each column
+  Matrix a;        // a / l
+  T* twos;         // [rows, 8]: 2 / l in each column
+  int64_t scaled;  // `a` takes the logits' scale too
 };
 
 __global__ void weigh_kernel(Problem problem, Matrix a, const RowState* states, const float* shift, Matrix kept,
@@ -71,50 +74,32 @@ __global__ void weigh_kernel(Problem problem, Matrix a, const RowState* states, 
           T((exp_logit(state.picked - state.top) - state.sum) * stored_top * slope);
     }
   }
-  if (out.bias && Place::lane() < 8) out.bias[8 * row + Place::lane()] = T(weight);
-  const float factor = float(weight * problem.multiplier());
+  if (out.twos && Place::lane() < 8) out.twos[8 * row + Place::lane()] = T(2 * weight);
+  const float factor = out.scaled ? float(weight * problem.multiplier()) : weight;
   for (int64_t column = 8 * Place::lane(); out.a.data && column < a.columns; column += 8 * kWarp) {
     store_chunk(out.a, row, column, strided(a).chunk(row, column, a.columns), factor);
   }
 }
 
-// What one block of rows works with.
-struct Block {
-  LiveRows live;
-  Matrix kept;
-  RowParts rows;
-  float* shift;
-  int* again;
-};
-
-cudaError_t store_exponentials(cudaStream_t stream, const Problem& problem, const Matrix& a, const Matrix& b,
-                               const Block& block, const int* only_if) {
-  return Gemm<>::launch<Statistics<true>>(stream, GemmJob{a, b, block.kept}.with_only(block.live),
-                                          {problem, nullptr, nullptr, block.rows, nullptr, block.shift, only_if});
-}
-
-cudaError_t keep(cudaStream_t stream, Problem whole, Operand whole_a, Operand b, Block block) {
-  const Problem problem = whole.slice(block.live.first, block.kept.rows);
-  const Matrix a = whole_a.matrix.slice(block.live.first, problem.m);
-  guess_shift_kernel<<<ceil_div(problem.m * kWarp, kThreads), kThreads, 0, stream>>>(problem, a, b.matrix, block.shift,
-                                                                                   block.again);
-  return store_exponentials(stream, problem, a, b.matrix, block, nullptr);
+// Stores the block under a guess of its shifts, and clears `*block.only_if`.
+void keep(cudaStream_t stream, Problem problem, Operand a, Operand b, Block block) {
+  guess_shift_kernel<<<ceil_div(block.rows * kWarp, kThreads), kThreads, 0, stream>>>(
+      problem.slice(block.live.first, block.rows), a.matrix.slice(block.live.first, block.rows), b.matrix, block.shift,
+      std::exchange(block.only_if, nullptr));
+  statistics<true>(stream, problem, a, b, block);
 }
 
 // After the block's rows have been merged into `states`.
-cudaError_t weigh(cudaStream_t stream, Problem whole, Operand whole_a, Operand b, Block block, const RowState* states,
-                  Weighed out) {
-  const Problem problem = whole.slice(block.live.first, block.kept.rows);
-  const Matrix a = whole_a.matrix.slice(block.live.first, problem.m);
+void weigh(cudaStream_t stream, Problem problem, Operand a, Operand b, Block block, const RowState* states, Weighed out) {
+  const Problem own = problem.slice(block.live.first, block.rows);
   states += block.live.first;
-  check_shift_kernel<<<ceil_div(problem.m, kThreads), kThreads, 0, stream>>>(problem, states, block.shift, block.again);
-  FUSED_TRY(store_exponentials(stream, problem, a, b.matrix, block, block.again));
-  weigh_kernel<<<ceil_div(problem.m * kWarp, kThreads), kThreads, 0, stream>>>(problem, a, states, block.shift,
-                                                                             block.kept, block.live, out);
-  return cudaSuccess;
+  check_shift_kernel<<<ceil_div(own.m, kThreads), kThreads, 0, stream>>>(own, states, block.shift, block.only_if);
+  statistics<true>(stream, problem, a, b, block);
+  weigh_kernel<<<ceil_div(own.m * kWarp, kThreads), kThreads, 0, stream>>>(
+      own, a.matrix.slice(block.live.first, own.m), states, block.shift, block.kept, block.live, out);
 }
 
 }  // namespace fused::contrastive
 
-FUSED_ENTRY(keep, fused::contrastive::keep)
+FUSED_ENTRY(statistics, fused::contrastive::keep)
 FUSED_ENTRY(weigh, fused::contrastive::weigh)

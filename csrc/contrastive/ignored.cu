@@ -72,13 +72,12 @@ __global__ void sort_rows_kernel(Problem problem, const bool* is_idle, const Fin
   if (threadIdx.x == 0) *out.count = max(count, 1);
 }
 
-cudaError_t sort_rows(cudaStream_t stream, Problem problem, Strided a, Strided b, bool* is_idle, Findings* findings,
-                      Sorted out) {
-  FUSED_TRY(cudaMemsetAsync(findings, 0, sizeof(Findings), stream));
+void sort_rows(cudaStream_t stream, Problem problem, Strided a, Strided b, bool* is_idle, Findings* findings,
+               Sorted out) {
+  check(cudaMemsetAsync(findings, 0, sizeof(Findings), stream));
   find_idle_rows_kernel<<<ceil_div(problem.m * kWarp, kThreads), kThreads, 0, stream>>>(problem, a, is_idle, findings);
   find_large_columns_kernel<<<8 * multiprocessor_count(), kThreads, 0, stream>>>(problem, b, findings);
   sort_rows_kernel<<<1, kSortThreads, 0, stream>>>(problem, is_idle, findings, out);
-  return cudaSuccess;
 }
 
 }  // namespace fused::contrastive

@@ -88,9 +88,9 @@ __global__ __launch_bounds__(kMergeThreads) void loss_kernel(RowParts parts, int
 
 // `a` and `b` are room for the normalised queries and negatives, and `sums` for `parts` of each of
 // `block_rows` rows.
-cudaError_t infonce(cudaStream_t queue, Triples in, int64_t d, double temperature, double eps, double positive_eps,
-                    Matrix a, Matrix b, int64_t block_rows, int64_t parts, ExpSum* sums, float* losses,
-                    unsigned* finished, float* mean) {
+void infonce(cudaStream_t queue, Triples in, int64_t d, double temperature, double eps, double positive_eps,
+             Matrix a, Matrix b, int64_t block_rows, int64_t parts, ExpSum* sums, float* losses,
+             unsigned* finished, float* mean) {
   const int lanes = lanes_for(a.columns / 8);
   normalise_kernel<<<ceil_div((a.rows + b.rows) * lanes, kThreads), kThreads, 0, queue>>>(
       in, d, lanes, eps, positive_eps, 1 / temperature, a, b, losses, finished);
@@ -104,14 +104,13 @@ cudaError_t infonce(cudaStream_t queue, Triples in, int64_t d, double temperatur
     problem.m = std::min(block_rows, a.rows - first);
     const Matrix rows = a.slice(first, problem.m);
 #ifdef FUSED_D
-    FUSED_TRY(stream::launch<stream::Forward<false>>(queue, rows, b, parts, {problem, nullptr, nullptr, found}));
+    stream::launch<stream::Forward<false>>(queue, rows, b, parts, {problem, nullptr, nullptr, found});
 #else
-    FUSED_TRY(Gemm<>::launch<Statistics<false>>(queue, {rows, b}, {problem, nullptr, nullptr, found}));
+    Gemm<>::launch<Statistics<false>>(queue, {rows, b}, {problem, nullptr, nullptr, {{}, problem.m, found}});
 #endif
     loss_kernel<<<ceil_div(problem.m, block.x), block, 0, queue>>>(
         found, first, problem.m, a.rows, losses, finished, mean);
   }
-  return cudaSuccess;
 }
 
 }  // namespace fused::contrastive

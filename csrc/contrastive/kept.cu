@@ -51,21 +51,13 @@ __global__ __launch_bounds__(kThreads) void weigh_kept_kernel(Matrix kept, const
   if (is_lost) *again = 1;
 }
 
-// statistics.cu's entry, for the first rows.
-cudaError_t keep(cudaStream_t stream, Problem problem, Operand a, Operand b, Matrix kept, RowParts rows,
-                 ExpSum* columns) {
-  return Gemm<>::launch<Statistics<true>>(stream, {a.matrix.slice(0, kept.rows), b.matrix, kept},
-                                          {problem.slice(0, kept.rows), nullptr, nullptr, rows, columns});
-}
-
-cudaError_t weigh_kept(cudaStream_t stream, Matrix kept, const ExpSum* tiles, Terms terms, int* again) {
-  FUSED_TRY(cudaMemsetAsync(again, 0, sizeof(int), stream));
+void weigh_kept(cudaStream_t stream, Matrix kept, const ExpSum* tiles, Terms terms, int* again) {
+  check(cudaMemsetAsync(again, 0, sizeof(int), stream));
   const dim3 grid(ceil_div(kept.columns, 8 * kThreads), ceil_div(kept.rows, kRowsEach));
   weigh_kept_kernel<<<grid, kThreads, 0, stream>>>(kept, tiles, terms, again);
-  return cudaSuccess;
 }
 
 }  // namespace fused::contrastive
 
-FUSED_ENTRY(keep, fused::contrastive::keep)
+FUSED_ENTRY(statistics, fused::contrastive::statistics<true>)
 FUSED_ENTRY(weigh_kept, fused::contrastive::weigh_kept)

@@ -90,11 +90,11 @@ struct StoreGradient {
   }
 };
 
-cudaError_t logit_gradient(cudaStream_t stream, Problem problem, Operand a, Operand b, int64_t first, Terms terms,
-                           Matrix out, const int* only_if) {
+void logit_gradient(cudaStream_t stream, Problem problem, Operand a, Operand b, int64_t first, Terms terms,
+                    Matrix out, const int* only_if) {
   const GemmJob job = GemmJob{a.matrix.slice(first, out.rows), b.matrix, out}.in_format(problem.wide_range);
-  return Gemm<>::launch<StoreGradient>(stream, job,
-                                       {problem.slice(first, out.rows), a.unit, b.unit, terms.from(first), only_if});
+  Gemm<>::launch<StoreGradient>(stream, job,
+                                {problem.slice(first, out.rows), a.unit, b.unit, terms.from(first), only_if});
 }
 
 }  // namespace fused::contrastive

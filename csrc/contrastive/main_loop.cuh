@@ -1,11 +1,8 @@
-// The product that the macros choose: Hopper's or the portable one, and its tile.
+// The product that the macros choose: Hopper's or the portable one, and its tile. With SKIPS it
+// leaves out the rows that the device says are not needed.
 #pragma once
 
 #include "contrastive/problem.cuh"
-
-#ifndef FUSED_SKIPS  // rows that the device says are not needed
-#define FUSED_SKIPS 0
-#endif
 
 #if FUSED_CLUSTER
 #include "common/gemm_sm90.cuh"

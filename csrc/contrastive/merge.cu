@@ -103,30 +103,26 @@ __global__ void reduce_losses_kernel(Problem problem, Losses losses, bool mean, 
   if (threadIdx.x == 0) *out = float(sum / count), *share = float(1 / max(count, 1.0));
 }
 
-cudaError_t reduce_losses(cudaStream_t stream, Problem problem, Losses losses, int64_t mean, float* out, float* share) {
+void reduce_losses(cudaStream_t stream, Problem problem, Losses losses, int64_t mean, float* out, float* share) {
   reduce_losses_kernel<<<1, 1024, 0, stream>>>(problem, losses, mean, out, share);
-  return cudaSuccess;
 }
 
-cudaError_t merge_rows(cudaStream_t stream, Problem problem, int64_t first, int64_t count, RowParts parts,
-                       RowResults out) {
+void merge_rows(cudaStream_t stream, Problem problem, int64_t first, int64_t count, RowParts parts,
+                RowResults out) {
   const dim3 block = merge_block(parts.parts);
   merge_rows_kernel<<<ceil_div(count, block.x), block, 0, stream>>>(problem.slice(first, count), parts, out, first);
-  return cudaSuccess;
 }
 
-cudaError_t merge_columns(cudaStream_t stream, const ExpSum* sums, int64_t parts, int64_t n, int64_t add,
-                          int64_t is_loss, int64_t maxima, ExpSum* state, float* out) {
+void merge_columns(cudaStream_t stream, const ExpSum* sums, int64_t parts, int64_t n, int64_t add,
+                   int64_t is_loss, int64_t maxima, ExpSum* state, float* out) {
   const dim3 block = merge_block(parts);
   merge_columns_kernel<<<ceil_div(n, block.x), block, 0, stream>>>(sums, parts, n, add, is_loss, maxima, state, out);
-  return cudaSuccess;
 }
 
-cudaError_t merge_expected(cudaStream_t stream, Problem problem, RowParts parts, const RowState* state,
-                           const float* products, int64_t width, const float* b_unit, float* out) {
+void merge_expected(cudaStream_t stream, Problem problem, RowParts parts, const RowState* state,
+                    const float* products, int64_t width, const float* b_unit, float* out) {
   merge_expected_kernel<<<ceil_div(problem.m, 8), 8 * kWarp, 0, stream>>>(
       problem, parts, state, products, width, b_unit, out);
-  return cudaSuccess;
 }
 
 }  // namespace fused::contrastive

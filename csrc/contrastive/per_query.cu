@@ -117,14 +117,12 @@ __global__ __launch_bounds__(kThreads) void backward_kernel(const __grid_constan
   }
 }
 
-cudaError_t forward(cudaStream_t stream, Problem problem, Candidates all, RowParts out) {
+void forward(cudaStream_t stream, Problem problem, Candidates all, RowParts out) {
   forward_kernel<<<problem.m, kThreads, 0, stream>>>(problem, all, lanes_for(ceil_div(problem.d, 8)), out);
-  return cudaSuccess;
 }
 
-cudaError_t backward(cudaStream_t stream, Problem problem, Candidates all, Terms terms, Gradients out) {
+void backward(cudaStream_t stream, Problem problem, Candidates all, Terms terms, Gradients out) {
   backward_kernel<<<problem.m, kThreads, 0, stream>>>(problem, all, lanes_for(ceil_div(problem.d, 8)), terms, out);
-  return cudaSuccess;
 }
 
 }  // namespace fused::contrastive

@@ -53,22 +53,14 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(Problem problem, Li
   }
 }
 
-cudaError_t keep(cudaStream_t stream, Problem whole, Operand a, Operand b, LiveRows live, Matrix block, RowParts rows) {
-  const GemmJob job{a.matrix.slice(live.first, block.rows), b.matrix, block};
-  return Gemm<>::launch<Statistics<true>>(stream, job.in_format(whole.wide_range).with_only(live),
-                                          {whole.slice(live.first, block.rows), a.unit, b.unit, rows});
-}
-
 // After the block's rows have been merged into `states`. dz is the block times `*unit`.
-cudaError_t normalise(cudaStream_t stream, Problem whole, LiveRows live, Matrix block, RowParts rows,
-                      const RowState* states, float* unit) {
-  const dim3 grid(ceil_div(block.rows * kWarp, kThreads), std::min<int64_t>(ceil_div(whole.n, kSpan), 65535));
-  normalise_kernel<<<grid, kThreads, 0, stream>>>(whole.slice(live.first, block.rows), live, block, rows.sums,
-                                                  states + live.first, unit);
-  return cudaSuccess;
+void normalise(cudaStream_t stream, Problem problem, Block block, const RowState* states, float* unit) {
+  const dim3 grid(ceil_div(block.rows * kWarp, kThreads), std::min<int64_t>(ceil_div(problem.n, kSpan), 65535));
+  normalise_kernel<<<grid, kThreads, 0, stream>>>(problem.slice(block.live.first, block.rows), block.live, block.kept,
+                                                  block.parts.sums, states + block.live.first, unit);
 }
 
 }  // namespace fused::contrastive
 
-FUSED_ENTRY(keep, fused::contrastive::keep)
+FUSED_ENTRY(statistics, fused::contrastive::statistics<true>)
 FUSED_ENTRY(normalise, fused::contrastive::normalise)

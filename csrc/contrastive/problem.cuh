@@ -1,5 +1,9 @@
 // The logits z[i, j] = cap(factor * scale * <a[i], b[j]> + bias[j]), as every contrastive kernel
-// sees them. The macros name the operands' type and the options that cost time when present.
+// sees them.
+//
+// Macros: T (the operands' type), and the options that cost time when present: BIAS, OFFSET, SOFTCAP,
+// ARGMAX, COLUMNS (the columns' softmax, beside the rows'), TOTALS (the sum of each row, for label
+// smoothing) and TF32 (float32 operands need only its precision).
 #pragma once
 
 #include <cfloat>
@@ -7,28 +11,6 @@
 
 #include "common/entry.cuh"
 #include "common/tile.cuh"
-
-#ifndef FUSED_TF32  // float32 operands need only TF32's precision
-#define FUSED_TF32 0
-#endif
-#ifndef FUSED_BIAS
-#define FUSED_BIAS 0
-#endif
-#ifndef FUSED_OFFSET
-#define FUSED_OFFSET 0
-#endif
-#ifndef FUSED_SOFTCAP
-#define FUSED_SOFTCAP 0
-#endif
-#ifndef FUSED_COLUMNS  // the columns' softmax, beside the rows'
-#define FUSED_COLUMNS 0
-#endif
-#ifndef FUSED_ARGMAX
-#define FUSED_ARGMAX 0
-#endif
-#ifndef FUSED_TOTALS  // the sum of each row, for label smoothing
-#define FUSED_TOTALS 0
-#endif
 
 namespace fused::contrastive {
 
@@ -142,6 +124,15 @@ struct Problem {
 struct Operand {
   Matrix matrix;
   const float* unit;
+};
+
+// The factors of a product with dz. A null pointer counts as 1.
+struct Scaling {
+  const float *first_unit, *second_unit, *scale;
+  Real factor;
+
+  __device__ __forceinline__ double before_scale() const { return or_one(first_unit) * or_one(second_unit) * factor; }
+  __device__ __forceinline__ double whole() const { return before_scale() * or_one(scale); }
 };
 
 // Turns a product into a logit. Forward and backward must get the same bits, so nothing is left

@@ -6,12 +6,6 @@
 
 namespace fused::contrastive {
 
-// The factor of each product that is written or added. A null pointer counts as 1.
-struct Scaling {
-  const float *first_unit, *second_unit, *scale;
-  Real factor;
-};
-
 struct StoreSums {
   struct Params {
     float* sums;
@@ -24,10 +18,7 @@ struct StoreSums {
 
   __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
 
-  __device__ __forceinline__ explicit StoreSums(const Params& params) : params(params) {
-    const Scaling& by = params.scaling;
-    factor = float(or_one(by.first_unit) * or_one(by.second_unit) * (by.factor * or_one(by.scale)));
-  }
+  __device__ __forceinline__ explicit StoreSums(const Params& params) : params(params), factor(params.scaling.whole()) {}
 
   // The sums that this tile adds to travel to L2 under its products. A quad takes a row.
   __device__ __forceinline__ void prepare(Place place) {
@@ -50,41 +41,13 @@ struct StoreSums {
   }
 };
 
-cudaError_t product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, float* sums, int64_t parts,
-                    int64_t add, const int* wide_range, LiveRows live, Scaling by) {
+void product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, float* sums, int64_t parts,
+             int64_t add, const int* wide_range, LiveRows live, Scaling by) {
   const GemmJob job = GemmJob{dz, other, {}, parts}.in_format(wide_range).with_only(live);
   if (transposed) return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add, by});
-  return Gemm<false, true>::launch<StoreSums>(stream, job, {sums, dz.rows, other.columns, add, by});
+  Gemm<false, true>::launch<StoreSums>(stream, job, {sums, dz.rows, other.columns, add, by});
 }
-
-#ifdef FUSED_ADDS_IN_16_BITS
-// Rounds a tile, and has the copy engine add it, so that the tensor cores wait for no load.
-struct AddRounded {
-  struct Params {
-    int64_t add;
-  };
-
-  bool add;
-
-  __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
-  __device__ __forceinline__ explicit AddRounded(const Params& params) : add(params.add) {}
-  __device__ __forceinline__ void prepare(Place) {}
-
-  __device__ __forceinline__ void finish(GemmTile& tile, Place place, sm90::Output& output) {
-    output.adds = add;
-    store_tile<T>(tile, place, output, [](int, int, float sum) { return sum; });
-  }
-};
-
-// dz^T @ a, where the sums have the operands' type.
-cudaError_t product_in_16_bits(cudaStream_t stream, Matrix dz, Matrix a, Matrix sums, int64_t add, LiveRows live) {
-  return Gemm<true, true>::launch<AddRounded>(stream, GemmJob{dz, a, sums}.with_only(live), {add});
-}
-#endif
 
 }  // namespace fused::contrastive
 
 FUSED_ENTRY(product, fused::contrastive::product)
-#ifdef FUSED_ADDS_IN_16_BITS
-FUSED_ENTRY(product_in_16_bits, fused::contrastive::product_in_16_bits)
-#endif

@@ -23,12 +23,11 @@ __global__ void rescale_kernel(const In* values, int64_t count, const float* ups
 }
 
 template <typename In>
-cudaError_t rescale(cudaStream_t stream, const In* values, int64_t count, const float* upstream, const float* share,
-                    T* out) {
+void rescale(cudaStream_t stream, const In* values, int64_t count, const float* upstream, const float* share,
+             T* out) {
   if (count) {
     rescale_kernel<<<ceil_div(count, kThreads * kEach), kThreads, 0, stream>>>(values, count, upstream, share, out);
   }
-  return cudaSuccess;
 }
 
 }  // namespace fused::contrastive

@@ -1,8 +1,7 @@
-// An operand's whole gradient in one launch, where all of dz is at hand: dz @ b or dz^T @ a, scaled
-// and rounded to 16 bits.
+// dz @ b or dz^T @ a, scaled and rounded to 16 bits: an operand's whole gradient, or a block's share.
 //
-// A product (main_loop.cuh) whose epilogue does what terms.cu's finish_gradient would. It is bound
-// by the tensor cores.
+// A product (main_loop.cuh) whose epilogue does what terms.cu's finish_gradient would. The copy engine
+// adds a share to the earlier ones, so that no load delays the tensor cores, which bound it.
 #include "contrastive/main_loop.cuh"
 #include "contrastive/softmax.cuh"
 
@@ -12,10 +11,10 @@ static_assert(!kSplit);
 
 struct StoreRounded {
   struct Params {
-    Problem problem;
-    const float* unit;  // of dz
-    Matrix x;           // the operand whose gradient this is
-    float* dots;        // [columns of tiles, rows]: shares in the gradient of the scale, or null
+    int64_t add;
+    Scaling scaling;
+    Matrix x;     // the operand whose gradient this is
+    float* dots;  // [columns of tiles, rows]: shares in the gradient of the scale, or null
   };
 
   const Params& params;
@@ -24,14 +23,12 @@ struct StoreRounded {
   __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
 
   __device__ __forceinline__ explicit StoreRounded(const Params& params)
-      : params(params),
-        multiplier(float(or_one(params.unit) * params.problem.multiplier())),
-        dot_factor(float(or_one(params.unit) * params.problem.factor)) {}
+      : params(params), multiplier(params.scaling.whole()), dot_factor(params.scaling.before_scale()) {}
 
   __device__ __forceinline__ void prepare(Place) {}
 
-  template <typename Output>
-  __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output& output) {
+  __device__ __forceinline__ void finish(GemmTile& tile, Place place, sm90::Output& output) {
+    output.adds = params.add;
     store_tile<T>(tile, place, output, [&](int, int, float sum) { return sum * multiplier; });
     if (params.dots) write_dots(tile, place);
   }
@@ -59,12 +56,12 @@ struct StoreRounded {
   }
 };
 
-cudaError_t rounded_product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, Matrix out,
-                            Problem problem, const float* unit, Matrix x, float* dots) {
-  const GemmJob job{dz, other, out};
-  const StoreRounded::Params params{problem, unit, x, dots};
+void rounded_product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, Matrix out, int64_t add,
+                     LiveRows live, Scaling by, Matrix x, float* dots) {
+  const GemmJob job = GemmJob{dz, other, out}.with_only(live);
+  const StoreRounded::Params params{add, by, x, dots};
   if (transposed) return Gemm<true, true>::launch<StoreRounded>(stream, job, params);
-  return Gemm<false, true>::launch<StoreRounded>(stream, job, params);
+  Gemm<false, true>::launch<StoreRounded>(stream, job, params);
 }
 
 }  // namespace fused::contrastive

@@ -6,6 +6,17 @@
 
 namespace fused::contrastive {
 
+// A block of rows, and what its tiles leave. What is not needed is null or empty.
+struct Block {
+  LiveRows live;
+  int64_t rows;
+  RowParts parts;
+  ExpSum* columns;  // [rows of tiles, n]
+  Matrix kept;      // the exponentials
+  float* shift;     // of each row's exponentials
+  int* only_if;
+};
+
 // With kKeep it also stores exponentials: see early.cu, probabilities.cu, or with kColumns kept.cu.
 template <bool kKeep>
 struct Statistics {
@@ -14,10 +25,7 @@ struct Statistics {
   struct Params {
     Problem problem;
     const float *a_unit, *b_unit;
-    RowParts rows;
-    ExpSum* columns;  // [rows of tiles, n]
-    const float* shift;
-    const int* only_if;
+    Block block;
   };
 
   const Params& params;
@@ -25,7 +33,7 @@ struct Statistics {
   Problem::Entries entries;
   float shift[Tile::kRows];
 
-  __device__ __forceinline__ static bool is_needed(const Params& params) { return !params.only_if || *params.only_if; }
+  __device__ __forceinline__ static bool is_needed(const Params& params) { return !params.block.only_if || *params.block.only_if; }
 
   __device__ __forceinline__ explicit Statistics(const Params& params)
       : params(params), map(params.problem, params.a_unit, params.b_unit) {}
@@ -34,7 +42,7 @@ struct Statistics {
     entries = params.problem.entries(place.lane_row(Tile::kSlabs));
     if constexpr (kKeep && !kColumns && !kNarrow) {
 #pragma unroll
-      for (int r = 0; r < Tile::kRows; ++r) shift[r] = params.shift[min(place.row(r), int(params.problem.m) - 1)];
+      for (int r = 0; r < Tile::kRows; ++r) shift[r] = params.block.shift[min(place.row(r), int(params.problem.m) - 1)];
     }
   }
 
@@ -45,7 +53,7 @@ struct Statistics {
     RowSoftmax<Tile> rows;
     rows.start(params.problem, entries);
     map.apply(tile, place, params.problem);
-    rows.mask(tile, place, params.problem, params.rows.picked);
+    rows.mask(tile, place, params.problem, params.block.parts.picked);
     float factor[Tile::kRows];
     rows.raise(tile, factor);
     if constexpr (kColumns) {
@@ -61,7 +69,7 @@ struct Statistics {
       } else {
         rows.accumulate(tile, [&](int r, int c, float&, float power) { columns.add(r, c, power); });
       }
-      columns.write(tile, place, n, params.columns + int64_t(place.top / Tile::kHeight) * n, output);
+      columns.write(tile, place, n, params.block.columns + int64_t(place.top / Tile::kHeight) * n, output);
     } else if constexpr (kKeep) {
 #pragma unroll
       for (int r = 0; r < Tile::kRows; ++r) factor[r] = kNarrow ? kHeadroom : exp_logit(rows.top[r] - shift[r]);
@@ -73,8 +81,15 @@ struct Statistics {
     } else {
       rows.accumulate(tile, [](int, int, float&, float) {});
     }
-    rows.write(params.rows, place.left / Tile::kWidth, place, m);
+    rows.write(params.block.parts, place.left / Tile::kWidth, place, m);
   }
 };
+
+template <bool kKeep>
+void statistics(cudaStream_t stream, Problem problem, Operand a, Operand b, Block block) {
+  const GemmJob job{a.matrix.slice(block.live.first, block.rows), b.matrix, block.kept};
+  Gemm<>::launch<Statistics<kKeep>>(stream, job.in_format(problem.wide_range).with_only(block.live),
+                                    {problem.slice(block.live.first, block.rows), a.unit, b.unit, block});
+}
 
 }  // namespace fused::contrastive

@@ -243,15 +243,14 @@ __global__ __launch_bounds__(kSpecialisedThreads, 1) void stream_kernel(
 
 // Cuts y into `parts`, of which none may be empty.
 template <typename Pass>
-cudaError_t launch(cudaStream_t stream, const Matrix& x, const Matrix& y, int64_t parts,
-                   const typename Pass::Params& params) {
-  FUSED_TRY(cudaFuncSetAttribute(stream_kernel<Pass>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+void launch(cudaStream_t stream, const Matrix& x, const Matrix& y, int64_t parts,
+            const typename Pass::Params& params) {
+  check(cudaFuncSetAttribute(stream_kernel<Pass>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   Maps maps;
-  FUSED_TRY(map_matrix(&maps.x, x, kPlanes, kHeight));
-  FUSED_TRY(map_matrix(&maps.y, y, kPlanes, kLength));
+  map_matrix(&maps.x, x, kPlanes, kHeight);
+  map_matrix(&maps.y, y, kPlanes, kLength);
   const dim3 grid(ceil_div(x.rows, kHeight), parts);
   stream_kernel<Pass><<<grid, kSpecialisedThreads, kSharedBytes, stream>>>(maps, ceil_div(y.rows, kLength), params);
-  return cudaSuccess;
 }
 
 // The rows' softmax. With kExpects also exp(z - top) @ b, which is a's gradient but for a factor

@@ -54,10 +54,10 @@ struct Backward {
   }
 };
 
-cudaError_t backward(cudaStream_t queue, Problem problem, Operand a, Operand b, Terms terms, int64_t parts, float* sums,
-                     float* bias_sums) {
+void backward(cudaStream_t queue, Problem problem, Operand a, Operand b, Terms terms, int64_t parts, float* sums,
+              float* bias_sums) {
   const Matrix &x = (Backward::kTransposed ? b : a).matrix, &y = (Backward::kTransposed ? a : b).matrix;
-  return launch<Backward>(queue, x, y, parts, {problem, a.unit, b.unit, terms, sums, bias_sums, x.rows, x.columns});
+  launch<Backward>(queue, x, y, parts, {problem, a.unit, b.unit, terms, sums, bias_sums, x.rows, x.columns});
 }
 
 }  // namespace fused::contrastive::stream

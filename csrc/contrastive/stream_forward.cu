@@ -4,9 +4,9 @@
 
 namespace fused::contrastive {
 
-cudaError_t stream_forward(cudaStream_t queue, Problem problem, Operand a, Operand b, RowParts rows, float* products) {
-  return stream::launch<stream::Forward<FUSED_EXPECTS>>(queue, a.matrix, b.matrix, rows.parts,
-                                                        {problem, a.unit, b.unit, rows, products, b.matrix.columns});
+void stream_forward(cudaStream_t queue, Problem problem, Operand a, Operand b, RowParts rows, float* products) {
+  stream::launch<stream::Forward<FUSED_EXPECTS>>(queue, a.matrix, b.matrix, rows.parts,
+                                                 {problem, a.unit, b.unit, rows, products, b.matrix.columns});
 }
 
 }  // namespace fused::contrastive

@@ -105,14 +105,13 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(Problem problem, const
 }
 
 // Each operand's `blocks` has room for kMostBlocks results. `forced` may be null.
-cudaError_t survey(cudaStream_t stream, Problem problem, Pair pair, const int* forced) {
+void survey(cudaStream_t stream, Problem problem, Pair pair, const int* forced) {
   const int64_t chunks = std::max<int64_t>(ceil_div(problem.d, 8), 1), strips = ceil_div(chunks, kWarp);
   const int64_t tiles = strips * ceil_div(std::max(problem.m, problem.n), kLeastTileRows);
   const int blocks = std::min<int64_t>(kMostBlocks, tiles);
   survey_kernel<<<dim3(blocks, pair.operands[1].rows ? 2 : 1), kThreads, 0, stream>>>(
       pair, problem.d, strips, lanes_for(ceil_div(chunks, strips)));
   choose_kernel<<<1, kThreads, 0, stream>>>(problem, pair, blocks, forced);
-  return cudaSuccess;
 }
 
 }  // namespace fused::contrastive

@@ -176,27 +176,24 @@ __global__ void add_dots_kernel(const float* dots, int64_t count, float* out) {
   if (threadIdx.x == 0) *out = float(sum);
 }
 
-cudaError_t add_dots(cudaStream_t stream, const float* dots, int64_t count, float* out) {
+void add_dots(cudaStream_t stream, const float* dots, int64_t count, float* out) {
   add_dots_kernel<<<1, 1024, 0, stream>>>(dots, count, out);
-  return cudaSuccess;
 }
 
-cudaError_t prepare_terms(cudaStream_t stream, Problem problem, const RowState* rows, const ExpSum* columns,
-                          Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n,
-                          int* lopsided) {
+void prepare_terms(cudaStream_t stream, Problem problem, const RowState* rows, const ExpSum* columns,
+                   Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n,
+                   int* lopsided) {
   if (terms.unit) find_unit_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.unit, lopsided);
   prepare_terms_kernel<<<ceil_div(std::max(padded_m, padded_n), kThreads), kThreads, 0, stream>>>(
       problem, rows, columns, upstream, terms, weights, padded_m, padded_n);
-  return cudaSuccess;
 }
 
 template <typename Out>
-cudaError_t finish_gradient(cudaStream_t stream, Problem problem, Unscaled in, Strided x, Out* out, float* dots) {
+void finish_gradient(cudaStream_t stream, Problem problem, Unscaled in, Strided x, Out* out, float* dots) {
   const bool wide = problem.d % 8 == 0;
   const int lanes = lanes_for(wide ? problem.d / 8 : problem.d);
   const auto kernel = wide ? finish_gradient_kernel<Out, 8> : finish_gradient_kernel<Out, 1>;
   kernel<<<ceil_div(in.rows * lanes, kThreads), kThreads, 0, stream>>>(problem, in, x, lanes, out, dots);
-  return cudaSuccess;
 }
 
 }  // namespace fused::contrastive

@@ -6,7 +6,8 @@
 // shared memory and no barrier. Bound by memory up to 5x5, and by multiply-adds beyond.
 //
 // Macros: those of strip.cuh, TRANSPOSED, RESIDENT (whether a filter fits in registers),
-// SEPARABLE (the filter is a row, which is applied first, and a column), BLOCKS (per SM).
+// SEPARABLE (the filter is a row, which is applied first, and a column), INTERLEAVED (the channels
+// of a tap are neighbours, and not the taps of a channel), BLOCKS (per SM).
 #include <algorithm>
 
 #include "conv/stage.cuh"
@@ -16,7 +17,8 @@ namespace fused {
 namespace {
 
 constexpr bool kTransposed = FUSED_TRANSPOSED, kResident = FUSED_RESIDENT;
-constexpr bool kSeparable = FUSED_SEPARABLE;
+constexpr bool kSeparable = FUSED_SEPARABLE, kInterleaved = FUSED_INTERLEAVED;
+static_assert(kInterleaved || !kChannelsLast || (kResident && !kSeparable));
 static_assert(!kSeparable || (kResident && !kTransposed));
 static_assert(kDilationY == 1 && kDilationX == 1 && (!kTransposed || kWidth % kStrideX == 0));
 
@@ -43,7 +45,7 @@ __device__ constexpr int tapped(int pixel, int column) {
 }
 
 struct Problem {
-  Tensor4 out, in, filter;  // with channels last, the filters' channels are neighbours too
+  Tensor4 out, in, filter;
   Affine before, after;
   const T* column;  // of a separable filter, whose row is `filter`
   int64_t top, segment_rows;
@@ -119,20 +121,24 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   for (int y = kRead; y < kPrefetch; ++y) prefetch(row_of(first_step, y));
 
   const T* filter = p.filter.data + channel * p.filter.stride[0];
-  const auto load_tap = [&](float(&tap)[kChannels], const T* first, int number) {
-    Packed<kChannels> packed;
-    packed.load(first + number * pixel_pitch(p.out));
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) keep(tap[c] = packed[c]);
-  };
   float taps[kSeparable ? kColumns + kRows : kTaps][kChannels];
+  // The next kChannels weights in memory: one tap of each channel, or neighbouring taps.
+  const auto load_taps = [&](const T* first, int number, int start = 0) {
+    Packed<kChannels> packed;
+    packed.load(first + number * (kInterleaved ? pixel_pitch(p.out) : kChannels));
+#pragma unroll
+    for (int c = 0, at = number * kChannels; c < kChannels; ++c, ++at) {
+      const bool is_one_tap = kInterleaved || kChannels == 1;
+      keep((is_one_tap ? taps[start + number][c] : taps[at % kTaps][at / kTaps]) = packed[c]);
+    }
+  };
   if constexpr (kResident) {
 #pragma unroll
-    for (int i = 0; i < (kSeparable ? kColumns : kTaps); ++i) load_tap(taps[i], filter, i);
+    for (int i = 0; i < (kSeparable ? kColumns : kTaps); ++i) load_taps(filter, i);
   }
   if constexpr (kSeparable) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) load_tap(taps[kColumns + i], p.column + channel * (kChannelsLast ? 1 : kRows), i);
+    for (int i = 0; i < kRows; ++i) load_taps(p.column + channel * (kChannelsLast ? 1 : kRows), i, kColumns);
   }
   Line before[kChannels], after[kChannels];
 #pragma unroll
@@ -156,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
 #pragma unroll
     for (int column = 0; column < kColumns; ++column) {
       const int tap = row * kColumns + column;
-      if constexpr (!kResident) load_tap(taps[tap], filter, tap);
+      if constexpr (!kResident) load_taps(filter, tap);
 #pragma unroll
       for (int k = 0; k < kWidth * kChannels; ++k) {
         const int pixel = k / kChannels, c = k % kChannels, from = tapped(pixel, column);
@@ -238,13 +244,12 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   }
 }
 
-cudaError_t convolve(cudaStream_t stream, Problem p) {
+void convolve(cudaStream_t stream, Problem p) {
   const int64_t channels = p.out.size[1] / kChannels, width = p.out.size[3];
   const int64_t across = ceil_div(width, kWidth), down = ceil_div(p.out.size[2], p.segment_rows);
   const Strips strips{Divisor(channels), Divisor(across), Divisor(down), p.out.size[0] * channels * across * down,
                       int(p.out.size[1] / p.in.size[1]), int(std::min<int64_t>(width & -width, kWidestStore))};
   conv_depthwise<<<ceil_div(strips.count, kThreads), kThreads, 0, stream>>>(p, strips);
-  return cudaSuccess;
 }
 
 }  // namespace

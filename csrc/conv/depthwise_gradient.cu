@@ -171,13 +171,12 @@ __global__ void __launch_bounds__(kAdders* kWarp) conv_depthwise_total(Problem p
   else p.filter.data[channel * stride[0] + tap / kColumns * stride[2] + tap % kColumns * stride[3]] = T(sum);
 }
 
-cudaError_t filter_gradient(cudaStream_t stream, Problem p) {
+void filter_gradient(cudaStream_t stream, Problem p) {
   const int64_t across = ceil_div(p.upstream.size[3], kWidth), down = ceil_div(p.upstream.size[2], p.segment_rows);
   const Strips strips{Divisor(across), Divisor(down), p.in.size[0] * across * down,
                       int(ceil_div(p.in.size[1], kLanes * kChannels))};
   conv_depthwise_gradient<<<kBands * strips.channel_groups * p.slices, kThreads, 0, stream>>>(p, strips);
   conv_depthwise_total<<<ceil_div((kTaps + 1) * p.in.size[1], kWarp), kAdders * kWarp, 0, stream>>>(p);
-  return cudaSuccess;
 }
 
 }  // namespace

@@ -133,13 +133,12 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-cudaError_t convolve(cudaStream_t stream, Problem p) {
+void convolve(cudaStream_t stream, Problem p) {
   const Pixels pixels(p.out);
   const int64_t channel_tiles = ceil_div(p.produced(), kChannels);
   const int64_t blocks = ceil_div(pixels.count, kThreads * kPixels) * channel_tiles * p.groups;
   const auto kernel = p.in.stride[3] == 1 ? conv_direct<true> : conv_direct<false>;
   kernel<<<blocks, kThreads, 0, stream>>>(p, pixels, Divisor(channel_tiles), Divisor(p.groups));
-  return cudaSuccess;
 }
 
 }  // namespace

@@ -345,15 +345,14 @@ Tiling tiling_of(const Problem& p) {
           wide_loads, wide_stores};
 }
 
-cudaError_t convolve(cudaStream_t stream, Problem p) {
+void convolve(cudaStream_t stream, Problem p) {
   const Tiling tiling = tiling_of(p);
   const int bytes = sizeof(Shared) + 4 * kPlanes * tiling.plane;
   int resident = 0;
-  FUSED_TRY(cudaFuncSetAttribute(conv_narrow, cudaFuncAttributeMaxDynamicSharedMemorySize, FUSED_SHARED_BYTES));
-  FUSED_TRY(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, conv_narrow, kThreads, bytes));
+  check(cudaFuncSetAttribute(conv_narrow, cudaFuncAttributeMaxDynamicSharedMemorySize, FUSED_SHARED_BYTES));
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, conv_narrow, kThreads, bytes));
   const int blocks = std::min<int64_t>(tiling.count, resident * multiprocessor_count());
   conv_narrow<<<blocks, kThreads, bytes, stream>>>(p, tiling);
-  return cudaSuccess;
 }
 
 }  // namespace

@@ -71,25 +71,23 @@ bool allows_vectors(const Layout<N>& layout, const void* const (&pointers)[N]) {
   return layout.size[0] % kWide == 0;
 }
 
-cudaError_t forward(cudaStream_t stream, Out* out, const First* first, const Second* second,
-                    const float* constants, Layout<3> layout) {
+void forward(cudaStream_t stream, Out* out, const First* first, const Second* second,
+             const float* constants, Layout<3> layout) {
   const bool wide = allows_vectors(layout, {out, first, second});
   const int64_t vectors = layout.count() / (wide ? kWide : 1);
   const auto kernel = wide ? gate_forward<kWide> : gate_forward<1>;
   kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(out, first, second, constants,
                                                                Indexer(layout), vectors);
-  return cudaSuccess;
 }
 
-cudaError_t backward(cudaStream_t stream, First* first_grad, Second* second_grad,
-                     const Out* upstream, const First* first, const Second* second,
-                     const float* constants, Layout<5> layout) {
+void backward(cudaStream_t stream, First* first_grad, Second* second_grad,
+              const Out* upstream, const First* first, const Second* second,
+              const float* constants, Layout<5> layout) {
   const bool wide = allows_vectors(layout, {first_grad, second_grad, upstream, first, second});
   const int64_t vectors = layout.count() / (wide ? kWide : 1);
   const auto kernel = wide ? gate_backward<kWide> : gate_backward<1>;
   kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(
       first_grad, second_grad, upstream, first, second, constants, Indexer(layout), vectors);
-  return cudaSuccess;
 }
 
 }  // namespace

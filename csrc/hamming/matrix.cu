@@ -86,7 +86,7 @@ struct Store {
   __device__ __forceinline__ void finish() {}
 };
 
-cudaError_t store(cudaStream_t stream, Pairs pairs, Matrix matrix) { return sweep<Store>(stream, matrix, pairs); }
+void store(cudaStream_t stream, Pairs pairs, Matrix matrix) { sweep<Store>(stream, matrix, pairs); }
 
 }  // namespace
 }  // namespace fused

@@ -71,13 +71,12 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // `indices` holds ranks from the first entries until the last have been seen.
-cudaError_t search(cudaStream_t stream, Pairs pairs, int64_t* distances, int64_t* indices, int64_t largest,
-                   int64_t is_last) {
+void search(cudaStream_t stream, Pairs pairs, int64_t* distances, int64_t* indices, int64_t largest,
+            int64_t is_last) {
   const int64_t count = pairs.batches * pairs.rows;
-  if (pairs.first_column == 0) FUSED_TRY(cudaMemsetAsync(indices, 0xff, count * sizeof(Rank), stream));
-  FUSED_TRY(sweep<KeepBest>(stream, Best{reinterpret_cast<Rank*>(indices), largest}, pairs));
+  if (pairs.first_column == 0) check(cudaMemsetAsync(indices, 0xff, count * sizeof(Rank), stream));
+  sweep<KeepBest>(stream, Best{reinterpret_cast<Rank*>(indices), largest}, pairs);
   if (is_last) hamming_split_ranks<<<ceil_div(count, kThreads), kThreads, 0, stream>>>(distances, indices, count, largest);
-  return cudaSuccess;
 }
 
 }  // namespace

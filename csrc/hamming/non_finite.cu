@@ -83,20 +83,17 @@ __global__ void __launch_bounds__(kRankingThreads)
   }
 }
 
-cudaError_t redo_matrix(cudaStream_t stream, Operands operands, Out* matrix) {
+void redo_matrix(cudaStream_t stream, Operands operands, Out* matrix) {
   hamming_redo_matrix<<<operands.blocks(), kRankingThreads, 0, stream>>>(operands, matrix);
-  return cudaSuccess;
 }
 
-cudaError_t redo_count(cudaStream_t stream, Operands operands, int64_t* counts, const int64_t* low, const int64_t* high) {
+void redo_count(cudaStream_t stream, Operands operands, int64_t* counts, const int64_t* low, const int64_t* high) {
   hamming_redo_count<<<operands.blocks(), kRankingThreads, 0, stream>>>(operands, counts, low, high);
-  return cudaSuccess;
 }
 
-cudaError_t redo_search(cudaStream_t stream, Operands operands, int64_t* distances, int64_t* indices, int64_t k,
-                        int64_t largest, int64_t nan_wins) {
+void redo_search(cudaStream_t stream, Operands operands, int64_t* distances, int64_t* indices, int64_t k,
+                 int64_t largest, int64_t nan_wins) {
   hamming_redo_search<<<operands.blocks(), kRankingThreads, 0, stream>>>(operands, distances, indices, k, largest, nan_wins);
-  return cudaSuccess;
 }
 
 }  // namespace

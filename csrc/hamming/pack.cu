@@ -184,19 +184,17 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-cudaError_t survey(cudaStream_t stream, Alphabet* alphabet, Codes<Bits> codes) {
+void survey(cudaStream_t stream, Alphabet* alphabet, Codes<Bits> codes) {
   const Walk walk(codes);
-  FUSED_TRY(cudaMemsetAsync(alphabet, 0, sizeof(Alphabet), stream));
+  check(cudaMemsetAsync(alphabet, 0, sizeof(Alphabet), stream));
   const int blocks = std::min<int64_t>(ceil_div(walk.count, kSurveyThreads), kSurveyBlocks);
   hamming_survey<<<blocks, kSurveyThreads, 0, stream>>>(alphabet, walk);
-  return cudaSuccess;
 }
 
 // `side` is 0 for the operand that was surveyed, and 1 for the other.
-cudaError_t pack(cudaStream_t stream, uint32_t* packed, Alphabet* alphabet, Codes<Bits> codes, int64_t side) {
+void pack(cudaStream_t stream, uint32_t* packed, Alphabet* alphabet, Codes<Bits> codes, int64_t side) {
   const Walk walk(codes);
   hamming_pack<<<ceil_div(walk.count, kThreads), kThreads, 0, stream>>>(packed, alphabet, walk, side);
-  return cudaSuccess;
 }
 
 }  // namespace

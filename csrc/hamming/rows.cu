@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // `out` is dense, with a count for each segment of each row.
-cudaError_t count(cudaStream_t stream, Out* out, Rows rows, Layout<2> layout) {
+void count(cudaStream_t stream, Out* out, Rows rows, Layout<2> layout) {
   const bool wide = rows.a_step == 1 && rows.b_step == 1 && rows.length % kWide == 0 &&
                     rows.segment % kWide == 0 && is_aligned(rows.a, 16) && is_aligned(rows.b, 16) &&
                     layout.steps_by(0, kWide) && layout.steps_by(1, kWide);
@@ -102,7 +102,6 @@ cudaError_t count(cudaStream_t stream, Out* out, Rows rows, Layout<2> layout) {
   const auto kernel = wide ? hamming_rows<kWide> : hamming_rows<1>;
   kernel<<<ceil_div(counts << log_lanes, kThreads), kThreads, 0, stream>>>(
       out, rows, Indexer(layout), Divisor(segments), counts, log_lanes);
-  return cudaSuccess;
 }
 
 }  // namespace

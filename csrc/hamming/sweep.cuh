@@ -154,7 +154,7 @@ inline int64_t best_run(int64_t spans, int64_t row_tiles, int64_t blocks_at_once
 }
 
 template <typename Engine, template <typename> class Sink, typename Target>
-cudaError_t launch_engine(cudaStream_t stream, const Target& target, const Pairs& pairs, int depth) {
+void launch_engine(cudaStream_t stream, const Target& target, const Pairs& pairs, int depth) {
   constexpr int kTileRows = 16 * Engine::kRows;
   constexpr int kSharedBytes = kStages * Loader<kTileRows, 2>::kStageBytes;
   const int64_t row_tiles = ceil_div(pairs.rows, kTileRows);
@@ -162,20 +162,18 @@ cudaError_t launch_engine(cudaStream_t stream, const Target& target, const Pairs
   const int64_t run = best_run(spans, pairs.batches * row_tiles, Engine::kResidentBlocks * multiprocessor_count(), depth);
   const Schedule schedule{int(row_tiles), int(ceil_div(spans, run)), int(spans << depth), int(run << depth), depth};
   const auto kernel = hamming_sweep<Engine, Sink, Target>;
-  FUSED_TRY(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   kernel<<<pairs.batches * row_tiles * schedule.runs, kSweepThreads, kSharedBytes, stream>>>(target, pairs, schedule);
-  return cudaSuccess;
 }
 
 template <int kRows, template <typename> class Sink, typename Target>
-cudaError_t launch_engines(cudaStream_t stream, const Target& target, const Pairs& pairs, int depth) {
-  FUSED_TRY((launch_engine<OneHotEngine<kRows>, Sink>(stream, target, pairs, depth)));
-  if (!pairs.alphabet) return cudaSuccess;
-  return launch_engine<BitPlaneEngine<kRows>, Sink>(stream, target, pairs, depth);
+void launch_engines(cudaStream_t stream, const Target& target, const Pairs& pairs, int depth) {
+  launch_engine<OneHotEngine<kRows>, Sink>(stream, target, pairs, depth);
+  if (pairs.alphabet) launch_engine<BitPlaneEngine<kRows>, Sink>(stream, target, pairs, depth);
 }
 
 template <template <typename> class Sink, typename Target>
-cudaError_t sweep(cudaStream_t stream, const Target& target, const Pairs& pairs, int depth = 0) {
+void sweep(cudaStream_t stream, const Target& target, const Pairs& pairs, int depth = 0) {
   return pairs.rows <= 32 ? launch_engines<2, Sink>(stream, target, pairs, depth)
                           : launch_engines<8, Sink>(stream, target, pairs, depth);
 }

@@ -54,7 +54,7 @@ struct CountWithin {
   }
 };
 
-cudaError_t count(cudaStream_t stream, Pairs pairs, Tally tally) { return sweep<CountWithin>(stream, tally, pairs); }
+void count(cudaStream_t stream, Pairs pairs, Tally tally) { sweep<CountWithin>(stream, tally, pairs); }
 
 }  // namespace
 }  // namespace fused

@@ -23,7 +23,7 @@ _INFERENCE, _TRAINING, _SCALED_TRAINING = (6, 8), (10, 14), (20, 20)
 _PLANES_PRODUCTS = {True: 3.8, False: 3}
 _ONE_WAVE = 2**21  # logits, of which fewer leave multiprocessors idle
 # Bytes that move for each element of an operand: to round the float32 sums of its gradient; to add
-# bfloat16 ones in place; and to survey float32 and cut it into planes.
+# 16-bit ones in place; and to survey float32 and cut it into planes.
 _SUMMING_BYTES, _ADDING_BYTES, _SPLITTING_BYTES = 20, 8, 12
 
 
@@ -112,6 +112,14 @@ def _is_early(problem: Problem, variant: Variant) -> bool:
     return problem.training and problem.reduced and variant.takes_early
 
 
+def _adds_in_16_bits(problem: Problem, variant: Variant) -> bool:
+    """Whether the blocks add to the gradient of b itself. float16 needs our own products for it."""
+    are_own = kernels.is_worth_sorting(problem.m, problem.n, problem.d) and variant.hopper
+    return _is_early(problem, variant) and (
+        problem.dtype == torch.bfloat16 or (are_own and not variant.split)
+    )
+
+
 def _our_products(problem: Problem, variant: Variant) -> Iterator[KernelWork]:
     """The ways of docs/contrastive-kernels.md."""
     (m, n, d, *_), tile = problem, variant.tile
@@ -143,9 +151,10 @@ def _our_products(problem: Problem, variant: Variant) -> Iterator[KernelWork]:
 
 def _our_traffic(problem: Problem, variant: Variant) -> int:
     """The bytes of the passes over the operands and their gradients. Deferring copies them."""
-    m, n, d, dtype, training, *_ = problem
-    adds_in_place = _is_early(problem, variant) and dtype == torch.bfloat16
-    for_b = problem.trains_b * (_ADDING_BYTES if adds_in_place else _SUMMING_BYTES)
+    m, n, d, _, training, *_ = problem
+    for_b = problem.trains_b * (
+        _ADDING_BYTES if _adds_in_16_bits(problem, variant) else _SUMMING_BYTES
+    )
     traffic = training * (m * _SUMMING_BYTES + n * for_b) * d
     traffic += variant.split * (m + n) * d * _SPLITTING_BYTES
     return traffic + 2 * problem.operands_bytes * bool(problem.returned_bytes)
@@ -158,7 +167,9 @@ def _our_peak_bytes(problem: Problem, variant: Variant) -> int:
     if problem.training and m and n:
         is_early = _is_early(problem, variant)
         rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b or not is_early)
-        sums_in_16_bits = dtype == torch.bfloat16 and m <= rows * kernels.BLOCKS_IN_16_BITS
+        sums_in_16_bits = (
+            _adds_in_16_bits(problem, variant) and m <= rows * kernels.BLOCKS_IN_16_BITS
+        )
         sums_in_place = is_early and d % 8 == 0 and (sums_in_16_bits or variant.split)
         peak += rows * n * dtype.itemsize * (not variant.stream_width)
         peak += 4 * n * d * (problem.trains_b and not sums_in_place)

@@ -30,7 +30,7 @@ def loss_kernels():
     """Each source once for each main loop that it has, with dtypes and options spread over them."""
     for name in ("survey", "operand", "per_query", "merge", "terms", "ignored"):
         yield losses.plain(name, Variant(FP32, False))
-    yield from (losses.rescale(BF16), losses.rounded_product(FP16))
+    yield from (losses.rescale(BF16), losses.tiled("rounded_product", Variant(FP16, True)))
     for hopper in (False, True):
         yield losses.tiled(
             "statistics", Variant(FP16, hopper, columns=True, argmax=True, bias=True)
@@ -42,7 +42,7 @@ def loss_kernels():
         yield losses.infonce(FP32, 128, hopper, tf32=False)[1]
     yield losses.early(Variant(FP16, False))
     yield losses.early(Variant(FP32, True, skips=True, tf32=True))
-    yield losses.tiled("product", Variant(BF16, True, skips=True, thinner=True))
+    yield losses.tiled("rounded_product", Variant(BF16, True, skips=True, thinner=True))
     yield losses.streaming("stream_forward", Variant(BF16, True, 256), EXPECTS=True)
     yield losses.streaming("stream_backward", Variant(FP16, True, 64, bias=True), TRANSPOSED=True)
 

@@ -113,7 +113,7 @@ def test_each_entry_point_gets_the_arguments_that_it_declares():
     seen = set()
     for kernel, entry, arguments in launches():
         seen.add((source := kernel.source, entry))
-        parameters = find(rf"^cudaError_t {entries[source, entry]}\(([^)]*)\)", source)[1]
+        parameters = find(rf"^void {entries[source, entry]}\(([^)]*)\)", source)[1]
         wanted = list(declared(parameters.split(",")[1:]))
         # A lone struct may be given by its fields.
         check(arguments, fields(wanted[0][0], source) if len(wanted) == 1 else wanted, source)

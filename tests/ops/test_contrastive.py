@@ -315,9 +315,45 @@ def test_an_ignored_row_shows_what_is_not_finite(device, dtype, side, fill, skip
 @on_gpu
 @pytest.mark.parametrize("skips", [False, True])
 @pytest.mark.parametrize("rows", [4096, 40000])
-def test_blocks_summed_in_bfloat16(device, rows, skips, skipping, monkeypatch):
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 2**14)], ids=str)
+def test_blocks_summed_in_16_bits(device, dtype, scale, rows, skips, skipping, monkeypatch):
     monkeypatch.setattr(kernels, "_WORTH_SORTING", 0 if skips else 2**62)
-    assert_agrees(CROSS_ENTROPY, **with_ignored_rows(device, (rows, 300, 328), 0))
+    arguments = with_ignored_rows(device, (rows, 300, 328), 0, dtype=dtype)
+    assert_agrees(CROSS_ENTROPY, **arguments, loss_scale=scale)
+
+
+@pytest.fixture
+def early(skipping, monkeypatch):
+    """Gradients are formed during forward on the CPU too."""
+    monkeypatch.setattr(kernels, "stands_for_gpu", lambda _: True)
+
+
+@pytest.mark.parametrize(("size", "factor"), [(2.0**-12, 1), (0.999, 1), (2.0**13, 1), (1, 100)])
+def test_float16_sums_that_reach_their_bound(device, size, factor, early):
+    """Every row adds all of itself to the gradient of one class, whose probability is 0."""
+    a = torch.full((2048, 264), size, dtype=torch.float16, device=device, requires_grad=True)
+    b = torch.zeros(300, 264, dtype=torch.float16, device=device, requires_grad=True)
+    labels, bias = torch.zeros(2048, dtype=torch.int64), -30.0 * (torch.arange(300) == 0)
+    options = dict(labels=labels.to(device), bias=bias.to(device), factor=factor)
+    assert_agrees(CROSS_ENTROPY, a=a, b=b, **options)
+
+
+@pytest.mark.parametrize("loss_scale", [2**10, 2**16])
+def test_float16_keeps_the_gradients_of_rare_classes(device, loss_scale, early):
+    """Their probabilities are near 1e-7, so that eager holds them best under a large loss scale."""
+    arguments = problem(device, 2048, 300, 264, torch.float16)
+    arguments["labels"] %= 100
+    arguments["bias"] = -12.0 * (torch.arange(300, device=device) >= 100)
+    wide = arguments | {name: arguments[name].double() for name in "ab"}
+    got, eager = (evaluate(x, arguments, loss_scale)[2][100:] for x in CROSS_ENTROPY)
+    exact = evaluate(CROSS_ENTROPY[1], wide, loss_scale)[2][100:]
+    assert error(got, exact) <= error(eager, exact)
+
+
+def test_an_infinity_under_a_cap_spoils_one_feature_in_float16(device, early):
+    arguments = problem(device, 70, 300, 264, torch.float16)
+    arguments["a"].data[3, 5] = INF
+    assert_agrees(CROSS_ENTROPY, **arguments, softcap=5.0, loss_scale=1024)
 
 
 @pytest.mark.gpu

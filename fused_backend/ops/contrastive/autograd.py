@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fused_backend._torch import backward_keeps_graph
 from fused_backend.ops._library import first_order_only
-from fused_backend.ops.contrastive import raw
+from fused_backend.ops.contrastive import kernels, raw
 from fused_backend.ops.contrastive.logits import (
     TENSOR_FIELDS,
     Forward,
@@ -101,19 +102,20 @@ class CrossEntropy(torch.autograd.Function):
 class EarlyCrossEntropy(torch.autograd.Function):
     """A reduced `CrossEntropy`, whose gradients forward forms as if the upstream one were 1.
 
-    They keep float32's range until that one arrives, so any loss scale is safe. Between the loss
-    and the argmax it gives the rows' share, for `first_order_only`.
+    They cannot overflow until that one arrives, so any loss scale is safe. Between the loss and the
+    argmax it gives the rows' share, for `first_order_only`.
     """
 
     @staticmethod
     def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> Results:
         z = Logits(*fields)
         padded = z if wanted.columns else with_rounded_rows(z)
-        options = wanted.reduction, wanted.columns, wanted.argmax, needs
+        b_scale = safe_scale(z) if kernels.scales_b(z, wanted, needs) else None
+        options = wanted.reduction, wanted.columns, wanted.argmax, needs, b_scale
         loss, best, share, da, *others = raw.early(*padded, *options)
         if padded is not z:
             best, da = (None if x is None else x.narrow(0, 0, z.m) for x in (best, da))
-        ctx.save_for_backward(share, da, *others)
+        ctx.save_for_backward(share, b_scale, da, *others)
         ctx.dtypes = [None if t is None else t.dtype for t in z.trainable]
         ctx.set_materialize_grads(False)
         return loss, share, best
@@ -123,9 +125,23 @@ class EarlyCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> Results:
         if grad is None:
             return _in_order([None] * 4)
-        share, *gradients = ctx.saved_tensors
-        pairs = zip(gradients, ctx.dtypes, strict=True)
-        return _in_order([None if g is None else _rescale(g, grad, share, to) for g, to in pairs])
+        share, b_scale, *gradients = ctx.saved_tensors
+        shares = share, share if b_scale is None else share / b_scale, share, share
+        each = zip(gradients, shares, ctx.dtypes, strict=True)
+        return _in_order([None if g is None else _rescale(g, grad, x, to) for g, x, to in each])
+
+
+def safe_scale(z: Logits) -> Tensor:
+    """The greatest power of two under which no sum for the gradient of b can overflow float16.
+
+    No entry of dz exceeds 1, so a feature's sum of magnitudes in a bounds its gradients. Those down
+    to 2^-28 of that bound keep all their bits. What is not finite in a spoils its gradients anyway.
+    """
+    sums = z.a.abs().nan_to_num(0, 0).sum(0, dtype=torch.float32)
+    bound = F.pad(sums, (0, 1)).amax() * (
+        z.factor if z.scale is None else z.factor * z.scale.float()
+    )
+    return (15 - bound.abs().log2().ceil()).nan_to_num().clamp(-64, 64).exp2()
 
 
 def _rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:

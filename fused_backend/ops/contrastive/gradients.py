@@ -1,6 +1,8 @@
 """The gradients of a pass on a GPU, and how blocks of dz add up to them."""
 
 from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,20 +19,35 @@ from fused_backend.ops.contrastive.products import (
     add_up,
     finish,
     multiply,
-    rows_of,
 )
+
+
+class Block(NamedTuple):
+    """Some rows of dz. With `weights`, each stored row is yet to be multiplied by its own."""
+
+    live: LiveRows
+    dz: Tensor
+    weights: Tensor | None = None
+    weighed_a: Tensor | None = None
+    weighed_twos: Tensor | None = None
 
 
 class Gradients:
     """`da` and `db` in `dtype`, `dbias`, and the `dots` that add up to the scale's gradient.
 
-    dz is what the kernels store, times `unit` if there is one.
+    dz is what the kernels store, times `unit` if there is one. With a `b_scale`, `db` is multiplied
+    by it and has the dtype of b.
     """
 
-    def __init__(self, problem: Problem, needs: Needs, dtype: torch.dtype) -> None:
-        z = problem.z
-        self.problem, self.needs, self.dtype = problem, needs, dtype
-        self.forms_a = kernels.sides(needs)[0] or (z.per_query and needs.scale)
+    def __init__(
+        self, problem: Problem, needs: Needs, dtype: torch.dtype, b_scale: Tensor | None = None
+    ) -> None:
+        z, is_scaled = problem.z, b_scale is not None
+        self.problem, self.needs, self.dtype, self._b_scale = problem, needs, dtype, b_scale
+        self._b_dtype = z.b.dtype if is_scaled else dtype
+        self.forms_a = kernels.sides(needs)[0] or (needs.scale and (z.per_query or is_scaled))
+        # Whether sums for b that are scaled as they are formed would be the result.
+        self.may_finish_b = problem.width == z.d and (self.forms_a or not needs.scale)
         self.unit = None if z.a.dtype == torch.bfloat16 or z.per_query else z.new()
         self.da = z.new(z.m, z.d, dtype=dtype) if needs.a else None
         self.dots = z.new(z.m if self.forms_a else z.n) if needs.scale else None
@@ -40,56 +57,58 @@ class Gradients:
     def results(self) -> Results:
         return self.da, self.db, add_dots(self.problem, self.dots), self.dbias
 
-    def add_blocks(self, blocks: Iterable[tuple[LiveRows, Tensor]], most_rows: int) -> None:
-        z, problem = self.problem.z, self.problem
-        sums, bias_sums, twos = None, None, None
-        scaling = UNSCALED
-        if self._products_finish_b():
-            scaling = Scaling(self.unit, problem.a.unit, problem.scale, float(z.factor))
-        if self.needs.bias:
-            problem.plan.call(_fill_with_twos, twos := problem.new_planes(most_rows, 8))
-        for live, dz in blocks:
+    def add_blocks(self, blocks: Iterable[Block], are_weighed: bool = False) -> None:
+        """Weighed rows of a hold the logits' scale if `may_finish_b`."""
+        z, problem, call = self.problem.z, self.problem, self.problem.plan.call
+        finishes_b = self.may_finish_b and (are_weighed or problem.variant.has_own_products)
+        dtype, scaling = self._b_dtype if finishes_b else torch.float32, UNSCALED
+        if finishes_b and not are_weighed:
+            scaling = Scaling(self.unit, self._a_unit, problem.scale, float(z.factor))
+        sums, earlier, bias_sums = None, None, None
+        for number, (live, dz, weights, a, twos) in enumerate(blocks):
             rows = slice(live["first"], live["first"] + dz.shape[1])
+            times_dz = partial(multiply, problem, dz, live=live)
             if self.forms_a:
-                own = multiply(problem, dz, problem.b.planes, transposed=False, live=live)
-                gradient = Unscaled(own, self.unit, problem.b.unit, live=live)
-                outputs = rows_of(self.da, rows), rows_of(self.dots, rows)
+                own = times_dz(problem.b.planes, transposed=False)
+                gradient = Unscaled(own, self.unit, problem.b.unit, weights, live=live)
+                outputs = (None if x is None else x[rows] for x in (self.da, self.dots))
                 finish(problem, gradient, z.a[rows], *outputs)
+            if sums is not None and sums.itemsize == 2 and number % kernels.BLOCKS_IN_16_BITS == 0:
+                if earlier is None:
+                    call(Tensor.zero_, earlier := z.new(*sums.shape))
+                call(_carry_over, earlier, sums)
             if self.needs.b:
-                own_a = problem.a.planes[:, rows]
-                sums = multiply(
-                    problem, dz, own_a, transposed=True, onto=sums, live=live, scaling=scaling
-                )
-            if twos is not None:
-                own_twos = twos[:, : dz.shape[1]]
-                bias_sums = multiply(
-                    problem, dz, own_twos, transposed=True, onto=bias_sums, live=live
-                )
+                a = problem.a.planes[:, rows] if a is None else a
+                sums = times_dz(a, transposed=True, onto=sums, dtype=dtype, scaling=scaling)
+            if self.needs.bias:
+                if twos is None:
+                    call(_fill_with_twos, twos := problem.new_planes(dz.shape[1], 8))
+                bias_sums = times_dz(twos, transposed=True, onto=bias_sums)
         if bias_sums is not None:
-            problem.plan.call(_halve, bias_sums)
-        if sums is not None and scaling is not UNSCALED:
-            self.db, sums = add_up(problem, sums), None
+            call(Tensor.mul_, bias_sums, 0.5)
+        if earlier is not None:
+            call(Tensor.add_, sums, earlier)
+        if sums is not None and finishes_b:
+            self.db, sums = problem.plan.add_up(sums, into=sums.new_empty((z.n, z.d))), None
         self.finish_columns(sums, None if bias_sums is None else bias_sums[..., 0])
 
     def finish_columns(self, sums: Tensor | None, bias_sums: Tensor | None) -> None:
         """Takes the sums for b and for the bias, each in parts."""
         z, problem = self.problem.z, self.problem
         if self.needs.b and sums is not None:
-            fits_in_place = sums.shape == (1, z.n, z.d) and sums.dtype == self.dtype
-            self.db = sums[0] if fits_in_place else z.new(z.n, z.d, dtype=self.dtype)
-            gradient = Unscaled(sums, self.unit, problem.a.unit)
+            fits_in_place = sums.shape == (1, z.n, z.d) and sums.dtype == self._b_dtype
+            self.db = sums[0] if fits_in_place else z.new(z.n, z.d, dtype=self._b_dtype)
+            gradient = Unscaled(sums, self.unit, self._a_unit)
             finish(problem, gradient, z.b, self.db, None if self.forms_a else self.dots)
         if self.needs.bias and bias_sums is not None:
             self.dbias = add_up(problem, bias_sums)
             if self.unit is not None:
                 problem.plan.call(Tensor.mul_, self.dbias, self.unit)
 
-    def _products_finish_b(self) -> bool:
-        """Whether the sums for b can be scaled as they are formed, which saves a pass over them."""
-        problem = self.problem
-        are_the_result = self.dtype == torch.float32 and problem.width == problem.z.d
-        give_dots = self.needs.scale and not self.forms_a
-        return problem.variant.has_own_products and are_the_result and not give_dots
+    @property
+    def _a_unit(self) -> Tensor | None:
+        """Only float32 has a unit of its own, and only float16 a `b_scale`."""
+        return self.problem.a.unit if self._b_scale is None else self._b_scale
 
 
 def _fill_with_twos(planes: Tensor) -> None:
@@ -97,5 +116,6 @@ def _fill_with_twos(planes: Tensor) -> None:
     planes.zero_()[0].fill_(2)
 
 
-def _halve(sums: Tensor) -> None:
-    sums.mul_(0.5)
+def _carry_over(wide: Tensor, sums: Tensor) -> None:
+    wide.add_(sums)
+    sums.zero_()

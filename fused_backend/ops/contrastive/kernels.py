@@ -1,6 +1,7 @@
 """Which kernels a problem takes, and how its work is cut."""
 
 import functools
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +15,10 @@ from fused_backend.ops.plan import by_size
 
 BOX = constant("common/tile.cuh", "kBox")  # how much of the inner dimension a step takes
 _STREAM_HEIGHT = constant("contrastive/stream.cuh", "kHeight")
-# So many of early.cu's blocks add up the gradient of b in bfloat16, before it joins a float32 sum.
+# So many blocks add up the gradient of b in 16 bits, before it joins a float32 sum.
 # Each rounds the sum once more, and this many roundings stay within three times eager's error.
 BLOCKS_IN_16_BITS = 8
+_OPTIONS = ("bias", "softcap", "columns", "argmax", "totals", "offset", "tf32")  # of problem.cuh
 _PART_BYTES = 2**26  # of what the tiles of one launch leave to be merged
 
 
@@ -81,7 +83,7 @@ class Variant(NamedTuple):
     offset: bool = False
     skips: bool = False  # the products leave out rows whose label is ignored
     tf32: bool = False  # float32 takes a single plane
-    thinner: bool = False  # product.cu takes the thinner tile
+    thinner: bool = False  # the products with dz take the thinner tile
 
     @staticmethod
     def of(z: Logits, wanted: Wanted, hopper: bool) -> "Variant":
@@ -156,12 +158,18 @@ def stream_width(d: int, dtype: torch.dtype) -> int:
     return next((width for width in widths if d <= width), 0)
 
 
+def _kernel(name: str, variant: Variant, options: Collection[str], **macros: Any) -> Kernel:
+    """It takes those of the variant's `options`. The fewer, the more variants share a library."""
+    taken = {x.upper(): x in options and getattr(variant, x) for x in (*_OPTIONS, "skips")}
+    return Kernel.of(f"contrastive/{name}.cu", T=variant.dtype, **taken | macros)
+
+
 @functools.cache
 def plain(name: str, variant: Variant) -> Kernel:
     """A library with no tensor-core kernel."""
     changes_unit = variant.shifted and not variant.split and name in ("merge", "terms", "per_query")
-    tf32 = variant.tf32 and name in ("survey", "operand", "terms")
-    return Kernel.of(f"contrastive/{name}.cu", T=variant.dtype, BIAS=changes_unit, TF32=tf32)
+    options = ["tf32"] if name in ("survey", "operand", "terms") else []
+    return _kernel(name, variant, options, BIAS=changes_unit)
 
 
 def rescale(dtype: torch.dtype) -> Kernel:
@@ -171,39 +179,16 @@ def rescale(dtype: torch.dtype) -> Kernel:
 @functools.cache
 def tiled(name: str, variant: Variant) -> Kernel:
     """A library around the product's main loop."""
-    options = {} if name.endswith("product") else _options(variant)
-    if name == "product" and variant.dtype == torch.bfloat16:
-        options["ADDS_IN_16_BITS"] = True
-    options |= {name.upper(): True for name in ("skips", "tf32") if getattr(variant, name)}
-    tile = variant.product_tile if name == "product" else variant.tile
-    return Kernel.of(
-        f"contrastive/{name}.cu",
-        hopper=variant.hopper,
-        T=variant.dtype,
-        **{field.upper(): value for field, value in tile._asdict().items()},
-        **options,
-    )
+    is_product = name.endswith("product")
+    options, tile = (("tf32",), variant.product_tile) if is_product else (_OPTIONS, variant.tile)
+    macros = {field.upper(): value for field, value in tile._asdict().items()}
+    return _kernel(name, variant, (*options, "skips"), hopper=variant.hopper, **macros)
 
 
 @functools.cache
 def streaming(name: str, variant: Variant, **macros: Any) -> Kernel:
-    return Kernel.of(
-        f"contrastive/{name}.cu",
-        hopper=True,
-        T=variant.dtype,
-        D=variant.stream_width,
-        LENGTH=variant.stream_length,
-        **_options(variant) | macros,
-    )
-
-
-def _options(variant: Variant) -> dict[str, Any]:
-    names = ("bias", "softcap", "columns", "argmax", "totals", "offset")
-    return {name.upper(): True for name in names if getattr(variant, name)}
-
-
-def rounded_product(dtype: torch.dtype) -> Kernel:
-    return tiled("rounded_product", Variant(dtype, hopper=True, deep=True))
+    sizes = dict(D=variant.stream_width, LENGTH=variant.stream_length)
+    return _kernel(name, variant, _OPTIONS, hopper=True, **sizes, **macros)
 
 
 def early(variant: Variant) -> Kernel:
@@ -240,10 +225,19 @@ def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     return variant.takes_early or variant.streams_forward or (variant.split and not variant.totals)
 
 
+def scales_b(z: Logits, wanted: Wanted, needs: Needs) -> bool:
+    """Whether forward, if it forms the gradient of b, leaves it in float16: see `safe_scale`."""
+    return needs.b and z.a.dtype == torch.float16 and _variant(z, wanted).takes_early
+
+
+def is_worth_sorting(m: int, n: int, d: int) -> bool:
+    return min(m, _MOST_COUNTED_ROWS) * n * d >= _WORTH_SORTING
+
+
 def skips_ignored_rows(z: Logits, variant: Variant) -> bool:
     """Whether ignored.cu comes first."""
     has_idle_rows = z.ignore_index is not None and not variant.argmax  # which needs every row
-    is_large = min(z.m, _MOST_COUNTED_ROWS) * z.n * z.d >= _WORTH_SORTING
+    is_large = is_worth_sorting(z.m, z.n, z.d)
     return has_idle_rows and variant.hopper and variant.takes_early and by_size("skips", is_large)
 
 
@@ -277,7 +271,7 @@ def rounds(variant: Variant, m: int, n: int, d: int, slots: int) -> bool:
     """Whether all of dz is one block, and rounded_product.cu keeps the GPU busy with it."""
     if variant.split or not variant.hopper or d == 0 or d % 8:
         return False
-    height, width = WIDE_TILE.block_height, WIDE_TILE.width
+    height, width = variant.product_tile.block_height, variant.product_tile.width
     tiles = (round_up(ceil_div(rows, height), 2) * ceil_div(d, width) for rows in (m, n))
     paid = sum(
         round_up(own, slots) * height * width * k for own, k in zip(tiles, (n, m), strict=True)

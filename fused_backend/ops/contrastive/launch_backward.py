@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_backend.ops._grid import round_up
+from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.arguments import WIDEST_TILE, Problem, sequence, smoothing
-from fused_backend.ops.contrastive.gradients import Gradients
+from fused_backend.ops.contrastive.gradients import Block, Gradients
 from fused_backend.ops.contrastive.launch_forward import Kept
 from fused_backend.ops.contrastive.logits import Needs, Results, Saved, Upstream, Wanted
 from fused_backend.ops.contrastive.products import (
     LiveRows,
+    Scaling,
     Unscaled,
     add_up,
     finish,
@@ -44,8 +45,9 @@ class Backward(Gradients):
         upstream: Upstream,
         needs: Needs,
         dtype: torch.dtype,
+        b_scale: Tensor | None = None,
     ) -> None:
-        super().__init__(problem, needs, dtype)
+        super().__init__(problem, needs, dtype, b_scale)
         z, self.saved = problem.z, saved
         padded_m, padded_n = round_up(z.m, WIDEST_TILE), round_up(z.n, WIDEST_TILE) * wanted.columns
         self.at_label = z.new(z.m)
@@ -112,9 +114,9 @@ class Backward(Gradients):
         if may_round and kernels.rounds(
             problem.variant, z.m, z.n, z.d, problem.plan.multiprocessors
         ):
-            self._whole(next(blocks)[1])
+            self._whole(next(blocks).dz)
         else:
-            self.add_blocks(blocks, step)
+            self.add_blocks(blocks)
 
     def _per_query(self) -> None:
         z, problem = self.problem.z, self.problem
@@ -139,7 +141,7 @@ class Backward(Gradients):
         problem.launch(kernel, "stream_backward", **inputs, sums=sums, bias_sums=bias_sums)
         return sums, bias_sums
 
-    def _gradient_blocks(self, step: int, kept: Kept | None) -> Iterator[tuple[LiveRows, Tensor]]:
+    def _gradient_blocks(self, step: int, kept: Kept | None) -> Iterator[Block]:
         """Stores dz, `step` rows at a time, in one place."""
         z, problem = self.problem.z, self.problem
         block = problem.new_block(step) if kept is None else kept.block
@@ -152,12 +154,15 @@ class Backward(Gradients):
                 problem.launch(kept.kernel, "weigh_kept", **inputs, again=again)
             inputs = dict(**problem.operands, first=first, terms=self.terms)
             problem.launch(kernel, "logit_gradient", **inputs, out=matrix(dz), only_if=again)
-            yield LiveRows(count=None, first=first), dz
+            yield Block(LiveRows(count=None, first=first), dz)
 
     def _whole(self, dz: Tensor) -> None:
         """All of dz at once, in few launches: at such sizes the host bounds a step."""
-        z, problem, unit = self.problem.z, self.problem, self.unit
+        z, problem = self.problem.z, self.problem
         assert self.da is not None
-        self.db, dots = z.new(z.n, z.d, dtype=self.dtype), self.needs.scale
-        self.dots = multiply_and_round(problem, dz, unit, self.da, transposed=False, dots=dots)
-        multiply_and_round(problem, dz, unit, self.db, transposed=True, dots=False)
+        self.db = z.new(z.n, z.d, dtype=self.dtype)
+        if self.needs.scale:
+            self.dots = z.new(ceil_div(z.d, problem.variant.product_tile.width) * z.m)
+        by = Scaling(self.unit, None, problem.scale, float(z.factor))
+        multiply_and_round(problem, dz, False, problem.b.planes, self.da[None], by, dots=self.dots)
+        multiply_and_round(problem, dz, True, problem.a.planes, self.db[None], by)

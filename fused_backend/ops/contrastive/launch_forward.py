@@ -1,6 +1,6 @@
 """Forward on a GPU: parts of each row's softmax, then their merging."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.contrastive import kernels, reference
 from fused_backend.ops.contrastive.arguments import Problem, smoothing
 from fused_backend.ops.contrastive.logits import Forward, Logits, Wanted, empty_forward
+from fused_backend.ops.contrastive.products import LiveRows
 from fused_backend.ops.plan import Struct, matrix
 
 
@@ -38,6 +39,11 @@ class Rows:
             totals=z.new(parts, step) if variant.totals else None,
             picked=None if z.labels is None else z.new(step),
         )
+
+    def block(self, live: LiveRows, rows: int, kept: Tensor | None = None, **others: Any) -> Struct:
+        """`Block`."""
+        own = dict(live=live, rows=rows, parts=self.parts)
+        return own | dict(columns=None, kept=matrix(kept), shift=None, only_if=None) | others
 
     def merge(self, first: int, count: int) -> None:
         problem, wanted, out = self._problem, self._wanted, self.out
@@ -114,9 +120,10 @@ def _tiled(problem: Problem, wanted: Wanted, block: Tensor | None = None) -> Row
     step = kernels.statistics_rows(variant, max(z.m - kept, 1), z.n)
     rows = Rows(problem, wanted, ceil_div(z.n, tile.width), max(step, kept))
     columns = z.new(ceil_div(max(step, kept), tile.height), z.n, 2) if wanted.columns else None
-    outputs = dict(rows=rows.parts, columns=columns)
 
-    def merge(first: int, count: int) -> None:
+    def reduce(kernel: Kernel, first: int, count: int, into: Tensor | None = None) -> None:
+        own = rows.block(LiveRows(count=None, first=first), count, into, columns=columns)
+        problem.launch(kernel, "statistics", **problem.operands, block=own)
         if wanted.columns:
             problem.launch(
                 "merge",
@@ -134,15 +141,9 @@ def _tiled(problem: Problem, wanted: Wanted, block: Tensor | None = None) -> Row
 
     problem.plan.may_launch(kernel := kernels.tiled("statistics", variant))
     for first in range(kept, z.m, step):
-        count = min(step, z.m - first)
-        problem.launch(
-            kernel, "statistics", **problem.operands, first=first, count=count, **outputs
-        )
-        merge(first, count)
+        reduce(kernel, first, min(step, z.m - first))
     if block is not None:
-        kernel = kernels.tiled("kept", variant)
-        problem.launch(kernel, "keep", **problem.operands, kept=matrix(block), **outputs)
-        merge(0, kept)
+        reduce(kernels.tiled("kept", variant), 0, kept, block)
     return rows
 
 

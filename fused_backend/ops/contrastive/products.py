@@ -24,7 +24,7 @@ class LiveRows(TypedDict):
 
 
 class Scaling(NamedTuple):
-    """The factors of a product: see the struct of this name in product.cu."""
+    """The factors of a product: see the struct of this name in problem.cuh."""
 
     first_unit: Tensor | None = None
     second_unit: Tensor | None = None
@@ -32,7 +32,7 @@ class Scaling(NamedTuple):
     factor: float = 1.0
 
 
-_ALL_ROWS, UNSCALED = LiveRows(count=None, first=0), Scaling()
+ALL_ROWS, UNSCALED = LiveRows(count=None, first=0), Scaling()
 
 
 class Unscaled(NamedTuple):
@@ -44,7 +44,7 @@ class Unscaled(NamedTuple):
     weights: Tensor | None = None
     at_label: Tensor | None = None
     label_unit: Tensor | None = None
-    live: LiveRows = _ALL_ROWS
+    live: LiveRows = ALL_ROWS
 
 
 def multiply(
@@ -55,12 +55,12 @@ def multiply(
     transposed: bool,
     onto: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
-    live: LiveRows = _ALL_ROWS,
+    live: LiveRows = ALL_ROWS,
     scaling: Scaling = UNSCALED,
 ) -> Tensor:
     """`dz @ other` or `dz.T @ other`, of tensors in planes, as [parts, rows, width] in `dtype`.
 
-    Only product.cu's float32 sums can take a `scaling`.
+    cuBLAS can take no `scaling`.
     """
     rows, inner = dz.shape[:0:-1] if transposed else dz.shape[1:]
     width = other.shape[2]
@@ -69,11 +69,9 @@ def multiply(
         left = dz[0].mT if transposed else dz[0]
         _multiply_with_cublas(problem, left, other[0], sums[0], transposed, add=onto is not None)
         return sums
-    kernel = kernels.tiled("product", problem.variant)
     if dtype != torch.float32:
         sums = problem.z.new(1, rows, width, dtype=dtype) if onto is None else onto
-        matrices = dict(dz=matrix(dz), a=matrix(other), sums=matrix(sums))
-        problem.launch(kernel, "product_in_16_bits", **matrices, add=onto is not None, live=live)
+        multiply_and_round(problem, dz, transposed, other, sums, scaling, onto is not None, live)
         return sums
     steps = ceil_div(inner, kernels.BOX)
     if onto is not None:
@@ -85,7 +83,7 @@ def multiply(
             parts = 1 if transposed else min(max(parts, 2), steps)
         sums = problem.z.new(parts, rows, width)
     problem.launch(
-        kernel,
+        kernels.tiled("product", problem.variant),
         "product",
         dz=matrix(dz),
         transposed=transposed,
@@ -144,25 +142,21 @@ def _summing_in_float32(dtype: torch.dtype) -> Iterator[None]:
 
 
 def multiply_and_round(
-    problem: Problem, dz: Tensor, unit: Tensor | None, out: Tensor, *, transposed: bool, dots: bool
-) -> Tensor | None:
-    """`multiply` and `finish` in one launch. With `dots`, returns what `add_dots` takes."""
-    x, other = (problem.b, problem.a) if transposed else (problem.a, problem.b)
-    tiles = ceil_div(problem.width, kernels.WIDE_TILE.width)
-    shares = problem.z.new(tiles * len(out)) if dots else None
-    problem.launch(
-        kernels.rounded_product(problem.variant.dtype),
-        "rounded_product",
-        dz=matrix(dz),
-        transposed=transposed,
-        other=matrix(other.planes),
-        out=matrix(out[None]),
-        problem=problem.struct,
-        unit=unit,
-        x=matrix(x.planes),
-        dots=shares,
-    )
-    return shares
+    problem: Problem,
+    dz: Tensor,
+    transposed: bool,
+    other: Tensor,
+    out: Tensor,
+    scaling: Scaling,
+    add: bool = False,
+    live: LiveRows = ALL_ROWS,
+    dots: Tensor | None = None,
+) -> None:
+    """`multiply` and `finish` in one launch. `dots` are those of a, for each column of tiles."""
+    operands = dict(dz=matrix(dz), transposed=transposed, other=matrix(other))
+    results = dict(out=matrix(out), add=add, live=live, by=scaling._asdict())
+    kernel, x = kernels.tiled("rounded_product", problem.variant), matrix(problem.a.planes)
+    problem.launch(kernel, "rounded_product", **operands, **results, x=x, dots=dots)
 
 
 def add_dots(problem: Problem, dots: Tensor | None) -> Tensor | None:
@@ -191,7 +185,3 @@ def finish(
     problem.launch(
         "terms", name, problem=problem.struct, in_=unscaled, x=strided(x), out=out, dots=dots
     )
-
-
-def rows_of(tensor: Tensor | None, rows: slice) -> Tensor | None:
-    return None if tensor is None else tensor[rows]

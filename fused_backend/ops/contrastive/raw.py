@@ -98,8 +98,9 @@ backward = _define(
 )
 
 
-def _empty_early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
-    out, dtypes = empty_forward(z, wanted), (early_dtype(z), early_dtype(z), None, None)
+def _empty_early(z: Logits, wanted: Wanted, needs: Needs, b_scale: Tensor | None) -> Results:
+    out = empty_forward(z, wanted)
+    dtypes = early_dtype(z), early_dtype(z) if b_scale is None else z.b.dtype, None, None
     gradients = (
         z.new(*t.shape, dtype=dtype) if needed and t is not None else None
         for t, needed, dtype in zip(z.trainable, needs, dtypes, strict=True)
@@ -109,8 +110,9 @@ def _empty_early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
 
 early = _define(
     f"_cross_entropy_with_gradients({_LOGITS}, str reduction, bool columns, bool argmax,"
-    " bool[] needs) -> (Tensor, Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
-    lambda *fields: (Wanted(0.0, *fields[:-1]), Needs(*fields[-1])),
+    " bool[] needs, Tensor? b_scale)"
+    " -> (Tensor, Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    lambda *fields: (Wanted(0.0, *fields[:-2]), Needs(*fields[-2]), fields[-1]),
     cpu=reference.early,
     results=_empty_early,
     steps=launch_early.early,

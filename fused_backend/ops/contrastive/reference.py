@@ -118,12 +118,17 @@ def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs:
     return [g if needed else None for g, needed in zip(gradients, needs, strict=True)]
 
 
-def early(z: Logits, wanted: Wanted, needs: Needs) -> Results:
-    """The loss, the argmax, each row's share, and the gradients of the losses' sum."""
+def early(z: Logits, wanted: Wanted, needs: Needs, b_scale: Tensor | None) -> Results:
+    """The loss, the argmax, each row's share, and the gradients of the losses' sum.
+
+    With a `b_scale`, the gradient of b is multiplied by that, and has the dtype of b.
+    """
     out, ones = forward(z, wanted), Upstream(z.new(z.m).fill_(1))
     da, db, *others = backward(z, wanted, out.saved._replace(share=None), ones, needs)
-    rounded = (None if g is None else g.to(early_dtype(z)) for g in (da, db))
-    return [out.rows, out.argmax, out.share, *rounded, *others]
+    da, db = (None if g is None else g.to(early_dtype(z)) for g in (da, db))
+    if db is not None and b_scale is not None:
+        db = (db * b_scale).to(z.b.dtype)
+    return [out.rows, out.argmax, out.share, da, db, *others]
 
 
 def rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,6 +17,7 @@ _THREADS = constant("conv/strip.cuh", "kThreads")
 _MAX_TAPS, _MAX_STRIDE = 33, 2  # in each direction
 _MAX_MULTIPLIER = 4
 _RESIDENT_WEIGHTS = 128  # registers of a thread
+_MOST_PLAIN_TAPS = 9
 _MAX_SIDE = 2**30  # positions in a column, and offsets in a row, are 32-bit
 
 
@@ -42,6 +43,11 @@ def accepts(problem: Problem, backward: bool = False) -> bool:
 
 def _is_last(problem: Problem) -> bool:
     return problem.channels_last and problem.filters[0] > 1
+
+
+def interleaves_filters(channels_last: bool, taps: int) -> bool:
+    """Whether the kernel wants the channels of each tap side by side, which costs a copy."""
+    return channels_last and taps > _MOST_PLAIN_TAPS
 
 
 def _tuning(problem: Problem, part: str) -> Tuning:
@@ -101,25 +107,25 @@ def convolve(plan: Plan, problem: Problem, work: Convolving, transposed: bool = 
     tuning, stride = _tuning(problem, "input" if transposed else "result"), problem.window.stride[1]
     result = problem.images if transposed else problem.result
     step = tuning.width // stride if transposed else tuning.width * stride
+    last = _is_last(problem)
+    interleaved = interleaves_filters(last, problem.taps) or (last and problem.is_separable)
     kernel = problem.kernel(
         "depthwise",
+        INTERLEAVED=interleaved,
         TRANSPOSED=transposed,
         SEPARABLE=problem.is_separable,
         RESIDENT=problem.is_separable or problem.taps * tuning.channels <= _RESIDENT_WEIGHTS,
         **_strip_macros(problem, tuning, step),
     )
-    last = _is_last(problem)
-    source, weight = (
-        plan.dense(work.source, memory_format(last)),
-        _dense_filters(plan, work.weight, last),
-    )
+    source = plan.dense(work.source, memory_format(last))
+    weight = _dense_filters(plan, work.weight, interleaved)
     plan.launch(
         kernel,
         "convolve",
         **work._replace(source=source, weight=weight).tensors(),
         before=work.before,
         after=work.after,
-        column=None if work.column is None else _dense_filters(plan, work.column, last),
+        column=None if work.column is None else _dense_filters(plan, work.column, interleaved),
         top=problem.window.padding[2],
         segment_rows=_segment_rows(problem, tuning, result, plan.multiprocessors),
     )
@@ -162,12 +168,11 @@ def filter_gradients(
     )
 
 
-def _dense_filters(plan: Plan, weight: Tensor, last: bool) -> Tensor:
-    """With channels last, the channels of a tap are neighbours too."""
+def _dense_filters(plan: Plan, weight: Tensor, interleaved: bool) -> Tensor:
     (channels, _, rows, columns), (outer, _, down, across) = weight.shape, weight.stride()
-    apart, step = (1, channels) if last else (rows * columns, 1)
+    apart, step = (1, channels) if interleaved else (rows * columns, 1)
     has_rows = (rows == 1 or down == columns * step) and (columns == 1 or across == step)
-    if has_rows and (outer == apart or channels == 1) and (not last or plan.is_aligned(weight)):
+    if has_rows and (outer == apart or channels == 1) and plan.is_aligned(weight):
         return weight
     dense = weight.new_empty_strided(weight.shape, (apart, 1, columns * step, step))
     plan.call(Tensor.copy_, dense, weight)

@@ -7,6 +7,7 @@ from torch import fx
 
 from fused_backend import _inductor
 from fused_backend._inductor import Operand
+from fused_backend.ops.conv.depthwise import interleaves_filters
 from fused_backend.ops.conv.raw import FILTER_GRADIENTS, FORWARD, INPUT_GRADIENT
 from fused_backend.ops.conv.window import LEAST_LAST_CHANNELS, is_channels_last
 
@@ -34,7 +35,9 @@ def _depthwise_layout(in_eager: bool, channels: int, *images: Operand) -> bool:
 
 
 def _depthwise_filters(weight: Operand, last: bool) -> Operand:
-    return _inductor.dense_in_order(weight, _TAPS_OUTERMOST if last else _ORDERS[False])
+    rows, columns = weight.get_size()[2:]  # which the match has made constants
+    interleaved = interleaves_filters(last, int(rows * columns))
+    return _inductor.dense_in_order(weight, _TAPS_OUTERMOST if interleaved else _ORDERS[False])
 
 
 def _forward(node: fx.Node, input: Operand, weight: Operand, *others: Any) -> list[Any]:

@@ -6,8 +6,7 @@
 // shared memory and no barrier. Bound by memory up to 5x5, and by multiply-adds beyond.
 //
 // Macros: those of strip.cuh, TRANSPOSED, RESIDENT (whether a filter fits in registers),
-// SEPARABLE (the filter is a row, which is applied first, and a column), INTERLEAVED (the channels
-// of a tap are neighbours, and not the taps of a channel), BLOCKS (per SM).
+// SEPARABLE (the filter is a row, which is applied first, and a column), BLOCKS (per SM).
 #include <algorithm>
 
 #include "conv/stage.cuh"
@@ -17,8 +16,8 @@ namespace fused {
 namespace {
 
 constexpr bool kTransposed = FUSED_TRANSPOSED, kResident = FUSED_RESIDENT;
-constexpr bool kSeparable = FUSED_SEPARABLE, kInterleaved = FUSED_INTERLEAVED;
-static_assert(kInterleaved || !kChannelsLast || (kResident && !kSeparable));
+constexpr bool kSeparable = FUSED_SEPARABLE;
+static_assert(kChannels == 1 || (kResident && !kSeparable));
 static_assert(!kSeparable || (kResident && !kTransposed));
 static_assert(kDilationY == 1 && kDilationX == 1 && (!kTransposed || kWidth % kStrideX == 0));
 
@@ -45,7 +44,7 @@ __device__ constexpr int tapped(int pixel, int column) {
 }
 
 struct Problem {
-  Tensor4 out, in, filter;
+  Tensor4 out, in, filter;  // with channels last, so are filters that are not resident
   Affine before, after;
   const T* column;  // of a separable filter, whose row is `filter`
   int64_t top, segment_rows;
@@ -122,14 +121,13 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
 
   const T* filter = p.filter.data + channel * p.filter.stride[0];
   float taps[kSeparable ? kColumns + kRows : kTaps][kChannels];
-  // The next kChannels weights in memory: one tap of each channel, or neighbouring taps.
-  const auto load_taps = [&](const T* first, int number, int start = 0) {
+  // The number-th kChannels weights in memory, which for several channels are no single tap.
+  const auto load_taps = [&](const T* first, int number, int first_tap = 0) {
     Packed<kChannels> packed;
-    packed.load(first + number * (kInterleaved ? pixel_pitch(p.out) : kChannels));
+    packed.load(first + number * (kResident ? kChannels : pixel_pitch(p.out)));
 #pragma unroll
     for (int c = 0, at = number * kChannels; c < kChannels; ++c, ++at) {
-      const bool is_one_tap = kInterleaved || kChannels == 1;
-      keep((is_one_tap ? taps[start + number][c] : taps[at % kTaps][at / kTaps]) = packed[c]);
+      keep(taps[first_tap + at % kTaps][at / kTaps] = packed[c]);
     }
   };
   if constexpr (kResident) {
@@ -138,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   }
   if constexpr (kSeparable) {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) load_taps(p.column + channel * (kChannelsLast ? 1 : kRows), i, kColumns);
+    for (int i = 0; i < kRows; ++i) load_taps(p.column + channel * kRows, i, kColumns);
   }
   Line before[kChannels], after[kChannels];
 #pragma unroll

@@ -17,7 +17,6 @@ _THREADS = constant("conv/strip.cuh", "kThreads")
 _MAX_TAPS, _MAX_STRIDE = 33, 2  # in each direction
 _MAX_MULTIPLIER = 4
 _RESIDENT_WEIGHTS = 128  # registers of a thread
-_MOST_PLAIN_TAPS = 9
 _MAX_SIDE = 2**30  # positions in a column, and offsets in a row, are 32-bit
 
 
@@ -46,8 +45,11 @@ def _is_last(problem: Problem) -> bool:
 
 
 def interleaves_filters(channels_last: bool, taps: int) -> bool:
-    """Whether the kernel wants the channels of each tap side by side, which costs a copy."""
-    return channels_last and taps > _MOST_PLAIN_TAPS
+    """Whether the channels of each tap must lie side by side, since it is read again for each row.
+
+    Up to 7x7, torch's own layout was as fast on an H200, and it needs no copy.
+    """
+    return channels_last and taps > _RESIDENT_WEIGHTS
 
 
 def _tuning(problem: Problem, part: str) -> Tuning:
@@ -108,13 +110,12 @@ def convolve(plan: Plan, problem: Problem, work: Convolving, transposed: bool = 
     result = problem.images if transposed else problem.result
     step = tuning.width // stride if transposed else tuning.width * stride
     last = _is_last(problem)
-    interleaved = interleaves_filters(last, problem.taps) or (last and problem.is_separable)
+    interleaved = interleaves_filters(last, problem.taps) and not problem.is_separable
     kernel = problem.kernel(
         "depthwise",
-        INTERLEAVED=interleaved,
         TRANSPOSED=transposed,
         SEPARABLE=problem.is_separable,
-        RESIDENT=problem.is_separable or problem.taps * tuning.channels <= _RESIDENT_WEIGHTS,
+        RESIDENT=problem.is_separable or problem.taps <= _RESIDENT_WEIGHTS,
         **_strip_macros(problem, tuning, step),
     )
     source = plan.dense(work.source, memory_format(last))
@@ -125,7 +126,7 @@ def convolve(plan: Plan, problem: Problem, work: Convolving, transposed: bool = 
         **work._replace(source=source, weight=weight).tensors(),
         before=work.before,
         after=work.after,
-        column=None if work.column is None else _dense_filters(plan, work.column, interleaved),
+        column=None if work.column is None else _dense_filters(plan, work.column, False),
         top=problem.window.padding[2],
         segment_rows=_segment_rows(problem, tuning, result, plan.multiprocessors),
     )

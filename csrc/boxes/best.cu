@@ -9,7 +9,6 @@
 #include "boxes/pairs.cuh"
 
 namespace fused {
-namespace {
 
 using Finding = unsigned long long;
 
@@ -102,7 +101,6 @@ void best(cudaStream_t stream, Best of_rows, Best of_columns, int64_t swapped, P
   unpack<<<ceil_div(rows + columns, 256), 256, 0, stream>>>(of_rows, rows, of_columns, columns);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(best, fused::best)

@@ -9,7 +9,6 @@
 #include "boxes/pairs.cuh"
 
 namespace fused {
-namespace {
 
 __global__ void __launch_bounds__(kThreads, 1)
     pair_gradients(Gradients gradients, const Out* __restrict__ upstream, float divisor, int64_t images,
@@ -66,7 +65,6 @@ void backward(cudaStream_t stream, Gradients gradients, const Out* upstream, int
   pair_gradients<<<schedule.blocks(), kThreads, 0, stream>>>(gradients, upstream, divisor, p.batch.count(), p, schedule);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(backward, fused::backward)

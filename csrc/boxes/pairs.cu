@@ -4,7 +4,6 @@
 #include "boxes/pairs.cuh"
 
 namespace fused {
-namespace {
 
 // `Wide` needs rows of a multiple of kColumns.
 template <bool Wide>
@@ -56,7 +55,6 @@ void sums(cudaStream_t stream, float* out, Pairs p) {
   pair_sums<<<schedule.blocks(), kThreads, 0, stream>>>(out, p, schedule);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(values, fused::values)

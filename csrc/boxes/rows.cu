@@ -10,7 +10,6 @@
 #include "common/entry.cuh"
 
 namespace fused {
-namespace {
 
 using Out = FUSED_OUT;
 using RowIndexer = Indexer<kOperands>;
@@ -123,7 +122,6 @@ void backward(cudaStream_t stream, Gradients gradients, const Out* upstream, Sou
       gradients, upstream, sources, Indexer(layout), layout.count(), divisor);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(values, fused::values)

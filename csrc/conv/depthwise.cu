@@ -13,7 +13,6 @@
 #include "conv/strip.cuh"
 
 namespace fused {
-namespace {
 
 constexpr bool kTransposed = FUSED_TRANSPOSED, kResident = FUSED_RESIDENT;
 constexpr bool kSeparable = FUSED_SEPARABLE;
@@ -250,7 +249,6 @@ void convolve(cudaStream_t stream, Problem p) {
   conv_depthwise<<<ceil_div(strips.count, kThreads), kThreads, 0, stream>>>(p, strips);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(convolve, fused::convolve)

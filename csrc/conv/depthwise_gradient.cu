@@ -11,7 +11,6 @@
 #include "conv/strip.cuh"
 
 namespace fused {
-namespace {
 
 constexpr int kBand = FUSED_BAND, kBands = ceil_div(kRows, kBand), kLanes = FUSED_LANES;
 constexpr int kTeams = kThreads / kLanes;
@@ -179,7 +178,6 @@ void filter_gradient(cudaStream_t stream, Problem p) {
   conv_depthwise_total<<<ceil_div((kTaps + 1) * p.in.size[1], kWarp), kAdders * kWarp, 0, stream>>>(p);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(filter_gradient, fused::filter_gradient)

@@ -11,7 +11,6 @@
 #include "conv/stage.cuh"
 
 namespace fused {
-namespace {
 
 constexpr bool kTransposed = FUSED_TRANSPOSED;
 constexpr int kPixels = FUSED_PIXELS, kChannels = FUSED_CHANNELS;
@@ -141,7 +140,6 @@ void convolve(cudaStream_t stream, Problem p) {
   kernel<<<blocks, kThreads, 0, stream>>>(p, pixels, Divisor(channel_tiles), Divisor(p.groups));
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(convolve, fused::convolve)

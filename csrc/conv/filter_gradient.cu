@@ -8,7 +8,6 @@
 #include "conv/geometry.cuh"
 
 namespace fused {
-namespace {
 
 constexpr int kChannels = FUSED_CHANNELS;
 constexpr int kThreads = 256;
@@ -88,7 +87,6 @@ void filter_gradient(cudaStream_t stream, Problem p) {
   conv_filter_gradient<<<blocks, kThreads, 0, stream>>>(p, Pixels(p.upstream));
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(filter_gradient, fused::filter_gradient)

@@ -16,7 +16,6 @@
 #include "conv/stage.cuh"
 
 namespace fused {
-namespace {
 
 constexpr int kInputs = FUSED_INPUTS, kOutputs = FUSED_OUTPUTS;
 constexpr bool kChannelsLast = FUSED_CHANNELS_LAST;
@@ -355,7 +354,6 @@ void convolve(cudaStream_t stream, Problem p) {
   conv_narrow<<<blocks, kThreads, bytes, stream>>>(p, tiling);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(convolve, fused::convolve)

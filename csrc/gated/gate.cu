@@ -12,7 +12,6 @@
 #include "gated/formula.cuh"
 
 namespace fused {
-namespace {
 
 using First = FUSED_FIRST;
 using Second = FUSED_SECOND;
@@ -90,7 +89,6 @@ void backward(cudaStream_t stream, First* first_grad, Second* second_grad,
       first_grad, second_grad, upstream, first, second, constants, Indexer(layout), vectors);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(forward, fused::forward)

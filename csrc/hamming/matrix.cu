@@ -5,7 +5,6 @@
 #include "sweep.cuh"
 
 namespace fused {
-namespace {
 
 using Out = FUSED_OUT;
 
@@ -88,7 +87,6 @@ struct Store {
 
 void store(cudaStream_t stream, Pairs pairs, Matrix matrix) { sweep<Store>(stream, matrix, pairs); }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(store, fused::store)

@@ -7,7 +7,6 @@
 #include "sweep.cuh"
 
 namespace fused {
-namespace {
 
 constexpr int kPositions = kMaxTiles * kColumns;
 static_assert(int64_t(kMaxDistance + 1) * kPositions - 1 <= INT32_MAX);
@@ -79,7 +78,6 @@ void search(cudaStream_t stream, Pairs pairs, int64_t* distances, int64_t* indic
   if (is_last) hamming_split_ranks<<<ceil_div(count, kThreads), kThreads, 0, stream>>>(distances, indices, count, largest);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(search, fused::search)

@@ -9,7 +9,6 @@
 #include "ranking.cuh"
 
 namespace fused {
-namespace {
 
 using T = FUSED_T;
 using Out = FUSED_OUT;
@@ -96,7 +95,6 @@ void redo_search(cudaStream_t stream, Operands operands, int64_t* distances, int
   hamming_redo_search<<<operands.blocks(), kRankingThreads, 0, stream>>>(operands, distances, indices, k, largest, nan_wins);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(redo_matrix, fused::redo_matrix)

@@ -9,7 +9,6 @@
 #include "keys.cuh"
 
 namespace fused {
-namespace {
 
 constexpr int kThreads = 128;
 constexpr int kSurveyThreads = 512;
@@ -197,7 +196,6 @@ void pack(cudaStream_t stream, uint32_t* packed, Alphabet* alphabet, Codes<Bits>
   hamming_pack<<<ceil_div(walk.count, kThreads), kThreads, 0, stream>>>(packed, alphabet, walk, side);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(survey, fused::survey)

@@ -12,7 +12,6 @@
 #include "common/numeric.cuh"
 
 namespace fused {
-namespace {
 
 using T = FUSED_T;
 using Out = FUSED_OUT;
@@ -104,7 +103,6 @@ void count(cudaStream_t stream, Out* out, Rows rows, Layout<2> layout) {
       out, rows, Indexer(layout), Divisor(segments), counts, log_lanes);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(count, fused::count)

@@ -9,7 +9,6 @@
 #include "sweep.cuh"
 
 namespace fused {
-namespace {
 
 constexpr bool kLargest = FUSED_LARGEST;
 constexpr int kCostsAtOnce = 8;
@@ -147,7 +146,6 @@ void search(cudaStream_t stream, Pairs pairs, Groups groups, int64_t* distances,
   hamming_select<<<pairs.batches * pairs.rows, kRankingThreads, 0, stream>>>(distances, indices, k, groups, pairs);
 }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(search, fused::search)

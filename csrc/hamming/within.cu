@@ -4,7 +4,6 @@
 #include "sweep.cuh"
 
 namespace fused {
-namespace {
 
 struct Tally {
   unsigned long long* counts;  // [batches, rows], zeros at first
@@ -56,7 +55,6 @@ struct CountWithin {
 
 void count(cudaStream_t stream, Pairs pairs, Tally tally) { sweep<CountWithin>(stream, tally, pairs); }
 
-}  // namespace
 }  // namespace fused
 
 FUSED_ENTRY(count, fused::count)

@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(256) unpack(Best first, int64_t first_count, B
 }
 
 // The threads run along the columns of `p`, which are the formula's rows if `swapped`.
-void best(cudaStream_t stream, Best of_rows, Best of_columns, int64_t swapped, Pairs p) {
+FUSED_DEFINE(best, cudaStream_t stream, Best of_rows, Best of_columns, int64_t swapped, Pairs p) {
   const int64_t rows = of_rows.positions ? p.batch.count() * p.rows : 0;
   const int64_t columns = of_columns.positions ? p.batch.count() * p.columns : 0;
   if (rows) check(cudaMemsetAsync(of_rows.positions, 0, rows * sizeof(Finding), stream));
@@ -102,5 +102,3 @@ void best(cudaStream_t stream, Best of_rows, Best of_columns, int64_t swapped, P
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(best, fused::best)

@@ -60,11 +60,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   });
 }
 
-void backward(cudaStream_t stream, Gradients gradients, const Out* upstream, int64_t divisor, Pairs p) {
+FUSED_DEFINE(backward, cudaStream_t stream, Gradients gradients, const Out* upstream, int64_t divisor, Pairs p) {
   const Schedule schedule(p);
   pair_gradients<<<schedule.blocks(), kThreads, 0, stream>>>(gradients, upstream, divisor, p.batch.count(), p, schedule);
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(backward, fused::backward)

@@ -43,19 +43,16 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (walk.lane() == 0) sums[Schedule::task()] = sum;
 }
 
-void values(cudaStream_t stream, Out* out, Pairs p) {
+FUSED_DEFINE(values, cudaStream_t stream, Out* out, Pairs p) {
   const Schedule schedule(p);
   const auto kernel = p.columns % kColumns ? pair_values<false> : pair_values<true>;
   kernel<<<schedule.blocks(), kThreads, 0, stream>>>(out, p, schedule);
 }
 
 // One sum for each image, chunk of rows and tile of columns.
-void sums(cudaStream_t stream, float* out, Pairs p) {
+FUSED_DEFINE(sums, cudaStream_t stream, float* out, Pairs p) {
   const Schedule schedule(p);
   pair_sums<<<schedule.blocks(), kThreads, 0, stream>>>(out, p, schedule);
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(values, fused::values)
-FUSED_ENTRY(sums, fused::sums)

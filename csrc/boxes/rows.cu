@@ -99,15 +99,15 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-void values(cudaStream_t stream, Out* out, Sources sources, Layout<kOperands> layout) {
+FUSED_DEFINE(values, cudaStream_t stream, Out* out, Sources sources, Layout<kOperands> layout) {
   const auto kernel = sources.allow_vectors(layout) ? box_values<true> : box_values<false>;
   kernel<<<ceil_div(layout.count(), kThreads), kThreads, 0, stream>>>(out, sources, Indexer(layout),
                                                                       layout.count());
 }
 
 // `partials` has room for `max_blocks` sums, and is not used if that is one.
-void sum(cudaStream_t stream, Out* out, float* partials, Sources sources,
-         Layout<kOperands> layout, int64_t max_blocks, int64_t divisor) {
+FUSED_DEFINE(sum, cudaStream_t stream, Out* out, float* partials, Sources sources, Layout<kOperands> layout,
+             int64_t max_blocks, int64_t divisor) {
   const auto kernel = sources.allow_vectors(layout) ? box_sum<true> : box_sum<false>;
   const int blocks = std::min(max_blocks, ceil_div(layout.count(), kThreads * kRowsInFlight));
   kernel<<<blocks, kThreads, 0, stream>>>(out, partials, sources, Indexer(layout), layout.count(),
@@ -115,15 +115,11 @@ void sum(cudaStream_t stream, Out* out, float* partials, Sources sources,
   if (blocks > 1) box_total<<<1, 1024, 0, stream>>>(out, partials, blocks, divisor);
 }
 
-void backward(cudaStream_t stream, Gradients gradients, const Out* upstream, Sources sources,
-              Layout<kOperands + 1> layout, int64_t divisor) {
+FUSED_DEFINE(backward, cudaStream_t stream, Gradients gradients, const Out* upstream, Sources sources,
+             Layout<kOperands + 1> layout, int64_t divisor) {
   const auto kernel = sources.allow_vectors(layout) ? box_gradients<true> : box_gradients<false>;
   kernel<<<ceil_div(layout.count(), kThreads), kThreads, 0, stream>>>(
       gradients, upstream, sources, Indexer(layout), layout.count(), divisor);
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(values, fused::values)
-FUSED_ENTRY(sum, fused::sum)
-FUSED_ENTRY(backward, fused::backward)

@@ -1,7 +1,8 @@
 // The boundary between Python and a kernel library.
 //
-// FUSED_ENTRY(name, function) exports `void function(cudaStream_t, ...)` with a plain C
-// signature. Python packs the arguments into 8-byte slots. The library counts those of the
+// FUSED_DEFINE(name, cudaStream_t stream, ...) begins the definition of a void function, and exports
+// it with a plain C signature. FUSED_ENTRY(name, function) exports one that exists, such as a
+// template's. Python packs the arguments into 8-byte slots. The library counts those of the
 // function's own parameters, so the two sides cannot disagree on their number.
 // It fails by throwing a cudaError_t, or by a launch that fails.
 // A parameter is a double, an int64_t, a pointer, or an aggregate of int64_t and pointers.
@@ -76,6 +77,10 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a
 #define FUSED_ENTRY(name, function)                                                               \
   FUSED_EXPORT int fused_##name(const char* slots) { return fused::call_entry(function, slots); } \
   FUSED_EXPORT int fused_##name##_slots() { return fused::slot_count(function); }
+
+#define FUSED_DEFINE(name, ...) \
+  void name(__VA_ARGS__);       \
+  FUSED_ENTRY(name, name) void name(__VA_ARGS__)
 
 // Runs the launches in `program`, whose words fused_backend/ops/plan/program.py describes, on the
 // tensors at `addresses`. Returns 0, or the launch that failed, times 2^32, plus its CUDA error.

@@ -90,7 +90,8 @@ void keep(cudaStream_t stream, Problem problem, Operand a, Operand b, Block bloc
 }
 
 // After the block's rows have been merged into `states`.
-void weigh(cudaStream_t stream, Problem problem, Operand a, Operand b, Block block, const RowState* states, Weighed out) {
+FUSED_DEFINE(weigh, cudaStream_t stream, Problem problem, Operand a, Operand b, Block block, const RowState* states,
+             Weighed out) {
   const Problem own = problem.slice(block.live.first, block.rows);
   states += block.live.first;
   check_shift_kernel<<<ceil_div(own.m, kThreads), kThreads, 0, stream>>>(own, states, block.shift, block.only_if);
@@ -102,4 +103,3 @@ void weigh(cudaStream_t stream, Problem problem, Operand a, Operand b, Block blo
 }  // namespace fused::contrastive
 
 FUSED_ENTRY(statistics, fused::contrastive::keep)
-FUSED_ENTRY(weigh, fused::contrastive::weigh)

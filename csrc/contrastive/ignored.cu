@@ -72,8 +72,8 @@ __global__ void sort_rows_kernel(Problem problem, const bool* is_idle, const Fin
   if (threadIdx.x == 0) *out.count = max(count, 1);
 }
 
-void sort_rows(cudaStream_t stream, Problem problem, Strided a, Strided b, bool* is_idle, Findings* findings,
-               Sorted out) {
+FUSED_DEFINE(sort_rows, cudaStream_t stream, Problem problem, Strided a, Strided b, bool* is_idle, Findings* findings,
+             Sorted out) {
   check(cudaMemsetAsync(findings, 0, sizeof(Findings), stream));
   find_idle_rows_kernel<<<ceil_div(problem.m * kWarp, kThreads), kThreads, 0, stream>>>(problem, a, is_idle, findings);
   find_large_columns_kernel<<<8 * multiprocessor_count(), kThreads, 0, stream>>>(problem, b, findings);
@@ -81,5 +81,3 @@ void sort_rows(cudaStream_t stream, Problem problem, Strided a, Strided b, bool*
 }
 
 }  // namespace fused::contrastive
-
-FUSED_ENTRY(sort_rows, fused::contrastive::sort_rows)

@@ -88,9 +88,9 @@ __global__ __launch_bounds__(kMergeThreads) void loss_kernel(RowParts parts, int
 
 // `a` and `b` are room for the normalised queries and negatives, and `sums` for `parts` of each of
 // `block_rows` rows.
-void infonce(cudaStream_t queue, Triples in, int64_t d, double temperature, double eps, double positive_eps,
-             Matrix a, Matrix b, int64_t block_rows, int64_t parts, ExpSum* sums, float* losses,
-             unsigned* finished, float* mean) {
+FUSED_DEFINE(infonce, cudaStream_t queue, Triples in, int64_t d, double temperature, double eps, double positive_eps,
+             Matrix a, Matrix b, int64_t block_rows, int64_t parts, ExpSum* sums, float* losses, unsigned* finished,
+             float* mean) {
   const int lanes = lanes_for(a.columns / 8);
   normalise_kernel<<<ceil_div((a.rows + b.rows) * lanes, kThreads), kThreads, 0, queue>>>(
       in, d, lanes, eps, positive_eps, 1 / temperature, a, b, losses, finished);
@@ -114,5 +114,3 @@ void infonce(cudaStream_t queue, Triples in, int64_t d, double temperature, doub
 }
 
 }  // namespace fused::contrastive
-
-FUSED_ENTRY(infonce, fused::contrastive::infonce)

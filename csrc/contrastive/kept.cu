@@ -51,7 +51,7 @@ __global__ __launch_bounds__(kThreads) void weigh_kept_kernel(Matrix kept, const
   if (is_lost) *again = 1;
 }
 
-void weigh_kept(cudaStream_t stream, Matrix kept, const ExpSum* tiles, Terms terms, int* again) {
+FUSED_DEFINE(weigh_kept, cudaStream_t stream, Matrix kept, const ExpSum* tiles, Terms terms, int* again) {
   check(cudaMemsetAsync(again, 0, sizeof(int), stream));
   const dim3 grid(ceil_div(kept.columns, 8 * kThreads), ceil_div(kept.rows, kRowsEach));
   weigh_kept_kernel<<<grid, kThreads, 0, stream>>>(kept, tiles, terms, again);
@@ -60,4 +60,3 @@ void weigh_kept(cudaStream_t stream, Matrix kept, const ExpSum* tiles, Terms ter
 }  // namespace fused::contrastive
 
 FUSED_ENTRY(statistics, fused::contrastive::statistics<true>)
-FUSED_ENTRY(weigh_kept, fused::contrastive::weigh_kept)

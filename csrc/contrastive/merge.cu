@@ -103,31 +103,27 @@ __global__ void reduce_losses_kernel(Problem problem, Losses losses, bool mean, 
   if (threadIdx.x == 0) *out = float(sum / count), *share = float(1 / max(count, 1.0));
 }
 
-void reduce_losses(cudaStream_t stream, Problem problem, Losses losses, int64_t mean, float* out, float* share) {
+FUSED_DEFINE(reduce_losses, cudaStream_t stream, Problem problem, Losses losses, int64_t mean, float* out,
+             float* share) {
   reduce_losses_kernel<<<1, 1024, 0, stream>>>(problem, losses, mean, out, share);
 }
 
-void merge_rows(cudaStream_t stream, Problem problem, int64_t first, int64_t count, RowParts parts,
-                RowResults out) {
+FUSED_DEFINE(merge_rows, cudaStream_t stream, Problem problem, int64_t first, int64_t count, RowParts parts,
+             RowResults out) {
   const dim3 block = merge_block(parts.parts);
   merge_rows_kernel<<<ceil_div(count, block.x), block, 0, stream>>>(problem.slice(first, count), parts, out, first);
 }
 
-void merge_columns(cudaStream_t stream, const ExpSum* sums, int64_t parts, int64_t n, int64_t add,
-                   int64_t is_loss, int64_t maxima, ExpSum* state, float* out) {
+FUSED_DEFINE(merge_columns, cudaStream_t stream, const ExpSum* sums, int64_t parts, int64_t n, int64_t add,
+             int64_t is_loss, int64_t maxima, ExpSum* state, float* out) {
   const dim3 block = merge_block(parts);
   merge_columns_kernel<<<ceil_div(n, block.x), block, 0, stream>>>(sums, parts, n, add, is_loss, maxima, state, out);
 }
 
-void merge_expected(cudaStream_t stream, Problem problem, RowParts parts, const RowState* state,
-                    const float* products, int64_t width, const float* b_unit, float* out) {
+FUSED_DEFINE(merge_expected, cudaStream_t stream, Problem problem, RowParts parts, const RowState* state,
+             const float* products, int64_t width, const float* b_unit, float* out) {
   merge_expected_kernel<<<ceil_div(problem.m, 8), 8 * kWarp, 0, stream>>>(
       problem, parts, state, products, width, b_unit, out);
 }
 
 }  // namespace fused::contrastive
-
-FUSED_ENTRY(reduce_losses, fused::contrastive::reduce_losses)
-FUSED_ENTRY(merge_rows, fused::contrastive::merge_rows)
-FUSED_ENTRY(merge_columns, fused::contrastive::merge_columns)
-FUSED_ENTRY(merge_expected, fused::contrastive::merge_expected)

@@ -23,11 +23,9 @@ __global__ __launch_bounds__(kThreads) void pack_kernel(Strided source, int64_t 
   }
 }
 
-void pack(cudaStream_t stream, Strided source, int64_t d, Operand out, const int* wide_range) {
+FUSED_DEFINE(pack, cudaStream_t stream, Strided source, int64_t d, Operand out, const int* wide_range) {
   const int blocks = std::min<int64_t>(kMostBlocks, ceil_div(out.matrix.rows * out.matrix.columns / 8, kThreads));
   pack_kernel<<<blocks, kThreads, 0, stream>>>(source, d, out, wide_range);
 }
 
 }  // namespace fused::contrastive
-
-FUSED_ENTRY(pack, fused::contrastive::pack)

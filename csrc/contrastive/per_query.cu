@@ -117,15 +117,12 @@ __global__ __launch_bounds__(kThreads) void backward_kernel(const __grid_constan
   }
 }
 
-void forward(cudaStream_t stream, Problem problem, Candidates all, RowParts out) {
+FUSED_DEFINE(per_query_forward, cudaStream_t stream, Problem problem, Candidates all, RowParts out) {
   forward_kernel<<<problem.m, kThreads, 0, stream>>>(problem, all, lanes_for(ceil_div(problem.d, 8)), out);
 }
 
-void backward(cudaStream_t stream, Problem problem, Candidates all, Terms terms, Gradients out) {
+FUSED_DEFINE(per_query_backward, cudaStream_t stream, Problem problem, Candidates all, Terms terms, Gradients out) {
   backward_kernel<<<problem.m, kThreads, 0, stream>>>(problem, all, lanes_for(ceil_div(problem.d, 8)), terms, out);
 }
 
 }  // namespace fused::contrastive
-
-FUSED_ENTRY(per_query_forward, fused::contrastive::forward)
-FUSED_ENTRY(per_query_backward, fused::contrastive::backward)

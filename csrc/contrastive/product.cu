@@ -41,7 +41,7 @@ struct StoreSums {
   }
 };
 
-void product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, float* sums, int64_t parts,
+FUSED_DEFINE(product, cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, float* sums, int64_t parts,
              int64_t add, const int* wide_range, LiveRows live, Scaling by) {
   const GemmJob job = GemmJob{dz, other, {}, parts}.in_format(wide_range).with_only(live);
   if (transposed) return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add, by});
@@ -49,5 +49,3 @@ void product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, f
 }
 
 }  // namespace fused::contrastive
-
-FUSED_ENTRY(product, fused::contrastive::product)

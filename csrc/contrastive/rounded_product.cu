@@ -56,8 +56,8 @@ struct StoreRounded {
   }
 };
 
-void rounded_product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, Matrix out, int64_t add,
-                     LiveRows live, Scaling by, Matrix x, float* dots) {
+FUSED_DEFINE(rounded_product, cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, Matrix out, int64_t add,
+             LiveRows live, Scaling by, Matrix x, float* dots) {
   const GemmJob job = GemmJob{dz, other, out}.with_only(live);
   const StoreRounded::Params params{add, by, x, dots};
   if (transposed) return Gemm<true, true>::launch<StoreRounded>(stream, job, params);
@@ -65,5 +65,3 @@ void rounded_product(cudaStream_t stream, Matrix dz, int64_t transposed, Matrix 
 }
 
 }  // namespace fused::contrastive
-
-FUSED_ENTRY(rounded_product, fused::contrastive::rounded_product)

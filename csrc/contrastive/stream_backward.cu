@@ -54,12 +54,10 @@ struct Backward {
   }
 };
 
-void backward(cudaStream_t queue, Problem problem, Operand a, Operand b, Terms terms, int64_t parts, float* sums,
-              float* bias_sums) {
+FUSED_DEFINE(stream_backward, cudaStream_t queue, Problem problem, Operand a, Operand b, Terms terms, int64_t parts,
+             float* sums, float* bias_sums) {
   const Matrix &x = (Backward::kTransposed ? b : a).matrix, &y = (Backward::kTransposed ? a : b).matrix;
   launch<Backward>(queue, x, y, parts, {problem, a.unit, b.unit, terms, sums, bias_sums, x.rows, x.columns});
 }
 
 }  // namespace fused::contrastive::stream
-
-FUSED_ENTRY(stream_backward, fused::contrastive::stream::backward)

@@ -4,11 +4,10 @@
 
 namespace fused::contrastive {
 
-void stream_forward(cudaStream_t queue, Problem problem, Operand a, Operand b, RowParts rows, float* products) {
+FUSED_DEFINE(stream_forward, cudaStream_t queue, Problem problem, Operand a, Operand b, RowParts rows,
+             float* products) {
   stream::launch<stream::Forward<FUSED_EXPECTS>>(queue, a.matrix, b.matrix, rows.parts,
                                                  {problem, a.unit, b.unit, rows, products, b.matrix.columns});
 }
 
 }  // namespace fused::contrastive
-
-FUSED_ENTRY(stream_forward, fused::contrastive::stream_forward)

@@ -105,7 +105,7 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(Problem problem, const
 }
 
 // Each operand's `blocks` has room for kMostBlocks results. `forced` may be null.
-void survey(cudaStream_t stream, Problem problem, Pair pair, const int* forced) {
+FUSED_DEFINE(survey, cudaStream_t stream, Problem problem, Pair pair, const int* forced) {
   const int64_t chunks = std::max<int64_t>(ceil_div(problem.d, 8), 1), strips = ceil_div(chunks, kWarp);
   const int64_t tiles = strips * ceil_div(std::max(problem.m, problem.n), kLeastTileRows);
   const int blocks = std::min<int64_t>(kMostBlocks, tiles);
@@ -115,5 +115,3 @@ void survey(cudaStream_t stream, Problem problem, Pair pair, const int* forced) 
 }
 
 }  // namespace fused::contrastive
-
-FUSED_ENTRY(survey, fused::contrastive::survey)

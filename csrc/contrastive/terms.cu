@@ -176,13 +176,12 @@ __global__ void add_dots_kernel(const float* dots, int64_t count, float* out) {
   if (threadIdx.x == 0) *out = float(sum);
 }
 
-void add_dots(cudaStream_t stream, const float* dots, int64_t count, float* out) {
+FUSED_DEFINE(add_dots, cudaStream_t stream, const float* dots, int64_t count, float* out) {
   add_dots_kernel<<<1, 1024, 0, stream>>>(dots, count, out);
 }
 
-void prepare_terms(cudaStream_t stream, Problem problem, const RowState* rows, const ExpSum* columns,
-                   Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n,
-                   int* lopsided) {
+FUSED_DEFINE(prepare_terms, cudaStream_t stream, Problem problem, const RowState* rows, const ExpSum* columns,
+             Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n, int* lopsided) {
   if (terms.unit) find_unit_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.unit, lopsided);
   prepare_terms_kernel<<<ceil_div(std::max(padded_m, padded_n), kThreads), kThreads, 0, stream>>>(
       problem, rows, columns, upstream, terms, weights, padded_m, padded_n);
@@ -198,7 +197,5 @@ void finish_gradient(cudaStream_t stream, Problem problem, Unscaled in, Strided 
 
 }  // namespace fused::contrastive
 
-FUSED_ENTRY(add_dots, fused::contrastive::add_dots)
-FUSED_ENTRY(prepare_terms, fused::contrastive::prepare_terms)
 FUSED_ENTRY(finish_gradient, fused::contrastive::finish_gradient<fused::contrastive::T>)
 FUSED_ENTRY(finish_gradient_float32, fused::contrastive::finish_gradient<float>)

@@ -241,7 +241,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   }
 }
 
-void convolve(cudaStream_t stream, Problem p) {
+FUSED_DEFINE(convolve, cudaStream_t stream, Problem p) {
   const int64_t channels = p.out.size[1] / kChannels, width = p.out.size[3];
   const int64_t across = ceil_div(width, kWidth), down = ceil_div(p.out.size[2], p.segment_rows);
   const Strips strips{Divisor(channels), Divisor(across), Divisor(down), p.out.size[0] * channels * across * down,
@@ -250,5 +250,3 @@ void convolve(cudaStream_t stream, Problem p) {
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(convolve, fused::convolve)

@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(kAdders* kWarp) conv_depthwise_total(Problem p
   else p.filter.data[channel * stride[0] + tap / kColumns * stride[2] + tap % kColumns * stride[3]] = T(sum);
 }
 
-void filter_gradient(cudaStream_t stream, Problem p) {
+FUSED_DEFINE(filter_gradient, cudaStream_t stream, Problem p) {
   const int64_t across = ceil_div(p.upstream.size[3], kWidth), down = ceil_div(p.upstream.size[2], p.segment_rows);
   const Strips strips{Divisor(across), Divisor(down), p.in.size[0] * across * down,
                       int(ceil_div(p.in.size[1], kLanes * kChannels))};
@@ -179,5 +179,3 @@ void filter_gradient(cudaStream_t stream, Problem p) {
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(filter_gradient, fused::filter_gradient)

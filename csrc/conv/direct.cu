@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-void convolve(cudaStream_t stream, Problem p) {
+FUSED_DEFINE(convolve, cudaStream_t stream, Problem p) {
   const Pixels pixels(p.out);
   const int64_t channel_tiles = ceil_div(p.produced(), kChannels);
   const int64_t blocks = ceil_div(pixels.count, kThreads * kPixels) * channel_tiles * p.groups;
@@ -141,5 +141,3 @@ void convolve(cudaStream_t stream, Problem p) {
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(convolve, fused::convolve)

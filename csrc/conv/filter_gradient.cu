@@ -81,12 +81,10 @@ __global__ void __launch_bounds__(kThreads) conv_filter_gradient(Problem p, Pixe
   p.partials[((slice * p.upstream.size[1] + out_channel + c) * depth + plane) * kTaps + tap] = sum;
 }
 
-void filter_gradient(cudaStream_t stream, Problem p) {
+FUSED_DEFINE(filter_gradient, cudaStream_t stream, Problem p) {
   const int64_t channel_tiles = ceil_div(p.upstream.size[1] / p.groups, kChannels);
   const int64_t blocks = kTapTiles * p.in.size[1] * channel_tiles * p.slices;
   conv_filter_gradient<<<blocks, kThreads, 0, stream>>>(p, Pixels(p.upstream));
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(filter_gradient, fused::filter_gradient)

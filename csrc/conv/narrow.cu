@@ -344,7 +344,7 @@ Tiling tiling_of(const Problem& p) {
           wide_loads, wide_stores};
 }
 
-void convolve(cudaStream_t stream, Problem p) {
+FUSED_DEFINE(convolve, cudaStream_t stream, Problem p) {
   const Tiling tiling = tiling_of(p);
   const int bytes = sizeof(Shared) + 4 * kPlanes * tiling.plane;
   int resident = 0;
@@ -355,5 +355,3 @@ void convolve(cudaStream_t stream, Problem p) {
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(convolve, fused::convolve)

@@ -70,8 +70,8 @@ bool allows_vectors(const Layout<N>& layout, const void* const (&pointers)[N]) {
   return layout.size[0] % kWide == 0;
 }
 
-void forward(cudaStream_t stream, Out* out, const First* first, const Second* second,
-             const float* constants, Layout<3> layout) {
+FUSED_DEFINE(forward, cudaStream_t stream, Out* out, const First* first, const Second* second, const float* constants,
+             Layout<3> layout) {
   const bool wide = allows_vectors(layout, {out, first, second});
   const int64_t vectors = layout.count() / (wide ? kWide : 1);
   const auto kernel = wide ? gate_forward<kWide> : gate_forward<1>;
@@ -79,9 +79,8 @@ void forward(cudaStream_t stream, Out* out, const First* first, const Second* se
                                                                Indexer(layout), vectors);
 }
 
-void backward(cudaStream_t stream, First* first_grad, Second* second_grad,
-              const Out* upstream, const First* first, const Second* second,
-              const float* constants, Layout<5> layout) {
+FUSED_DEFINE(backward, cudaStream_t stream, First* first_grad, Second* second_grad, const Out* upstream,
+             const First* first, const Second* second, const float* constants, Layout<5> layout) {
   const bool wide = allows_vectors(layout, {first_grad, second_grad, upstream, first, second});
   const int64_t vectors = layout.count() / (wide ? kWide : 1);
   const auto kernel = wide ? gate_backward<kWide> : gate_backward<1>;
@@ -90,6 +89,3 @@ void backward(cudaStream_t stream, First* first_grad, Second* second_grad,
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(forward, fused::forward)
-FUSED_ENTRY(backward, fused::backward)

@@ -69,12 +69,10 @@ struct StoreGates {
 
 using Gemm = sm90::Gemm<T, Format::k16Bit, Both, FUSED_ALTERNATE, FUSED_CLUSTER, false, FUSED_TRANSPOSED, true>;
 
-void linear(cudaStream_t stream, Matrix out, Matrix x, Matrix first, Matrix second, Matrix sides,
-            const T* first_bias, const T* second_bias, const float* constants) {
+FUSED_DEFINE(linear, cudaStream_t stream, Matrix out, Matrix x, Matrix first, Matrix second, Matrix sides,
+             const T* first_bias, const T* second_bias, const float* constants) {
   Gemm::launch<StoreGates>(stream, {x, first, out, 1, second, sides},
                            {{first_bias, second_bias}, constants, out.columns});
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(linear, fused::linear)

@@ -85,8 +85,6 @@ struct Store {
   __device__ __forceinline__ void finish() {}
 };
 
-void store(cudaStream_t stream, Pairs pairs, Matrix matrix) { sweep<Store>(stream, matrix, pairs); }
+FUSED_DEFINE(store, cudaStream_t stream, Pairs pairs, Matrix matrix) { sweep<Store>(stream, matrix, pairs); }
 
 }  // namespace fused
-
-FUSED_ENTRY(store, fused::store)

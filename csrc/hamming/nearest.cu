@@ -70,8 +70,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // `indices` holds ranks from the first entries until the last have been seen.
-void search(cudaStream_t stream, Pairs pairs, int64_t* distances, int64_t* indices, int64_t largest,
-            int64_t is_last) {
+FUSED_DEFINE(search, cudaStream_t stream, Pairs pairs, int64_t* distances, int64_t* indices, int64_t largest,
+             int64_t is_last) {
   const int64_t count = pairs.batches * pairs.rows;
   if (pairs.first_column == 0) check(cudaMemsetAsync(indices, 0xff, count * sizeof(Rank), stream));
   sweep<KeepBest>(stream, Best{reinterpret_cast<Rank*>(indices), largest}, pairs);
@@ -79,5 +79,3 @@ void search(cudaStream_t stream, Pairs pairs, int64_t* distances, int64_t* indic
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(search, fused::search)

@@ -82,21 +82,18 @@ __global__ void __launch_bounds__(kRankingThreads)
   }
 }
 
-void redo_matrix(cudaStream_t stream, Operands operands, Out* matrix) {
+FUSED_DEFINE(redo_matrix, cudaStream_t stream, Operands operands, Out* matrix) {
   hamming_redo_matrix<<<operands.blocks(), kRankingThreads, 0, stream>>>(operands, matrix);
 }
 
-void redo_count(cudaStream_t stream, Operands operands, int64_t* counts, const int64_t* low, const int64_t* high) {
+FUSED_DEFINE(redo_count, cudaStream_t stream, Operands operands, int64_t* counts, const int64_t* low,
+             const int64_t* high) {
   hamming_redo_count<<<operands.blocks(), kRankingThreads, 0, stream>>>(operands, counts, low, high);
 }
 
-void redo_search(cudaStream_t stream, Operands operands, int64_t* distances, int64_t* indices, int64_t k,
-                 int64_t largest, int64_t nan_wins) {
+FUSED_DEFINE(redo_search, cudaStream_t stream, Operands operands, int64_t* distances, int64_t* indices, int64_t k,
+             int64_t largest, int64_t nan_wins) {
   hamming_redo_search<<<operands.blocks(), kRankingThreads, 0, stream>>>(operands, distances, indices, k, largest, nan_wins);
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(redo_matrix, fused::redo_matrix)
-FUSED_ENTRY(redo_count, fused::redo_count)
-FUSED_ENTRY(redo_search, fused::redo_search)

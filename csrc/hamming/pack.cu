@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-void survey(cudaStream_t stream, Alphabet* alphabet, Codes<Bits> codes) {
+FUSED_DEFINE(survey, cudaStream_t stream, Alphabet* alphabet, Codes<Bits> codes) {
   const Walk walk(codes);
   check(cudaMemsetAsync(alphabet, 0, sizeof(Alphabet), stream));
   const int blocks = std::min<int64_t>(ceil_div(walk.count, kSurveyThreads), kSurveyBlocks);
@@ -191,12 +191,9 @@ void survey(cudaStream_t stream, Alphabet* alphabet, Codes<Bits> codes) {
 }
 
 // `side` is 0 for the operand that was surveyed, and 1 for the other.
-void pack(cudaStream_t stream, uint32_t* packed, Alphabet* alphabet, Codes<Bits> codes, int64_t side) {
+FUSED_DEFINE(pack, cudaStream_t stream, uint32_t* packed, Alphabet* alphabet, Codes<Bits> codes, int64_t side) {
   const Walk walk(codes);
   hamming_pack<<<ceil_div(walk.count, kThreads), kThreads, 0, stream>>>(packed, alphabet, walk, side);
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(survey, fused::survey)
-FUSED_ENTRY(pack, fused::pack)

@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // `out` is dense, with a count for each segment of each row.
-void count(cudaStream_t stream, Out* out, Rows rows, Layout<2> layout) {
+FUSED_DEFINE(count, cudaStream_t stream, Out* out, Rows rows, Layout<2> layout) {
   const bool wide = rows.a_step == 1 && rows.b_step == 1 && rows.length % kWide == 0 &&
                     rows.segment % kWide == 0 && is_aligned(rows.a, 16) && is_aligned(rows.b, 16) &&
                     layout.steps_by(0, kWide) && layout.steps_by(1, kWide);
@@ -104,5 +104,3 @@ void count(cudaStream_t stream, Out* out, Rows rows, Layout<2> layout) {
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(count, fused::count)

@@ -141,11 +141,9 @@ __global__ void __launch_bounds__(kRankingThreads)
 }
 
 // The first entries must number at least k.
-void search(cudaStream_t stream, Pairs pairs, Groups groups, int64_t* distances, int64_t* indices, int64_t k) {
+FUSED_DEFINE(search, cudaStream_t stream, Pairs pairs, Groups groups, int64_t* distances, int64_t* indices, int64_t k) {
   sweep<KeepGroupCosts>(stream, groups, pairs, groups.depth);
   hamming_select<<<pairs.batches * pairs.rows, kRankingThreads, 0, stream>>>(distances, indices, k, groups, pairs);
 }
 
 }  // namespace fused
-
-FUSED_ENTRY(search, fused::search)

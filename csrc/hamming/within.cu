@@ -53,8 +53,6 @@ struct CountWithin {
   }
 };
 
-void count(cudaStream_t stream, Pairs pairs, Tally tally) { sweep<CountWithin>(stream, tally, pairs); }
+FUSED_DEFINE(count, cudaStream_t stream, Pairs pairs, Tally tally) { sweep<CountWithin>(stream, tally, pairs); }
 
 }  // namespace fused
-
-FUSED_ENTRY(count, fused::count)

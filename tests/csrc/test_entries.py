@@ -102,19 +102,20 @@ def check(given, wanted, source):
                 check(item, fields(kind, source), source)
 
 
+def entry_points(source):
+    """The name of each, and the text of its parameters."""
+    yield from re.findall(r"^FUSED_DEFINE\((\w+), ([^)]*)\)", TEXTS[source], re.MULTILINE)
+    exported = re.findall(r"^FUSED_ENTRY\((\w+), (?:\w+::)*(\w+)", TEXTS[source], re.MULTILINE)
+    for entry, function in exported:
+        yield entry, find(rf"^void {function}\(([^)]*)\)", source)[1]
+
+
 def test_each_entry_point_gets_the_arguments_that_it_declares():
-    entries = {
-        (source, entry): function
-        for source, text in TEXTS.items()
-        for entry, function in re.findall(
-            r"^FUSED_ENTRY\((\w+), (?:\w+::)*(\w+)", text, re.MULTILINE
-        )
-    }
+    entries = {(source, entry): text for source in TEXTS for entry, text in entry_points(source)}
     seen = set()
     for kernel, entry, arguments in launches():
         seen.add((source := kernel.source, entry))
-        parameters = find(rf"^void {entries[source, entry]}\(([^)]*)\)", source)[1]
-        wanted = list(declared(parameters.split(",")[1:]))
+        wanted = list(declared(entries[source, entry].split(",")[1:]))
         # A lone struct may be given by its fields.
         check(arguments, fields(wanted[0][0], source) if len(wanted) == 1 else wanted, source)
     assert seen == entries.keys()

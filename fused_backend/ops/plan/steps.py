@@ -60,7 +60,7 @@ class Plan:
         return Buffer(storage, 0, tuple(shape), strides, dtype)
 
     def launch(self, kernel: Kernel, entry: str, /, **arguments: Any) -> None:
-        """Calls `FUSED_ENTRY(entry, ...)`. The arguments follow its stream, as in a `Struct`."""
+        """Calls the kernel's entry point. The arguments follow its stream, as in a `Struct`."""
         self.kernels.add(kernel)
         self.steps.append(Launch(kernel, entry, arguments))
 

@@ -34,18 +34,6 @@ struct GemmJob {
 
   // Of a, as it lies in memory. Hopper's main loop with kSkips leaves out whole tiles of the others.
   LiveRows live = {};
-
-  GemmJob with_only(LiveRows rows) const {
-    GemmJob job = *this;
-    job.live = rows;
-    return job;
-  }
-
-  GemmJob in_format(const int* flag) const {
-    GemmJob job = *this;
-    job.wide_range = flag;
-    return job;
-  }
 };
 
 // Divides numbers below 2^31 by multiplying. The tensor cores wait while a tile's place is found.

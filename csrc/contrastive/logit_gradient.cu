@@ -92,7 +92,8 @@ struct StoreGradient {
 
 FUSED_DEFINE(logit_gradient, cudaStream_t stream, Problem problem, Operand a, Operand b, int64_t first, Terms terms,
              Matrix out, const int* only_if) {
-  const GemmJob job = GemmJob{a.matrix.slice(first, out.rows), b.matrix, out}.in_format(problem.wide_range);
+  GemmJob job{a.matrix.slice(first, out.rows), b.matrix, out};
+  job.wide_range = problem.wide_range;
   Gemm<>::launch<StoreGradient>(stream, job,
                                 {problem.slice(first, out.rows), a.unit, b.unit, terms.from(first), only_if});
 }

@@ -43,7 +43,8 @@ struct StoreSums {
 
 FUSED_DEFINE(product, cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, float* sums, int64_t parts,
              int64_t add, const int* wide_range, LiveRows live, Scaling by) {
-  const GemmJob job = GemmJob{dz, other, {}, parts}.in_format(wide_range).with_only(live);
+  GemmJob job{dz, other, {}, parts};
+  job.wide_range = wide_range, job.live = live;
   if (transposed) return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add, by});
   Gemm<false, true>::launch<StoreSums>(stream, job, {sums, dz.rows, other.columns, add, by});
 }

@@ -58,7 +58,8 @@ struct StoreRounded {
 
 FUSED_DEFINE(rounded_product, cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, Matrix out, int64_t add,
              LiveRows live, Scaling by, Matrix x, float* dots) {
-  const GemmJob job = GemmJob{dz, other, out}.with_only(live);
+  GemmJob job{dz, other, out};
+  job.live = live;
   const StoreRounded::Params params{add, by, x, dots};
   if (transposed) return Gemm<true, true>::launch<StoreRounded>(stream, job, params);
   Gemm<false, true>::launch<StoreRounded>(stream, job, params);

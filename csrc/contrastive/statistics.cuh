@@ -87,9 +87,9 @@ struct Statistics {
 
 template <bool kKeep>
 void statistics(cudaStream_t stream, Problem problem, Operand a, Operand b, Block block) {
-  const GemmJob job{a.matrix.slice(block.live.first, block.rows), b.matrix, block.kept};
-  Gemm<>::launch<Statistics<kKeep>>(stream, job.in_format(problem.wide_range).with_only(block.live),
-                                    {problem.slice(block.live.first, block.rows), a.unit, b.unit, block});
+  GemmJob job{a.matrix.slice(block.live.first, block.rows), b.matrix, block.kept};
+  job.wide_range = problem.wide_range, job.live = block.live;
+  Gemm<>::launch<Statistics<kKeep>>(stream, job, {problem.slice(block.live.first, block.rows), a.unit, b.unit, block});
 }
 
 }  // namespace fused::contrastive

@@ -11,7 +11,6 @@
 // IN_FLIGHT (words that a thread loads before it waits for them), SHARED_BYTES (at most).
 #include <algorithm>
 
-#include "conv/mma.cuh"
 #include "conv/packed.cuh"
 #include "conv/stage.cuh"
 
@@ -78,10 +77,7 @@ struct Tiling {
   bool wide_loads, wide_stores;
 };
 
-struct Corner {
-  int64_t image;
-  int y, x;
-};
+using Corner = Pixels::Position;
 
 struct Shared {
   uint2 filters[kChunks][kSteps][kChannelTiles][kWarp];  // each lane's operand
@@ -90,6 +86,26 @@ struct Shared {
   // Four more than a run keeps the lanes of a warp in different banks.
   alignas(16) float staged[kChannelsLast ? 1 : kWarps][8][kChannelsLast ? 4 : kRun + 4];
 };
+
+// The tensor cores would truncate, which doubles the error and biases it. Ties go away from zero,
+// which unlike round_to_tf32 needs no sm_90.
+__device__ __forceinline__ uint32_t round_away_to_tf32(float x) {
+  uint32_t word;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+  return word;
+}
+
+// sum[16x8] += a[16 x 8 words] b[8 words x 8], across a warp. With g = lane / 4 and t = lane % 4,
+// a lane holds a(g, t), a(g + 8, t), a(g, t + 4), a(g + 8, t + 4); b(t, g), b(t + 4, g); and
+// sum(g, 2t), sum(g, 2t + 1), sum(g + 8, 2t), sum(g + 8, 2t + 1).
+template <typename T>
+__device__ __forceinline__ void mma_words(float* sum, const uint32_t* a, const uint32_t* b) {
+  if constexpr (sizeof(T) == 2) {
+    mma_16x8<T>(sum, a, b);
+  } else {
+    mma_tf32_16x8(sum, {a[0], a[1], a[2], a[3]}, {b[0], b[1]});
+  }
+}
 
 // The output channel in a column of a channel tile.
 __device__ __forceinline__ int channel_of(int tile, int column) {

@@ -87,7 +87,7 @@ class RowReader {
   }
 
   __device__ __forceinline__ void prefetch(int y) const {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(source_ + (int64_t(y) * row_pitch_ + own_)));
+    prefetch_into_l2(source_ + (int64_t(y) * row_pitch_ + own_));
   }
 
  private:

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <functional>
 
 namespace fused {
 
@@ -38,6 +39,20 @@ __device__ __forceinline__ Vector<T, N> load_vector(const T* source) {
 template <int N, typename T>
 __device__ __forceinline__ void store_vector(T* target, const Vector<T, N>& value) {
   *reinterpret_cast<Vector<T, N>*>(target) = value;
+}
+
+// Combines the values of lanes that lie `step` apart, within each aligned group of `lanes` lanes.
+// Both are powers of two. Each of those lanes gets the result.
+template <typename T, typename Combine>
+__device__ __forceinline__ T across_lanes(T value, int step, int lanes, Combine combine) {
+#pragma unroll
+  for (; step < lanes; step *= 2) value = combine(value, __shfl_xor_sync(kFullWarp, value, step));
+  return value;
+}
+
+template <typename T>
+__device__ __forceinline__ T max_across(T value, int step, int lanes) {
+  return across_lanes(value, step, lanes, [](T x, T y) { return max(x, y); });
 }
 
 // The sum over each aligned group of `lanes` lanes (a power of two), in every lane of the group.

@@ -47,12 +47,6 @@ struct RowParts {
   float* picked;  // [m], written by the part that holds the label
 };
 
-template <typename Value, typename Combine>
-__device__ __forceinline__ Value across_quad(Value value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(kFullWarp, value, 1));
-  return combine(value, __shfl_xor_sync(kFullWarp, value, 2));
-}
-
 __device__ __forceinline__ float quad_sum(float value) { return warp_sum(value, 4); }
 
 // The softmax of a thread's rows. For each tile: mask, raise, then accumulate.
@@ -100,7 +94,7 @@ struct RowSoftmax {
       for (int c = 0; c < Tile::kColumns; c += 2) {
         even = fmaxf(even, logits.at(r, c)), odd = fmaxf(odd, logits.at(r, c + 1));
       }
-      const float raised = fminf(across_quad(fmaxf(even, odd), [](float x, float y) { return fmaxf(x, y); }), FLT_MAX);
+      const float raised = fminf(max_across(fmaxf(even, odd), 1, 4), FLT_MAX);
       shrink[r] = exp_logit(top[r] - raised);
       sum[r] *= shrink[r], top[r] = raised;
     }
@@ -124,7 +118,7 @@ struct RowSoftmax {
     for (int r = 0; r < kRows; ++r) {
       const ExpSum whole{top[r], quad_sum(sum[r])};
       const float whole_total = kTotals ? quad_sum(total[r]) : 0;
-      const Rank whole_best = kArgmax ? across_quad(best[r], [](Rank x, Rank y) { return max(x, y); }) : 0;
+      const Rank whole_best = kArgmax ? max_across(best[r], 1, 4) : 0;
       if (Place::lane() % 4 || place.row(r) >= m) continue;
       const int64_t at = part * m + place.row(r);
       out.sums[at] = whole;
@@ -172,7 +166,7 @@ struct ColumnSoftmax {
   __device__ __forceinline__ explicit ColumnSoftmax(const float (&row_tops)[Tile::kRows]) : top(-FLT_MAX), sum{} {
 #pragma unroll
     for (int r = 0; r < Tile::kRows; ++r) top = fmaxf(top, row_tops[r]);
-    top = down_the_warp(top, [](float x, float y) { return fmaxf(x, y); });
+    top = max_across(top, 4, kWarp);
 #pragma unroll
     for (int r = 0; r < Tile::kRows; ++r) weight[r] = exp_logit(row_tops[r] - top);
   }
@@ -206,13 +200,6 @@ struct ColumnSoftmax {
   }
 
  private:
-  template <typename Combine>
-  __device__ __forceinline__ static float down_the_warp(float value, Combine combine) {
-#pragma unroll
-    for (int lanes = 4; lanes < kWarp; lanes *= 2) value = combine(value, __shfl_xor_sync(kFullWarp, value, lanes));
-    return value;
-  }
-
   // Two lanes trade halves of their sums: a third of the shuffles that reducing each sum takes.
   template <int kHalf>
   __device__ __forceinline__ void fold(int lanes) {
@@ -230,10 +217,10 @@ struct ColumnSoftmax {
       ExpSum column = ExpSum::empty();
 #pragma unroll
       for (int r = 0; r < Tile::kRows; ++r) column.top = fmaxf(column.top, logits.at(r, c));
-      column.top = fminf(down_the_warp(column.top, [](float x, float y) { return fmaxf(x, y); }), FLT_MAX);
+      column.top = fminf(max_across(column.top, 4, kWarp), FLT_MAX);
 #pragma unroll
       for (int r = 0; r < Tile::kRows; ++r) column.sum += exp_logit(logits.at(r, c) - column.top);
-      column.sum = down_the_warp(column.sum, [](float x, float y) { return x + y; });
+      column.sum = across_lanes(column.sum, 4, kWarp, std::plus<>());
       if (Place::lane() < 4) own[place.column(c)] = column;
     }
   }

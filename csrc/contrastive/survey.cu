@@ -36,11 +36,6 @@ struct Pair {
   Surveyed operands[2];
 };
 
-__device__ __forceinline__ int most_across(int value, int first_step, int lanes) {
-  for (int step = first_step; step < lanes; step *= 2) value = max(value, __shfl_xor_sync(kFullWarp, value, step));
-  return value;
-}
-
 // A group of `lanes` lanes takes a row of the tile, and each lane eight columns.
 __global__ __launch_bounds__(kThreads, 2) void survey_kernel(const __grid_constant__ Pair pair, int64_t d, int strips,
                                                              int lanes) {
@@ -68,11 +63,11 @@ __global__ __launch_bounds__(kThreads, 2) void survey_kernel(const __grid_consta
         sum += exponent, count += exponent > 0;
       }
       found.sum += sum, found.count += count;
-      found.add_line(most_across(largest, 1, lanes));
+      found.add_line(max_across(largest, 1, lanes));
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int largest = most_across(columns[i], lanes, kWarp);
+      const int largest = max_across(columns[i], lanes, kWarp);
       if (Place::lane() < lanes) atomicMax(&column_largest[kWarp * i + lane], largest);
     }
     __syncthreads();

@@ -124,8 +124,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise_gradien
 #pragma unroll
   for (int i = 0; i < kSums * kChannels; ++i) {
     float& sum = sums[i / kChannels][i % kChannels];
-#pragma unroll
-    for (int step = kLanes; step < kWarp; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
+    sum = across_lanes(sum, kLanes, kWarp, std::plus<>());
   }
   __shared__ float totals[kSums][kLanes * kChannels];
 #pragma unroll 1

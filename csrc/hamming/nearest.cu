@@ -52,8 +52,7 @@ struct KeepBest {
       const int column = piece_column(place.first_tile + position / kColumns, place.piece, 0) +
                          column_of<kRun>(position % kColumns, place.quarter);
       Rank rank = rank_of(unsigned(least[r]) / kPositions, pairs.first_column + column);
-      rank = min(rank, __shfl_xor_sync(kFullWarp, rank, 1));
-      rank = min(rank, __shfl_xor_sync(kFullWarp, rank, 2));
+      rank = across_lanes(rank, 1, 4, [](Rank x, Rank y) { return min(x, y); });
       if (place.quarter == 0 && row < pairs.rows) atomicMin(best.ranks + place.batch * pairs.rows + row, rank);
     }
   }

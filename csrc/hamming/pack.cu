@@ -55,7 +55,7 @@ struct Symbols {
     constexpr int kWarps = kSurveyThreads / kWarp;
     __shared__ Key deltas[kWarps * kMaxSymbols], bits[kWarps];
     const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-    or_across_warp();
+    varying = across_lanes(varying, 1, kWarp, std::bit_or<>());
     if (lane == 0) bits[warp] = varying;
     if (1 <= lane && lane <= kMaxSymbols) deltas[warp * kMaxSymbols + lane - 1] = own;
     __syncthreads();
@@ -65,12 +65,7 @@ struct Symbols {
       Single single{deltas[i]};
       absorb(single);
     }
-    varying = bits[lane % kWarps];
-    or_across_warp();
-  }
-
-  __device__ __forceinline__ void or_across_warp() {
-    for (int step = 1; step < kWarp; step *= 2) varying |= __shfl_xor_sync(kFullWarp, varying, step);
+    varying = across_lanes(bits[lane % kWarps], 1, kWarp, std::bit_or<>());
   }
 };
 

@@ -62,30 +62,26 @@ __global__ void __launch_bounds__(kThreads)
   store_vector(second_grad + at[1], db);
 }
 
-template <int N>
-bool allows_vectors(const Layout<N>& layout, const void* const (&pointers)[N]) {
-  for (int n = 0; n < N; ++n)
-    if (layout.stride[n][0] != 1 || !layout.steps_by(n, kWide, 1) || !is_aligned(pointers[n], 16))
-      return false;
-  return layout.size[0] % kWide == 0;
+// Takes the kernel for vectors if every tensor allows them, and otherwise that for single elements.
+template <typename Kernel, int N, typename... Elements>
+void launch(cudaStream_t stream, Kernel for_vectors, Kernel for_elements, const float* constants,
+            const Layout<N>& layout, Elements*... tensors) {
+  bool wide = layout.size[0] % kWide == 0 && (is_aligned(tensors, 16) && ...);
+  for (int n = 0; n < N; ++n) wide &= layout.stride[n][0] == 1 && layout.steps_by(n, kWide, 1);
+  const int64_t vectors = layout.count() / (wide ? kWide : 1);
+  const auto kernel = wide ? for_vectors : for_elements;
+  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(tensors..., constants, Indexer(layout), vectors);
 }
 
 FUSED_DEFINE(forward, cudaStream_t stream, Out* out, const First* first, const Second* second, const float* constants,
              Layout<3> layout) {
-  const bool wide = allows_vectors(layout, {out, first, second});
-  const int64_t vectors = layout.count() / (wide ? kWide : 1);
-  const auto kernel = wide ? gate_forward<kWide> : gate_forward<1>;
-  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(out, first, second, constants,
-                                                               Indexer(layout), vectors);
+  launch(stream, gate_forward<kWide>, gate_forward<1>, constants, layout, out, first, second);
 }
 
 FUSED_DEFINE(backward, cudaStream_t stream, First* first_grad, Second* second_grad, const Out* upstream,
              const First* first, const Second* second, const float* constants, Layout<5> layout) {
-  const bool wide = allows_vectors(layout, {first_grad, second_grad, upstream, first, second});
-  const int64_t vectors = layout.count() / (wide ? kWide : 1);
-  const auto kernel = wide ? gate_backward<kWide> : gate_backward<1>;
-  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(
-      first_grad, second_grad, upstream, first, second, constants, Indexer(layout), vectors);
+  launch(stream, gate_backward<kWide>, gate_backward<1>, constants, layout, first_grad, second_grad, upstream, first,
+         second);
 }
 
 }  // namespace fused

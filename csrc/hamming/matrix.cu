@@ -21,9 +21,6 @@ struct Store {
   const Pairs& pairs;
   const Place place;
 
-  __device__ __forceinline__ Store(const Matrix& matrix, const Pairs& pairs, Place place)
-      : matrix(matrix), pairs(pairs), place(place) {}
-
   __device__ __forceinline__ void take(const int (&sum)[Engine::kRows][kColumns], int column, int) {
     const bool is_aligned = reinterpret_cast<uintptr_t>(matrix.data) % 32 == 0 &&
                             (matrix.batch_stride | matrix.row_stride) % (2 * kRun) == 0;

@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kSweepThreads, Engine::kResidentBlocks)
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarp, 0), lane = threadIdx.x % kWarp;
   const int warp_row = warp / 4 * kWarpRows, piece = warp % 4;
   const bool has_rows = first_row + warp_row < rows;
-  Sink<Engine> sink(target, pairs, Place{batch, first_row + warp_row + lane / 4, lane % 4, first_tile, piece});
+  Sink<Engine> sink{target, pairs, Place{batch, first_row + warp_row + lane / 4, lane % 4, first_tile, piece}};
   for (int tile = first_tile; tile < end_tile; ++tile) {
     Engine engine;
     int word = 0;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <tuple>
-#include <utility>
 
 #include "common/formula.cuh"
 #include "common/layout.cuh"

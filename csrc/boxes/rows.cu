@@ -4,8 +4,6 @@
 // the strides allow. A sum adds up in a fixed order: by thread, by block, then in one last block.
 //
 // Macro: OUT (the result's type). generated.cuh holds the Formula and its Operands.
-#include <algorithm>
-
 #include "boxes/operands.cuh"
 #include "common/entry.cuh"
 

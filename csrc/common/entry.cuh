@@ -12,6 +12,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>  // for the entry points, which bound their grids
 #include <cstdint>
 #include <cstring>
 #include <tuple>

@@ -10,7 +10,6 @@
 // With Format::kTf32 a stage holds one plane, so a step in the wide-range format takes two stages.
 #pragma once
 
-#include <algorithm>
 #include <climits>
 
 #include "gemm.cuh"

@@ -1,8 +1,6 @@
 // Bringing values into the format that the tensor cores read.
 #pragma once
 
-#include <algorithm>
-
 #include "contrastive/problem.cuh"
 
 namespace fused::contrastive {

@@ -14,8 +14,6 @@
 //   void finish(Sums&, Place)
 #pragma once
 
-#include <algorithm>
-
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "common/wide_range.cuh"

@@ -7,8 +7,6 @@
 //
 // Macros: those of strip.cuh, TRANSPOSED, RESIDENT (whether a filter fits in registers),
 // SEPARABLE (the filter is a row, which is applied first, and a column), BLOCKS (per SM).
-#include <algorithm>
-
 #include "conv/stage.cuh"
 #include "conv/strip.cuh"
 

@@ -6,8 +6,6 @@
 // bound by writing the result, and otherwise by multiply-adds.
 //
 // Needs the header of stage.cuh. Macros: those of geometry.cuh, TRANSPOSED, PIXELS, CHANNELS.
-#include <algorithm>
-
 #include "conv/stage.cuh"
 
 namespace fused {

@@ -9,8 +9,6 @@
 // Macros: those of geometry.cuh, INPUTS and OUTPUTS (channels), CHANNELS_LAST (the result's
 // layout), PIXEL_TILES and CHANNEL_TILES (a warp's sums, in 16s and 8s), THREADS, BLOCKS (per SM),
 // IN_FLIGHT (words that a thread loads before it waits for them), SHARED_BYTES (at most).
-#include <algorithm>
-
 #include "conv/packed.cuh"
 #include "conv/stage.cuh"
 

@@ -4,8 +4,6 @@
 // every tensor allows it, else one element.
 //
 // Macros: FIRST, SECOND, OUT (types). generated.cuh holds the Formula.
-#include <algorithm>
-
 #include "common/entry.cuh"
 #include "common/layout.cuh"
 #include "common/numeric.cuh"

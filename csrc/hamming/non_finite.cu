@@ -3,8 +3,6 @@
 // again, slowly, from the operands themselves: a block for each query, a thread for each entry.
 //
 // Macros: T (the elements' type), OUT (that of stored distances).
-#include <algorithm>
-
 #include "format.cuh"
 #include "ranking.cuh"
 

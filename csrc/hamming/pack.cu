@@ -4,8 +4,6 @@
 // smaller lacks matches nothing: it has no one-hot plane, or it sets the spare bit plane.
 //
 // Macro: T (the elements' type).
-#include <algorithm>
-
 #include "keys.cuh"
 
 namespace fused {

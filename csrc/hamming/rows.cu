@@ -5,8 +5,6 @@
 //
 // Macros: T (the elements' type; bool is passed as uint8), OUT (the counts' type),
 // BY_DIFFERENCE (a count is NaN if a difference in it is).
-#include <algorithm>
-
 #include "common/entry.cuh"
 #include "common/layout.cuh"
 #include "common/numeric.cuh"

@@ -11,8 +11,6 @@
 // Beyond the last entry, that one is repeated. Beyond the last query, the sums mean nothing.
 #pragma once
 
-#include <algorithm>
-
 #include "engines.cuh"
 
 namespace fused {

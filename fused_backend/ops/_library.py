@@ -54,15 +54,15 @@ def define_raw(
     _library.impl(op, cpu, "CPU")
     _library.impl(op, launch, "CUDA")
     torch.library.register_fake(op, fake, lib=_library)
-    vars(op)["undispatched"] = {
-        "cpu": op if has_defaults else _unless_profiled(op, cpu),
-        "cuda": op if has_defaults else _unless_profiled(op, launch),
-    }
+
+    def undispatched(own: Implementation) -> Implementation:
+        """A profile shows an op only if it goes through the dispatcher."""
+        return op if has_defaults else lambda *args: (op if is_profiling() else own)(*args)
 
     def call_site(device: str) -> Implementation:
-        own = cuda.call_site() if device == "cuda" else cpu
-        return op if has_defaults else _unless_profiled(op, own)
+        return undispatched(cuda.call_site() if device == "cuda" else cpu)
 
+    vars(op)["undispatched"] = {"cpu": undispatched(cpu), "cuda": undispatched(launch)}
     vars(op)["call_site"] = call_site
     UNDISPATCHED.append(op)
     return op
@@ -209,11 +209,6 @@ def _noted(op: OpOverload, implementation: Implementation) -> Implementation:
         return result
 
     return run
-
-
-def _unless_profiled(op: OpOverload, implementation: Implementation) -> Implementation:
-    """A profile shows an op only if it goes through the dispatcher."""
-    return lambda *args: (op if is_profiling() else implementation)(*args)
 
 
 def _without_autocast(reference: Implementation) -> Implementation:

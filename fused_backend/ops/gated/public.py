@@ -36,37 +36,26 @@ backward = define_gathered(
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        constants: Tensor | None,
-        formula: str,
-        dim: int | None,
-        dtype: torch.dtype,
-        *tensors: Tensor,
-    ) -> Tensor:
-        ctx.save_for_backward(constants, *tensors)
-        ctx.formula, ctx.dim = formula, dim
-        return forward(tensors, constants, formula, dim, dtype)
+    def forward(ctx: Any, gate: Gate, dtype: torch.dtype, *tensors: Tensor) -> Tensor:
+        """Autograd sees the gate's `tensors` only as arguments of their own."""
+        ctx.save_for_backward(gate.constants, *tensors)
+        ctx.formula, ctx.dim = gate.formula, gate.dim
+        return forward(*gate, dtype)
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         constants, *tensors = ctx.saved_tensors
-        return None, None, None, None, *backward(grad, tensors, constants, ctx.formula, ctx.dim)
+        return None, None, *backward(grad, tensors, constants, ctx.formula, ctx.dim)
 
 
-def _apply(
-    tensors: list[Tensor],
-    constants: Tensor | None,
-    formula: str,
-    dim: int | None,
-    dtype: torch.dtype | None,
-) -> Tensor:
-    check_constants("gate", formula, constants, tensors[0].device)
+def _apply(gate: Gate, dtype: torch.dtype | None) -> Tensor:
+    tensors = gate.tensors
+    check_constants("gate", gate.formula, gate.constants, tensors[0].device)
     dtype = dtype or torch.promote_types(tensors[0].dtype, tensors[-1].dtype)
     if needs_grad(*tensors):
-        return _Gate.apply(constants, formula, dim, dtype, *tensors)
-    return forward(tensors, constants, formula, dim, dtype)
+        return _Gate.apply(gate, dtype, *tensors)
+    return forward(*gate, dtype)
 
 
 @public_op
@@ -80,7 +69,7 @@ def gate(
     """`formula` of `x0 = first` and `x1 = second`, which have one shape, computed in float32."""
     check_floats("gate", dtype, first=first, second=second)
     check_shape("gate: second", second, first.shape)
-    return _apply([first, second], constants, formula, None, dtype)
+    return _apply(Gate([first, second], constants, formula, None), dtype)
 
 
 @public_op
@@ -96,4 +85,4 @@ def split_gate(
     if not -x.ndim <= dim < x.ndim:
         raise IndexError(f"split_gate: dim {dim} is out of range for x of shape {list(x.shape)}")
     check_value(x.shape[dim] % 2 == 0, lambda: f"split_gate: x has an odd size in dimension {dim}")
-    return _apply([x], constants, formula, dim, dtype)
+    return _apply(Gate([x], constants, formula, dim), dtype)

@@ -1,19 +1,17 @@
-// A direct convolution in float32 arithmetic, or (TRANSPOSED) the gradient of its input.
+// A direct convolution in float32 arithmetic.
 //
 // A thread sums PIXELS pixels of CHANNELS channels in registers. A warp's pixels are neighbours, so
 // planar images are read and written in whole lines, and the window's overlap is served by L1.
 // The filters of a block's channels are broadcast from shared memory. With few input channels it is
 // bound by writing the result, and otherwise by multiply-adds.
 //
-// Needs the header of stage.cuh. Macros: those of geometry.cuh, TRANSPOSED, PIXELS, CHANNELS.
+// Needs the header of stage.cuh. Macros: those of geometry.cuh, PIXELS, CHANNELS.
 #include "conv/stage.cuh"
 
 namespace fused {
 
-constexpr bool kTransposed = FUSED_TRANSPOSED;
 constexpr int kPixels = FUSED_PIXELS, kChannels = FUSED_CHANNELS;
 constexpr int kThreads = 128;
-constexpr bool kFromOrigin = !kTransposed && !kFolded;
 // One channel's filter gains nothing from shared memory, and may be of any size.
 constexpr bool kStaged = kChannels > 1;
 constexpr int kStagedDepth = kStaged ? std::max(1, 2048 / (kTaps * kChannels)) : 1 << 30;
@@ -25,24 +23,15 @@ struct Problem {
   Padding padding;
   int64_t groups;
 
-  __host__ __device__ int produced() const { return kTransposed ? filter.size[1] : per_group(); }
-  __host__ __device__ int consumed() const { return kTransposed ? per_group() : filter.size[1]; }
-  __host__ __device__ int per_group() const { return int(filter.size[0]) / int(groups); }
+  // The output channels of a group.
+  __host__ __device__ int produced() const { return int(filter.size[0]) / int(groups); }
 
   __device__ float weight(int group, int to, int from, int row, int column) const {
-    const int64_t output = group * per_group() + (kTransposed ? from : to);
-    return float(filter.data[output * filter.stride[0] + (kTransposed ? to : from) * filter.stride[1] +
-                             row * filter.stride[2] + column * filter.stride[3]]);
+    const int64_t output = group * produced() + to;
+    const int64_t* stride = filter.stride;
+    return float(filter.data[output * stride[0] + from * stride[1] + row * stride[2] + column * stride[3]]);
   }
 };
-
-// The coordinate that a tap reads, given that of the window's origin; negative if there is none.
-template <int Stride, int Dilation>
-__device__ __forceinline__ int tapped(int origin, int tap) {
-  if constexpr (!kTransposed) return origin + tap * Dilation;
-  const int spread = origin - tap * Dilation;
-  return spread >= 0 && spread % Stride == 0 ? spread / Stride : -1;
-}
 
 // `Planar` says that neighbouring pixels of the input are neighbours in memory.
 template <bool Planar>
@@ -51,20 +40,20 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ __align__(16) float staged[kStaged ? kStagedDepth * kTaps : 1][kChannels];
   int64_t block = blockIdx.x;
   const int first_channel = channel_tiles.divide(block) * kChannels, group = groups.divide(block);
-  const int channels = min(kChannels, p.produced() - first_channel), depth = p.consumed();
+  const int channels = min(kChannels, p.produced() - first_channel), depth = p.filter.size[1];
   const int64_t first_pixel = block * (kThreads * kPixels) + threadIdx.x;
   const int64_t out_channel = int64_t(group) * p.produced() + first_channel;
   const int64_t step_y = p.in.stride[2], step_x = Planar ? 1 : p.in.stride[3];
 
-  const T* source[kPixels];  // the window's origin if kFromOrigin, or else the plane's
+  const T* source[kPixels];  // the plane's origin if kFolded, or else the window's
   int origin_y[kPixels], origin_x[kPixels];
 #pragma unroll
   for (int i = 0; i < kPixels; ++i) {
     const auto at = pixels[min(first_pixel + i * kThreads, pixels.count - 1)];
-    origin_y[i] = kTransposed ? at.y + p.padding.y : at.y * kStrideY - p.padding.y;
-    origin_x[i] = kTransposed ? at.x + p.padding.x : at.x * kStrideX - p.padding.x;
+    origin_y[i] = at.y * kStrideY - p.padding.y;
+    origin_x[i] = at.x * kStrideX - p.padding.x;
     source[i] = p.in.data + at.image * p.in.stride[0] + int64_t(group) * depth * p.in.stride[1];
-    if (kFromOrigin) source[i] += origin_y[i] * step_y + origin_x[i] * step_x;
+    if (!kFolded) source[i] += origin_y[i] * step_y + origin_x[i] * step_x;
   }
 
   float sums[kChannels][kPixels] = {};
@@ -90,12 +79,11 @@ __global__ void __launch_bounds__(kThreads)
           float x[kPixels];
 #pragma unroll
           for (int i = 0; i < kPixels; ++i) {
-            const int at_y = unpadded(tapped<kStrideY, kDilationY>(origin_y[i], row), p.in.size[2]);
-            const int at_x = unpadded(tapped<kStrideX, kDilationX>(origin_x[i], column), p.in.size[3]);
-            const bool inside = !(kBorder == Border::zeros || kTransposed) ||
-                                (within(at_y, p.in.size[2]) && within(at_x, p.in.size[3]));
-            const int64_t offset = kFromOrigin ? row * kDilationY * step_y + column * kDilationX * step_x
-                                               : at_y * step_y + at_x * step_x;
+            const int at_y = unpadded(origin_y[i] + row * kDilationY, p.in.size[2]);
+            const int at_x = unpadded(origin_x[i] + column * kDilationX, p.in.size[3]);
+            const bool inside = kBorder != Border::zeros || (within(at_y, p.in.size[2]) && within(at_x, p.in.size[3]));
+            const int64_t offset = kFolded ? at_y * step_y + at_x * step_x
+                                           : row * kDilationY * step_y + column * kDilationX * step_x;
             x[i] = inside ? prologue(float(__ldg(source[i] + offset)), line) : 0.f;
           }
 #pragma unroll

@@ -18,7 +18,6 @@ constexpr int kDilationY = FUSED_DILATION_Y, kDilationX = FUSED_DILATION_X;
 
 enum class Border { none, zeros, reflect, replicate };  // with `none`, no tap falls outside
 constexpr Border kBorder = Border::FUSED_BORDER;
-constexpr bool kPadded = kBorder != Border::none;
 constexpr bool kFolded = kBorder == Border::reflect || kBorder == Border::replicate;
 
 // Images as (image, channel, y, x), or filters as (output channel, input channel, row, column).

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ class Assumed(NamedTuple):
     cdist_gives_nan: bool = True  # for a NaN and p=0, which depends on torch's version
 
 
+_SETTINGS_LOCK = threading.Lock()
 _assumed = [Assumed()]
 # The device of a call that is run on meta tensors, to list its kernels.
 meta_stands_for: ContextVar[torch.device] = ContextVar("meta_stands_for")
@@ -50,6 +52,18 @@ def matmul_allows_tf32() -> bool:
 def convolution_allows_tf32() -> bool:
     cudnn: Any = torch.backends.cudnn  # reading `allow_tf32` raises if `fp32_precision` was set
     return cudnn.enabled and cudnn.conv.fp32_precision == "tf32" and not _tf32_is_overridden()
+
+
+@contextmanager
+def setting(owner: Any, name: str, value: object) -> Iterator[None]:
+    """Changes one of torch's settings for a call. They belong to the whole process."""
+    with _SETTINGS_LOCK:
+        before = getattr(owner, name)
+        setattr(owner, name, value)
+        try:
+            yield
+        finally:
+            setattr(owner, name, before)
 
 
 def stands_for_gpu(tensor: Tensor) -> bool:

@@ -23,7 +23,7 @@ from fused_backend.ops.contrastive.padding import with_rounded_rows
 
 
 class LogSumExp(torch.autograd.Function):
-    """Takes `Wanted`, `Needs`, then the fields of `Logits`."""
+    """Or a cross-entropy. Takes `Wanted`, `Needs`, then the fields of `Logits`."""
 
     @staticmethod
     def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> Results:
@@ -33,6 +33,8 @@ class LogSumExp(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, *grads: Tensor | None) -> Results:
+        if all(grad is None for grad in grads):
+            return _in_order([None] * 4)
         return _backward(ctx, *_unpacked(ctx), Upstream(*grads[:3]))
 
 
@@ -83,24 +85,8 @@ def _as_logsumexp(state: Any, grad: Tensor | None) -> tuple[Any, Tensor | None]:
     return torch.cat([state[:, :1], sums, state[:, 2:]], 1), grad * sums[:, 0]
 
 
-class CrossEntropy(torch.autograd.Function):
-    """Takes what `LogSumExp` does, and gives the loss and the argmax."""
-
-    @staticmethod
-    def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> Results:
-        out = _forward(ctx, Logits(*fields), wanted, needs)
-        return out.rows, out.argmax
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> Results:
-        if grad is None:
-            return _in_order([None] * 4)
-        return _backward(ctx, *_unpacked(ctx), Upstream(grad))
-
-
 class EarlyCrossEntropy(torch.autograd.Function):
-    """A reduced `CrossEntropy`, whose gradients forward forms as if the upstream one were 1.
+    """A reduced cross-entropy, whose gradients forward forms as if the upstream one were 1.
 
     They cannot overflow until that one arrives, so any loss scale is safe. Between the loss and the
     argmax it gives the rows' share, for `first_order_only`.

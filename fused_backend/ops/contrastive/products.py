@@ -1,19 +1,15 @@
 """From blocks of dz to gradients: float32 sums of products, and their scaling and rounding."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div
+from fused_backend.ops._target import setting
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.arguments import Problem, strided
-from fused_backend.ops.plan import matrix
-
-_SETTINGS_LOCK = threading.Lock()  # torch's settings for cuBLAS belong to the whole process
+from fused_backend.ops.plan import Plan, matrix
 
 
 class LiveRows(TypedDict):
@@ -67,7 +63,9 @@ def multiply(
     if not problem.variant.has_own_products:
         sums = problem.z.new(1, rows, width, dtype=dtype) if onto is None else onto
         left = dz[0].mT if transposed else dz[0]
-        _multiply_with_cublas(problem, left, other[0], sums[0], transposed, add=onto is not None)
+        multiply_with_cublas(
+            problem.plan, left, other[0], sums[0], transposed, add=onto is not None
+        )
         return sums
     if dtype != torch.float32:
         sums = problem.z.new(1, rows, width, dtype=dtype) if onto is None else onto
@@ -98,8 +96,8 @@ def multiply(
     return sums
 
 
-def _multiply_with_cublas(
-    problem: Problem, left: Tensor, right: Tensor, out: Tensor, transposed: bool, add: bool
+def multiply_with_cublas(
+    plan: Plan, left: Tensor, right: Tensor, out: Tensor, transposed: bool, add: bool
 ) -> None:
     """The last few classes go on their own, so that cuBLAS takes its aligned kernels."""
     classes = left.shape[0 if transposed else 1]
@@ -112,33 +110,17 @@ def _multiply_with_cublas(
             (left[:, :whole], right[:whole], out, add),
             (left[:, whole:], right[whole:], out, True),
         ]
-    for x, y, target, adds in pieces:
-        problem.plan.call(_add_product if adds else _write_product, x, y, target)
+    for piece in pieces:
+        plan.call(_product, *piece)
 
 
-def _write_product(left: Tensor, right: Tensor, out: Tensor) -> None:
-    with _summing_in_float32(left.dtype):
-        torch.mm(left, right, out.dtype, out=out)
-
-
-def _add_product(left: Tensor, right: Tensor, out: Tensor) -> None:
-    with _summing_in_float32(left.dtype):
-        torch.addmm(out, left, right, out.dtype, out=out)
-
-
-@contextmanager
-def _summing_in_float32(dtype: torch.dtype) -> Iterator[None]:
+def _product(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     """torch refuses a float32 result of float16 operands while float16 accumulation is allowed."""
-    settings = torch.backends.cuda.matmul
-    with _SETTINGS_LOCK:
-        allowed = dtype == torch.float16 and settings.allow_fp16_accumulation
-        try:
-            if allowed:
-                settings.allow_fp16_accumulation = False
-            yield
-        finally:
-            if allowed:
-                settings.allow_fp16_accumulation = True
+    with setting(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
+        if add:
+            torch.addmm(out, left, right, out.dtype, out=out)
+        else:
+            torch.mm(left, right, out.dtype, out=out)
 
 
 def multiply_and_round(

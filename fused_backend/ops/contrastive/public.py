@@ -1,5 +1,8 @@
 """The public ops, and what each is composed of."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,7 +10,6 @@ from fused_backend.ops._library import define_public, needs_grad, public_op
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels, raw, reference
 from fused_backend.ops.contrastive.autograd import (
-    CrossEntropy,
     EarlyCrossEntropy,
     ExpSums,
     LogSumExp,
@@ -25,6 +27,10 @@ def _prepared(z: Logits, wanted: Wanted) -> tuple[Logits, Wanted, Needs]:
     if kernels.keeps_expected(z, wanted, needs):
         wanted = wanted._replace(expected=True)
     return z, wanted, needs
+
+
+def _softmax(z: Logits, wanted: Wanted, needs: Needs) -> Sequence[Any]:
+    return LogSumExp.apply(wanted, needs, *z) if any(needs) else raw.forward(*z, *wanted)[:4]
 
 
 def _or_empty(z: Logits, result: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
@@ -52,9 +58,8 @@ def similarity_logsumexp(
     that equals `ignore_index` is 0.
     """
     z = Logits(a, b, labels, scale, bias, excluded, None, None, factor, softcap, ignore_index)
-    z, wanted, needs = _prepared(z, Wanted(columns=columns, argmax=argmax))
-    out = LogSumExp.apply(wanted, needs, *z) if any(needs) else raw.forward(*z, *wanted)
-    rows, of_columns, picked, best = out[:4]
+    wanted = Wanted(columns=columns, argmax=argmax)
+    rows, of_columns, picked, best = _softmax(*_prepared(z, wanted))
     return rows, _or_empty(z, of_columns), _or_empty(z, picked), _or_empty(z, best, torch.int64)
 
 
@@ -70,12 +75,10 @@ def _exp_sums(z: Logits, columns: bool, argmax: bool) -> tuple[Tensor, ...]:
 def _loss(z: Logits, wanted: Wanted) -> tuple[Tensor, Tensor]:
     """A cross-entropy, and the argmax."""
     z, wanted, needs = _prepared(z, wanted)
-    if not any(needs):
-        loss, _, _, best = raw.forward(*z, *wanted)[:4]
-    elif kernels.forms_gradients_early(z, wanted, needs):
+    if any(needs) and kernels.forms_gradients_early(z, wanted, needs):
         loss, _, best = EarlyCrossEntropy.apply(wanted, needs, *z)
     else:
-        loss, best = CrossEntropy.apply(wanted, needs, *z)
+        loss, _, _, best = _softmax(z, wanted, needs)
     return loss, _or_empty(z, best, torch.int64)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fused_backend.ops._target import convolution_allows_tf32
+from fused_backend.ops._target import convolution_allows_tf32, setting
 from fused_backend.ops.conv import depthwise, direct, narrow
 from fused_backend.ops.conv.problem import Arguments, Convolving, Problem
 from fused_backend.ops.plan import Plan
@@ -32,15 +32,25 @@ def forward(plan: Plan, out: Tensor, given: Arguments) -> None:
 
 
 def input_gradient(plan: Plan, out: Tensor, given: Arguments, grad: Tensor) -> None:
-    kernels = depthwise if depthwise.accepts(problem := given.problem, backward=True) else direct
-    if out.numel():
-        kernels.convolve(plan, problem, Convolving(out, grad, given.weight), transposed=True)
+    if out.numel() and depthwise.accepts(problem := given.problem, backward=True):
+        depthwise.convolve(plan, problem, Convolving(out, grad, given.weight), transposed=True)
+    else:
+        _by_cudnn(plan, (out, None, None), given, grad)
 
 
 def filter_gradients(plan: Plan, out: Sequence[Tensor], given: Arguments, grad: Tensor) -> None:
-    kernels = depthwise if depthwise.accepts(problem := given.problem, backward=True) else direct
-    if grad.numel():
-        kernels.filter_gradients(plan, problem, *out, grad, given.input)
+    if grad.numel() and depthwise.accepts(given.problem, backward=True):
+        depthwise.filter_gradients(plan, given.problem, out[0], out[1], grad, given.input)
     else:
-        for gradient in out:
-            plan.call(Tensor.zero_, gradient)
+        _by_cudnn(plan, (None, *out), given, grad)
+
+
+def _by_cudnn(plan: Plan, out: Sequence[Tensor | None], given: Arguments, grad: Tensor) -> None:
+    """With its algorithms that sum in a fixed order, as our kernels do."""
+    wanted, window = [x is not None for x in out], given.window
+
+    def run(*tensors: Tensor) -> Sequence[Tensor | None]:
+        with setting(torch.backends.cudnn, "deterministic", True):
+            return window.gradients_by_torch(*tensors, wanted=wanted)
+
+    plan.compute(out, run, grad, given.input, given.weight)

@@ -75,7 +75,7 @@ class Convolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wanted, tensors = ctx.needs_input_grad[:3], (grad, *ctx.saved_tensors)
         if ctx.torch_backward:
-            found = _by_torch(*tensors, window=ctx.window, wanted=wanted)
+            found = ctx.window.gradients_by_torch(*tensors, wanted=wanted)
         else:
             found = _by_our_kernels(tensors, ctx.window, ctx.channels_last, wanted)
         return *(x if w else None for x, w in zip(found, wanted, strict=True)), None, None, None
@@ -92,13 +92,3 @@ def _by_our_kernels(
         sums = grad.sum((0, 2, 3), dtype=arithmetic_dtype(grad.dtype))
         return for_input, None, sums.to(grad.dtype)
     return for_input, None, None
-
-
-def _by_torch(
-    *tensors: Tensor, window: Window, wanted: tuple[bool, ...]
-) -> tuple[Tensor | None, ...]:
-    stride, padding, dilation, groups = window.plain()
-    bias_shape = tensors[2].shape[:1] if wanted[2] else None
-    return torch.ops.aten.convolution_backward.default(
-        *tensors, bias_shape, stride, padding, dilation, False, (0, 0), groups, wanted
-    )

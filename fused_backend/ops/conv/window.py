@@ -1,7 +1,7 @@
 """The geometry of a convolution, and the shapes and layouts that follow from it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -46,6 +46,14 @@ class Window(NamedTuple):
     def plain(self) -> tuple[Sequence[int], Sequence[int], Sequence[int], int]:
         """The last arguments of `F.conv2d`, for a window that `is_plain`."""
         return self.stride, self.top_left, self.dilation, self.groups
+
+    def gradients_by_torch(self, *tensors: Tensor, wanted: Sequence[bool]) -> Sequence[Any]:
+        """Of the input, the weight and the bias, given the result's gradient and the first two."""
+        *geometry, groups = self.plain()
+        bias_shape = tensors[2].shape[:1] if wanted[2] else None
+        return torch.ops.aten.convolution_backward.default(
+            *tensors, bias_shape, *geometry, False, (0, 0), groups, wanted
+        )
 
     def padded(self, input: Tensor) -> tuple[Tensor, "Window"]:
         """The same convolution, with a plain window."""

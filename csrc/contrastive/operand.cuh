@@ -12,11 +12,6 @@ inline int lanes_for(int64_t pieces) {
   return lanes;
 }
 
-// An infinity or a NaN must not set the scale of the values beside it.
-__device__ __forceinline__ float larger_if_finite(float largest, float value) {
-  return fabsf(value) <= FLT_MAX ? fmaxf(largest, fabsf(value)) : largest;
-}
-
 // Of values that are not negative, in every thread of a block of whole warps.
 __device__ __forceinline__ float block_max(float value) {
   __shared__ uint32_t warps[kWarp];

@@ -46,7 +46,7 @@ __global__ void find_unit_kernel(Problem problem, Upstream upstream, float* unit
   Exponents exponents{};
   const auto note = [&](float& largest, float bound) {
     const int exponent = exponent_of(bound);
-    largest = larger_if_finite(largest, bound);
+    if (exponent) largest = fmaxf(largest, fabsf(bound));  // an infinity must not set the others' scale
     exponents.add_line(exponent), exponents.sum += exponent, exponents.count += exponent > 0;
   };
 #pragma unroll 4

@@ -15,7 +15,6 @@ from fused_backend.ops.contrastive.products import (
     LiveRows,
     Scaling,
     Unscaled,
-    add_dots,
     add_up,
     finish,
     multiply,
@@ -55,7 +54,10 @@ class Gradients:
         self.dbias: Tensor | None = None
 
     def results(self) -> Results:
-        return self.da, self.db, add_dots(self.problem, self.dots), self.dbias
+        dots, dscale = self.dots, None if self.dots is None else self.problem.z.new()
+        if dots is not None:
+            self.problem.launch("terms", "add_dots", dots=dots, count=len(dots), out=dscale)
+        return self.da, self.db, dscale, self.dbias
 
     def add_blocks(self, blocks: Iterable[Block], are_weighed: bool = False) -> None:
         """Weighed rows of a hold the logits' scale if `may_finish_b`."""

@@ -151,7 +151,9 @@ class Backward(Gradients):
             if kept is not None and first == 0:
                 again = z.new(1, dtype=torch.int32)
                 inputs = dict(kept=matrix(dz), tiles=kept.tiles, terms=self.terms)
-                problem.launch(kept.kernel, "weigh_kept", **inputs, again=again)
+                problem.launch(
+                    kernels.tiled("kept", problem.variant), "weigh_kept", **inputs, again=again
+                )
             inputs = dict(**problem.operands, first=first, terms=self.terms)
             problem.launch(kernel, "logit_gradient", **inputs, out=matrix(dz), only_if=again)
             yield Block(LiveRows(count=None, first=first), dz)

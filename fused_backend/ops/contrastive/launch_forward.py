@@ -19,7 +19,6 @@ class Kept(NamedTuple):
 
     block: Tensor
     tiles: Tensor
-    kernel: Kernel
 
 
 class Rows:
@@ -87,7 +86,7 @@ def forward_keeping(problem: Problem, wanted: Wanted) -> tuple[Forward, Kept]:
     z = problem.z
     block = problem.new_block(kernels.gradient_rows(problem.variant, z.m, z.n, z.d))
     rows = _tiled(problem, wanted, block)
-    return rows.out, Kept(block, rows.sums, kernels.tiled("kept", problem.variant))
+    return rows.out, Kept(block, rows.sums)
 
 
 def _streamed(problem: Problem, wanted: Wanted) -> Forward:

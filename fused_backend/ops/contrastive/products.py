@@ -28,7 +28,7 @@ class Scaling(NamedTuple):
     factor: float = 1.0
 
 
-ALL_ROWS, UNSCALED = LiveRows(count=None, first=0), Scaling()
+_ALL_ROWS, UNSCALED = LiveRows(count=None, first=0), Scaling()
 
 
 class Unscaled(NamedTuple):
@@ -40,7 +40,7 @@ class Unscaled(NamedTuple):
     weights: Tensor | None = None
     at_label: Tensor | None = None
     label_unit: Tensor | None = None
-    live: LiveRows = ALL_ROWS
+    live: LiveRows = _ALL_ROWS
 
 
 def multiply(
@@ -51,7 +51,7 @@ def multiply(
     transposed: bool,
     onto: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
-    live: LiveRows = ALL_ROWS,
+    live: LiveRows = _ALL_ROWS,
     scaling: Scaling = UNSCALED,
 ) -> Tensor:
     """`dz @ other` or `dz.T @ other`, of tensors in planes, as [parts, rows, width] in `dtype`.
@@ -131,7 +131,7 @@ def multiply_and_round(
     out: Tensor,
     scaling: Scaling,
     add: bool = False,
-    live: LiveRows = ALL_ROWS,
+    live: LiveRows = _ALL_ROWS,
     dots: Tensor | None = None,
 ) -> None:
     """`multiply` and `finish` in one launch. `dots` are those of a, for each column of tiles."""
@@ -139,14 +139,6 @@ def multiply_and_round(
     results = dict(out=matrix(out), add=add, live=live, by=scaling._asdict())
     kernel, x = kernels.tiled("rounded_product", problem.variant), matrix(problem.a.planes)
     problem.launch(kernel, "rounded_product", **operands, **results, x=x, dots=dots)
-
-
-def add_dots(problem: Problem, dots: Tensor | None) -> Tensor | None:
-    """The gradient of the scale."""
-    if dots is None:
-        return None
-    problem.launch("terms", "add_dots", dots=dots, count=len(dots), out=(total := problem.z.new()))
-    return total
 
 
 def add_up(problem: Problem, parts: Tensor) -> Tensor:

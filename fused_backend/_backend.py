@@ -111,7 +111,10 @@ def _rewrite(
 
 def _cache_salt() -> str:
     """AOTAutograd's cache sees neither the Python side of an op nor the autocast dtype."""
-    return f"{_source_digest()} {[torch.get_autocast_dtype(d) for d in ('cpu', 'cuda')]}"
+    from fused_backend.ops._target import is_forced_portable
+
+    autocast = [torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]
+    return f"{_source_digest()} {is_forced_portable()} {autocast}"
 
 
 @functools.cache

@@ -139,6 +139,14 @@ def test_mode_and_other_options_reach_inductor(monkeypatch):
     assert seen[1]["unsafe_marked_cacheable_functions"]["fused_backend"] == _backend._cache_salt()
 
 
+def test_the_cache_salt_follows_the_choice_of_kernels(monkeypatch):
+    """A graph that was traced for Hopper's kernels is right on the portable ones, but slow."""
+    monkeypatch.setenv("FUSED_BACKEND_PORTABLE", "1")
+    portable = _backend._cache_salt()
+    monkeypatch.delenv("FUSED_BACKEND_PORTABLE")
+    assert portable != _backend._cache_salt()
+
+
 def test_the_cache_salt_follows_the_autocast_dtype():
     with torch.autocast("cpu", torch.float16):
         inside = _backend._cache_salt()

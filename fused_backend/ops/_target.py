@@ -27,9 +27,13 @@ _assumed = [Assumed()]
 meta_stands_for: ContextVar[torch.device] = ContextVar("meta_stands_for")
 
 
+def is_forced_portable() -> bool:
+    return os.environ.get("FUSED_BACKEND_PORTABLE") == "1"
+
+
 def use_hopper(device: torch.device) -> bool:
-    """Whether to take the sm_90a path. FUSED_BACKEND_PORTABLE=1 forces the portable one."""
-    if os.environ.get("FUSED_BACKEND_PORTABLE") == "1":
+    """Whether to take the sm_90a path."""
+    if is_forced_portable():
         return False
     return arch == "sm_90a" if (arch := _assumed[-1].arch) else _is_hopper(_real(device))
 

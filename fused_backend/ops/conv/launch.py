@@ -46,11 +46,15 @@ def filter_gradients(plan: Plan, out: Sequence[Tensor], given: Arguments, grad: 
 
 
 def _by_cudnn(plan: Plan, out: Sequence[Tensor | None], given: Arguments, grad: Tensor) -> None:
-    """With its algorithms that sum in a fixed order, as our kernels do."""
-    wanted, window = [x is not None for x in out], given.window
+    """With its algorithms that sum in a fixed order, as our kernels do. Their long sums for the
+    filters have 20 times eager's error, which only full float32 shows; that is summed in float64.
+    """
+    wanted, window, dtype = [x is not None for x in out], given.window, grad.dtype
+    if wanted[1] and dtype == torch.float32 and not plan.asks(convolution_allows_tf32):
+        dtype = torch.float64
 
     def run(*tensors: Tensor) -> Sequence[Tensor | None]:
         with setting(torch.backends.cudnn, "deterministic", True):
-            return window.gradients_by_torch(*tensors, wanted=wanted)
+            return window.gradients_by_torch(*(x.to(dtype) for x in tensors), wanted=wanted)
 
     plan.compute(out, run, grad, given.input, given.weight)

@@ -5,7 +5,11 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#undef NDEBUG  // an index out of range must stop the program
+#include <cassert>
 #include <cmath>
+#include <cstdint>
+#include <initializer_list>
 
 #define FUSED_MATH __host__ __device__ __forceinline__
 
@@ -50,6 +54,7 @@ FUSED_MATH float log1p(float x) { return log1pf(x); }
 FUSED_MATH float sin(float x) { return sinf(x); }
 FUSED_MATH float cos(float x) { return cosf(x); }
 FUSED_MATH float asin(float x) { return asinf(x); }
+FUSED_MATH float acos(float x) { return acosf(x); }
 FUSED_MATH float atan(float x) { return atanf(x); }
 FUSED_MATH float erf(float x) { return erff(x); }
 FUSED_MATH float tanh(float x) { return tanhf(x); }
@@ -81,6 +86,21 @@ FUSED_MATH float hardswish(float x) { return mul(x, hardsigmoid(x)); }
 FUSED_MATH float softplus(float x, float beta, float threshold) {
   return x * beta > threshold ? x : log1p(expf(x * beta)) / beta;
 }
+// log1p(t) is t times a polynomial, to two units in the last place for t up to 1. log1pf takes
+// twice the instructions.
+FUSED_MATH float logsigmoid(float x) {
+  const float t = exp(-abs(x));
+  float quotient = 0;
+  for (const float coefficient : {0.00521882996f, -0.0294774547f, 0.078241013f, -0.1367165f, 0.191149116f,
+                                  -0.248472974f, 0.33320111f, -0.499995977f, 1.f}) {
+    quotient = fmaf(quotient, t, coefficient);
+  }
+  return fmaf(-t, quotient, minimum(x, 0.f));
+}
+FUSED_MATH float xlogy(float x, float y) { return x == 0.f && y == y ? 0.f : mul(x, log(y)); }
+FUSED_MATH float logaddexp(float a, float b) {
+  return a == b && abs(a) == INFINITY ? a : maximum(a, b) - logsigmoid(abs(a - b));
+}
 FUSED_MATH float mish(float x) { return mul(x, tanh(log1p(expf(x)))); }
 FUSED_MATH float gelu(float x) { return mul(.5f * x, 1.f + erf(x * .70710678118654752f)); }
 FUSED_MATH float gelu_tanh(float x) {
@@ -97,6 +117,20 @@ FUSED_MATH bool logical_and(bool a, bool b) { return a && b; }
 FUSED_MATH bool logical_or(bool a, bool b) { return a || b; }
 FUSED_MATH bool logical_not(bool a) { return !a; }
 FUSED_MATH float where(bool condition, float a, float b) { return condition ? a : b; }
+
+FUSED_MATH int64_t int_add(int64_t a, int64_t b) { return uint64_t(a) + b; }
+FUSED_MATH int64_t int_sub(int64_t a, int64_t b) { return uint64_t(a) - b; }
+FUSED_MATH int64_t int_mul(int64_t a, int64_t b) { return uint64_t(a) * b; }
+FUSED_MATH int64_t int_abs(int64_t x) { return x < 0 ? int_sub(0, x) : x; }
+FUSED_MATH int64_t int_where(bool condition, int64_t a, int64_t b) { return condition ? a : b; }
+FUSED_MATH bool int_eq(int64_t a, int64_t b) { return a == b; }
+FUSED_MATH bool int_lt(int64_t a, int64_t b) { return a < b; }
+// In 32 bits, which is all that a column's index takes, so that comparing it costs one instruction.
+FUSED_MATH int checked_index(int64_t index, int64_t size) {
+  const bool index_is_in_range = uint64_t(index) < uint64_t(size);
+  assert(index_is_in_range || index == -(1LL << 62));
+  return index_is_in_range ? int(index) : -1;
+}
 
 FUSED_MATH float detach(float x) { return x; }
 FUSED_MATH float round_float16(float x) { return __half2float(__float2half(x)); }

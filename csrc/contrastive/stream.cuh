@@ -11,6 +11,7 @@
 //   Pass(const Params&, Place)
 //   void prepare(Place)                             while a tile's products run
 //   void transform(Logits&, Place, Sums&)           products in, weights out; may rescale the sums
+//   float unit(int r)                               with two planes: what row r of those weights is divided by
 //   void finish(Sums&, Place)
 #pragma once
 
@@ -153,7 +154,7 @@ __device__ __forceinline__ void consume(const typename Pass::Params& params, uin
         wgmma_wait<0>();
         own.pin();
         release(ring.empty());
-        sums.for_each([&](int r, int c, float& sum) { sum += own.at(r, c); });
+        sums.for_each([&](int r, int c, float& sum) { sum = fmaf(own.at(r, c), pass.unit(r), sum); });
       }
     }
   }
@@ -292,6 +293,8 @@ struct Forward {
       }
     }
   }
+
+  __device__ __forceinline__ float unit(int) const { return 1; }
 
   __device__ __forceinline__ void finish(Sums& sums, Place place) {
     rows.write(params.rows, place.part, place, params.problem.m);

@@ -11,6 +11,7 @@ import torch
 from fused_backend import csrc
 
 SOURCES = Path(csrc.__file__).parent
+_ALSO_INCLUDES = {"pairs": ("contrastive",)}  # beside a folder's own headers, and the common ones
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Kernel:
 
     def fingerprint(self) -> str:
         """Changes with anything that the compiler reads."""
-        folders = (_folder_digest(name) for name in ("common", self.source.split("/")[0]))
+        own = self.source.split("/")[0]
+        folders = map(_folder_digest, ("common", own, *_ALSO_INCLUDES.get(own, ())))
         return repr((self.source, self.macros, self.generated, *folders))
 
 

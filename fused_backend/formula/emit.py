@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 
 from fused_backend.formula.derive import gradients
-from fused_backend.formula.expr import UPSTREAM, Expr, Input, walk
+from fused_backend.formula.expr import UPSTREAM, Expr, Input, leaf, walk
+from fused_backend.formula.grammar import POINTWISE
 
 _TEMPLATE = "  template <typename Divide = fused::math::Divide>"
 
@@ -14,36 +15,38 @@ def functor(root: Expr, slots: Mapping[Input, int], trained: tuple[int, ...]) ->
 
     `gradient` writes to `dx` the slots of the `trained` operands that have a gradient.
     """
-    sources = {name: f"x[{slot}]" for name, slot in slots.items()} | {UPSTREAM: "upstream"}
+    sources = {leaf(name): f"x[{slot}]" for name, slot in slots.items()}
+    sources[leaf(UPSTREAM)] = "upstream"
     derived = {f"dx[{slots[name]}] =": expr for name, expr in gradients(root, trained).items()}
     return "\n".join(
         [
             "struct Formula {",
             _TEMPLATE,
             "  FUSED_MATH static float value(const float* x, Divide&& div = {}) {",
-            *_statements({"return": root}, sources),
+            *statements({"return": root}, sources),
             "  }",
             _TEMPLATE,
             "  FUSED_MATH static void gradient(const float* x, float upstream, float* dx,",
             "                                  Divide&& div = {}) {",
-            *_statements(derived, sources),
+            *statements(derived, sources),
             "  }",
             "};\n",
         ]
     )
 
 
-def _statements(results: dict[str, Expr], sources: Mapping[Input, str]) -> list[str]:
-    names: dict[Expr, str] = {}
-    lines: list[str] = []
-    for expr in walk(*results.values()):
-        if expr.op == "leaf":
-            names[expr] = sources[expr.payload]
-        elif expr.op == "const":
+def statements(results: Mapping[str, Expr], sources: Mapping[Expr, str]) -> list[str]:
+    """Each result after its key, such as `return` or `x =`. `sources` spells the parts at hand."""
+    names, lines = dict(sources), list[str]()
+    for expr in walk(*results.values(), parts=lambda x: () if x in sources else x.args):
+        if expr.op == "const":
             names[expr] = _literal(expr.payload)
-        else:
+        elif expr not in sources:
             names[expr] = f"t{len(lines)}"
-            args = ", ".join(names[arg] for arg in expr.args)
+            args = ", ".join(
+                f"{int(arg.payload)}LL" if (kind, arg.op) == ("i", "const") else names[arg]
+                for kind, arg in zip(POINTWISE[expr.op].takes, expr.args, strict=True)
+            )
             function = "div" if expr.op == "div" else f"fused::math::{expr.op}"
             lines.append(f"    const auto {names[expr]} = {function}({args});")
     return lines + [f"    {target} {names[expr]};" for target, expr in results.items()]

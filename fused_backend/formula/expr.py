@@ -1,13 +1,13 @@
 """Scalar expressions. Equal expressions are one object, so shared parts are computed once."""
 
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_backend.formula.grammar import FUNCTIONS
+from fused_backend.formula.grammar import FUNCTIONS, POINTWISE, Function
 
 # Bounds the time that analysis and nvcc take. CIoU on centre-size boxes has about 90 operations.
 MAX_OPERATIONS = 400
@@ -45,7 +45,7 @@ class Expr:
 
     @property
     def is_bool(self) -> bool:
-        return self.op in FUNCTIONS and FUNCTIONS[self.op].is_bool
+        return self.op in POINTWISE and POINTWISE[self.op].is_bool
 
     def __add__(self, other: "Expr | float") -> "Expr":
         return call("add", self, other)
@@ -90,11 +90,15 @@ def as_bool(x: Expr | float) -> Expr:
     return x if isinstance(x, Expr) and x.is_bool else call("ne", x, 0)
 
 
+def function_named(name: str, functions: Mapping[str, Function] = FUNCTIONS) -> Function:
+    if name not in functions:
+        raise FormulaError(f"formulas have no function {name!r}; they have {', '.join(FUNCTIONS)}")
+    return functions[name]
+
+
 def call(name: str, *args: Expr | float) -> Expr:
     """Numbers and truth values are converted to what each parameter takes."""
-    if name not in FUNCTIONS:
-        raise FormulaError(f"formulas have no function {name!r}; they have {', '.join(FUNCTIONS)}")
-    takes = FUNCTIONS[name].takes
+    takes = function_named(name, POINTWISE).takes
     if len(args) != len(takes):
         raise FormulaError(f"{name} takes {len(takes)} arguments, not {len(args)}")
     typed = [
@@ -105,12 +109,12 @@ def call(name: str, *args: Expr | float) -> Expr:
     return Expr(name, tuple(typed))
 
 
-def walk(*roots: Expr) -> list[Expr]:
-    """Every part of `roots` once, each after its arguments."""
+def walk(*roots: Expr, parts: Callable[[Expr], Sequence[Expr]] = lambda x: x.args) -> list[Expr]:
+    """Every part of `roots` once, each after its own `parts`."""
     order: dict[Expr, None] = {}
     stack = list(reversed(roots))
     while stack:
-        if pending := [arg for arg in stack[-1].args if arg not in order]:
+        if pending := [arg for arg in parts(stack[-1]) if arg not in order]:
             stack.extend(reversed(pending))
         else:
             order[stack.pop()] = None
@@ -136,33 +140,42 @@ def check_size(root: Expr, is_cut_short: bool = False) -> None:
         raise FormulaError(TOO_LONG)
 
 
-def replace_leaves(root: Expr, replacement: Callable[[Any], Expr]) -> Expr:
-    done: dict[Expr, Expr] = {}
-    for expr in walk(root):
-        if expr.op == "leaf":
-            done[expr] = replacement(expr.payload)
-        else:
+def substituted(roots: Sequence[Expr], known: Mapping[Expr, Expr]) -> list[Expr]:
+    """With each part that is among `known` replaced. What replaces it is not looked into."""
+    done = dict(known)
+    for expr in walk(*roots, parts=lambda x: () if x in known else x.args):
+        if expr not in done:
             done[expr] = Expr(expr.op, tuple(done[arg] for arg in expr.args), expr.payload)
-    return done[root]
+    return [done[root] for root in roots]
+
+
+def replace_leaves(root: Expr, replacement: Callable[[Any], Expr]) -> Expr:
+    return substituted([root], {leaf(name): replacement(name) for name in leaves(root)})[0]
 
 
 def evaluate(
-    roots: Iterable[Expr], inputs: Mapping[Any, Tensor], dtype: torch.dtype
+    roots: Iterable[Expr],
+    inputs: Mapping[Any, Tensor],
+    dtype: torch.dtype,
+    functions: Mapping[str, Function] = POINTWISE,
 ) -> list[Tensor]:
     """The values of `roots` in plain torch ops, given a tensor for each leaf's payload."""
     roots = list(roots)
     device = next((t.device for t in inputs.values()), "cpu")
     values: dict[Expr, Tensor] = {}
+
+    def argument(expr: Expr, kind: str) -> Any:
+        if expr.op != "const":
+            return values[expr].to({"b": torch.bool, "i": torch.int64}.get(kind, dtype))
+        if kind in "sc":
+            return expr.payload
+        return torch.tensor(expr.payload, dtype=torch.int64 if kind == "i" else dtype, device=device)
+
     for expr in walk(*roots):
         if expr.op == "leaf":
-            values[expr] = inputs[expr.payload].to(dtype)
-        elif expr.op == "const":
-            values[expr] = torch.tensor(expr.payload, dtype=dtype, device=device)
-        else:
-            function = FUNCTIONS[expr.op]
-            args = (
-                arg.payload if kind in "sc" and arg.op == "const" else values[arg]
-                for kind, arg in zip(function.takes, expr.args, strict=True)
-            )
-            values[expr] = function.torch(*args).to(torch.bool if expr.is_bool else dtype)
-    return [values[root] for root in roots]
+            given = inputs[expr.payload]
+            values[expr] = given.to(dtype) if given.is_floating_point() else given
+        elif expr.op != "const":
+            function = functions[expr.op]
+            values[expr] = function.torch(*map(argument, expr.args, function.takes))
+    return [argument(x, "n") if x.op == "const" else values[x] for x in roots]

@@ -13,7 +13,7 @@ from torch import Tensor
 class Function:
     """`takes` has a letter for each parameter:
 
-    n: a number; b: a truth value; c: a constant;
+    n: a number; b: a truth value; c: a constant; i: an integer, which is held in 64 bits;
     s: a number that torch is given as a Python scalar when it is a constant. torch's scalar and
        tensor overloads of one function can differ in their gradient at a kink.
     """
@@ -21,6 +21,7 @@ class Function:
     takes: str
     torch: Callable[..., Any]
     is_bool: bool = False
+    is_integer: bool = False
 
 
 def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
@@ -44,15 +45,40 @@ class _SigmoidGate(torch.autograd.Function):
         return grad * gate, (1 - gate) * gate * x * grad
 
 
+class _LogSigmoid(torch.autograd.Function):
+    """`F.logsigmoid` in the steps of torch's kernels, so that both passes share an exponential."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.clamp(max=0) - x.abs().neg().exp().log1p()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        small = x.abs().neg().exp()
+        return grad * (torch.where(x < 0, 1, small) / (1 + small))
+
+
+def _checked_index(index: Tensor, size: Tensor) -> Tensor:
+    wrong = ((index < 0) | (index >= size)) & (index != NO_INDEX)
+    if wrong.any():
+        raise IndexError(f"index {int(index.expand_as(wrong)[wrong][0])} is out of bounds")
+    return index
+
+
+NO_INDEX = -(2**62)  # the label of a row that has none
+
 _UNARY = (
-    "neg abs sign reciprocal sqrt rsqrt exp expm1 log log1p sin cos asin atan erf tanh sigmoid relu"
+    "neg abs sign reciprocal sqrt rsqrt exp expm1 log log1p sin cos asin acos atan erf tanh sigmoid"
+    " relu"
 )
 
 FUNCTIONS: dict[str, Function] = {
     **{name: Function("n", getattr(torch, name)) for name in _UNARY.split()},
     **{
         name: Function("nn", getattr(torch, name))
-        for name in ("add", "sub", "mul", "div", "maximum", "minimum")
+        for name in ("add", "sub", "mul", "div", "maximum", "minimum", "xlogy", "logaddexp")
     },
     **{
         name: Function("nn", getattr(torch, name), is_bool=True)
@@ -67,6 +93,7 @@ FUNCTIONS: dict[str, Function] = {
     "silu": Function("n", F.silu),
     "elu": Function("nc", F.elu),
     "softplus": Function("ncc", F.softplus),
+    "logsigmoid": Function("n", _LogSigmoid.apply),
     "mish": Function("n", F.mish),
     "hardsigmoid": Function("n", F.hardsigmoid),
     "hardswish": Function("n", F.hardswish),
@@ -81,3 +108,13 @@ FUNCTIONS: dict[str, Function] = {
     "round_float16": Function("n", lambda x: x.half().to(x.dtype)),
     "round_bfloat16": Function("n", lambda x: x.bfloat16().to(x.dtype)),
 }
+
+# Only the formulas of losses have these, for labels, ids and the indices of a row and a column.
+INTEGER_FUNCTIONS: dict[str, Function] = {
+    **{f"int_{x}": Function("ii", getattr(torch, x), is_integer=True) for x in ("add", "sub", "mul")},
+    **{f"int_{x}": Function("ii", getattr(torch, x), is_bool=True) for x in ("eq", "lt")},
+    "int_abs": Function("i", torch.abs, is_integer=True),
+    "int_where": Function("bii", torch.where, is_integer=True),
+    "checked_index": Function("ii", _checked_index, is_integer=True),
+}
+POINTWISE = FUNCTIONS | INTEGER_FUNCTIONS

@@ -5,6 +5,7 @@ import functools
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 
 from fused_backend.formula.expr import (
     Expr,
@@ -14,6 +15,7 @@ from fused_backend.formula.expr import (
     call,
     check_size,
     const,
+    function_named,
     leaf,
     walk,
 )
@@ -30,25 +32,34 @@ _LINE = 160  # a longer part is given a name, which also bounds the depth of nes
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Expr:
     """Assignments to names, then the result, separated by semicolons or newlines."""
+    check_size(root := parse_with(_call_of_floats, text))
+    return root
+
+
+def _call_of_floats(name: str, *args: Expr) -> Expr:
+    function_named(name)
+    return call(name, *args)
+
+
+def parse_with(make: Callable[..., Expr], text: str) -> Expr:
+    """For other functions than the grammar's. `make` is given a name and the arguments."""
     names = {"inf": const(math.inf), "nan": const(math.nan)}
     try:
         *assignments, last = ast.parse(text.strip()).body or [ast.Pass()]
         for statement in assignments:
             match statement:
                 case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                    names[name] = _read(value, names)
+                    names[name] = _read(value, names, make)
                 case _:
                     raise FormulaError(f"expected `name = ...`, found {ast.unparse(statement)!r}")
         if not isinstance(last, ast.Expr):
             raise FormulaError("a formula must end with an expression")
-        root = as_number(_read(last.value, names))
+        return as_number(_read(last.value, names, make))
     except (SyntaxError, RecursionError, OverflowError) as error:
         raise FormulaError(f"the formula {text[:80]!r} cannot be parsed: {error}") from None
-    check_size(root)
-    return root
 
 
-def _read(node: ast.expr, names: dict[str, Expr]) -> Expr:
+def _read(node: ast.expr, names: dict[str, Expr], make: Callable[..., Expr]) -> Expr:
     match node:
         case ast.Constant(value=int() | float() as number):
             return const(number)
@@ -60,13 +71,13 @@ def _read(node: ast.expr, names: dict[str, Expr]) -> Expr:
             if name not in names and re.fullmatch(r"x\d+", name):
                 return leaf(Input(int(name[1:]), lane))
         case ast.UnaryOp(op=ast.USub(), operand=operand):
-            value = _read(operand, names)
+            value = _read(operand, names, make)
             return const(-value.payload) if value.op == "const" else call("neg", value)
         case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
             if type(op) in _OPERATORS:
-                return call(_OPERATORS[type(op)], _read(left, names), _read(right, names))
+                return call(_OPERATORS[type(op)], *(_read(x, names, make) for x in (left, right)))
         case ast.Call(func=ast.Name(id=name), args=args, keywords=[]):
-            return call(name, *(_read(arg, names) for arg in args))
+            return make(name, *(_read(arg, names, make) for arg in args))
     raise FormulaError(f"{ast.unparse(node)!r} is not part of the formula grammar")
 
 

@@ -71,6 +71,10 @@ class Call:
             raise AttributeError(method)
         return lambda *args, **kwargs: Call(method, self, *args, **kwargs)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any, kwargs: Any = None) -> "Call":
+        return Call(function, *args, **kwargs or {})
+
     def item_at(self, position: int) -> "Call":
         """One of the results of an op that has several."""
         return Call(operator.getitem, self, int(position))

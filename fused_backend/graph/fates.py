@@ -21,7 +21,7 @@ def final_reductions(trace: Trace) -> dict[Value, Value]:
         largest_after[value] = max(sizes, default=0)
         for user in value.users:
             carries = user.name != "sort" and (is_rearrangement(user) or user.numel_hint >= size)
-            if _is_layer(user) or (carries and user in feeds_a_layer):
+            if is_layer(user) or (carries and user in feeds_a_layer):
                 feeds_a_layer.add(value)
             elif carries and user in found:
                 ends.append(found[user])
@@ -32,5 +32,5 @@ def final_reductions(trace: Trace) -> dict[Value, Value]:
     return found
 
 
-def _is_layer(value: Value) -> bool:
+def is_layer(value: Value) -> bool:
     return value.name in (*PRODUCTS, "convolution", "_grouped_mm") or "attention" in value.name

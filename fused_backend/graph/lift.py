@@ -75,6 +75,35 @@ def lacking_function(value: Value) -> str | None:
     return f"formulas have no {value.name.strip('_').removesuffix('_forward')}"
 
 
+def pointwise_term(
+    value: Value, term_of: Callable[[Value], Expr], changing: Callable[[Any], Expr]
+) -> Expr:
+    """Of an op in `RULES`, given the term of each tensor and of each Python number that changes."""
+
+    def read(x: Any) -> Any:
+        if isinstance(x, Value):
+            term = term_of(x)
+            # torch tells a bound held in a tensor from a plain number; so does a formula.
+            held = term.op == "const" and value.name.startswith("clamp")
+            return call("detach", term) if held else term
+        if _is_symbol(x):
+            if value.name not in _TAKE_SYMBOLS:
+                raise FormulaError(f"{value.name} has a symbolic argument")
+            return changing(x)
+        return plain_number(x) if isinstance(x, torch.SymInt | torch.SymFloat) else x
+
+    args, kwargs = [*map(read, value.args)], {name: read(x) for name, x in value.kwargs.items()}
+    if value.name in _COMPARISONS and isinstance(args[1], int | float):  # in the tensor's dtype
+        args[1] = rounded(args[1], value.args[0].dtype)
+    has_symbol = any(map(_is_symbol, (*value.args, *value.kwargs.values())))
+    if has_symbol and value.name in _COMPARISONS and value.args[0].dtype.is_floating_point:
+        args[1] = convert(args[1], torch.float32, value.args[0].dtype)
+    term = RULES[value.name](*args, **kwargs)
+    if has_symbol and value.name in CLAMPS:
+        term = with_scalar_bounds(term)
+    return as_bool(term) if value.dtype == torch.bool else as_number(term)
+
+
 class Lifter:
     """Expressions whose leaves are `Load`s, of the values it cannot or may not see into."""
 
@@ -132,34 +161,16 @@ class Lifter:
 
     def _pointwise(self, load: Load) -> Expr:
         value = load.value
-
-        def read(x: Any) -> Any:
-            if isinstance(x, Value):
-                term = self.term(load.broadcast(x))
-                # torch tells a bound held in a tensor from a plain number; so does a formula.
-                held = term.op == "const" and value.name.startswith("clamp")
-                return call("detach", term) if held else term
-            if _is_symbol(x):
-                if value.name not in _TAKE_SYMBOLS:
-                    raise FormulaError(f"{value.name} has a symbolic argument")
-                return leaf(Symbol(scalar_tensor(x, value.device)))
-            return plain_number(x) if isinstance(x, torch.SymInt | torch.SymFloat) else x
-
-        if is_cast(value):
-            term, source = read(value.args[0]), value.args[0].dtype
-            if term.args and source in FLOATS and not term.op.startswith("round_"):
-                term = convert(term, torch.float32, source)  # a cast shows the rounding before it
-            return convert(term, source, value.dtype)
-        args, kwargs = [*map(read, value.args)], {name: read(x) for name, x in value.kwargs.items()}
-        if value.name in _COMPARISONS and isinstance(args[1], int | float):  # in the tensor's dtype
-            args[1] = rounded(args[1], value.args[0].dtype)
-        has_symbol = any(map(_is_symbol, (*value.args, *value.kwargs.values())))
-        if has_symbol and value.name in _COMPARISONS:
-            args[1] = convert(args[1], torch.float32, value.args[0].dtype)
-        term = RULES[value.name](*args, **kwargs)
-        if has_symbol and value.name in CLAMPS:
-            term = with_scalar_bounds(term)
-        return as_bool(term) if value.dtype == torch.bool else as_number(term)
+        if not is_cast(value):
+            return pointwise_term(
+                value,
+                lambda x: self.term(load.broadcast(x)),
+                lambda x: leaf(Symbol(scalar_tensor(x, value.device))),
+            )
+        term, source = self.term(load.broadcast(value.args[0])), value.args[0].dtype
+        if term.args and source in FLOATS and not term.op.startswith("round_"):
+            term = convert(term, torch.float32, source)  # a cast shows the rounding before it
+        return convert(term, source, value.dtype)
 
     def _piece(self, load: Load) -> Expr | None:
         """The argument of `cat` or `stack` that a constant index falls into."""

@@ -114,7 +114,7 @@ class EarlyCrossEntropy(torch.autograd.Function):
         share, b_scale, *gradients = ctx.saved_tensors
         shares = share, share if b_scale is None else share / b_scale, share, share
         each = zip(gradients, shares, ctx.dtypes, strict=True)
-        return _in_order([None if g is None else _rescale(g, grad, x, to) for g, x, to in each])
+        return _in_order([None if g is None else rescaled(g, grad, x, to) for g, x, to in each])
 
 
 def safe_scale(z: Logits) -> Tensor:
@@ -130,7 +130,7 @@ def safe_scale(z: Logits) -> Tensor:
     return (15 - bound.abs().log2().ceil()).nan_to_num().clamp(-64, 64).exp2()
 
 
-def _rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
+def rescaled(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
     """A compiler fuses the plain form with what follows; run eagerly, it stores a float32 copy."""
     is_traced = type(gradient) is not Tensor
     if is_traced or gradient.ndim < 2:

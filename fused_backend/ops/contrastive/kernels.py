@@ -161,7 +161,7 @@ def stream_width(d: int, dtype: torch.dtype) -> int:
 def _kernel(name: str, variant: Variant, options: Collection[str], **macros: Any) -> Kernel:
     """It takes those of the variant's `options`. The fewer, the more variants share a library."""
     taken = {x.upper(): x in options and getattr(variant, x) for x in (*_OPTIONS, "skips")}
-    return Kernel.of(f"contrastive/{name}.cu", T=variant.dtype, **taken | macros)
+    return Kernel.of(f"{name}.cu" if "/" in name else f"contrastive/{name}.cu", T=variant.dtype, **taken | macros)
 
 
 @functools.cache
@@ -298,11 +298,13 @@ def gradient_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool = Tru
     Each block reads and writes the sums for b. With fewer than 2048 rows that costs more than its
     product hides. If b is frozen, a block only reads it, and half as many rows will do.
     """
-    row_bytes = n * variant.dtype.itemsize
-    rows = min(
-        4 * d if variant.split else 8 * d, max(2048 if trains_b else 1024, 3 * 2**27 // row_bytes)
-    )
-    return _even_blocks(m, max(rows, 2**27 // row_bytes))
+    most, least = 4 * d if variant.split else 8 * d, 2048 if trains_b else 1024
+    return block_rows(m, n * variant.dtype.itemsize, most, least)
+
+
+def block_rows(m: int, row_bytes: int, most: int, least: int) -> int:
+    """Those of 384 MiB, within the two bounds, but never fewer than those of 128 MiB."""
+    return _even_blocks(m, max(min(most, max(least, 3 * 2**27 // row_bytes)), 2**27 // row_bytes))
 
 
 def early_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, slots: int) -> int:

@@ -1,0 +1,100 @@
+// What a reduction along a row keeps while it runs: twins of fused_backend/ops/pairs/reductions.py.
+//
+// Each kind has the state of no columns, `add` for some columns in ascending order, and `merge`. A
+// column has two numbers, its entry and a weight. One that does not exist is given `kAbsent` and 0.
+#pragma once
+
+#include <cfloat>
+#include <climits>
+
+#include "common/formula.cuh"
+#include "common/ptx.cuh"
+
+namespace fused::pairs {
+
+struct alignas(8) State {
+  float first, second;
+};
+
+struct Sum {
+  static constexpr float kAbsent = 0;
+
+  __device__ __forceinline__ static State empty() { return {}; }
+  __device__ __forceinline__ static State merge(State x, State y) { return {x.first + y.first}; }
+  __device__ __forceinline__ static float value(State state) { return state.first; }
+
+  template <int N>
+  __device__ __forceinline__ static void add(State& state, const float (&entries)[N], const float (&)[N], const int (&)[N]) {
+    float sum = entries[0];
+#pragma unroll
+    for (int k = 1; k < N; ++k) sum += entries[k];
+    state.first += sum;
+  }
+};
+
+// The greatest entry, which is kept finite, and the weighted sum of exp(entry - that).
+struct ExpSum {
+  static constexpr float kAbsent = -INFINITY;
+
+  __device__ __forceinline__ static State empty() { return {-FLT_MAX, 0}; }
+  __device__ __forceinline__ static float value(State state) { return state.first; }
+  __device__ __forceinline__ static float sum(State state) { return state.second; }
+
+  __device__ __forceinline__ static State merge(State x, State y) {
+    const float top = fmaxf(x.first, y.first);
+    return {top, x.second * math::exp(x.first - top) + y.second * math::exp(y.first - top)};
+  }
+
+  template <int N>
+  __device__ __forceinline__ static void add(State& state, const float (&entries)[N], const float (&weights)[N],
+                                             const int (&)[N]) {
+    float top = state.first;
+#pragma unroll
+    for (const float entry : entries) top = fmaxf(top, entry);
+    top = fminf(top, FLT_MAX);
+    float sum = 0;
+#pragma unroll
+    for (int k = 0; k < N; ++k) sum = fmaf(math::exp(entries[k] - top), weights[k], sum);
+    state = {top, fmaf(state.second, math::exp(state.first - top), sum)};
+  }
+};
+
+// The greatest entry and its column. As in torch, NaN is the greatest, and the first of equals wins.
+struct Best {
+  static constexpr float kAbsent = -INFINITY;
+
+  __device__ __forceinline__ static State empty() { return {-INFINITY, __int_as_float(0)}; }
+  __device__ __forceinline__ static float value(State state) { return state.first; }
+  __device__ __forceinline__ static int column(State state) { return __float_as_int(state.second); }
+  __device__ __forceinline__ static bool beats(float x, float y) { return !(x <= y) && y == y; }
+
+  __device__ __forceinline__ static State merge(State x, State y) {
+    return beats(y.first, x.first) || (!beats(x.first, y.first) && column(y) < column(x)) ? y : x;
+  }
+
+  // Few calls raise the maximum, and only those look for its column.
+  template <int N>
+  __device__ __forceinline__ static void add(State& state, const float (&entries)[N], const float (&)[N],
+                                             const int (&columns)[N]) {
+    float best = entries[0];
+#pragma unroll
+    for (int k = 1; k < N; ++k) best = math::maximum(best, entries[k]);
+    if (!beats(best, state.first)) return;
+#pragma unroll
+    for (int k = N - 1; k >= 0; --k) {
+      if (!beats(best, entries[k])) state = {entries[k], __int_as_float(columns[k])};
+    }
+  }
+};
+
+// Merges the states of the lanes in each aligned group of `lanes`, for the first of them.
+template <typename Kind>
+__device__ __forceinline__ State merged_across(State state, int lanes) {
+#pragma unroll
+  for (int step = 1; step < lanes; step *= 2) {
+    state = Kind::merge(state, {__shfl_xor_sync(kFullWarp, state.first, step), __shfl_xor_sync(kFullWarp, state.second, step)});
+  }
+  return state;
+}
+
+}  // namespace fused::pairs

@@ -1,0 +1,137 @@
+"""The backward pass of a job, as one more job.
+
+It is reverse-mode differentiation. Each function's own derivative is autograd's, and where a
+formula of a pair meets one of a whole row, their gradient passes through a sum along the row.
+"""
+
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from fused_backend.formula import UPSTREAM, Expr, Input, gradients
+from fused_backend.formula.expr import const, leaf, substituted, walk
+from fused_backend.formula.grammar import POINTWISE
+from fused_backend.formula.simplify import simplified
+from fused_backend.ops.pairs.job import COLUMN, COLUMNS, FIRST_INPUT, WIDTH, Job, extents
+from fused_backend.ops.pairs.reductions import REDUCTIONS, reduce
+
+# An input, and which of its tensors: a score has a gradient for a and one for b.
+Trained = tuple[Expr, int]
+
+
+class Passes(NamedTuple):
+    """Forward gives the job's own results first, and then what backward takes beside the inputs.
+
+    Backward takes the inputs, the upstream gradients, and those. It gives the gradients of
+    `trained`; that of a single number is yet to be summed over the rows.
+    """
+
+    forward: Job
+    backward: Job
+    trained: list[Trained]
+
+
+def differentiable_parts(expr: Expr) -> Sequence[Expr]:
+    """Those that its gradient goes to."""
+    if expr.op in REDUCTIONS:
+        summand = REDUCTIONS[expr.op].summand
+        return [summand(*expr.args)] if summand else []
+    if expr.op in ("gathered", "total"):
+        return expr.args[:1]
+    function = POINTWISE.get(expr.op)
+    if function is None or function.is_bool or function.is_integer or expr.op == "detach":
+        return []
+    return [x for x, kind in zip(expr.args, function.takes, strict=True) if kind in "ns"]
+
+
+def reaching(roots: Sequence[Expr], inputs: Collection[Expr]) -> list[Expr]:
+    """The parts of `roots` from which a gradient reaches one of `inputs`, each after its own."""
+    found: dict[Expr, None] = {}
+    for expr in walk(*roots, parts=differentiable_parts):
+        if expr in inputs or any(x in found for x in differentiable_parts(expr)):
+            found[expr] = None
+    return list(found)
+
+
+@functools.lru_cache(maxsize=1024)
+def in_two_passes(job: Job, trained: tuple[Trained, ...], keeps: bool) -> Passes:
+    """With `keeps`, forward stores the scores, and backward does not compute them again."""
+    roles, seeds = job.roles, dict[Expr, Expr]()
+    reached = reaching(job.results, {x for x, _ in trained})
+    for result in (x for x in job.results if x in reached):
+        seeds[result] = leaf(Input(FIRST_INPUT + len(roles)))
+        roles += "g" if result.op == "gathered" else "r"
+    results = _gradients(Job(roles, job.results), seeds, trained)
+    later = set(_depending_on(results.values(), seeds.values()))
+    saved = [x for x in walk(*results.values()) if x.op in REDUCTIONS and x not in later]
+    known = {x: leaf(Input(n)) for n, x in enumerate(saved, FIRST_INPUT + len(roles))}
+    kept = [Expr("kept", (score,)) for score in job.scores if keeps]
+    roles = (roles.replace("z", "y") if keeps else roles) + "r" * len(saved)
+    backward = Job(roles, tuple(substituted([*results.values()], known)))
+    return Passes(Job(job.roles, (*job.results, *saved, *kept)), backward, [*results])
+
+
+@functools.lru_cache(maxsize=1024)
+def in_one_pass(job: Job, trained: tuple[Trained, ...], result: Expr) -> tuple[Job, list[Trained]]:
+    """The job's results, and then the gradients of the sum of that one."""
+    found = _gradients(job, {result: const(1)}, trained)
+    return Job(job.roles, (*job.results, *found.values())), [*found]
+
+
+def _gradients(
+    job: Job, seeds: dict[Expr, Expr], trained: Sequence[Trained]
+) -> dict[Trained, Expr]:
+    order = reaching([*seeds], {x for x, _ in trained})
+    # The shares in each part's gradient: those for each pair, and those for each row.
+    by_pair: dict[Expr, list[Expr]] = {x: [] for x in order}
+    by_row: dict[Expr, list[Expr]] = {x: [seeds[x]] if x in seeds else [] for x in order}
+    spans, whole = extents(order, job.inputs), dict[Expr, Expr]()
+    for expr in reversed(order):
+        shares, varies = by_pair[expr], spans[expr] & COLUMNS
+        if shares and not varies:
+            shares = [_along_row(_added(shares), job)]
+        if not (shares := shares + by_row[expr]):
+            continue
+        whole[expr] = _added(shares)
+        for part, share in _shares(expr, whole[expr], by_pair.keys()):
+            (by_pair if varies or expr.op in REDUCTIONS else by_row)[part].append(share)
+    outputs = {"z": ("times_b", "times_a"), "c": ("column_sum",), "t": ("matrix",)}
+    found: dict[Trained, Expr] = {}
+    for x, number in (x for x in trained if x[0] in whole):
+        names, gradient = outputs.get(job.inputs[x]), simplified(whole[x])
+        found[x, number] = Expr(names[number], (gradient, x)) if names else gradient
+    return found
+
+
+def _shares(expr: Expr, gradient: Expr, wanted: Collection[Expr]) -> Iterator[tuple[Expr, Expr]]:
+    if expr.op not in POINTWISE:
+        yield from ((part, gradient) for part in differentiable_parts(expr))
+        return
+    stand_ins = [x if x.op == "const" else leaf(Input(n)) for n, x in enumerate(expr.args)]
+    arguments = dict(zip(stand_ins, expr.args, strict=True)) | {leaf(UPSTREAM): gradient}
+    kinds = POINTWISE[expr.op].takes
+    numbers = tuple(n for n, x in enumerate(expr.args) if x in wanted and kinds[n] in "ns")
+    # A truth value is given as a comparison with zero, and then put back in its place.
+    for n in (n for n, kind in enumerate(kinds) if kind == "b"):
+        stand_ins[n] = Expr("ne", (stand_ins[n], const(0)))
+        arguments[stand_ins[n]] = expr.args[n]
+    for name, share in gradients(Expr(expr.op, tuple(stand_ins)), numbers).items():
+        yield expr.args[name.operand], substituted([share], arguments)[0]
+
+
+def _added(shares: Sequence[Expr]) -> Expr:
+    return functools.reduce(Expr.__add__, shares)
+
+
+def _along_row(share: Expr, job: Job) -> Expr:
+    share = simplified(share)
+    varies = extents([share], job.inputs)[share] & COLUMNS
+    return reduce("row_sum", COLUMN, share) if varies else share * WIDTH
+
+
+def _depending_on(roots: Collection[Expr], inputs: Collection[Expr]) -> Iterator[Expr]:
+    found = set(inputs)
+    for expr in walk(*roots):
+        if not found.isdisjoint(expr.args):
+            found.add(expr)
+            yield expr

@@ -1,0 +1,160 @@
+"""Cuts a job into sweeps along the rows, and prints them for csrc/pairs/sweeps.cuh."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fused_backend.formula.emit import statements
+from fused_backend.formula.expr import Expr, walk
+from fused_backend.ops.pairs.job import COLUMN, COLUMNS, OUTPUTS, ROWS, WIDTH, Job, extents, is_integer
+from fused_backend.ops.pairs.reductions import REDUCTIONS, terms_of
+
+_RECORDS = {0: "Scalars", ROWS: "Row", COLUMNS: "Column"}
+_PARAMETERS = {0: "", ROWS: ", const Results& results, int64_t i", COLUMNS: ", int j"}
+
+
+class State(NamedTuple):
+    kind: str  # a struct of states.cuh
+    terms: tuple[Expr, Expr]
+
+
+class Sweep(NamedTuple):
+    """`reductions` says which state gives each."""
+
+    states: tuple[State, ...] = ()
+    reductions: tuple[tuple[Expr, int], ...] = ()
+    matrices: tuple[Expr, ...] = ()
+    is_transposed: bool = False
+
+    @property
+    def terms(self) -> list[Expr]:
+        return [*(term for state in self.states for term in state.terms), *self.matrices]
+
+
+def sweeps_of(job: Job, matrices: Sequence[Expr]) -> tuple[Sweep, ...]:
+    """Each reduction is in the first sweep that can take it, and the `matrices` are in the last."""
+    levels: dict[Expr, int] = {}
+    for expr in walk(*job.results):
+        levels[expr] = max((levels[x] for x in expr.args), default=0) + (expr.op in REDUCTIONS)
+    count = max([*levels.values(), *(levels[x] + 1 for x in matrices)])
+    sweeps = [
+        _sweep([x for x, own in levels.items() if x.op in REDUCTIONS and own == level + 1])
+        for level in range(count)
+    ]
+    return (*sweeps[:-1], *(x._replace(matrices=tuple(matrices)) for x in sweeps[-1:]))
+
+
+def _sweep(reductions: list[Expr]) -> Sweep:
+    """One that takes no weights shares the state of one that does."""
+    states: list[State] = []
+    numbers: dict[Expr, int] = {}
+    for expr in sorted(reductions, key=lambda x: -len(x.args)):
+        own, count = State(REDUCTIONS[expr.op].state, terms_of(expr)), len(expr.args) - 1
+        alike = (x for x in states if x.kind == own.kind and x.terms[:count] == own.terms[:count])
+        if (state := next(alike, own)) is own:
+            states.append(own)
+        numbers[expr] = states.index(state)
+    return Sweep(tuple(states), tuple(numbers.items()))
+
+
+def sources_of(job: Job) -> list[Expr]:
+    """The inputs that the kernels read through `Sources`."""
+    return [x for x, role in job.inputs.items() if role in "rcstg"]
+
+
+def row_results(job: Job) -> list[Expr]:
+    return [x for x in job.results if x.op not in OUTPUTS]
+
+
+class Header(NamedTuple):
+    text: str
+    record_bytes: int  # enough for `Results`, and for any `Row` or `Column`
+
+
+@functools.lru_cache(maxsize=1024)
+def header(job: Job, sweeps: tuple[Sweep, ...], dtypes: tuple[torch.dtype, ...]) -> Header:
+    """`dtypes` are those of the sources."""
+    printer = _Printer(job, sweeps, dtypes)
+    return Header("\n".join(printer.lines()) + "\n", 8 * printer.most_fields)
+
+
+class _Printer:
+    def __init__(self, job: Job, sweeps: Sequence[Sweep], dtypes: Sequence[torch.dtype]) -> None:
+        self._job, self._sweeps = job, sweeps
+        self._extents = extents([*job.results, *(x for y in sweeps for x in y.terms)], job.inputs)
+        self._dtypes = dict(zip(sources_of(job), dtypes, strict=True))
+        self._results = {x: f"r{n}" for n, x in enumerate(x for y in sweeps for x, _ in y.reductions)}
+        self._names = {x: f"results.{name}" for x, name in self._results.items()}
+        self._names |= {x: f"scores[{number}]" for number, x in enumerate(job.scores)}
+        self._names |= {COLUMN: "j", WIDTH: "x.width"}
+        for number, (x, dtype) in enumerate(self._dtypes.items()):
+            index = ("i" if self._extents[x] & ROWS else 0, "j" if self._extents[x] & COLUMNS else 0)
+            item = str(dtype).removeprefix("torch.")
+            self._names[x] = f"x.sources[{number}].at<{item}>({index[0]}, {index[1]})"
+        self.most_fields = max(len(self._results), 1)
+
+    def lines(self) -> Iterator[str]:
+        targets = row_results(self._job)
+        yield "namespace fused::pairs {"
+        yield f"constexpr int kScores = {len(self._job.scores)};"
+        yield f"constexpr int kMostMatrices = {max([1, *(len(x.matrices) for x in self._sweeps)])};"
+        yield f"struct Sources {{ Source sources[{max(len(self._dtypes), 1)}]; int64_t width; }};"
+        yield f"struct Targets {{ void* vectors[{max(len(targets), 1)}]; }};"
+        yield self._struct("Results", self._results)
+        for number, sweep in enumerate(self._sweeps):
+            yield from (f"struct Sweep{number} {{", *self._sweep(sweep), "};")
+        yield f"using AllSweeps = List<{', '.join(f'Sweep{n}' for n in range(len(self._sweeps)))}>;"
+        written = {
+            f"static_cast<{'int64_t' if is_integer(x) else 'float'}*>(out.vectors[{n}])[i] =": x
+            for n, x in enumerate(targets)
+        }
+        parameters = f"{_PARAMETERS[ROWS]}, const Targets& out"
+        yield from self._function("void write_row", parameters, statements(written, self._names))
+        yield "}"
+
+    def _sweep(self, sweep: Sweep) -> Iterator[str]:
+        yield f"static constexpr int kStates = {len(sweep.states)}, kMatrices = {len(sweep.matrices)};"
+        yield f"static constexpr bool kTransposed = {int(sweep.is_transposed)};"
+        visits = (f"visit({state.kind}{{}}, {number});" for number, state in enumerate(sweep.states))
+        yield "template <typename Visit>"
+        yield f"FUSED_GENERATED void for_each_state(Visit visit) {{ {' '.join(visits)} }}"
+        names = dict(self._names)
+        for extent, record in _RECORDS.items():
+            fields = {x: f"f{n}" for n, x in enumerate(self._hoisted(sweep.terms, extent))}
+            self.most_fields = max(self.most_fields, len(fields))
+            filled = statements({f"out.{name} =": x for x, name in fields.items()}, self._names)
+            body = [f"    {record} out;", *filled, "    return out;"]
+            yield self._struct(record, fields)
+            yield from self._function(f"{record} {record.lower()}", _PARAMETERS[extent], body)
+            names |= {x: f"{record.lower()}.{name}" for x, name in fields.items()}
+        records = "".join(f", const {record}& {record.lower()}" for record in _RECORDS.values())
+        parameters = f"{records}, int64_t i, int j, const float* scores, float* out"
+        terms = statements({f"out[{n}] =": x for n, x in enumerate(sweep.terms)}, names)
+        yield from self._function("void terms", parameters, terms, divide="DividePairs")
+        yield "FUSED_GENERATED void finish(const State* states, Results& results) {"
+        for expr, number in sweep.reductions:
+            kind = REDUCTIONS[expr.op]
+            yield f"    {self._names[expr]} = {kind.state}::{kind.result}(states[{number}]);"
+        yield "}"
+
+    def _hoisted(self, terms: list[Expr], extent: int) -> list[Expr]:
+        """The largest parts that have this extent, which is less than that of a pair."""
+        spans = self._extents
+        parts = walk(*terms, parts=lambda x: x.args if spans[x] == ROWS | COLUMNS else ())
+        return [x for x in parts if spans[x] == extent and x.op != "const" and x is not COLUMN]
+
+    def _struct(self, name: str, fields: dict[Expr, str]) -> str:
+        return f"struct {name} {{{''.join(f' {self._type(x)} {y};' for x, y in fields.items())} }};"
+
+    def _type(self, expr: Expr) -> str:
+        if expr.op in ("checked_index", "row_argmax"):
+            return "int"
+        is_whole = expr is WIDTH or not self._dtypes.get(expr, torch.float32).is_floating_point
+        return "bool" if expr.is_bool else "int64_t" if is_whole or is_integer(expr) else "float"
+
+    @staticmethod
+    def _function(head: str, parameters: str, body: list[str], divide: str = "math::Divide") -> list[str]:
+        opening = f"FUSED_GENERATED {head}(const Sources& x{parameters}) {{"
+        return [opening, f"    [[maybe_unused]] const {divide} div{{}};", *body, "}"]

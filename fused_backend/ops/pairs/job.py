@@ -1,0 +1,154 @@
+"""What one pass over all pairs is given, and what it is asked for.
+
+A job's formula is `results(...)`. In it, x0 is the index of the column and x1 the number of columns.
+Each further input has a letter for its role, and takes one or more of the op's tensors:
+
+    z  a[M, D], b[N, D]     the score <a[i], b[j]>
+    y  a, b, [M, >= N]      the same, as `kept` has stored it
+    r  [M]                  a number for each row
+    c  [N]                  a number for each column
+    s  []                   one number
+    t  [M, N]               a matrix
+    k  [M, K]               the columns that `gathered` takes
+    g  [M, K], [M, K]       a matrix of zeros, to which the second is added at the first's columns
+
+A result is a formula that does not vary along a row, which gives [M], or a call of one of `OUTPUTS`.
+"""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from fused_backend.formula.expr import Expr, Input, call, leaf, walk
+from fused_backend.formula.grammar import POINTWISE
+from fused_backend.formula.text import parse_with, unparse
+from fused_backend.ops._grid import round_up
+from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops.pairs.reductions import REDUCTIONS
+
+COLUMN, WIDTH = leaf(Input(0)), leaf(Input(1))
+FIRST_INPUT = 2
+TENSORS = dict(z=2, y=3, r=1, c=1, s=1, t=1, k=1, g=2)
+ROWS, COLUMNS = 1, 2  # the bits of an extent
+EXTENTS = dict(r=ROWS, c=COLUMNS, s=0)
+
+# The first argument of each is a formula f of a pair, and the second an input x.
+OUTPUTS = (
+    "times_b",  # f @ b [M, D], for the score x
+    "times_a",  # f.T @ a [N, D]
+    "column_sum",  # f.sum(0) [N]
+    "matrix",  # f [M, N], in the dtype of x
+    "gathered",  # f.gather(1, x) [M, K]
+    "kept",  # the score f itself, in its operands' dtype and with padded rows
+    "total",  # f.sum(), where f does not vary along a row. Only the public op takes this.
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    roles: str
+    results: tuple[Expr, ...]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def parse(roles: str, formula: str) -> "Job":
+        return Job(roles, parse_with(_make, formula).args)
+
+    @functools.cached_property
+    def formula(self) -> str:
+        return unparse(Expr("results", self.results))
+
+    @functools.cached_property
+    def inputs(self) -> dict[Expr, str]:
+        """With their roles."""
+        return {leaf(Input(n)): role for n, role in enumerate(self.roles, FIRST_INPUT)}
+
+    @functools.cached_property
+    def extents(self) -> dict[Expr, int]:
+        return extents(self.results, self.inputs)
+
+    @functools.cached_property
+    def by_rows(self) -> "Job":
+        """With each `total` left as a number for each row."""
+        return Job(self.roles, tuple(x.args[0] if x.op == "total" else x for x in self.results))
+
+    @property
+    def scores(self) -> list[Expr]:
+        return [x for x, role in self.inputs.items() if role in "zy"]
+
+    def named(self, *outputs: str) -> list[Expr]:
+        return [x for x in self.results if x.op in outputs]
+
+    def bind(self, tensors: Sequence[Tensor]) -> "Operands":
+        ends = [0, *accumulate(TENSORS[role] for role in self.roles)]
+        groups = (tuple(tensors[a:b]) for a, b in zip(ends, ends[1:], strict=False))
+        return Operands(self, dict(zip(self.inputs, groups, strict=True)))
+
+
+@dataclass(frozen=True, eq=False)
+class Operands:
+    """A job with its tensors."""
+
+    job: Job
+    tensors: dict[Expr, tuple[Tensor, ...]]
+
+    @property
+    def a(self) -> Tensor:
+        """That of the first score. The others have as many rows."""
+        return self.tensors[self.job.scores[0]][0]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        a, b, *_ = self.tensors[self.job.scores[0]]
+        return a.shape[0], b.shape[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the arithmetic."""
+        return arithmetic_dtype(self.a.dtype)
+
+    def empty_results(self) -> list[Tensor]:
+        return [self._empty(x) for x in self.job.results]
+
+    def _empty(self, result: Expr) -> Tensor:
+        (m, n), new = self.shape, self.a.new_empty
+        if result.op not in OUTPUTS:
+            return new(m, dtype=torch.int64 if is_integer(result) else self.dtype)
+        if result.op == "column_sum":
+            return new(n, dtype=self.dtype)
+        first, *others = self.tensors[result.args[-1]]
+        if result.op == "gathered":
+            return new(first.shape, dtype=self.dtype)
+        if result.op == "kept":
+            return first.new_empty((m, padded_width(n)))
+        like = others[0] if result.op == "times_a" else first
+        return like.new_empty(like.shape)
+
+
+def padded_width(n: int) -> int:
+    """Rows of scores start on cache lines."""
+    return round_up(n, 64)
+
+
+def is_integer(expr: Expr) -> bool:
+    function = REDUCTIONS.get(expr.op) or POINTWISE.get(expr.op)
+    return function is not None and function.is_integer
+
+
+def extents(roots: Iterable[Expr], roles: dict[Expr, str]) -> dict[Expr, int]:
+    """For each part, whether it varies along the `ROWS` and along the `COLUMNS`."""
+    found = {x: EXTENTS.get(role, ROWS | COLUMNS) for x, role in roles.items()}
+    found |= {COLUMN: COLUMNS, WIDTH: 0}
+    for expr in walk(*roots):
+        if expr not in found:
+            inherited = functools.reduce(int.__or__, (found[x] for x in expr.args), 0)
+            found[expr] = ROWS if expr.op in REDUCTIONS else inherited
+    return found
+
+
+def _make(name: str, *args: Expr) -> Expr:
+    return Expr(name, args) if name in (*REDUCTIONS, *OUTPUTS, "results") else call(name, *args)

@@ -1,0 +1,146 @@
+"""The op that the backend calls, its autograd, and the one raw op that runs either pass."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_backend.formula import Expr
+from fused_backend.ops._library import define_gathered, define_public, first_order_only, needs_grad
+from fused_backend.ops._target import matmul_allows_tf32
+from fused_backend.ops.contrastive.autograd import rescaled
+from fused_backend.ops.pairs import blocks, reference, streamed
+from fused_backend.ops.pairs.derive import Trained, in_one_pass, in_two_passes, reaching
+from fused_backend.ops.pairs.job import TENSORS, Job, Operands
+from fused_backend.ops.plan import Plan
+
+
+def _steps(plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
+    if 0 in given.shape:
+        job, tensors = given.job, chain(*given.tensors.values())
+        plan.compute(out, lambda *x: reference.sweep(job.bind(x)), *tensors)
+    elif streamed.accepts(given, plan.is_for_hopper):
+        streamed.sweep(plan, out, given)
+    else:
+        blocks.sweep(plan, out, given, tf32)
+
+
+_sweep = define_gathered(
+    "_sweep_pairs(Tensor[] tensors, str roles, str formula, bool tf32) -> Tensor[]",
+    lambda tensors, roles, formula, tf32: (Job.parse(roles, formula).bind(tensors), tf32),
+    cpu=lambda given, tf32: reference.sweep(given),
+    results=lambda given, tf32: given.empty_results(),
+    steps=_steps,
+)
+
+
+def _run(job: Job, tensors: Sequence[Tensor], tf32: bool) -> list[Tensor]:
+    return _sweep([*tensors], job.roles, job.formula, tf32) if job.results else []
+
+
+def _slots(job: Job) -> list[Trained]:
+    """One for each of the op's tensors."""
+    return [(x, number) for x, role in job.inputs.items() for number in range(TENSORS[role])]
+
+
+def _in_order(job: Job, found: dict[Trained, Tensor]) -> tuple[Tensor | None, ...]:
+    """One entry for each argument of `apply`."""
+    return None, None, None, *map(found.get, _slots(job))
+
+
+def _finished(job: Job, trained: list[Trained], gradients: list[Tensor]) -> list[Tensor]:
+    pairs = zip(trained, gradients, strict=True)
+    return [gradient.sum() if job.inputs[x] == "s" else gradient for (x, _), gradient in pairs]
+
+
+class _InTwoPasses(torch.autograd.Function):
+    """Takes the job, what is trained, whether the scores are kept, and the tensors."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, job: Job, trained: tuple[Trained, ...], keeps: bool, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.job, ctx.passes, ctx.tf32 = job, in_two_passes(job, trained, keeps), matmul_allows_tf32()
+        made, count = _run(ctx.passes.forward, tensors, ctx.tf32), len(job.results)
+        reached = reaching(job.results, {x for x, _ in trained})
+        ctx.has_gradient = [x in reached for x in job.results]
+        ctx.mark_non_differentiable(*(x for x, y in zip(made, ctx.has_gradient) if not y))  # noqa: B905
+        ctx.save_for_backward(*tensors, *made[count:])
+        ctx.keeps = keeps
+        return tuple(made[:count])
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        job, backward, trained = ctx.job, ctx.passes.backward, ctx.passes.trained
+        everything = list(ctx.saved_tensors)
+        given, saved = job.bind(everything).tensors, everything[len(_slots(job)) :]
+        for score in reversed(job.scores) if ctx.keeps else ():
+            given[score] += (saved.pop(),)
+        tensors = [*chain(*given.values())]
+        for result, grad, has_gradient in zip(job.results, grads, ctx.has_gradient, strict=True):
+            if has_gradient:
+                tensors += [*given[result.args[1]], grad] if result.op == "gathered" else [grad]
+        gradients = _finished(job, trained, _run(backward, [*tensors, *saved], ctx.tf32))
+        return _in_order(job, dict(zip(trained, gradients, strict=True)))
+
+
+class _InOnePass(torch.autograd.Function):
+    """Where only the sum of one result has a gradient, forward forms it for an upstream one of 1.
+
+    That result comes summed. The last output serves `first_order_only`.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, job: Job, trained: tuple[Trained, ...], number: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        whole, ctx.trained = in_one_pass(job, trained, job.results[number])
+        made, count = _run(whole, tensors, matmul_allows_tf32()), len(job.results)
+        results, one = made[:count], made[number].new_ones(())
+        ctx.mark_non_differentiable(*results[:number], *results[number + 1 :])
+        ctx.save_for_backward(one, *_finished(job, ctx.trained, made[count:]))
+        ctx.job, ctx.number = job, number
+        return *results[:number], results[number].sum(), *results[number + 1 :], one
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        one, *gradients = ctx.saved_tensors
+        scaled = (rescaled(x, grads[ctx.number], one, x.dtype) for x in gradients)
+        return _in_order(ctx.job, dict(zip(ctx.trained, scaled, strict=True)))
+
+
+def takes_one_pass(job: Job, trained: set[Expr], dtypes: set[torch.dtype]) -> int | None:
+    """Which result is the only one with a gradient, if it is a total.
+
+    float16 could not hold the scores' gradient before the loss scale is known.
+    """
+    reached = reaching(job.results, trained)
+    numbers = [number for number, result in enumerate(job.results) if result in reached]
+    is_total = len(numbers) == 1 and job.results[numbers[0]].op == "total"
+    return numbers[0] if is_total and torch.float16 not in dtypes else None
+
+
+def _reduce_pairs(tensors: list[Tensor], roles: str, formula: str, keeps: bool) -> list[Tensor]:
+    asked = Job.parse(roles, formula)
+    job = asked.by_rows
+    trained = tuple(x for x, y in zip(_slots(job), tensors, strict=True) if needs_grad(y))
+    inputs = {x for x, _ in trained}
+    number = takes_one_pass(asked, inputs, {x.dtype for x in tensors if needs_grad(x)})
+    if number is not None:
+        made = _InOnePass.apply(job, trained, number, *tensors)[:-1]
+    elif reaching(job.results, inputs):
+        made = _InTwoPasses.apply(job, trained, keeps, *tensors)
+    else:
+        made = _run(job, [x.detach() for x in tensors], matmul_allows_tf32())
+    pairs = zip(asked.results, made, strict=True)
+    return [y.sum() if x.op == "total" and y.ndim else y for x, y in pairs]
+
+
+# With `keeps`, a backward pass that needs the scores finds them stored.
+REDUCE_PAIRS = define_public(
+    "_reduce_pairs(Tensor[] tensors, str roles, str formula, bool keeps) -> Tensor[]", _reduce_pairs
+)

@@ -1,0 +1,97 @@
+"""The reductions along a row that a formula over all pairs may hold.
+
+Each is an `Expr` whose first argument is the index of the column, which tells how many there are.
+Its result can be used by another, as a softmax uses its row's sum. A new one is an entry here, and
+perhaps a struct in csrc/pairs/states.cuh.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fused_backend.formula.expr import Expr, as_number, call, const
+from fused_backend.formula.grammar import Function
+
+LARGEST = torch.finfo(torch.float32).max
+
+
+@dataclass(frozen=True)
+class Reduction(Function):
+    """`torch` takes the columns' indices and matrices, and keeps the dimension that it reduces."""
+
+    state: str = ""  # the struct in states.cuh
+    result: str = "value"  # that struct's function
+    # A formula whose sum along the row has the same gradient, if there is one. It takes the
+    # reduction's arguments.
+    summand: Callable[..., Expr] | None = None
+
+
+def reduce(name: str, columns: Expr, *terms: Expr | float) -> Expr:
+    assert len(terms) + 1 == len(REDUCTIONS[name].takes)
+    return Expr(name, (columns, *map(as_number, terms)))
+
+
+def picked(columns: Expr, entries: Expr, index: Expr) -> Expr:
+    """`entries` in one column of each row, and zero in all others."""
+    return call("where", call("int_eq", columns, index), entries, 0)
+
+
+def _whole(columns: Tensor, entries: Tensor) -> Tensor:
+    return torch.broadcast_tensors(columns[None] if columns.ndim == 1 else columns, entries)[1]
+
+
+def _top(columns: Tensor, entries: Tensor) -> Tensor:
+    """Finite, so that -inf minus -inf cannot arise. Infinities and NaNs travel in the sum."""
+    least = -torch.finfo(entries.dtype).max
+    numbers = _whole(columns, entries).detach().nan_to_num(least)
+    return torch.nn.functional.pad(numbers, (0, 1), value=least).amax(-1, keepdim=True)
+
+
+def _sum(columns: Tensor, entries: Tensor) -> Tensor:
+    return _whole(columns, entries).sum(-1, keepdim=True)
+
+
+def _max(columns: Tensor, entries: Tensor) -> tuple[Tensor, Tensor]:
+    return _whole(columns, entries).max(-1, keepdim=True)
+
+
+def _shared_among_ties(columns: Expr, entries: Expr) -> Expr:
+    ties = call("eq", entries, reduce("row_max", columns, entries))
+    return entries * call("detach", as_number(ties) / reduce("row_sum", columns, ties))
+
+
+REDUCTIONS = {
+    "row_sum": Reduction("in", _sum, state="Sum", summand=lambda j, f: f),
+    # The sum of `exp(f - top) * weights`, and that top. Both take one sweep, as in flash attention.
+    "row_top": Reduction("in", _top, state="ExpSum"),
+    "row_exp_sum": Reduction(
+        "inn",
+        lambda j, f, weights: _sum(j, (f - _top(j, f)).exp() * weights),
+        state="ExpSum",
+        result="sum",
+        summand=lambda j, f, weights: call("exp", f - reduce("row_top", j, f)) * weights,
+    ),
+    # As `max(dim)`, `argmax` and `amax`, which differ in the gradient at a tie.
+    "row_max": Reduction(
+        "in",
+        lambda j, f: _max(j, f)[0],
+        state="Best",
+        summand=lambda j, f: picked(j, f, reduce("row_argmax", j, f)),
+    ),
+    "row_argmax": Reduction(
+        "in", lambda j, f: _max(j, f)[1], is_integer=True, state="Best", result="column"
+    ),
+    "row_amax": Reduction(
+        "in",
+        lambda j, f: _whole(j, f).amax(-1, keepdim=True),
+        state="Best",
+        summand=_shared_among_ties,
+    ),
+}
+
+
+def terms_of(reduction: Expr) -> tuple[Expr, Expr]:
+    """The two numbers of each column that its state takes in."""
+    return reduction.args[1], reduction.args[2] if len(reduction.args) > 2 else const(1)

@@ -1,0 +1,53 @@
+"""A job in plain PyTorch, a block of rows at a time: the CPU kernel, and the oracle."""
+
+import torch
+from torch import Tensor
+
+from fused_backend.formula.expr import Expr, evaluate
+from fused_backend.formula.grammar import POINTWISE
+from fused_backend.ops.pairs.job import COLUMN, OUTPUTS, WIDTH, Operands
+from fused_backend.ops.pairs.reductions import REDUCTIONS
+
+_BLOCK_PAIRS = 2**22
+_SUMMED = ("times_a", "column_sum")
+
+
+def sweep(given: Operands) -> list[Tensor]:
+    (m, n), results, wide = given.shape, given.job.results, given.dtype
+    outputs = given.empty_results()
+    sums = {x: y.to(wide).zero_() for x, y in zip(results, outputs, strict=True) if x.op in _SUMMED}
+    # Fresh and dense, so that backward gets forward's bits whatever a hook did to their layout.
+    factors = {
+        x: [y.to(wide, copy=True, memory_format=torch.contiguous_format) for y in given.tensors[x]]
+        for x in given.job.scores
+    }
+    for first in range(0, m, step := max(_BLOCK_PAIRS // max(n, 1), 1)):
+        rows = slice(first, first + step)
+        inputs = {x.payload: _block(given, x, rows) for x in given.job.inputs if x not in factors}
+        inputs |= {x.payload: a[rows] @ b.T for x, (a, b, *_) in factors.items()}
+        inputs[COLUMN.payload] = torch.arange(n, device=given.a.device)
+        inputs[WIDTH.payload] = torch.full((), n, device=given.a.device)
+        formulas = [x.args[0] if x.op in OUTPUTS else x for x in results]
+        values = evaluate(formulas, inputs, wide, POINTWISE | REDUCTIONS)
+        for result, value, out in zip(results, values, outputs, strict=True):
+            if result.op not in OUTPUTS:
+                out[rows, None] = value
+                continue
+            value, x = value.to(wide).expand(min(step, m - first), n), result.args[-1]
+            if result.op == "times_b":
+                out[rows] = value @ factors[x][1]
+            elif result.op == "gathered":
+                out[rows] = value.gather(1, inputs[x.payload])
+            elif result.op in _SUMMED:
+                sums[result] += value.T @ factors[x][0][rows] if x in factors else value.sum(0)
+            else:
+                out[rows, :n], out[rows, n:] = value, 0
+    return [y.copy_(sums[x]) if x in sums else y for x, y in zip(results, outputs, strict=True)]
+
+
+def _block(given: Operands, x: Expr, rows: slice) -> Tensor:
+    role, (tensor, *others) = given.job.inputs[x], given.tensors[x]
+    if role == "g":
+        zeros = others[0].new_zeros(len(tensor[rows]), given.shape[1])
+        return zeros.scatter_add_(1, tensor[rows], others[0][rows])
+    return tensor if role in "cs" else tensor[rows, None] if role == "r" else tensor[rows]

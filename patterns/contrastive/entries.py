@@ -1,0 +1,231 @@
+"""Reads the formula of one entry of a value, back to the products that it comes from."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fused_backend.formula.aten import RULES, convert
+from fused_backend.formula.expr import Expr, FormulaError, as_bool, as_number, call, const, leaf
+from fused_backend.formula.simplify import simplified
+from fused_backend.graph.call import Call, scalar_tensor
+from fused_backend.graph.lift import lacking_function, pointwise_term
+from fused_backend.graph.sizes import is_one, product, without_ones
+from fused_backend.graph.trace import Value
+from fused_backend.graph.values import is_cast, plain_number, rounded
+from fused_backend.graph.views import is_rearrangement
+from fused_backend.ops._library import FLOATS
+from fused_backend.patterns.contrastive.constants import constant, counts_up
+from fused_backend.patterns.contrastive.frames import Frame, Retry
+from fused_backend.patterns.contrastive.products import Reach, is_over_a_stack
+from fused_backend.patterns.contrastive.structure import READERS, equal_integers
+from fused_backend.patterns.contrastive.terms import (
+    Given,
+    Refused,
+    column_index,
+    detached,
+    is_trained,
+    positions,
+    row_index,
+    size_term,
+    undetached,
+)
+
+if TYPE_CHECKING:
+    from fused_backend.patterns.contrastive.reductions import Reducer
+
+_MAX_DEPTH = 80
+_LARGEST_EXACT = 2**53  # among the integers that a formula's constants hold
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_COMPARISONS: dict[str, Callable[..., Expr]] = {
+    "eq": equal_integers,
+    "ne": lambda x, y: call("logical_not", equal_integers(x, y)),
+    "lt": lambda x, y: call("int_lt", x, y),
+    "gt": lambda x, y: call("int_lt", y, x),
+    "le": lambda x, y: call("logical_not", call("int_lt", y, x)),
+    "ge": lambda x, y: call("logical_not", call("int_lt", x, y)),
+}
+# Narrower integers would wrap around earlier.
+_ON_INT64: dict[str, Callable[..., Expr]] = {
+    "add": lambda x, y, alpha=1: call("int_add", x, call("int_mul", y, alpha)),
+    "sub": lambda x, y, alpha=1: call("int_sub", x, call("int_mul", y, alpha)),
+    "rsub": lambda x, y, alpha=1: call("int_sub", y, call("int_mul", x, alpha)),
+    "mul": functools.partial(call, "int_mul"),
+    "neg": functools.partial(call, "int_sub", 0),
+    "abs": functools.partial(call, "int_abs"),
+    "where": functools.partial(call, "int_where"),
+}
+
+
+class Entries:
+    """What cannot be read is a leaf, unless it is made of scores: then it is `Refused`."""
+
+    def __init__(self, reach: Reach, reducer: "Reducer") -> None:
+        self.reach, self.reducer, self.entered = reach, reducer, set[Value]()
+        self._terms: dict[Hashable, Expr | Refused] = {}
+        self._depth = 0
+
+    def term(self, value: Value, frame: Frame) -> Expr:
+        if frame.columns and is_one(value.shape[frame.dim]):
+            frame = Frame(frame.rows)
+        if value not in self.reach and not without_ones(frame.row_shape(value)):
+            frame = replace(frame, rows=None)
+        if (key := (value, frame.key)) not in self._terms:
+            self._depth += 1
+            try:
+                term = self._read(value, frame)
+                self._terms[key] = detached(term) if not value.tracked and is_trained(term) else term
+            except Refused as refusal:
+                refusal.value = refusal.value or value
+                self._terms[key] = refusal
+            finally:
+                self._depth -= 1
+        if isinstance(found := self._terms[key], Refused):
+            raise found.with_traceback(None)
+        return found
+
+    def argument(self, user: Value, value: Value, frame: Frame) -> Expr:
+        """A `detach` moves outwards, so that a formula has the same parts under `no_grad`."""
+        term = self.term(value, frame)
+        return term if user.tracked else undetached(term)
+
+    def broadcast(self, user: Value, x: Any, frame: Frame) -> Expr:
+        """An argument of a pointwise op, which may also be a Python number."""
+        if isinstance(x, Value):
+            return self.argument(user, x, frame.behind_broadcast(user, x))
+        if (number := plain_number(x)) is not None:
+            return const(rounded(number, user.dtype))
+        return self._changing(x)
+
+    def position(self, value: Value, frame: Frame, along_rows: bool) -> Expr:
+        """The index of an entry's row in `value`, or that of its column."""
+        side, device = frame.rows if along_rows else frame.columns, self.reach.device
+        if side is None:
+            return const(0)
+        if side.start is None:
+            whole = product(frame.row_shape(value)) if along_rows else value.shape[frame.dim]
+            indices = side.of(positions(whole, device))
+            return leaf(Given("r" if along_rows else "c", indices, torch.int64))
+        index = (row_index if along_rows else column_index)(side.length, device)
+        if side.skipped:
+            index = call("int_sub", index, call("int_lt", side.skipped, index))
+        return simplified(call("int_add", index, size_term(side.start, device)))
+
+    def _read(self, value: Value, frame: Frame) -> Expr:
+        number, is_matrix = constant(value), bool(frame.rows and frame.columns)
+        if number is not None and not (value.dtype in INTEGERS and abs(number) > _LARGEST_EXACT):
+            return as_bool(number) if value.dtype == torch.bool else const(number)
+        if counts_up(value) and not is_matrix:
+            return self.position(value, frame, along_rows=frame.columns is None)
+        if is_matrix or (frame.rows and value in self.reach):
+            try:
+                term = self._expand(value, frame)
+            except Refused:
+                if is_matrix and value in self.reach.matrices:
+                    raise
+            except Retry:
+                if value in self.reach:
+                    raise
+            else:
+                self.entered.add(value)
+                return term
+        return self._leaf(value, frame)
+
+    def _leaf(self, value: Value, frame: Frame) -> Expr:
+        rows, columns = frame.rows if without_ones(frame.row_shape(value)) else None, frame.columns
+        if value.dtype not in (*FLOATS, *INTEGERS, torch.bool):
+            raise Refused(f"the kernels do not compute in {value.dtype}")
+        if columns and columns.skipped:
+            raise Refused("once a column is cut out of each row, they can meet no other columns")
+        tensor, device = Call.of(value), self.reach.device
+        if rows and columns:
+            tensor = tensor.movedim(frame.dim, -1).flatten(0, -2)
+            role, tensor = "t", columns.of(rows.of(tensor).t()).t()
+        elif side := rows or columns:
+            role, tensor = "r" if rows else "c", side.of(tensor.reshape(-1))
+        else:
+            role, tensor = "s", tensor.reshape(())
+        if value.device != device:  # a product with it costs no wait for the GPU
+            tensor = tensor.to(device) if role != "s" else tensor * _one(value.dtype, device)
+        term = leaf(Given(role, tensor, value.dtype, value.tracked))
+        return as_bool(term) if value.dtype == torch.bool else term
+
+    def _changing(self, number: Any) -> Expr:
+        if isinstance(number, torch.SymInt):
+            return size_term(number, self.reach.device)
+        return leaf(Given("s", scalar_tensor(number, self.reach.device), is_number=True))
+
+    def _expand(self, value: Value, frame: Frame) -> Expr:
+        if self._depth > _MAX_DEPTH:
+            raise Refused("their formula has too many steps")
+        if frame.rows and not frame.columns and self.reducer.may_reduce(value):
+            try:
+                return self.reducer.by_row(value, frame.rows)
+            except Refused:
+                if not is_rearrangement(value):
+                    raise
+        if value in self.reach.products:
+            return self._product(value, frame)
+        if frame.columns and (term := READERS.get(value.name, lambda *_: None)(self, value, frame)):
+            return term
+        if is_rearrangement(value):
+            return self.argument(value, value.args[0], frame.behind_view(value))
+        if value.name == "cat":
+            return self.argument(value, *frame.piece_of(value))
+        if is_over_a_stack(value):
+            terms = [self.argument(value, x, frame) for x in value.args[0]["tensors"]]
+            combine = functools.partial(call, "logaddexp" if value.name == "logsumexp" else "add")
+            total = functools.reduce(combine, terms)
+            return total / len(terms) if value.name == "mean" else total
+        try:
+            return self._pointwise(value, frame)
+        except FormulaError as error:
+            raise Refused(str(error)) from None
+
+    def _product(self, value: Value, frame: Frame) -> Expr:
+        found, term = self.reach.products[value], leaf(self.reach.score(value, frame))
+        term = simplified(term * found.scalar.number)
+        if found.bias is None:
+            return term
+        return term + simplified(self.broadcast(value, value["self"], frame) * found.beta)
+
+    def _pointwise(self, value: Value, frame: Frame) -> Expr:
+        dtypes = {x.dtype for x in value.inputs}
+        if other := next(iter((dtypes | {value.dtype}) - {*FLOATS, *INTEGERS, torch.bool}), None):
+            raise Refused(f"the kernels do not compute in {other}")
+
+        def term_of(x: Any) -> Expr:
+            return self.broadcast(value, x, frame)
+
+        if is_cast(value):
+            return self._cast(value, term_of(value.args[0]))
+        are_integers = dtypes.isdisjoint(FLOATS) and not dtypes <= {torch.bool}
+        has_float = any(isinstance(x, float | torch.SymFloat) for x in value.args)
+        if value.dtype in INTEGERS or (are_integers and not has_float and value.name in _COMPARISONS):
+            rules = _ON_INT64 if value.dtype == torch.int64 else _COMPARISONS
+            is_exact = all(abs(x) <= _LARGEST_EXACT for x in value.args if isinstance(x, int))
+            if value.name not in rules or not is_exact:
+                raise Refused("formulas have no such step on integers")
+            return simplified(rules[value.name](*map(term_of, value.args), **value.kwargs))
+        if value.name not in RULES or value.output:
+            raise Refused(lacking_function(value) or "the fused losses have no such step")
+        if value.name == "masked_fill":
+            mask, filler, entries = (term_of(value[x]) for x in ("mask", "value", "self"))
+            return call("where", mask, filler, entries)
+        return pointwise_term(value, term_of, self._changing)
+
+    def _cast(self, value: Value, term: Expr) -> Expr:
+        """One to the operands' own dtype keeps their precision. Any other is meant to round."""
+        source = value.args[0].dtype
+        if value.dtype in INTEGERS:
+            if source != torch.bool and not (source in INTEGERS and value.dtype == torch.int64):
+                raise Refused("formulas have no cast to integers")
+            return as_number(term)
+        keeps_precision = value in self.reach and value.dtype in self.reach.dtypes
+        return convert(term, source, torch.float32 if keeps_precision else value.dtype)
+
+
+def _one(dtype: torch.dtype, device: torch.device) -> Call:
+    return Call(torch.ones, (), dtype=dtype, device=device)

@@ -1,0 +1,194 @@
+"""How the entries of a value lie in the matrix that a reduction sees, and in those before it.
+
+A reduction runs along one dimension of its argument, the columns. The other dimensions, flattened in
+order, are the rows. Going back through a view moves that dimension, and may select among the rows or
+the columns. Such selections end up on the operands of a product, and on the vectors beside it.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from fused_backend.formula import Expr
+from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import Size, is_broadcast, is_one, known, product, same, without_ones
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import RESHAPES, Along, At, ViewMap, view_map
+from fused_backend.patterns.contrastive.terms import Refused
+
+_ALL = Call("all rows")  # stands for the tensor that a selection is applied to
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The `length` rows, or columns, that are read: a window of the value's, and then `chosen`."""
+
+    length: Size
+    window: tuple[Size, Size] | None = None  # its start and its size
+    chosen: Call = _ALL
+    skipped: Expr | None = None  # a column in each row that the program has cut out
+
+    @property
+    def key(self) -> Hashable:
+        return self.of(_ALL), self.skipped
+
+    @property
+    def start(self) -> Size | None:
+        """That of the window, if there is no other selection."""
+        return None if self.chosen is not _ALL else self.window[0] if self.window else 0
+
+    @property
+    def is_whole(self) -> bool:
+        return self.of(_ALL) is _ALL
+
+    def of(self, tensor: Call) -> Call:
+        """Selects along the first dimension of a tensor."""
+        tensor = tensor.narrow(0, *self.window) if self.window else tensor
+
+        def applied(call: Call) -> Call:
+            is_other = call.value is not None or _ALL not in call.parts()
+            return tensor if call is _ALL else call if is_other else call.rebuilt(applied)
+
+        return applied(self.chosen)
+
+    def within(self, start: Size, size: Size, whole: Size) -> "Side":
+        """For a value whose `size` are those from `start` on, among `whole`."""
+        own_start, own_size = self.window or (0, size)
+        is_all = same(start + own_start, 0) and same(own_size, whole)
+        return replace(self, window=None if is_all else (start + own_start, own_size))
+
+    def after(self, selection: Callable[[Call], Call]) -> "Side":
+        """For a value that `selection` makes of another."""
+        selected = selection(_ALL)
+        return self if selected is _ALL else replace(self, window=None, chosen=self.of(selected))
+
+
+class Retry(Exception):
+    """Tells a reduction what its rows or its columns really are, so that it reads them again."""
+
+
+class Cut(Retry):
+    """The program has cut one column out of each row, which had `width` before."""
+
+    def __init__(self, skipped: Expr, width: Size) -> None:
+        self.skipped, self.width = skipped, width
+
+
+class Split(Retry):
+    """They come from several pieces, of these sizes."""
+
+    def __init__(self, sizes: Sequence[Size], along_rows: bool) -> None:
+        self.sizes, self.along_rows = sizes, along_rows
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A value that is the same in all rows, or in all columns, has None for that side."""
+
+    rows: Side | None
+    columns: Side | None = None
+    dim: int = -1  # along which the columns run, if there are any
+
+    @property
+    def key(self) -> Hashable:
+        return self.rows and self.rows.key, self.columns and self.columns.key, self.dim
+
+    def row_shape(self, value: Value) -> list[Size]:
+        return [size for dim, size in enumerate(value.shape) if dim != self.dim]
+
+    def behind_view(self, view: Value) -> "Frame":
+        source = view.args[0]
+        if view.name in RESHAPES and self.columns is None:
+            return self
+        if view.name in RESHAPES:
+            before, width = product(view.shape[: self.dim]), view.shape[self.dim]
+            for dim, size in enumerate(source.shape):
+                if same(size, width) and same(product(source.shape[:dim]), before):
+                    return replace(self, dim=dim)
+        if (dims := view_map(view)) is None:
+            raise Refused("the view splits their columns, or merges them with the rows")
+        return self._behind(view, source, dims)
+
+    def behind_broadcast(self, value: Value, argument: Value) -> "Frame":
+        pairs = enumerate(argument.shape, start=value.ndim - argument.ndim)
+        dims = [At(0) if is_broadcast(size, value.shape[d]) else Along(d) for d, size in pairs]
+        return self._behind(value, argument, dims)
+
+    def piece_of(self, joined: Value) -> tuple[Value, "Frame"]:
+        """The piece of a `cat` that holds all of these entries."""
+        dim, pieces = joined["dim"] % joined.ndim, joined["tensors"]
+        along_rows = dim != self.dim
+        side = self.rows if along_rows else self.columns
+        row_shape, position = self.row_shape(joined), dim - (0 <= self.dim < dim)
+        if side is None or (along_rows and without_ones(row_shape[:position])):
+            raise Refused("the pieces lie neither side by side nor one above the other")
+        if any(piece.numel_hint == 0 for piece in pieces):
+            raise Refused("one of the pieces is empty")
+        step = product(row_shape[position + 1 :]) if along_rows else 1
+        sizes = [piece.shape[dim] * step for piece in pieces]
+        first, count = side.window or (0, sum(sizes))
+        starts = [sum(sizes[:number]) for number in range(len(sizes))]
+        for piece, start, size in zip(pieces, starts, sizes, strict=True):
+            if known(start <= first) and known(first + count <= start + size):
+                own = side.within(-start, count, size)
+                return piece, replace(self, rows=own) if along_rows else replace(self, columns=own)
+        if not side.is_whole or side.skipped:
+            raise Refused("they are selected across the pieces that cat has joined")
+        raise Split(sizes, along_rows)
+
+    def _behind(self, value: Value, source: Value, dims: ViewMap) -> "Frame":
+        runs = [(n, x) for n, x in enumerate(dims) if isinstance(x, Along)]
+        if len({x.dim for _, x in runs}) < len(runs):
+            raise Refused("the view takes a diagonal")
+        columns, dim = None, -1
+        for number, along in runs:
+            if self.columns and along.dim == self.dim and not is_one(source.shape[number]):
+                columns, dim = _sliced(self.columns, along, value, source.shape[number], 1), number
+        others = [(x, size) for n, (x, size) in enumerate(zip(dims, source.shape, strict=True)) if n != dim]
+        return Frame(self.rows and self._rows_behind(value, others), columns, dim)
+
+    def _rows_behind(self, value: Value, dims: list[tuple[Along | At, Size]]) -> Side:
+        """`dims` are the source's other dimensions, with their sizes."""
+        assert self.rows
+        dims = [(x, size) for x, size in dims if not is_one(size)]
+        own = [d for d, size in enumerate(value.shape) if d != self.dim and not is_one(size)]
+        runs = [x for x, _ in dims if isinstance(x, Along)]
+        is_in_order = len(runs) == len(dims) and [x.dim for x in runs] == own
+        if is_in_order and all(x.whole for x in runs):
+            return self.rows
+        if is_in_order and runs[0].step == 1 and all(x.whole for x in runs[1:]):
+            sizes = [size for _, size in dims]
+            return _sliced(self.rows, runs[0], value, sizes[0], product(sizes[1:]))
+
+        def selection(rows: Call) -> Call:
+            rows = rows.unflatten(0, [1, *(size for _, size in dims)])
+            for number, (x, _) in reversed(list(enumerate(dims, start=1))):
+                if isinstance(x, At) or x.dim not in own:
+                    rows = rows.select(number, x.position if isinstance(x, At) else x.start)
+                elif not x.whole:
+                    rows = _slice(rows, number, x, value.shape[x.dim])
+            kept = [x.dim for x in runs if x.dim in own]
+            if kept != sorted(kept):
+                rows = rows.movedim([*range(1, len(kept) + 1)], [sorted(kept).index(d) + 1 for d in kept])
+            for number, d in enumerate(own, start=1):
+                if d not in kept:
+                    rows = rows.unsqueeze(number).repeat_interleave(value.shape[d], number)
+            return rows.flatten(0, len(own))
+
+        return self.rows.after(selection)
+
+
+def _sliced(side: Side, along: Along, value: Value, whole: Size, inner: Size) -> Side:
+    """Behind a slice of a dimension, of which each index holds `inner` rows or columns."""
+    size = value.shape[along.dim]
+    if along.whole:
+        return side
+    if along.step == 1:
+        return side.within(along.start * inner, size * inner, whole * inner)
+    return side.after(lambda x: _slice(x, 0, along, size))
+
+
+def _slice(tensor: Call, dim: int, along: Along, size: Size) -> Call:
+    end = along.start + (size - 1) * along.step + 1
+    return Call(torch.ops.aten.slice.Tensor, tensor, dim, along.start, end, along.step)

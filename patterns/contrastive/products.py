@@ -1,0 +1,202 @@
+"""Finds the products of all pairs, and the values that hold an entry for each of their pairs."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from fused_backend._torch import size_hint
+from fused_backend.formula.aten import RULES
+from fused_backend.graph.call import Call
+from fused_backend.graph.contraction import Contraction, Operand, contraction
+from fused_backend.graph.fates import is_layer
+from fused_backend.graph.lift import lacking_function
+from fused_backend.graph.sizes import is_one, without_ones
+from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.values import is_cast, reduced_dims, selecting_mask
+from fused_backend.graph.views import INNER, Axis, Load, is_rearrangement
+from fused_backend.ops._library import FLOATS
+from fused_backend.patterns.contrastive.frames import Frame
+from fused_backend.patterns.contrastive.terms import Refused, Score
+
+SOFTMAXES = ("cross_entropy", "_log_softmax", "_softmax", "logsumexp", "exp")
+_CARRIERS = (
+    *("cat", "stack", "_log_softmax", "_softmax", "fill_diagonal", "index_put", "scatter"),
+    *("triu", "tril", "roll"),
+)
+_SELECTIONS = ("select", "slice", "diagonal", "diagonal_copy", "index", "index_select", "masked_select")
+_MOST_STATISTICS = 256
+
+
+@dataclass(eq=False)
+class Reach:
+    """Some products that meet each other, and what is computed from them before any other layer.
+
+    `matrices` have an entry for each pair, and `statistics` come from their reductions.
+    """
+
+    products: dict[Value, Contraction] = field(default_factory=dict)
+    matrices: set[Value] = field(default_factory=set)
+    statistics: set[Value] = field(default_factory=set)
+    # A product that repeats an earlier one, and whether as its transpose.
+    twins: dict[Value, tuple[Value, bool]] = field(default_factory=dict)
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self.matrices or value in self.statistics
+
+    @property
+    def first(self) -> Value:
+        return next(iter(self.products))
+
+    @property
+    def device(self) -> torch.device:
+        return self.first.device
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {found.dtype for found in self.products.values()}
+
+    @property
+    def may_be_a_loss(self) -> bool:
+        """Otherwise it holds the activations of a network, which need not be read."""
+        users = {user for value in self.matrices for user in value.users}
+        return any(x.name in SOFTMAXES for x in users) or not any(is_layer(x) and x not in self.products for x in users)
+
+    def score(self, value: Value, frame: Frame) -> Score:
+        """The columns must be those of one operand alone."""
+        if value in self.twins:
+            value, is_transposed = self.twins[value]
+            frame = Frame(frame.rows, frame.columns, frame.dim ^ is_transposed)
+        found, rows, columns = self.products[value], frame.rows, frame.columns
+        if not (rows and columns and (sides := _sides(value, found, Axis(frame.dim)))):
+            raise Refused("they can only be reduced over the rows of one of their operands")
+        (a, b), per_query = sides, len(sides[1].axes) > 1
+        axes: list[Axis | None] = [x for x in Load.whole(value).axes if x != Axis(frame.dim)] or [None]
+        left, right = a.arranged([*axes, INNER]), b.arranged([*axes * per_query, Axis(frame.dim), INNER])
+        if len(axes) > 1:
+            left, right = left.flatten(0, -2), right.flatten(0, -3) if per_query else right
+        if found.cosine_eps is not None:
+            left, right = (_unit(x, found.cosine_eps).to(found.dtype) for x in (left, right))
+        if per_query and not columns.is_whole:
+            right = columns.of(right.transpose(0, 1)).transpose(0, 1)
+        right = rows.of(right) if per_query else columns.of(right)
+        trains = _is_trained(a), _is_trained(b)
+        sizes = rows.length, columns.length, found.length
+        return Score(rows.of(left), right, *sizes, found.dtype, value, trains, per_query)
+
+
+def reaches(trace: Trace) -> tuple[list[Reach], dict[Value, str]]:
+    """With the reason for each product that is not one of all pairs."""
+    owners: dict[Value, Reach] = {}
+    refusals: dict[Value, str] = {}
+    earlier: dict[Hashable, Value] = {}
+    for value in trace.values:
+        sources = [owners[x] for x in value.inputs if x in owners]
+        if sources and _carries(value):
+            _join(owners, sources, value)
+        elif (found := contraction(value)) and not (value.name == "sum" and sources):
+            if reason := _why_no_scores(value, found):
+                refusals[value] = reason
+                continue
+            own = Reach({value: found})
+            if twin := _twin(value, found, earlier):
+                own.twins[value] = twin
+            others = [x for x in (twin and twin[0], found.bias and value["self"]) if x in owners]
+            _join(owners, [*(owners[x] for x in others), own], value)
+    found_reaches = [*dict.fromkeys(owners.values())]
+    for reach in found_reaches:
+        reach.products = dict(sorted(reach.products.items(), key=lambda x: x[0].step.position))
+    return found_reaches, refusals
+
+
+def add_statistics(reach: Reach, reductions: list[Value]) -> None:
+    """Those reductions, and the first of what follows from them by pointwise ops, views and sums."""
+    waiting = list(reductions)
+    for value in waiting:
+        if value not in reach and len(reach.statistics) < _MOST_STATISTICS + len(reductions):
+            reach.statistics.add(value)
+            waiting += [x for x in value.users if _is_pointwise(x) or is_rearrangement(x) or x.name in ("cat", "sum", "mean")]
+
+
+def is_over_a_stack(value: Value) -> bool:
+    """Whether it combines a few tensors entry by entry, as `stack([x, y]).logsumexp(0)` does."""
+    if value.name not in ("sum", "mean", "logsumexp") or value.args[0].name != "stack":
+        return False
+    stack = value.args[0]
+    return reduced_dims(value) == [stack["dim"] % stack.ndim] and not value.get("keepdim")
+
+
+def _is_pointwise(value: Value) -> bool:
+    return value.name in RULES or is_cast(value) or lacking_function(value) is not None
+
+
+def _carries(value: Value) -> bool:
+    """Whether it has an entry for each of its argument's pairs, or for many of them."""
+    if value.name in _SELECTIONS:
+        is_flat = value.name in ("index", "masked_select") and selecting_mask(value)
+        return bool(is_flat) or len(without_ones(value.shape)) > 1 or _keeps_shape(value)
+    return _is_pointwise(value) or is_rearrangement(value) or value.name in _CARRIERS or is_over_a_stack(value)
+
+
+def _keeps_shape(value: Value) -> bool:
+    return len(without_ones(value.shape)) == len(without_ones(value.args[0].shape))
+
+
+def _join(owners: dict[Value, Reach], reaches: list[Reach], value: Value) -> None:
+    """The smaller ones move into the largest, so that a deep network takes nearly linear time."""
+    largest = max(reaches, key=lambda x: len(x.matrices))
+    for other in {*reaches} - {largest}:
+        largest.products |= other.products
+        largest.twins |= other.twins
+        largest.matrices |= other.matrices
+        owners |= dict.fromkeys(other.matrices, largest)
+    largest.matrices.add(value)
+    owners[value] = largest
+
+
+def _why_no_scores(value: Value, found: Contraction) -> str | None:
+    if other := next((x for x in (found.dtype, value.dtype) if x not in FLOATS), None):
+        return f"the kernels do not compute in {other}"
+    if not any(_sides(value, found, axis) for axis in Load.whole(value).axes):
+        return "both operands have a batch dimension, and the fused losses take none"
+    return None
+
+
+def _sides(value: Value, found: Contraction, columns: Axis) -> tuple[Operand, Operand] | None:
+    """The operand of the rows, and that of the columns, which may have its own for each row."""
+    axes = Load.whole(value).axes
+    for a, b in ((found.left, found.right), (found.right, found.left)):
+        has_own_axis = [axis for axis in b.axes if axis not in a.axes] == [columns]
+        if has_own_axis and {*a.axes, columns} == set(axes) and len(b.axes) in (1, len(axes)):
+            return a, b
+    return None
+
+
+def _twin(value: Value, found: Contraction, earlier: dict[Hashable, Value]) -> tuple[Value, bool] | None:
+    """`(s * b) @ a.T` after `(s * a) @ b.T` is taken from the earlier product, as its transpose.
+
+    That needs `s * a` to be finite wherever `s * b` is; otherwise eager's first product is not.
+    """
+    whole = found.factored()
+    if value.ndim != 2 or any(map(is_one, value.shape)) or not (sides := _sides(value, whole, Axis(1))):
+        return None
+    if len(sides[1].axes) > 1 or found.scalar.number != 1:
+        return None
+    a, b = (x.arranged([*x.axes, INNER]) for x in sides)
+    others = whole.scalar, whole.cosine_eps, whole.dtype
+    for is_transposed, operands in enumerate([(a, b), (b, a)]):
+        if (key := (*operands, *others)) in earlier:
+            return earlier[key], bool(is_transposed)
+    earlier[a, b, *others] = value
+    return None
+
+
+def _is_trained(operand: Operand) -> bool:
+    return operand.load.value.tracked and not operand.load.detached
+
+
+def _unit(vectors: Call, eps: float) -> Call:
+    """As in `F.cosine_similarity`, whose gradient does not see the floor under the norm."""
+    vectors = vectors.float()
+    norm = Call(torch.linalg.vector_norm, vectors, dim=-1, keepdim=True)
+    return vectors / (norm - norm.detach() + eps).where(norm.lt(eps), norm)

@@ -1,0 +1,57 @@
+"""A row's softmax, from its maximum and its sum of exponentials.
+
+Holding the two apart is what lets a logit cancel against the maximum exactly, whatever its size, and
+what gives a piece of a row that is all -inf a gradient of zero when it is merged with others.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fused_backend.formula.expr import Expr, call
+from fused_backend.ops.pairs.reductions import reduce
+
+
+class ExpSum(NamedTuple):
+    """The sum of a row's exponentials, as `total * exp(top)`. `top` is finite, and has no gradient.
+
+    Infinities and NaNs travel in `total`.
+    """
+
+    top: Expr
+    total: Expr
+
+    @staticmethod
+    def of(columns: Expr, entries: Expr) -> "ExpSum":
+        return ExpSum(reduce("row_top", columns, entries), reduce("row_exp_sum", columns, entries, 1))
+
+    @staticmethod
+    def merged(parts: Sequence["ExpSum"]) -> "ExpSum":
+        if len(parts) == 1:
+            return parts[0]
+        top = functools.reduce(functools.partial(call, "maximum"), (part.top for part in parts))
+        totals = (part.total * call("exp", part.top - top) for part in parts)
+        return ExpSum(top, functools.reduce(Expr.__add__, totals))
+
+    def log_softmax(self, entries: Expr) -> Expr:
+        return (entries - self.top) - call("log", self._total_for_softmax())
+
+    def softmax(self, entries: Expr) -> Expr:
+        return call("exp", entries - self.top) * call("reciprocal", self._total_for_softmax())
+
+    def logsumexp(self) -> Expr:
+        """With eager's gradient, `exp(z - result)`, also where `top` absorbs the sum's log.
+
+        In a row of -1e30 that is 1 for each entry, and not the softmax.
+        """
+        log_total = call("log", self.total)
+        result = self.top + log_total
+        is_finite = call("lt", call("abs", result), math.inf)
+        excess = call("where", is_finite, call("exp", self.top - result) * self.total - 1, 0)
+        correction = (log_total - call("detach", log_total)) * call("detach", excess)
+        return result + call("where", is_finite, correction, 0)
+
+    def _total_for_softmax(self) -> Expr:
+        """An infinite logit makes its whole row of a softmax NaN, and that row's gradient too."""
+        return self.total * call("where", call("lt", self.total, math.inf), 1, math.nan)

@@ -1,0 +1,249 @@
+"""The entries of the ops that are neither pointwise nor views: softmaxes, masks and selections.
+
+A reader takes the op's value and the frame that it is read in. It gives None for a case that is not
+its own, and raises `Refused` for one that cannot be read.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from fused_backend.formula.expr import Expr, as_bool, as_number, call, leaves
+from fused_backend.formula.simplify import FALSE, TRUE, simplified
+from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import is_one, known, product, same, same_shape
+from fused_backend.graph.trace import Value
+from fused_backend.graph.values import selecting_mask
+from fused_backend.graph.views import RESHAPES
+from fused_backend.ops.pairs.job import COLUMNS
+from fused_backend.patterns.contrastive.constants import counts_up
+from fused_backend.patterns.contrastive.frames import Cut, Frame, Side
+from fused_backend.patterns.contrastive.terms import (
+    Given,
+    Refused,
+    column_index,
+    extent,
+    outer_parts,
+    size_term,
+)
+
+if TYPE_CHECKING:
+    from fused_backend.patterns.contrastive.entries import Entries
+
+
+def equal_integers(x: Expr, y: Expr) -> Expr:
+    """With the column's index alone on the left, so that a mask of one column has one form."""
+    x, y = (y, x) if extent(y) == COLUMNS else (x, y)
+    if x.op == "int_add" and extent(x.args[1]) == 0 and extent(x) == COLUMNS:
+        x, y = x.args[0], call("int_sub", y, x.args[1])
+    return call("int_eq", x, y)
+
+
+def tests_of_one_column(term: Expr, columns: Expr) -> list[Expr]:
+    """The parts that are true in a single column of each row, or in none."""
+    tests = (x for x in outer_parts(term) if x.op == "int_eq")
+    return [x for x in tests if x.args[0] is columns and not extent(x.args[1]) & COLUMNS]
+
+
+def marked_column(entries: "Entries", mask: Value, rows: Side, dim: int, truth: bool) -> Expr:
+    """The one column in each row at which a mask is `truth`."""
+    if mask.ndim == 2 and known(mask.shape[1 - dim] <= mask.shape[dim]):
+        term = entries.term(mask, Frame(rows, Side(mask.shape[dim]), dim))
+        for test in tests_of_one_column(term, column_index(mask.shape[dim], entries.reach.device)):
+            outcomes = [simplified(term, {test: x}) for x in (TRUE, FALSE)]
+            is_in_range = all(_is_position(x) for x in leaves(test.args[1]))
+            if is_in_range and outcomes == [as_bool(truth), as_bool(not truth)]:
+                return test.args[1]
+    raise Refused("a boolean mask must mark one column in each row, as an identity matrix does")
+
+
+def wrapped(entries: "Entries", index: Value, rows: Side, width: int | torch.SymInt) -> Expr:
+    """An index for each row, of which a negative one counts from the end."""
+    term = entries.term(index, Frame(rows))
+    if counts_up(index):
+        return term
+    from_the_end = call("int_add", term, size_term(width, entries.reach.device))
+    return simplified(call("int_where", call("int_lt", term, 0), from_the_end, term))
+
+
+def _is_position(payload: object) -> bool:
+    """Whether it is a row's own index, and no tensor of the program's."""
+    return isinstance(payload, Given) and not any(x.value for x in payload.tensor.parts())
+
+
+def _softmax(entries: "Entries", value: Value, frame: Frame) -> Expr:
+    if value["dim"] % value.ndim != frame.dim or frame.rows is None:
+        raise Refused("once their rows are normalised, their columns cannot be reduced")
+    logits = entries.argument(value, value.args[0], frame)
+    state = entries.reducer.exp_sum(value, frame.dim, frame.rows)
+    return state.softmax(logits) if value.name == "_softmax" else state.log_softmax(logits)
+
+
+def _indices(entries: "Entries", value: Value, frame: Frame) -> tuple[Expr, Expr]:
+    """Those of an entry along the matrix's first dimension and along its second."""
+    if value.ndim != 2:
+        raise Refused("only a matrix can have its diagonal, or a triangle, set apart")
+    row, column = (entries.position(value, frame, along_rows) for along_rows in (True, False))
+    return (row, column) if frame.dim else (column, row)
+
+
+def _on_diagonal(entries: "Entries", value: Value, frame: Frame) -> Expr:
+    return simplified(equal_integers(*_indices(entries, value, frame)))
+
+
+def _diag_embed(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
+    if value["offset"] != 0:
+        return None
+    test = _on_diagonal(entries, value, frame)
+    return call("where", test, entries.argument(value, value.args[0], Frame(frame.rows)), 0)
+
+
+def _fill_diagonal(entries: "Entries", value: Value, frame: Frame) -> Expr:
+    filler, others = (entries.broadcast(value, value[x], frame) for x in ("value", "self"))
+    return _where(value, _on_diagonal(entries, value, frame), filler, others)
+
+
+def _triangle(entries: "Entries", value: Value, frame: Frame) -> Expr:
+    row, column = _indices(entries, value, frame)
+    edge = simplified(call("int_add", row, size_term(value["diagonal"], entries.reach.device)))
+    is_cleared = call("int_lt", *((column, edge) if value.name == "triu" else (edge, column)))
+    return _where(value, is_cleared, as_number(0), entries.argument(value, value.args[0], frame))
+
+
+def _where(value: Value, test: Expr, marked: Expr, others: Expr) -> Expr:
+    is_integer = not (value.dtype.is_floating_point or value.dtype == torch.bool)
+    term = call("int_where" if is_integer else "where", test, marked, others)
+    return as_bool(term) if value.dtype == torch.bool else term
+
+
+def _overwritten(entries: "Entries", value: Value, frame: Frame, index: Expr, new: Expr) -> Expr:
+    """With a new entry in one column of each row."""
+    index = call("checked_index", index, size_term(value.shape[frame.dim], entries.reach.device))
+    test = equal_integers(entries.position(value, frame, along_rows=False), index)
+    return _where(value, test, new, entries.argument(value, value["self"], frame))
+
+
+def _scatter(entries: "Entries", value: Value, frame: Frame) -> Expr:
+    index, source = value["index"], value.get("src")
+    one_column = [1 if dim == frame.dim else size for dim, size in enumerate(value.shape)]
+    fits = all(same_shape(x.shape, one_column) for x in (index, source) if x)
+    if value["dim"] % value.ndim != frame.dim or value.get("reduce") or not fits:
+        raise Refused("a scatter must overwrite one entry in each row")
+    new = entries.broadcast(value, source or value["value"], frame)
+    return _overwritten(entries, value, frame, entries.broadcast(value, index, frame), new)
+
+
+def _index_put(entries: "Entries", value: Value, frame: Frame) -> Expr:
+    indices, new = value["indices"], value["values"]
+    if value["accumulate"]:
+        raise Refused("an index may overwrite them, but not add to them")
+    if (mask := selecting_mask(value)) and mask.ndim == value.ndim and is_one(product(new.shape)):
+        filler, others = entries.argument(value, new, Frame(None)), value["self"]
+        return _where(value, entries.term(mask, frame), filler, entries.argument(value, others, frame))
+    if frame.rows and value.ndim == 2 and new.ndim < 2 and (columns := one_in_each_row(value, frame.dim)):
+        index = wrapped(entries, columns, frame.rows, value.shape[frame.dim])
+        return _overwritten(entries, value, frame, index, entries.argument(value, new, Frame(frame.rows)))
+    if len(indices) == 2 and indices[0] is None and (mask := indices[1]).dtype == torch.bool:
+        if value.ndim == 2 and mask.ndim == 1 and is_one(product(new.shape)):
+            test, others = entries.broadcast(value, mask, frame), entries.argument(value, value["self"], frame)
+            return _where(value, test, entries.argument(value, new, Frame(None)), others)
+    raise Refused("an index may overwrite one entry in each row, or a mask all with one number")
+
+
+def one_in_each_row(value: Value, dim: int) -> Value | None:
+    """`columns`, if the op indexes a matrix as `[arange(rows), columns]` does."""
+    indices, shape = value.get("indices") or [], value.args[0].shape
+    are_lists = all(x and x.ndim == 1 and x.dtype in (torch.int64, torch.int32) for x in indices)
+    if len(indices) != 2 or len(shape) != 2 or not are_lists:
+        return None
+    has_all_rows = counts_up(indices[1 - dim]) and all(same(x.shape[0], shape[1 - dim]) for x in indices)
+    return indices[dim] if has_all_rows else None
+
+
+def _selected(entries: "Entries", value: Value, frame: Frame) -> Expr:
+    """Whole rows, or whole columns."""
+    source = value.args[0]
+    indices = value.get("indices") or [*[None] * (value["dim"] % source.ndim), value["index"]]
+    given = [Call.of(x) for x in indices if x]
+    indexed = sum(x.ndim if x and x.dtype == torch.bool else 1 for x in indices)
+    assert frame.columns
+    if frame.dim == value.ndim - 1 and frame.rows and indexed < source.ndim and all(indices):
+
+        def rows(tensor: Call) -> Call:
+            chosen = Call(torch.ops.aten.index.Tensor, tensor.unflatten(0, source.shape[:-1]), given)
+            return chosen.flatten(0, value.ndim - 2)
+
+        return entries.argument(value, source, Frame(frame.rows.after(rows), frame.columns, source.ndim - 1))
+    if len(given) == 1 and value.ndim == source.ndim and indexed == frame.dim + 1 == len(indices):
+        columns = frame.columns.after(lambda x: Call(torch.ops.aten.index.Tensor, x, given))
+        return entries.argument(value, source, replace(frame, columns=columns))
+    raise Refused("an index must choose whole rows, whole columns, or one entry in each row")
+
+
+def _without_marked(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
+    """`logits[~eye].view(rows, -1)`"""
+    flat = value.args[0]
+    if flat.name not in ("index", "masked_select") or flat.ndim != 1 or flat not in entries.reach:
+        return None
+    source, mask = flat.args[0], selecting_mask(flat)
+    has_its_rows = value.ndim == 2 == source.ndim and same(value.shape[0], source.shape[0])
+    if not (mask and same_shape(mask.shape, source.shape) and has_its_rows and frame.dim == 1):
+        raise Refused("after a boolean mask, they must be reshaped to their rows at once")
+    assert frame.rows and frame.columns
+    skipped = marked_column(entries, mask, frame.rows, 1, truth=False)
+    if frame.columns.skipped is None and frame.columns.is_whole:
+        raise Cut(skipped, source.shape[1])
+    if frame.columns.skipped is not skipped:
+        raise Refused("only one column can be cut out of each row, and before any selection")
+    entries.entered.add(flat)
+    return entries.argument(value, source, Frame(frame.rows, Side(source.shape[1]), 1))
+
+
+def _moved(entries: "Entries", value: Value, frame: Frame, move: Callable[[Call, int], Call]) -> Expr:
+    """An op that rearranges the rows of a matrix, and its columns, each by themselves."""
+    sides = ((frame.rows, 1 - frame.dim), (frame.columns, frame.dim))
+    rows, columns = (x and x.after(lambda y, dim=dim: move(y, dim)) for x, dim in sides)  # type: ignore[misc]
+    return entries.argument(value, value.args[0], Frame(rows, columns, frame.dim))
+
+
+def _roll(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
+    if value.ndim != 2 or len(value["dims"]) != 1:
+        return None
+    (shift,), along = value["shifts"], value["dims"][0] % 2
+    if along == frame.dim and _is_banded(entries, value.args[0]):  # which keeps the column's index
+        shift, along = -shift, 1 - along
+    return _moved(entries, value, frame, lambda x, dim: x.roll(shift, 0) if dim == along else x)
+
+
+def _is_banded(entries: "Entries", mask: Value) -> bool:
+    """Whether it is square, with one number on its diagonal and another everywhere else."""
+    if mask in entries.reach or not same(*mask.shape):
+        return False
+    frame = Frame(Side(mask.shape[0]), Side(mask.shape[1]), 1)
+    return not leaves(simplified(entries.term(mask, frame), {_on_diagonal(entries, mask, frame): TRUE}))
+
+
+def _repeat(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
+    source, counts = value.args[0], value["repeats"]
+    if not value.ndim == source.ndim == 2 or any(map(is_one, source.shape)):
+        return None
+    if not all(isinstance(count, int) and count > 0 for count in counts):
+        return None
+    return _moved(entries, value, frame, lambda x, dim: Call(torch.cat, [x] * counts[dim]) if counts[dim] > 1 else x)
+
+
+READERS: dict[str, Callable[["Entries", Value, Frame], Expr | None]] = {
+    **dict.fromkeys(("_log_softmax", "_softmax"), _softmax),
+    "eye": lambda entries, value, frame: _where(value, _on_diagonal(entries, value, frame), as_number(1), as_number(0)),
+    "diag_embed": _diag_embed,
+    "fill_diagonal": _fill_diagonal,
+    **dict.fromkeys(("triu", "tril"), _triangle),
+    "scatter": _scatter,
+    "index_put": _index_put,
+    **dict.fromkeys(("index", "index_select"), _selected),
+    **dict.fromkeys(RESHAPES, _without_marked),
+    "roll": _roll,
+    "repeat": _repeat,
+}

@@ -1,0 +1,147 @@
+"""The formula of one entry of a matrix that is never computed: its leaves, and how it is built.
+
+Such a formula is an `Expr`. Beside the grammar's functions it may hold reductions along its row
+(ops/pairs/reductions.py), whose own arguments are such formulas again.
+"""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from fused_backend.formula.expr import Expr, call, const, leaf, walk
+from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import Size, simplified
+from fused_backend.graph.trace import Value
+from fused_backend.ops.pairs.derive import differentiable_parts
+from fused_backend.ops.pairs.job import COLUMNS, EXTENTS, ROWS
+from fused_backend.ops.pairs.reductions import REDUCTIONS
+
+
+class Refused(Exception):
+    """The program does something with the logits that needs them in memory.
+
+    The reason follows "the logits go through <op> at <line>: ", and `value` is that op's.
+    """
+
+    value: Value | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """`<a[i], b[j]>`, from the program's product `source`."""
+
+    a: Call
+    b: Call
+    m: Size = field(compare=False)
+    n: Size = field(compare=False)
+    d: Size = field(compare=False)
+    dtype: torch.dtype
+    source: Value = field(compare=False)
+    trains: tuple[bool, bool] = field(compare=False)  # a and b
+    per_query: bool = False  # b is [M, N, D]
+    role = "z"
+
+    @property
+    def trained(self) -> bool:
+        return any(self.trains)
+
+
+@dataclass(frozen=True)
+class Given:
+    """A tensor of the program's, in one of the roles of ops/pairs/job.py."""
+
+    role: str
+    tensor: Call
+    dtype: torch.dtype = torch.float32
+    trained: bool = field(default=False, compare=False)
+    is_number: bool = False  # a Python number that changes, which is taken to be finite
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The index of the column."""
+
+    indices: Call
+    width: Size = field(compare=False)
+    role, trained = "c", False
+
+
+def positions(count: Size, device: torch.device) -> Call:
+    """`0, 1, 2, ...`. However the program has spelled them, they are this one call."""
+    return Call(torch.arange, count, device=device)
+
+
+def column_index(width: Size, device: torch.device) -> Expr:
+    return leaf(Columns(positions(width, device), width))
+
+
+def row_index(rows: Size, device: torch.device) -> Expr:
+    return leaf(Given("r", positions(rows, device), torch.int64))
+
+
+def size_term(size: Size, device: torch.device) -> Expr:
+    if isinstance(size := simplified(size), int):
+        return const(size)
+    tensor = Call(torch.full, (), size, dtype=torch.int64, device=device)
+    return leaf(Given("s", tensor, torch.int64, is_number=True))
+
+
+_extents: "weakref.WeakKeyDictionary[Expr, int]" = weakref.WeakKeyDictionary()
+
+
+def extent(root: Expr) -> int:
+    """Whether it varies along the `ROWS` and along the `COLUMNS`."""
+    for x in walk(root, parts=lambda x: () if x in _extents else x.args):
+        if x.op == "leaf":
+            _extents[x] = EXTENTS.get(x.payload.role, ROWS | COLUMNS)
+        elif x not in _extents:
+            inherited = functools.reduce(int.__or__, (_extents[y] for y in x.args), 0)
+            _extents[x] = ROWS if x.op in REDUCTIONS else inherited
+    return _extents[root]
+
+
+_trained: "weakref.WeakKeyDictionary[Expr, bool]" = weakref.WeakKeyDictionary()
+
+
+def is_trained(root: Expr) -> bool:
+    """Whether a gradient reaches one of its leaves."""
+    for x in walk(root, parts=lambda x: () if x in _trained else differentiable_parts(x)):
+        if x.op == "leaf":
+            _trained[x] = x.payload.trained
+        elif x not in _trained:
+            _trained[x] = any(map(is_trained, differentiable_parts(x)))
+    return _trained[root]
+
+
+def is_reduction(expr: Expr) -> bool:
+    return expr.op in REDUCTIONS or expr.op == "gathered"
+
+
+def outer_parts(*roots: Expr) -> list[Expr]:
+    """All parts but those inside a reduction."""
+    return walk(*roots, parts=lambda x: () if is_reduction(x) else x.args)
+
+
+def scores_among(parts: Sequence[Expr]) -> list[Score]:
+    return [x.payload for x in parts if isinstance(x.payload, Score)]
+
+
+def own_scores(reduction: Expr) -> list[Score]:
+    """Those whose entries it reduces, without those of the reductions that it uses."""
+    return scores_among(outer_parts(*reduction.args))
+
+
+def has_reduction(expr: Expr) -> bool:
+    return any(map(is_reduction, outer_parts(expr)))
+
+
+def detached(expr: Expr) -> Expr:
+    has_none = expr.op in ("detach", "const") or expr.is_bool
+    return expr if has_none else call("detach", expr)
+
+
+def undetached(expr: Expr) -> Expr:
+    return expr.args[0] if expr.op == "detach" else expr

@@ -229,7 +229,8 @@ class Insertion:
         return self._call("permute", node, [order.index(dim) for dim in range(value.ndim)])
 
     def _in_place_of(self, value: Value, node: fx.Node) -> fx.Node:
-        if value.tracked and not self._fake(node).requires_grad:
+        needs_gradient = value.trained and value not in self.match.untrained
+        if needs_gradient and not self._fake(node).requires_grad:
             raise Obstacle("its gradient would be lost")
         # The program may write to its result, which our op may have saved, or to what it shares.
         others = map(self._fake, (*self._stand_ins, *self.results.values()))

@@ -27,6 +27,7 @@ class Match:
     shapes: str  # of its operands, for the report
     replacements: dict[Value, Call] = field(default_factory=dict)
     deferrals: list[Deferral] = field(default_factory=list)
+    untrained: set[Value] = field(default_factory=set)  # whose gradient nothing that remains needs
     obstacle: str | None = None  # why it cannot be replaced
     cost: Cost = None  # from which the policy tells whether replacing it pays
     saved_bytes: int = 0  # that Inductor stores, and a fused op need not

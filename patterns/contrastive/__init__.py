@@ -1,58 +1,56 @@
-"""Contrastive and cross-entropy losses: a softmax over the products of two sets of vectors."""
+"""Losses and searches over the products of two sets of vectors: any formula, reduced along rows."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.match import Family, Match
-from fused_backend.graph.trace import Step, Trace, Value
-from fused_backend.graph.work import Cost, Estimate, Work, in_a_row
-from fused_backend.patterns.contrastive import cost, deferral
-from fused_backend.patterns.contrastive.follow import Loss, follow
+from fused_backend.graph.trace import Step, Trace
+from fused_backend.graph.work import Estimate, Work, in_a_row
+from fused_backend.patterns.contrastive import deferral
+from fused_backend.patterns.contrastive.general import general_plan
 from fused_backend.patterns.contrastive.infonce import whole_infonce
+from fused_backend.patterns.contrastive.losses import Loss, find_losses
 from fused_backend.patterns.contrastive.near_misses import near_misses, unfinished
-from fused_backend.patterns.contrastive.plan import Pass, Plan
-from fused_backend.patterns.contrastive.symmetric import with_symmetric_sum
-from fused_backend.patterns.probe import card_of
+from fused_backend.patterns.contrastive.terms import Refused
+from fused_backend.patterns.contrastive.tuned import tuned_plan
 
 
 def find(trace: Trace) -> Iterator[Match]:
-    losses, refusals = follow(trace)
-    for loss in losses:
-        if match := _match(trace, loss, refusals) if loss.ends else _returned_head(trace, loss):
+    for loss in find_losses(trace).losses:
+        if match := _match(trace, loss) if loss.root else _returned_head(trace, loss):
             yield match
 
 
-def _match(trace: Trace, loss: Loss, refusals: dict[Value, str]) -> Match | None:
-    match = loss.bare_match(min(loss.ends, key=lambda value: value.step.position))
-    if any(x.trained for x in loss.results) and not any(end.trained for end in loss.ends):
-        match.obstacle = "the softmax is detached, but other parts of the logits are trained"
-        return match
-    match.cost = _escape(trace, loss, refusals)
-    if not match.cost:
-        match.deferrals = deferral.deferrals(loss)
+def _match(trace: Trace, loss: Loss) -> Match:
+    root = loss.root
+    assert root
+    escape = _escape(trace, loss)
+    deferrals = [] if escape else deferral.deferrals(loss)
+    match = loss.bare_match(root)
     if whole := whole_infonce(loss):
         match.replacements[whole[0]] = whole[1]
         return match
-    results = with_symmetric_sum(loss.results)
-    plan = Plan(results.values(), _dependents(results))
-    match.replacements = {value: plan.resolve(call) for value, call in results.items()}
-    if not plan.passes:
-        return None
-    if len(plan.passes) > 1:
-        match.remainder = f"{len(plan.passes)} ops each compute logits of their own"
-    if not match.cost:
-        returned = sum(x.value.bytes_hint for x in match.deferrals)
-        match.cost = in_a_row([_estimate(work, loss, returned) for work in plan.passes.values()])
+    returned_bytes = sum(x.value.bytes_hint for x in deferrals)
+    if not (plan := tuned_plan(loss, returned_bytes)):
+        try:
+            loss, plan = general_plan(loss, trace.policy, returned_bytes)
+        except Refused as refusal:
+            return loss.bare_match(root, str(refusal))
+        match = loss.bare_match(root)
+    match.replacements, match.deferrals = plan.replacements, deferrals
+    match.untrained = loss.results.keys() - loss.trained
+    match.cost = escape or in_a_row(plan.costs)
+    if len(plan.costs) > 1:
+        match.remainder = f"{len(plan.costs)} ops each compute logits of their own"
     return match
 
 
 def _returned_head(trace: Trace, loss: Loss) -> Match | None:
     """Logits whose loss is taken outside the graph, if at all."""
-    if loss.results or not deferral.is_only_returned(loss):
+    if loss.results or len(loss.reach.products) > 1 or not deferral.is_only_returned(loss):
         return None
-    logits = loss.escapes[0][0]
-    z, *others = loss.matrices[logits].products
-    if others or not logits.tracked or not deferral.is_like_a_head(z):
+    logits, z = loss.escapes[0][0], loss.reach.whole_score(loss.reach.first)
+    if not logits.tracked or not deferral.is_like_a_head(z):
         return None
     if obstacle := deferral.obstacle(trace, loss):
         return loss.bare_match(logits, f"the logits are returned, and not deferred: {obstacle}")
@@ -67,18 +65,7 @@ def _returned_head(trace: Trace, loss: Loss) -> Match | None:
     return match
 
 
-def _dependents(results: Collection[Value]) -> set[Value]:
-    """The results, and what is computed from them before the last one is."""
-    found, pending = set(results), list(results)
-    end = max(value.step.position for value in results)
-    while pending:
-        users = [x for x in pending.pop().users if x not in found and x.step.position <= end]
-        found.update(users)
-        pending += users
-    return found
-
-
-def _escape(trace: Trace, loss: Loss, refusals: dict[Value, str]) -> str | None:
+def _escape(trace: Trace, loss: Loss) -> str | None:
     """Logits that are stored anyway would be computed twice."""
     if not loss.escapes:
         return None
@@ -88,25 +75,8 @@ def _escape(trace: Trace, loss: Loss, refusals: dict[Value, str]) -> str | None:
     user = next(user for _, user in loss.escapes if not deferral.is_output(user))
     if isinstance(user, Step):
         return f"the logits are also needed at {user.source}"
-    why = f": {refusals[user]}" if user in refusals else ""
+    why = f": {loss.refusals[user]}" if user in loss.refusals else ""
     return f"the logits are also needed by {user.origin}{why}"
-
-
-def _estimate(work: Pass, loss: Loss, returned_bytes: int) -> Cost:
-    z = work.logits
-    problem = cost.Problem(
-        size_hint(z.m),
-        size_hint(z.n),
-        size_hint(z.d),
-        z.dtype,
-        training=any(value.tracked for value in loss.results),
-        columns=work.columns,
-        per_query=z.per_query,
-        reduced=work.reduced,
-        trains_b=any(x.value and x.value.tracked for x in z.b.parts()),
-        returned_bytes=returned_bytes,
-    )
-    return cost.estimate(problem, card_of(z.device))
 
 
 FAMILY = Family("contrastive", find, near_misses, unfinished)

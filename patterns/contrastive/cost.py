@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 import torch
 
+from fused_backend._torch import size_hint
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import round_up
 from fused_backend.ops._target import assumed, matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.patterns.card import Card
+from fused_backend.patterns.contrastive.terms import Score
+from fused_backend.patterns.probe import card_of
 
 # In inference, in training, and where gradients are also brought into the range of float16 or of
 # its planes: the calls from Python that Inductor's kernels must outlast, and the short launches.
@@ -66,6 +69,13 @@ class Problem(NamedTuple):
     @property
     def gradients_bytes(self) -> int:
         return self.training * (self.m + self.n * self.trains_b) * self.d * self.dtype.itemsize
+
+
+def of_softmax(z: Score, training: bool, columns: bool, reduced: bool, returned: int) -> Cost:
+    """`returned` is the `Problem`'s `returned_bytes`."""
+    sizes = size_hint(z.m), size_hint(z.n), size_hint(z.d)
+    problem = Problem(*sizes, z.dtype, training, columns, z.per_query, reduced, z.trains[1], returned)
+    return estimate(problem, card_of(z.source.device))
 
 
 def estimate(problem: Problem, card: Card) -> Cost:

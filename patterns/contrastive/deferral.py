@@ -1,19 +1,18 @@
 """Logits that the graph only returns, and that can be computed when they are read."""
 
 import math
+from contextlib import suppress
 
-from fused_backend._torch import size_hint
 from fused_backend.deferred.head import Formula
 from fused_backend.graph.match import Deferral
-from fused_backend.graph.sizes import Size, is_one, same
+from fused_backend.graph.sizes import is_one, same
 from fused_backend.graph.trace import Step, Trace, Value
-from fused_backend.patterns.contrastive.blocks import Product
-from fused_backend.patterns.contrastive.follow import Loss
-from fused_backend.patterns.contrastive.matrix import Matrix
-
-# Classes for each feature. The projections inside a transformer, which are always read, widen up to
-# 7 times. A vocabulary of 32,000 over 4096 features is 7.8 times wider.
-_LEAST_WIDENING = 7.5
+from fused_backend.patterns.contrastive.evaluate import Evaluator
+from fused_backend.patterns.contrastive.forms import Form, form_of
+from fused_backend.patterns.contrastive.frames import Frame, Retry
+from fused_backend.patterns.contrastive.losses import Loss
+from fused_backend.patterns.contrastive.products import widens_like_a_head
+from fused_backend.patterns.contrastive.terms import Refused, Score
 
 
 def is_only_returned(loss: Loss) -> bool:
@@ -34,7 +33,7 @@ def obstacle(trace: Trace, loss: Loss) -> str | None:
             return "logits without a gradient are not deferred"
         if any(x.storage is value.storage and x is not value for x in value.kept_by.reads):
             return "a view of them is returned too"
-        if not _is_head(loss.matrices[value]) or not _is_contiguous(value):
+        if not head_of(loss, value) or not _is_contiguous(value):
             return "only a scaled, biased or capped product is deferred, with its classes last"
     return next(filter(None, map(trace.why_not_deferred, returned)), None)
 
@@ -42,28 +41,28 @@ def obstacle(trace: Trace, loss: Loss) -> str | None:
 def deferrals(loss: Loss) -> list[Deferral]:
     found = []
     for value, _ in loss.escapes:
-        matrix = loss.matrices[value]
-        z = matrix.only
-        operands = z.a.reshape(*matrix.row_shape, z.d), z.b, z.scalar.tensor, z.bias
-        found.append(Deferral(value, operands, Formula(z.scalar.number, z.softcap, value.dtype)))
+        form = head_of(loss, value)
+        assert form
+        z, formula = form.score, Formula(form.scalar.number, form.softcap, value.dtype)
+        hidden, bias = z.a.reshape(*value.shape[:-1], z.d), form.bias and form.bias.expand(z.n)
+        found.append(Deferral(value, (hidden, z.b, form.scalar.tensor, bias), formula))
     return found
 
 
-def is_like_a_head(z: Product) -> bool:
+def is_like_a_head(z: Score) -> bool:
     """Whether a product with no loss in the graph may be one that the program never reads."""
     return not z.per_query and widens_like_a_head(z.n, z.d)
 
 
-def widens_like_a_head(classes: Size, features: Size) -> bool:
-    return size_hint(classes) >= _LEAST_WIDENING * size_hint(features)
-
-
-def _is_head(matrix: Matrix) -> bool:
-    z, *others = matrix.blocks
-    if others or matrix.shifts or matrix.exponential or not isinstance(z, Product):
-        return False
-    is_plain = not (z.per_query or z.excluded or z.softcap_scale or z.needs_finite_scale)
-    return is_plain and matrix.dim == len(matrix.shape) - 1
+def head_of(loss: Loss, logits: Value) -> Form | None:
+    """If they have a form that can be computed later."""
+    with suppress(Refused, Retry):
+        if logits.ndim and not is_one(logits.shape[-1]):
+            term = loss.reducer.entries.term(logits, Frame.whole(logits, logits.ndim - 1))
+            form = form_of(term, Evaluator(logits.device, lambda _: None))
+            if form and not (form.score.per_query or form.softcap_scale or form.needs_finite_scale):
+                return form
+    return None
 
 
 def _is_contiguous(value: Value) -> bool:

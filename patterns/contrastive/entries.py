@@ -22,6 +22,7 @@ from fused_backend.patterns.contrastive.frames import Frame, Retry
 from fused_backend.patterns.contrastive.products import Reach, is_over_a_stack
 from fused_backend.patterns.contrastive.structure import READERS, equal_integers
 from fused_backend.patterns.contrastive.terms import (
+    NO_SUCH_STEP,
     Given,
     Refused,
     column_index,
@@ -210,7 +211,7 @@ class Entries:
                 raise Refused("formulas have no such step on integers")
             return simplified(rules[value.name](*map(term_of, value.args), **value.kwargs))
         if value.name not in RULES or value.output:
-            raise Refused(lacking_function(value) or "the fused losses have no such step")
+            raise Refused(lacking_function(value) or NO_SUCH_STEP)
         if value.name == "masked_fill":
             mask, filler, entries = (term_of(value[x]) for x in ("mask", "value", "self"))
             return call("where", mask, filler, entries)

@@ -90,6 +90,11 @@ class Frame:
     columns: Side | None = None
     dim: int = -1  # along which the columns run, if there are any
 
+    @staticmethod
+    def whole(value: Value, dim: int) -> "Frame":
+        rows = product(size for d, size in enumerate(value.shape) if d != dim)
+        return Frame(Side(rows), Side(value.shape[dim]), dim)
+
     @property
     def key(self) -> Hashable:
         return self.rows and self.rows.key, self.columns and self.columns.key, self.dim

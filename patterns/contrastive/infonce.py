@@ -7,36 +7,36 @@ import torch
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Operand, contraction, scaling
-from fused_backend.graph.sizes import is_one
+from fused_backend.graph.sizes import is_one, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import plain_number, reduced_dims
 from fused_backend.graph.views import INNER, Axis, Load
-from fused_backend.patterns.contrastive.blocks import Product
+from fused_backend.patterns.contrastive.constants import constant
 from fused_backend.patterns.contrastive.cost import is_bound_by_launches
-from fused_backend.patterns.contrastive.follow import Loss
-from fused_backend.patterns.contrastive.masks import constant
+from fused_backend.patterns.contrastive.evaluate import Evaluator
+from fused_backend.patterns.contrastive.forms import Form, form_of
+from fused_backend.patterns.contrastive.frames import Frame, Retry, Side
+from fused_backend.patterns.contrastive.losses import Loss
+from fused_backend.patterns.contrastive.terms import Refused
 
 
 def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
     """The mean loss and the one call that computes it, if the program takes nothing else."""
-    joins = [value for value in loss.matrices if value.name == "cat"]
-    if loss.escapes or len(loss.ends) != 1 or len(joins) != 1 or len(joins[0]["tensors"]) != 2:
+    joins, end = [value for value in loss.matrices if value.name == "cat"], loss.root
+    if not end or end.tracked or end.name not in ("cross_entropy", "logsumexp") or loss.escapes:
         return None
-    (end,), own = loss.ends, joins[0]["tensors"][0]
-    matrix = loss.matrices[end.inputs[0]]
-    logits, joined = matrix.blocks[-1], loss.matrices[joins[0]].blocks[-1]
-    if not isinstance(logits, Product) or not isinstance(joined, Product) or end.tracked:
+    if len(joins) != 1 or len(joins[0]["tensors"]) != 2 or end.inputs[0].ndim != 2:
         return None
-    if matrix.shifts or matrix.exponential or logits.bias or logits.softcap or logits.excluded:
+    own, others = joins[0]["tensors"]
+    if own.ndim != 2 or not is_one(own.shape[1]) or joins[0]["dim"] % 2 != 1:
         return None
-    if logits.scalar.tensor or logits.per_query or own.ndim != 2 or not is_one(own.shape[1]):
+    if not (forms := _negatives(loss, end.inputs[0], others)):
         return None
-    if matrix.dim != 1 or not is_bound_by_launches(*map(size_hint, (logits.m, logits.n, logits.d))):
-        return None
-    if not (logits.a.value and logits.b.value):
+    (logits, joined), z = forms, forms[0].score
+    if not (z.a.value and z.b.value and is_bound_by_launches(*map(size_hint, (z.m, z.n, z.d)))):
         return None
     # The factors of unit vectors may move behind their product, which cannot overflow.
-    (a, a_factor), (b, b_factor) = map(_factored, (logits.a.value, logits.b.value))
+    (a, a_factor), (b, b_factor) = map(_factored, (z.a.value, z.b.value))
     (positive, factor), whole_factor = _unscaled(own), logits.scalar.number * a_factor * b_factor
     rescaled = logits.scalar.number / joined.scalar.number
     root = _mean_loss(loss, end, positive, whole_factor) if whole_factor else None
@@ -45,6 +45,21 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
         return None
     call = _infonce_call(a, b, positive, 1 / whole_factor)
     return (root, call) if call else None
+
+
+def _negatives(loss: Loss, logits: Value, others: Value) -> tuple[Form, Form] | None:
+    """Their forms among the logits and before the `cat`, if only constants scale them."""
+    whole = Frame.whole(others, 1)
+    behind_the_first = Frame(whole.rows, Side(others.shape[1], (1, others.shape[1])), 1)
+    if not same_shape(logits.shape, (others.shape[0], others.shape[1] + 1)):
+        return None
+    try:
+        terms = map(loss.reducer.entries.term, (logits, others), (behind_the_first, whole))
+        final, joined = (form_of(x, Evaluator(logits.device, lambda _: None)) for x in terms)
+    except (Refused, Retry):
+        return None
+    is_plain = final and final.is_plain and not final.scalar.tensor
+    return (final, joined) if final and joined and is_plain and final.over(joined) else None
 
 
 def _infonce_call(a: Value, b: Value, cosines: Value, temperature: float) -> Call | None:

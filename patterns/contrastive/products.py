@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
+from torch import nn
 
 from fused_backend._torch import size_hint
 from fused_backend.formula.aten import RULES
@@ -11,7 +13,8 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Contraction, Operand, contraction
 from fused_backend.graph.fates import is_layer
 from fused_backend.graph.lift import lacking_function
-from fused_backend.graph.sizes import is_one, without_ones
+from fused_backend.graph.record import example
+from fused_backend.graph.sizes import Size, is_one, without_ones
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast, reduced_dims, selecting_mask
 from fused_backend.graph.views import INNER, Axis, Load, is_rearrangement
@@ -19,13 +22,16 @@ from fused_backend.ops._library import FLOATS
 from fused_backend.patterns.contrastive.frames import Frame
 from fused_backend.patterns.contrastive.terms import Refused, Score
 
-SOFTMAXES = ("cross_entropy", "_log_softmax", "_softmax", "logsumexp", "exp")
+_LOSSES = ("cross_entropy", "_log_softmax", "logsumexp")
 _CARRIERS = (
     *("cat", "stack", "_log_softmax", "_softmax", "fill_diagonal", "index_put", "scatter"),
     *("triu", "tril", "roll"),
 )
 _SELECTIONS = ("select", "slice", "diagonal", "diagonal_copy", "index", "index_select", "masked_select")
 _MOST_STATISTICS = 256
+# Classes for each feature. The projections inside a transformer, which are always read, widen up to
+# 7 times. A vocabulary of 32,000 over 4096 features is 7.8 times wider.
+_LEAST_WIDENING = 7.5
 
 
 @dataclass(eq=False)
@@ -38,6 +44,7 @@ class Reach:
     products: dict[Value, Contraction] = field(default_factory=dict)
     matrices: set[Value] = field(default_factory=set)
     statistics: set[Value] = field(default_factory=set)
+    in_order: list[Value] = field(default_factory=list)  # both, each after its inputs
     # A product that repeats an earlier one, and whether as its transpose.
     twins: dict[Value, tuple[Value, bool]] = field(default_factory=dict)
 
@@ -56,11 +63,29 @@ class Reach:
     def dtypes(self) -> set[torch.dtype]:
         return {found.dtype for found in self.products.values()}
 
+    @cached_property
+    def _names(self) -> set[str]:
+        return {user.name for value in self.matrices for user in value.users}
+
     @property
-    def may_be_a_loss(self) -> bool:
-        """Otherwise it holds the activations of a network, which need not be read."""
-        users = {user for value in self.matrices for user in value.users}
-        return any(x.name in SOFTMAXES for x in users) or not any(is_layer(x) and x not in self.products for x in users)
+    def has_softmax(self) -> bool:
+        return not self._names.isdisjoint((*_LOSSES, "_softmax", "exp"))
+
+    @property
+    def looks_like_scores(self) -> bool:
+        return any(is_scores(value, found.length) for value, found in self.products.items())
+
+    @property
+    def is_part_of_a_network(self) -> bool:
+        """Whether it holds activations, or the weights of an attention, which need not be read."""
+        users = (user for value in self.matrices for user in value.users if user not in self.products)
+        return self._names.isdisjoint(_LOSSES) and any(map(is_layer, users))
+
+    def whole_score(self, value: Value) -> Score:
+        """With its columns along the last axis that only one of the operands has."""
+        axes = reversed(Load.whole(value).axes)
+        dim = next(axis for axis in axes if _sides(value, self.products[value], axis)).number
+        return self.score(value, Frame.whole(value, dim))
 
     def score(self, value: Value, frame: Frame) -> Score:
         """The columns must be those of one operand alone."""
@@ -116,6 +141,26 @@ def add_statistics(reach: Reach, reductions: list[Value]) -> None:
         if value not in reach and len(reach.statistics) < _MOST_STATISTICS + len(reductions):
             reach.statistics.add(value)
             waiting += [x for x in value.users if _is_pointwise(x) or is_rearrangement(x) or x.name in ("cat", "sum", "mean")]
+
+
+def is_scores(product: Value, width: Size) -> bool:
+    """Whether a product looks like one of all pairs, and not like a layer's output."""
+    sizes = [size for size in map(size_hint, product.shape) if size != 1]
+    if len(sizes) < 2:
+        return False
+    if any(map(_is_parameter, product.inputs)):
+        return widens_like_a_head(sizes[-1], width)
+    return sizes[-1] > size_hint(width) or sizes[-1] == sizes[-2]
+
+
+def widens_like_a_head(classes: Size, features: Size) -> bool:
+    return size_hint(classes) >= _LEAST_WIDENING * size_hint(features)
+
+
+def _is_parameter(operand: Value) -> bool:
+    while is_cast(operand) or is_rearrangement(operand):
+        operand = operand.args[0]
+    return isinstance(example(operand.step.node), nn.Parameter)
 
 
 def is_over_a_stack(value: Value) -> bool:

@@ -30,7 +30,7 @@ from fused_backend.patterns.contrastive.constants import counts_up
 from fused_backend.patterns.contrastive.entries import Entries
 from fused_backend.patterns.contrastive.frames import Cut, Frame, Side, Split
 from fused_backend.patterns.contrastive.products import Reach, is_over_a_stack
-from fused_backend.patterns.contrastive.softmax import ExpSum
+from fused_backend.patterns.contrastive.softmax import ExpSum, sum_below_maximum
 from fused_backend.patterns.contrastive.structure import marked_column, one_in_each_row, wrapped
 from fused_backend.patterns.contrastive.terms import (
     Given,
@@ -44,7 +44,6 @@ from fused_backend.patterns.contrastive.terms import (
     row_index,
     scores_among,
     size_term,
-    undetached,
 )
 
 _MOST_PIECES = 16
@@ -71,6 +70,10 @@ class Outcome(NamedTuple):
     parts: tuple[tuple[Expr, Size], ...]
     is_total: bool = False  # it is the sum over all rows
     finish: Callable[[Call], Call] = lambda rows: rows
+
+    @property
+    def terms(self) -> list[Expr]:
+        return [term for term, _ in self.parts]
 
 
 class CrossEntropy(NamedTuple):
@@ -242,18 +245,11 @@ def _finish(value: Value, dim: int, rows: Call) -> Call:
 
 
 def _row_sum(columns: Expr, term: Expr) -> Expr:
-    """`sum(exp(f - max f) * w)` is the weighted state's sum, which needs no sweep for the maximum.
-
-    Its top is that maximum if that is finite, so the factor between them is 1, and only carries the
-    maximum's gradient. Otherwise it makes the NaN that eager has.
-    """
+    """`sum(exp(f - max f) * w)` is the sum of a softmax's state."""
     for power, weights in (term.args, term.args[::-1]) if term.op == "mul" else [(term, const(1))]:
-        if power.op == "exp" and power.args[0].op == "sub" and not has_reduction(weights):
-            entries, shift = power.args[0].args
-            maximum = undetached(shift)
-            if maximum.op in ("row_max", "row_amax") and maximum.args == (columns, entries):
-                total = reduce("row_exp_sum", columns, entries, weights)
-                return total * call("exp", reduce("row_top", columns, entries) - shift)
+        is_power = power.op == "exp" and not has_reduction(weights)
+        if is_power and (total := sum_below_maximum(columns, power.args[0], weights)):
+            return total
     return reduce("row_sum", columns, term)
 
 

@@ -9,8 +9,25 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fused_backend.formula.expr import Expr, call
+from fused_backend.formula.expr import Expr, call, const
 from fused_backend.ops.pairs.reductions import reduce
+from fused_backend.patterns.contrastive.terms import undetached
+
+
+def sum_below_maximum(columns: Expr, shifted: Expr, weights: Expr) -> Expr | None:
+    """`sum(exp(shifted) * weights)` in one sweep, if `shifted` is `f - max f`.
+
+    The state's top is that maximum if that is finite, so the factor between them is 1, and only
+    carries the maximum's gradient. Otherwise it makes the NaN that eager has.
+    """
+    if shifted.op != "sub":
+        return None
+    entries, shift = shifted.args
+    maximum = undetached(shift)
+    if maximum.op not in ("row_max", "row_amax") or maximum.args != (columns, entries):
+        return None
+    total = reduce("row_exp_sum", columns, entries, weights)
+    return total * call("exp", reduce("row_top", columns, entries) - shift)
 
 
 class ExpSum(NamedTuple):
@@ -24,6 +41,8 @@ class ExpSum(NamedTuple):
 
     @staticmethod
     def of(columns: Expr, entries: Expr) -> "ExpSum":
+        if total := sum_below_maximum(columns, entries, const(1)):
+            return ExpSum(const(0), total)
         return ExpSum(reduce("row_top", columns, entries), reduce("row_exp_sum", columns, entries, 1))
 
     @staticmethod

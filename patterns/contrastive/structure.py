@@ -23,6 +23,7 @@ from fused_backend.patterns.contrastive.frames import Cut, Frame, Side
 from fused_backend.patterns.contrastive.terms import (
     Given,
     Refused,
+    assuming,
     column_index,
     extent,
     outer_parts,
@@ -52,7 +53,7 @@ def marked_column(entries: "Entries", mask: Value, rows: Side, dim: int, truth: 
     if mask.ndim == 2 and known(mask.shape[1 - dim] <= mask.shape[dim]):
         term = entries.term(mask, Frame(rows, Side(mask.shape[dim]), dim))
         for test in tests_of_one_column(term, column_index(mask.shape[dim], entries.reach.device)):
-            outcomes = [simplified(term, {test: x}) for x in (TRUE, FALSE)]
+            outcomes = [assuming(term, test, x) for x in (TRUE, FALSE)]
             is_in_range = all(_is_position(x) for x in leaves(test.args[1]))
             if is_in_range and outcomes == [as_bool(truth), as_bool(not truth)]:
                 return test.args[1]

@@ -11,13 +11,16 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fused_backend.formula.expr import Expr, call, const, leaf, walk
+from fused_backend.formula.expr import Expr, call, const, leaf, leaves, walk
+from fused_backend.formula.simplify import simplified as simplified_formula
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Size, simplified
 from fused_backend.graph.trace import Value
 from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS, EXTENTS, ROWS
 from fused_backend.ops.pairs.reductions import REDUCTIONS
+
+NO_SUCH_STEP = "the fused losses have no such step"
 
 
 class Refused(Exception):
@@ -48,6 +51,10 @@ class Score:
     def trained(self) -> bool:
         return any(self.trains)
 
+    @property
+    def tensors(self) -> tuple[Call, ...]:
+        return self.a, self.b
+
 
 @dataclass(frozen=True)
 class Given:
@@ -59,14 +66,18 @@ class Given:
     trained: bool = field(default=False, compare=False)
     is_number: bool = False  # a Python number that changes, which is taken to be finite
 
+    @property
+    def tensors(self) -> tuple[Call, ...]:
+        return (self.tensor,)
+
 
 @dataclass(frozen=True)
 class Columns:
     """The index of the column."""
 
-    indices: Call
+    tensor: Call
     width: Size = field(compare=False)
-    role, trained = "c", False
+    role, dtype, trained, tensors = "c", torch.int64, False, ()
 
 
 def positions(count: Size, device: torch.device) -> Call:
@@ -136,6 +147,27 @@ def own_scores(reduction: Expr) -> list[Score]:
 
 def has_reduction(expr: Expr) -> bool:
     return any(map(is_reduction, outer_parts(expr)))
+
+
+def as_pick(reduction: Expr) -> tuple[Expr, Expr] | None:
+    """The formula and the index, if it is the sum of a row that has only one entry."""
+    if reduction.op != "row_sum" or (term := reduction.args[1]).op != "where":
+        return None
+    test, entries, others = term.args
+    is_pick = test.op == "int_eq" and test.args[0] is reduction.args[0] and others is const(0)
+    is_checked = is_pick and test.args[1].op == "checked_index"
+    return (entries, test.args[1]) if is_checked else None
+
+
+def assuming(term: Expr, test: Expr, truth: Expr) -> Expr:
+    """For the entries at which `test` has this truth. Its row's reductions still see all others."""
+    return simplified_formula(term, {x: x for x in outer_parts(term) if is_reduction(x)} | {test: truth})
+
+
+def values_read_by(*terms: Expr) -> list[Value]:
+    """The program's values behind the leaves."""
+    tensors = (x for payload in leaves(*terms) for x in payload.tensors)
+    return [*dict.fromkeys(x.value for tensor in tensors for x in tensor.parts() if x.value)]
 
 
 def detached(expr: Expr) -> Expr:

@@ -1,0 +1,183 @@
+"""Formulas as plain torch ops: what is left of a loss around the ops that reduce its scores."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from fused_backend.formula.expr import Expr, const, walk
+from fused_backend.formula.grammar import NO_INDEX, POINTWISE
+from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import is_one, known
+from fused_backend.graph.trace import Value
+from fused_backend.graph.work import Cost
+from fused_backend.ops.pairs.job import COLUMNS, ROWS
+from fused_backend.ops.pairs.reductions import LARGEST
+from fused_backend.patterns.contrastive.reductions import Outcome
+from fused_backend.patterns.contrastive.terms import (
+    Score,
+    extent,
+    is_reduction,
+    own_scores,
+    row_index,
+)
+
+_DTYPES = {"b": torch.bool, "i": torch.int64}
+
+
+class Plan(NamedTuple):
+    """How the results of a loss are computed, with the cost of each op that it takes."""
+
+    replacements: dict[Value, Call]
+    costs: list[Cost]
+
+
+class Evaluator:
+    """`answer` gives what an op computes, which every reduction of scores must be, or else None."""
+
+    def __init__(self, device: torch.device, answer: Callable[[Expr], Call | None]) -> None:
+        self.device, self._answer = device, answer
+        self._vectors: dict[Expr, Call] = {}
+
+    def outcome(self, outcome: Outcome) -> Call:
+        parts = [
+            self.vector(term) if term.op == "gathered" else self.vector(term).expand(rows)
+            for term, rows in outcome.parts
+        ]
+        rows = Call(torch.cat, parts) if len(parts) > 1 else parts[0]
+        return rows.sum() if outcome.is_total else outcome.finish(rows)
+
+    def vector(self, term: Expr) -> Call:
+        """Of a formula that varies along the rows, along the columns, or along neither."""
+        if term not in self._vectors:
+            self._vectors[term] = self._answer(term) or self._computed(term)
+        return self._vectors[term]
+
+    def indices(self, term: Expr) -> Call:
+        return self._constant(term, torch.int64) if term.op == "const" else self.vector(term).long()
+
+    def entry(self, term: Expr, columns: Expr, index: Expr, given: Mapping[Expr, Call] = {}) -> Call:
+        """One entry of each row, from rows of the operands. It is arbitrary at `NO_INDEX`."""
+        index = unchecked(index)
+        at = self.indices(index)
+        at = at.where(at.ne(NO_INDEX), 0) if may_be_missing(index) else at
+
+        def read(x: Expr) -> Call:
+            if isinstance(z := x.payload, Score):
+                return (z.a.float() * self._rows_of_b(z, index, at).float()).sum(1)
+            if x is columns:
+                return at
+            if z.role == "c":
+                return z.tensor.index_select(0, at.reshape(-1))
+            return z.tensor.gather(1, at.expand(Call("size", z.tensor, 0)).unsqueeze(1)).squeeze(1)
+
+        return self._by_column(term, read, self.vector, given)
+
+    def _rows_of_b(self, z: Score, index: Expr, at: Call) -> Call:
+        if z.per_query:
+            return z.b.gather(1, at.reshape(-1, 1, 1).expand(z.m, 1, z.d)).squeeze(1)
+        if index is row_index(z.m, self.device) and known(z.m <= z.n):
+            return z.b.narrow(0, 0, z.m)
+        return z.b.index_select(0, at.reshape(-1))
+
+    def _computed(self, term: Expr) -> Call:
+        if term.op == "const":
+            return self._constant(term, torch.float32)
+        if term.op == "leaf":
+            return term.payload.tensor
+        return self._reduced(term) if is_reduction(term) else self._applied(term, self.vector)
+
+    def _reduced(self, reduction: Expr) -> Call:
+        """Of entries that the program computes some other way, such as InfoNCE's positive one."""
+        assert all(z.per_query for z in own_scores(reduction))
+        if reduction.op == "gathered":
+            term, columns = reduction.args
+            return self.matrix(term).gather(1, columns.payload.tensor)
+        columns, term, *weights = reduction.args
+        is_single = is_one(columns.payload.width)
+        entries = self.matrix(term).float()
+        if not extent(term) & COLUMNS:
+            entries = entries.expand(-1, columns.payload.width)
+        if reduction.op in ("row_top", "row_exp_sum"):
+            top = entries.detach().nan_to_num(-LARGEST)
+            top = top if is_single else top.amax(1, keepdim=True)
+            if not weights:
+                return top.squeeze(1)
+            entries = (entries - top).exp()
+            entries = entries if weights[0] is const(1) else entries * self.matrix(weights[0])
+        if reduction.op in ("row_max", "row_argmax"):
+            return entries.max(1).item_at(reduction.op == "row_argmax")
+        return entries.amax(1) if reduction.op == "row_amax" else entries.sum(1)
+
+    def matrix(self, term: Expr) -> Call:
+        """With two dimensions, of which either may have the size 1."""
+
+        def read(x: Expr) -> Call:
+            if isinstance(z := x.payload, Score):
+                return (z.a.float().unsqueeze(1) * z.b.float()).sum(2)
+            return self.vector(x).unsqueeze(0) if extent(x) == COLUMNS else z.tensor
+
+        def of_rows(x: Expr) -> Call:
+            return self.vector(x).unsqueeze(1) if extent(x) & ROWS else self.vector(x).reshape(1, 1)
+
+        return self._by_column(term, read, of_rows, {})
+
+    def _by_column(
+        self,
+        term: Expr,
+        read: Callable[[Expr], Call],
+        of_rows: Callable[[Expr], Call],
+        given: Mapping[Expr, Call],
+    ) -> Call:
+        """`read` takes the leaves that vary along a row, and `of_rows` all that does not."""
+        values = dict(given)
+
+        def value_of(x: Expr) -> Call:
+            return values[x] if extent(x) & COLUMNS else of_rows(x)
+
+        for x in walk(term, parts=lambda x: x.args if extent(x) & COLUMNS and x not in given else ()):
+            if x not in values and extent(x) & COLUMNS:
+                values[x] = read(x) if x.op == "leaf" else self._applied(x, value_of)
+        return value_of(term)
+
+    def _applied(self, term: Expr, value_of: Callable[[Expr], Call]) -> Call:
+        function = POINTWISE[term.op]
+        are_numbers = all(x.op == "const" for x, y in zip(term.args, function.takes) if y == "s")  # noqa: B905
+
+        def argument(x: Expr, kind: str) -> Any:
+            dtype = _DTYPES.get(kind, torch.float32)
+            if x.op != "const":
+                return value_of(x).to(dtype)
+            return x.payload if kind == "c" or (kind == "s" and are_numbers) else self._constant(x, dtype)
+
+        return _IN_A_GRAPH.get(term.op, function.torch)(*map(argument, term.args, function.takes))
+
+    def _constant(self, number: Expr, dtype: torch.dtype) -> Call:
+        value = int(number.payload) if dtype == torch.int64 else torch.tensor(number.payload).item()
+        return Call(torch.full, (), value, dtype=dtype, device=self.device)
+
+
+def unchecked(index: Expr) -> Expr:
+    """For a use that checks the index itself."""
+    return unchecked(index.args[0]) if index.op == "checked_index" else index
+
+
+def may_be_missing(index: Expr) -> bool:
+    return const(NO_INDEX) in walk(index, parts=lambda x: () if is_reduction(x) else x.args)
+
+
+def _checked_index(index: Call, size: Call) -> Call:
+    """A row with a bad index looks it up in a table that is too short, which is an error."""
+    is_bad = index.ne(NO_INDEX).logical_and(index.lt(0).logical_or(index.ge(size)))
+    return index + index.new_zeros(1).take(is_bad.long())
+
+
+# The functions whose entries in the grammar cannot stand in a graph as they are.
+_IN_A_GRAPH: dict[str, Callable[..., Any]] = {
+    "clamp": torch.clamp,
+    "logsigmoid": F.logsigmoid,
+    "round_float16": lambda x: x.half().float(),
+    "round_bfloat16": lambda x: x.bfloat16().float(),
+    "checked_index": _checked_index,
+}

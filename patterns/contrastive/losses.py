@@ -1,0 +1,182 @@
+"""What a program takes from its products: the reductions that it needs, and who needs all pairs."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from fused_backend.formula.expr import Expr, walk
+from fused_backend.graph.fates import is_layer
+from fused_backend.graph.insert import is_replayable
+from fused_backend.graph.match import Match
+from fused_backend.graph.sizes import describe
+from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.ops.pairs.derive import differentiable_parts
+from fused_backend.ops.pairs.job import COLUMNS
+from fused_backend.patterns.contrastive.products import Reach, add_statistics, reaches
+from fused_backend.patterns.contrastive.reductions import CrossEntropy, Outcome, Reducer
+from fused_backend.patterns.contrastive.terms import (
+    Refused,
+    Score,
+    as_pick,
+    extent,
+    is_reduction,
+    is_trained,
+    own_scores,
+    scores_among,
+    values_read_by,
+)
+
+_MOST_REPEATED = 64  # ops that are run early, so that one pass can take in their result
+
+
+@dataclass
+class Loss:
+    """`results` are in the program's order. Those in `trained` pass a gradient on."""
+
+    reach: Reach
+    reducer: Reducer
+    results: dict[Value, Outcome] = field(default_factory=dict)
+    trained: set[Value] = field(default_factory=set)
+    needs: list[tuple[Value, Value | Step]] = field(default_factory=list)  # a matrix, and who does
+    refusals: dict[Value, Refused] = field(default_factory=dict)
+
+    @cached_property
+    def parts(self) -> list[Expr]:
+        return walk(*(term for x in self.results.values() for term in x.terms))
+
+    @cached_property
+    def trained_parts(self) -> set[Expr]:
+        """Those that a gradient reaches, and leaves."""
+        roots = (term for value in self.trained for term in self.results[value].terms)
+        return set(filter(is_trained, walk(*roots, parts=differentiable_parts)))
+
+    @cached_property
+    def scores(self) -> list[Score]:
+        return scores_among(self.parts)
+
+    @cached_property
+    def matrices(self) -> set[Value]:
+        """Those that come from its scores. A product that only makes a bias is not among them."""
+        sources = {score.source for score in self.scores} or {*self.reach.products}
+        sources |= {twin for twin, (first, _) in self.reach.twins.items() if first in sources}
+        found = set[Value]()
+        for value in self.reach.in_order:
+            if value in self.reach.matrices and (value in sources or found & {*value.inputs}):
+                found.add(value)
+        return found
+
+    @property
+    def escapes(self) -> list[tuple[Value, Value | Step]]:
+        return [(value, user) for value, user in self.needs if value in self.matrices]
+
+    @cached_property
+    def root(self) -> Value | None:
+        """The first result that makes it a loss or a search, if there is one.
+
+        Single entries alone are none, and neither are the statistics of a layer's activations.
+        """
+        parts = {value: walk(*outcome.terms) for value, outcome in self.results.items()}
+        with_softmax = (value for value in parts if any(map(_is_softmax, parts[value])))
+        others = (value for value in parts if any(map(_takes_whole_rows, parts[value])))
+        is_match = not self.escapes and self.reach.looks_like_scores
+        return next(with_softmax, None) or (next(others, None) if is_match else None)
+
+    def cross_entropy(self, result: Value) -> CrossEntropy | None:
+        first, *others = self.results[result].terms
+        return None if others else self.reducer.losses.get(first)
+
+    def bare_match(self, root: Value, obstacle: str | None = None) -> Match:
+        """A match that replaces nothing yet."""
+        products = [value for value in self.reach.products if value in self.matrices]
+        z = self.reach.whole_score(products[0])
+        shapes = describe((z.m, z.d), (z.m, z.n, z.d)[not z.per_query :])
+        entered = self.reducer.entries.entered
+        covers = {*self.matrices, *self.results, *(x for x in entered if x.trained)}
+        covers |= entered & self.reach.statistics
+        stored = sum(value.bytes_hint for value in products)
+        return Match(root, covers, shapes, obstacle=obstacle, saved_bytes=stored)
+
+    def is_ready(self, term: Expr, at: Value) -> bool:
+        """Whether the tensors that a formula reads can be had where the result `at` is computed."""
+        waiting, repeated = values_read_by(term), set[Value]()
+        for value in waiting:
+            if value.step.position < at.step.position or value in repeated:
+                continue
+            if not value.step.node.op.startswith("call"):  # an input of the graph
+                continue
+            if value in self.reach or is_layer(value) or len(repeated) > _MOST_REPEATED:
+                return False
+            if value.name != "literal" and not is_replayable(value):
+                return False
+            repeated.add(value)
+            waiting += value.inputs
+        return True
+
+
+class Found(NamedTuple):
+    losses: list[Loss]
+    refusals: dict[Value, str]  # for each product that is not one of all pairs
+
+
+def find_losses(trace: Trace) -> Found:
+    found, refusals = reaches(trace)
+    places = {value: number for number, value in enumerate(trace.values)}
+    return Found([_loss(x, places) for x in found if not x.is_part_of_a_network], refusals)
+
+
+def _loss(reach: Reach, places: Mapping[Value, int]) -> Loss:
+    reducer = Reducer(reach)
+    users = {user for value in reach.matrices for user in value.users} - reach.matrices
+    if reach.has_softmax or reach.looks_like_scores:
+        add_statistics(reach, sorted(filter(reducer.may_reduce, users), key=places.__getitem__))
+    reach.in_order = sorted(reach.matrices | reach.statistics, key=places.__getitem__)
+    return what_is_needed(reach, reducer)
+
+
+def what_is_needed(reach: Reach, reducer: Reducer, given: Mapping[Value, Outcome] = {}) -> Loss:
+    """Goes backwards from the program's other ops. `given` has formulas for some statistics."""
+    loss, users = Loss(reach, reducer), dict[Value, list[Value | Step]]()
+    for value in reversed(reach.in_order):
+        own = [*_outside_users(reach, value), *users.get(value, ())]
+        if value in reach.matrices:
+            loss.needs[:0] = [(value, user) for user in own]
+            continue
+        if not own:
+            continue
+        if value.tracked and any(_passes_gradient(loss, user) for user in own):
+            loss.trained.add(value)
+        arguments = value.inputs
+        if value in given or reducer.may_reduce(value):
+            try:
+                loss.results[value] = outcome = given.get(value) or reducer.outcome(value)
+                arguments = values_read_by(*outcome.terms)
+            except Refused as refusal:
+                loss.refusals[value] = refusal
+        for argument in arguments:
+            users.setdefault(argument, []).append(value)
+    loss.results = dict(reversed(loss.results.items()))
+    loss.trained &= loss.results.keys()
+    return loss
+
+
+def _outside_users(reach: Reach, value: Value) -> Iterator[Value | Step]:
+    yield from [value.kept_by] if value.kept_by else ()
+    yield from (user for user in value.users if user not in reach)
+
+
+def _passes_gradient(loss: Loss, user: Value | Step) -> bool:
+    if isinstance(user, Step):
+        return True
+    return user in loss.trained if user in loss.reach else user.trained
+
+
+def _takes_whole_rows(part: Expr) -> bool:
+    return is_reduction(part) and part.op != "gathered" and not as_pick(part) and bool(own_scores(part))
+
+
+def _is_softmax(part: Expr) -> bool:
+    if not _takes_whole_rows(part):
+        return False
+    exponentials = (x for x in walk(part) if x.op == "exp" and extent(x) & COLUMNS)
+    return part.op == "row_exp_sum" or any(exponentials)

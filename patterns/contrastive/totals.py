@@ -1,0 +1,65 @@
+"""A loss that is a sum over the rows, as one formula.
+
+All its rows then get the same upstream gradient, so that forward can form the gradients and no
+product is repeated. The constant weights of its terms move inside their sums, which needs them to be
+finite and not zero.
+"""
+
+import itertools
+from contextlib import suppress
+
+from fused_backend.formula.expr import Expr, FormulaError, call, check_size
+from fused_backend.graph.contraction import scaling
+from fused_backend.graph.sizes import Size, product, same
+from fused_backend.graph.trace import Value
+from fused_backend.graph.values import is_cast, plain_number
+from fused_backend.ops._library import FLOATS
+from fused_backend.patterns.contrastive.frames import Frame, Retry, Side
+from fused_backend.patterns.contrastive.losses import Loss, what_is_needed
+from fused_backend.patterns.contrastive.reductions import Outcome
+from fused_backend.patterns.contrastive.terms import Refused, detached, size_term
+
+_MOST_TRIES = 4
+
+
+def as_one_total(loss: Loss) -> Loss:
+    """With the first number through which all of its gradient comes as its one trained result."""
+    sources: dict[Value, set[Value]] = {value: {value} for value in loss.trained}
+    for value in (x for x in loss.reach.in_order if x.trained and x in loss.reach.statistics):
+        sources.setdefault(value, set()).update(*(sources.get(x, ()) for x in value.inputs))
+    ends = (x for x in loss.reach.in_order if x.numel_hint == 1 and sources.get(x) == loss.trained)
+    for end in itertools.islice(ends, _MOST_TRIES):
+        with suppress(Refused, Retry, FormulaError):
+            term, rows = _summand(loss, end)
+            check_size(term)
+            whole = what_is_needed(loss.reach, loss.reducer, {end: Outcome(((term, rows),), True)})
+            if whole.trained == {end} and whole.needs == loss.needs:
+                return whole
+    return loss
+
+
+def _summand(loss: Loss, value: Value) -> tuple[Expr, Size]:
+    """A formula whose sum is the value, and the number of its rows."""
+    if value.dtype not in FLOATS or value not in loss.reach.statistics or value.numel_hint != 1:
+        raise Refused("it is no sum over the rows")
+    if outcome := loss.results.get(value):
+        if not outcome.is_total or len(outcome.parts) > 1:
+            raise Refused("it is no sum over the rows of one piece")
+        term, rows = outcome.parts[0]
+    elif value.name in ("sum", "mean"):
+        rows = product(value.args[0].shape)
+        term = loss.reducer.entries.term(value.args[0], Frame(Side(rows)))
+        term = term / size_term(rows, value.device) if value.name == "mean" else term
+    elif (scaled := scaling(value)) and not scaled[1].tensor and scaled[1].number:
+        term, rows = _summand(loss, scaled[0])
+        term = term * scaled[1].number
+    elif value.name in ("add", "sub") and len(value.inputs) == 2 and plain_number(value["alpha"]) == 1:
+        (first, rows), (second, others) = (_summand(loss, x) for x in value.inputs)
+        if not same(rows, others):
+            raise Refused("its terms are sums over different rows")
+        term = call(value.name, first, second)
+    elif is_cast(value) and value.dtype.itemsize == 4:
+        term, rows = _summand(loss, value.args[0])
+    else:
+        raise Refused("it is no sum over the rows")
+    return term if value.tracked else detached(term), rows

@@ -15,7 +15,7 @@ namespace fused::pairs {
 
 using T = FUSED_T;
 
-constexpr int kThreads = FUSED_THREADS, kWarps = kThreads / kWarp;
+constexpr int kThreads = FUSED_THREADS;
 constexpr int kChunk = 16 / sizeof(T);  // the columns that a thread takes at once
 constexpr int kMostShared = 98304;      // bytes, which every GPU from sm_80 on gives a block
 
@@ -38,7 +38,8 @@ __device__ __forceinline__ void sync_row() {
 // Afterwards every thread of the row has the same states.
 template <typename Sweep>
 __device__ __forceinline__ void merge_row(States<Sweep>& states, int cluster) {
-  __shared__ State of_warps[Sweep::kStates + 1][kWarps];
+  constexpr int kWarps = kThreads / kWarp;
+  __shared__ State of_warps[Sweep::kStates][kWarps];
   const int lane = threadIdx.x % kWarp;
   Sweep::for_each_state([&](auto kind, int number) {
     const State own = merged_across<decltype(kind)>(states.at[number], kWarp);
@@ -114,8 +115,8 @@ __device__ __forceinline__ void sweep(const Sources& x, const Block& block, Resu
     states.add(columns, exists, terms, matrices);
 #pragma unroll
     for (int m = 0; m < Sweep::kMatrices; ++m) {
-      const auto store = m < FUSED_ROUNDED ? store_chunk<T> : store_chunk<float>;
-      store(block.matrices[m], row_offset + chunk * kChunk, matrices[m]);
+      if (m < FUSED_ROUNDED) store_chunk<T>(block.matrices[m], row_offset + chunk * kChunk, matrices[m]);
+      else store_chunk<float>(block.matrices[m], row_offset + chunk * kChunk, matrices[m]);
     }
   };
   for (int start = first; start < end; start += capacity) {
@@ -139,11 +140,11 @@ __global__ __launch_bounds__(kThreads, FUSED_BLOCKS) void rows_kernel(const __gr
                                                                       const __grid_constant__ Targets out,
                                                                       List<Sweeps...>) {
   Results results;
-  int number = 0;
+  [[maybe_unused]] int number = 0;
   (sweep<Sweeps>(x, block, results, number++ == 0), ...);
   const int cluster = block.cluster;
   if (threadIdx.x == 0 && blockIdx.x % cluster == 0) write_row(x, results, block.first_row + blockIdx.x / cluster, out);
-  if (cluster > 1 && (Sweeps::kStates + ...) > 0) sync_row();  // the others may still read this block's states
+  if (cluster > 1 && (0 + ... + Sweeps::kStates) > 0) sync_row();  // the others may still read this block's states
 }
 
 template <typename... Sweeps>

@@ -161,7 +161,8 @@ def stream_width(d: int, dtype: torch.dtype) -> int:
 def _kernel(name: str, variant: Variant, options: Collection[str], **macros: Any) -> Kernel:
     """It takes those of the variant's `options`. The fewer, the more variants share a library."""
     taken = {x.upper(): x in options and getattr(variant, x) for x in (*_OPTIONS, "skips")}
-    return Kernel.of(f"{name}.cu" if "/" in name else f"contrastive/{name}.cu", T=variant.dtype, **taken | macros)
+    source = f"{name}.cu" if "/" in name else f"contrastive/{name}.cu"
+    return Kernel.of(source, T=variant.dtype, **taken | macros)
 
 
 @functools.cache

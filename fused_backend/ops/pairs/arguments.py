@@ -1,4 +1,4 @@
-"""A job's tensors as the arguments of the kernels. Each function names its struct in generated.cuh."""
+"""A job's tensors as the kernels' arguments. Each function names its struct in generated.cuh."""
 
 from collections.abc import Mapping, Sequence
 
@@ -22,7 +22,9 @@ def sources(given: Operands, blocks: Mapping[Expr, Tensor] = {}, first_row: int 
         tensor, role = blocks.get(x, given.tensors[x][0]), given.job.inputs[x]
         row_stride, column_stride = (*[0] * (role in "cs"), *tensor.stride(), 0, 0)[:2]
         offset = -first_row * row_stride * (x in blocks)
-        found.append(dict(data=tensor, offset=offset, row_stride=row_stride, column_stride=column_stride))
+        found.append(
+            dict(data=tensor, offset=offset, row_stride=row_stride, column_stride=column_stride)
+        )
     nothing = dict(data=None, offset=0, row_stride=0, column_stride=0)
     return dict(sources=found or [nothing], width=given.shape[1])
 

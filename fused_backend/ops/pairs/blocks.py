@@ -1,4 +1,4 @@
-"""A job on any GPU: cuBLAS stores the scores of a block of rows, and csrc/pairs/rows.cu sweeps them."""
+"""A job on any GPU: cuBLAS stores a block of the scores, and csrc/pairs/rows.cu sweeps its rows."""
 
 from collections.abc import Sequence
 
@@ -31,7 +31,8 @@ def matrices_of(job: Job) -> tuple[list[Expr], list[Expr]]:
 
 def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> int:
     """The same in forward and backward, so that cuBLAS gives the scores the same bits in both."""
-    return block_rows(m, n * dtype.itemsize * len(widths), 8 * max(widths), 2048 // len(widths))
+    row_bytes = max(n, 1) * dtype.itemsize * len(widths)
+    return block_rows(m, row_bytes, 8 * max(widths), 2048 // len(widths))
 
 
 def sweep(plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
@@ -57,15 +58,18 @@ def sweep(plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
     step = m if keeping and not wide else step
     # A few blocks at a time may add to a 16-bit gradient itself, which saves memory.
     sums = {
-        number: y if y.itemsize == 4 or m <= step * BLOCKS_IN_16_BITS else new(y.shape, dtype=torch.float32)
+        number: y
+        if y.itemsize == 4 or m <= step * BLOCKS_IN_16_BITS
+        else new(y.shape, dtype=torch.float32)
         for number, (x, y) in enumerate(results)
         if x.op in ("times_a", "column_sum")
     }
     for first in range(0, m, step):
         rows, shape = slice(first, first + step), (min(step, m - first), padded_width(n))
         scores = {x: (kept | keeping)[x][rows] if kept or keeping else new(shape) for x in factors}
-        for x, (a, b, *_) in factors.items() if not kept else ():
-            _store_scores(plan, a[rows], b, scores[x], tf32)
+        if keeping or (sweeps and not kept):
+            for x, (a, b) in factors.items():
+                _store_scores(plan, a[rows], b, scores[x], tf32)
         stored = [new(shape) for _ in rounded] if kept else [*scores.values()][: len(rounded)]
         stored += [new(shape, dtype=torch.float32) for _ in wide]
         scattered = {x: new(shape, dtype=torch.float32) for x, y in job.inputs.items() if y == "g"}
@@ -81,9 +85,14 @@ def sweep(plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
         )
         for number, (result, target) in enumerate(results):
             if result.op in ("times_b", "times_a"):
-                dz, (a, b, *_) = stored[rounded.index(result.args[0])][:, :n], factors[result.args[1]]
+                dz, (a, b, *_) = (
+                    stored[rounded.index(result.args[0])][:, :n],
+                    factors[result.args[1]],
+                )
                 if result.op == "times_a":
                     multiply_with_cublas(plan, dz.mT, a[rows], sums[number], True, add=first > 0)
+                elif target.dtype == torch.float32:
+                    multiply_with_cublas(plan, dz, b, target[rows], False, add=False)
                 else:
                     own = new(a[rows].shape, dtype=torch.float32)
                     multiply_with_cublas(plan, dz, b, own, False, add=False)
@@ -109,7 +118,9 @@ def _shares(plan: Plan, given: Operands) -> Struct:
     share = ceil_div(chunks, cluster)
     is_kept_whole = 16 * scores * share <= (_MOST_SHARED if plan.is_for_hopper else _SHARE_BYTES)
     # Small pieces of a row that is read again anyway leave room for more blocks of threads.
-    return dict(cluster=cluster, capacity=share if is_kept_whole else round_up(1024 // scores, _THREADS))
+    return dict(
+        cluster=cluster, capacity=share if is_kept_whole else round_up(1024 // scores, _THREADS)
+    )
 
 
 def _store_scores(plan: Plan, a: Tensor, b: Tensor, out: Tensor, tf32: bool) -> None:
@@ -138,4 +149,7 @@ def _gather(out: Tensor, matrix: Tensor, columns: Tensor) -> None:
 
 
 def _add_column_sums(total: Tensor, matrix: Tensor, is_first: bool) -> None:
-    total.copy_(matrix.sum(0)) if is_first else total.add_(matrix.sum(0))
+    if is_first:
+        torch.sum(matrix, 0, out=total)
+    else:
+        total.add_(matrix.sum(0))

@@ -59,10 +59,12 @@ def in_two_passes(job: Job, trained: tuple[Trained, ...], keeps: bool) -> Passes
     roles, seeds = job.roles, dict[Expr, Expr]()
     reached = reaching(job.results, {x for x, _ in trained})
     for result in (x for x in job.results if x in reached):
-        seeds[result] = leaf(Input(FIRST_INPUT + len(roles)))
+        upstream = leaf(Input(FIRST_INPUT + len(roles)))
+        seeds[result] = seeds[result] + upstream if result in seeds else upstream
         roles += "g" if result.op == "gathered" else "r"
     results = _gradients(Job(roles, job.results), seeds, trained)
-    later = set(_depending_on(results.values(), seeds.values()))
+    upstreams = Job(roles, ()).inputs.keys() - job.inputs.keys()
+    later = set(_depending_on(results.values(), upstreams))
     saved = [x for x in walk(*results.values()) if x.op in REDUCTIONS and x not in later]
     known = {x: leaf(Input(n)) for n, x in enumerate(saved, FIRST_INPUT + len(roles))}
     kept = [Expr("kept", (score,)) for score in job.scores if keeps]

@@ -8,7 +8,16 @@ import torch
 
 from fused_backend.formula.emit import statements
 from fused_backend.formula.expr import Expr, walk
-from fused_backend.ops.pairs.job import COLUMN, COLUMNS, OUTPUTS, ROWS, WIDTH, Job, extents, is_integer
+from fused_backend.ops.pairs.job import (
+    COLUMN,
+    COLUMNS,
+    OUTPUTS,
+    ROWS,
+    WIDTH,
+    Job,
+    extents,
+    is_integer,
+)
 from fused_backend.ops.pairs.reductions import REDUCTIONS, terms_of
 
 _RECORDS = {0: "Scalars", ROWS: "Row", COLUMNS: "Column"}
@@ -85,12 +94,17 @@ class _Printer:
         self._job, self._sweeps = job, sweeps
         self._extents = extents([*job.results, *(x for y in sweeps for x in y.terms)], job.inputs)
         self._dtypes = dict(zip(sources_of(job), dtypes, strict=True))
-        self._results = {x: f"r{n}" for n, x in enumerate(x for y in sweeps for x, _ in y.reductions)}
+        self._results = {
+            x: f"r{n}" for n, x in enumerate(x for y in sweeps for x, _ in y.reductions)
+        }
         self._names = {x: f"results.{name}" for x, name in self._results.items()}
         self._names |= {x: f"scores[{number}]" for number, x in enumerate(job.scores)}
         self._names |= {COLUMN: "j", WIDTH: "x.width"}
         for number, (x, dtype) in enumerate(self._dtypes.items()):
-            index = ("i" if self._extents[x] & ROWS else 0, "j" if self._extents[x] & COLUMNS else 0)
+            index = (
+                "i" if self._extents[x] & ROWS else 0,
+                "j" if self._extents[x] & COLUMNS else 0,
+            )
             item = str(dtype).removeprefix("torch.")
             self._names[x] = f"x.sources[{number}].at<{item}>({index[0]}, {index[1]})"
         self.most_fields = max(len(self._results), 1)
@@ -115,9 +129,12 @@ class _Printer:
         yield "}"
 
     def _sweep(self, sweep: Sweep) -> Iterator[str]:
-        yield f"static constexpr int kStates = {len(sweep.states)}, kMatrices = {len(sweep.matrices)};"
+        yield f"static constexpr int kStates = {len(sweep.states)};"
+        yield f"static constexpr int kMatrices = {len(sweep.matrices)};"
         yield f"static constexpr bool kTransposed = {int(sweep.is_transposed)};"
-        visits = (f"visit({state.kind}{{}}, {number});" for number, state in enumerate(sweep.states))
+        visits = (
+            f"visit({state.kind}{{}}, {number});" for number, state in enumerate(sweep.states)
+        )
         yield "template <typename Visit>"
         yield f"FUSED_GENERATED void for_each_state(Visit visit) {{ {' '.join(visits)} }}"
         names = dict(self._names)
@@ -155,6 +172,8 @@ class _Printer:
         return "bool" if expr.is_bool else "int64_t" if is_whole or is_integer(expr) else "float"
 
     @staticmethod
-    def _function(head: str, parameters: str, body: list[str], divide: str = "math::Divide") -> list[str]:
+    def _function(
+        head: str, parameters: str, body: list[str], divide: str = "math::Divide"
+    ) -> list[str]:
         opening = f"FUSED_GENERATED {head}(const Sources& x{parameters}) {{"
         return [opening, f"    [[maybe_unused]] const {divide} div{{}};", *body, "}"]

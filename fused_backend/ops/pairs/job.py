@@ -1,6 +1,6 @@
 """What one pass over all pairs is given, and what it is asked for.
 
-A job's formula is `results(...)`. In it, x0 is the index of the column and x1 the number of columns.
+A job's formula is `results(...)`. In it, x0 is the column's index and x1 the number of columns.
 Each further input has a letter for its role, and takes one or more of the op's tensors:
 
     z  a[M, D], b[N, D]     the score <a[i], b[j]>
@@ -12,13 +12,13 @@ Each further input has a letter for its role, and takes one or more of the op's 
     k  [M, K]               the columns that `gathered` takes
     g  [M, K], [M, K]       a matrix of zeros, to which the second is added at the first's columns
 
-A result is a formula that does not vary along a row, which gives [M], or a call of one of `OUTPUTS`.
+A result is a formula that does not vary along a row, which gives [M], or a call of an output.
 """
 
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -85,7 +85,7 @@ class Job:
 
     def bind(self, tensors: Sequence[Tensor]) -> "Operands":
         ends = [0, *accumulate(TENSORS[role] for role in self.roles)]
-        groups = (tuple(tensors[a:b]) for a, b in zip(ends, ends[1:], strict=False))
+        groups = (tuple(tensors[a:b]) for a, b in pairwise(ends))
         return Operands(self, dict(zip(self.inputs, groups, strict=True)))
 
 

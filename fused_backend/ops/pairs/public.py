@@ -12,6 +12,7 @@ from fused_backend.ops._library import define_gathered, define_public, first_ord
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive.autograd import rescaled
 from fused_backend.ops.pairs import blocks, reference, streamed
+from fused_backend.ops.pairs.checks import check_tensors
 from fused_backend.ops.pairs.derive import Trained, in_one_pass, in_two_passes, reaching
 from fused_backend.ops.pairs.job import TENSORS, Job, Operands
 from fused_backend.ops.plan import Plan
@@ -62,11 +63,16 @@ class _InTwoPasses(torch.autograd.Function):
     def forward(
         ctx: Any, job: Job, trained: tuple[Trained, ...], keeps: bool, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.job, ctx.passes, ctx.tf32 = job, in_two_passes(job, trained, keeps), matmul_allows_tf32()
+        ctx.job, ctx.passes, ctx.tf32 = (
+            job,
+            in_two_passes(job, trained, keeps),
+            matmul_allows_tf32(),
+        )
         made, count = _run(ctx.passes.forward, tensors, ctx.tf32), len(job.results)
         reached = reaching(job.results, {x for x, _ in trained})
         ctx.has_gradient = [x in reached for x in job.results]
-        ctx.mark_non_differentiable(*(x for x, y in zip(made, ctx.has_gradient) if not y))  # noqa: B905
+        pairs = zip(made[:count], ctx.has_gradient, strict=True)
+        ctx.mark_non_differentiable(*(x for x, has_gradient in pairs if not has_gradient))
         ctx.save_for_backward(*tensors, *made[count:])
         ctx.keeps = keeps
         return tuple(made[:count])
@@ -126,7 +132,7 @@ def takes_one_pass(job: Job, trained: set[Expr], dtypes: set[torch.dtype]) -> in
 
 def _reduce_pairs(tensors: list[Tensor], roles: str, formula: str, keeps: bool) -> list[Tensor]:
     asked = Job.parse(roles, formula)
-    job = asked.by_rows
+    check_tensors(job := asked.by_rows, tensors)
     trained = tuple(x for x, y in zip(_slots(job), tensors, strict=True) if needs_grad(y))
     inputs = {x for x, _ in trained}
     number = takes_one_pass(asked, inputs, {x.dtype for x in tensors if needs_grad(x)})

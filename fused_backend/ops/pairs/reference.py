@@ -17,14 +17,15 @@ def sweep(given: Operands) -> list[Tensor]:
     outputs = given.empty_results()
     sums = {x: y.to(wide).zero_() for x, y in zip(results, outputs, strict=True) if x.op in _SUMMED}
     # Fresh and dense, so that backward gets forward's bits whatever a hook did to their layout.
+    dense = torch.contiguous_format
     factors = {
-        x: [y.to(wide, copy=True, memory_format=torch.contiguous_format) for y in given.tensors[x]]
+        x: [y.to(wide, copy=True, memory_format=dense) for y in given.tensors[x][:2]]
         for x in given.job.scores
     }
     for first in range(0, m, step := max(_BLOCK_PAIRS // max(n, 1), 1)):
         rows = slice(first, first + step)
         inputs = {x.payload: _block(given, x, rows) for x in given.job.inputs if x not in factors}
-        inputs |= {x.payload: a[rows] @ b.T for x, (a, b, *_) in factors.items()}
+        inputs |= {x.payload: a[rows] @ b.T for x, (a, b) in factors.items()}
         inputs[COLUMN.payload] = torch.arange(n, device=given.a.device)
         inputs[WIDTH.payload] = torch.full((), n, device=given.a.device)
         formulas = [x.args[0] if x.op in OUTPUTS else x for x in results]

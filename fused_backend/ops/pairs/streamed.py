@@ -51,7 +51,9 @@ def sweep(plan: Plan, out: list[Tensor], given: Operands) -> None:
         sides.append(dict(parts=parts, states=states, sums=sums))
     m, n = (round_up(size, _LARGEST_TILE) for size in (z.m, z.n))
     records = (z.new(size, generated.record_bytes, dtype=torch.uint8) for size in (m, m, n))
-    room = dict(padded_m=m, padded_n=n, **dict(zip(("results", "rows", "columns"), records, strict=True)))
+    room = dict(
+        padded_m=m, padded_n=n, **dict(zip(("results", "rows", "columns"), records, strict=True))
+    )
     plan.launch(
         kernels.streaming("pairs/streamed", problem.variant, generated=generated.text),
         "sweep_streamed",

@@ -1,0 +1,531 @@
+"""The op that reduces any formula over all pairs, against the same losses in plain PyTorch."""
+
+from collections.abc import Callable
+from itertools import combinations
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from fused_backend.build import build
+from fused_backend.formula.grammar import NO_INDEX
+from fused_backend.ops._target import assuming
+from fused_backend.ops.pairs import REDUCE_PAIRS, blocks, reference
+from fused_backend.ops.plan.listing import OpCall, kernels_of, runs_of
+
+from support import (
+    FLOATS,
+    assert_near,
+    assert_same,
+    in_another_layout,
+    new_graphs,
+    outcome,
+    randn,
+)
+
+FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
+NARROW, WIDE = 40, 264  # Hopper streams operands of the first width, and not of the second
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("0", "1"))],
+                ids=["cpu", "native", "portable"])  # fmt: skip
+def device(request, monkeypatch):
+    """A GPU runs each test on the kernels that are tuned for it, and on the portable ones."""
+    if request.param == "cpu":
+        return "cpu"
+    monkeypatch.setenv("FUSED_BACKEND_PORTABLE", request.param)
+    return "cuda"
+
+
+class Loss(NamedTuple):
+    """`others` has a letter for each tensor after a and b, which `arguments` explains."""
+
+    roles: str
+    others: str
+    formula: str
+    plain: Callable
+
+    def op(self, *tensors, keeps=False):
+        return REDUCE_PAIRS(list(tensors), self.roles, self.formula, keeps)
+
+    def arguments(self, m=37, n=75, d=NARROW, dtype=FP32, device="cpu"):
+        def operand(rows, width):
+            return (torch.randn(rows, width) * max(width, 1) ** -0.25).to(dtype)
+
+        makers = dict(
+            a=lambda: operand(m, d + 16),
+            b=lambda: operand(n, d + 16),
+            r=lambda: torch.randn(m),
+            c=lambda: torch.randn(n),
+            s=lambda: torch.rand(()) + 0.5,
+            t=lambda: torch.randn(m, n).to(dtype),
+            l=lambda: torch.randint(max(n, 1), (m,)),  # labels
+            k=lambda: torch.randint(max(n, 1), (m, 3)),  # several of them
+            i=lambda: torch.arange(m),
+            g=lambda: torch.arange(m) % 3 + 2**40,  # the ids of the rows' groups
+            h=lambda: torch.arange(n) % 3 + 2**40,  # and of the columns'
+            m=lambda: (torch.rand(m, n) < 0.3) & (torch.arange(n) > 0),  # a mask
+        )
+        tensors = [operand(m, d), operand(n, d), *(makers[x]() for x in self.others)]
+        return [x.to(device).requires_grad_(x.is_floating_point()) for x in tensors]
+
+
+def wide(x):
+    return x.to(torch.promote_types(x.dtype, FP32))
+
+
+def scores(a, b):
+    return wide(a @ b.T)
+
+
+def softmax_of(logits, name=""):
+    """Formulas that name the `logits` z, their `lse`, and their log-softmax `logp`."""
+    return (
+        f"z{name} = {logits}; top = row_top(x0, z{name}); sum = row_exp_sum(x0, z{name}, 1);"
+        f" lse{name} = top + log(sum); logp{name} = z{name} - top - log(sum); "
+    )
+
+
+def pick(entries, label):
+    return f"row_sum(x0, where(int_eq(x0, checked_index({label}, x1)), {entries}, 0))"
+
+
+def logsumexp_and_pick(a, b, labels):
+    z = scores(a, b)
+    return z.logsumexp(1), z.gather(1, labels[:, None])[:, 0]
+
+
+def entropy(a, b):
+    logp = scores(a, b).log_softmax(1)
+    return -(logp.exp() * logp).sum(1)
+
+
+def siglip(a, b, scale, bias, rows):
+    is_pair = rows[:, None] == torch.arange(len(b), device=b.device)
+    return -F.logsigmoid((2 * is_pair - 1) * (scores(a, b) * scale + bias)).sum()
+
+
+def supcon(a, b, row_ids, column_ids, rows):
+    is_self = rows[:, None] == torch.arange(len(b), device=b.device)
+    logp = (scores(a, b) / 0.5).masked_fill(is_self, -1e4).log_softmax(1)
+    positives = (row_ids[:, None] == column_ids) & ~is_self
+    return -(logp * positives).sum(1) / positives.sum(1).clamp(min=1)
+
+
+def distillation(a, b, teacher_a, teacher_b):
+    student, teacher = scores(a, b).log_softmax(1), scores(teacher_a, teacher_b).log_softmax(1)
+    return F.kl_div(student, teacher, reduction="none", log_target=True).sum(1)
+
+
+def soft_labels(a, b, targets, mask):
+    logp = scores(a, b).masked_fill(mask, -torch.inf).log_softmax(1)
+    return -(logp.masked_fill(mask, 0) * wide(targets).square()).sum(1)
+
+
+def vectors(a, b, rows, columns, scale):
+    z = torch.tanh(scores(a, b) * scale + columns) * rows[:, None]
+    return z.logsumexp(1) * scale + rows, (z * columns).mean(1)
+
+
+def loss_and_statistics(a, b, labels, bias):
+    z = scores(a, b) + bias
+    return z.detach().mean(1), F.cross_entropy(z, labels, reduction="sum")
+
+
+def twice(a, b):
+    lse = scores(a, b).logsumexp(1)
+    return lse, lse.sum(), lse * 1
+
+
+LOSSES = {
+    "picks": Loss(
+        "zr", "l", softmax_of("x2") + f"results(lse, {pick('z', 'x3')})", logsumexp_and_pick
+    ),
+    "entropy": Loss("z", "", softmax_of("x2") + "results(-row_sum(x0, exp(logp) * logp))", entropy),
+    "weighted sum": Loss(
+        "zc",
+        "c",
+        "results(row_exp_sum(x0, x2, x2 * x3) / row_exp_sum(x0, x2, 1))",
+        lambda a, b, c: (scores(a, b).softmax(1) * scores(a, b) * c).sum(1),
+    ),
+    "siglip": Loss(
+        "zssr",
+        "ssi",
+        "results(total(-row_sum(x0, logsigmoid(where(int_eq(x0, x5), 1, -1) * (x2 * x3 + x4)))))",
+        siglip,
+    ),
+    "supcon": Loss(
+        "zrcr",
+        "ghi",
+        "own = int_eq(x0, x5); positive = logical_and(int_eq(x3, x4), logical_not(own)); "
+        + softmax_of("where(own, -1e4, x2 / 0.5)")
+        + "results(-row_sum(x0, logp * positive) / clamp_min(row_sum(x0, positive * 1), 1))",
+        supcon,
+    ),
+    "distillation": Loss(
+        "zz",
+        "ab",
+        softmax_of("x2")
+        + softmax_of("x3", "2")
+        + "results(row_sum(x0, exp(logp2) * (logp2 - logp)))",
+        distillation,
+    ),
+    "gather": Loss(
+        "zk",
+        "k",
+        softmax_of("x2") + "results(gathered(logp, x3))",
+        lambda a, b, columns: scores(a, b).log_softmax(1).gather(1, columns),
+    ),
+    "matrices": Loss(
+        "ztt",
+        "tm",
+        softmax_of("where(x4, -inf, x2)") + "results(-row_sum(x0, where(x4, 0, logp) * x3 ** 2))",
+        soft_labels,
+    ),
+    "vectors": Loss(
+        "zrcs",
+        "rcs",
+        softmax_of("tanh(x2 * x5 + x4) * x3") + "results(lse * x5 + x3, row_sum(x0, z * x4) / x1)",
+        vectors,
+    ),
+    "total": Loss(
+        "zrc",
+        "lc",
+        softmax_of("x2 + x4")
+        + f"results(detach(row_sum(x0, z) / x1), total(lse - {pick('z', 'x3')}))",
+        loss_and_statistics,
+    ),
+    "one result twice": Loss("z", "", softmax_of("x2") + "results(lse, total(lse), lse)", twice),
+    "vector outside": Loss(
+        "zr",
+        "r",
+        softmax_of("x2") + "results(lse * x3)",
+        lambda a, b, weights: scores(a, b).logsumexp(1) * weights,
+    ),
+}
+MAXIMA = Loss(
+    "z",
+    "",
+    "results(row_max(x0, x2), row_argmax(x0, x2), -row_amax(x0, -x2))",
+    lambda a, b: (*scores(a, b).max(1), scores(a, b).amin(1)),
+)
+
+
+def some(*names):
+    return pytest.mark.parametrize("loss", names, indirect=True)
+
+
+@pytest.fixture(params=LOSSES)
+def loss(request):
+    return LOSSES[request.param]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_values_and_gradients(loss, d, dtype, device):
+    assert_same(loss.op, loss.plain, *loss.arguments(70, 301, d, dtype, device))
+
+
+def test_float64_is_exact_on_the_cpu(loss):
+    arguments = loss.arguments()
+    got, wanted = (outcome(x, arguments, wide=True)[0] for x in (loss.op, loss.plain))
+    torch.testing.assert_close(got, wanted, rtol=1e-11, atol=1e-11)
+
+
+@some("vectors", "distillation", "matrices", "total", "vector outside")
+def test_one_or_two_trained_tensors(loss, device):
+    arguments = loss.arguments(device=device)
+    floats = [x for x in arguments if x.is_floating_point()]
+    for trained in [(), *combinations(floats, 1), floats[-2:]]:
+        for x in floats:
+            x.requires_grad_(any(x is y for y in trained))
+        assert_same(loss.op, loss.plain, *arguments)
+
+
+@some("picks", "distillation", "gather", "matrices")
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_scores_that_are_kept_for_backward(loss, dtype, device):
+    arguments = loss.arguments(dtype=dtype, device=device)
+    assert_same(lambda *x: loss.op(*x, keeps=True), loss.plain, *arguments)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_backward_saves_the_scores_only_if_they_are_kept(keeps, device):
+    loss, sizes = LOSSES["entropy"], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
+        loss.op(*loss.arguments(100, 200, 8, device=device), keeps=keeps)
+    assert (max(sizes) >= 100 * 200) == keeps
+
+
+@some("picks", "siglip", "gather", "vectors")
+@pytest.mark.parametrize(
+    ("m", "n", "d"),
+    [(1, 1, 1), (3, 7, 5), (129, 8, 64), (2, 129, 100), (257, 65, 130), (0, 5, 8), (5, 9, 0)],
+)
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_odd_sizes(loss, m, n, d, dtype, device):
+    assert_same(loss.op, loss.plain, *loss.arguments(m, n, d, dtype, device))
+
+
+@some("siglip", "entropy", "vector outside")
+def test_no_columns(loss, device):
+    assert_same(loss.op, loss.plain, *loss.arguments(5, 0, device=device))
+
+
+@some("picks", "distillation")
+@pytest.mark.parametrize("n", [20001, 70003, 200005])
+def test_rows_that_one_block_of_threads_cannot_hold(loss, n, device):
+    assert_same(loss.op, loss.plain, *loss.arguments(3, n, 136, device=device))
+
+
+@some("distillation", "gather", "matrices", "vectors", "total")
+@pytest.mark.parametrize(("rows", "keeps"), [(4, False), (16, False), (16, True)])
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_several_blocks_of_rows(loss, rows, keeps, dtype, device, monkeypatch):
+    monkeypatch.setattr(blocks, "rows_at_once", lambda *_: rows)
+    monkeypatch.setattr(reference, "_BLOCK_PAIRS", rows * 75)
+    arguments = loss.arguments(37, 75, WIDE, dtype, device)
+    assert_same(lambda *x: loss.op(*x, keeps=keeps), loss.plain, *arguments)
+
+
+@some("vectors", "matrices", "gather")
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_tensors_in_another_layout(loss, dtype, device):
+    arguments = loss.arguments(dtype=dtype, device=device)
+    laid_out = [in_another_layout(x).requires_grad_(x.requires_grad) for x in arguments]
+    assert_same(loss.op, loss.plain, *laid_out)
+
+
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_one_tensor_as_both_operands(d, device):
+    loss = LOSSES["supcon"]
+    a, _, *others = loss.arguments(70, 70, d, device=device)
+    assert_same(loss.op, loss.plain, a / 2, a / 2, *others)
+    assert_same(loss.op, loss.plain, *[(a / 2).detach().requires_grad_()] * 2, *others)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_maxima_with_ties(d, dtype, device):
+    """Products of small integers are exact. Each row of b occurs several times."""
+    a, b = torch.randint(-1, 2, (70, d)), torch.randint(-1, 2, (40, d))[torch.randint(40, (700,))]
+    assert_same(MAXIMA.op, MAXIMA.plain, *(x.to(device, dtype).requires_grad_() for x in (a, b)))
+
+
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_amax_finds_its_entry_again_in_backward(d, device):
+    """It is told by its bits, which rounding would change if backward took other steps."""
+    loss = Loss(
+        "zsc",
+        "sc",
+        "results(row_amax(x0, x2 / x3 + x4))",
+        lambda a, b, temperature, bias: (scores(a, b) / temperature + bias).amax(1),
+    )
+    assert_same(loss.op, loss.plain, *loss.arguments(200, 300, d, device=device))
+
+
+@some("picks", "siglip", "total")
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_float16_under_a_loss_scale(loss, d, device):
+    """Without the scale, the gradients of the scores would all be subnormal or zero."""
+
+    def scaled(program):
+        def step(*arguments):
+            last = program(*arguments)
+            last = last if torch.is_tensor(last) else last[-1]
+            return last.sum() * 2.0**-24 * 2.0**20
+
+        return step
+
+    arguments = loss.arguments(70, 3000, d, FP16, device)
+    assert_same(scaled(loss.op), scaled(loss.plain), *arguments)
+
+
+@pytest.mark.parametrize("outlier", [1.0, 2.0**40])
+@pytest.mark.parametrize("d", [NARROW, 100, WIDE])
+def test_float32_keeps_its_range(outlier, d, device):
+    """The rows' gradients lie far apart, and so may the features."""
+    loss = LOSSES["vector outside"]
+    a, b, weights = (x.detach() for x in loss.arguments(70, 301, d, device=device))
+    a[:, 3] *= outlier
+    b[:, 3] /= outlier
+    weights *= torch.logspace(-20, 20, 70, device=device)
+    arguments = [x.requires_grad_() for x in (a, b, weights)]
+    got, eager = (outcome(x, arguments)[0] for x in (loss.op, loss.plain))
+    exact = outcome(loss.plain, arguments, wide=True)[0]
+    units = weights.detach().abs()[:, None]
+    assert_near(*([x[0], x[1] / units, *x[2:]] for x in (got, eager, exact)))
+
+
+@pytest.mark.parametrize("special", [-torch.inf, torch.inf, torch.nan])
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_entries_that_are_not_finite(special, d, device):
+    """They fill row 1, the start of row 2, and the end of row 3."""
+
+    def plain(a, b, starts, ends):
+        columns = torch.arange(len(b), device=b.device)
+        is_special = (columns >= starts[:, None]) & (columns < ends[:, None])
+        z = scores(a, b).masked_fill(is_special, special)
+        return z.logsumexp(1), *z.detach().max(1), z.detach().sum(1)
+
+    loss = Loss(
+        "zrr",
+        "",
+        softmax_of(
+            f"where(logical_and(logical_not(int_lt(x0, x3)), int_lt(x0, x4)), {special}, x2)"
+        )
+        + "results(lse, detach(row_max(x0, z)), row_argmax(x0, z), detach(row_sum(x0, z)))",
+        plain,
+    )
+    bounds = torch.tensor([[0, 0, 0, 299, 0], [0, 301, 290, 301, 0]], device=device)
+    assert_same(loss.op, plain, *loss.arguments(5, 301, d, device=device), *bounds)
+
+
+@pytest.mark.parametrize("special", [torch.inf, torch.nan])
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_a_gradient_that_is_not_finite_keeps_its_place_and_sign(special, d, dtype, device):
+    loss = Loss(
+        "zrr",
+        "l",
+        f"results({pick('x2', 'x3')} * x4)",
+        lambda a, b, labels, weights: logsumexp_and_pick(a, b, labels)[1] * weights,
+    )
+    weights = torch.tensor([1, special, -2, 3], device=device)
+    assert_same(loss.op, loss.plain, *loss.arguments(4, 301, d, dtype, device), weights)
+
+
+@some("picks", "entropy")
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_a_nan_in_one_row_of_a_stays_in_that_row(loss, d, device):
+    a, *others = loss.arguments(d=d, device=device)
+    a.detach()[3, 1] = torch.nan
+    assert_same(loss.op, loss.plain, a, *others)
+
+
+def test_a_row_without_a_label_picks_nothing(device):
+    a, b, labels = LOSSES["picks"].arguments(device=device)
+    labels[2] = NO_INDEX
+    picked = LOSSES["picks"].op(a, b, labels)[1]
+    (gradient,) = torch.autograd.grad(picked.sum(), a)
+    assert (picked != 0).tolist() == gradient.any(1).tolist() == (labels >= 0).tolist()
+
+
+@pytest.mark.parametrize("label", [-1, 75, 2**32])
+def test_a_label_out_of_range_is_an_error(label):
+    a, b, labels = LOSSES["picks"].arguments()
+    labels[5] = label
+    with pytest.raises(IndexError, match=f"index {label} is out of bounds"):
+        LOSSES["picks"].op(a, b, labels)
+
+
+@pytest.mark.parametrize(
+    ("roles", "others", "kind", "message"),
+    [
+        ("zr", [], ValueError, "take 3 tensors, not 2"),
+        ("zr", [torch.ones(1)], ValueError, r"must have shape \[4\]"),
+        ("zc", [torch.ones(4)], ValueError, r"must have shape \[5\]"),
+        ("zt", [torch.ones(4, 1)], ValueError, r"must have shape \[4, 5\]"),
+        ("zs", [torch.ones((), device="meta")], ValueError, "is on meta"),
+        ("zz", [torch.ones(4, 2), torch.ones(5, 3)], ValueError, r"must have shape \[5, 2\]"),
+        ("zz", [torch.ones(4, 2).half(), torch.ones(5, 2).half()], TypeError, "one dtype"),
+    ],
+)
+def test_tensors_that_do_not_fit_their_roles(roles, others, kind, message):
+    with pytest.raises(kind, match=message):
+        REDUCE_PAIRS([randn(4, 8), randn(5, 8), *others], roles, "results(row_sum(x0, x2))", False)
+
+
+@some("siglip", "entropy")
+def test_backward_twice(loss, device):
+    arguments = loss.arguments(device=device)
+    total = 3 * loss.op(*arguments)[0].sum()
+    first = torch.autograd.grad(total, arguments[:2], retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(total, arguments[:2]), first, rtol=0, atol=0)
+
+
+def assert_compiles_to_the_same(loss, arguments, op=None, **options):
+    got = outcome(op or loss.op, arguments, compiler=lambda f: torch.compile(f, **options))[0]
+    assert_near(
+        got, outcome(loss.plain, arguments)[0], outcome(loss.plain, arguments, wide=True)[0]
+    )
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_one_graph_serves_all_sizes(loss, keeps, device):
+    def op(*tensors):
+        return loss.op(*tensors, keeps=keeps)
+
+    torch.compiler.reset()
+    with new_graphs() as count:
+        for sizes in ((37, 75, 40), (50, 128, 24)):
+            arguments = loss.arguments(*sizes, device=device)
+            options = dict(backend="aot_eager", fullgraph=True, dynamic=True)
+            assert_compiles_to_the_same(loss, arguments, op, **options)
+        assert count() == 1
+
+
+@some("total", "gather")
+def test_under_inductor(loss, device):
+    torch.compiler.reset()
+    assert_compiles_to_the_same(loss, loss.arguments(device=device), fullgraph=True)
+
+
+@some("total", "vectors")
+def test_opcheck(loss, device):
+    arguments = loss.arguments(device=device), loss.roles, loss.formula, False
+    torch.library.opcheck(REDUCE_PAIRS, arguments)
+
+
+def test_fake_gpu_tensors_give_the_real_shapes_and_dtypes(loss):
+    """Autograd's engine needs a GPU, so the gradients are left to the tests of the plans."""
+    arguments = [x.detach() for x in loss.arguments(dtype=BF16)]
+    wanted = [(x.shape, x.dtype, "cuda") for x in loss.op(*arguments)]
+    with FakeTensorMode():
+        got = loss.op(*(torch.empty(x.shape, dtype=x.dtype, device="cuda") for x in arguments))
+    assert [(x.shape, x.dtype, x.device.type) for x in got] == wanted
+
+
+def call_of(loss, d, dtype, keeps=False):
+    arguments = loss.arguments(d=d, dtype=dtype), loss.roles, loss.formula, keeps
+    return OpCall.of(REDUCE_PAIRS, arguments, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "d", "dtype", "keeps", "arch", "sources"),
+    [
+        ("picks", NARROW, FP32, False, "sm_90a", ["streamed", "streamed"]),
+        ("picks", NARROW, FP32, True, "sm_90a", ["rows", "rows"]),
+        ("picks", WIDE, BF16, False, "sm_90a", ["rows", "rows"]),
+        ("picks", NARROW, BF16, False, "sm_80", ["rows", "rows"]),
+        ("distillation", NARROW, BF16, False, "sm_90a", ["rows", "rows"]),
+        ("siglip", NARROW, BF16, False, "sm_90a", ["streamed"]),
+        ("siglip", WIDE, FP32, False, "sm_90a", ["rows"]),
+        ("siglip", WIDE, FP16, False, "sm_90a", ["rows", "rows"]),
+    ],
+)
+def test_the_passes_of_a_training_step(name, d, dtype, keeps, arch, sources):
+    with assuming(arch):
+        run = next(runs_of(call_of(LOSSES[name], d, dtype, keeps)))
+    planned = [kernel.name for each in run.passes for kernel in each.plan.kernels]
+    assert [x.removeprefix("pairs_") for x in planned if x.startswith("pairs_")] == sources
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "arch"),
+    [
+        ("siglip", FP32, "sm_90a"),
+        ("supcon", BF16, "sm_90a"),
+        ("vectors", FP16, "sm_90a"),
+        ("distillation", BF16, "sm_90a"),
+        ("gather", FP32, "sm_80"),
+        ("matrices", FP16, "sm_80"),
+        ("total", BF16, "sm_80"),
+    ],
+)
+def test_the_kernels_of_a_training_step_compile(name, dtype, arch):
+    with assuming(arch):
+        own = [x for x in kernels_of(call_of(LOSSES[name], NARROW, dtype)) if x.generated]
+    assert own and all(b"fused_sweep_" in x.read_bytes() for x in build(own, arch).values())

@@ -6,7 +6,8 @@
 // one's exponentials run under the other's products. It is bound by the tensor cores, or with one
 // plane and FUSED_D = 64 by the exponentials.
 //
-// A Pass has `Params`, `kMultiplies`, `kTransposed` (x is b, not a), and:
+// A Pass has `Params`, `kMultiplies`, `kTransposed` (x is b, not a), `kUnbounded` (a weight may be
+// infinite), and:
 //
 //   Pass(const Params&, Place)
 //   void prepare(Place)                             while a tile's products run
@@ -69,7 +70,8 @@ __device__ __forceinline__ void start_logits(Logits& logits, Logits& second, uin
   wgmma_commit();
 }
 
-// A tile of weights, rounded for the tensor cores.
+// A tile of weights, rounded for the tensor cores. An infinity goes into the low plane, as in operand.cuh.
+template <bool kUnbounded>
 struct Weights {
   uint32_t planes[kPlanes][kLength / 4];
 
@@ -77,7 +79,8 @@ struct Weights {
 #pragma unroll
     for (int i = 0; i < kLength / 4; ++i) {
       const float first = tile.slab[0][2 * i], second = tile.slab[0][2 * i + 1];
-      planes[0][i] = pack_pair<Element>(first, second);
+      const auto bounded = [](float x) { return kSplit && kUnbounded ? fminf(fmaxf(x, -65504.f), 65504.f) : x; };
+      planes[0][i] = pack_pair<Element>(bounded(first), bounded(second));
       if constexpr (kSplit) planes[1][i] = pack_remainders(first, second, planes[0][i]);
       asm volatile("" : "+r"(planes[0][i])::"memory");  // rounded before the turn is taken
       if constexpr (kSplit) asm volatile("" : "+r"(planes[1][i])::"memory");
@@ -140,7 +143,7 @@ __device__ __forceinline__ void consume(const typename Pass::Params& params, uin
     }
     pass.transform(logits, place, sums);
     if constexpr (Pass::kMultiplies) {
-      const Weights weights(logits);
+      const Weights<Pass::kUnbounded> weights(logits);
       if constexpr (kChained) {
         sums.pin();
         turns.take();
@@ -257,7 +260,7 @@ void launch(cudaStream_t stream, const Matrix& x, const Matrix& y, int64_t parts
 // out, to be added in float32.
 template <bool kExpects>
 struct Forward {
-  static constexpr bool kMultiplies = kExpects, kTransposed = false;
+  static constexpr bool kMultiplies = kExpects, kTransposed = false, kUnbounded = false;
 
   struct Params {
     Problem problem;

@@ -8,6 +8,7 @@ namespace fused::contrastive::stream {
 
 struct Backward {
   static constexpr bool kMultiplies = true, kTransposed = FUSED_TRANSPOSED, kSumsBias = kBias && kTransposed;
+  static constexpr bool kUnbounded = false;
 
   struct Params {
     Problem problem;

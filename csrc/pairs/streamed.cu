@@ -35,7 +35,7 @@ struct Workspace {
 
 template <typename Sweep>
 struct Pass {
-  static constexpr bool kTransposed = Sweep::kTransposed, kMultiplies = Sweep::kMatrices > 0;
+  static constexpr bool kTransposed = Sweep::kTransposed, kMultiplies = Sweep::kMatrices > 0, kUnbounded = true;
   using Own = std::conditional_t<kTransposed, typename Sweep::Column, typename Sweep::Row>;
   using Other = std::conditional_t<kTransposed, typename Sweep::Row, typename Sweep::Column>;
 

@@ -27,9 +27,16 @@ struct Source {
   }
 };
 
-// Within two units in the last place, for a divisor below 2^126.
+// Within two units in the last place, for a divisor below 2^126. These are the steps of __fdividef, whose
+// last product would be contracted into an addition that follows. Then z / t would not cancel against
+// its row's maximum, and for a z of -1e30 the exponential of what is left would be infinite or zero.
 struct DividePairs {
-  __device__ __forceinline__ float operator()(float a, float b) const { return __fdividef(a, b); }
+  __device__ __forceinline__ float operator()(float a, float b) const {
+    const float scale = fabsf(b) < FLT_MIN ? 0x1p24f : 1.f, normal = math::mul(b, scale);
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(normal));
+    return math::mul(math::mul(a, scale), inverse);
+  }
 };
 
 template <typename... Sweeps>

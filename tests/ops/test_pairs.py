@@ -277,7 +277,9 @@ def test_no_columns(loss, device):
 @some("picks", "distillation")
 @pytest.mark.parametrize("n", [20001, 70003, 200005])
 def test_rows_that_one_block_of_threads_cannot_hold(loss, n, device):
-    assert_same(loss.op, loss.plain, *loss.arguments(3, n, 136, device=device))
+    """Two scores are never streamed, and neither is one that is kept."""
+    keeps, arguments = loss.roles.count("z") == 1, loss.arguments(3, n, 4, device=device)
+    assert_same(lambda *x: loss.op(*x, keeps=keeps), loss.plain, *arguments)
 
 
 @some("distillation", "gather", "matrices", "vectors", "total")
@@ -324,6 +326,20 @@ def test_amax_finds_its_entry_again_in_backward(d, device):
         lambda a, b, temperature, bias: (scores(a, b) / temperature + bias).amax(1),
     )
     assert_same(loss.op, loss.plain, *loss.arguments(200, 300, d, device=device))
+
+
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_a_huge_quotient_cancels_against_its_rows_maximum(d, device):
+    loss = Loss(
+        "zr",
+        "",
+        softmax_of("(x2 + x3) / 0.07") + "results(row_sum(x0, exp(logp) * x2))",
+        lambda a, b, masks: (
+            ((scores(a, b) + masks[:, None]) / 0.07).softmax(1) * scores(a, b)
+        ).sum(1),
+    )
+    masks = torch.tensor([-1e30, -3e25, -1e20], device=device)
+    assert_same(loss.op, loss.plain, *loss.arguments(3, 301, d, device=device), masks)
 
 
 @some("picks", "siglip", "total")

@@ -11,6 +11,7 @@ from fused_backend.ops._target import assuming
 from fused_backend.ops.contrastive import kernels as losses
 from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.ops.hamming import rows, search
+from fused_backend.ops.pairs import REDUCE_PAIRS
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -62,7 +63,22 @@ def hamming_kernels():
     yield from (search.NEAREST, search.TOPK[False], search.WITHIN)
 
 
-KERNELS = [*formula_kernels(), *loss_kernels(), *conv_kernels(), *hamming_kernels()]
+def pair_kernels():
+    """tests/ops/test_pairs.py compiles those of whole losses."""
+    x = torch.ones(8, 8, dtype=BF16, requires_grad=True)
+    for arch in ("sm_80", "sm_90a"):
+        with assuming(arch), collecting_kernels() as found:
+            REDUCE_PAIRS([x, x], "z", "results(total(row_exp_sum(x0, x2, 1)))", False)
+        yield from (k for k in found if k.source.startswith("pairs/"))
+
+
+KERNELS = [
+    *formula_kernels(),
+    *loss_kernels(),
+    *pair_kernels(),
+    *conv_kernels(),
+    *hamming_kernels(),
+]
 
 
 def test_each_source_has_a_sample():

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from fused_backend.build.kernel import SOURCES
+from fused_backend.build.kernel import _ALSO_INCLUDES, SOURCES
 from fused_backend.ops._target import assuming
 from fused_backend.ops.plan.buffer import Buffer
 from fused_backend.ops.plan.listing import OpCall, runs_of
@@ -29,6 +29,9 @@ def calls():
             yield fused.symmetric_cross_entropy, a, b
             yield fused.infonce, a.detach(), a.detach(), b.detach(), 1
     yield fused.similarity_cross_entropy, x(8, 4), x(8, 5, 4), labels
+    for keeps in (False, True):
+        tensors = [x(8, 8), x(8, 8), x(8), x(8), x()]
+        yield fused._reduce_pairs, tensors, "zrcs", "results(row_sum(x0, x2 * x3 + x4 * x5))", keeps
     yield fused.gated_linear, x(8, 8), x(8, 8), x(8, 8), "relu(x0) * x1"
     yield fused.split_gate, x(8, 8), "relu(x0) * x1"
     for reduction in ("none", "sum"):
@@ -61,7 +64,8 @@ def launches():
 
 def find(pattern, source):
     """In the source, or else in its family's headers, or else in the common ones."""
-    folders = source.split("/")[0], "common"
+    own = source.split("/")[0]
+    folders = own, *_ALSO_INCLUDES.get(own, ()), "common"
     headers = [name for x in folders for name in TEXTS if re.fullmatch(rf"{x}/.*\.cuh", name)]
     found = (
         re.search(pattern, TEXTS[name], re.DOTALL | re.MULTILINE) for name in (source, *headers)
@@ -78,16 +82,20 @@ def declared(declarations):
         yield from ((kind, name.strip()) for name in names.split(","))
 
 
-def fields(kind, source):
-    body = find(rf"^struct {kind} \{{(.*?)(\n\n|^\}})", source)[1]
+def fields(kind, kernel):
+    generated = re.search(rf"^struct {kind} \{{(.*)\}};$", kernel.generated, re.MULTILINE)
+    body = (generated or find(rf"^struct {kind} \{{(.*?)(\n\n|^\}})", kernel.source))[1]
     return list(declared(body.split(";")[:-1]))
 
 
-def check(given, wanted, source):
+def check(given, wanted, kernel):
+    source = kernel.source
     names = [re.search(r"\w+", declarator)[0] for _, declarator in wanted]
     assert [name.removesuffix("_") for name in given] == names, source
     for (name, value), (kind, declarator) in zip(given.items(), wanted, strict=True):
         items = [value]
+        if length := re.search(r"\[(\d+)\]", declarator):
+            assert len(value) == int(length[1]), (source, name)
         for _ in range(declarator.count("[")):
             items = [item for array in items for item in array]
         for item in items:
@@ -99,7 +107,7 @@ def check(given, wanted, source):
                     name,
                 )
             else:
-                check(item, fields(kind, source), source)
+                check(item, fields(kind, kernel), kernel)
 
 
 def entry_points(source):
@@ -117,5 +125,5 @@ def test_each_entry_point_gets_the_arguments_that_it_declares():
         seen.add((source := kernel.source, entry))
         wanted = list(declared(entries[source, entry].split(",")[1:]))
         # A lone struct may be given by its fields.
-        check(arguments, fields(wanted[0][0], source) if len(wanted) == 1 else wanted, source)
+        check(arguments, fields(wanted[0][0], kernel) if len(wanted) == 1 else wanted, kernel)
     assert seen == entries.keys()

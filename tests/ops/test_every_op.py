@@ -12,6 +12,7 @@ from fused_backend import ops
 from fused_backend._cli import demo
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.gated import stream
+from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.plan import Pass
 
 from support import (
@@ -107,6 +108,21 @@ def mean_loss(dtype):
     )  # fmt: skip
 
 
+def any_formula(dtype, width, is_total=False):
+    """It has a vector for the rows, and one for the columns."""
+    rows = "z = tanh(x2) * x3 + x4; rows = row_top(x0, z) + log(row_exp_sum(x0, z, 1))"
+    formula = f"{rows}; results({'total(rows)' if is_total else 'rows'})"
+
+    def plain(a, b):
+        losses = (wide(a @ b.T).tanh() * a[:, :1] + b[:, 0]).logsumexp(1)
+        return losses.sum() if is_total else losses
+
+    return Case(
+        lambda a, b: REDUCE_PAIRS([a, b, a[:, 0], b[:, 0]], "zrc", formula, False)[0],
+        plain, (width,), (70, width), dtype,
+    )  # fmt: skip
+
+
 def conv(row, weight, groups=1, dtype=BF16):
     return Case(
         lambda a, b: ops.conv2d(a, b, None, 1, 1, 1, groups),
@@ -151,6 +167,9 @@ BY_ROWS = {
     "blocked loss": losses(torch.float32, 192),
     "streamed loss with an outlier": losses(torch.float32, 96, outlier=2.0**40),
     "blocked loss with an outlier": losses(torch.float32, 192, outlier=2.0**40),
+    "streamed formula": any_formula(BF16, 64),
+    "streamed formula in float32": any_formula(torch.float32, 96),
+    "formula in blocks": any_formula(BF16, 264),
     "gate": Case(lambda a, b: ops.split_gate(a, "silu(x0) * x1"), lambda a, b: F.silu(a[:, :32]) * a[:, 32:], (64,), (1, 1), BF16),
     "gated layer": LAYER._replace(trained=False),
     "trained gated layer": LAYER,
@@ -170,6 +189,7 @@ CASES = BY_ROWS | {
     "mean loss in bfloat16": mean_loss(BF16),
     "mean loss in float16": mean_loss(torch.float16),
     "mean loss in float32": mean_loss(torch.float32),
+    "total of a formula": any_formula(torch.float32, 192, is_total=True),
     "symmetric loss": SYMMETRIC,
     "kept loss": SYMMETRIC._replace(row=(648,), b=(1, 648), dtype=BF16),
     "infonce": Case(lambda a, b: ops.infonce(a, a.flip(0), b, 1), infonce, (64,), (64, 64), trained=False),

@@ -31,7 +31,7 @@ def matrices_of(job: Job) -> tuple[list[Expr], list[Expr]]:
 
 def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> int:
     """The same in forward and backward, so that cuBLAS gives the scores the same bits in both."""
-    row_bytes = max(n, 1) * dtype.itemsize * len(widths)
+    row_bytes = padded_width(max(n, 1)) * dtype.itemsize * len(widths)
     return block_rows(m, row_bytes, 8 * max(widths), 2048 // len(widths))
 
 

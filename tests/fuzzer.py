@@ -178,7 +178,7 @@ def check(seed, device="cpu"):
             got = case.run(device, compiled)
         except Exception as problem:
             return f"{type(problem).__name__}: {str(problem)[:300]}"
-        if "exp(" in case.source:  # see `Matrix.total`
+        if "exp(" in case.source:  # see `row_sum` in patterns/contrastive/tuned.py
             got = [*map(_with_no_more_nans, got, eager)] if len(got) == len(eager) else got
         return WRONG if _differs(got, eager, exact, case.tolerance) else None
 

@@ -1,7 +1,7 @@
 import pytest
 
 from fused_backend.graph.trace import Value
-from fused_backend.patterns.contrastive.matrix import Matrix
+from fused_backend.patterns.contrastive.frames import Frame
 
 import fuzzer
 
@@ -15,7 +15,7 @@ def test_mutants_agree_with_eager(first):
 
 @pytest.mark.parametrize(
     "plant",
-    [(Value, "cuts", lambda self, argument: False), (Matrix, "along", lambda self, dim: self)],
+    [(Value, "cuts", lambda self, argument: False), (Frame, "behind_view", lambda self, view: self)],
     ids=["looks through detach", "ignores the axis"],
 )
 def test_a_planted_fault_is_caught(plant, monkeypatch):

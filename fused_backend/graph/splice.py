@@ -1,8 +1,10 @@
 """Points the users of replaced values at their replacements, and erases what has become dead."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 
+import torch
 from torch import fx
 
 from fused_backend._torch import set_grad_enabled
@@ -22,6 +24,8 @@ def splice(trace: Trace, insertions: Sequence[Insertion]) -> None:
         _redirect(trace, insertions)
         graph.lint()
         dead = _dead_nodes(trace, insertions)
+        if _count_in_masks(trace, set(dead)):
+            dead = _dead_nodes(trace, insertions)
     finally:  # nodes that may have users cannot be taken back one by one
         for insertion in insertions:
             insertion.keep()
@@ -57,6 +61,27 @@ def _redirect(trace: Trace, insertions: Sequence[Insertion]) -> None:
             for user in list(holder.users):
                 if positions[user] > value.step.position:
                     user.replace_input_with(holder, results[value])
+
+
+def _count_in_masks(trace: Trace, dead: set[fx.Node]) -> bool:
+    """Makes `mask[mask]` of each `x[mask]` that only gives its length. Returns whether any was."""
+    selections = [x for x in trace.steps if x.target is operator.getitem and x not in dead]
+    selections = [x for x in selections if _is_mask(x.args[1]) and x.args[0] is not x.args[1]]
+    counted = [x for x in selections if all(map(_is_length, x.users.keys() - dead))]
+    for node in counted:
+        source, mask = node.all_input_nodes
+        node.replace_input_with(source, mask)
+        step = trace.steps[node]
+        step.reads = [value for value in step.reads if source not in value.holders]
+    return bool(counted)
+
+
+def _is_mask(index: object) -> bool:
+    return isinstance(index, fx.Node) and getattr(example(index), "dtype", None) == torch.bool
+
+
+def _is_length(node: fx.Node) -> bool:
+    return node.target in ("size", torch.ops.aten.sym_size.int) and node.args[1:] == (0,)
 
 
 def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:

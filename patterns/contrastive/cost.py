@@ -74,7 +74,9 @@ class Problem(NamedTuple):
 def of_softmax(z: Score, training: bool, columns: bool, reduced: bool, returned: int) -> Cost:
     """`returned` is the `Problem`'s `returned_bytes`."""
     sizes = size_hint(z.m), size_hint(z.n), size_hint(z.d)
-    problem = Problem(*sizes, z.dtype, training, columns, z.per_query, reduced, z.trains[1], returned)
+    problem = Problem(
+        *sizes, z.dtype, training, columns, z.per_query, reduced, z.trains[1], returned
+    )
     return estimate(problem, card_of(z.source.device))
 
 

@@ -23,6 +23,7 @@ from fused_backend.patterns.contrastive.products import Reach, is_over_a_stack
 from fused_backend.patterns.contrastive.structure import READERS, equal_integers
 from fused_backend.patterns.contrastive.terms import (
     NO_SUCH_STEP,
+    NORMALISED_ACROSS,
     Given,
     Refused,
     column_index,
@@ -77,7 +78,9 @@ class Entries:
             self._depth += 1
             try:
                 term = self._read(value, frame)
-                self._terms[key] = detached(term) if not value.tracked and is_trained(term) else term
+                self._terms[key] = (
+                    detached(term) if not value.tracked and is_trained(term) else term
+                )
             except Refused as refusal:
                 refusal.value = refusal.value or value
                 self._terms[key] = refusal
@@ -140,6 +143,8 @@ class Entries:
             raise Refused(f"the kernels do not compute in {value.dtype}")
         if columns and columns.skipped:
             raise Refused("once a column is cut out of each row, they can meet no other columns")
+        if columns and self.reach.follows_extreme(value):
+            raise Refused(NORMALISED_ACROSS)
         tensor, device = Call.of(value), self.reach.device
         if rows and columns:
             tensor = tensor.movedim(frame.dim, -1).flatten(0, -2)
@@ -204,7 +209,9 @@ class Entries:
             return self._cast(value, term_of(value.args[0]))
         are_integers = dtypes.isdisjoint(FLOATS) and not dtypes <= {torch.bool}
         has_float = any(isinstance(x, float | torch.SymFloat) for x in value.args)
-        if value.dtype in INTEGERS or (are_integers and not has_float and value.name in _COMPARISONS):
+        if value.dtype in INTEGERS or (
+            are_integers and not has_float and value.name in _COMPARISONS
+        ):
             rules = _ON_INT64 if value.dtype == torch.int64 else _COMPARISONS
             is_exact = all(abs(x) <= _LARGEST_EXACT for x in value.args if isinstance(x, int))
             if value.name not in rules or not is_exact:

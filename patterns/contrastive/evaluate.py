@@ -57,7 +57,9 @@ class Evaluator:
     def indices(self, term: Expr) -> Call:
         return self._constant(term, torch.int64) if term.op == "const" else self.vector(term).long()
 
-    def entry(self, term: Expr, columns: Expr, index: Expr, given: Mapping[Expr, Call] = {}) -> Call:
+    def entry(
+        self, term: Expr, columns: Expr, index: Expr, given: Mapping[Expr, Call] = {}
+    ) -> Call:
         """One entry of each row, from rows of the operands. It is arbitrary at `NO_INDEX`."""
         index = unchecked(index)
         at = self.indices(index)
@@ -136,7 +138,9 @@ class Evaluator:
         def value_of(x: Expr) -> Call:
             return values[x] if extent(x) & COLUMNS else of_rows(x)
 
-        for x in walk(term, parts=lambda x: x.args if extent(x) & COLUMNS and x not in given else ()):
+        for x in walk(
+            term, parts=lambda x: x.args if extent(x) & COLUMNS and x not in given else ()
+        ):
             if x not in values and extent(x) & COLUMNS:
                 values[x] = read(x) if x.op == "leaf" else self._applied(x, value_of)
         return value_of(term)
@@ -149,7 +153,11 @@ class Evaluator:
             dtype = _DTYPES.get(kind, torch.float32)
             if x.op != "const":
                 return value_of(x).to(dtype)
-            return x.payload if kind == "c" or (kind == "s" and are_numbers) else self._constant(x, dtype)
+            return (
+                x.payload
+                if kind == "c" or (kind == "s" and are_numbers)
+                else self._constant(x, dtype)
+            )
 
         return _IN_A_GRAPH.get(term.op, function.torch)(*map(argument, term.args, function.takes))
 

@@ -69,14 +69,18 @@ class Form:
             if scalar.may_be_infinite:
                 return None
             bound = scalar.tensor.masked_fill(scalar.tensor.eq(0), _BOUND_FOR_ZERO)  # a divisor
-            scalar, cap_scale = replace(scalar, tensor=bound), cap_scale * bound if cap_scale else bound
+            scalar, cap_scale = (
+                replace(scalar, tensor=bound),
+                cap_scale * bound if cap_scale else bound,
+            )
         return replace(
             self,
             scalar=self.scalar * scalar,
             bias=self.bias and scalar.times(self.bias.float()),
             softcap=self.softcap and self.softcap * abs(scalar.number),
             softcap_scale=cap_scale,
-            needs_finite_scale=self.needs_finite_scale or bool(self.bias and scalar.may_be_infinite),
+            needs_finite_scale=self.needs_finite_scale
+            or bool(self.bias and scalar.may_be_infinite),
         )
 
     def plus(self, bias: Call, is_uniform: bool) -> "Form | None":
@@ -92,7 +96,9 @@ def form_of(term: Expr, evaluator: Evaluator) -> Form | None:
     others = [x for x in term.args if not extent(x) & ROWS]
     if len(pairs) != 1 or len(pairs) + len(others) != len(term.args):
         return None
-    if term.op not in ("neg", "tanh", "mul", "div", "add", "sub") or not (form := form_of(pairs[0], evaluator)):
+    if term.op not in ("neg", "tanh", "mul", "div", "add", "sub") or not (
+        form := form_of(pairs[0], evaluator)
+    ):
         return None
     if term.op == "neg":
         return form.times(Scalar(-1.0))
@@ -101,9 +107,13 @@ def form_of(term: Expr, evaluator: Evaluator) -> Form | None:
     (other,), is_first = others, term.args[0] is pairs[0]
     if term.op in ("add", "sub"):
         bias = evaluator.vector(other)
-        bias = bias if getattr(other.payload, "dtype", torch.int64).is_floating_point else bias.float()
+        bias = (
+            bias if getattr(other.payload, "dtype", torch.int64).is_floating_point else bias.float()
+        )
         signed = form.times(Scalar(-1.0)) if term.op == "sub" and not is_first else form
-        return signed and signed.plus(-bias if term.op == "sub" and is_first else bias, not extent(other))
+        return signed and signed.plus(
+            -bias if term.op == "sub" and is_first else bias, not extent(other)
+        )
     if extent(other) or (term.op == "div" and not is_first):
         return None
     scalar = _scalar(other, evaluator)

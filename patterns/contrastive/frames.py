@@ -150,7 +150,11 @@ class Frame:
         for number, along in runs:
             if self.columns and along.dim == self.dim and not is_one(source.shape[number]):
                 columns, dim = _sliced(self.columns, along, value, source.shape[number], 1), number
-        others = [(x, size) for n, (x, size) in enumerate(zip(dims, source.shape, strict=True)) if n != dim]
+        others = [
+            (x, size)
+            for n, (x, size) in enumerate(zip(dims, source.shape, strict=True))
+            if n != dim
+        ]
         return Frame(self.rows and self._rows_behind(value, others), columns, dim)
 
     def _rows_behind(self, value: Value, dims: list[tuple[Along | At, Size]]) -> Side:
@@ -175,7 +179,9 @@ class Frame:
                     rows = _slice(rows, number, x, value.shape[x.dim])
             kept = [x.dim for x in runs if x.dim in own]
             if kept != sorted(kept):
-                rows = rows.movedim([*range(1, len(kept) + 1)], [sorted(kept).index(d) + 1 for d in kept])
+                rows = rows.movedim(
+                    [*range(1, len(kept) + 1)], [sorted(kept).index(d) + 1 for d in kept]
+                )
             for number, d in enumerate(own, start=1):
                 if d not in kept:
                     rows = rows.unsqueeze(number).repeat_interleave(value.shape[d], number)

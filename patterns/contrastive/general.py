@@ -15,8 +15,8 @@ from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMN, FIRST_INPUT, Job
-from fused_backend.patterns.contrastive.general_cost import Sweep
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan, may_be_missing
+from fused_backend.patterns.contrastive.general_cost import Sweep
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.terms import (
     Refused,
@@ -91,7 +91,9 @@ class _Planner:
             return None
         reductions = _scored(*outcomes[0].terms)
         total = Expr("total", (outcomes[0].terms[0],))
-        is_one_pass = len({_columns_of(x) for x in reductions}) == 1 and not all(map(as_pick, reductions))
+        is_one_pass = len({_columns_of(x) for x in reductions}) == 1 and not all(
+            map(as_pick, reductions)
+        )
         return total if is_one_pass else None
 
     def _trained_outputs(self) -> set[Expr]:
@@ -121,7 +123,9 @@ class _Planner:
             return False
         is_small = len(earlier.parts(*own.outputs)) <= MAX_OPERATIONS
         is_small &= len(earlier.scores(*own.outputs)) <= _MOST_SCORES
-        return is_small and (earlier.at is own.at or self._loss.is_ready(own.outputs[0], earlier.at))
+        return is_small and (
+            earlier.at is own.at or self._loss.is_ready(own.outputs[0], earlier.at)
+        )
 
     def _answer(self, term: Expr) -> Call | None:
         if not (home := self._homes.get(term)):
@@ -137,7 +141,10 @@ class _Planner:
     def _op(self, own: _Pass) -> Call:
         scores, inputs, roles = own.scores(), {own.columns: COLUMN}, ""
         dtype = scores[0].dtype if len({z.dtype for z in scores}) == 1 else torch.float32
-        outputs = [detached(x) if is_trained(x) and x not in self._trained and x.op != "gathered" else x for x in own.outputs]
+        outputs = [
+            detached(x) if is_trained(x) and x not in self._trained and x.op != "gathered" else x
+            for x in own.outputs
+        ]
         trained, tensors = set(walk(*outputs, parts=differentiable_parts)), list[Call]()
         needs: set[tuple[Expr, int]] = set()
         for part in own.parts():
@@ -146,9 +153,15 @@ class _Planner:
             role, given = self._input(part, dtype)
             inputs[part], roles = leaf(Input(FIRST_INPUT + len(roles))), roles + role
             is_reached = part in trained and part in self._loss.trained_parts
-            tensors += given if is_reached or not (is_trained(part) and self._loss.trained) else [x.detach() for x in given]
+            tensors += (
+                given
+                if is_reached or not (is_trained(part) and self._loss.trained)
+                else [x.detach() for x in given]
+            )
             flags = part.payload.trains if role == "z" else [True]
-            needs |= {(inputs[part], number) for number, flag in enumerate(flags) if flag and is_reached}
+            needs |= {
+                (inputs[part], number) for number, flag in enumerate(flags) if flag and is_reached
+            }
         job = Job(roles, tuple(substituted(outputs, inputs)))
         work = Sweep(job, scores, dtype, needs, self._returned_bytes)
         keeps = self._policy == "auto" and work.gains_from_keeping
@@ -161,7 +174,11 @@ class _Planner:
             return "r", [self._evaluator.vector(part)]
         if not isinstance(z := part.payload, Score):
             return z.role, [self._evaluator.vector(part)]
-        return ("t", [self._evaluator.matrix(part)]) if z.per_query else ("z", [z.a.to(dtype), z.b.to(dtype)])
+        return (
+            ("t", [self._evaluator.matrix(part)])
+            if z.per_query
+            else ("z", [z.a.to(dtype), z.b.to(dtype)])
+        )
 
 
 def _scored(*terms: Expr) -> list[Expr]:

@@ -28,7 +28,11 @@ class Sweep:
         z = self.scores[0]
         hopper = card_of(z.source.device).takes_hopper_kernels
         one = takes_one_pass(self.job, {x for x, _ in self.trained}, {self.dtype})
-        return bool(self.trained) and one is None and not streamed.takes(self.job.roles, size_hint(z.d), self.dtype, hopper)
+        return (
+            bool(self.trained)
+            and one is None
+            and not streamed.takes(self.job.roles, size_hint(z.d), self.dtype, hopper)
+        )
 
     def cost(self, keeps: bool) -> Cost:
         return "unmeasured"

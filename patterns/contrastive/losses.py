@@ -172,7 +172,12 @@ def _passes_gradient(loss: Loss, user: Value | Step) -> bool:
 
 
 def _takes_whole_rows(part: Expr) -> bool:
-    return is_reduction(part) and part.op != "gathered" and not as_pick(part) and bool(own_scores(part))
+    return (
+        is_reduction(part)
+        and part.op != "gathered"
+        and not as_pick(part)
+        and bool(own_scores(part))
+    )
 
 
 def _is_softmax(part: Expr) -> bool:

@@ -1,6 +1,6 @@
 """Finds the products of all pairs, and the values that hold an entry for each of their pairs."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -17,17 +17,26 @@ from fused_backend.graph.record import example
 from fused_backend.graph.sizes import Size, is_one, without_ones
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast, reduced_dims, selecting_mask
-from fused_backend.graph.views import INNER, Axis, Load, is_rearrangement
+from fused_backend.graph.views import INNER, RESHAPES, Axis, Load, is_rearrangement
 from fused_backend.ops._library import FLOATS
 from fused_backend.patterns.contrastive.frames import Frame
 from fused_backend.patterns.contrastive.terms import Refused, Score
 
 _LOSSES = ("cross_entropy", "_log_softmax", "logsumexp")
+_EXTREMES = ("max", "amax", "min", "amin", "logsumexp")
 _CARRIERS = (
     *("cat", "stack", "_log_softmax", "_softmax", "fill_diagonal", "index_put", "scatter"),
     *("triu", "tril", "roll"),
 )
-_SELECTIONS = ("select", "slice", "diagonal", "diagonal_copy", "index", "index_select", "masked_select")
+_SELECTIONS = (
+    "select",
+    "slice",
+    "diagonal",
+    "diagonal_copy",
+    "index",
+    "index_select",
+    "masked_select",
+)
 _MOST_STATISTICS = 256
 # Classes for each feature. The projections inside a transformer, which are always read, widen up to
 # 7 times. A vocabulary of 32,000 over 4096 features is 7.8 times wider.
@@ -78,8 +87,17 @@ class Reach:
     @property
     def is_part_of_a_network(self) -> bool:
         """Whether it holds activations, or the weights of an attention, which need not be read."""
-        users = (user for value in self.matrices for user in value.users if user not in self.products)
+        users = (
+            user for value in self.matrices for user in value.users if user not in self.products
+        )
         return self._names.isdisjoint(_LOSSES) and any(map(is_layer, users))
+
+    def follows_extreme(self, value: Value) -> bool:
+        """Whether it is a statistic that some of the scores would cancel against."""
+        waiting = [value] if value in self.statistics else []
+        for statistic in waiting:
+            waiting += [x for x in statistic.inputs if x in self.statistics and x not in waiting]
+        return any(x.name in _EXTREMES for x in waiting)
 
     def whole_score(self, value: Value) -> Score:
         """With its columns along the last axis that only one of the operands has."""
@@ -96,8 +114,13 @@ class Reach:
         if not (rows and columns and (sides := _sides(value, found, Axis(frame.dim)))):
             raise Refused("they can only be reduced over the rows of one of their operands")
         (a, b), per_query = sides, len(sides[1].axes) > 1
-        axes: list[Axis | None] = [x for x in Load.whole(value).axes if x != Axis(frame.dim)] or [None]
-        left, right = a.arranged([*axes, INNER]), b.arranged([*axes * per_query, Axis(frame.dim), INNER])
+        axes: list[Axis | None] = [x for x in Load.whole(value).axes if x != Axis(frame.dim)] or [
+            None
+        ]
+        left, right = (
+            a.arranged([*axes, INNER]),
+            b.arranged([*axes * per_query, Axis(frame.dim), INNER]),
+        )
         if len(axes) > 1:
             left, right = left.flatten(0, -2), right.flatten(0, -3) if per_query else right
         if found.cosine_eps is not None:
@@ -140,7 +163,11 @@ def add_statistics(reach: Reach, reductions: list[Value]) -> None:
     for value in waiting:
         if value not in reach and len(reach.statistics) < _MOST_STATISTICS + len(reductions):
             reach.statistics.add(value)
-            waiting += [x for x in value.users if _is_pointwise(x) or is_rearrangement(x) or x.name in ("cat", "sum", "mean")]
+            waiting += [
+                x
+                for x in value.users
+                if _is_pointwise(x) or is_rearrangement(x) or x.name in ("cat", "sum", "mean")
+            ]
 
 
 def is_scores(product: Value, width: Size) -> bool:
@@ -178,9 +205,21 @@ def _is_pointwise(value: Value) -> bool:
 def _carries(value: Value) -> bool:
     """Whether it has an entry for each of its argument's pairs, or for many of them."""
     if value.name in _SELECTIONS:
-        is_flat = value.name in ("index", "masked_select") and selecting_mask(value)
-        return bool(is_flat) or len(without_ones(value.shape)) > 1 or _keeps_shape(value)
-    return _is_pointwise(value) or is_rearrangement(value) or value.name in _CARRIERS or is_over_a_stack(value)
+        is_masked = value.name in ("index", "masked_select") and selecting_mask(value)
+        regains_rows = any(
+            x.name in RESHAPES and len(without_ones(x.shape)) > 1 for x in value.users
+        )
+        return (
+            bool(is_masked and regains_rows)
+            or len(without_ones(value.shape)) > 1
+            or _keeps_shape(value)
+        )
+    return (
+        _is_pointwise(value)
+        or is_rearrangement(value)
+        or value.name in _CARRIERS
+        or is_over_a_stack(value)
+    )
 
 
 def _keeps_shape(value: Value) -> bool:
@@ -217,13 +256,19 @@ def _sides(value: Value, found: Contraction, columns: Axis) -> tuple[Operand, Op
     return None
 
 
-def _twin(value: Value, found: Contraction, earlier: dict[Hashable, Value]) -> tuple[Value, bool] | None:
+def _twin(
+    value: Value, found: Contraction, earlier: dict[Hashable, Value]
+) -> tuple[Value, bool] | None:
     """`(s * b) @ a.T` after `(s * a) @ b.T` is taken from the earlier product, as its transpose.
 
     That needs `s * a` to be finite wherever `s * b` is; otherwise eager's first product is not.
     """
     whole = found.factored()
-    if value.ndim != 2 or any(map(is_one, value.shape)) or not (sides := _sides(value, whole, Axis(1))):
+    if (
+        value.ndim != 2
+        or any(map(is_one, value.shape))
+        or not (sides := _sides(value, whole, Axis(1)))
+    ):
         return None
     if len(sides[1].axes) > 1 or found.scalar.number != 1:
         return None

@@ -14,7 +14,16 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from fused_backend._torch import size_hint
-from fused_backend.formula.expr import Expr, FormulaError, as_number, call, check_size, const, leaf, substituted
+from fused_backend.formula.expr import (
+    Expr,
+    FormulaError,
+    as_number,
+    call,
+    check_size,
+    const,
+    leaf,
+    substituted,
+)
 from fused_backend.formula.grammar import NO_INDEX
 from fused_backend.formula.simplify import FALSE, simplified
 from fused_backend.graph.call import Call
@@ -41,7 +50,6 @@ from fused_backend.patterns.contrastive.terms import (
     has_reduction,
     outer_parts,
     own_scores,
-    row_index,
     scores_among,
     size_term,
 )
@@ -95,7 +103,9 @@ class Reducer:
 
     def may_reduce(self, value: Value) -> bool:
         is_one_of_them = value.name in _HANDLERS and not is_over_a_stack(value)
-        return is_one_of_them and any(x in self._reach.matrices for x in value.inputs[: 2 if value.name in _LOSSES else 1])
+        return is_one_of_them and any(
+            x in self._reach.matrices for x in value.inputs[: 2 if value.name in _LOSSES else 1]
+        )
 
     def by_row(self, value: Value, rows: Side) -> Expr:
         """For a reduction that has one result for each row."""
@@ -136,14 +146,18 @@ class Reducer:
         return found
 
     def row_sum(self, pieces: list[Piece]) -> Expr:
-        return functools.reduce(Expr.__add__, (_row_sum(x.columns, x.without_skipped(0)) for x in pieces))
+        return functools.reduce(
+            Expr.__add__, (_row_sum(x.columns, x.without_skipped(0)) for x in pieces)
+        )
 
     def pick(self, pieces: list[Piece], index: Expr) -> Expr:
         """The outer pieces also take the indices beyond them, which they reject as eager does."""
         result, device = const(0), self._reach.device
         for number, (side, columns, term) in reversed(list(enumerate(pieces))):
             start, size = (size_term(x, device) for x in side.window or (0, side.length))
-            tests = [call("int_lt", index, call("int_add", start, size))] * (number < len(pieces) - 1)
+            tests = [call("int_lt", index, call("int_add", start, size))] * (
+                number < len(pieces) - 1
+            )
             tests += [call("logical_not", call("int_lt", index, start))] * (number > 0)
             is_here = functools.reduce(functools.partial(call, "logical_and"), tests, as_number(1))
             own = simplified(call("int_where", is_here, call("int_sub", index, start), NO_INDEX))
@@ -188,7 +202,9 @@ class Reducer:
         parts = outer_parts(term)
         own, known = set(scores_among(parts)), dict[Expr, Expr]()
         for diagonal in (x for x in parts if x in self.mirrors):
-            if own.isdisjoint(own_scores(diagonal)) and not own.isdisjoint(own_scores(self.mirrors[diagonal])):
+            if own.isdisjoint(own_scores(diagonal)) and not own.isdisjoint(
+                own_scores(self.mirrors[diagonal])
+            ):
                 known[diagonal] = self.mirrors[diagonal]
         return substituted([term], known)[0] if known else term
 
@@ -259,10 +275,23 @@ def _pick(columns: Expr, term: Expr, index: Expr) -> Expr:
     Neither step's gradient depends on an entry, so the other entries' zeros stay zeros.
     """
     varying = [x for x in term.args if extent(x) & COLUMNS]
-    is_scaled = term.op in ("mul", "div") and term.args[1].op == "const" and math.isfinite(term.args[1].payload) and term.args[1].payload != 0
-    if len(varying) == 1 and has_reduction(term) and (is_scaled or term.op in ("add", "sub", "neg", "detach")):
+    is_scaled = (
+        term.op in ("mul", "div")
+        and term.args[1].op == "const"
+        and math.isfinite(term.args[1].payload)
+        and term.args[1].payload != 0
+    )
+    if (
+        len(varying) == 1
+        and has_reduction(term)
+        and (is_scaled or term.op in ("add", "sub", "neg", "detach"))
+    ):
         return call(term.op, *(_pick(columns, x, index) if x in varying else x for x in term.args))
-    return const(0) if index.args[0] is const(NO_INDEX) else reduce("row_sum", columns, picked(columns, term, index))
+    return (
+        const(0)
+        if index.args[0] is const(NO_INDEX)
+        else reduce("row_sum", columns, picked(columns, term, index))
+    )
 
 
 def _logsumexp(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
@@ -273,7 +302,9 @@ def _logsumexp(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
 
 def _sum(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     source = value.args[0]
-    if value.dtype not in FLOATS and (source.dtype != torch.bool or size_hint(source.shape[dim]) > _LARGEST_COUNT):
+    if value.dtype not in FLOATS and (
+        source.dtype != torch.bool or size_hint(source.shape[dim]) > _LARGEST_COUNT
+    ):
         raise Refused("their sum is taken as an integer")
     total = reducer.row_sum(reducer.pieces(value, dim, rows))
     if value.name != "mean":
@@ -283,7 +314,9 @@ def _sum(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
 
 def _any(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     test = "ne" if value.name == "any" else "eq"
-    found = reducer.row_sum([x._replace(term=call(test, x.term, 0)) for x in reducer.pieces(value, dim, rows)])
+    found = reducer.row_sum(
+        [x._replace(term=call(test, x.term, 0)) for x in reducer.pieces(value, dim, rows)]
+    )
     return call(test, found, 0)
 
 
@@ -291,26 +324,35 @@ def _extreme(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     is_index, is_least = value.dtype == torch.int64, value.name.endswith("min")
     is_shared = value.output is None and not is_index  # its gradient, among ties
     pieces = reducer.pieces(value, dim, rows)
-    if value.args[0].dtype not in FLOATS or (len(reduced_dims(value)) > 1 and (is_index or value.trained)):
+    if value.args[0].dtype not in FLOATS or (
+        len(reduced_dims(value)) > 1 and (is_index or value.trained)
+    ):
         raise Refused("only floats can be searched, and along one dimension at a time")
     if is_shared and value.trained and len(pieces) > 1:
-        raise Refused("its gradient is shared among ties in several pieces: use max(dim), or detach it")
+        raise Refused(
+            "its gradient is shared among ties in several pieces: use max(dim), or detach it"
+        )
     best, column = const(0), const(0)
     for number, piece in enumerate(pieces):
-        term = piece._replace(term=call("neg", piece.term) if is_least else piece.term).without_skipped(-math.inf)
+        term = piece._replace(
+            term=call("neg", piece.term) if is_least else piece.term
+        ).without_skipped(-math.inf)
         own = reduce("row_amax" if is_shared and value.trained else "row_max", piece.columns, term)
         at = reduce("row_argmax", piece.columns, term)
         if piece.side.skipped:
             at = call("int_sub", at, call("int_lt", piece.side.skipped, at))
         at = call("int_add", at, size_term(piece.side.start or 0, value.device))
-        stays = call("logical_or", call("le", own, best), call("ne", best, best)) if number else FALSE
+        stays = (
+            call("logical_or", call("le", own, best), call("ne", best, best)) if number else FALSE
+        )
         best, column = call("where", stays, best, own), call("int_where", stays, column, at)
     return simplified(column if is_index else call("neg", best) if is_least else best)
 
 
 def _gather(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     source, index, entries = value.args[0], value["index"], reducer.entries
-    if not all(same(x, y) for d, (x, y) in enumerate(zip(source.shape, index.shape, strict=True)) if d != dim):
+    row_shapes = ([*x.shape[:dim], *x.shape[dim + 1 :]] for x in (source, index))
+    if index.ndim != source.ndim or not same_shape(*row_shapes):
         raise Refused("it must gather from every row")
     pieces = reducer.pieces(value, dim, rows)
     if value.dtype not in FLOATS:
@@ -326,7 +368,11 @@ def _gather(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
 def _column(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     """`logits[:, 0]` or `logits[:, :1]`"""
     at = (view_map(value) or [None] * (dim + 1))[dim]
-    if at is None or value.dtype not in FLOATS or not (isinstance(at, At) or is_one(value.shape[dim])):
+    if (
+        at is None
+        or value.dtype not in FLOATS
+        or not (isinstance(at, At) or is_one(value.shape[dim]))
+    ):
         raise Refused("only a single column can be taken out")
     index = size_term(at.position if isinstance(at, At) else at.start, value.device)
     return reducer.pick(reducer.pieces(value, dim, rows), index)
@@ -341,7 +387,9 @@ def _diagonal(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     if not (same(offset, 0) and known(source.shape[1 - dim] <= source.shape[dim])):
         index = call("int_add", index, size_term(offset, value.device))
         is_inside = call("int_lt", index, size_term(source.shape[dim], value.device))
-        index = call("int_where", call("logical_and", is_inside, call("int_lt", -1, index)), index, NO_INDEX)
+        index = call(
+            "int_where", call("logical_and", is_inside, call("int_lt", -1, index)), index, NO_INDEX
+        )
     found = reducer.pick(reducer.pieces(value, dim, rows), index)
     if dim == 1 and same(offset, 0) and same(*source.shape) and found.op == "row_sum":
         with suppress(Refused, Split):
@@ -357,9 +405,13 @@ def _index(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     if value.dtype not in FLOATS:
         raise Refused("only floats can be taken out by an index")
     if (mask := selecting_mask(value)) and dim == 1 and same_shape(mask.shape, source.shape):
-        return reducer.pick(reducer.pieces(value, dim, rows), marked_column(entries, mask, rows, dim, True))
+        return reducer.pick(
+            reducer.pieces(value, dim, rows), marked_column(entries, mask, rows, dim, True)
+        )
     indices = value.get("indices") or []
-    if len(indices) != 2 or not all(x and same_shape(x.shape, value.shape) and x.dtype != torch.bool for x in indices):
+    if len(indices) != 2 or not all(
+        x and same_shape(x.shape, value.shape) and x.dtype != torch.bool for x in indices
+    ):
         raise Refused("an index must choose one entry in each row, or pairs of a row and a column")
     index = wrapped(entries, indices[dim], rows, source.shape[dim])
     if not one_in_each_row(value, dim):
@@ -372,11 +424,19 @@ def _index(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
 
 def _cross_entropy(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     smoothing = plain_number(value.get("label_smoothing") or 0)
-    source, target, weight, entries = value["self"], value["target"], value["weight"], reducer.entries
+    source, target, weight, entries = (
+        value["self"],
+        value["target"],
+        value["weight"],
+        reducer.entries,
+    )
     if smoothing is None or value.output:
         raise Refused("the loss smooths labels by a number that changes")
     state = reducer.exp_sum(value, dim, rows) if value.name == "cross_entropy" else None
-    classes, reduction = size_term(source.shape[dim], value.device), LOSS_REDUCTIONS[value["reduction"]]
+    classes, reduction = (
+        size_term(source.shape[dim], value.device),
+        LOSS_REDUCTIONS[value["reduction"]],
+    )
 
     def log_probability(frame: Frame) -> Expr:
         term = entries.argument(value, source, frame)
@@ -384,18 +444,27 @@ def _cross_entropy(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr
 
     def weighed(frame: Frame) -> Expr:
         term = log_probability(frame)
-        return term * detached(entries.term(weight, Frame(None, frame.columns, 0))) if weight else term
+        return (
+            term * detached(entries.term(weight, Frame(None, frame.columns, 0))) if weight else term
+        )
 
     if target.dtype.is_floating_point:
 
         def expected(frame: Frame) -> Expr:
             chance = entries.argument(value, target, frame)
-            return weighed(frame) * (chance * (1 - smoothing) + const(smoothing) / classes if smoothing else chance)
+            return weighed(frame) * (
+                chance * (1 - smoothing) + const(smoothing) / classes if smoothing else chance
+            )
 
         loss = call("neg", reducer.row_sum(reducer.pieces(value, dim, rows, expected)))
-        return loss / size_term(_row_count(value, dim), value.device) if reduction == "mean" else loss
+        return (
+            loss / size_term(_row_count(value, dim), value.device) if reduction == "mean" else loss
+        )
 
-    labels, ignored = entries.term(target, Frame(rows)), size_term(value["ignore_index"], value.device)
+    labels, ignored = (
+        entries.term(target, Frame(rows)),
+        size_term(value["ignore_index"], value.device),
+    )
     never_ignored = counts_up(target) and known(value["ignore_index"] < 0)
     is_ignored = FALSE if never_ignored else simplified(call("int_eq", labels, ignored))
     index = simplified(call("int_where", is_ignored, NO_INDEX, labels))
@@ -404,7 +473,13 @@ def _cross_entropy(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr
     given = Call.of(target).reshape(-1).to(value.device)
     shares = given.ne(value["ignore_index"])
     if weight:
-        shares = Call.of(weight).detach().index_select(0, given.where(shares, 0)).float().where(shares, 0)
+        shares = (
+            Call.of(weight)
+            .detach()
+            .index_select(0, given.where(shares, 0))
+            .float()
+            .where(shares, 0)
+        )
         loss = loss * leaf(Given("r", rows.of(shares)))
     if smoothing:
         spread = reducer.row_sum(reducer.pieces(value, dim, rows, weighed))
@@ -412,12 +487,18 @@ def _cross_entropy(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr
     loss = simplified(call("where", is_ignored, 0, loss))
     if reduction == "mean":  # of no rows it is NaN, and its gradients are zero
         is_whole = is_ignored is FALSE and not weight
-        loss = loss / (size_term(_row_count(value, dim), value.device) if is_whole else leaf(Given("s", shares.sum().float())))
+        loss = loss / (
+            size_term(_row_count(value, dim), value.device)
+            if is_whole
+            else leaf(Given("s", shares.sum().float()))
+        )
     (piece, *others), logits = pieces, _before_log_softmax(pieces[0])
     if logits and not (others or weight or piece.side.skipped):
         is_fixed = ignored.op == "const"
         own = (labels, int(ignored.payload)) if is_fixed else (index, NO_INDEX)
-        reducer.losses[loss] = CrossEntropy(piece._replace(term=logits), *own, float(smoothing), reduction)
+        reducer.losses[loss] = CrossEntropy(
+            piece._replace(term=logits), *own, float(smoothing), reduction
+        )
     return loss
 
 
@@ -428,7 +509,9 @@ def _before_log_softmax(piece: Piece) -> Expr | None:
 
 
 _LOSSES = ("cross_entropy", "nll_loss_forward", "nll_loss2d_forward")
-_ACROSS_ROWS = dict(sum="sum", mean="sum", any="any", all="all", amax="amax", max="amax", amin="amin", min="amin")
+_ACROSS_ROWS = dict(
+    sum="sum", mean="sum", any="any", all="all", amax="amax", max="amax", amin="amin", min="amin"
+)
 _HANDLERS: dict[str, Callable[[Reducer, Value, int, Side], Expr]] = {
     "logsumexp": _logsumexp,
     **dict.fromkeys(("sum", "mean"), _sum),

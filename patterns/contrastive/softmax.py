@@ -43,7 +43,9 @@ class ExpSum(NamedTuple):
     def of(columns: Expr, entries: Expr) -> "ExpSum":
         if total := sum_below_maximum(columns, entries, const(1)):
             return ExpSum(const(0), total)
-        return ExpSum(reduce("row_top", columns, entries), reduce("row_exp_sum", columns, entries, 1))
+        return ExpSum(
+            reduce("row_top", columns, entries), reduce("row_exp_sum", columns, entries, 1)
+        )
 
     @staticmethod
     def merged(parts: Sequence["ExpSum"]) -> "ExpSum":
@@ -52,6 +54,12 @@ class ExpSum(NamedTuple):
         top = functools.reduce(functools.partial(call, "maximum"), (part.top for part in parts))
         totals = (part.total * call("exp", part.top - top) for part in parts)
         return ExpSum(top, functools.reduce(Expr.__add__, totals))
+
+    @staticmethod
+    def top_of_logsumexp(term: Expr) -> Expr | None:
+        """If the formula is the `logsumexp` of a single piece."""
+        top = term.args[0].args[0] if term.op == "add" and term.args[0].op == "add" else term
+        return top if top.op == "row_top" and ExpSum.of(*top.args).logsumexp() is term else None
 
     def log_softmax(self, entries: Expr) -> Expr:
         return (entries - self.top) - call("log", self._total_for_softmax())

@@ -21,6 +21,7 @@ from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.patterns.contrastive.constants import counts_up
 from fused_backend.patterns.contrastive.frames import Cut, Frame, Side
 from fused_backend.patterns.contrastive.terms import (
+    NORMALISED_ACROSS,
     Given,
     Refused,
     assuming,
@@ -76,7 +77,7 @@ def _is_position(payload: object) -> bool:
 
 def _softmax(entries: "Entries", value: Value, frame: Frame) -> Expr:
     if value["dim"] % value.ndim != frame.dim or frame.rows is None:
-        raise Refused("once their rows are normalised, their columns cannot be reduced")
+        raise Refused(NORMALISED_ACROSS)
     logits = entries.argument(value, value.args[0], frame)
     state = entries.reducer.exp_sum(value, frame.dim, frame.rows)
     return state.softmax(logits) if value.name == "_softmax" else state.log_softmax(logits)
@@ -142,13 +143,25 @@ def _index_put(entries: "Entries", value: Value, frame: Frame) -> Expr:
         raise Refused("an index may overwrite them, but not add to them")
     if (mask := selecting_mask(value)) and mask.ndim == value.ndim and is_one(product(new.shape)):
         filler, others = entries.argument(value, new, Frame(None)), value["self"]
-        return _where(value, entries.term(mask, frame), filler, entries.argument(value, others, frame))
-    if frame.rows and value.ndim == 2 and new.ndim < 2 and (columns := one_in_each_row(value, frame.dim)):
+        return _where(
+            value, entries.term(mask, frame), filler, entries.argument(value, others, frame)
+        )
+    if (
+        frame.rows
+        and value.ndim == 2
+        and new.ndim < 2
+        and (columns := one_in_each_row(value, frame.dim))
+    ):
         index = wrapped(entries, columns, frame.rows, value.shape[frame.dim])
-        return _overwritten(entries, value, frame, index, entries.argument(value, new, Frame(frame.rows)))
+        return _overwritten(
+            entries, value, frame, index, entries.argument(value, new, Frame(frame.rows))
+        )
     if len(indices) == 2 and indices[0] is None and (mask := indices[1]).dtype == torch.bool:
         if value.ndim == 2 and mask.ndim == 1 and is_one(product(new.shape)):
-            test, others = entries.broadcast(value, mask, frame), entries.argument(value, value["self"], frame)
+            test, others = (
+                entries.broadcast(value, mask, frame),
+                entries.argument(value, value["self"], frame),
+            )
             return _where(value, test, entries.argument(value, new, Frame(None)), others)
     raise Refused("an index may overwrite one entry in each row, or a mask all with one number")
 
@@ -159,7 +172,9 @@ def one_in_each_row(value: Value, dim: int) -> Value | None:
     are_lists = all(x and x.ndim == 1 and x.dtype in (torch.int64, torch.int32) for x in indices)
     if len(indices) != 2 or len(shape) != 2 or not are_lists:
         return None
-    has_all_rows = counts_up(indices[1 - dim]) and all(same(x.shape[0], shape[1 - dim]) for x in indices)
+    has_all_rows = counts_up(indices[1 - dim]) and all(
+        same(x.shape[0], shape[1 - dim]) for x in indices
+    )
     return indices[dim] if has_all_rows else None
 
 
@@ -173,10 +188,14 @@ def _selected(entries: "Entries", value: Value, frame: Frame) -> Expr:
     if frame.dim == value.ndim - 1 and frame.rows and indexed < source.ndim and all(indices):
 
         def rows(tensor: Call) -> Call:
-            chosen = Call(torch.ops.aten.index.Tensor, tensor.unflatten(0, source.shape[:-1]), given)
+            chosen = Call(
+                torch.ops.aten.index.Tensor, tensor.unflatten(0, source.shape[:-1]), given
+            )
             return chosen.flatten(0, value.ndim - 2)
 
-        return entries.argument(value, source, Frame(frame.rows.after(rows), frame.columns, source.ndim - 1))
+        return entries.argument(
+            value, source, Frame(frame.rows.after(rows), frame.columns, source.ndim - 1)
+        )
     if len(given) == 1 and value.ndim == source.ndim and indexed == frame.dim + 1 == len(indices):
         columns = frame.columns.after(lambda x: Call(torch.ops.aten.index.Tensor, x, given))
         return entries.argument(value, source, replace(frame, columns=columns))
@@ -202,7 +221,9 @@ def _without_marked(entries: "Entries", value: Value, frame: Frame) -> Expr | No
     return entries.argument(value, source, Frame(frame.rows, Side(source.shape[1]), 1))
 
 
-def _moved(entries: "Entries", value: Value, frame: Frame, move: Callable[[Call, int], Call]) -> Expr:
+def _moved(
+    entries: "Entries", value: Value, frame: Frame, move: Callable[[Call, int], Call]
+) -> Expr:
     """An op that rearranges the rows of a matrix, and its columns, each by themselves."""
     sides = ((frame.rows, 1 - frame.dim), (frame.columns, frame.dim))
     rows, columns = (x and x.after(lambda y, dim=dim: move(y, dim)) for x, dim in sides)  # type: ignore[misc]
@@ -223,7 +244,9 @@ def _is_banded(entries: "Entries", mask: Value) -> bool:
     if mask in entries.reach or not same(*mask.shape):
         return False
     frame = Frame(Side(mask.shape[0]), Side(mask.shape[1]), 1)
-    return not leaves(simplified(entries.term(mask, frame), {_on_diagonal(entries, mask, frame): TRUE}))
+    return not leaves(
+        simplified(entries.term(mask, frame), {_on_diagonal(entries, mask, frame): TRUE})
+    )
 
 
 def _repeat(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
@@ -232,12 +255,19 @@ def _repeat(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
         return None
     if not all(isinstance(count, int) and count > 0 for count in counts):
         return None
-    return _moved(entries, value, frame, lambda x, dim: Call(torch.cat, [x] * counts[dim]) if counts[dim] > 1 else x)
+    return _moved(
+        entries,
+        value,
+        frame,
+        lambda x, dim: Call(torch.cat, [x] * counts[dim]) if counts[dim] > 1 else x,
+    )
 
 
 READERS: dict[str, Callable[["Entries", Value, Frame], Expr | None]] = {
     **dict.fromkeys(("_log_softmax", "_softmax"), _softmax),
-    "eye": lambda entries, value, frame: _where(value, _on_diagonal(entries, value, frame), as_number(1), as_number(0)),
+    "eye": lambda entries, value, frame: _where(
+        value, _on_diagonal(entries, value, frame), as_number(1), as_number(0)
+    ),
     "diag_embed": _diag_embed,
     "fill_diagonal": _fill_diagonal,
     **dict.fromkeys(("triu", "tril"), _triangle),

@@ -28,7 +28,12 @@ def symmetric_sum(loss: Loss, entropies: dict[Value, Form]) -> Symmetric | None:
         return None
     first, second = terms[0], terms[1]
     total = first.total.only_user
-    if not total or total is not second.total.only_user or total.name != "add" or total["alpha"] != 1:
+    if (
+        not total
+        or total is not second.total.only_user
+        or total.name != "add"
+        or total["alpha"] != 1
+    ):
         return None
     if first[1:] != second._replace(form=second.form.transposed())[1:]:  # type: ignore[arg-type]
         return None

@@ -21,6 +21,9 @@ from fused_backend.ops.pairs.job import COLUMNS, EXTENTS, ROWS
 from fused_backend.ops.pairs.reductions import REDUCTIONS
 
 NO_SUCH_STEP = "the fused losses have no such step"
+# The transposed product may round a score differently, and a huge one would then no longer cancel
+# against its row's maximum.
+NORMALISED_ACROSS = "once their rows are normalised, their columns cannot be reduced"
 
 
 class Refused(Exception):
@@ -161,7 +164,9 @@ def as_pick(reduction: Expr) -> tuple[Expr, Expr] | None:
 
 def assuming(term: Expr, test: Expr, truth: Expr) -> Expr:
     """For the entries at which `test` has this truth. Its row's reductions still see all others."""
-    return simplified_formula(term, {x: x for x in outer_parts(term) if is_reduction(x)} | {test: truth})
+    return simplified_formula(
+        term, {x: x for x in outer_parts(term) if is_reduction(x)} | {test: truth}
+    )
 
 
 def values_read_by(*terms: Expr) -> list[Value]:

@@ -53,7 +53,11 @@ def _summand(loss: Loss, value: Value) -> tuple[Expr, Size]:
     elif (scaled := scaling(value)) and not scaled[1].tensor and scaled[1].number:
         term, rows = _summand(loss, scaled[0])
         term = term * scaled[1].number
-    elif value.name in ("add", "sub") and len(value.inputs) == 2 and plain_number(value["alpha"]) == 1:
+    elif (
+        value.name in ("add", "sub")
+        and len(value.inputs) == 2
+        and plain_number(value["alpha"]) == 1
+    ):
         (first, rows), (second, others) = (_summand(loss, x) for x in value.inputs)
         if not same(rows, others):
             raise Refused("its terms are sums over different rows")

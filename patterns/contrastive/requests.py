@@ -1,0 +1,185 @@
+"""What a loss asks of the hand-written kernels, gathered into as few passes as possible.
+
+They sum the exponentials of logits of a known `Form` along the rows and the columns, and take one
+entry and the greatest from each row. A column with a formula of its own is left out of them.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from fused_backend.formula.expr import Expr, const, walk
+from fused_backend.graph.trace import Value
+from fused_backend.ops.pairs.job import COLUMNS
+from fused_backend.patterns.contrastive.evaluate import Evaluator, unchecked
+from fused_backend.patterns.contrastive.forms import Form, apart_from_one_column, form_of
+from fused_backend.patterns.contrastive.losses import Loss
+from fused_backend.patterns.contrastive.softmax import ExpSum
+from fused_backend.patterns.contrastive.symmetric import symmetric_sum
+from fused_backend.patterns.contrastive.terms import (
+    as_pick,
+    extent,
+    has_reduction,
+    is_reduction,
+    outer_parts,
+    own_scores,
+)
+
+MASKED = const(-math.inf)
+MAXIMA = ("row_max", "row_argmax")
+
+
+class NoKernel(Exception):
+    """One of the loss's reductions is not among these kernels', so that none of them is used."""
+
+
+class Row(NamedTuple):
+    """The entries that a reduction takes: `others` have the form, and `own` is the excluded one."""
+
+    form: Form
+    columns: Expr
+    others: Expr
+    own: Expr
+
+
+class Softmax(NamedTuple):
+    """One pass over logits that is no whole cross-entropy."""
+
+    form: Form
+    columns: bool = False  # it takes the transposed logits' sums too
+    index: Expr | None = None  # of the entry that it picks
+    is_trained: bool = False
+    as_logsumexp: bool = True  # and not as an `ExpSum`
+
+
+class Requests:
+    def __init__(self, loss: Loss, evaluator: Evaluator) -> None:
+        self._loss, self._evaluator = loss, evaluator
+        self._rows: dict[tuple[Expr, Expr, bool], Row | None] = {}
+        # The cross-entropies that one op computes whole.
+        self.whole = {x: form for x in loss.results if (form := self._cross_entropy_form(x))}
+        self._collect()
+        self.symmetric = None if self._sums else symmetric_sum(loss, self.whole)
+        if not self.symmetric:
+            self.whole = {x: form for x, form in self.whole.items() if self._is_alone(x)}
+            self._collect()
+        if not (self.whole or self._sums):
+            raise NoKernel("no softmax is taken")
+        # For each form that is summed, the pass that does so.
+        self.softmaxes: dict[Form, Softmax] = {}
+        for form in (x for x in self._sums.values() if x not in self.softmaxes):
+            sides = self._sides(form)
+            self.softmaxes |= dict.fromkeys(sides, self._softmax(sides))
+
+    def row(self, columns: Expr, term: Expr, is_power: bool = False) -> Row | None:
+        """With `is_power`, the form is that of the exponents."""
+        if (key := (columns, term, is_power)) not in self._rows:
+            others, index, own = apart_from_one_column(term, columns)
+            logits = others.args[0] if is_power and others.op == "exp" else others
+            form = form_of(logits, self._evaluator) if is_power == (others.op == "exp") else None
+            own = own if index else MASKED
+            self._rows[key] = form and Row(replace(form, excluded=index), columns, others, own)
+        return self._rows[key]
+
+    def row_of(self, reduction: Expr) -> Row:
+        if reduction.op in ("gathered", "row_amax") or reduction.args[2:] not in ((), (const(1),)):
+            raise NoKernel("they have no such reduction")
+        row = self.row(reduction.args[0], reduction.args[1], reduction.op == "row_sum")
+        if not row or row.form.needs_finite_scale:
+            raise NoKernel("the logits have another form")
+        return row
+
+    def multiples(self, columns: Expr, term: Expr, form: Form) -> dict[Expr, tuple[Row, float]]:
+        """The parts of a formula that are these logits times a constant, with that constant."""
+        rows = {x: self.row(columns, x) for x in outer_parts(term) if extent(x) & COLUMNS}
+        return {x: (y, ratio) for x, y in rows.items() if y and (ratio := y.form.over(form))}
+
+    def wants_argmax(self, form: Form) -> bool:
+        """A maximum beside a sum of exponentials is that sum's top, but for its gradient."""
+        is_summed, trained = form in self._sums.values(), self._loss.trained_parts
+        return any(
+            x.op == "row_argmax" or x in trained or not is_summed for x in self._maxima(form)
+        )
+
+    def loss_with_argmax(self, form: Form) -> Value | None:
+        """A whole cross-entropy over these logits, that can be had when their maximum is needed."""
+        at = self._first_use[self._maxima(form)[0]]
+        losses = (x for x, own in self.whole.items() if own == form and not self.symmetric)
+        return next((x for x in losses if self._loss.is_ready(self._labels(x), at)), None)
+
+    def _collect(self) -> None:
+        """The reductions of scores that are not in a whole loss, with the results that need them."""
+        self._first_use: dict[Expr, Value] = {}
+        for value in self._loss.results:
+            for part in walk(*self._terms(value)):
+                if is_reduction(part) and own_scores(part):
+                    self._first_use.setdefault(part, value)
+        sums = (x for x in self._first_use if x.op not in MAXIMA and not as_pick(x))
+        self._sums = {x: self.row_of(x).form for x in sums}
+
+    def _terms(self, result: Value) -> list[Expr]:
+        if form := self.whole.get(result):
+            return [form.excluded] if form.excluded else []
+        return self._loss.results[result].terms
+
+    def _labels(self, result: Value) -> Expr:
+        entropy = self._loss.cross_entropy(result)
+        assert entropy
+        return entropy.labels
+
+    def _maxima(self, form: Form) -> list[Expr]:
+        return [x for x in self._first_use if x.op in MAXIMA and self.row_of(x).form == form]
+
+    def _cross_entropy_form(self, result: Value) -> Form | None:
+        if not (entropy := self._loss.cross_entropy(result)) or has_reduction(entropy.labels):
+            return None
+        row = self.row(entropy.logits.columns, entropy.logits.term)
+        return row.form if row and row.own is MASKED else None
+
+    def _is_alone(self, result: Value) -> bool:
+        """Whether a cross-entropy shares no pass with another softmax."""
+        form, forms = self.whole[result], [*self.whole.values(), *self._sums.values()]
+        other, entropy = form.transposed(), self._loss.cross_entropy(result)
+        labels = {self._labels(x) for x, own in self.whole.items() if own in (form, other)}
+        is_mirrored = other != form and other in forms and labels == {form.diagonal}
+        return bool(entropy and entropy.smoothing) or (forms.count(form) == 1 and not is_mirrored)
+
+    def _picks(self, sides: list[Form]) -> dict[Expr, Expr]:
+        """Those that a pass over these logits could serve, with their indices."""
+        picks = ((x, *pick) for x in self._first_use if (pick := as_pick(x)))
+        return {
+            pick: unchecked(index)
+            for pick, term, index in picks
+            if any(self.multiples(pick.args[0], term, form) for form in sides)
+        }
+
+    def _sides(self, form: Form) -> list[Form]:
+        """One pass serves a transposed pair, if nothing but their diagonal is picked."""
+        other = form.transposed()
+        if other is None or other == form or other not in self._sums.values():
+            return [form]
+        return (
+            [form, other] if {*self._picks([form, other]).values()} <= {form.diagonal} else [form]
+        )
+
+    def _softmax(self, sides: list[Form]) -> Softmax:
+        """The gradient of the entry that the op picks cancels the softmax's before it is rounded."""
+        sums, trained = (
+            [x for x, form in self._sums.items() if form in sides],
+            self._loss.trained_parts,
+        )
+        is_trained, at = not trained.isdisjoint(sums), self._first_use[sums[0]]
+        indices = (x for pick, x in self._picks(sides).items() if is_trained or pick not in trained)
+        free = (x for x in indices if not has_reduction(x) and self._loss.is_ready(x, at))
+        as_logsumexp = self._needs_only_logsumexp(sides, sums)
+        return Softmax(sides[0], len(sides) > 1, next(free, None), is_trained, as_logsumexp)
+
+    def _needs_only_logsumexp(self, sides: list[Form], sums: list[Expr]) -> bool:
+        """With a bias, a row can be so low that eager's gradient is not its softmax."""
+        has_own = any(self.row_of(x).own is not MASKED for x in sums)
+        if sides[0].bias or sides[0].softcap_scale or has_own:
+            return False
+        whole = {ExpSum.of(*x.args).logsumexp() for x in sums if x.op == "row_top"}
+        terms = (term for value in self._loss.results for term in self._terms(value))
+        tops = [x for form in sides for x in self._maxima(form) if x.op == "row_max"]
+        return {*sums, *tops}.isdisjoint(walk(*terms, parts=lambda x: () if x in whole else x.args))

@@ -1,4 +1,4 @@
-"""A differential fuzzer: the programs of mutants.py, compiled, against eager. See scripts/fuzz."""
+"""A differential fuzzer: mutants.py and formulas.py, compiled, against eager. See scripts/fuzz."""
 
 import argparse
 import os
@@ -20,10 +20,12 @@ from fused_backend._options import Options
 from fused_backend._rewrite import OVERLOOKED, Rewrite
 from fused_backend.patterns.gated import layer
 
+from formulas import formula
 from mutants import mutant
 from support import error, in_another_layout, outcome, row_error
 
 NUMBERS = (0.5, 0.25, 0.75)  # of `changing`. Dynamo takes it for a variable from the second on
+PROGRAMS = {"mutants": mutant, "formulas": formula}
 WRONG = "a wrong result"
 EAGERS_ERRORS = (RuntimeError, TypeError, IndexError, ValueError, NameError, AttributeError)
 
@@ -77,14 +79,14 @@ SURROUNDINGS = [
 
 
 class Case:
-    """A mutant in its surroundings."""
+    """A program in its surroundings."""
 
-    def __init__(self, seed):
-        _, self.source, self.args = mutant(seed)
+    def __init__(self, seed, programs):
+        *_, self.source, self.args = PROGRAMS[programs](seed)
         scope, draw = {"torch": torch, "F": F}, random.Random(f"surroundings {seed}")
         exec(self.source, scope)
         self.program, self.surrounding = scope["program"], draw.choice(SURROUNDINGS)
-        self.which = draw.randrange(len(self.args))
+        self.which = draw.randrange(sum(x.is_floating_point() for x in self.args))
         self.numbers = NUMBERS if self.source.count("changing") > 1 else NUMBERS[:1]
         self.tolerance = 5e-3 if "half" in self.source else 1e-4
 
@@ -139,13 +141,13 @@ def _differs(got, eager, exact, tolerance):
     return False
 
 
-def check(seed, device="cpu"):
+def check(seed, device="cpu", programs="mutants"):
     """A description of the fault, or "replaced", "left alone", or one of these:
 
     invalid      eager rejects it
     torch        it goes wrong in the same way without this backend
     """
-    case, changed = Case(seed), []
+    case, changed = Case(seed, programs), []
     try:
         case.drop_a_write_that_spoils_eager()
         eager = case.run("cpu")  # first, because a bad label on a GPU would end the process
@@ -194,12 +196,12 @@ def check(seed, device="cpu"):
     return f"seed {seed}, {case.surrounding.__name__}, gives {fault}\n{case.source}"
 
 
-def run(seeds, device="cpu"):
-    """How many mutants ended in each way, and the faults."""
+def run(seeds, device="cpu", programs="mutants"):
+    """How many programs ended in each way, and the faults."""
     tally, faults = Counter(), []
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for seed in seeds:
-            verdict = check(seed, device)
+            verdict = check(seed, device, programs)
             if verdict.startswith("seed"):
                 faults.append(verdict)
                 print(verdict, flush=True)
@@ -211,13 +213,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("end", type=int, help="the seed after the last")
+    parser.add_argument("--programs", choices=PROGRAMS, default="mutants")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes")
     args = parser.parse_args()
     seeds, total = range(args.first, args.end), Counter()
     batches = [seeds[start : start + 20] for start in range(0, len(seeds), 20)]
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        for tally, _ in pool.map(partial(run, device=args.device), batches):
+        for tally, _ in pool.map(partial(run, device=args.device, programs=args.programs), batches):
             total += tally
             if total.total() % 500 == 0 or total.total() == len(seeds):
                 print(f"{total.total()} on {args.device}: {dict(total)}", flush=True)

@@ -6,9 +6,10 @@ from fused_backend.patterns.contrastive.frames import Frame
 import fuzzer
 
 
+@pytest.mark.parametrize("programs", fuzzer.PROGRAMS)
 @pytest.mark.parametrize("first", range(0, 120, 40))
-def test_mutants_agree_with_eager(first):
-    tally, faults = fuzzer.run(range(first, first + 40))
+def test_random_programs_agree_with_eager(first, programs):
+    tally, faults = fuzzer.run(range(first, first + 40), programs=programs)
     assert not faults
     assert tally["replaced"] >= 10
 

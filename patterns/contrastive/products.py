@@ -277,7 +277,7 @@ def _twin(
     for is_transposed, operands in enumerate([(a, b), (b, a)]):
         if (key := (*operands, *others)) in earlier:
             return earlier[key], bool(is_transposed)
-    earlier[a, b, *others] = value
+    earlier[(a, b, *others)] = value
     return None
 
 

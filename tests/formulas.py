@@ -1,0 +1,120 @@
+"""Seeded programs that compose random formulas and reductions over products, for the fuzzer.
+
+In the templates, z is the latest matrix of M rows and N columns, `{m}` any such matrix, `{x}` anything
+that broadcasts against one, `{test}` a mask, and `{r}` a column of M numbers.
+"""
+
+import random
+import re
+
+import torch
+
+from mutants import EXTREMES
+
+PRODUCTS = [
+    "a @ b.T", "a @ b.T", "F.linear(a, b, column)", "torch.einsum('id,jd->ij', a, b)", "(b @ a.T).T",
+    "a @ b.T / 0.5", "(scale * a) @ b.T", "(a[:, None] * b).sum(-1)", "(a[None] @ b.T)[0]",
+    "torch.cat([a @ b[:2].T, a @ b[2:].T], 1)", "torch.cat([given[:, :1], a @ b[1:].T], 1)",
+    "torch.cat([a[:1] @ b.T, a[1:] @ b.T * 2])", "(torch.cat([a, a]) @ b.T)[1 : M + 1]",
+]  # fmt: skip
+SECOND_PRODUCTS = ["c @ d.T", "(c @ d.T).detach()", "(c @ d.T / 2).log_softmax(1)", "a @ b.flip(0).T"]
+STEPS = [
+    "z.tanh()", "z.sigmoid()", "z.square()", "F.softplus(z)", "z.relu()", "z.abs()", "-z", "z.sin()",
+    "(z / 4).exp()", "F.logsigmoid(z)", "z.clamp(-1, 0.75)", "(z.square() + 1).log()", "F.gelu(z)",
+    "z.log_softmax(1)", "z.log_softmax(1)", "z.softmax(1)", "z.softmax(0)", "3 * (z / 3).tanh()",
+    "z + {x}", "z - {x}", "{x} - z", "z * {x}", "z * {x}", "z / ({x}.abs() + 0.5)", "z.maximum({x})",
+    "z * changing", "z / changing", "z * 2", "z + 1.5", "z.softmax(1) * {m}", "z - z.detach() / 2",
+    "z.masked_fill({test}, -1e9)", "z.masked_fill({test}, -torch.inf)", "z.masked_fill({test}, 0.5)",
+    "z * {test}", "z - 0.25 * {test}", "torch.where({test}, z, {x})", "torch.where({test}, {m} * 2, z)",
+    "z.scatter(1, labels[:, None], {r} * 0.5)", "z - z.amax(1, keepdim=True).detach()",
+    "z - z.max(1, keepdim=True).values", "z - z.logsumexp(1, keepdim=True)", "z.triu(1)",
+    "z.roll(1, 1)", "z[:, torch.arange(N).flip(0)]", "z[labels % M]", "torch.logaddexp(z, {m})",
+    "F.kl_div(z.log_softmax(1), {m}.log_softmax(1), reduction='none', log_target=True)",
+    "F.binary_cross_entropy_with_logits(z, {test}.expand(M, N).to(z.dtype), reduction='none')",
+    "F.mse_loss(z, {m}, reduction='none')",
+]  # fmt: skip
+EXTREME_STEPS = ["z + mask", "z + mask[1]", "z * mask[1]", "z - mask[labels][:, None]"]
+OTHERS = ["scale", "column", "column.detach()", "given", "{r}", "{r}", "{m}", "torch.arange(N)"]
+TESTS = [
+    "torch.eye(M, N, dtype=torch.bool)", "(~torch.eye(M, N, dtype=torch.bool))", "(ids % 3 == 0)",
+    "(labels[:, None] == ids)", "(labels[:, None] == torch.arange(N))", "F.one_hot(labels, N).bool()",
+    "(torch.arange(M)[:, None] < torch.arange(N))", "({m} > {r} + 0.125)", "({m} > 0.3)",
+    "(labels[:, None] - 2 == torch.arange(N))", "(labels[:, None] > 1)",
+]  # fmt: skip
+# Each gives a number for each row.
+BY_ROWS = [
+    "z.sum(1)", "z.mean(1)", "z.logsumexp(1)", "z.logsumexp(1)", "z.max(1).values", "z.amax(1)",
+    "z.min(1).values", "(z.softmax(1) * {m}).sum(1)", "z.gather(1, labels[:, None])[:, 0]", "z[:, 1]",
+    "z[torch.arange(M), labels]", "F.cross_entropy(z, labels, reduction='none')", "z.exp().sum(1)",
+    "F.cross_entropy(z, ignored, reduction='none')", "(z * {test}).sum(1)", "(z > {r} + 0.125).sum(1) * 0.5",
+    "F.cross_entropy(z, {m}.softmax(1), reduction='none')", "z.gather(1, several).sum(1)",
+]  # fmt: skip
+OTHER_ENDS = [
+    "z.argmax(1)", "z.argmin(0)", "z.logsumexp(0)", "z.sum(0)", "z.max(0).values", "z.diagonal()",
+    "z.gather(1, several)", "z.detach().amax()", "(z > 0.3).any(1)", "{r}", "{r}", "{r}.detach().mean()",
+]  # fmt: skip
+TOTALS = [
+    "z.sum()", "z.mean()", "{r}.mean()", "{r}.square().sum()", "({r} * row).sum()",
+    "F.cross_entropy(z, labels)", "F.cross_entropy(z, ignored)", "F.cross_entropy(z.T, ids % M)",
+    "F.cross_entropy(z, ignored, column.detach().abs(), label_smoothing=0.125)",
+    "F.nll_loss(z, ignored, reduction='sum')", "F.cross_entropy(z, {m}.detach().softmax(1))",
+]  # fmt: skip
+NAMES = "a, b, c, d, given, row, column, scale, mask, labels, ignored, ids, several"
+
+
+class _Program:
+    def __init__(self, draw):
+        self.draw, self.lines, self.matrices, self.rows = draw, [], ["given"], ["row"]
+
+    def filled(self, templates):
+        choices = {"m": self.matrices, "r": self.rows[-3:], "x": OTHERS, "test": TESTS}
+        return re.sub(r"\{(\w+)\}", lambda x: self.filled(choices[x[1]]), self.draw.choice(templates))
+
+    def assign(self, text):
+        self.lines.append(f"v{len(self.lines)} = {text}")
+        return f"v{len(self.lines) - 1}"
+
+    def matrix(self, templates):
+        self.matrices.append(self.assign(f"z = {self.filled(templates)}"))
+
+    def reduce(self):
+        self.rows.append(self.assign(f"({self.filled(BY_ROWS)})[:, None]"))
+
+    def end(self):
+        if self.draw.random() < 0.5:
+            return self.assign(self.filled(OTHER_ENDS))
+        terms = [self.filled(TOTALS) for _ in range(self.draw.choice([1, 1, 2, 3]))]
+        return self.assign(" - 0.25 * ".join(terms))
+
+
+def formula(seed):
+    """The source of a program, and its tensors."""
+    draw = random.Random(f"formula {seed}")
+    program = _Program(draw)
+    if draw.random() < 0.3:
+        program.matrix(SECOND_PRODUCTS)
+    program.matrix(PRODUCTS)
+    for _ in range(draw.choice([0, 1, 1, 2, 2, 3, 4, 5])):
+        if draw.random() < 0.25:
+            program.reduce()
+        program.matrix(EXTREME_STEPS if draw.random() < 0.06 else STEPS)
+    program.reduce()
+    ends = [program.end() for _ in range(draw.choice([1, 1, 2]))]
+    if draw.random() < 0.2:
+        at = draw.randrange(len(program.lines))
+        program.lines[at] = f"with torch.no_grad(): {program.lines[at]}"
+    lines = [f"def program({NAMES}, changing):", "M, N = len(a), len(b)", *program.lines]
+    source = "\n    ".join([*lines, f"return {', '.join(ends)}"])
+    return re.sub(r"(torch\.(arange|eye)\([^)]*)", r"\1, device=DEVICE", source), _tensors(draw)
+
+
+def _tensors(draw):
+    m, n = draw.choice([(5, 5), (5, 5), (4, 7), (7, 4), (3, 70), (37, 9)])
+    generator, trains = torch.Generator().manual_seed(draw.getrandbits(32)), draw.random() < 0.8
+    shapes = [(m, 3), (n, 3), (m, 2), (n, 2), (m, n), (m, 1), (n,), (), (n,)]
+    *floats, mask = (torch.randn(shape, generator=generator) for shape in shapes)
+    mask[draw.choice([1, 1, slice(1, None), slice(None)])] = draw.choice(EXTREMES)
+    labels, ids, several = (torch.randint(n, x, generator=generator) for x in [(m,), (n,), (m, 3)])
+    ignored = labels.masked_fill(torch.arange(m) % 3 == 1, -100)
+    floats = [x.requires_grad_(trains and draw.random() < 0.7) for x in floats]
+    return [*floats, mask, labels, ignored, ids, several]

@@ -6,13 +6,13 @@
 // one's exponentials run under the other's products. It is bound by the tensor cores, or with one
 // plane and FUSED_D = 64 by the exponentials.
 //
-// A Pass has `Params`, `kMultiplies`, `kTransposed` (x is b, not a), `kUnbounded` (a weight may be
-// infinite), and:
+// A Pass has `Params`, `kMultiplies`, `kTransposed` (x is b, not a), `kUnbounded` (the weights may have
+// any size, and may be infinite), and:
 //
 //   Pass(const Params&, Place)
 //   void prepare(Place)                             while a tile's products run
 //   void transform(Logits&, Place, Sums&)           products in, weights out; may rescale the sums
-//   float unit(int r)                               with two planes: what row r of those weights is divided by
+//   float unit(int r)                               if kUnbounded, with two planes: what row r was divided by
 //   void finish(Sums&, Place)
 #pragma once
 
@@ -157,7 +157,10 @@ __device__ __forceinline__ void consume(const typename Pass::Params& params, uin
         wgmma_wait<0>();
         own.pin();
         release(ring.empty());
-        sums.for_each([&](int r, int c, float& sum) { sum = fmaf(own.at(r, c), pass.unit(r), sum); });
+        sums.for_each([&](int r, int c, float& sum) {
+          if constexpr (Pass::kUnbounded) sum = fmaf(own.at(r, c), pass.unit(r), sum);
+          else sum += own.at(r, c);
+        });
       }
     }
   }
@@ -296,8 +299,6 @@ struct Forward {
       }
     }
   }
-
-  __device__ __forceinline__ float unit(int) const { return 1; }
 
   __device__ __forceinline__ void finish(Sums& sums, Place place) {
     rows.write(params.rows, place.part, place, params.problem.m);

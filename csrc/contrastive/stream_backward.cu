@@ -41,8 +41,6 @@ struct Backward {
     }
   }
 
-  __device__ __forceinline__ float unit(int) const { return 1; }
-
   __device__ __forceinline__ void finish(Sums& sums, Place place) {
     store_sums(sums, place, params.sums, params.rows, params.width, false);
     if constexpr (kSumsBias) {

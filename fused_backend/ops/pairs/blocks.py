@@ -1,5 +1,6 @@
 """A job on any GPU: cuBLAS stores a block of the scores, and csrc/pairs/rows.cu sweeps its rows."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -21,11 +22,13 @@ _THREADS, _BLOCKS = 256, 3  # of a block, and of a multiprocessor
 _MOST_SHARED = constant("pairs/rows.cu", "kMostShared")
 _SHARE_BYTES = 56 * 1024  # of a row, that a block of threads would like to keep
 _LARGEST_CLUSTER = 8
+# The outputs whose formula is stored in the scores' dtype, and those that take float32.
+_ROUNDED, _WIDE = ("times_b", "times_a"), ("column_sum", "matrix", "gathered")
 
 
 def matrices_of(job: Job) -> tuple[list[Expr], list[Expr]]:
     """The formulas that are stored for each pair: in the scores' dtype, and in float32."""
-    rounded, wide = job.named("times_b", "times_a"), job.named("column_sum", "matrix", "gathered")
+    rounded, wide = job.named(*_ROUNDED), job.named(*_WIDE)
     return [*dict.fromkeys(x.args[0] for x in rounded)], [*dict.fromkeys(x.args[0] for x in wide)]
 
 
@@ -36,78 +39,106 @@ def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> i
 
 
 def sweep(plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
-    job, (m, n), new = given.job, given.shape, given.a.new_empty
-    check_rows(m, n)
-    rounded, wide = matrices_of(job)
-    sweeps = sweeps_of(job, [*rounded, *wide])
-    kernel = Kernel.of(
-        "pairs/rows.cu",
-        generated=header(job, sweeps, arguments.source_dtypes(given)).text,
-        hopper=plan.is_for_hopper,
-        T=given.a.dtype,
-        CLUSTERS=plan.is_for_hopper,
-        THREADS=_THREADS,
-        BLOCKS=_BLOCKS,
-        ROUNDED=len(rounded),
-    )
-    factors = {x: [plan.dense(y) for y in given.tensors[x]] for x in job.scores}
-    results = list(zip(job.results, out, strict=True))
-    kept = {x: tensors[2] for x, tensors in factors.items() if len(tensors) > 2}
-    keeping = {x.args[0]: y for x, y in results if x.op == "kept"}
-    step = rows_at_once(m, n, [a.shape[1] for a, *_ in factors.values()], given.a.dtype)
-    step = m if keeping and not wide else step
-    # A few blocks at a time may add to a 16-bit gradient itself, which saves memory.
-    sums = {
-        number: y
-        if y.itemsize == 4 or m <= step * BLOCKS_IN_16_BITS
-        else new(y.shape, dtype=torch.float32)
-        for number, (x, y) in enumerate(results)
-        if x.op in ("times_a", "column_sum")
-    }
-    for first in range(0, m, step):
-        rows, shape = slice(first, first + step), (min(step, m - first), padded_width(n))
-        scores = {x: (kept | keeping)[x][rows] if kept or keeping else new(shape) for x in factors}
-        if keeping or (sweeps and not kept):
-            for x, (a, b) in factors.items():
-                _store_scores(plan, a[rows], b, scores[x], tf32)
-        stored = [new(shape) for _ in rounded] if kept else [*scores.values()][: len(rounded)]
-        stored += [new(shape, dtype=torch.float32) for _ in wide]
-        scattered = {x: new(shape, dtype=torch.float32) for x, y in job.inputs.items() if y == "g"}
-        for x, block in scattered.items():
-            plan.call(_scatter, block, *(y[rows] for y in given.tensors[x]))
-        block = dict(first_row=first, rows=shape[0], stride=shape[1], scores=[*scores.values()])
+    check_rows(*given.shape)
+    blocks = _Blocks(plan, out, given, tf32)
+    for first in range(0, given.shape[0], blocks.height):
+        blocks.take(slice(first, min(first + blocks.height, given.shape[0])))
+    blocks.finish()
+
+
+class _Blocks:
+    """Plans a job, one block of rows after another."""
+
+    def __init__(self, plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
+        job, (m, n) = given.job, given.shape
+        self._plan, self._out, self._given, self._tf32 = plan, out, given, tf32
+        self._results = list(zip(job.results, out, strict=True))
+        self._rounded, self._wide = matrices_of(job)
+        self._sweeps = sweeps_of(job, [*self._rounded, *self._wide])
+        self._factors = {x: [*map(plan.dense, given.tensors[x][:2])] for x in job.scores}
+        # The scores that forward has kept, and those that this pass is to keep.
+        self._kept = {x: plan.dense(y) for x in job.scores for y in given.tensors[x][2:]}
+        self._keeping = {x.args[0]: y for x, y in self._results if x.op == "kept"}
+        widths = [a.shape[1] for a, _ in self._factors.values()]
+        needs_no_room = self._keeping and not self._wide
+        self.height = m if needs_no_room else rows_at_once(m, n, widths, given.a.dtype)
+        # A few blocks may add to a 16-bit gradient itself, which saves memory.
+        are_many = m > self.height * BLOCKS_IN_16_BITS
+        self._sums = {
+            x: y.new_empty(y.shape, dtype=torch.float32) if are_many and y.itemsize == 2 else y
+            for x, y in self._results
+            if x.op == "times_a"
+        }
+
+    def take(self, rows: slice) -> None:
+        plan, given = self._plan, self._given
+        height, stride = rows.stop - rows.start, padded_width(given.shape[1])
+        new = functools.partial(given.a.new_empty, (height, stride))
+        whole = self._kept | self._keeping
+        scores = [whole[x][rows] if whole else new() for x in self._factors]
+        if self._keeping or (self._sweeps and not self._kept):
+            for (a, b), stored in zip(self._factors.values(), scores, strict=True):
+                _store_scores(plan, a[rows], b, stored, self._tf32)
+        # Gradients overwrite the scores, unless another backward pass may need those.
+        rounded = {x: new() if whole else scores[n] for n, x in enumerate(self._rounded)}
+        wide = {x: new(dtype=torch.float32) for x in self._wide}
+        gathers = [x for x, role in given.job.inputs.items() if role == "g"]
+        scattered = {x: new(dtype=torch.float32) for x in gathers}
+        for x, stored in scattered.items():
+            plan.call(_scatter, stored, *(y[rows] for y in given.tensors[x]))
+        matrices: Sequence[Tensor | None] = [*rounded.values(), *wide.values()] or [None]
+        block = dict(first_row=rows.start, rows=height, stride=stride, scores=scores)
         plan.launch(
-            kernel,
+            self._kernel,
             "sweep_rows",
-            x=arguments.sources(given, scattered, first),
-            block=block | dict(matrices=stored or [None]) | _shares(plan, given),
-            out=arguments.targets(given, out),
+            x=arguments.sources(given, scattered, rows.start),
+            block=block | dict(matrices=matrices) | _shares(plan, given),
+            out=arguments.targets(given, self._out),
         )
-        for number, (result, target) in enumerate(results):
-            if result.op in ("times_b", "times_a"):
-                dz, (a, b, *_) = (
-                    stored[rounded.index(result.args[0])][:, :n],
-                    factors[result.args[1]],
-                )
-                if result.op == "times_a":
-                    multiply_with_cublas(plan, dz.mT, a[rows], sums[number], True, add=first > 0)
-                elif target.dtype == torch.float32:
-                    multiply_with_cublas(plan, dz, b, target[rows], False, add=False)
-                else:
-                    own = new(a[rows].shape, dtype=torch.float32)
-                    multiply_with_cublas(plan, dz, b, own, False, add=False)
-                    plan.call(Tensor.copy_, target[rows], own)
-            elif result.op in ("column_sum", "matrix", "gathered"):
-                matrix = stored[len(rounded) + wide.index(result.args[0])][:, :n]
-                if result.op == "column_sum":
-                    plan.call(_add_column_sums, sums[number], matrix, first == 0)
-                elif result.op == "matrix":
-                    plan.call(Tensor.copy_, target[rows], matrix)
-                else:
-                    plan.call(_gather, target[rows], matrix, given.tensors[result.args[1]][0][rows])
-    for number, total in sums.items():
-        if total is not out[number]:
-            plan.call(Tensor.copy_, out[number], total)
+        for result, target in self._results:
+            if result.op in _ROUNDED:
+                self._multiply(result, rounded[result.args[0]][:, : given.shape[1]], rows, target)
+            elif result.op in _WIDE:
+                self._collect(result, wide[result.args[0]][:, : given.shape[1]], rows, target)
+
+    def finish(self) -> None:
+        for result, target in self._results:
+            if self._sums.get(result, target) is not target:
+                self._plan.call(Tensor.copy_, target, self._sums[result])
+
+    @functools.cached_property
+    def _kernel(self) -> Kernel:
+        given, hopper = self._given, self._plan.is_for_hopper
+        return Kernel.of(
+            "pairs/rows.cu",
+            generated=header(given.job, self._sweeps, arguments.source_dtypes(given)).text,
+            hopper=hopper,
+            T=given.a.dtype,
+            CLUSTERS=hopper,
+            THREADS=_THREADS,
+            BLOCKS=_BLOCKS,
+            ROUNDED=len(self._rounded),
+        )
+
+    def _multiply(self, result: Expr, dz: Tensor, rows: slice, target: Tensor) -> None:
+        plan, (a, b) = self._plan, self._factors[result.args[1]]
+        if result.op == "times_a":
+            multiply_with_cublas(plan, dz.mT, a[rows], self._sums[result], True, add=rows.start > 0)
+        elif target.dtype == torch.float32:
+            multiply_with_cublas(plan, dz, b, target[rows], False, add=False)
+        else:
+            sums = a.new_empty(a[rows].shape, dtype=torch.float32)
+            multiply_with_cublas(plan, dz, b, sums, False, add=False)
+            plan.call(Tensor.copy_, target[rows], sums)
+
+    def _collect(self, result: Expr, matrix: Tensor, rows: slice, target: Tensor) -> None:
+        if result.op == "column_sum":
+            self._plan.call(_add_column_sums, target, matrix, rows.start == 0)
+        elif result.op == "matrix":
+            self._plan.call(Tensor.copy_, target[rows], matrix)
+        else:
+            (columns,) = self._given.tensors[result.args[1]]
+            self._plan.call(_gather, target[rows], matrix, columns[rows])
 
 
 def _shares(plan: Plan, given: Operands) -> Struct:
@@ -128,10 +159,10 @@ def _store_scores(plan: Plan, a: Tensor, b: Tensor, out: Tensor, tf32: bool) -> 
     n, whole = len(b), len(b) // 8 * 8
     for columns in (slice(0, whole), slice(whole, n)):
         if columns.start < columns.stop:
-            plan.call(_multiply, a, b[columns].mT, out[:, columns], tf32)
+            plan.call(_product, a, b[columns].mT, out[:, columns], tf32)
 
 
-def _multiply(left: Tensor, right: Tensor, out: Tensor, tf32: bool) -> None:
+def _product(left: Tensor, right: Tensor, out: Tensor, tf32: bool) -> None:
     """Backward rounds to TF32 if forward did, whatever is allowed by then."""
     if left.itemsize == 2 or tf32 == matmul_allows_tf32():
         torch.mm(left, right, out=out)

@@ -12,7 +12,7 @@ from fused_backend.ops.contrastive.products import Unscaled, finish
 from fused_backend.ops.pairs import arguments
 from fused_backend.ops.pairs.emit import State, Sweep, header, sweeps_of
 from fused_backend.ops.pairs.job import Job, Operands
-from fused_backend.ops.plan import Plan
+from fused_backend.ops.plan import Plan, Struct
 
 _LARGEST_TILE = 128
 
@@ -39,10 +39,11 @@ def sweeps(job: Job) -> tuple[Sweep, ...]:
 
 def sweep(plan: Plan, out: list[Tensor], given: Operands) -> None:
     job, own_sweeps = given.job, sweeps(given.job)
-    z = Logits(*given.tensors[job.scores[0]])
+    a, b = given.tensors[job.scores[0]]
+    z = Logits(a, b)
     problem = Problem(plan, z, Wanted())
     generated = header(job, own_sweeps, arguments.source_dtypes(given))
-    sides = []
+    sides: list[Struct] = []
     for transposed, (rows, others) in enumerate([(z.m, z.n), (z.n, z.m)]):
         own = [x for x in own_sweeps if x.is_transposed == transposed]
         parts = kernels.stream_parts(problem.variant, rows, others, plan.multiprocessors)
@@ -62,11 +63,11 @@ def sweep(plan: Plan, out: list[Tensor], given: Operands) -> None:
         room=room | dict(sides=sides),
         out=arguments.targets(given, out),
     )
-    column_sums = iter(range(len(job.results)))
+    column_sums = job.named("column_sum")
     for result, target in zip(job.results, out, strict=True):
         if result.op == "times_b":
             finish(problem, Unscaled(sides[0]["sums"], None, problem.b.unit), z.a, target, None)
         elif result.op == "times_a":
             finish(problem, Unscaled(sides[1]["sums"], None, problem.a.unit), z.b, target, None)
         elif result.op == "column_sum":
-            plan.add_up(sides[1]["states"][:, next(column_sums), :, 0], into=target)
+            plan.add_up(sides[1]["states"][:, column_sums.index(result), :, 0], into=target)

@@ -31,7 +31,7 @@ STEPS = [
     "z.roll(1, 1)", "z[:, torch.arange(N).flip(0)]", "z[labels % M]", "torch.logaddexp(z, {m})",
     "F.kl_div(z.log_softmax(1), {m}.log_softmax(1), reduction='none', log_target=True)",
     "F.binary_cross_entropy_with_logits(z, {test}.expand(M, N).to(z.dtype), reduction='none')",
-    "F.mse_loss(z, {m}, reduction='none')",
+    "F.mse_loss(z, {m}, reduction='none')", "F.huber_loss({m}, z, reduction='none', delta=0.5)",
 ]  # fmt: skip
 EXTREME_STEPS = ["z + mask", "z + mask[1]", "z * mask[1]", "z - mask[labels][:, None]"]
 OTHERS = ["scale", "column", "column.detach()", "given", "{r}", "{r}", "{m}", "torch.arange(N)"]
@@ -58,6 +58,8 @@ TOTALS = [
     "F.cross_entropy(z, labels)", "F.cross_entropy(z, ignored)", "F.cross_entropy(z.T, ids % M)",
     "F.cross_entropy(z, ignored, column.detach().abs(), label_smoothing=0.125)",
     "F.nll_loss(z, ignored, reduction='sum')", "F.cross_entropy(z, {m}.detach().softmax(1))",
+    "F.mse_loss(z, {m})", "F.smooth_l1_loss({m}, z, reduction='sum')", "F.l1_loss(z, given)",
+    "F.binary_cross_entropy_with_logits(z, given.sigmoid(), row.detach(), pos_weight=ids + 0.5)",
 ]  # fmt: skip
 NAMES = "a, b, c, d, given, row, column, scale, mask, labels, ignored, ids, several"
 

@@ -23,7 +23,7 @@ from fused_backend.patterns.probe import card_of
 # its planes: the calls from Python that Inductor's kernels must outlast, and the short launches.
 _INFERENCE, _TRAINING, _SCALED_TRAINING = (6, 8), (10, 14), (20, 20)
 # The three products of float32's planes take as long as so many of 16 bits, by `hopper`.
-_PLANES_PRODUCTS = {True: 3.8, False: 3}
+PLANES_PRODUCTS = {True: 3.8, False: 3}
 _ONE_WAVE = 2**21  # logits, of which fewer leave multiprocessors idle
 # Bytes that move for each element of an operand: to round the float32 sums of its gradient; to add
 # 16-bit ones in place; and to survey float32 and cut it into planes.
@@ -102,11 +102,16 @@ def estimate(problem: Problem, card: Card) -> Cost:
     )
 
 
+def product_under_inductor(m: int, n: int, d: int, dtype: torch.dtype, tf32: bool) -> KernelWork:
+    """One of cuBLAS, which writes or reads all scores."""
+    traffic, is_wide = (m * n + (m + n) * d) * dtype.itemsize, dtype == torch.float32
+    if is_wide and not tf32:
+        return KernelWork(traffic, float_terms=m * n * d)
+    return KernelWork(traffic, cublas_terms=m * n * d * (1 + is_wide))
+
+
 def _inductors_work(problem: Problem, tf32: bool) -> Work:
-    terms, logits = problem.m * problem.n * problem.d, problem.logits_bytes
-    product = KernelWork(logits + problem.operands_bytes, cublas_terms=terms * (1 + tf32))
-    if problem.dtype == torch.float32 and not tf32:
-        product = KernelWork(product.bytes, float_terms=terms)
+    product, logits = product_under_inductor(*problem[:4], tf32), problem.logits_bytes
     # Forward reads the logits, and backward reads them and writes their gradient. With a softmax
     # down the columns too, forward takes three such passes and backward four.
     passes = (3 + 4 * problem.training) if problem.columns else (1 + 2 * problem.training)
@@ -138,7 +143,7 @@ def _our_products(problem: Problem, variant: Variant) -> Iterator[KernelWork]:
     logits = max(round_up(m, tile.block_height) * round_up(n, tile.width), _ONE_WAVE)
     width = variant.stream_width or round_up(d, kernels.BOX)
     terms = (
-        logits * width * (_PLANES_PRODUCTS[variant.hopper] if variant.multiplies_two_planes else 1)
+        logits * width * (PLANES_PRODUCTS[variant.hopper] if variant.multiplies_two_planes else 1)
     )
     sweep = KernelWork(own_terms=terms, exponentials=logits * (1 + problem.columns))
     if not problem.training:

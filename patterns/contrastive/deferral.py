@@ -2,8 +2,14 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
+import torch
+
+from fused_backend._torch import size_hint
 from fused_backend.deferred.head import Formula
+from fused_backend.graph.call import Call
 from fused_backend.graph.match import Deferral
 from fused_backend.graph.sizes import is_one, same
 from fused_backend.graph.trace import Step, Trace, Value
@@ -59,10 +65,26 @@ def head_of(loss: Loss, logits: Value) -> Form | None:
     with suppress(Refused, Retry):
         if logits.ndim and not is_one(logits.shape[-1]):
             term = loss.reducer.entries.term(logits, Frame.whole(logits, logits.ndim - 1))
-            form = form_of(term, Evaluator(logits.device, lambda _: None))
+            form = form_of(term, Evaluator(logits.device), partial(_joined, logits.dtype))
             if form and not (form.score.per_query or form.softcap_scale or form.needs_finite_scale):
                 return form
     return None
+
+
+def _joined(dtype: torch.dtype, *forms: Form) -> Form | None:
+    """A head and its low-rank adapter, as one product of joined operands. `dtype` is the logits'.
+
+    The adapter's factor moves onto its operand, which needs that to stay within the head's dtype.
+    """
+    adapter, head = sorted(forms, key=lambda x: size_hint(x.score.d))
+    y, z = adapter.score, head.score
+    if not adapter.is_plain or head.softcap or z.per_query or any(x.scalar.tensor for x in forms):
+        return None
+    if z.dtype not in (y.dtype, dtype):
+        return None
+    scaled = y.a * (adapter.scalar.number / head.scalar.number)
+    a, b = (Call(torch.cat, [x, own.to(z.dtype)], 1) for x, own in ((z.a, scaled), (z.b, y.b)))
+    return replace(head, score=replace(z, a=a, b=b, d=z.d + y.d))
 
 
 def _is_contiguous(value: Value) -> bool:

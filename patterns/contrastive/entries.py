@@ -18,6 +18,7 @@ from fused_backend.graph.values import is_cast, plain_number, rounded
 from fused_backend.graph.views import is_rearrangement
 from fused_backend.ops._library import FLOATS
 from fused_backend.patterns.contrastive.constants import constant, counts_up
+from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES, is_unreduced_loss
 from fused_backend.patterns.contrastive.frames import Frame, Retry
 from fused_backend.patterns.contrastive.products import Reach, is_over_a_stack
 from fused_backend.patterns.contrastive.structure import READERS, equal_integers
@@ -205,6 +206,8 @@ class Entries:
         def term_of(x: Any) -> Expr:
             return self.broadcast(value, x, frame)
 
+        if is_unreduced_loss(value):
+            return ELEMENTWISE_LOSSES[value.name](value, lambda name: term_of(value[name]))
         if is_cast(value):
             return self._cast(value, term_of(value.args[0]))
         are_integers = dtypes.isdisjoint(FLOATS) and not dtypes <= {torch.bool}

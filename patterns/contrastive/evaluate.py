@@ -36,7 +36,9 @@ class Plan(NamedTuple):
 class Evaluator:
     """`answer` gives what an op computes, which every reduction of scores must be, or else None."""
 
-    def __init__(self, device: torch.device, answer: Callable[[Expr], Call | None]) -> None:
+    def __init__(
+        self, device: torch.device, answer: Callable[[Expr], Call | None] = lambda _: None
+    ) -> None:
         self.device, self._answer = device, answer
         self._vectors: dict[Expr, Call] = {}
 

@@ -1,5 +1,6 @@
 """The formulas that the hand-written kernels know: a scaled, biased and capped product."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -89,16 +90,23 @@ class Form:
         return None if self.softcap else replace(self, bias=total, is_uniform=is_uniform)
 
 
-def form_of(term: Expr, evaluator: Evaluator) -> Form | None:
+Join = Callable[[Form, Form], Form | None]
+
+
+def form_of(term: Expr, evaluator: Evaluator, join: Join = lambda *_: None) -> Form | None:
+    """`join` may give the form of the sum of two."""
     if isinstance(term.payload, Score):
         return Form(term.payload)
+    if term.op not in ("neg", "tanh", "mul", "div", "add", "sub"):
+        return None
     pairs = [x for x in term.args if extent(x) == ROWS | COLUMNS]
     others = [x for x in term.args if not extent(x) & ROWS]
-    if len(pairs) != 1 or len(pairs) + len(others) != len(term.args):
+    if not pairs or not (form := form_of(pairs[0], evaluator, join)):
         return None
-    if term.op not in ("neg", "tanh", "mul", "div", "add", "sub") or not (
-        form := form_of(pairs[0], evaluator)
-    ):
+    if len(pairs) == 2 and term.op == "add":
+        second = form_of(pairs[1], evaluator, join)
+        return second and join(form, second)
+    if len(others) != len(term.args) - 1:
         return None
     if term.op == "neg":
         return form.times(Scalar(-1.0))

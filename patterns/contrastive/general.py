@@ -13,10 +13,10 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs import REDUCE_PAIRS
-from fused_backend.ops.pairs.derive import differentiable_parts
+from fused_backend.ops.pairs.derive import Trained, differentiable_parts
 from fused_backend.ops.pairs.job import COLUMN, FIRST_INPUT, Job
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan, may_be_missing
-from fused_backend.patterns.contrastive.general_cost import Sweep
+from fused_backend.patterns.contrastive.general_cost import PairsCall
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.terms import (
     Refused,
@@ -131,7 +131,9 @@ class _Planner:
         if not (home := self._homes.get(term)):
             return None
         picks = [as_pick(x) for x in home.outputs]
-        if all(x and not may_be_missing(x[1]) for x in picks):  # which need no other entries
+        if all(
+            x and not may_be_missing(x[1]) and not _scored(*x) for x in picks
+        ):  # no row is swept
             entries, index = picks[home.outputs.index(term)] or ()
             return self._evaluator.entry(entries, home.columns, index)
         if home not in self._ops:
@@ -146,7 +148,7 @@ class _Planner:
             for x in own.outputs
         ]
         trained, tensors = set(walk(*outputs, parts=differentiable_parts)), list[Call]()
-        needs: set[tuple[Expr, int]] = set()
+        needs: list[Trained] = []
         for part in own.parts():
             if part is own.columns or not (part.op == "leaf" or own.is_foreign(part)):
                 continue
@@ -159,11 +161,11 @@ class _Planner:
                 else [x.detach() for x in given]
             )
             flags = part.payload.trains if role == "z" else [True]
-            needs |= {
+            needs += [
                 (inputs[part], number) for number, flag in enumerate(flags) if flag and is_reached
-            }
+            ]
         job = Job(roles, tuple(substituted(outputs, inputs)))
-        work = Sweep(job, scores, dtype, needs, self._returned_bytes)
+        work = PairsCall(job, scores, dtype, tuple(needs), self._returned_bytes)
         keeps = self._policy == "auto" and work.gains_from_keeping
         self._costs.append(work.cost(keeps))
         return Call(REDUCE_PAIRS, tensors, roles, job.formula, keeps)

@@ -55,7 +55,7 @@ def _negatives(loss: Loss, logits: Value, others: Value) -> tuple[Form, Form] | 
         return None
     try:
         terms = map(loss.reducer.entries.term, (logits, others), (behind_the_first, whole))
-        final, joined = (form_of(x, Evaluator(logits.device, lambda _: None)) for x in terms)
+        final, joined = (form_of(x, Evaluator(logits.device)) for x in terms)
     except (Refused, Retry):
         return None
     is_plain = final and final.is_plain and not final.scalar.tensor

@@ -38,6 +38,7 @@ class Loss:
     reducer: Reducer
     results: dict[Value, Outcome] = field(default_factory=dict)
     trained: set[Value] = field(default_factory=set)
+    superseded: set[Value] = field(default_factory=set)  # statistics inside the results' formulas
     needs: list[tuple[Value, Value | Step]] = field(default_factory=list)  # a matrix, and who does
     refusals: dict[Value, Refused] = field(default_factory=dict)
 
@@ -93,7 +94,7 @@ class Loss:
         shapes = describe((z.m, z.d), (z.m, z.n, z.d)[not z.per_query :])
         entered = self.reducer.entries.entered
         covers = {*self.matrices, *self.results, *(x for x in entered if x.trained)}
-        covers |= entered & self.reach.statistics
+        covers |= self.superseded
         stored = sum(value.bytes_hint for value in products)
         return Match(root, covers, shapes, obstacle=obstacle, saved_bytes=stored)
 
@@ -143,6 +144,7 @@ def what_is_needed(reach: Reach, reducer: Reducer, given: Mapping[Value, Outcome
             loss.needs[:0] = [(value, user) for user in own]
             continue
         if not own:
+            loss.superseded.add(value)
             continue
         if value.tracked and any(_passes_gradient(loss, user) for user in own):
             loss.trained.add(value)
@@ -172,12 +174,7 @@ def _passes_gradient(loss: Loss, user: Value | Step) -> bool:
 
 
 def _takes_whole_rows(part: Expr) -> bool:
-    return (
-        is_reduction(part)
-        and part.op != "gathered"
-        and not as_pick(part)
-        and bool(own_scores(part))
-    )
+    return is_reduction(part) and not as_pick(part) and bool(own_scores(part))
 
 
 def _is_softmax(part: Expr) -> bool:

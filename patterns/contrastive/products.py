@@ -19,6 +19,7 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast, reduced_dims, selecting_mask
 from fused_backend.graph.views import INNER, RESHAPES, Axis, Load, is_rearrangement
 from fused_backend.ops._library import FLOATS
+from fused_backend.patterns.contrastive.elementwise import is_unreduced_loss
 from fused_backend.patterns.contrastive.frames import Frame
 from fused_backend.patterns.contrastive.terms import Refused, Score
 
@@ -199,7 +200,8 @@ def is_over_a_stack(value: Value) -> bool:
 
 
 def _is_pointwise(value: Value) -> bool:
-    return value.name in RULES or is_cast(value) or lacking_function(value) is not None
+    is_known = value.name in RULES or is_cast(value) or is_unreduced_loss(value)
+    return is_known or lacking_function(value) is not None
 
 
 def _carries(value: Value) -> bool:

@@ -36,6 +36,7 @@ from fused_backend.ops._library import FLOATS
 from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.ops.pairs.reductions import picked, reduce
 from fused_backend.patterns.contrastive.constants import counts_up
+from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES, is_unreduced_loss
 from fused_backend.patterns.contrastive.entries import Entries
 from fused_backend.patterns.contrastive.frames import Cut, Frame, Side, Split
 from fused_backend.patterns.contrastive.products import Reach, is_over_a_stack
@@ -102,10 +103,10 @@ class Reducer:
         self.mirrors: dict[Expr, Expr] = {}
 
     def may_reduce(self, value: Value) -> bool:
-        is_one_of_them = value.name in _HANDLERS and not is_over_a_stack(value)
-        return is_one_of_them and any(
-            x in self._reach.matrices for x in value.inputs[: 2 if value.name in _LOSSES else 1]
-        )
+        if value.name not in _HANDLERS or is_over_a_stack(value) or is_unreduced_loss(value):
+            return False
+        takes_two = value.name in (*_LOSSES, *ELEMENTWISE_LOSSES)
+        return any(x in self._reach.matrices for x in value.inputs[: 1 + takes_two])
 
     def by_row(self, value: Value, rows: Side) -> Expr:
         """For a reduction that has one result for each row."""
@@ -240,8 +241,8 @@ def _row_count(value: Value, dim: int) -> Size:
 
 
 def _is_total(value: Value, dim: int) -> bool:
-    if value.name in _LOSSES:
-        return value["reduction"] != 0
+    if value.name in (*_LOSSES, *ELEMENTWISE_LOSSES):
+        return bool(value["reduction"] != 0)
     sums_all = value.name in ("sum", "mean") and len(reduced_dims(value)) == value.args[0].ndim
     return value.name == "trace" or (sums_all and value.dtype in FLOATS)
 
@@ -310,6 +311,23 @@ def _sum(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     if value.name != "mean":
         return total
     return total / size_term(product(source.shape[d] for d in reduced_dims(value)), value.device)
+
+
+def _elementwise_loss(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
+    source, formula = value["self"], ELEMENTWISE_LOSSES[value.name]
+    if not same_shape(source.shape, value["target"].shape):
+        raise Refused("its input and its target differ in shape")
+
+    def entry(frame: Frame) -> Expr:
+        def argument(name: str) -> Expr:
+            own = frame.behind_broadcast(source, value[name])
+            return reducer.entries.argument(value, value[name], own)
+
+        return formula(value, argument)
+
+    total = reducer.row_sum(reducer.pieces(value, dim, rows, entry))
+    is_mean = LOSS_REDUCTIONS[value["reduction"]] == "mean"
+    return total / size_term(product(source.shape), value.device) if is_mean else total
 
 
 def _any(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
@@ -521,5 +539,6 @@ _HANDLERS: dict[str, Callable[[Reducer, Value, int, Side], Expr]] = {
     **dict.fromkeys(("select", "slice"), _column),
     **dict.fromkeys(("diagonal", "diagonal_copy", "trace"), _diagonal),
     **dict.fromkeys(("index", "masked_select"), _index),
+    **dict.fromkeys(ELEMENTWISE_LOSSES, _elementwise_loss),
     **dict.fromkeys(_LOSSES, _cross_entropy),
 }

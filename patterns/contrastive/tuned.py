@@ -45,7 +45,7 @@ class _Planner:
         self._loss, self._returned_bytes = loss, returned_bytes
         self._device, self._costs = loss.reach.device, dict[Call, Cost]()
         self._evaluator = Evaluator(self._device, self._answer)
-        self._asked = Requests(loss, Evaluator(self._device, lambda _: None))
+        self._asked = Requests(loss, Evaluator(self._device))
 
     def plan(self) -> Plan:
         replacements = {}

@@ -1,0 +1,50 @@
+"""The losses that torch runs as one op each: a formula of two entries, and then perhaps a sum."""
+
+import math
+from collections.abc import Callable
+
+from fused_backend.formula.expr import Expr, call
+from fused_backend.graph.trace import Value
+from fused_backend.graph.values import plain_number
+from fused_backend.patterns.contrastive.terms import Refused, detached
+
+# It gives the formula of one of the op's arguments, by its name.
+Argument = Callable[[str], Expr]
+
+
+def _binary_cross_entropy(value: Value, argument: Argument) -> Expr:
+    """As two log-sigmoids, so that the gradient of a very negative logit does not cancel to zero.
+
+    torch's own formula is NaN for a logit of -inf, whatever the target.
+    """
+    x, target = argument("self"), argument("target")
+    positive = target * detached(argument("pos_weight")) if value["pos_weight"] else target
+    loss = (target - 1) * call("logsigmoid", call("neg", x)) - positive * call("logsigmoid", x)
+    loss = loss + call("where", call("eq", x, -math.inf), math.nan, 0)
+    return loss * detached(argument("weight")) if value["weight"] else loss
+
+
+def _squared_error(value: Value, argument: Argument) -> Expr:
+    return call("pow", argument("self") - argument("target"), 2)
+
+
+def _huber(value: Value, argument: Argument) -> Expr:
+    """Or the smooth L1 loss. The square sees only small gaps, so that it cannot overflow."""
+    is_huber = value.name == "huber_loss"
+    if not (edge := plain_number(value["delta" if is_huber else "beta"])):
+        raise Refused("the width of its quadratic part must be a constant other than zero")
+    gap = argument("self") - argument("target")
+    size, small = call("abs", gap), call("clamp", gap, -edge, edge)
+    loss = call("where", call("ge", size, edge), size - edge / 2, small * small * (0.5 / edge))
+    return loss * edge if is_huber else loss
+
+
+ELEMENTWISE_LOSSES: dict[str, Callable[[Value, Argument], Expr]] = {
+    "binary_cross_entropy_with_logits": _binary_cross_entropy,
+    "mse_loss": _squared_error,
+    **dict.fromkeys(("smooth_l1_loss", "huber_loss"), _huber),
+}
+
+
+def is_unreduced_loss(value: Value) -> bool:
+    return value.name in ELEMENTWISE_LOSSES and value["reduction"] == 0

@@ -24,7 +24,7 @@ _STEPS_AFTER_A_HEAD = 8
 # claim on a value.
 _CLUES = {
     "contrastive": (
-        "cross_entropy|exp|loss|sum|mean|max|min|any|all|kl_div|count_nonzero",
+        "cross_entropy|exp|loss|sum|mean|max|min|any|all|gather|kl_div|count_nonzero",
         f"{_PRODUCTS}|sum|cosine",
     ),
     "boxes": ("min|clamp|clip|where", "div|reciprocal|log"),

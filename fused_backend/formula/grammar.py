@@ -60,6 +60,20 @@ class _LogSigmoid(torch.autograd.Function):
         return grad * (torch.where(x < 0, 1, small) / (1 + small))
 
 
+class _LogisticLoss(torch.autograd.Function):
+    """`F.binary_cross_entropy_with_logits`, whose gradient does not cancel for a low logit."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, target: Tensor) -> Tensor:
+        ctx.save_for_backward(x, target)
+        return (1 - target) * x - _LogSigmoid.apply(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, target = ctx.saved_tensors
+        return (x.sigmoid() - target) * grad, -x * grad
+
+
 def _checked_index(index: Tensor, size: Tensor) -> Tensor:
     wrong = ((index < 0) | (index >= size)) & (index != NO_INDEX)
     if wrong.any():
@@ -94,6 +108,7 @@ FUNCTIONS: dict[str, Function] = {
     "elu": Function("nc", F.elu),
     "softplus": Function("ncc", F.softplus),
     "logsigmoid": Function("n", _LogSigmoid.apply),
+    "logistic_loss": Function("nn", _LogisticLoss.apply),
     "mish": Function("n", F.mish),
     "hardsigmoid": Function("n", F.hardsigmoid),
     "hardswish": Function("n", F.hardswish),

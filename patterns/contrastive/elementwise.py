@@ -1,6 +1,5 @@
 """The losses that torch runs as one op each: a formula of two entries, and then perhaps a sum."""
 
-import math
 from collections.abc import Callable
 
 from fused_backend.formula.expr import Expr, call
@@ -13,19 +12,16 @@ Argument = Callable[[str], Expr]
 
 
 def _binary_cross_entropy(value: Value, argument: Argument) -> Expr:
-    """As two log-sigmoids, so that the gradient of a very negative logit does not cancel to zero.
-
-    torch's own formula is NaN for a logit of -inf, whatever the target.
-    """
     x, target = argument("self"), argument("target")
-    positive = target * detached(argument("pos_weight")) if value["pos_weight"] else target
-    loss = (target - 1) * call("logsigmoid", call("neg", x)) - positive * call("logsigmoid", x)
-    loss = loss + call("where", call("eq", x, -math.inf), math.nan, 0)
+    loss = call("logistic_loss", x, target)
+    if value["pos_weight"]:
+        loss = loss - (detached(argument("pos_weight")) - 1) * target * call("logsigmoid", x)
     return loss * detached(argument("weight")) if value["weight"] else loss
 
 
 def _squared_error(value: Value, argument: Argument) -> Expr:
-    return call("pow", argument("self") - argument("target"), 2)
+    gap = argument("self") - argument("target")
+    return gap * gap
 
 
 def _huber(value: Value, argument: Argument) -> Expr:
@@ -34,8 +30,9 @@ def _huber(value: Value, argument: Argument) -> Expr:
     if not (edge := plain_number(value["delta" if is_huber else "beta"])):
         raise Refused("the width of its quadratic part must be a constant other than zero")
     gap = argument("self") - argument("target")
-    size, small = call("abs", gap), call("clamp", gap, -edge, edge)
-    loss = call("where", call("ge", size, edge), size - edge / 2, small * small * (0.5 / edge))
+    is_large = call("ge", call("abs", gap), edge)
+    small = call("where", is_large, 0, gap)
+    loss = call("where", is_large, call("abs", gap) - edge / 2, small * small * (0.5 / edge))
     return loss * edge if is_huber else loss
 
 

@@ -187,6 +187,9 @@ def _checked_index(index: Call, size: Call) -> Call:
 _IN_A_GRAPH: dict[str, Callable[..., Any]] = {
     "clamp": torch.clamp,
     "logsigmoid": F.logsigmoid,
+    "logistic_loss": lambda x, y: F.binary_cross_entropy_with_logits(
+        x + torch.zeros_like(y), y + torch.zeros_like(x), reduction="none"
+    ),
     "round_float16": lambda x: x.half().float(),
     "round_bfloat16": lambda x: x.bfloat16().float(),
     "checked_index": _checked_index,

@@ -1,18 +1,23 @@
 """Losses and searches over the products of two sets of vectors: any formula, reduced along rows."""
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.trace import Step, Trace
 from fused_backend.graph.work import Estimate, Work, in_a_row
 from fused_backend.patterns.contrastive import deferral
+from fused_backend.patterns.contrastive.batching import batched
+from fused_backend.patterns.contrastive.evaluate import Plan
 from fused_backend.patterns.contrastive.general import general_plan
 from fused_backend.patterns.contrastive.infonce import whole_infonce
 from fused_backend.patterns.contrastive.losses import Loss, find_losses
 from fused_backend.patterns.contrastive.near_misses import near_misses, unfinished
 from fused_backend.patterns.contrastive.terms import Refused
 from fused_backend.patterns.contrastive.tuned import tuned_plan
+from fused_backend.patterns.probe import card_of
 
 
 def find(trace: Trace) -> Iterator[Match]:
@@ -30,19 +35,35 @@ def _match(trace: Trace, loss: Loss) -> Match:
     if whole := whole_infonce(loss):
         match.replacements[whole[0]] = whole[1]
         return match
-    returned_bytes = sum(x.value.bytes_hint for x in deferrals)
-    if not (plan := tuned_plan(loss, returned_bytes)):
-        try:
-            loss, plan = general_plan(loss, trace.policy, returned_bytes)
-        except Refused as refusal:
-            return loss.bare_match(root, str(refusal))
-        match = loss.bare_match(root)
+    if loss.has_unread_gradient:
+        return loss.bare_match(root, "only some of the logits are trained, and others are detached")
+    try:
+        plan = _plan(batched(loss), trace.policy, sum(x.value.bytes_hint for x in deferrals))
+    except Refused as refusal:
+        return loss.bare_match(root, str(refusal))
+    match = plan.loss.bare_match(root)
     match.replacements, match.deferrals = plan.replacements, deferrals
-    match.untrained = loss.results.keys() - loss.trained
+    match.untrained = plan.loss.results.keys() - plan.loss.trained
     match.cost = escape or in_a_row(plan.costs)
     if len(plan.costs) > 1:
         match.remainder = f"{len(plan.costs)} ops each compute logits of their own"
     return match
+
+
+def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
+    """The hand-written kernels, unless they repeat a product and the general op is faster."""
+    tuned = tuned_plan(loss, returned_bytes)
+    if not tuned:
+        return general_plan(loss, policy, returned_bytes)
+    if loss.trained and not all(map(loss.cross_entropy, loss.trained)):
+        with suppress(Refused):
+            return min(tuned, general_plan(loss, policy, returned_bytes), key=_time)
+    return tuned
+
+
+def _time(plan: Plan) -> float:
+    cost, card = in_a_row(plan.costs), card_of(plan.loss.reach.device)
+    return card.gpu_time(cost.ours) if isinstance(cost, Estimate) else math.inf
 
 
 def _returned_head(trace: Trace, loss: Loss) -> Match | None:

@@ -14,6 +14,7 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs.job import COLUMNS, ROWS
 from fused_backend.ops.pairs.reductions import LARGEST
+from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.reductions import Outcome
 from fused_backend.patterns.contrastive.terms import (
     Score,
@@ -29,6 +30,7 @@ _DTYPES = {"b": torch.bool, "i": torch.int64}
 class Plan(NamedTuple):
     """How the results of a loss are computed, with the cost of each op that it takes."""
 
+    loss: Loss  # as it is planned, with results that may lie further down the program
     replacements: dict[Value, Call]
     costs: list[Cost]
 

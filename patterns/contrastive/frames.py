@@ -169,6 +169,10 @@ class Frame:
         if is_in_order and runs[0].step == 1 and all(x.whole for x in runs[1:]):
             sizes = [size for _, size in dims]
             return _sliced(self.rows, runs[0], value, sizes[0], product(sizes[1:]))
+        if dims and isinstance(at := dims[0][0], At) and len(runs) == len(dims) - 1:
+            inner = product(size for _, size in dims[1:])
+            if [x.dim for x in runs if x.whole] == own and len(own) == len(runs):
+                return self.rows.within(at.position * inner, inner, dims[0][1] * inner)
 
         def selection(rows: Call) -> Call:
             rows = rows.unflatten(0, [1, *(size for _, size in dims)])

@@ -52,13 +52,12 @@ class _Pass:
         return [z for z in scores_among(self.parts(*more)) if not z.per_query]
 
 
-def general_plan(loss: Loss, policy: str, returned_bytes: int) -> tuple[Loss, Plan]:
-    """With the loss as it is planned, whose results may lie further down the program."""
+def general_plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
     whole = as_one_total(loss) if loss.trained else loss
     planner = _Planner(whole, policy, returned_bytes)
     if whole is not loss and not planner.total:
-        planner = _Planner(whole := loss, policy, returned_bytes)
-    return whole, planner.plan()
+        planner = _Planner(loss, policy, returned_bytes)
+    return planner.plan()
 
 
 class _Planner:
@@ -82,7 +81,7 @@ class _Planner:
             is_total = self.total and value in self._loss.trained
             made = self._answer(self.total) if self.total and is_total else None
             replacements[value] = made or self._evaluator.outcome(outcome)
-        return Plan(replacements, self._costs)
+        return Plan(self._loss, replacements, self._costs)
 
     def _only_trained_total(self) -> Expr | None:
         """If all its reductions run along the same columns."""
@@ -94,7 +93,10 @@ class _Planner:
         is_one_pass = len({_columns_of(x) for x in reductions}) == 1 and not all(
             map(as_pick, reductions)
         )
-        return total if is_one_pass else None
+        if not is_one_pass:
+            return None
+        own = _Pass(_columns_of(total), next(iter(self._loss.trained)), [total])
+        return total if len(own.scores()) <= _MOST_SCORES else None
 
     def _trained_outputs(self) -> set[Expr]:
         """Beside a total, what else is taken from its pass has no gradient."""

@@ -71,6 +71,14 @@ class Loss:
     def escapes(self) -> list[tuple[Value, Value | Step]]:
         return [(value, user) for value, user in self.needs if value in self.matrices]
 
+    @property
+    def has_unread_gradient(self) -> bool:
+        """Whether eager gives a product a gradient of zeros, where the formulas would give none."""
+        read = {z.source for z in scores_among([*self.trained_parts])}
+        read |= {twin for twin, (first, _) in self.reach.twins.items() if first in read}
+        unread = (x for x in self.reach.products if x in self.matrices and x not in read)
+        return not self.escapes and any(x.trained for x in unread)
+
     @cached_property
     def root(self) -> Value | None:
         """The first result that makes it a loss or a search, if there is one.

@@ -14,7 +14,7 @@ import torch
 from fused_backend.formula.expr import Expr, call, const, leaf, leaves, walk
 from fused_backend.formula.simplify import simplified as simplified_formula
 from fused_backend.graph.call import Call
-from fused_backend.graph.sizes import Size, simplified
+from fused_backend.graph.sizes import Size, same, simplified
 from fused_backend.graph.trace import Value
 from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS, EXTENTS, ROWS
@@ -144,8 +144,11 @@ def scores_among(parts: Sequence[Expr]) -> list[Score]:
 
 
 def own_scores(reduction: Expr) -> list[Score]:
-    """Those whose entries it reduces, without those of the reductions that it uses."""
-    return scores_among(outer_parts(*reduction.args))
+    """Those whose entries it reduces, without those of the reductions that it uses.
+
+    Scores of no rows do not count. `logits[:0].sum()` is how programs make a zero with a gradient.
+    """
+    return [z for z in scores_among(outer_parts(*reduction.args)) if not same(z.m, 0)]
 
 
 def has_reduction(expr: Expr) -> bool:

@@ -56,7 +56,7 @@ class _Planner:
                 replacements[value] = self._evaluator.outcome(outcome)
             elif not both:
                 replacements[value] = self._cross_entropy(value).item_at(0)
-        return Plan(replacements, [*self._costs.values()])
+        return Plan(self._loss, replacements, [*self._costs.values()])
 
     def _answer(self, term: Expr) -> Call | None:
         if not is_reduction(term):

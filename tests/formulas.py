@@ -17,7 +17,12 @@ PRODUCTS = [
     "torch.cat([a @ b[:2].T, a @ b[2:].T], 1)", "torch.cat([given[:, :1], a @ b[1:].T], 1)",
     "torch.cat([a[:1] @ b.T, a[1:] @ b.T * 2])", "(torch.cat([a, a]) @ b.T)[1 : M + 1]",
 ]  # fmt: skip
-SECOND_PRODUCTS = ["c @ d.T", "(c @ d.T).detach()", "(c @ d.T / 2).log_softmax(1)", "a @ b.flip(0).T"]
+SECOND_PRODUCTS = [
+    "c @ d.T",
+    "(c @ d.T).detach()",
+    "(c @ d.T / 2).log_softmax(1)",
+    "a @ b.flip(0).T",
+]
 STEPS = [
     "z.tanh()", "z.sigmoid()", "z.square()", "F.softplus(z)", "z.relu()", "z.abs()", "-z", "z.sin()",
     "(z / 4).exp()", "F.logsigmoid(z)", "z.clamp(-1, 0.75)", "(z.square() + 1).log()", "F.gelu(z)",
@@ -70,7 +75,9 @@ class _Program:
 
     def filled(self, templates):
         choices = {"m": self.matrices, "r": self.rows[-3:], "x": OTHERS, "test": TESTS}
-        return re.sub(r"\{(\w+)\}", lambda x: self.filled(choices[x[1]]), self.draw.choice(templates))
+        return re.sub(
+            r"\{(\w+)\}", lambda x: self.filled(choices[x[1]]), self.draw.choice(templates)
+        )
 
     def assign(self, text):
         self.lines.append(f"v{len(self.lines)} = {text}")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fused_backend
@@ -203,6 +204,31 @@ def rewritten(program, *args):
         .replace(".default", "")
         .replace("_default", "")
     )
+
+
+def largest_tensor(program, args):
+    """The most elements that an op outside ours gives, in a forward pass of the rewritten graph."""
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    def backend(module, inputs):
+        with Rewrite(Options("always")) as rewrite:
+            rewrite.stage(module)
+            rewrite.apply()
+        return rewrite.around(lambda *xs: run(module, xs))
+
+    def run(module, xs):
+        with Watch():
+            return module(*xs)
+
+    torch.compiler.reset()
+    torch.compile(program, backend=backend, fullgraph=True)(*args)
+    return max(sizes)
 
 
 def on_fake_gpu(program, make_inputs, options=None, build=False, times_of=lambda trials: {}):

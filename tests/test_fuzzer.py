@@ -16,7 +16,10 @@ def test_random_programs_agree_with_eager(first, programs):
 
 @pytest.mark.parametrize(
     "plant",
-    [(Value, "cuts", lambda self, argument: False), (Frame, "behind_view", lambda self, view: self)],
+    [
+        (Value, "cuts", lambda self, argument: False),
+        (Frame, "behind_view", lambda self, view: self),
+    ],
     ids=["looks through detach", "ignores the axis"],
 )
 def test_a_planted_fault_is_caught(plant, monkeypatch):

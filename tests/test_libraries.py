@@ -81,6 +81,52 @@ def test_sentence_transformers(directions, device):
     assert report.matches and all(match.replaced and match.saved_bytes for match in report.matches)
 
 
+@pytest.mark.parametrize(("name", "teacher"), [("SigLipLoss", False), ("DistillClipLoss", True)])
+def test_the_other_losses_of_open_clip(name, teacher, device):
+    loss = getattr(pytest.importorskip("open_clip.loss"), name)()
+    towers = [randn(9, 16, device=device), randn(9, 16, device=device), randn(device=device)]
+    others = [x.detach().sin() for x in towers] if teacher else [randn(device=device)]
+    (match,) = assert_agrees(loss, *towers, *others).matches
+    assert match.replaced and match.saved_bytes
+
+
+def test_hard_negatives_in_sentence_transformers(device):
+    losses = pytest.importorskip("sentence_transformers.sentence_transformer.losses")
+    hardness = {"hardness_mode": "in_batch_negatives", "hardness_strength": 2.0}
+    loss = losses.MultipleNegativesRankingLoss(nn.Sequential(nn.Identity()), **hardness)
+    (match,) = assert_agrees(
+        lambda *xs: loss.compute_loss_from_embeddings(list(xs), None),
+        *(randn(9, 16, device=device) for _ in range(3)),
+    ).matches
+    assert match.replaced and match.saved_bytes
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Dynamo's, about a cached function of TRL's
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_loops_of_trl_become_one_op(dtype):
+    utils = pytest.importorskip("trl.trainer.utils")
+
+    def program(hidden, weight, tokens):
+        logits = (hidden @ weight.T)[:, :-1] / 0.9
+        entropies = utils.entropy_from_logits(logits.detach())
+        return utils.selective_log_softmax(logits, tokens[:, 1:]), entropies
+
+    args = randn(4, 70, 8, dtype=dtype), randn(90, 8, dtype=dtype), torch.randint(90, (4, 70))
+    (match,) = assert_agrees(program, *args).matches
+    assert match.replaced and match.saved_bytes and not match.remainder
+
+
+def test_a_peft_adapter_on_the_head(device):
+    peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER))
+    config = peft.LoraConfig(target_modules=["lm_head"], r=4, init_lora_weights=False)
+    program = LossOf(
+        peft.get_peft_model(model, config), lambda m, x: m(input_ids=x, labels=x, use_cache=False)
+    )
+    match = assert_agrees(program.to(device), torch.randint(99, (2, 9), device=device)).matches[-1]
+    assert match.family == "contrastive" and match.replaced and match.saved_bytes
+
+
 def test_logits_that_a_model_returns_are_reported():
     loss = pytest.importorskip("transformers.loss.loss_utils").ForCausalLMLoss
 

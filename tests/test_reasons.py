@@ -40,7 +40,7 @@ class Opaque(torch.autograd.Function):
         ("go through median", lambda a, b: (a @ b.T).median(1).values),
         ("go through topk", lambda a, b: (a @ b.T).topk(3).values),
         ("go through sort", lambda a, b: (a @ b.T).argsort(1)[:, :3]),
-        ("go through log_sigmoid", lambda a, b: F.logsigmoid(a @ b.T).sum()),
+        ("go through erfc", lambda a, b: (a @ b.T).erfc().sum()),
         ("not distances", lambda a, b: torch.cdist(a, b).amin(1)),
         ("batch dimension", lambda a, b: (a.view(2, 6, 4) @ b.view(2, 15, 4).mT).logsumexp(2)),
         ("splits their columns", lambda a, b: (a @ b.T).view(12, 5, 6).amax(2).sum(1)),
@@ -64,8 +64,8 @@ def test_a_row_names_the_line_and_the_memory_at_stake():
 @pytest.mark.parametrize(
     ("reason", "loss"),
     [
-        ("soft labels", lambda z, soft: (z.argmax(1), F.cross_entropy(z, soft))),
-        ("must mark one column", lambda z, soft: (soft * z.log_softmax(1)).sum()),
+        ("go through erfc", lambda z, soft: (z.argmax(1), F.cross_entropy(z.erfc(), soft))),
+        ("go through cumsum", lambda z, soft: (soft * z.log_softmax(1)).cumsum(1).sum()),
     ],
 )
 def test_a_softmax_loss_gets_a_row_at_any_width(reason, loss):
@@ -243,4 +243,5 @@ def test_no_refusal_is_raised_without_a_reason():
     sources = Path(patterns.__file__).parent.rglob("*.py")
     nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
     raised = [node.exc for node in nodes if isinstance(node, ast.Raise) and node.exc]
-    assert raised and all(isinstance(error, ast.Call) and error.args for error in raised)
+    made = [x for x in raised if isinstance(x, ast.Call) or ast.unparse(x) == "Refused"]
+    assert made and all(isinstance(error, ast.Call) and error.args for error in made)

@@ -25,9 +25,9 @@ def draw(seed):
 
     def term(name, depth):
         kinds = FUNCTIONS[name].takes
-        constants = iter(
-            sorted(choose([[-1, 1], [0.5, 3], [0, 2]] if name != "softplus" else [[1, 20], [2, 3]]))
-        )
+        # With a negative alpha, torch's CPU and GPU differ in the sign of elu's zero.
+        is_positive = name in ("softplus", "elu")
+        constants = iter(choose([[1, 20], [2, 3]] if is_positive else [[-1, 1], [0.5, 3], [0, 2]]))
         arguments = []
         for position, kind in enumerate(kinds):
             if kind == "c" or (kind == "s" and choose([True, False])):
@@ -75,10 +75,14 @@ def mismatches(root, got, x):
 
 
 def assert_matches(root, got, x):
-    """At a NaN, torch's vectorised CPU kernels differ from its scalar ones, which CUDA's follow."""
+    """At a NaN, torch's vectorised CPU kernels differ from its scalar ones, which CUDA's follow.
+
+    The relu of -0 is -0 on torch's CPU and 0 on its GPU, so that point may count as 0.
+    """
     for row in mismatches(root, got, x):
         point, ours = x[row, None], got[row, None]
-        assert not len(mismatches(root, ours, point)), (
+        readings = [point, point + 0.0] if "relu(" in unparse(root) else [point]
+        assert not all(len(mismatches(root, ours, x)) for x in readings), (
             f"{unparse(root)} at {point} gives {ours}, not {eager(root, point)}"
         )
 

@@ -4,17 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fused_backend._rewrite import OVERLOOKED
-
 from support import (
     ALWAYS,
     QUICK,
     assert_agrees,
     assert_left_alone,
     assert_replaced,
-    outcome,
     randn,
-    replaced,
     rewritten,
 )
 
@@ -100,13 +96,11 @@ def test_a_huge_constant_absorbs_the_logits():
     assert_replaced("contrastive", lambda a, b: losses(a @ b.T - 1e30), *operands("cpu"))
 
 
-def test_a_shift_after_a_cap_is_left_alone():
+def test_a_shift_after_a_cap(device):
     def program(a, b, shift):
         return losses((a @ b.T).tanh() + shift)
 
-    assert_left_alone(
-        "contrastive", "cannot follow a tanh", program, *operands("cpu"), odd_rows(-1e30, "cpu")
-    )
+    assert_replaced("contrastive", program, *operands(device), odd_rows(-1e30, device))
 
 
 # Blocks that are joined
@@ -211,9 +205,9 @@ def test_a_tiny_temperature_that_is_trained(device):
     assert_replaced("contrastive", lambda a, b, t: losses(a @ b.T / t), *args)
 
 
-def test_constants_whose_product_leaves_float32_are_left_alone():
+def test_constants_whose_product_leaves_float32_are_applied_in_turn(device):
     program = lambda a, b: losses(a @ b.T * 1e-25 * 1e-25)  # noqa: E731
-    assert_left_alone("contrastive", "range of float32", program, *operands("cpu", 1e18))
+    assert_replaced("contrastive", program, *operands(device, 1e18))
 
 
 @pytest.mark.parametrize("scale", [INF, 0.0, -2.0])
@@ -298,19 +292,10 @@ def test_zero_times_a_masked_log_probability_is_nan(source, device):
     assert_replaced("contrastive", program, a, b, bias, block)
 
 
-def test_a_sum_of_logits_with_an_infinite_feature_is_not_finite():
-    """It is taken from the sum of `b`, so it may be an infinity where eager has NaN."""
-
-    def program(a, b):
-        return (z := a @ b.T).logsumexp(1), z.sum(1)
-
-    a, b = (x.detach() for x in operands("cpu"))
+def test_a_sum_of_logits_with_an_infinite_feature(device):
+    a, b = (x.detach() for x in operands(device))
     a[1, 0] = INF
-    assert "fused." in rewritten(program, a, b)
-    compiler = lambda f: torch.compile(f, backend="fused", options=ALWAYS)  # noqa: E731
-    ours, theirs = (outcome(program, (a, b), compiler=x)[0][1] for x in (compiler, None))
-    torch.testing.assert_close(ours[theirs.isfinite()], theirs[theirs.isfinite()])
-    assert torch.equal(ours.isfinite(), theirs.isfinite())
+    assert_replaced("contrastive", lambda a, b: ((z := a @ b.T).logsumexp(1), z.sum(1)), a, b)
 
 
 # Cosines
@@ -412,21 +397,22 @@ def test_huge_logits_that_are_normalised_both_ways_are_left_alone(read):
     assert_left_alone("contrastive", "their columns cannot be reduced", program, a, b)
 
 
-def test_shifts_of_rows_and_of_columns_keep_their_order():
+def test_an_entry_of_normalised_columns_is_not_read_by_rows():
     def program(a, b, shift, labels):
         return (a @ b.T + shift).log_softmax(0).gather(1, labels)
 
     others = torch.full((6, 1), -1e9), torch.zeros(6, 1, dtype=torch.int64)
-    assert_left_alone("contrastive", "the other order", program, *operands("cpu"), *others)
+    assert_left_alone(
+        "contrastive", "columns cannot be reduced", program, *operands("cpu"), *others
+    )
 
 
-def test_an_entry_of_shifted_scores_is_no_loss():
+def test_an_entry_of_shifted_scores():
     def program(a, b, labels):
         z = a @ b.T
         return (z - z.amax(1, keepdim=True)).gather(1, labels)
 
-    report = assert_agrees(program, *operands("cpu"), torch.zeros(6, 1, dtype=torch.int64))
-    assert not replaced(report) and OVERLOOKED not in str(report)
+    assert_replaced("contrastive", program, *operands("cpu"), torch.zeros(6, 1, dtype=torch.int64))
 
 
 def test_the_argmax_of_opposite_infinities_is_their_first_nan():

@@ -3,10 +3,6 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-
-from fused_backend._options import Options
-from fused_backend._rewrite import Rewrite
 
 from support import (
     QUICK,
@@ -14,6 +10,7 @@ from support import (
     assert_left_alone,
     assert_replaced,
     explain,
+    largest_tensor,
     on_fake_gpu,
     outcome,
     randn,
@@ -195,31 +192,6 @@ SPELLINGS = [
 ]
 
 
-def largest_tensor(program, args):
-    """The most elements that an op outside ours gives, in a forward pass of the rewritten graph."""
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **(kwargs or {}))
-            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
-    def backend(module, inputs):
-        with Rewrite(Options("always")) as rewrite:
-            rewrite.stage(module)
-            rewrite.apply()
-        return rewrite.around(lambda *xs: run(module, xs))
-
-    def run(module, xs):
-        with Watch():
-            return module(*xs)
-
-    torch.compiler.reset()
-    torch.compile(program, backend=backend, fullgraph=True)(*args)
-    return max(sizes)
-
-
 @pytest.mark.parametrize("program", SPELLINGS)
 def test_spellings(program, device):
     args = [(randn(26, 8, grad=False, device=device) / 2).requires_grad_() for _ in range(2)]
@@ -290,24 +262,10 @@ def edited(a, b):
 @pytest.mark.parametrize(
     ("reason", "program"),
     [
-        ("go through a write", edited),
+        ("is written to later", edited),
         (None, lambda a, b: (a @ b.T).softmax(1) @ b),
-        ("end in argmax", lambda a, b: (a @ b.T).argmax(1)),
-        ("go through relu", lambda a, b: in_batch((a @ b.T).relu())),
-        ("a factor must be a single number", lambda a, b: in_batch((a @ b.T) * a[:, :1])),
-        (
-            "go through roll",
-            lambda a, b: in_batch(
-                (a @ b.T).view(len(b), -1).T.reshape(len(a), -1)[:, ::1].roll(1, 1)
-            ),
-        ),
-        (
-            "must mark one column",
-            lambda a, b: in_batch((a @ b.T).masked_fill(eye(a).flip(0), -INF)),
-        ),
-        ("they are detached", lambda a, b: in_batch((a @ b.T).detach() * a[0, 0])),
+        ("splits their columns", lambda a, b: in_batch((a @ b.T).view(4, -1).T.reshape(6, -1))),
         ("torch.float64", lambda a, b: in_batch(a.double() @ b.double().T)),
-        ("soft labels", lambda a, b: F.cross_entropy(a @ b.T, (b @ a.T).detach().softmax(1))),
         ("several dimensions", lambda a, b: (a @ b.T).logsumexp((0, 1))),
     ],
 )
@@ -402,16 +360,11 @@ class TestPolicy:
         assert "test_contrastive.py" in reason and "also returned" in reason and "1.6 GB" in reason
 
 
-def test_soft_labels_are_reported():
-    (match,) = explain(
-        lambda a, b, p: F.cross_entropy(a @ b.T, p), randn(3, 8), randn(4, 8), torch.rand(3, 4)
-    ).matches
-    assert "soft labels" in match.reason
-
-
 def test_the_op_in_the_way_is_reported():
-    (match,) = explain(lambda a, b: in_batch((a @ b.T).sin() * 2), randn(3, 8), randn(4, 8)).matches
-    assert "go through sin at test_contrastive.py" in match.reason
+    (match,) = explain(
+        lambda a, b: in_batch((a @ b.T).erfc() * 2), randn(3, 8), randn(4, 8)
+    ).matches
+    assert "go through erfc at test_contrastive.py" in match.reason
 
 
 def test_a_gather_from_a_vector_by_an_index_without_dimensions_is_reported():
@@ -419,7 +372,7 @@ def test_a_gather_from_a_vector_by_an_index_without_dimensions_is_reported():
         return -(query * keys).sum(-1).log_softmax(0).gather(0, label)
 
     args = randn(4), randn(30, 4), torch.tensor(3)
-    assert_left_alone("contrastive", "one entry from each row", program, *args)
+    assert_left_alone("contrastive", "must gather from every row", program, *args)
 
 
 def test_a_gradient_through_the_positive_alone_is_kept():

@@ -1,0 +1,334 @@
+"""Losses that no kernel was written for: any formula over products, and any of its reductions."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fused_backend._observers import listening
+from fused_backend.patterns.contrastive import general_cost
+
+from support import (
+    ALWAYS,
+    assert_agrees,
+    assert_left_alone,
+    assert_replaced,
+    largest_tensor,
+    on_fake_gpu,
+    ops_that_run,
+    outcome,
+    randn,
+    rewritten,
+)
+
+M, N, D = 24, 40, 4
+INF = torch.inf
+
+
+def arange(x):
+    return torch.arange(len(x), device=x.device)
+
+
+def picked(z, y):
+    return z.gather(-1, y.unsqueeze(-1)).squeeze(-1)
+
+
+def teacher(a, b):
+    """Of another width."""
+    return a.detach()[:, :3].cos() @ b.detach()[:, :3].T
+
+
+def entropy(a, b, y):
+    log_p = (a @ b.T).log_softmax(1)
+    return -(log_p.exp() * log_p).sum(1)
+
+
+def policy_gradient(a, b, y):
+    z = a @ b.T / 0.7
+    ratio = (picked(z.log_softmax(1), y) + 3).exp()
+    gain = torch.minimum(ratio * a[:, 0].detach(), ratio.clamp(0.8, 1.2) * a[:, 0].detach())
+    return -gain.mean() - 0.1 * (z.logsumexp(1) - (z.softmax(1) * z).sum(1)).mean()
+
+
+def categorical(a, b, y):
+    policy = torch.distributions.Categorical(logits=a @ b.T, validate_args=False)
+    return policy.log_prob(y), policy.entropy()
+
+
+def loss_beside_metrics(a, b, y):
+    z = a @ b.T
+    with torch.no_grad():
+        metrics = (z.argmax(1) == y).sum(), torch.special.xlogy(z.softmax(1), z.softmax(1)).sum()
+    return F.cross_entropy(z, y), *metrics
+
+
+def kl_divergence(a, b, y):
+    return F.kl_div((a @ b.T).log_softmax(1), teacher(a, b).softmax(1), reduction="batchmean")
+
+
+def jensen_shannon(a, b, y):
+    p, q = (a @ b.T).log_softmax(1), teacher(a, b).log_softmax(1)
+    mixture = torch.logaddexp(p, q) - math.log(2)
+    return (p.exp() * (p - mixture) + q.exp() * (q - mixture)).sum(1).mean()
+
+
+def sigmoid_pairs(a, b, y):
+    signs = 2 * torch.eye(M, N, device=a.device) - 1
+    return -F.logsigmoid(signs * (a @ b.T * a[0, 0].exp() + b[0, 0])).sum() / M
+
+
+def same_class(a, b, y):
+    z = a @ a.T
+    others = ~torch.eye(M, dtype=torch.bool, device=a.device)
+    log_p = z - z.masked_fill(~others, -INF).logsumexp(1, keepdim=True)
+    return (log_p * ((y[:, None] % 3 == y % 3) & others)).sum(1)
+
+
+def margin(a, b, y):
+    cosine = F.normalize(a) @ F.normalize(b).T
+    turned = (cosine.clamp(-0.99, 0.99).acos() + 0.3).cos()
+    return F.cross_entropy(8 * torch.where(y[:, None] == arange(b), turned, cosine), y)
+
+
+def hardest_negatives(a, b, y):
+    z = a @ b[:M].T
+    gaps = [(0.2 + z - z.diag().view(shape)).clamp(min=0) for shape in ((M, 1), (1, M))]
+    eye = torch.eye(M, dtype=torch.bool, device=a.device)
+    return sum(x.masked_fill(eye, 0).max(1 - dim).values.sum() for dim, x in enumerate(gaps))
+
+
+def masked_by_a_guide(a, b, y):
+    z, guide = a @ b.T, teacher(a, b)
+    z[guide > picked(guide, y)[:, None]] = -INF
+    return F.cross_entropy(z, y)
+
+
+def multi_label(a, b, y):
+    wanted = (y[:, None] % 5 == arange(b) % 5).to(a.dtype)
+    return F.binary_cross_entropy_with_logits(a @ b.T, wanted, pos_weight=b[:, 0].detach().exp())
+
+
+def by_sequences(a, b, y):
+    logits = (a.view(4, -1, D) @ b.T)[:, :-1]
+    pairs = zip(logits, y.view(4, -1)[:, 1:], strict=True)
+    return torch.stack([picked(z.log_softmax(-1), labels) for z, labels in pairs])
+
+
+def by_chunks(a, b, y):
+    z = a @ b.T
+    return picked(z, y) - torch.cat([chunk.logsumexp(1) for chunk in z.split(7)])
+
+
+FORMULAS = [
+    entropy,
+    policy_gradient,
+    categorical,
+    loss_beside_metrics,
+    kl_divergence,
+    jensen_shannon,
+    sigmoid_pairs,
+    same_class,
+    margin,
+    hardest_negatives,
+    masked_by_a_guide,
+    multi_label,
+    by_sequences,
+    by_chunks,
+    lambda a, b, y: F.cross_entropy((a @ b.T).sin() * a[:, :1], y),
+    lambda a, b, y: F.cross_entropy((a @ b.T).detach() * a[0, 0], y),
+    lambda a, b, y: F.cross_entropy(a @ b.T, teacher(a, b).softmax(1), label_smoothing=0.1),
+    lambda a, b, y: F.cross_entropy(a @ b.T + 2 * (a[:, :2].tanh() @ b[:, 2:].T), y),
+    lambda a, b, y: F.cross_entropy((a @ b.T).masked_fill(arange(b) >= 37, -INF), y % 37),
+    lambda a, b, y: (a @ b.T).log_softmax(1).gather(1, torch.stack([y, y // 2, y // 2], 1)),
+    lambda a, b, y: F.mse_loss(a @ b.T, teacher(a, b)) + F.huber_loss(a @ b.T, teacher(a, b)),
+    lambda a, b, y: ((z := a @ b.T).relu().sum(0), z.amax(1), z.argmin(0), (z > 1).any(1)),
+    lambda a, b, y: ((z := a @ b.T) - z.mean(1, keepdim=True)).square().mean(1),
+]
+
+
+def arguments(device="cpu", dtype=torch.float32):
+    a, b = (randn(rows, D, device=device, dtype=dtype) for rows in (M, N))
+    return a, b, torch.randint(N, (M,)).to(device)
+
+
+@pytest.mark.parametrize("program", FORMULAS)
+def test_formulas(program, device):
+    assert_replaced("contrastive", program, *arguments(device))
+    assert largest_tensor(program, arguments(device)) < M * M
+
+
+@pytest.mark.parametrize("program", FORMULAS)
+def test_formulas_with_symbolic_sizes(program):
+    assert_replaced("contrastive", program, *arguments(), dynamic=True)
+
+
+@pytest.mark.parametrize("program", [policy_gradient, kl_divergence, sigmoid_pairs, by_chunks])
+def test_formulas_through_inductor(program, device):
+    assert_replaced("contrastive", program, *arguments(device), options=ALWAYS)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("program", [entropy, kl_divergence, by_sequences])
+def test_formulas_in_16_bits(program, dtype, device):
+    assert_replaced("contrastive", program, *arguments(device, dtype))
+
+
+@pytest.mark.parametrize("program", [by_sequences, by_chunks, loss_beside_metrics, jensen_shannon])
+def test_one_op_serves_all_reductions(program):
+    code = rewritten(program, *arguments())
+    assert code.count("= fused.") - code.count("= fused._snapshot") == 1
+
+
+@pytest.mark.parametrize("program", [policy_gradient, loss_beside_metrics, sigmoid_pairs])
+def test_a_sum_over_the_rows_forms_its_gradients_in_forward(program):
+    torch.compiler.reset()
+    options = ALWAYS | {"fused.downstream": "aot_eager"}
+    results = torch.compile(program, backend="fused", options=options)(*arguments())
+    loss = results[0] if isinstance(results, tuple) else results
+    assert "fused::_sweep_pairs" not in ops_that_run(loss.backward)
+
+
+def test_rows_that_a_mask_selects_need_no_other_logits():
+    def program(a, b, y):
+        return F.cross_entropy((a @ b.T)[y > 9], y[y > 9])
+
+    assert_replaced("contrastive", program, *arguments())
+    assert largest_tensor(program, arguments()) < M * M
+
+
+def test_a_sum_of_no_rows_takes_no_op():
+    def program(a, b, y):
+        z = a @ b.T
+        return torch.where((y > 0).any(), F.cross_entropy(z, y), z[:0].sum())
+
+    assert_replaced("contrastive", program, *arguments())
+    assert "_reduce_pairs" not in rewritten(program, *arguments())
+
+
+def test_a_head_with_an_adapter_is_deferred(device):
+    def program(a, b, y):
+        z = a @ b.detach().T + (a[:, :2].tanh() @ b[:, 2:].T) * 0.5
+        return F.cross_entropy(z, y), z
+
+    assert assert_replaced("contrastive", program, *arguments(device)).matches[0].deferred
+
+
+def test_a_tensor_that_comes_after_the_first_loss_takes_a_pass_of_its_own():
+    def program(a, b, y):
+        z = a @ b.T
+        first = z.softmax(1).square().sum(1)
+        return first, (z * (first.mean() + b @ a[0])).tanh().sum(1)
+
+    assert_replaced("contrastive", program, *arguments())
+
+
+@pytest.mark.parametrize(
+    ("reason", "program"),
+    [
+        ("formulas have no lgamma", lambda z: z.lgamma().logsumexp(1)),
+        ("columns cannot be reduced", lambda z: (z.softmax(0) * z.softmax(1)).sum()),
+        ("only single entries", lambda z: z.diagonal()),
+    ],
+)
+def test_what_cannot_be_proved_equal_is_declined(reason, program):
+    assert_left_alone("contrastive", reason, lambda a, b, y: program(a @ b.T), *arguments())
+
+
+def test_a_gradient_of_zeros_is_not_turned_into_none():
+    def program(a, b, y):
+        z = torch.cat([a[:, :1], a @ b.T], 1)
+        return z.detach().logsumexp(1) - z[:, 0]
+
+    assert_left_alone("contrastive", "others are detached", program, *arguments())
+
+
+# At the edges of the rewrites
+
+
+def odd_rows(number, device):
+    return torch.tensor([0.0, number] * (M // 2), device=device)[:, None]
+
+
+@pytest.mark.parametrize("number", [-1e30, -INF, INF, torch.nan])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda z, y: (z.softmax(1) * z.tanh()).sum(1),
+        lambda z, y: F.cross_entropy(z - z.amax(1, keepdim=True).detach(), y, reduction="none"),
+        lambda z, y: picked(z.log_softmax(1) * 2, y),
+        lambda z, y: F.cross_entropy(z, y) + 0.5 * z.logsumexp(1).mean(),
+        lambda z, y: F.binary_cross_entropy_with_logits(z, (y[:, None] > 9).to(z).expand_as(z)),
+        lambda z, y: F.smooth_l1_loss(z, torch.ones_like(z), reduction="none").sum(1),
+    ],
+    ids=["weighted", "below the maximum", "picked", "one total", "logistic", "smooth L1"],
+)
+def test_extreme_rows(use, number, device):
+    def program(a, b, y, shift):
+        return use(a @ b.T + shift, y)
+
+    assert_replaced("contrastive", program, *arguments(device), odd_rows(number, device))
+
+
+def test_the_gradient_of_a_low_logistic_logit_does_not_cancel(device):
+    def program(a, b, y):
+        z = a @ b.T - 30
+        return 1e12 * F.binary_cross_entropy_with_logits(z, torch.zeros_like(z))
+
+    args = arguments(device)
+    compiler = lambda f: torch.compile(f, backend="fused", options=ALWAYS)  # noqa: E731
+    with listening() as report:
+        ours, theirs = (outcome(program, args, compiler=x)[0][1] for x in (compiler, None))
+    assert report.matches[0].replaced
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("label", [-1, N])
+def test_a_label_out_of_range_is_an_error(label):
+    a, b, y = arguments()
+    y[3] = label
+    torch.compiler.reset()
+    compiled = torch.compile(policy_gradient, backend="fused", options=ALWAYS)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        compiled(a, b, y)
+
+
+def test_ids_beyond_float32_stay_apart(device):
+    def program(a, b, y, ids):
+        return (a @ b.T).masked_fill(ids[:M, None] == ids, -INF).logsumexp(1)
+
+    assert_replaced("contrastive", program, *arguments(device), 2**60 + torch.arange(N).to(device))
+
+
+def test_a_deep_formula_is_declined_quickly():
+    def program(a, b, y):
+        z = a @ b.T
+        for _ in range(300):
+            z = z.sin() + z
+        return z.logsumexp(1)
+
+    report = assert_agrees(program, *(x.detach() for x in arguments()))
+    assert "too many" in report.matches[0].reason
+
+
+class TestPolicy:
+    def match(self, program, rows, columns, width, **options):
+        shapes = (rows, width), (columns, width)
+        return on_fake_gpu(
+            program,
+            lambda: [
+                *(torch.empty(x, dtype=torch.bfloat16, requires_grad=True) for x in shapes),
+                torch.empty(rows, dtype=torch.int64),
+            ],
+            options,
+        ).matches[0]
+
+    @pytest.mark.parametrize("policy", ["auto", "memory"])
+    def test_kernels_that_no_gpu_has_verified_must_be_asked_for(self, policy):
+        assert "not been verified" in self.match(entropy, 9000, 70000, 1024, policy=policy).reason
+
+    def test_the_estimate_takes_a_large_loss_and_leaves_a_small_one(self, monkeypatch):
+        monkeypatch.setattr(general_cost, "HAVE_RUN_ON_A_GPU", True)
+        assert self.match(policy_gradient, 9000, 70000, 1024).replaced
+        assert self.match(policy_gradient, 20000, 20000, 64).replaced
+        assert "too few" in self.match(policy_gradient, 90, 700, 64).reason

@@ -19,7 +19,7 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast, reduced_dims, selecting_mask
 from fused_backend.graph.views import INNER, RESHAPES, Axis, Load, is_rearrangement
 from fused_backend.ops._library import FLOATS
-from fused_backend.patterns.contrastive.elementwise import is_unreduced_loss
+from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES, is_unreduced_loss
 from fused_backend.patterns.contrastive.frames import Frame
 from fused_backend.patterns.contrastive.terms import Refused, Score
 
@@ -143,6 +143,8 @@ def reaches(trace: Trace) -> tuple[list[Reach], dict[Value, str]]:
         sources = [owners[x] for x in value.inputs if x in owners]
         if sources and _carries(value):
             _join(owners, sources, value)
+        elif len(sources) > 1 and value.name in ("cross_entropy", *ELEMENTWISE_LOSSES):
+            _merged(owners, sources)
         elif (found := contraction(value)) and not (value.name == "sum" and sources):
             if reason := _why_no_scores(value, found):
                 refusals[value] = reason
@@ -229,6 +231,11 @@ def _keeps_shape(value: Value) -> bool:
 
 
 def _join(owners: dict[Value, Reach], reaches: list[Reach], value: Value) -> None:
+    owners[value] = _merged(owners, reaches)
+    owners[value].matrices.add(value)
+
+
+def _merged(owners: dict[Value, Reach], reaches: list[Reach]) -> Reach:
     """The smaller ones move into the largest, so that a deep network takes nearly linear time."""
     largest = max(reaches, key=lambda x: len(x.matrices))
     for other in {*reaches} - {largest}:
@@ -236,8 +243,7 @@ def _join(owners: dict[Value, Reach], reaches: list[Reach], value: Value) -> Non
         largest.twins |= other.twins
         largest.matrices |= other.matrices
         owners |= dict.fromkeys(other.matrices, largest)
-    largest.matrices.add(value)
-    owners[value] = largest
+    return largest
 
 
 def _why_no_scores(value: Value, found: Contraction) -> str | None:

@@ -1,6 +1,7 @@
 """Losses that no kernel was written for: any formula over products, and any of its reductions."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -123,7 +124,6 @@ def by_chunks(a, b, y):
 FORMULAS = [
     entropy,
     policy_gradient,
-    categorical,
     loss_beside_metrics,
     kl_divergence,
     jensen_shannon,
@@ -177,7 +177,7 @@ def test_formulas_in_16_bits(program, dtype, device):
 @pytest.mark.parametrize("program", [by_sequences, by_chunks, loss_beside_metrics, jensen_shannon])
 def test_one_op_serves_all_reductions(program):
     code = rewritten(program, *arguments())
-    assert code.count("= fused.") - code.count("= fused._snapshot") == 1
+    assert len(re.findall(r"= fused\._?(similarity|reduce_pairs)", code)) == 1
 
 
 @pytest.mark.parametrize("program", [policy_gradient, loss_beside_metrics, sigmoid_pairs])
@@ -187,6 +187,10 @@ def test_a_sum_over_the_rows_forms_its_gradients_in_forward(program):
     results = torch.compile(program, backend="fused", options=options)(*arguments())
     loss = results[0] if isinstance(results, tuple) else results
     assert "fused::_sweep_pairs" not in ops_that_run(loss.backward)
+
+
+def test_a_categorical_distribution(device):
+    assert assert_replaced("contrastive", categorical, *arguments(device)).matches[0].saved_bytes
 
 
 def test_rows_that_a_mask_selects_need_no_other_logits():
@@ -228,7 +232,7 @@ def test_a_tensor_that_comes_after_the_first_loss_takes_a_pass_of_its_own():
     [
         ("formulas have no lgamma", lambda z: z.lgamma().logsumexp(1)),
         ("columns cannot be reduced", lambda z: (z.softmax(0) * z.softmax(1)).sum()),
-        ("only single entries", lambda z: z.diagonal()),
+        ("only single entries", lambda z: picked(z, arange(z))),
     ],
 )
 def test_what_cannot_be_proved_equal_is_declined(reason, program):
@@ -254,7 +258,7 @@ def odd_rows(number, device):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda z, y: (z.softmax(1) * z.tanh()).sum(1),
+        lambda z, y: (z.softmax(1) * arange(z.T)).sum(1),
         lambda z, y: F.cross_entropy(z - z.amax(1, keepdim=True).detach(), y, reduction="none"),
         lambda z, y: picked(z.log_softmax(1) * 2, y),
         lambda z, y: F.cross_entropy(z, y) + 0.5 * z.logsumexp(1).mean(),

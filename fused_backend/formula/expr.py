@@ -169,7 +169,9 @@ def evaluate(
             return values[expr].to({"b": torch.bool, "i": torch.int64}.get(kind, dtype))
         if kind in "sc":
             return expr.payload
-        return torch.tensor(expr.payload, dtype=torch.int64 if kind == "i" else dtype, device=device)
+        return torch.tensor(
+            expr.payload, dtype=torch.int64 if kind == "i" else dtype, device=device
+        )
 
     for expr in walk(*roots):
         if expr.op == "leaf":

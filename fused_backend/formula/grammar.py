@@ -126,7 +126,10 @@ FUNCTIONS: dict[str, Function] = {
 
 # Only the formulas of losses have these, for labels, ids and the indices of a row and a column.
 INTEGER_FUNCTIONS: dict[str, Function] = {
-    **{f"int_{x}": Function("ii", getattr(torch, x), is_integer=True) for x in ("add", "sub", "mul")},
+    **{
+        f"int_{x}": Function("ii", getattr(torch, x), is_integer=True)
+        for x in ("add", "sub", "mul")
+    },
     **{f"int_{x}": Function("ii", getattr(torch, x), is_bool=True) for x in ("eq", "lt")},
     "int_abs": Function("i", torch.abs, is_integer=True),
     "int_where": Function("bii", torch.where, is_integer=True),

@@ -25,7 +25,9 @@ def _folded(expr: Expr) -> Expr:
     if op not in POINTWISE or expr in (TRUE, FALSE):
         return expr
     # A bound of a clamp is told from a plain number by its `detach`.
-    if op not in ("detach", "checked_index") and all(x.op == "const" or x in (TRUE, FALSE) for x in args):
+    if op not in ("detach", "checked_index") and all(
+        x.op == "const" or x in (TRUE, FALSE) for x in args
+    ):
         number = evaluate([expr], {}, torch.float32)[0].item()
         return as_bool(number) if expr.is_bool else const(number)
     if op in ("where", "int_where") and args[0] in (TRUE, FALSE):
@@ -34,7 +36,12 @@ def _folded(expr: Expr) -> Expr:
         neutral, absorbing = (TRUE, FALSE) if op == "logical_and" else (FALSE, TRUE)
         if absorbing in args or neutral in args:
             return absorbing if absorbing in args else args[args[0] is neutral]
-    if op == "ne" and args[1] is _ZERO and args[0].args[1:] == (_ONE, _ZERO) and args[0].op == "where":
+    if (
+        op == "ne"
+        and args[1] is _ZERO
+        and args[0].args[1:] == (_ONE, _ZERO)
+        and args[0].op == "where"
+    ):
         return args[0].args[0]  # a truth value that has been a number
     if op in ("logical_not", "neg") and args[0].op == op:
         return args[0].args[0]

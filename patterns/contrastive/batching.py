@@ -84,4 +84,4 @@ def _stacked(loss: Loss, pieces: Sequence[Call]) -> Call:
             return Call(torch.cat, pieces)
         size += piece.args[3]
     is_all = any(z.a is whole and same(z.m, size) for z in loss.scores)
-    return whole if is_all else whole.narrow(0, start, size)  # type: ignore[no-any-return]
+    return whole if is_all else whole.narrow(0, start, size)

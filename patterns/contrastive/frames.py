@@ -1,8 +1,8 @@
 """How the entries of a value lie in the matrix that a reduction sees, and in those before it.
 
-A reduction runs along one dimension of its argument, the columns. The other dimensions, flattened in
-order, are the rows. Going back through a view moves that dimension, and may select among the rows or
-the columns. Such selections end up on the operands of a product, and on the vectors beside it.
+A reduction runs along one dimension of its argument, the columns. The other dimensions, flattened
+in order, are the rows. Going back through a view moves that dimension, and may select among the
+rows or the columns. Selections end up on the operands of a product, and on the vectors beside it.
 """
 
 from collections.abc import Callable, Hashable, Sequence

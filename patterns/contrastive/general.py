@@ -132,12 +132,8 @@ class _Planner:
     def _answer(self, term: Expr) -> Call | None:
         if not (home := self._homes.get(term)):
             return None
-        picks = [as_pick(x) for x in home.outputs]
-        if all(
-            x and not may_be_missing(x[1]) and not _scored(*x) for x in picks
-        ):  # no row is swept
-            entries, index = picks[home.outputs.index(term)] or ()
-            return self._evaluator.entry(entries, home.columns, index)
+        if (pick := as_pick(term)) and all(map(_needs_no_sweep, home.outputs)):
+            return self._evaluator.entry(pick[0], home.columns, pick[1])
         if home not in self._ops:
             self._ops[home] = self._op(home)
         return self._ops[home].item_at(home.outputs.index(term))
@@ -191,6 +187,12 @@ def _scored(*terms: Expr) -> list[Expr]:
     for part in filter(is_reduction, outer_parts(*terms)):
         found += [part] if any(not z.per_query for z in own_scores(part)) else _scored(*part.args)
     return [*dict.fromkeys(found)]
+
+
+def _needs_no_sweep(output: Expr) -> bool:
+    """Whether it is a pick that a row of each operand gives."""
+    pick = as_pick(output)
+    return bool(pick and not may_be_missing(pick[1]) and not _scored(*pick))
 
 
 def _columns_of(output: Expr) -> Expr:

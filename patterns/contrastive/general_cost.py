@@ -19,8 +19,8 @@ from fused_backend.patterns.contrastive.cost import PLANES_PRODUCTS, product_und
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
-# The kernels of csrc/pairs are compiled by the tests, but no GPU has checked or timed them. Until one
-# has, only the policy "always" takes them, and the estimates below are not fitted.
+# The kernels of csrc/pairs are compiled by the tests, but no GPU has checked or timed them. Until
+# one has, only the policy "always" takes them, and the estimates below are not fitted.
 HAVE_RUN_ON_A_GPU = False
 UNPROVEN = (
     'the kernels for this formula have not been verified on a GPU; fused.policy="always" takes them'

@@ -57,8 +57,8 @@ def _obstacle(loss: Loss, reductions: dict[Value, Value]) -> str:
     if hidden := _hidden_use(loss):
         return hidden
     if loss.escapes:
-        user = loss.escapes[0][1]
-        return f"the scores are also needed at {(user if isinstance(user, Step) else user.step).source}"
+        use = loss.escapes[0][1]
+        return f"the scores are also needed at {getattr(use, 'step', use).source}"
     return "only single entries are taken, and the fused losses reduce whole rows"
 
 

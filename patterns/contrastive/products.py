@@ -161,7 +161,7 @@ def reaches(trace: Trace) -> tuple[list[Reach], dict[Value, str]]:
 
 
 def add_statistics(reach: Reach, reductions: list[Value]) -> None:
-    """Those reductions, and the first of what follows from them by pointwise ops, views and sums."""
+    """Those reductions, and the first of what pointwise ops, views and sums make of them."""
     waiting = list(reductions)
     for value in waiting:
         if value not in reach and len(reach.statistics) < _MOST_STATISTICS + len(reductions):

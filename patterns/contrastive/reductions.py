@@ -385,7 +385,7 @@ def _gather(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
 
 def _column(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     """`logits[:, 0]` or `logits[:, :1]`"""
-    at = (view_map(value) or [None] * (dim + 1))[dim]
+    at = dims[dim] if (dims := view_map(value)) else None
     if (
         at is None
         or value.dtype not in FLOATS

@@ -47,7 +47,7 @@ class Softmax(NamedTuple):
 
     form: Form
     columns: bool = False  # it takes the transposed logits' sums too
-    index: Expr | None = None  # of the entry that it picks
+    labels: Expr | None = None  # the index of the entry that it picks
     is_trained: bool = False
     as_logsumexp: bool = True  # and not as an `ExpSum`
 
@@ -78,7 +78,8 @@ class Requests:
             logits = others.args[0] if is_power and others.op == "exp" else others
             form = form_of(logits, self._evaluator) if is_power == (others.op == "exp") else None
             own = own if index else MASKED
-            self._rows[key] = form and Row(replace(form, excluded=index), columns, others, own)
+            row = Row(replace(form, excluded=index), columns, others, own) if form else None
+            self._rows[key] = row
         return self._rows[key]
 
     def row_of(self, reduction: Expr) -> Row:
@@ -108,7 +109,7 @@ class Requests:
         return next((x for x in losses if self._loss.is_ready(self._labels(x), at)), None)
 
     def _collect(self) -> None:
-        """The reductions of scores that are not in a whole loss, with the results that need them."""
+        """The reductions of scores outside the whole losses, with the results that need them."""
         self._first_use: dict[Expr, Value] = {}
         for value in self._loss.results:
             for part in walk(*self._terms(value)):
@@ -163,7 +164,7 @@ class Requests:
         )
 
     def _softmax(self, sides: list[Form]) -> Softmax:
-        """The gradient of the entry that the op picks cancels the softmax's before it is rounded."""
+        """The gradient of the entry that the op picks cancels the softmax's before rounding."""
         sums, trained = (
             [x for x, form in self._sums.items() if form in sides],
             self._loss.trained_parts,

@@ -1,7 +1,7 @@
 """A row's softmax, from its maximum and its sum of exponentials.
 
-Holding the two apart is what lets a logit cancel against the maximum exactly, whatever its size, and
-what gives a piece of a row that is all -inf a gradient of zero when it is merged with others.
+Holding the two apart is what lets a logit cancel against the maximum exactly, whatever its size,
+and what gives a piece of a row that is all -inf a gradient of zero when it is merged.
 """
 
 import functools

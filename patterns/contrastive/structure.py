@@ -156,13 +156,13 @@ def _index_put(entries: "Entries", value: Value, frame: Frame) -> Expr:
         return _overwritten(
             entries, value, frame, index, entries.argument(value, new, Frame(frame.rows))
         )
-    if len(indices) == 2 and indices[0] is None and (mask := indices[1]).dtype == torch.bool:
-        if value.ndim == 2 and mask.ndim == 1 and is_one(product(new.shape)):
-            test, others = (
-                entries.broadcast(value, mask, frame),
-                entries.argument(value, value["self"], frame),
-            )
-            return _where(value, test, entries.argument(value, new, Frame(None)), others)
+    banned = indices[1] if len(indices) == 2 == value.ndim and indices[0] is None else None
+    if banned and banned.dtype == torch.bool and is_one(product(new.shape)):
+        test, filler = (
+            entries.broadcast(value, banned, frame),
+            entries.argument(value, new, Frame(None)),
+        )
+        return _where(value, test, filler, entries.argument(value, value["self"], frame))
     raise Refused("an index may overwrite one entry in each row, or a mask all with one number")
 
 

@@ -1,8 +1,8 @@
 """A loss that is a sum over the rows, as one formula.
 
 All its rows then get the same upstream gradient, so that forward can form the gradients and no
-product is repeated. The constant weights of its terms move inside their sums, which needs them to be
-finite and not zero.
+product is repeated. The constant weights of its terms move inside their sums, which needs them to
+be finite and not zero.
 """
 
 import itertools

@@ -117,7 +117,7 @@ class _Planner:
 
     def _pick(self, columns: Expr, term: Expr, index: Expr) -> Call:
         given, evaluator, at = dict[Expr, Call](), self._evaluator, unchecked(index)
-        for form, softmax in (x for x in self._asked.softmaxes.items() if x[1].index is at):
+        for form, softmax in (x for x in self._asked.softmaxes.items() if x[1].labels is at):
             for part, (row, ratio) in self._asked.multiples(columns, term, form).items():
                 given[part] = self._softmax(softmax).item_at(_PICKED) * ratio
                 if row.own is not MASKED and row.form.excluded:

@@ -51,11 +51,15 @@ def _match(trace: Trace, loss: Loss) -> Match:
 
 
 def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
-    """The hand-written kernels, unless they repeat a product and the general op is faster."""
+    """The hand-written kernels, unless the general op is faster.
+
+    It may be where they repeat a product, or where their main loop is slower than cuBLAS.
+    """
     tuned = tuned_plan(loss, returned_bytes)
     if not tuned:
         return general_plan(loss, policy, returned_bytes)
-    if loss.trained and not all(map(loss.cross_entropy, loss.trained)):
+    is_at_its_best = card_of(loss.reach.device).takes_hopper_kernels
+    if not (is_at_its_best and all(map(loss.cross_entropy, loss.trained))):
         with suppress(Refused):
             return min(tuned, general_plan(loss, policy, returned_bytes), key=_time)
     return tuned

@@ -52,13 +52,14 @@ def _obstacle(loss: Loss, reductions: dict[Value, Value]) -> str:
     for logits, user in uses:
         if user in loss.refusals or user in reductions or user is reductions.get(logits):
             refusal = loss.refusals.get(user)
-            step = refusal.value or user if refusal else user
-            return f"the logits go through {step.origin}: {refusal or NO_SUCH_STEP}"
+            cause = refusal.value or user if refusal else user
+            return f"the logits go through {cause.origin}: {refusal or NO_SUCH_STEP}"
     if hidden := _hidden_use(loss):
         return hidden
     if loss.escapes:
         use = loss.escapes[0][1]
-        return f"the scores are also needed at {getattr(use, 'step', use).source}"
+        step = use if isinstance(use, Step) else use.step
+        return f"the scores are also needed at {step.source}"
     return "only single entries are taken, and the fused losses reduce whole rows"
 
 

@@ -350,6 +350,9 @@ def _extreme(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
         raise Refused(
             "its gradient is shared among ties in several pieces: use max(dim), or detach it"
         )
+    is_argmax = is_index and not is_least and len(pieces) == 1 and not pieces[0].side.skipped
+    if is_argmax and (logits := _before_log_softmax(pieces[0])):
+        return ExpSum.argmax_of_log_softmax(pieces[0].columns, logits)
     best, column = const(0), const(0)
     for number, piece in enumerate(pieces):
         term = piece._replace(

@@ -61,6 +61,13 @@ class ExpSum(NamedTuple):
         top = term.args[0].args[0] if term.op == "add" and term.args[0].op == "add" else term
         return top if top.op == "row_top" and ExpSum.of(*top.args).logsumexp() is term else None
 
+    @staticmethod
+    def argmax_of_log_softmax(columns: Expr, entries: Expr) -> Expr:
+        """That of the entries, which needs no second sweep. A row of NaNs has it at its start."""
+        log_total = call("log", ExpSum.of(columns, entries).total)
+        is_finite = call("lt", call("abs", log_total), math.inf)
+        return call("int_where", is_finite, reduce("row_argmax", columns, entries), 0)
+
     def log_softmax(self, entries: Expr) -> Expr:
         return (entries - self.top) - call("log", self._total_for_softmax())
 

@@ -261,11 +261,12 @@ def odd_rows(number, device):
         lambda z, y: (z.softmax(1) * arange(z.T)).sum(1),
         lambda z, y: F.cross_entropy(z - z.amax(1, keepdim=True).detach(), y, reduction="none"),
         lambda z, y: picked(z.log_softmax(1) * 2, y),
+        lambda z, y: z.where(arange(z.T) == 5, 0).log_softmax(1).argmax(1),
         lambda z, y: F.cross_entropy(z, y) + 0.5 * z.logsumexp(1).mean(),
         lambda z, y: F.binary_cross_entropy_with_logits(z, (y[:, None] > 9).to(z).expand_as(z)),
         lambda z, y: F.smooth_l1_loss(z, torch.ones_like(z), reduction="none").sum(1),
     ],
-    ids=["weighted", "below the maximum", "picked", "one total", "logistic", "smooth L1"],
+    ids=["weighted", "below the maximum", "picked", "argmax", "one total", "logistic", "smooth L1"],
 )
 def test_extreme_rows(use, number, device):
     def program(a, b, y, shift):

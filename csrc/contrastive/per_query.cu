@@ -42,7 +42,7 @@ struct Query {
       product = warp_sum(product, lanes);
       if (j < end && threadIdx.x % lanes == 0) {
         const float logit = map(product, problem.bias ? problem.bias[j] : 0, true, map.cap != 0);
-        visit(j, map.rounded(logit, problem.offset.get(blockIdx.x)));
+        visit(j, logit);
       }
     }
   }

@@ -1,7 +1,7 @@
 // The logits z[i, j] = cap(factor * scale * <a[i], b[j]> + bias[j]), as every contrastive kernel
 // sees them.
 //
-// Macros: T (the operands' type), and the options that cost time when present: BIAS, OFFSET, SOFTCAP,
+// Macros: T (the operands' type), and the options that cost time when present: BIAS, SOFTCAP,
 // ARGMAX, COLUMNS (the columns' softmax, beside the rows'), TOTALS (the sum of each row, for label
 // smoothing) and TF32 (float32 operands need only its precision).
 #pragma once
@@ -15,7 +15,7 @@
 namespace fused::contrastive {
 
 using T = FUSED_T;
-constexpr bool kBias = FUSED_BIAS, kOffset = FUSED_OFFSET, kSoftcap = FUSED_SOFTCAP, kColumns = FUSED_COLUMNS;
+constexpr bool kBias = FUSED_BIAS, kSoftcap = FUSED_SOFTCAP, kColumns = FUSED_COLUMNS;
 constexpr bool kArgmax = FUSED_ARGMAX, kTotals = FUSED_TOTALS;
 
 // What the tensor cores multiply. float32 is split into two planes of float16.
@@ -32,8 +32,8 @@ constexpr float kHeadroom = kNarrow ? 16384.f : 1.f;
 
 // Kernels keep a logit multiplied by kLogitUnit. For 16-bit operands that folds the exponential's
 // change of base into the scale. float32 subtracts the maximum first, which is exact. So do
-// kernels with a bias or an offset, which may be a mask of -FLT_MAX that the unit would overflow.
-constexpr bool kNaturalUnit = kSplit || kBias || kOffset;
+// kernels with a bias, which may be a mask of -FLT_MAX that the unit would overflow.
+constexpr bool kNaturalUnit = kSplit || kBias;
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kLogitUnit = kNaturalUnit ? 1.f : kLog2e;
 
@@ -90,13 +90,11 @@ struct Problem {
   const float* bias;  // padded to whole tiles
   Real factor, softcap;
   const float* softcap_scale;
-  Sequence<float> offset;
   int* wide_range;  // survey.cu's verdict on float32 operands
 
   Problem slice(int64_t first, int64_t count) const {
     Problem block = *this;
     block.m = count, block.labels = labels.from(first), block.excluded = excluded.from(first);
-    block.offset = offset.from(first);
     return block;
   }
 
@@ -160,11 +158,6 @@ struct LogitMap {
     return capped && cap ? fmaxf(0.f, 1 - ratio * ratio) : 1.f;
   }
 
-  // The logit as it is left by adding `offset` in float32, which may absorb some or all of it.
-  __device__ __forceinline__ static float rounded(float logit, float offset) {
-    return __fsub_rn(__fadd_rn(logit, offset), offset);
-  }
-
   // A whole tile. With kTransposed its rows are z's columns.
   template <bool kTransposed = false, typename Tile>
   __device__ __forceinline__ void apply(Tile& tile, Place place, const Problem& problem) const {
@@ -177,10 +170,6 @@ struct LogitMap {
         own = c % 2 ? pair.y : pair.x;
       }
       value = (*this)(value, own);
-      if constexpr (kOffset) {
-        const int row = min(kTransposed ? place.column(c) : place.row(r), int(problem.m) - 1);
-        value = rounded(value, __ldg(problem.offset.data + row * problem.offset.stride));
-      }
     });
   }
 };

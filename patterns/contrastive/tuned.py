@@ -221,7 +221,7 @@ class _Planner:
             tensors = [x and x.detach() for x in tensors] if self._loss.trained else tensors
         if op in _PRIVATE:
             numbers = form.scalar.number, form.softcap, *options.values(), argmax
-            return Call(op.default, *tensors, None, form.softcap_scale, *numbers)
+            return Call(op.default, *tensors, form.softcap_scale, *numbers)
         shared = dict(factor=form.scalar.number, softcap=form.softcap, argmax=argmax)
         return Call(op.default, *tensors, **shared, **options)
 

@@ -84,7 +84,6 @@ class Problem:
             factor=float(z.factor),
             softcap=float(z.softcap or 0),
             softcap_scale=z.softcap_scale,
-            offset=sequence(z.offset),
             wide_range=self.wide_range,
         )
 

@@ -18,7 +18,7 @@ _STREAM_HEIGHT = constant("contrastive/stream.cuh", "kHeight")
 # So many blocks add up the gradient of b in 16 bits, before it joins a float32 sum.
 # Each rounds the sum once more, and this many roundings stay within three times eager's error.
 BLOCKS_IN_16_BITS = 8
-_OPTIONS = ("bias", "softcap", "columns", "argmax", "totals", "offset", "tf32")  # of problem.cuh
+_OPTIONS = ("bias", "softcap", "columns", "argmax", "totals", "tf32")  # of problem.cuh
 _PART_BYTES = 2**26  # of what the tiles of one launch leave to be merged
 
 
@@ -80,7 +80,6 @@ class Variant(NamedTuple):
     columns: bool = False
     argmax: bool = False
     totals: bool = False
-    offset: bool = False
     skips: bool = False  # the products leave out rows whose label is ignored
     tf32: bool = False  # float32 takes a single plane
     thinner: bool = False  # the products with dz take the thinner tile
@@ -95,7 +94,6 @@ class Variant(NamedTuple):
             columns=wanted.columns,
             argmax=wanted.argmax,
             totals=totals,
-            offset=z.offset is not None,
         )
 
     @staticmethod
@@ -135,10 +133,6 @@ class Variant(NamedTuple):
         return 64 if self.stream_width > 128 else 128
 
     @property
-    def shifted(self) -> bool:
-        return self.bias or self.offset
-
-    @property
     def tile(self) -> Tile:
         return TILES[self.hopper, self.multiplies_two_planes, self.deep]
 
@@ -168,7 +162,7 @@ def _kernel(name: str, variant: Variant, options: Collection[str], **macros: Any
 @functools.cache
 def plain(name: str, variant: Variant) -> Kernel:
     """A library with no tensor-core kernel."""
-    changes_unit = variant.shifted and not variant.split and name in ("merge", "terms", "per_query")
+    changes_unit = variant.bias and not variant.split and name in ("merge", "terms", "per_query")
     options = ["tf32"] if name in ("survey", "operand", "terms") else []
     return _kernel(name, variant, options, BIAS=changes_unit)
 

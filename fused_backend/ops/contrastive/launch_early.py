@@ -70,8 +70,8 @@ def _without_ignored_rows(
     )
     da = z.new(z.m, z.d, dtype=early_dtype(z)) if needs.a else None
     in_order: dict[str, Any] = {}
-    for name in ("a", "labels", "excluded", "offset"):
-        if (rows := getattr(z, name)) is not None and rows.ndim:
+    for name in ("a", "labels", "excluded"):
+        if (rows := getattr(z, name)) is not None:
             # The sorted a is last read before its gradient is put back in order.
             shares = name == "a" and da is not None
             in_order[name] = plan.borrow(da, rows) if shares else rows.new_empty(rows.shape)

@@ -10,17 +10,15 @@ from fused_backend.ops._library import arithmetic_dtype
 
 LOGITS_SCHEMA = (
     "Tensor a, Tensor b, Tensor? labels, Tensor? scale, Tensor? bias, Tensor? excluded,"
-    " Tensor? offset, Tensor? softcap_scale, float factor, float? softcap, int? ignore_index"
+    " Tensor? softcap_scale, float factor, float? softcap, int? ignore_index"
 )
-TENSOR_FIELDS = 8  # the leading ones of Logits
+TENSOR_FIELDS = 7  # the leading ones of Logits
 
 
 class Logits(NamedTuple):
     """`z[i, j] = cap(factor * scale * <a[i], b[j]> + bias[j])`, and -inf at `excluded[i]`.
 
-    The cap's bound is `softcap * softcap_scale`. With a finite float32 `offset` for each row, or
-    one for all, z is `(z + offset) - offset`: what is left of it when the program shifts its rows.
-    Neither of these two tensors has a gradient, and they do not occur together.
+    The cap's bound is `softcap * softcap_scale`, and `softcap_scale` has no gradient.
     """
 
     a: Tensor
@@ -29,7 +27,6 @@ class Logits(NamedTuple):
     scale: Tensor | None = None
     bias: Tensor | None = None
     excluded: Tensor | None = None
-    offset: Tensor | None = None
     softcap_scale: Tensor | None = None
     factor: float = 1.0
     softcap: float | None = None

@@ -28,13 +28,8 @@ def with_rounded_rows(z: Logits) -> Logits:
     assert z.labels is not None and z.ignore_index is not None
     positions = torch.arange(round_up(z.m, _ROW_MULTIPLE), device=z.a.device)
     sources = positions.clamp(max=z.m - 1)
-
-    def padded(rows: Tensor | None) -> Tensor | None:
-        return rows if rows is None or rows.ndim == 0 else rows.index_select(0, sources)
-
     return z._replace(
         a=z.a.index_select(0, sources),
         labels=z.labels.index_select(0, sources).masked_fill_(positions >= z.m, z.ignore_index),
-        excluded=padded(z.excluded),
-        offset=padded(z.offset),
+        excluded=None if z.excluded is None else z.excluded.index_select(0, sources),
     )

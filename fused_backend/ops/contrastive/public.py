@@ -57,7 +57,7 @@ def similarity_logsumexp(
     The last three are empty without `columns`, `labels` and `argmax`. The picked logit of a label
     that equals `ignore_index` is 0.
     """
-    z = Logits(a, b, labels, scale, bias, excluded, None, None, factor, softcap, ignore_index)
+    z = Logits(a, b, labels, scale, bias, excluded, None, factor, softcap, ignore_index)
     wanted = Wanted(columns=columns, argmax=argmax)
     rows, of_columns, picked, best = _softmax(*_prepared(z, wanted))
     return rows, _or_empty(z, of_columns), _or_empty(z, picked), _or_empty(z, best, torch.int64)
@@ -99,7 +99,7 @@ def similarity_cross_entropy(
     argmax: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`F.cross_entropy(z, labels, ...)`, and `z.argmax(1)` (empty without `argmax`)."""
-    z = Logits(a, b, labels, scale, bias, excluded, None, None, factor, softcap, ignore_index)
+    z = Logits(a, b, labels, scale, bias, excluded, None, factor, softcap, ignore_index)
     return _loss(z, Wanted(label_smoothing, reduction, argmax=argmax))
 
 

@@ -172,9 +172,8 @@ def _blocks(z: Logits) -> Iterator[tuple[slice, Logits]]:
     for start in range(0, z.m, step):
         rows = slice(start, start + step)
         labels, excluded = (None if t is None else t[rows] for t in (z.labels, z.excluded))
-        offset = None if z.offset is None else z.offset.expand(z.m)[rows]
         own_b = b[rows] if z.per_query else b
-        yield rows, z._replace(a=a[rows], b=own_b, labels=labels, excluded=excluded, offset=offset)
+        yield rows, z._replace(a=a[rows], b=own_b, labels=labels, excluded=excluded)
 
 
 def _scaled(z: Logits, values: Tensor) -> Tensor:
@@ -185,8 +184,6 @@ def _capped(z: Logits) -> Tensor:
     logits = _scaled(z, (z.b @ z.a[:, :, None])[..., 0] if z.per_query else z.a @ z.b.T)
     if z.bias is not None:
         logits += z.bias.to(logits.dtype)
-    if z.offset is not None:
-        logits = (logits + z.offset[:, None]) - z.offset[:, None]
     return logits if z.softcap is None else _cap(z) * (logits / _cap(z)).tanh()
 
 

@@ -25,7 +25,8 @@ __device__ __forceinline__ Strided strided(const Matrix& matrix) {
   return {static_cast<const T*>(matrix.data), matrix.stride, 1};
 }
 
-__global__ void guess_shift_kernel(Problem problem, Matrix a, Matrix b, float* shift, int* again) {
+__global__ void guess_shift_kernel(const __grid_constant__ Problem problem, Matrix a, Matrix b, float* shift,
+                                   int* again) {
   const int64_t row = warp_index();
   if (row >= problem.m) return;
   const int label = problem.label(row);
@@ -42,7 +43,8 @@ __global__ void guess_shift_kernel(Problem problem, Matrix a, Matrix b, float* s
   if (row == 0) *again = 0;
 }
 
-__global__ void check_shift_kernel(Problem problem, const RowState* states, float* shift, int* again) {
+__global__ void check_shift_kernel(const __grid_constant__ Problem problem, const RowState* states, float* shift,
+                                   int* again) {
   const int64_t row = thread_index();
   if (row >= problem.m || problem.label(row) < 0) return;
   const float distance = fabsf(states[row].top - shift[row]) * (kLog2e / kLogitUnit);
@@ -57,8 +59,8 @@ struct Weighed {
   int64_t scaled;  // `a` takes the logits' scale too
 };
 
-__global__ void weigh_kernel(Problem problem, Matrix a, const RowState* states, const float* shift, Matrix kept,
-                             LiveRows live, Weighed out) {
+__global__ void weigh_kernel(const __grid_constant__ Problem problem, Matrix a, const RowState* states,
+                             const float* shift, Matrix kept, LiveRows live, Weighed out) {
   const int64_t row = warp_index();
   if (row >= problem.m) return;
   const int label = problem.label(row);

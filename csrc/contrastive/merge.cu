@@ -19,7 +19,8 @@ struct RowResults {
   int64_t maxima;  // `rows` gets the maximum in place of the logsumexp
 };
 
-__global__ void merge_rows_kernel(Problem problem, RowParts parts, RowResults out, int64_t first) {
+__global__ void merge_rows_kernel(const __grid_constant__ Problem problem, RowParts parts, RowResults out,
+                                  int64_t first) {
   const int64_t row = thread_index(), m = problem.m;
   ExpSum whole = merge_sums(parts.sums, parts.parts, m, row);
   float total = 0;
@@ -59,8 +60,8 @@ __global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t 
 }
 
 // products[parts, m, width] hold exp(z - top of the part) @ b. A warp takes a row.
-__global__ void merge_expected_kernel(Problem problem, RowParts parts, const RowState* state, const float* products,
-                                      int64_t width, const float* b_unit, float* out) {
+__global__ void merge_expected_kernel(const __grid_constant__ Problem problem, RowParts parts, const RowState* state,
+                                      const float* products, int64_t width, const float* b_unit, float* out) {
   const int64_t row = thread_index() / kWarp;
   if (row >= problem.m) return;
   const float unit = float(or_one(b_unit)), share = 1 / (kHeadroom * state[row].sum), top = state[row].top;
@@ -89,7 +90,8 @@ struct Losses {
 };
 
 // By one block. As in eager, a mean over no rows is NaN, and its gradients are zero.
-__global__ void reduce_losses_kernel(Problem problem, Losses losses, bool mean, float* out, float* share) {
+__global__ void reduce_losses_kernel(const __grid_constant__ Problem problem, Losses losses, bool mean, float* out,
+                                     float* share) {
   const auto is_counted = [&](int64_t i) { return !problem.is_ignored(problem.labels.data[i * problem.labels.stride]); };
   double sum, count = mean ? problem.m : 1;
   if (losses.column_states) {

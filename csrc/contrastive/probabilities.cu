@@ -15,8 +15,9 @@ constexpr int kThreads = 256, kChunksEach = 4;
 constexpr int kSpan = 8 * kWarp * kChunksEach;  // the columns that a warp takes at once
 
 // A warp takes a row. The last columns come first, because the product has left them in L2.
-__global__ __launch_bounds__(kThreads) void normalise_kernel(Problem problem, LiveRows live, Matrix block,
-                                                             const ExpSum* tiles, const RowState* states, float* unit) {
+__global__ __launch_bounds__(kThreads) void normalise_kernel(const __grid_constant__ Problem problem, LiveRows live,
+                                                             Matrix block, const ExpSum* tiles, const RowState* states,
+                                                             float* unit) {
   const int64_t row = thread_index() / kWarp;
   if (thread_index() == 0 && blockIdx.y == 0) *unit = 1 / kHeadroom;
   // The products that follow read the live rows in whole boxes.

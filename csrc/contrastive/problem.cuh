@@ -81,7 +81,8 @@ struct Strided {
 
 __device__ __forceinline__ double or_one(const float* number) { return number ? *number : 1.0; }
 
-// All about the logits but the operands.
+// All about the logits but the operands. Kernels take it as a __grid_constant__: at this size nvcc 13
+// otherwise emits over twice the instructions for some of them.
 struct Problem {
   int64_t m, n, d;
   Sequence<int64_t> labels, excluded;

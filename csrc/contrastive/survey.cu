@@ -77,8 +77,9 @@ __global__ __launch_bounds__(kThreads, 2) void survey_kernel(const __grid_consta
   if (threadIdx.x == 0) operand.blocks[blockIdx.x] = found;
 }
 
-__global__ __launch_bounds__(kThreads) void choose_kernel(Problem problem, const __grid_constant__ Pair pair,
-                                                          int blocks, const int* forced) {
+__global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant__ Problem problem,
+                                                          const __grid_constant__ Pair pair, int blocks,
+                                                          const int* forced) {
   Exponents found[2];
   bool wide = forced && *forced;
   double term = fabs(problem.multiplier());

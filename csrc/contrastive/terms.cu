@@ -41,7 +41,8 @@ constexpr int kUpstreamGap = 16 + kSpareBits;
 // float16 has little range, and a loss scale may put the gradients anywhere. This finds the unit
 // that brings a bound on dz to the top of that range. It also sets `*lopsided`, if given, where a
 // few rows would leave the others too few bits.
-__global__ void find_unit_kernel(Problem problem, Upstream upstream, float* unit, int* lopsided) {
+__global__ void find_unit_kernel(const __grid_constant__ Problem problem, Upstream upstream, float* unit,
+                                 int* lopsided) {
   float rows = 0, columns = 0;
   Exponents exponents{};
   const auto note = [&](float& largest, float bound) {
@@ -73,9 +74,9 @@ __device__ __forceinline__ float factor_of(float top, float weight, float refere
 }
 
 // Also writes the gradient of each row's logsumexp to `weights`, if given.
-__global__ void prepare_terms_kernel(Problem problem, const RowState* row_states, const ExpSum* column_states,
-                                     Upstream upstream, Terms terms, float* weights, int64_t padded_m,
-                                     int64_t padded_n) {
+__global__ void prepare_terms_kernel(const __grid_constant__ Problem problem, const RowState* row_states,
+                                     const ExpSum* column_states, Upstream upstream, Terms terms, float* weights,
+                                     int64_t padded_m, int64_t padded_n) {
   const int64_t i = thread_index();
   const float per_unit = float(1 / or_one(terms.unit));
   const Factors& factors = terms.factors;
@@ -136,7 +137,8 @@ __device__ __forceinline__ Vector<float, kWidth> piece_of(const Strided& matrix,
 
 // Also writes dots[i], the share of row i of the operand `x` in the gradient of the scale.
 template <typename Out, int kWidth>
-__global__ void finish_gradient_kernel(Problem problem, Unscaled in, Strided x, int lanes, Out* out, float* dots) {
+__global__ void finish_gradient_kernel(const __grid_constant__ Problem problem, Unscaled in, Strided x, int lanes,
+                                       Out* out, float* dots) {
   const int64_t row = thread_index() / lanes;
   const double unit = or_one(in.first_unit) * or_one(in.second_unit);
   float dot = 0;

@@ -72,31 +72,32 @@ class _Planner:
         self._trained = self._trained_outputs()
 
     def plan(self) -> Plan:
-        results, replacements = self._loss.results, dict[Value, Call]()
+        results = self._loss.results
+        totals = dict.fromkeys(self._loss.trained, self.total) if self.total else {}
         for value, outcome in results.items():
-            is_total = self.total and value in self._loss.trained
-            for output in [self.total] if self.total and is_total else _scored(*outcome.terms):
+            for output in [totals[value]] if value in totals else _scored(*outcome.terms):
                 self._place(output, value)
-        for value, outcome in results.items():
-            is_total = self.total and value in self._loss.trained
-            made = self._answer(self.total) if self.total and is_total else None
-            replacements[value] = made or self._evaluator.outcome(outcome)
+        replacements = {
+            value: self._evaluator.vector(totals[value])
+            if value in totals
+            else self._evaluator.outcome(outcome)
+            for value, outcome in results.items()
+        }
         return Plan(self._loss, replacements, self._costs)
 
     def _only_trained_total(self) -> Expr | None:
-        """If all its reductions run along the same columns."""
-        outcomes = [self._loss.results[value] for value in self._loss.trained]
-        if len(outcomes) != 1 or not outcomes[0].is_total or len(outcomes[0].terms) != 1:
+        """If one pass can take all its reductions."""
+        if len(self._loss.trained) != 1:
             return None
-        reductions = _scored(*outcomes[0].terms)
-        total = Expr("total", (outcomes[0].terms[0],))
-        is_one_pass = len({_columns_of(x) for x in reductions}) == 1 and not all(
-            map(as_pick, reductions)
-        )
-        if not is_one_pass:
+        (result,) = self._loss.trained
+        outcome = self._loss.results[result]
+        reductions = _scored(*outcome.terms)
+        columns = [*{_columns_of(x) for x in reductions}]
+        if not outcome.is_total or len(outcome.terms) > 1 or len(columns) != 1:
             return None
-        own = _Pass(_columns_of(total), next(iter(self._loss.trained)), [total])
-        return total if len(own.scores()) <= _MOST_SCORES else None
+        total = Expr("total", (*outcome.terms,))
+        fits = len(_Pass(columns[0], result, [total]).scores()) <= _MOST_SCORES
+        return total if fits and not all(map(as_pick, reductions)) else None
 
     def _trained_outputs(self) -> set[Expr]:
         """Beside a total, what else is taken from its pass has no gradient."""
@@ -117,7 +118,10 @@ class _Planner:
             raise Refused(f"their formula has more than {_MOST_SCORES} products")
         first = max((self._passes.index(self._homes[x]) + 1 for x in inputs), default=0)
         home = next((x for x in self._passes[first:] if self._may_join(x, own)), own)
-        (self._passes.append(own) if home is own else home.outputs.append(output))
+        if home is own:
+            self._passes.append(own)
+        else:
+            home.outputs.append(output)
         self._homes[output] = home
 
     def _may_join(self, earlier: _Pass, own: _Pass) -> bool:
@@ -139,46 +143,42 @@ class _Planner:
         return self._ops[home].item_at(home.outputs.index(term))
 
     def _op(self, own: _Pass) -> Call:
-        scores, inputs, roles = own.scores(), {own.columns: COLUMN}, ""
+        scores, outputs = own.scores(), [*map(self._output, own.outputs)]
         dtype = scores[0].dtype if len({z.dtype for z in scores}) == 1 else torch.float32
-        outputs = [
-            detached(x) if is_trained(x) and x not in self._trained and x.op != "gathered" else x
-            for x in own.outputs
-        ]
-        trained, tensors = set(walk(*outputs, parts=differentiable_parts)), list[Call]()
-        needs: list[Trained] = []
-        for part in own.parts():
-            if part is own.columns or not (part.op == "leaf" or own.is_foreign(part)):
-                continue
+        parts = (x for x in own.parts() if x.op == "leaf" or own.is_foreign(x))
+        others = (x for x in parts if x is not own.columns)
+        inputs = {x: leaf(Input(number)) for number, x in enumerate(others, FIRST_INPUT)}
+        reached = self._loss.trained_parts.intersection(walk(*outputs, parts=differentiable_parts))
+        roles, tensors, trained = "", list[Call](), list[Trained]()
+        for part, name in inputs.items():
             role, given = self._input(part, dtype)
-            inputs[part], roles = leaf(Input(FIRST_INPUT + len(roles))), roles + role
-            is_reached = part in trained and part in self._loss.trained_parts
-            tensors += (
-                given
-                if is_reached or not (is_trained(part) and self._loss.trained)
-                else [x.detach() for x in given]
-            )
-            flags = part.payload.trains if role == "z" else [True]
-            needs += [
-                (inputs[part], number) for number, flag in enumerate(flags) if flag and is_reached
-            ]
-        job = Job(roles, tuple(substituted(outputs, inputs)))
-        work = PairsCall(job, scores, dtype, tuple(needs), self._returned_bytes)
+            if part in reached:
+                flags = part.payload.trains if role == "z" else [True]
+                trained += [(name, number) for number, flag in enumerate(flags) if flag]
+            elif is_trained(part) and self._loss.trained:
+                given = [x.detach() for x in given]
+            roles, tensors = roles + role, tensors + given
+        job = Job(roles, tuple(substituted(outputs, inputs | {own.columns: COLUMN})))
+        work = PairsCall(job, scores, dtype, tuple(trained), self._returned_bytes)
         keeps = self._policy == "auto" and work.gains_from_keeping
         self._costs.append(work.cost(keeps))
         return Call(REDUCE_PAIRS, tensors, roles, job.formula, keeps)
 
+    def _output(self, output: Expr) -> Expr:
+        """Detached, if nothing needs its gradient."""
+        if not is_trained(output) or output in self._trained:
+            return output
+        if output.op == "gathered":
+            return Expr(output.op, (detached(output.args[0]), output.args[1]))
+        return detached(output)
+
     def _input(self, part: Expr, dtype: torch.dtype) -> tuple[str, list[Call]]:
         """Its role and its tensors."""
-        if part.op != "leaf":
-            return "r", [self._evaluator.vector(part)]
         if not isinstance(z := part.payload, Score):
-            return z.role, [self._evaluator.vector(part)]
-        return (
-            ("t", [self._evaluator.matrix(part)])
-            if z.per_query
-            else ("z", [z.a.to(dtype), z.b.to(dtype)])
-        )
+            return z.role if z else "r", [self._evaluator.vector(part)]
+        if z.per_query:
+            return "t", [self._evaluator.matrix(part)]
+        return "z", [z.a.to(dtype), z.b.to(dtype)]
 
 
 def _scored(*terms: Expr) -> list[Expr]:

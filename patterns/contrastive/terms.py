@@ -45,7 +45,7 @@ class Score:
     n: Size = field(compare=False)
     d: Size = field(compare=False)
     dtype: torch.dtype
-    source: Value = field(compare=False)
+    source: Value
     trains: tuple[bool, bool] = field(compare=False)  # a and b
     per_query: bool = False  # b is [M, N, D]
     role = "z"

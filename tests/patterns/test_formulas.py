@@ -201,6 +201,14 @@ def test_rows_that_a_mask_selects_need_no_other_logits():
     assert largest_tensor(program, arguments()) < M * M
 
 
+def test_a_product_that_the_program_repeats():
+    def program(a, b, y):
+        sequences = a.view(4, -1, D)
+        return (sequences @ b.T).logsumexp(2), (sequences @ b.T).amax(2)
+
+    assert len(assert_replaced("contrastive", program, *arguments()).matches) == 2
+
+
 def test_a_sum_of_no_rows_takes_no_op():
     def program(a, b, y):
         z = a @ b.T

@@ -5,7 +5,6 @@ Together they take longer than the head of a small model does on the GPU.
 """
 
 import torch
-from torch import Tensor
 
 from fused_backend._torch import depends_on_data, size_hint
 from fused_backend.ops._grid import round_up

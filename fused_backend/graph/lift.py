@@ -95,6 +95,8 @@ def pointwise_term(
     args, kwargs = [*map(read, value.args)], {name: read(x) for name, x in value.kwargs.items()}
     if value.name in _COMPARISONS and isinstance(args[1], int | float):  # in the tensor's dtype
         args[1] = rounded(args[1], value.args[0].dtype)
+    if value.name in _COMPARISONS and len(value.inputs) == 2:
+        args[:2] = _promoted(value.inputs, args[:2])
     has_symbol = any(map(_is_symbol, (*value.args, *value.kwargs.values())))
     if has_symbol and value.name in _COMPARISONS and value.args[0].dtype.is_floating_point:
         args[1] = convert(args[1], torch.float32, value.args[0].dtype)
@@ -102,6 +104,16 @@ def pointwise_term(
     if has_symbol and value.name in CLAMPS:
         term = with_scalar_bounds(term)
     return as_bool(term) if value.dtype == torch.bool else as_number(term)
+
+
+def _promoted(tensors: list[Value], terms: list[Expr]) -> list[Expr]:
+    """Two tensors are compared in one dtype, and a tensor without dimensions takes the other's."""
+    dtype = torch.result_type(
+        *(torch.empty((1,)[: x.ndim], dtype=x.dtype, device="meta") for x in tensors)
+    )
+    if not dtype.is_floating_point:
+        return terms
+    return [convert(term, x.dtype, dtype) for x, term in zip(tensors, terms, strict=True)]
 
 
 class Lifter:

@@ -108,6 +108,8 @@ def _slice(value: Value, source: Value) -> ViewMap | None:
         start = sum(value["split_sizes"][: value.output])
     if start is None or not isinstance(step, int):
         return None
+    if not known(start <= source.shape[at]):
+        start = torch.sym_min(start, source.shape[at])
     part = Along(at, start, step, same(value.shape[at], source.shape[at]))
     return [part if d == at else Along(d) for d in range(source.ndim)]
 

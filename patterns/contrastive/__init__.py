@@ -75,7 +75,7 @@ def _returned_head(trace: Trace, loss: Loss) -> Match | None:
     if loss.results or len(loss.reach.products) > 1 or not deferral.is_only_returned(loss):
         return None
     logits, z = loss.escapes[0][0], loss.reach.whole_score(loss.reach.first)
-    if not logits.tracked or not deferral.is_like_a_head(z):
+    if not logits.tracked or logits.ndim < 2 or not deferral.is_like_a_head(z):
         return None
     if obstacle := deferral.obstacle(trace, loss):
         return loss.bare_match(logits, f"the logits are returned, and not deferred: {obstacle}")

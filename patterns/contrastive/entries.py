@@ -21,7 +21,7 @@ from fused_backend.patterns.contrastive.constants import constant, counts_up
 from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES, is_unreduced_loss
 from fused_backend.patterns.contrastive.frames import Frame, Retry
 from fused_backend.patterns.contrastive.products import Reach, is_over_a_stack
-from fused_backend.patterns.contrastive.structure import READERS, equal_integers
+from fused_backend.patterns.contrastive.structure import READERS, chosen_by, equal_integers
 from fused_backend.patterns.contrastive.terms import (
     NO_SUCH_STEP,
     NORMALISED_ACROSS,
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from fused_backend.patterns.contrastive.reductions import Reducer
 
 _MAX_DEPTH = 80
+_MOST_READS = 2000  # for one formula, in which views can multiply the frames of a value
 _LARGEST_EXACT = 2**53  # among the integers that a formula's constants hold
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _COMPARISONS: dict[str, Callable[..., Expr]] = {
@@ -68,7 +69,7 @@ class Entries:
     def __init__(self, reach: Reach, reducer: "Reducer") -> None:
         self.reach, self.reducer, self.entered = reach, reducer, set[Value]()
         self._terms: dict[Hashable, Expr | Refused] = {}
-        self._depth = 0
+        self._depth = self._reads = 0
 
     def term(self, value: Value, frame: Frame) -> Expr:
         if frame.columns and is_one(value.shape[frame.dim]):
@@ -76,6 +77,7 @@ class Entries:
         if value not in self.reach and not without_ones(frame.row_shape(value)):
             frame = replace(frame, rows=None)
         if (key := (value, frame.key)) not in self._terms:
+            self._reads = self._reads + 1 if self._depth else 0
             self._depth += 1
             try:
                 term = self._read(value, frame)
@@ -110,6 +112,7 @@ class Entries:
         if side is None:
             return const(0)
         if side.start is None:
+            side.refuse_if_cut()
             whole = product(frame.row_shape(value)) if along_rows else value.shape[frame.dim]
             indices = side.of(positions(whole, device))
             return leaf(Given("r" if along_rows else "c", indices, torch.int64))
@@ -142,16 +145,16 @@ class Entries:
         rows, columns = frame.rows if without_ones(frame.row_shape(value)) else None, frame.columns
         if value.dtype not in (*FLOATS, *INTEGERS, torch.bool):
             raise Refused(f"the kernels do not compute in {value.dtype}")
-        if columns and columns.skipped:
-            raise Refused("once a column is cut out of each row, they can meet no other columns")
+        if columns:
+            columns.refuse_if_cut()
         if columns and self.reach.follows_extreme(value):
             raise Refused(NORMALISED_ACROSS)
         tensor, device = Call.of(value), self.reach.device
         if rows and columns:
             tensor = tensor.movedim(frame.dim, -1).flatten(0, -2)
-            role, tensor = "t", columns.of(rows.of(tensor).t()).t()
+            role, tensor = "t", columns.of(rows.of(tensor, product(frame.row_shape(value)), 2).t()).t()
         elif side := rows or columns:
-            role, tensor = "r" if rows else "c", side.of(tensor.reshape(-1))
+            role, tensor = "r" if rows else "c", side.of(tensor.reshape(-1), product(value.shape))
         else:
             role, tensor = "s", tensor.reshape(())
         if value.device != device:  # a product with it costs no wait for the GPU
@@ -165,7 +168,7 @@ class Entries:
         return leaf(Given("s", scalar_tensor(number, self.reach.device), is_number=True))
 
     def _expand(self, value: Value, frame: Frame) -> Expr:
-        if self._depth > _MAX_DEPTH:
+        if self._depth > _MAX_DEPTH or self._reads > _MOST_READS:
             raise Refused("their formula has too many steps")
         if frame.rows and not frame.columns and self.reducer.may_reduce(value):
             try:
@@ -216,15 +219,14 @@ class Entries:
             are_integers and not has_float and value.name in _COMPARISONS
         ):
             rules = _ON_INT64 if value.dtype == torch.int64 else _COMPARISONS
-            is_exact = all(abs(x) <= _LARGEST_EXACT for x in value.args if isinstance(x, int))
-            if value.name not in rules or not is_exact:
+            if value.name not in rules or not _holds_its_arguments(value):
                 raise Refused("formulas have no such step on integers")
             return simplified(rules[value.name](*map(term_of, value.args), **value.kwargs))
         if value.name not in RULES or value.output:
             raise Refused(lacking_function(value) or NO_SUCH_STEP)
         if value.name == "masked_fill":
             mask, filler, entries = (term_of(value[x]) for x in ("mask", "value", "self"))
-            return call("where", mask, filler, entries)
+            return chosen_by(value, mask, filler, entries)
         return pointwise_term(value, term_of, self._changing)
 
     def _cast(self, value: Value, term: Expr) -> Expr:
@@ -236,6 +238,22 @@ class Entries:
             return as_number(term)
         keeps_precision = value in self.reach and value.dtype in self.reach.dtypes
         return convert(term, source, torch.float32 if keeps_precision else value.dtype)
+
+
+def _holds_its_arguments(value: Value) -> bool:
+    """Whether an op on integers takes each as it is. A single one wraps into a tensor's dtype."""
+    dtypes = [x.dtype for x in value.inputs if x.ndim] or [x.dtype for x in value.inputs]
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    if dtype in (torch.int64, torch.bool):
+        return all(abs(x) <= _LARGEST_EXACT for x in value.args if isinstance(x, int))
+    limits = torch.iinfo(dtype)
+    fit = (
+        x.dtype in dtypes
+        if isinstance(x, Value)
+        else isinstance(x, int) and limits.min <= x <= limits.max
+        for x in value.args
+    )
+    return all(fit)
 
 
 def _one(dtype: torch.dtype, device: torch.device) -> Call:

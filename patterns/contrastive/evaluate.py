@@ -50,7 +50,7 @@ class Evaluator:
             for term, rows in outcome.parts
         ]
         rows = Call(torch.cat, parts) if len(parts) > 1 else parts[0]
-        return rows.sum() if outcome.is_total else outcome.finish(rows)
+        return outcome.finish(rows.sum() if outcome.is_total else rows)
 
     def vector(self, term: Expr) -> Call:
         """Of a formula that varies along the rows, along the columns, or along neither."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fused_backend._torch import depends_on_data
 from fused_backend.formula import Expr
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Size, is_broadcast, is_one, known, product, same, without_ones
@@ -42,8 +43,18 @@ class Side:
     def is_whole(self) -> bool:
         return self.of(_ALL) is _ALL
 
-    def of(self, tensor: Call) -> Call:
-        """Selects along the first dimension of a tensor."""
+    def refuse_if_cut(self) -> None:
+        if self.skipped:
+            raise Refused("once a column is cut out of each row, they can meet no other columns")
+
+    def of(self, tensor: Call, size: Size | None = None, ndim: int = 1) -> Call:
+        """Selects along the first dimension of a tensor, which has this `size`.
+
+        Two selections by one mask have a symbol each for their size. All take this side's.
+        """
+        is_all = self.window is None and self.chosen is _ALL
+        if is_all and size is not None and depends_on_data(size) and not same(size, self.length):
+            return tensor.expand(self.length, *[-1] * (ndim - 1))
         tensor = tensor.narrow(0, *self.window) if self.window else tensor
 
         def applied(call: Call) -> Call:

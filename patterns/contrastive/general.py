@@ -78,7 +78,7 @@ class _Planner:
             for output in [totals[value]] if value in totals else _scored(*outcome.terms):
                 self._place(output, value)
         replacements = {
-            value: self._evaluator.vector(totals[value])
+            value: outcome.finish(self._evaluator.vector(totals[value]))
             if value in totals
             else self._evaluator.outcome(outcome)
             for value, outcome in results.items()

@@ -93,7 +93,10 @@ class Loss:
 
     def cross_entropy(self, result: Value) -> CrossEntropy | None:
         first, *others = self.results[result].terms
-        return None if others else self.reducer.losses.get(first)
+        found = None if others else self.reducer.losses.get(first)
+        if not found or found.reduction == "mean":  # the other two have one formula
+            return found
+        return found._replace(reduction="sum" if self.results[result].is_total else "none")
 
     def bare_match(self, root: Value, obstacle: str | None = None) -> Match:
         """A match that replaces nothing yet."""

@@ -14,7 +14,7 @@ from fused_backend.graph.contraction import Contraction, Operand, contraction
 from fused_backend.graph.fates import is_layer
 from fused_backend.graph.lift import lacking_function
 from fused_backend.graph.record import example
-from fused_backend.graph.sizes import Size, is_one, without_ones
+from fused_backend.graph.sizes import Size, is_one, product, without_ones
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast, reduced_dims, selecting_mask
 from fused_backend.graph.views import INNER, RESHAPES, Axis, Load, is_rearrangement
@@ -23,7 +23,7 @@ from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES, i
 from fused_backend.patterns.contrastive.frames import Frame
 from fused_backend.patterns.contrastive.terms import Refused, Score
 
-_LOSSES = ("cross_entropy", "_log_softmax", "logsumexp")
+_LOG_SOFTMAXES = ("cross_entropy", "_log_softmax", "logsumexp")
 _EXTREMES = ("max", "amax", "min", "amin", "logsumexp")
 _CARRIERS = (
     *("cat", "stack", "_log_softmax", "_softmax", "fill_diagonal", "index_put", "scatter"),
@@ -79,7 +79,7 @@ class Reach:
 
     @property
     def has_softmax(self) -> bool:
-        return not self._names.isdisjoint((*_LOSSES, "_softmax", "exp"))
+        return not self._names.isdisjoint((*_LOG_SOFTMAXES, "_softmax", "exp"))
 
     @property
     def looks_like_scores(self) -> bool:
@@ -91,7 +91,7 @@ class Reach:
         users = (
             user for value in self.matrices for user in value.users if user not in self.products
         )
-        return self._names.isdisjoint(_LOSSES) and any(map(is_layer, users))
+        return self._names.isdisjoint(_LOG_SOFTMAXES) and any(map(is_layer, users))
 
     def follows_extreme(self, value: Value) -> bool:
         """Whether it is a statistic that some of the scores would cancel against."""
@@ -114,6 +114,7 @@ class Reach:
         found, rows, columns = self.products[value], frame.rows, frame.columns
         if not (rows and columns and (sides := _sides(value, found, Axis(frame.dim)))):
             raise Refused("they can only be reduced over the rows of one of their operands")
+        columns.refuse_if_cut()
         (a, b), per_query = sides, len(sides[1].axes) > 1
         axes: list[Axis | None] = [x for x in Load.whole(value).axes if x != Axis(frame.dim)] or [
             None
@@ -131,7 +132,15 @@ class Reach:
         right = rows.of(right) if per_query else columns.of(right)
         trains = _is_trained(a), _is_trained(b)
         sizes = rows.length, columns.length, found.length
-        return Score(rows.of(left), right, *sizes, found.dtype, value, trains, per_query)
+        return Score(
+            rows.of(left, product(frame.row_shape(value)), 2),
+            right,
+            *sizes,
+            found.dtype,
+            value,
+            trains,
+            per_query,
+        )
 
 
 def reaches(trace: Trace) -> tuple[list[Reach], dict[Value, str]]:
@@ -173,12 +182,12 @@ def add_statistics(reach: Reach, reductions: list[Value]) -> None:
             ]
 
 
-def is_scores(product: Value, width: Size) -> bool:
+def is_scores(value: Value, width: Size) -> bool:
     """Whether a product looks like one of all pairs, and not like a layer's output."""
-    sizes = [size for size in map(size_hint, product.shape) if size != 1]
+    sizes = [size for size in map(size_hint, value.shape) if size != 1]
     if len(sizes) < 2:
         return False
-    if any(map(_is_parameter, product.inputs)):
+    if any(map(_is_parameter, value.inputs)):
         return widens_like_a_head(sizes[-1], width)
     return sizes[-1] > size_hint(width) or sizes[-1] == sizes[-2]
 

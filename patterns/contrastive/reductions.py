@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from fused_backend._torch import size_hint
+from fused_backend._torch import depends_on_data, size_hint
 from fused_backend.formula.expr import (
     Expr,
     FormulaError,
@@ -25,7 +25,7 @@ from fused_backend.formula.expr import (
     substituted,
 )
 from fused_backend.formula.grammar import NO_INDEX
-from fused_backend.formula.simplify import FALSE, simplified
+from fused_backend.formula.simplify import FALSE, TRUE, simplified
 from fused_backend.graph.call import Call
 from fused_backend.graph.composites import REDUCTIONS as LOSS_REDUCTIONS
 from fused_backend.graph.sizes import Size, is_one, known, product, same, same_shape
@@ -195,7 +195,7 @@ class Reducer:
             except Split as split:
                 waiting[:0] = _parts(rows, split, len(parts) + len(waiting))
         if _is_total(value, dim):
-            return Outcome(tuple(parts), is_total=True)
+            return Outcome(tuple(parts), True, functools.partial(_nan_if_empty, value, dim))
         return Outcome(tuple(parts), finish=functools.partial(_finish, value, dim))
 
     def _in_one_orientation(self, term: Expr) -> Expr:
@@ -258,7 +258,17 @@ def _finish(value: Value, dim: int, rows: Call) -> Call:
     shape = [size for d, size in enumerate(value.args[0].shape) if d != dim]
     others = [d - (d > dim) for d in reduced_dims(value) if d != dim]
     rows = rows if value.dtype in FLOATS else rows.to(value.dtype)
-    return Call(_ACROSS_ROWS[value.name], rows.reshape(shape), others) if others else rows
+    if not others:
+        return rows
+    return _nan_if_empty(value, dim, Call(_ACROSS_ROWS[value.name], rows.reshape(shape), others))
+
+
+def _nan_if_empty(value: Value, dim: int, sums: Call) -> Call:
+    """A mean divides inside the sum over its rows, which is zero if there are none."""
+    is_mean = value.name == "mean" or value.get("reduction") == LOSS_REDUCTIONS.index("mean")
+    if not is_mean or known((rows := _row_count(value, dim)) > 0):
+        return sums
+    return sums.where(Call(torch.full, (), rows, device=value.device).gt(0), math.nan)
 
 
 def _row_sum(columns: Expr, term: Expr) -> Expr:
@@ -374,6 +384,8 @@ def _gather(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     source, index, entries = value.args[0], value["index"], reducer.entries
     row_shapes = ([*x.shape[:dim], *x.shape[dim + 1 :]] for x in (source, index))
     if index.ndim != source.ndim or not same_shape(*row_shapes):
+        if any(map(depends_on_data, index.shape)):
+            raise Refused("it is not known that its index has as many rows: apply the mask after it")
         raise Refused("it must gather from every row")
     pieces = reducer.pieces(value, dim, rows)
     if value.dtype not in FLOATS:
@@ -405,13 +417,15 @@ def _diagonal(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
         raise Refused("only the diagonal of a matrix of floats can be taken")
     offset = dims[dim].start - dims[1 - dim].start  # type: ignore[union-attr]
     index = reducer.entries.position(source, Frame(rows, dim=dim), along_rows=True)
+    is_inside = TRUE
     if not (same(offset, 0) and known(source.shape[1 - dim] <= source.shape[dim])):
         index = call("int_add", index, size_term(offset, value.device))
-        is_inside = call("int_lt", index, size_term(source.shape[dim], value.device))
-        index = call(
-            "int_where", call("logical_and", is_inside, call("int_lt", -1, index)), index, NO_INDEX
-        )
-    found = reducer.pick(reducer.pieces(value, dim, rows), index)
+        is_before_the_end = call("int_lt", index, size_term(source.shape[dim], value.device))
+        is_inside = call("logical_and", is_before_the_end, call("int_lt", -1, index))
+        index = call("int_where", is_inside, index, NO_INDEX)
+    found = simplified(
+        call("where", is_inside, reducer.pick(reducer.pieces(value, dim, rows), index), 0)
+    )
     if dim == 1 and same(offset, 0) and same(*source.shape) and found.op == "row_sum":
         with suppress(Refused, Split):
             mirror = reducer.pick(reducer.pieces(value, 0, rows), index)
@@ -501,7 +515,7 @@ def _cross_entropy(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr
             .float()
             .where(shares, 0)
         )
-        loss = loss * leaf(Given("r", rows.of(shares)))
+        loss = loss * leaf(Given("r", rows.of(shares, product(target.shape))))
     if smoothing:
         spread = reducer.row_sum(reducer.pieces(value, dim, rows, weighed))
         loss = loss * (1 - smoothing) - spread * (const(smoothing) / classes)

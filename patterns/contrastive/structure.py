@@ -13,7 +13,7 @@ import torch
 from fused_backend.formula.expr import Expr, as_bool, as_number, call, leaves
 from fused_backend.formula.simplify import FALSE, TRUE, simplified
 from fused_backend.graph.call import Call
-from fused_backend.graph.sizes import is_one, known, product, same, same_shape
+from fused_backend.graph.sizes import Size, is_one, known, product, same, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import selecting_mask
 from fused_backend.graph.views import RESHAPES
@@ -55,13 +55,13 @@ def marked_column(entries: "Entries", mask: Value, rows: Side, dim: int, truth: 
         term = entries.term(mask, Frame(rows, Side(mask.shape[dim]), dim))
         for test in tests_of_one_column(term, column_index(mask.shape[dim], entries.reach.device)):
             outcomes = [assuming(term, test, x) for x in (TRUE, FALSE)]
-            is_in_range = all(_is_position(x) for x in leaves(test.args[1]))
+            is_in_range = _is_position_below(test.args[1], mask.shape[dim])
             if is_in_range and outcomes == [as_bool(truth), as_bool(not truth)]:
                 return test.args[1]
     raise Refused("a boolean mask must mark one column in each row, as an identity matrix does")
 
 
-def wrapped(entries: "Entries", index: Value, rows: Side, width: int | torch.SymInt) -> Expr:
+def wrapped(entries: "Entries", index: Value, rows: Side, width: Size) -> Expr:
     """An index for each row, of which a negative one counts from the end."""
     term = entries.term(index, Frame(rows))
     if counts_up(index):
@@ -70,9 +70,13 @@ def wrapped(entries: "Entries", index: Value, rows: Side, width: int | torch.Sym
     return simplified(call("int_where", call("int_lt", term, 0), from_the_end, term))
 
 
-def _is_position(payload: object) -> bool:
-    """Whether it is a row's own index, and no tensor of the program's."""
-    return isinstance(payload, Given) and not any(x.value for x in payload.tensor.parts())
+def _is_position_below(index: Expr, end: Size) -> bool:
+    """Whether it is taken from `0, 1, 2, ...`, and from no tensor of the program's."""
+    if not isinstance(index.payload, Given):
+        return False
+    parts = [*index.payload.tensor.parts()]
+    counts = [x.args[0] for x in parts if x.target is torch.arange]
+    return bool(counts) and all(known(x <= end) for x in counts) and not any(x.value for x in parts)
 
 
 def _softmax(entries: "Entries", value: Value, frame: Frame) -> Expr:
@@ -104,17 +108,18 @@ def _diag_embed(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
 
 def _fill_diagonal(entries: "Entries", value: Value, frame: Frame) -> Expr:
     filler, others = (entries.broadcast(value, value[x], frame) for x in ("value", "self"))
-    return _where(value, _on_diagonal(entries, value, frame), filler, others)
+    return chosen_by(value, _on_diagonal(entries, value, frame), filler, others)
 
 
 def _triangle(entries: "Entries", value: Value, frame: Frame) -> Expr:
     row, column = _indices(entries, value, frame)
     edge = simplified(call("int_add", row, size_term(value["diagonal"], entries.reach.device)))
     is_cleared = call("int_lt", *((column, edge) if value.name == "triu" else (edge, column)))
-    return _where(value, is_cleared, as_number(0), entries.argument(value, value.args[0], frame))
+    return chosen_by(value, is_cleared, as_number(0), entries.argument(value, value.args[0], frame))
 
 
-def _where(value: Value, test: Expr, marked: Expr, others: Expr) -> Expr:
+def chosen_by(value: Value, test: Expr, marked: Expr, others: Expr) -> Expr:
+    """`where`, in the value's dtype."""
     is_integer = not (value.dtype.is_floating_point or value.dtype == torch.bool)
     term = call("int_where" if is_integer else "where", test, marked, others)
     return as_bool(term) if value.dtype == torch.bool else term
@@ -124,7 +129,7 @@ def _overwritten(entries: "Entries", value: Value, frame: Frame, index: Expr, ne
     """With a new entry in one column of each row."""
     index = call("checked_index", index, size_term(value.shape[frame.dim], entries.reach.device))
     test = equal_integers(entries.position(value, frame, along_rows=False), index)
-    return _where(value, test, new, entries.argument(value, value["self"], frame))
+    return chosen_by(value, test, new, entries.argument(value, value["self"], frame))
 
 
 def _scatter(entries: "Entries", value: Value, frame: Frame) -> Expr:
@@ -143,7 +148,7 @@ def _index_put(entries: "Entries", value: Value, frame: Frame) -> Expr:
         raise Refused("an index may overwrite them, but not add to them")
     if (mask := selecting_mask(value)) and mask.ndim == value.ndim and is_one(product(new.shape)):
         filler, others = entries.argument(value, new, Frame(None)), value["self"]
-        return _where(
+        return chosen_by(
             value, entries.term(mask, frame), filler, entries.argument(value, others, frame)
         )
     if (
@@ -162,7 +167,7 @@ def _index_put(entries: "Entries", value: Value, frame: Frame) -> Expr:
             entries.broadcast(value, banned, frame),
             entries.argument(value, new, Frame(None)),
         )
-        return _where(value, test, filler, entries.argument(value, value["self"], frame))
+        return chosen_by(value, test, filler, entries.argument(value, value["self"], frame))
     raise Refused("an index may overwrite one entry in each row, or a mask all with one number")
 
 
@@ -182,12 +187,21 @@ def _selected(entries: "Entries", value: Value, frame: Frame) -> Expr:
     """Whole rows, or whole columns."""
     source = value.args[0]
     indices = value.get("indices") or [*[None] * (value["dim"] % source.ndim), value["index"]]
-    given = [Call.of(x) for x in indices if x]
+    given = [Call.of(x) if value.name == "index" else Call.of(x).reshape(-1) for x in indices if x]
+    mask = selecting_mask(value) if value.name == "index" else None
     indexed = sum(x.ndim if x and x.dtype == torch.bool else 1 for x in indices)
     assert frame.columns
     if frame.dim == value.ndim - 1 and frame.rows and indexed < source.ndim and all(indices):
 
         def rows(tensor: Call) -> Call:
+            if mask:  # in a way that keeps the program's own symbol for their number
+                true = Call(torch.nonzero_static, given[0].reshape(-1), size=value.shape[0])
+                shape = product(mask.shape), product(source.shape[mask.ndim : -1])
+                return (
+                    tensor.unflatten(0, shape)
+                    .index_select(0, true.squeeze(1).to(value.device))
+                    .flatten(0, 1)
+                )
             chosen = Call(
                 torch.ops.aten.index.Tensor, tensor.unflatten(0, source.shape[:-1]), given
             )
@@ -244,9 +258,8 @@ def _is_banded(entries: "Entries", mask: Value) -> bool:
     if mask in entries.reach or not same(*mask.shape):
         return False
     frame = Frame(Side(mask.shape[0]), Side(mask.shape[1]), 1)
-    return not leaves(
-        simplified(entries.term(mask, frame), {_on_diagonal(entries, mask, frame): TRUE})
-    )
+    term, test = entries.term(mask, frame), _on_diagonal(entries, mask, frame)
+    return not leaves(*(assuming(term, test, truth) for truth in (TRUE, FALSE)))
 
 
 def _repeat(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
@@ -265,7 +278,7 @@ def _repeat(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
 
 READERS: dict[str, Callable[["Entries", Value, Frame], Expr | None]] = {
     **dict.fromkeys(("_log_softmax", "_softmax"), _softmax),
-    "eye": lambda entries, value, frame: _where(
+    "eye": lambda entries, value, frame: chosen_by(
         value, _on_diagonal(entries, value, frame), as_number(1), as_number(0)
     ),
     "diag_embed": _diag_embed,

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from fused_backend.formula.expr import Expr, FormulaError, call, check_size
 from fused_backend.graph.contraction import scaling
-from fused_backend.graph.sizes import Size, product, same
+from fused_backend.graph.sizes import Size, known, product, same
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.ops._library import FLOATS
@@ -66,4 +66,6 @@ def _summand(loss: Loss, value: Value) -> tuple[Expr, Size]:
         term, rows = _summand(loss, value.args[0])
     else:
         raise Refused("it is no sum over the rows")
+    if not known(rows > 0):
+        raise Refused("a mean of no rows is not their sum")
     return term if value.tracked else detached(term), rows

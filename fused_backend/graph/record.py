@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from fused_backend._torch import (
     FakeTensorMode,
     analysing,
+    depends_on_data,
     maybe_get_fake_mode,
     storage_identity,
     tree_leaves,
@@ -22,6 +23,7 @@ from fused_backend.graph.composites import as_composite
 from fused_backend.graph.ledger import Ledger, tensors_in
 from fused_backend.graph.modes import SWITCHES, Modes, Switchboard
 from fused_backend.graph.nodes import target_name
+from fused_backend.graph.sizes import same_shape
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.unreadable import (
     TRANSFORM,
@@ -165,7 +167,7 @@ class _Recorder:
                 step.pure = False
             else:
                 self.ledger.settle()
-                if node.meta.get("unbacked_bindings"):
+                if node.meta.get("unbacked_bindings") or _has_new_symbol(result, example(node)):
                     return self._with_dynamos_symbols(result, example(node))
                 if _agree(result, example(node)):
                     return result
@@ -224,6 +226,13 @@ class _Recorder:
         tensor = fresh(examples)
         self.ledger.move(result, tensor)
         return tensor
+
+
+def _has_new_symbol(result: Any, examples: Any) -> bool:
+    """In torch 2.11, Dynamo's second selection by a mask reuses the first one's, and binds none."""
+    if not isinstance(result, Tensor) or not isinstance(examples, Tensor):
+        return False
+    return any(map(depends_on_data, result.shape)) and not same_shape(result.shape, examples.shape)
 
 
 def _agree(result: Any, examples: Any) -> bool:

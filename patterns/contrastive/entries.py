@@ -152,7 +152,8 @@ class Entries:
         tensor, device = Call.of(value), self.reach.device
         if rows and columns:
             tensor = tensor.movedim(frame.dim, -1).flatten(0, -2)
-            role, tensor = "t", columns.of(rows.of(tensor, product(frame.row_shape(value)), 2).t()).t()
+            tensor = rows.of(tensor, product(frame.row_shape(value)), 2)
+            role, tensor = "t", columns.of(tensor.t()).t()
         elif side := rows or columns:
             role, tensor = "r" if rows else "c", side.of(tensor.reshape(-1), product(value.shape))
         else:

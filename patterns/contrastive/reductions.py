@@ -385,7 +385,7 @@ def _gather(reducer: Reducer, value: Value, dim: int, rows: Side) -> Expr:
     row_shapes = ([*x.shape[:dim], *x.shape[dim + 1 :]] for x in (source, index))
     if index.ndim != source.ndim or not same_shape(*row_shapes):
         if any(map(depends_on_data, index.shape)):
-            raise Refused("it is not known that its index has as many rows: apply the mask after it")
+            raise Refused("its index may have other rows: apply the mask after it")
         raise Refused("it must gather from every row")
     pieces = reducer.pieces(value, dim, rows)
     if value.dtype not in FLOATS:

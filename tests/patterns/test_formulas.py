@@ -195,10 +195,61 @@ def test_a_categorical_distribution(device):
 
 def test_rows_that_a_mask_selects_need_no_other_logits():
     def program(a, b, y):
-        return F.cross_entropy((a @ b.T)[y > 9], y[y > 9])
+        return F.cross_entropy((a @ b.T)[(mask := y > 9)], y[mask])
 
     assert_replaced("contrastive", program, *arguments())
     assert largest_tensor(program, arguments()) < M * M
+
+
+@pytest.mark.parametrize("least", [9, N], ids=["some", "none"])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda a, b, y, mask: F.cross_entropy((a @ b.T)[mask], y[mask], b[:, 0].detach().exp()),
+        lambda a, b, y, mask: F.cross_entropy((a[mask] @ b.T).sin(), y[mask]),
+        lambda a, b, y, mask: F.cross_entropy(
+            torch.cat([a[mask] @ x.T for x in (b, a)], 1), y[mask]
+        ),
+        lambda a, b, y, mask: (a @ b.T)[mask].log_softmax(1).mean(),
+    ],
+)
+def test_a_number_of_rows_that_depends_on_data(loss, least, device):
+    assert_replaced("contrastive", lambda a, b, y: loss(a, b, y, y > least), *arguments(device))
+
+
+def eye(rows, columns=None):
+    return torch.eye(rows, columns or rows, dtype=torch.bool)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda z, y: z[:, :M].masked_fill(((y[:, None] % 4 == y % 4) | eye(M)).roll(3, 1), -9).exp().sum(1),
+        lambda z, y: z.T.log_softmax(1).trace().detach(),  # torch 2.11 has a wrong gradient for it
+        lambda z, y: (z.logsumexp(1), z[:0].mean()),
+        lambda z, y: (z.exp() * eye(M, N).masked_fill(y[:, None] > 9, 2)).sum(1),
+        lambda z, y: z.masked_fill((y[:, None] - arange(z.T)).to(torch.uint8) == -1, -9).exp().sum(1),
+        lambda z, y: (z.exp() * (eye(M, N).bfloat16() / 10 > y.max() / (10 * y.max()))).sum(1),
+        lambda z, y: [F.cross_entropy(z, y, label_smoothing=0.1, reduction=x) for x in ("sum", "none")],
+        lambda z, y: sum(F.cross_entropy(z[i : i + 16], y[i : i + 16], reduction="sum") for i in (0, 16, 32)),
+        lambda z, y: z.view(4, -1, N).index_select(0, y[0] % 4).logsumexp(-1),
+    ],
+    ids=[
+        "rolled mask", "tall trace", "empty mean", "filled truth", "wrapped scalar", "rounded scalar",
+        "two reductions", "slice past the end", "index without dimensions",
+    ],
+)  # fmt: skip
+def test_the_corners_of_torchs_ops(read):
+    assert_replaced("contrastive", lambda a, b, y: read(a @ b.T, y), *arguments())
+
+
+def test_a_mask_that_is_rolled_many_times_is_read_quickly():
+    def program(a, b, mask):
+        for shift in range(40):
+            mask = mask & mask.roll(shift + 1, 1)
+        return (a @ b.T).masked_fill(mask, -9).logsumexp(1)
+
+    assert assert_agrees(program, *arguments()[:2], torch.rand(M, N) > 0.99).matches
 
 
 def test_a_product_that_the_program_repeats():
@@ -240,11 +291,17 @@ def test_a_tensor_that_comes_after_the_first_loss_takes_a_pass_of_its_own():
     [
         ("formulas have no lgamma", lambda z: z.lgamma().logsumexp(1)),
         ("columns cannot be reduced", lambda z: (z.softmax(0) * z.softmax(1)).sum()),
+        (
+            "meet no other columns",
+            lambda z: (z[:, :M][~eye(M)].view(M, -1) + z[:, 1:M]).logsumexp(1),
+        ),
+        ("must mark one column", lambda z: z[:, :M].log_softmax(1)[eye(M + 1)[1:, :M]].view(M - 1)),
         ("only single entries", lambda z: picked(z, arange(z))),
     ],
 )
 def test_what_cannot_be_proved_equal_is_declined(reason, program):
-    assert_left_alone("contrastive", reason, lambda a, b, y: program(a @ b.T), *arguments())
+    report = assert_agrees(lambda a, b, y: program(a @ b.T), *arguments(), fullgraph=True)
+    assert [reason in match.reason for match in report.matches] == [True], str(report)
 
 
 def test_a_gradient_of_zeros_is_not_turned_into_none():

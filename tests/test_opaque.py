@@ -70,7 +70,7 @@ def test_the_result_of_a_collective_is_an_operand(options, device):
 
 @both_downstreams
 def test_the_body_of_a_nested_region(options, device):
-    layer = torch.compiler.nested_compile_region(lambda x, w: reglu(x @ w) + loss(x, w.t()))
+    layer = torch.compiler.nested_compile_region(lambda x, w: reglu(x @ w) + loss(x, w.t() / 2))
     args = (
         randn(6, 8, device=device),
         (randn(8, 16, grad=False, device=device) / 3).requires_grad_(),

@@ -97,7 +97,9 @@ FUSED_MATH float logsigmoid(float x) {
   }
   return fmaf(-t, quotient, minimum(x, 0.f));
 }
-FUSED_MATH float logistic_loss(float x, float target) { return mul(1.f - target, x) - logsigmoid(x); }
+FUSED_MATH float logistic_loss(float x, float target, float pos_weight) {
+  return mul(1.f - target, x) - mul(mul(pos_weight - 1.f, target) + 1.f, logsigmoid(x));
+}
 FUSED_MATH float xlogy(float x, float y) { return x == 0.f && y == y ? 0.f : mul(x, log(y)); }
 FUSED_MATH float logaddexp(float a, float b) {
   return a == b && abs(a) == INFINITY ? a : maximum(a, b) - logsigmoid(abs(a - b));

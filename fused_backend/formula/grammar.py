@@ -64,14 +64,19 @@ class _LogisticLoss(torch.autograd.Function):
     """`F.binary_cross_entropy_with_logits`, whose gradient does not cancel for a low logit."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, target: Tensor) -> Tensor:
-        ctx.save_for_backward(x, target)
-        return (1 - target) * x - _LogSigmoid.apply(x)
+    def forward(ctx: Any, x: Tensor, target: Tensor, pos_weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, target, pos_weight)
+        return (1 - target) * x - ((pos_weight - 1) * target + 1) * _LogSigmoid.apply(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, target = ctx.saved_tensors
-        return (x.sigmoid() - target) * grad, -x * grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, target, pos_weight = ctx.saved_tensors
+        positive, log_p = pos_weight * target, _LogSigmoid.apply(x)
+        return (
+            ((positive + 1 - target) * x.sigmoid() - positive) * grad,
+            (_LogSigmoid.apply(-x) - pos_weight * log_p) * grad,
+            -target * log_p * grad,
+        )
 
 
 def _checked_index(index: Tensor, size: Tensor) -> Tensor:
@@ -108,7 +113,7 @@ FUNCTIONS: dict[str, Function] = {
     "elu": Function("nc", F.elu),
     "softplus": Function("ncc", F.softplus),
     "logsigmoid": Function("n", _LogSigmoid.apply),
-    "logistic_loss": Function("nn", _LogisticLoss.apply),
+    "logistic_loss": Function("nnn", _LogisticLoss.apply),
     "mish": Function("n", F.mish),
     "hardsigmoid": Function("n", F.hardsigmoid),
     "hardswish": Function("n", F.hardswish),

@@ -12,10 +12,8 @@ Argument = Callable[[str], Expr]
 
 
 def _binary_cross_entropy(value: Value, argument: Argument) -> Expr:
-    x, target = argument("self"), argument("target")
-    loss = call("logistic_loss", x, target)
-    if value["pos_weight"]:
-        loss = loss - (detached(argument("pos_weight")) - 1) * target * call("logsigmoid", x)
+    positives = detached(argument("pos_weight")) if value["pos_weight"] else 1
+    loss = call("logistic_loss", argument("self"), argument("target"), positives)
     return loss * detached(argument("weight")) if value["weight"] else loss
 
 

@@ -185,13 +185,18 @@ def _checked_index(index: Call, size: Call) -> Call:
     return index + index.new_zeros(1).take(is_bad.long())
 
 
+def _logistic_loss(*tensors: Call) -> Call:
+    x, target, pos_weight = map(Call(torch.broadcast_tensors, *tensors).item_at, range(3))
+    return Call(
+        F.binary_cross_entropy_with_logits, x, target, reduction="none", pos_weight=pos_weight
+    )
+
+
 # The functions whose entries in the grammar cannot stand in a graph as they are.
 _IN_A_GRAPH: dict[str, Callable[..., Any]] = {
     "clamp": torch.clamp,
     "logsigmoid": F.logsigmoid,
-    "logistic_loss": lambda x, y: F.binary_cross_entropy_with_logits(
-        x + torch.zeros_like(y), y + torch.zeros_like(x), reduction="none"
-    ),
+    "logistic_loss": _logistic_loss,
     "round_float16": lambda x: x.half().float(),
     "round_bfloat16": lambda x: x.bfloat16().float(),
     "checked_index": _checked_index,

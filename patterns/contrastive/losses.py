@@ -38,7 +38,7 @@ class Loss:
     reducer: Reducer
     results: dict[Value, Outcome] = field(default_factory=dict)
     trained: set[Value] = field(default_factory=set)
-    superseded: set[Value] = field(default_factory=set)  # statistics inside the results' formulas
+    superseded: set[Value] = field(default_factory=set)  # values inside the results' formulas
     needs: list[tuple[Value, Value | Step]] = field(default_factory=list)  # a matrix, and who does
     refusals: dict[Value, Refused] = field(default_factory=dict)
 
@@ -149,15 +149,17 @@ def _loss(reach: Reach, places: Mapping[Value, int]) -> Loss:
 def what_is_needed(reach: Reach, reducer: Reducer, given: Mapping[Value, Outcome] = {}) -> Loss:
     """Goes backwards from the program's other ops. `given` has formulas for some statistics."""
     loss, users = Loss(reach, reducer), dict[Value, list[Value | Step]]()
+    computed = set[Value]()  # by the program's own ops, for the sake of a matrix that it needs
     for value in reversed(reach.in_order):
         own = [*_outside_users(reach, value), *users.get(value, ())]
+        remaining = [user for user in value.users if user in computed]
         if value in reach.matrices:
             loss.needs[:0] = [(value, user) for user in own]
+        if value in reach.matrices or not own:
+            (computed if own or remaining else loss.superseded).add(value)
             continue
-        if not own:
-            loss.superseded.add(value)
-            continue
-        if value.tracked and any(_passes_gradient(loss, user) for user in own):
+        is_reached = any(_passes_gradient(loss, user) for user in own)
+        if value.tracked and (is_reached or any(user.trained for user in remaining)):
             loss.trained.add(value)
         arguments = value.inputs
         if value in given or reducer.may_reduce(value):

@@ -25,6 +25,7 @@ from fused_backend.ops.gated.signature import CONSTANTS, constant_count
 ACTIVATIONS = {
     "relu", "sigmoid", "silu", "gelu", "gelu_tanh", "tanh", "erf", "leaky_relu", "hardtanh", "elu",
     "softplus", "mish", "hardsigmoid", "hardswish", "clamp", "clamp_min", "maximum", "where",
+    "logsigmoid",
 }  # fmt: skip
 _MAX_FACTORS = 8
 

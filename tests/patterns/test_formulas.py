@@ -252,6 +252,15 @@ def test_a_mask_that_is_rolled_many_times_is_read_quickly():
     assert assert_agrees(program, *arguments()[:2], torch.rand(M, N) > 0.99).matches
 
 
+def test_a_result_keeps_its_gradient_for_scores_that_are_stored():
+    def program(a, b, y):
+        z = a @ b.T
+        level = z.logsumexp(1, keepdim=True)
+        return level.detach().mean(), (z * (2 * level)).cumsum(1)
+
+    assert_replaced("contrastive", program, *arguments())
+
+
 def test_a_product_that_the_program_repeats():
     def program(a, b, y):
         sequences = a.view(4, -1, D)
@@ -293,7 +302,7 @@ def test_a_tensor_that_comes_after_the_first_loss_takes_a_pass_of_its_own():
         ("columns cannot be reduced", lambda z: (z.softmax(0) * z.softmax(1)).sum()),
         (
             "meet no other columns",
-            lambda z: (z[:, :M][~eye(M)].view(M, -1) + z[:, 1:M]).logsumexp(1),
+            lambda z: (z[:, :M][~eye(M)].view(M, M - 1) + z[:, 1:M]).logsumexp(1),
         ),
         ("must mark one column", lambda z: z[:, :M].log_softmax(1)[eye(M + 1)[1:, :M]].view(M - 1)),
         ("only single entries", lambda z: picked(z, arange(z))),

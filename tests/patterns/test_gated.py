@@ -126,8 +126,13 @@ def test_a_size_that_stops_being_twice_the_half_recompiles():
 
 
 def test_the_lacking_function_is_named():
-    (match,) = explain(lambda a, b: F.logsigmoid(a) * b, randn(3, 5), randn(3, 5)).matches
-    assert (match.replaced, match.reason) == (False, "formulas have no log_sigmoid")
+    (match,) = explain(lambda a, b: F.softshrink(a) * b, randn(3, 5), randn(3, 5)).matches
+    assert (match.replaced, match.reason) == (False, "formulas have no softshrink")
+
+
+def test_a_log_sigmoid_gate(device):
+    args = randn(3, 5, device=device), randn(3, 5, device=device)
+    assert_replaced("gated", lambda a, b: F.logsigmoid(a) * b, *args)
 
 
 class Packed(nn.Module):

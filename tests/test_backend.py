@@ -418,7 +418,7 @@ assert "fused_backend._backend" in sys.modules and "fused_backend.ops" not in sy
 
 def test_a_graph_without_clues_is_not_recorded(monkeypatch):
     monkeypatch.setattr(_rewrite, "record", None)
-    program, x = lambda x: (x @ x.T).sin().flip(1), randn(3, 4)
+    program, x = lambda x: (x @ x.T).sin().prod(), randn(3, 4)
     torch.testing.assert_close(
         torch.compile(program, backend="fused", options=QUICK)(x), program(x)
     )

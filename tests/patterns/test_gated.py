@@ -126,8 +126,8 @@ def test_a_size_that_stops_being_twice_the_half_recompiles():
 
 
 def test_the_lacking_function_is_named():
-    (match,) = explain(lambda a, b: F.softshrink(a) * b, randn(3, 5), randn(3, 5)).matches
-    assert (match.replaced, match.reason) == (False, "formulas have no softshrink")
+    (match,) = explain(lambda a, b: F.celu(a) * b, randn(3, 5), randn(3, 5)).matches
+    assert (match.replaced, match.reason) == (False, "formulas have no celu")
 
 
 def test_a_log_sigmoid_gate(device):

@@ -37,7 +37,7 @@ from fused_backend.patterns.contrastive.terms import (
 )
 
 if TYPE_CHECKING:
-    from fused_backend.patterns.contrastive.reductions import Reducer
+    from fused_backend.patterns.contrastive.reducer import Reducer
 
 _MAX_DEPTH = 80
 _MOST_READS = 2000  # for one formula, in which views can multiply the frames of a value

@@ -15,7 +15,7 @@ from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs.job import COLUMNS, ROWS
 from fused_backend.ops.pairs.reductions import LARGEST
 from fused_backend.patterns.contrastive.losses import Loss
-from fused_backend.patterns.contrastive.reductions import Outcome
+from fused_backend.patterns.contrastive.reducer import Outcome
 from fused_backend.patterns.contrastive.terms import (
     Score,
     extent,

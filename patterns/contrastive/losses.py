@@ -13,8 +13,9 @@ from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS
+from fused_backend.patterns.contrastive.cross_entropy import CrossEntropy
 from fused_backend.patterns.contrastive.products import Reach, add_statistics, reaches
-from fused_backend.patterns.contrastive.reductions import CrossEntropy, Outcome, Reducer
+from fused_backend.patterns.contrastive.reducer import Outcome, Reducer
 from fused_backend.patterns.contrastive.terms import (
     Refused,
     Score,

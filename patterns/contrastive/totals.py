@@ -16,7 +16,7 @@ from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.ops._library import FLOATS
 from fused_backend.patterns.contrastive.frames import Frame, Retry, Side
 from fused_backend.patterns.contrastive.losses import Loss, what_is_needed
-from fused_backend.patterns.contrastive.reductions import Outcome
+from fused_backend.patterns.contrastive.reducer import Outcome
 from fused_backend.patterns.contrastive.terms import Refused, detached, size_term
 
 _MOST_TRIES = 4

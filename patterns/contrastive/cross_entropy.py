@@ -1,0 +1,92 @@
+"""`cross_entropy` and `nll_loss`, with all their options, as the formula of each row's share."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from fused_backend.formula.expr import Expr, call, const, leaf
+from fused_backend.formula.grammar import NO_INDEX
+from fused_backend.formula.simplify import FALSE, simplified
+from fused_backend.graph.call import Call
+from fused_backend.graph.composites import REDUCTIONS as LOSS_REDUCTIONS
+from fused_backend.graph.sizes import known, product
+from fused_backend.graph.trace import Value
+from fused_backend.graph.values import plain_number
+from fused_backend.patterns.contrastive.constants import counts_up
+from fused_backend.patterns.contrastive.frames import Frame, Side
+from fused_backend.patterns.contrastive.pieces import Piece, pick, row_sum
+from fused_backend.patterns.contrastive.terms import Given, Refused, detached, size_term
+
+if TYPE_CHECKING:
+    from fused_backend.patterns.contrastive.reducer import Reducer
+
+CLASS_LOSSES = ("cross_entropy", "nll_loss_forward", "nll_loss2d_forward")
+
+
+class CrossEntropy(NamedTuple):
+    """One with a label for each row and no class weights, of the entries of a single piece."""
+
+    logits: Piece
+    labels: Expr
+    ignore_index: int
+    smoothing: float
+    reduction: str
+
+
+def cross_entropy(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
+    smoothing = plain_number(value.get("label_smoothing") or 0)
+    source, target, weight = value["self"], value["target"], value["weight"]
+    entries, reduction = reducer.entries, LOSS_REDUCTIONS[value["reduction"]]
+    if smoothing is None or value.output:
+        raise Refused("the loss smooths labels by a number that changes")
+    state = reducer.exp_sum(value, dim, rows) if value.name == "cross_entropy" else None
+    classes = size_term(source.shape[dim], value.device)
+    count = size_term(product(source.shape[:dim] + source.shape[dim + 1 :]), value.device)
+
+    def log_probability(frame: Frame) -> Expr:
+        term = entries.argument(value, source, frame)
+        return state.log_softmax(term) if state else term
+
+    def weighed(frame: Frame) -> Expr:
+        term = log_probability(frame)
+        return (
+            term * detached(entries.term(weight, Frame(None, frame.columns, 0))) if weight else term
+        )
+
+    if target.dtype.is_floating_point:
+
+        def expected(frame: Frame) -> Expr:
+            chance = entries.argument(value, target, frame)
+            return weighed(frame) * (
+                chance * (1 - smoothing) + const(smoothing) / classes if smoothing else chance
+            )
+
+        loss = call("neg", row_sum(reducer.pieces(value, dim, rows, expected)))
+        return loss / count if reduction == "mean" else loss
+
+    labels = entries.term(target, Frame(rows))
+    ignored = size_term(value["ignore_index"], value.device)
+    never_ignored = counts_up(target) and known(value["ignore_index"] < 0)
+    is_ignored = FALSE if never_ignored else simplified(call("int_eq", labels, ignored))
+    index = simplified(call("int_where", is_ignored, NO_INDEX, labels))
+    pieces = reducer.pieces(value, dim, rows, log_probability)
+    loss = call("neg", pick(pieces, index, value.device))
+    given = Call.of(target).reshape(-1).to(value.device)
+    shares = given.ne(value["ignore_index"])
+    if weight:
+        weights = Call.of(weight).detach().index_select(0, given.where(shares, 0))
+        shares = weights.float().where(shares, 0)
+        loss = loss * leaf(Given("r", rows.of(shares, product(target.shape))))
+    if smoothing:
+        spread = row_sum(reducer.pieces(value, dim, rows, weighed))
+        loss = loss * (1 - smoothing) - spread * (const(smoothing) / classes)
+    loss = simplified(call("where", is_ignored, 0, loss))
+    if reduction == "mean":  # of no rows it is NaN, and its gradients are zero
+        is_whole = is_ignored is FALSE and not weight
+        loss = loss / (count if is_whole else leaf(Given("s", shares.sum().float())))
+    (piece, *others), logits = pieces, pieces[0].before_log_softmax()
+    if logits and not (others or weight or piece.side.skipped):
+        is_fixed = ignored.op == "const"
+        own = (labels, int(ignored.payload)) if is_fixed else (index, NO_INDEX)
+        reducer.losses[loss] = CrossEntropy(
+            piece._replace(term=logits), *own, float(smoothing), reduction
+        )
+    return loss

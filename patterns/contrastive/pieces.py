@@ -1,0 +1,93 @@
+"""The pieces of a row that `cat` has joined, and the sum or one entry of the whole row."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from fused_backend.formula.expr import Expr, as_number, call, const
+from fused_backend.formula.grammar import NO_INDEX
+from fused_backend.formula.simplify import simplified
+from fused_backend.ops.pairs.job import COLUMNS
+from fused_backend.ops.pairs.reductions import picked, reduce
+from fused_backend.patterns.contrastive.frames import Side
+from fused_backend.patterns.contrastive.softmax import ExpSum, sum_below_maximum
+from fused_backend.patterns.contrastive.terms import extent, has_reduction, size_term
+
+
+class Piece(NamedTuple):
+    """Some neighbouring columns of a row, and the formula of their entries."""
+
+    side: Side
+    columns: Expr
+    term: Expr
+
+    def without_skipped(self, filler: float) -> Expr:
+        if self.side.skipped is None:
+            return self.term
+        return call("where", call("int_eq", self.columns, self.side.skipped), filler, self.term)
+
+    def before_log_softmax(self) -> Expr | None:
+        """The logits, if the entries are their log-probabilities."""
+        shifted = self.term.args[0] if self.term.op == "sub" else self.term
+        logits = shifted.args[0] if shifted.op == "sub" else shifted
+        return logits if ExpSum.of(self.columns, logits).log_softmax(logits) is self.term else None
+
+
+def row_sum(pieces: list[Piece]) -> Expr:
+    return functools.reduce(
+        Expr.__add__, (_row_sum(x.columns, x.without_skipped(0)) for x in pieces)
+    )
+
+
+def pick(pieces: list[Piece], index: Expr, device: torch.device) -> Expr:
+    """The outer pieces also take the indices beyond them, which they reject as eager does."""
+    result = const(0)
+    for number, (side, columns, term) in reversed(list(enumerate(pieces))):
+        start, size = (size_term(x, device) for x in side.window or (0, side.length))
+        end = call("int_add", start, size)
+        tests = [call("int_lt", index, end)] * (number < len(pieces) - 1)
+        tests += [call("logical_not", call("int_lt", index, start))] * (number > 0)
+        is_here = functools.reduce(functools.partial(call, "logical_and"), tests, as_number(1))
+        own = simplified(call("int_where", is_here, call("int_sub", index, start), NO_INDEX))
+        if side.skipped:
+            is_beyond = call("logical_not", call("int_lt", own, side.skipped))
+            own = call("int_add", own, is_beyond)
+        found = _pick(columns, term, call("checked_index", own, size_term(side.length, device)))
+        result = simplified(call("where", is_here, found, result))
+    return result
+
+
+def _row_sum(columns: Expr, term: Expr) -> Expr:
+    """`sum(exp(f - max f) * w)` is the sum of a softmax's state."""
+    for power, weights in (term.args, term.args[::-1]) if term.op == "mul" else [(term, const(1))]:
+        is_power = power.op == "exp" and not has_reduction(weights)
+        if is_power and (total := sum_below_maximum(columns, power.args[0], weights)):
+            return total
+    return reduce("row_sum", columns, term)
+
+
+def _pick(columns: Expr, term: Expr, index: Expr) -> Expr:
+    """A shift of the whole row, or a constant factor, is applied to the picked entry alone.
+
+    Neither step's gradient depends on an entry, so the other entries' zeros stay zeros.
+    """
+    varying = [x for x in term.args if extent(x) & COLUMNS]
+    is_scaled = (
+        term.op in ("mul", "div")
+        and term.args[1].op == "const"
+        and math.isfinite(term.args[1].payload)
+        and term.args[1].payload != 0
+    )
+    if (
+        len(varying) == 1
+        and has_reduction(term)
+        and (is_scaled or term.op in ("add", "sub", "neg", "detach"))
+    ):
+        return call(term.op, *(_pick(columns, x, index) if x in varying else x for x in term.args))
+    return (
+        const(0)
+        if index.args[0] is const(NO_INDEX)
+        else reduce("row_sum", columns, picked(columns, term, index))
+    )

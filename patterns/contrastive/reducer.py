@@ -1,0 +1,204 @@
+"""Reads a reduction of scores: along which dimension, in which pieces, and what follows it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from fused_backend._torch import size_hint
+from fused_backend.formula.expr import Expr, FormulaError, check_size, substituted
+from fused_backend.graph.call import Call
+from fused_backend.graph.composites import REDUCTIONS as LOSS_REDUCTIONS
+from fused_backend.graph.sizes import Size, is_one, known, product, same
+from fused_backend.graph.trace import Value
+from fused_backend.graph.values import reduced_dims, selecting_mask
+from fused_backend.graph.views import Along, is_rearrangement, view_map
+from fused_backend.ops._library import FLOATS
+from fused_backend.patterns.contrastive.cross_entropy import CLASS_LOSSES, CrossEntropy
+from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES, is_unreduced_loss
+from fused_backend.patterns.contrastive.entries import Entries
+from fused_backend.patterns.contrastive.frames import Cut, Frame, Side, Split
+from fused_backend.patterns.contrastive.pieces import Piece
+from fused_backend.patterns.contrastive.products import Reach, is_over_a_stack
+from fused_backend.patterns.contrastive.reductions import HANDLERS
+from fused_backend.patterns.contrastive.softmax import ExpSum
+from fused_backend.patterns.contrastive.structure import one_in_each_row
+from fused_backend.patterns.contrastive.terms import (
+    Refused,
+    column_index,
+    outer_parts,
+    own_scores,
+    scores_among,
+)
+
+_MOST_PIECES = 16
+_ACROSS_ROWS = dict(
+    sum="sum", mean="sum", any="any", all="all", amax="amax", max="amax", amin="amin", min="amin"
+)
+_Body = Callable[[Frame], Expr]
+Found = TypeVar("Found")
+
+
+class Outcome(NamedTuple):
+    """A reduction's result: a formula for the rows of each piece that lies above the next."""
+
+    parts: tuple[tuple[Expr, Size], ...]
+    is_total: bool = False  # it is the sum over all rows
+    finish: Callable[[Call], Call] = lambda rows: rows
+
+    @property
+    def terms(self) -> list[Expr]:
+        return [term for term, _ in self.parts]
+
+
+class Reducer:
+    def __init__(self, reach: Reach) -> None:
+        self.entries, self._reach = Entries(reach, self), reach
+        self.losses: dict[Expr, CrossEntropy] = {}  # by the formula of each row's share
+        # A diagonal is the same by rows and by columns.
+        self.mirrors: dict[Expr, Expr] = {}
+
+    def may_reduce(self, value: Value) -> bool:
+        if value.name not in HANDLERS or is_over_a_stack(value) or is_unreduced_loss(value):
+            return False
+        takes_two = value.name in (*CLASS_LOSSES, *ELEMENTWISE_LOSSES)
+        return any(x in self._reach.matrices for x in value.inputs[: 1 + takes_two])
+
+    def by_row(self, value: Value, rows: Side) -> Expr:
+        """For a reduction that has one result for each row."""
+        return self._first_that_works(value, lambda dim: self._by_row(value, dim, rows))
+
+    def outcome(self, value: Value) -> Outcome:
+        if is_rearrangement(value) and value.overwritten_by:
+            raise Refused("the part that it takes is written to later")
+        found = self._first_that_works(value, lambda dim: self._outcome(value, dim))
+        try:
+            for term, _ in found.parts:
+                check_size(term)
+        except FormulaError as error:
+            raise Refused(str(error)) from None
+        return found
+
+    def exp_sum(self, value: Value, dim: int, rows: Side) -> ExpSum:
+        """Of the op's first argument."""
+        pieces = self.pieces(value, dim, rows)
+        return ExpSum.merged([ExpSum.of(x.columns, x.without_skipped(-math.inf)) for x in pieces])
+
+    def pieces(self, value: Value, dim: int, rows: Side, body: _Body | None = None) -> list[Piece]:
+        """Of the op's first argument, or of `body`, which is read in that argument's frames."""
+        source, found = value.inputs[0], list[Piece]()
+        body = body or functools.partial(self.entries.argument, value, source)
+        waiting = [Side(source.shape[dim])]
+        while waiting:
+            side = waiting.pop(0)
+            try:
+                term = self._in_one_orientation(body(Frame(rows, side, dim)))
+                found.append(Piece(side, column_index(side.length, self._reach.device), term))
+            except Cut as cut:
+                waiting.insert(0, replace(side, length=cut.width, skipped=cut.skipped))
+            except Split as split:
+                if split.along_rows:
+                    raise
+                waiting[:0] = _parts(side, split, len(found) + len(waiting))
+        return found
+
+    def _first_that_works(self, value: Value, attempt: Callable[[int], Found]) -> Found:
+        source, refusals = value.inputs[0], list[Refused]()
+        if value.dtype == torch.float64:
+            raise Refused(f"the kernels do not compute in {value.dtype}")
+        for dim in _dimensions(value):
+            try:
+                if not is_one(source.shape[dim]) and size_hint(source.shape[dim]) > 0:
+                    return attempt(dim)
+            except Refused as refusal:
+                refusals.append(refusal)
+        raise refusals[0] if refusals else Refused("it reduces no dimension with several entries")
+
+    def _by_row(self, value: Value, dim: int, rows: Side) -> Expr:
+        if not same(product(value.shape), _row_count(value, dim)) or _is_total(value, dim):
+            raise Refused("it does not give one number for each row")
+        return HANDLERS[value.name](self, value, dim, rows)
+
+    def _outcome(self, value: Value, dim: int) -> Outcome:
+        waiting, parts = [Side(_row_count(value, dim))], list[tuple[Expr, Size]]()
+        while waiting:
+            rows = waiting.pop(0)
+            try:
+                parts.append((HANDLERS[value.name](self, value, dim, rows), rows.length))
+            except Split as split:
+                waiting[:0] = _parts(rows, split, len(parts) + len(waiting))
+        if _is_total(value, dim):
+            return Outcome(tuple(parts), True, functools.partial(_nan_if_empty, value, dim))
+        return Outcome(tuple(parts), finish=functools.partial(_finish, value, dim))
+
+    def _in_one_orientation(self, term: Expr) -> Expr:
+        """With a diagonal taken from the same scores as the entries that meet it, bit for bit."""
+        parts = outer_parts(term)
+        own, known = set(scores_among(parts)), dict[Expr, Expr]()
+        for diagonal in (x for x in parts if x in self.mirrors):
+            if own.isdisjoint(own_scores(diagonal)) and not own.isdisjoint(
+                own_scores(self.mirrors[diagonal])
+            ):
+                known[diagonal] = self.mirrors[diagonal]
+        return substituted([term], known)[0] if known else term
+
+
+def _parts(side: Side, split: Split, others: int) -> Iterator[Side]:
+    if others + len(split.sizes) > _MOST_PIECES:
+        raise Refused(f"they are joined from more than {_MOST_PIECES} pieces")
+    start = side.start or 0
+    for size in split.sizes:
+        yield Side(size, (start, size))
+        start += size
+
+
+def _dimensions(value: Value) -> list[int]:
+    """Those of its argument along which the columns may run."""
+    source = value.inputs[0]
+    if value.name in CLASS_LOSSES:
+        return [int(source.ndim > 1)]
+    if value.name in ("gather", "select", "slice"):
+        return [value["dim"] % source.ndim]
+    if value.name in ("diagonal", "diagonal_copy", "trace", "index", "masked_select"):
+        return [1, 0] if source.ndim == 2 else []
+    return reduced_dims(value)[::-1]
+
+
+def _row_count(value: Value, dim: int) -> Size:
+    if value.name == "index" and not selecting_mask(value) and not one_in_each_row(value, dim):
+        return product(value.shape)
+    return product(size for d, size in enumerate(value.inputs[0].shape) if d != dim)
+
+
+def _is_total(value: Value, dim: int) -> bool:
+    if value.name in (*CLASS_LOSSES, *ELEMENTWISE_LOSSES):
+        return bool(value["reduction"] != 0)
+    sums_all = value.name in ("sum", "mean") and len(reduced_dims(value)) == value.args[0].ndim
+    return value.name == "trace" or (sums_all and value.dtype in FLOATS)
+
+
+def _finish(value: Value, dim: int, rows: Call) -> Call:
+    """What the op does across the rows."""
+    if value.name in ("diagonal", "diagonal_copy"):
+        along = (view_map(value) or [])[1 - dim]
+        assert isinstance(along, Along)
+        return rows.narrow(0, along.start, value.shape[0])
+    if value.name not in _ACROSS_ROWS:
+        return rows
+    shape = [size for d, size in enumerate(value.args[0].shape) if d != dim]
+    others = [d - (d > dim) for d in reduced_dims(value) if d != dim]
+    rows = rows if value.dtype in FLOATS else rows.to(value.dtype)
+    if not others:
+        return rows
+    return _nan_if_empty(value, dim, Call(_ACROSS_ROWS[value.name], rows.reshape(shape), others))
+
+
+def _nan_if_empty(value: Value, dim: int, sums: Call) -> Call:
+    """A mean divides inside the sum over its rows, which is zero if there are none."""
+    is_mean = value.name == "mean" or value.get("reduction") == LOSS_REDUCTIONS.index("mean")
+    if not is_mean or known((rows := _row_count(value, dim)) > 0):
+        return sums
+    return sums.where(Call(torch.full, (), rows, device=value.device).gt(0), math.nan)

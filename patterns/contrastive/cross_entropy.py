@@ -13,6 +13,7 @@ from fused_backend.graph.values import plain_number
 from fused_backend.patterns.contrastive.constants import counts_up
 from fused_backend.patterns.contrastive.frames import Frame, Side
 from fused_backend.patterns.contrastive.pieces import Piece, pick, row_sum
+from fused_backend.patterns.contrastive.softmax import ExpSum
 from fused_backend.patterns.contrastive.terms import Given, Refused, detached, size_term
 
 if TYPE_CHECKING:
@@ -82,7 +83,8 @@ def cross_entropy(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Exp
     if reduction == "mean":  # of no rows it is NaN, and its gradients are zero
         is_whole = is_ignored is FALSE and not weight
         loss = loss / (count if is_whole else leaf(Given("s", shares.sum().float())))
-    (piece, *others), logits = pieces, pieces[0].before_log_softmax()
+    piece, *others = pieces
+    logits = ExpSum.before_log_softmax(piece.columns, piece.term)
     if logits and not (others or weight or piece.side.skipped):
         is_fixed = ignored.op == "const"
         own = (labels, int(ignored.payload)) if is_fixed else (index, NO_INDEX)

@@ -20,6 +20,7 @@ from fused_backend.patterns.contrastive.terms import (
     Score,
     extent,
     is_reduction,
+    is_trained,
     own_scores,
     row_index,
 )
@@ -62,9 +63,17 @@ class Evaluator:
         return self._constant(term, torch.int64) if term.op == "const" else self.vector(term).long()
 
     def entry(
-        self, term: Expr, columns: Expr, index: Expr, given: Mapping[Expr, Call] = {}
+        self,
+        term: Expr,
+        columns: Expr,
+        index: Expr,
+        given: Mapping[Expr, Call] = {},
+        trained_rows: Call | None = None,
     ) -> Call:
-        """One entry of each row, from rows of the operands. It is arbitrary at `NO_INDEX`."""
+        """One entry of each row, from rows of the operands. It is arbitrary at `NO_INDEX`.
+
+        An infinite slope there would make NaN of a zero gradient, unless `trained_rows` stops it.
+        """
         index = unchecked(index)
         at = self.indices(index)
         at = at.where(at.ne(NO_INDEX), 0) if may_be_missing(index) else at
@@ -78,7 +87,16 @@ class Evaluator:
                 return z.tensor.index_select(0, at.reshape(-1))
             return z.tensor.gather(1, at.expand(Call("size", z.tensor, 0)).unsqueeze(1)).squeeze(1)
 
-        return self._by_column(term, read, self.vector, given)
+        def stopped(x: Expr, value: Call) -> Call:
+            is_stopped = trained_rows and is_trained(x)
+            return value.where(trained_rows, value.detach()) if is_stopped else value
+
+        return self._by_column(
+            term,
+            lambda x: stopped(x, read(x)),
+            lambda x: stopped(x, self.vector(x)),
+            {x: stopped(x, value) for x, value in given.items()},
+        )
 
     def _rows_of_b(self, z: Score, index: Expr, at: Call) -> Call:
         if z.per_query:

@@ -6,14 +6,12 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from fused_backend.formula.expr import Expr, leaves
-from fused_backend.formula.simplify import FALSE, TRUE
 from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Scalar
 from fused_backend.graph.sizes import same
 from fused_backend.ops.pairs.job import COLUMNS, ROWS
 from fused_backend.patterns.contrastive.evaluate import Evaluator
-from fused_backend.patterns.contrastive.structure import tests_of_one_column
-from fused_backend.patterns.contrastive.terms import Score, assuming, extent, is_trained, row_index
+from fused_backend.patterns.contrastive.terms import Score, extent, is_trained, row_index
 
 _SMALLEST = torch.finfo(torch.float32).tiny
 _BOUND_FOR_ZERO = 2.0**-100
@@ -126,14 +124,6 @@ def form_of(term: Expr, evaluator: Evaluator, join: Join = lambda *_: None) -> F
         return None
     scalar = _scalar(other, evaluator)
     return form.times(scalar if term.op == "mul" else scalar.inverse())
-
-
-def apart_from_one_column(term: Expr, columns: Expr) -> tuple[Expr, Expr | None, Expr]:
-    """The formula of all columns but one in each row, the index of that one, and its formula."""
-    tests = tests_of_one_column(term, columns)
-    if len(tests) != 1:
-        return term, None, term
-    return assuming(term, tests[0], FALSE), tests[0].args[1], assuming(term, tests[0], TRUE)
 
 
 def _scalar(number: Expr, evaluator: Evaluator) -> Scalar:

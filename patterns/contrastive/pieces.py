@@ -12,7 +12,7 @@ from fused_backend.formula.simplify import simplified
 from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.ops.pairs.reductions import picked, reduce
 from fused_backend.patterns.contrastive.frames import Side
-from fused_backend.patterns.contrastive.softmax import ExpSum, sum_below_maximum
+from fused_backend.patterns.contrastive.softmax import sum_below_maximum
 from fused_backend.patterns.contrastive.terms import extent, has_reduction, size_term
 
 
@@ -27,12 +27,6 @@ class Piece(NamedTuple):
         if self.side.skipped is None:
             return self.term
         return call("where", call("int_eq", self.columns, self.side.skipped), filler, self.term)
-
-    def before_log_softmax(self) -> Expr | None:
-        """The logits, if the entries are their log-probabilities."""
-        shifted = self.term.args[0] if self.term.op == "sub" else self.term
-        logits = shifted.args[0] if shifted.op == "sub" else shifted
-        return logits if ExpSum.of(self.columns, logits).log_softmax(logits) is self.term else None
 
 
 def row_sum(pieces: list[Piece]) -> Expr:

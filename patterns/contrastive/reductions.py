@@ -88,7 +88,7 @@ def _extreme(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
             "its gradient is shared among ties in several pieces: use max(dim), or detach it"
         )
     is_argmax = is_index and not is_least and len(pieces) == 1 and not pieces[0].side.skipped
-    if is_argmax and (logits := pieces[0].before_log_softmax()):
+    if is_argmax and (logits := ExpSum.before_log_softmax(pieces[0].columns, pieces[0].term)):
         return ExpSum.argmax_of_log_softmax(pieces[0].columns, logits)
     best, column = const(0), const(0)
     for number, piece in enumerate(pieces):

@@ -12,8 +12,10 @@ from fused_backend.formula.expr import Expr, const, walk
 from fused_backend.graph.trace import Value
 from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.patterns.contrastive.evaluate import Evaluator, unchecked
-from fused_backend.patterns.contrastive.forms import Form, apart_from_one_column, form_of
+from fused_backend.patterns.contrastive.forms import Form, form_of
 from fused_backend.patterns.contrastive.losses import Loss
+from fused_backend.patterns.contrastive.one_column import one_column
+from fused_backend.patterns.contrastive.shifts import with_the_same_softmax
 from fused_backend.patterns.contrastive.softmax import ExpSum
 from fused_backend.patterns.contrastive.symmetric import symmetric_sum
 from fused_backend.patterns.contrastive.terms import (
@@ -74,12 +76,14 @@ class Requests:
     def row(self, columns: Expr, term: Expr, is_power: bool = False) -> Row | None:
         """With `is_power`, the form is that of the exponents."""
         if (key := (columns, term, is_power)) not in self._rows:
-            others, index, own = apart_from_one_column(term, columns)
+            marked = one_column(term, columns, self._evaluator.device)
+            others, own = (marked.others, marked.own) if marked else (term, MASKED)
             logits = others.args[0] if is_power and others.op == "exp" else others
             form = form_of(logits, self._evaluator) if is_power == (others.op == "exp") else None
-            own = own if index else MASKED
-            row = Row(replace(form, excluded=index), columns, others, own) if form else None
-            self._rows[key] = row
+            excluded = marked.column if marked else None
+            self._rows[key] = (
+                Row(replace(form, excluded=excluded), columns, others, own) if form else None
+            )
         return self._rows[key]
 
     def row_of(self, reduction: Expr) -> Row:
@@ -134,7 +138,8 @@ class Requests:
     def _cross_entropy_form(self, result: Value) -> Form | None:
         if not (entropy := self._loss.cross_entropy(result)) or has_reduction(entropy.labels):
             return None
-        row = self.row(entropy.logits.columns, entropy.logits.term)
+        _, columns, logits = entropy.logits
+        row = self.row(columns, with_the_same_softmax(columns, logits))
         return row.form if row and row.own is MASKED else None
 
     def _is_alone(self, result: Value) -> bool:

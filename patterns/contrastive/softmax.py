@@ -62,6 +62,21 @@ class ExpSum(NamedTuple):
         return top if top.op == "row_top" and ExpSum.of(*top.args).logsumexp() is term else None
 
     @staticmethod
+    def before_log_softmax(columns: Expr, term: Expr) -> Expr | None:
+        """The logits, if the entries are their log-probabilities."""
+        shifted = term.args[0] if term.op == "sub" else term
+        logits = shifted.args[0] if shifted.op == "sub" else shifted
+        return logits if ExpSum.of(columns, logits).log_softmax(logits) is term else None
+
+    @staticmethod
+    def before_softmax(columns: Expr, term: Expr) -> Expr | None:
+        """The logits, if the entries are their probabilities."""
+        if term.op != "mul" or term.args[0].op != "exp" or term.args[0].args[0].op != "sub":
+            return None
+        logits = term.args[0].args[0].args[0]
+        return logits if ExpSum.of(columns, logits).softmax(logits) is term else None
+
+    @staticmethod
     def argmax_of_log_softmax(columns: Expr, entries: Expr) -> Expr:
         """That of the entries, which needs no second sweep. A row of NaNs has it at its start."""
         log_total = call("log", ExpSum.of(columns, entries).total)

@@ -55,7 +55,7 @@ def marked_column(entries: "Entries", mask: Value, rows: Side, dim: int, truth: 
         term = entries.term(mask, Frame(rows, Side(mask.shape[dim]), dim))
         for test in tests_of_one_column(term, column_index(mask.shape[dim], entries.reach.device)):
             outcomes = [assuming(term, test, x) for x in (TRUE, FALSE)]
-            is_in_range = _is_position_below(test.args[1], mask.shape[dim])
+            is_in_range = is_position_below(test.args[1], mask.shape[dim])
             if is_in_range and outcomes == [as_bool(truth), as_bool(not truth)]:
                 return test.args[1]
     raise Refused("a boolean mask must mark one column in each row, as an identity matrix does")
@@ -70,7 +70,7 @@ def wrapped(entries: "Entries", index: Value, rows: Side, width: Size) -> Expr:
     return simplified(call("int_where", call("int_lt", term, 0), from_the_end, term))
 
 
-def _is_position_below(index: Expr, end: Size) -> bool:
+def is_position_below(index: Expr, end: Size) -> bool:
     """Whether it is taken from `0, 1, 2, ...`, and from no tensor of the program's."""
     if not isinstance(index.payload, Given):
         return False

@@ -9,7 +9,6 @@ from fused_backend.formula.expr import Expr, call, leaf
 from fused_backend.formula.grammar import NO_INDEX
 from fused_backend.formula.simplify import TRUE, simplified
 from fused_backend.graph.call import Call
-from fused_backend.graph.sizes import known
 from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs.reductions import LARGEST
@@ -17,16 +16,11 @@ from fused_backend.patterns.contrastive import cost
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan, may_be_missing, unchecked
 from fused_backend.patterns.contrastive.forms import Form
 from fused_backend.patterns.contrastive.losses import Loss
+from fused_backend.patterns.contrastive.one_column import is_a_column
 from fused_backend.patterns.contrastive.requests import MASKED, NoKernel, Requests, Row, Softmax
+from fused_backend.patterns.contrastive.rules import with_rules_applied
 from fused_backend.patterns.contrastive.softmax import ExpSum
-from fused_backend.patterns.contrastive.terms import (
-    Given,
-    as_pick,
-    is_reduction,
-    own_scores,
-    row_index,
-    size_term,
-)
+from fused_backend.patterns.contrastive.terms import Given, as_pick, is_reduction, own_scores
 
 _OPS = torch.ops.fused
 _PRIVATE = (_OPS._similarity_exp_sums, _OPS._cross_entropy_with_changing_cap)
@@ -35,7 +29,7 @@ _PICKED, _ARGMAX = -2, -1  # among the results of an op
 
 def tuned_plan(loss: Loss, returned_bytes: int) -> Plan | None:
     try:
-        return _Planner(loss, returned_bytes).plan()
+        return _Planner(with_rules_applied(loss), returned_bytes).plan()._replace(loss=loss)
     except NoKernel:
         return None
 
@@ -103,13 +97,8 @@ class _Planner:
         return entry.expand(row.form.score.m)
 
     def _has_excluded(self, form: Form) -> Expr:
-        """Whether the index of a row's excluded column is that of any column."""
-        index, z = form.excluded, form.score
-        assert index
-        if index is row_index(z.m, self._device) and known(z.m <= z.n):
-            return TRUE
-        is_before_the_end = call("int_lt", index, size_term(z.n, self._device))
-        return call("logical_and", call("int_lt", -1, index), is_before_the_end)
+        assert form.excluded
+        return is_a_column(form.excluded, form.score.n, self._device)
 
     def _excluded(self, form: Form, if_none: int) -> Expr:
         assert form.excluded
@@ -123,12 +112,11 @@ class _Planner:
                 if row.own is not MASKED and row.form.excluded:
                     is_own = evaluator.vector(call("int_eq", row.form.excluded, at))
                     given[part] = self._own_entry(row, 0).where(is_own, given[part])
-        entry = evaluator.entry(term, columns, index, given)
         if not may_be_missing(index):
-            return entry
-        if not self._asked.row(columns, term):
-            raise NoKernel("a row without a label could make NaN of its zero gradient")
-        return entry.where(evaluator.indices(at).ne(NO_INDEX), 0)
+            return evaluator.entry(term, columns, index, given)
+        has_one = evaluator.indices(at).ne(NO_INDEX)
+        trained_rows = None if self._asked.row(columns, term) else has_one
+        return evaluator.entry(term, columns, index, given, trained_rows).where(has_one, 0)
 
     def _at(self, term: Expr, row: Row, columns: Call) -> Call:
         index = leaf(Given("r", columns, torch.int64))

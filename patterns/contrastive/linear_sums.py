@@ -1,0 +1,151 @@
+"""The sum of a row whose entries are linear in the scores, which needs no pass over all pairs.
+
+The sum of `<a[i], b[j]>` is `<a[i], sum of b>`, which needs that sum to fit into float32.
+"""
+
+import math
+
+import torch
+
+from fused_backend.formula.expr import Expr, call, const, leaf, walk
+from fused_backend.formula.simplify import FALSE, simplified
+from fused_backend.graph.call import Call
+from fused_backend.ops.pairs.job import COLUMNS
+from fused_backend.ops.pairs.reductions import reduce
+from fused_backend.patterns.contrastive.frames import Side
+from fused_backend.patterns.contrastive.one_column import OneColumn, one_column
+from fused_backend.patterns.contrastive.pieces import Piece, row_sum
+from fused_backend.patterns.contrastive.softmax import ExpSum
+from fused_backend.patterns.contrastive.terms import (
+    Given,
+    Score,
+    extent,
+    outer_parts,
+    scores_among,
+    size_term,
+)
+
+
+class _NotLinear(Exception):
+    pass
+
+
+def linear_sum(reduction: Expr, device: torch.device, weight: float = 1) -> Expr | None:
+    """The `weight` is applied before a bias is summed, whose masked entries may be huge."""
+    columns, term = reduction.args
+    sums: dict[Expr, Expr] = {}
+    try:
+        for part in walk(term, parts=_summands):
+            sums[part] = _sum(columns, part, sums, device, weight)
+    except _NotLinear:
+        return None
+    return sums[term]
+
+
+def _has_scores(term: Expr) -> bool:
+    return bool(scores_among(outer_parts(term)))
+
+
+def _summands(term: Expr) -> list[Expr]:
+    """The arguments in which a formula of scores is linear, while its others are fixed in a row."""
+    varying = [x for x in term.args if extent(x) & COLUMNS]
+    if not (extent(term) & COLUMNS and _has_scores(term)):
+        return []
+    if term.op in ("add", "sub", "neg", "detach"):
+        return [*term.args]
+    is_scaled = len(varying) == 1 if term.op == "mul" else varying == [*term.args[:1]]
+    return varying if term.op in ("mul", "div") and is_scaled else []
+
+
+def _sum(
+    columns: Expr, term: Expr, sums: dict[Expr, Expr], device: torch.device, weight: float
+) -> Expr:
+    """`sums` has those of its summands."""
+    if summands := _summands(term):
+        return call(term.op, *(sums[x] if x in summands else x for x in term.args))
+    if _is_a_bias(term):
+        return reduce("row_sum", columns, simplified(term * weight))
+    return simplified(_unweighted_sum(columns, term, device) * weight)
+
+
+def _is_a_bias(term: Expr) -> bool:
+    return bool(extent(term) & COLUMNS) and not _has_scores(term)
+
+
+def _unweighted_sum(columns: Expr, term: Expr, device: torch.device) -> Expr:
+    if not extent(term) & COLUMNS:
+        return term * size_term(columns.payload.width, device)
+    if isinstance(z := term.payload, Score):
+        return _sum_of_scores(z)
+    if (marked := one_column(term, columns, device)) and marked.others is const(0):
+        return marked.entry(marked.own)
+    for entries, weights in (term.args, term.args[::-1]) if term.op == "mul" else ():
+        marked = one_column(weights, columns, device)
+        if marked and marked.own.op == marked.others.op == "const":
+            return _against_one_hot(entries, marked, device)
+    raise _NotLinear
+
+
+def _sum_of_scores(z: Score) -> Expr:
+    """An infinite feature gives NaN if it meets a zero or both signs, as the extremes of b tell."""
+    total = leaf(Given("r", (z.a.float() * z.b.float().sum(-2)).sum(1), trained=z.trained))
+    a, b = z.a.detach().float(), z.b.detach().float()
+    extremes = leaf(Given("r", (a * b.amax(-2) + a * b.amin(-2)).sum(1)))
+    return total + call("where", _is_non_finite(total), extremes, 0)
+
+
+def _against_one_hot(entries: Expr, weights: OneColumn, device: torch.device) -> Expr:
+    """Weights that are `on` in one column of each row, and `off` in all others.
+
+    An infinite entry there must not cancel itself, unless eager multiplies it by zero. Where `on`
+    is zero, the sum of the others is only as accurate as a rounding of that entry, which therefore
+    may have no bias that could mask it.
+    """
+    on, off, entry = weights.own.payload, weights.others.payload, weights.entry(entries)
+    if off == 0:
+        is_spoiled = _is_spoiled(entries, entry, weights.columns)
+        if entries.op == "exp":  # whose slope is not finite either
+            return entry * call("where", is_spoiled, math.nan, on)
+        return entry * on + call("where", is_spoiled, math.nan, 0)
+    total = linear_sum(reduce("row_sum", weights.columns, entries), device, off)
+    has_bias = any(map(_is_a_bias, walk(entries, parts=_summands)))
+    if not (total and math.isfinite(on - off) and (off * (on - off) > 0 if on else not has_bias)):
+        raise _NotLinear
+    return total + entry * (on - off)
+
+
+def _is_spoiled(entries: Expr, entry: Expr, columns: Expr) -> Expr:
+    """Whether any but the one `entry` is not finite, so that zero times it is NaN.
+
+    That is told from the operands, and misses an entry that overflows from finite ones.
+    """
+    if ExpSum.before_softmax(columns, entries):  # a row of which is finite, or all NaN
+        return FALSE
+    if entries.op == "exp":
+        total = call("detach", row_sum([Piece(Side(columns.payload.width), columns, entries)]))
+        return call("gt", _is_non_finite(total), _is_non_finite(entry))
+    of_row, of_column = FALSE, FALSE
+    for part in (x for x in walk(entries, parts=_linear_arguments) if not _summands(x)):
+        if isinstance(z := part.payload, Score) and not z.per_query:
+            of_row = call("logical_or", of_row, _has_non_finite("r", z.a))
+            of_column = call("logical_or", of_column, _has_non_finite("c", z.b))
+        elif not extent(part) & COLUMNS:
+            of_row = call("logical_or", of_row, _is_non_finite(part))
+        elif not _has_scores(part):
+            of_column = call("logical_or", of_column, _is_non_finite(part))
+        else:
+            raise _NotLinear
+    count = reduce("row_sum", columns, of_column)
+    return simplified(call("logical_or", of_row, call("gt", count, _is_non_finite(entry))))
+
+
+def _linear_arguments(term: Expr) -> tuple[Expr, ...]:
+    return term.args if _summands(term) else ()
+
+
+def _has_non_finite(role: str, vectors: Call) -> Expr:
+    return leaf(Given(role, vectors.isfinite().all(1).logical_not(), torch.bool))
+
+
+def _is_non_finite(term: Expr) -> Expr:
+    return call("logical_not", call("lt", call("abs", term), math.inf))

@@ -1,0 +1,60 @@
+"""A formula that sets one column of each row apart, as a one-hot label or a diagonal does."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from fused_backend.formula.expr import Expr, call
+from fused_backend.formula.grammar import NO_INDEX
+from fused_backend.formula.simplify import FALSE, TRUE, simplified
+from fused_backend.graph.sizes import Size
+from fused_backend.ops.pairs.job import COLUMNS
+from fused_backend.patterns.contrastive.frames import Side
+from fused_backend.patterns.contrastive.pieces import Piece, pick
+from fused_backend.patterns.contrastive.structure import is_position_below, tests_of_one_column
+from fused_backend.patterns.contrastive.terms import assuming, extent, size_term
+
+
+class OneColumn(NamedTuple):
+    """`own` is the formula where `test` holds, and `others` in the rest of the row."""
+
+    test: Expr
+    own: Expr
+    others: Expr
+    device: torch.device
+
+    @property
+    def columns(self) -> Expr:
+        return self.test.args[0]
+
+    @property
+    def column(self) -> Expr:
+        return self.test.args[1]
+
+    def masked(self, term: Expr) -> Expr:
+        return call("where", self.test, -math.inf, term)
+
+    def entry(self, term: Expr, if_none: float = 0) -> Expr:
+        """The value of a formula in that column."""
+        width = self.columns.payload.width
+        is_inside = is_a_column(self.column, width, self.device)
+        if extent(term) & COLUMNS:
+            index = simplified(call("int_where", is_inside, self.column, NO_INDEX))
+            term = pick([Piece(Side(width), self.columns, term)], index, self.device)
+        return simplified(call("where", is_inside, term, if_none))
+
+
+def one_column(term: Expr, columns: Expr, device: torch.device) -> OneColumn | None:
+    if len(tests := tests_of_one_column(term, columns)) != 1:
+        return None
+    own, others = (assuming(term, tests[0], truth) for truth in (TRUE, FALSE))
+    return OneColumn(tests[0], own, others, device)
+
+
+def is_a_column(index: Expr, width: Size, device: torch.device) -> Expr:
+    """Whether a row's index is that of any column."""
+    if index.op == "checked_index" or is_position_below(index, width):
+        return TRUE
+    is_before_the_end = call("int_lt", index, size_term(width, device))
+    return call("logical_and", call("int_lt", -1, index), is_before_the_end)

@@ -1,0 +1,136 @@
+"""Reductions of logits that are shifted by a statistic of their own, from the unshifted logits.
+
+Such a shift is their maximum or their logsumexp. It leaves the differences between the logits near
+the maximum, where any other shift could be large enough to round them away.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from fused_backend.formula.expr import Expr, call, const
+from fused_backend.formula.grammar import NO_INDEX
+from fused_backend.ops.pairs.reductions import LARGEST, reduce
+from fused_backend.patterns.contrastive.one_column import OneColumn, one_column
+from fused_backend.patterns.contrastive.softmax import ExpSum
+from fused_backend.patterns.contrastive.terms import extent, undetached
+
+
+class Shifted(NamedTuple):
+    """Entries that are `after(logits)`, except in a `marked` column."""
+
+    logits: Expr
+    after: Callable[[Expr], Expr]
+    marked: OneColumn | None = None
+
+    @property
+    def unmarked(self) -> Expr:
+        return self.marked.masked(self.logits) if self.marked else self.logits
+
+    def exp_sum(self, columns: Expr) -> ExpSum:
+        """Without the marked column. Its `top` has the shift's gradient, and may not be finite."""
+        top, total = ExpSum.of(columns, self.unmarked)
+        return ExpSum(self.after(top), total)
+
+
+def _as_tanh(term: Expr) -> Shifted | None:
+    """A cap by `sigmoid(x)` is `tanh(x / 2) / 2 + 1 / 2`, to a rounding of the cap's bound."""
+    if term.op == "sigmoid":
+        return Shifted(call("tanh", term.args[0] * 0.5) * 0.5, lambda x: x + 0.5)
+    capped = [x for x in term.args if extent(x)]
+    is_scaled = term.op == "mul" or (term.op == "div" and capped == [term.args[0]])
+    if not (is_scaled and len(capped) == 1 and (inner := _as_tanh(capped[0]))):
+        return None
+
+    def scaled(entries: Expr) -> Expr:
+        return call(term.op, *(entries if extent(x) else x for x in term.args))
+
+    return Shifted(scaled(inner.logits), lambda x: x + scaled(inner.after(const(0))))
+
+
+def _normalised(columns: Expr, term: Expr) -> Shifted | None:
+    if term.op != "sub":
+        return None
+    entries, shift = term.args
+    if logits := ExpSum.before_log_softmax(columns, term):
+        return Shifted(logits, ExpSum.of(columns, logits).log_softmax)
+    top = ExpSum.top_of_logsumexp(undetached(shift)) or undetached(shift)
+    is_own = top.op in ("row_max", "row_amax", "row_top") and top.args == (columns, entries)
+    return Shifted(entries, lambda x: x - shift) if is_own else None
+
+
+def _shifted(columns: Expr, term: Expr, device: torch.device) -> Shifted | None:
+    marked = one_column(term, columns, device)
+    found = _normalised(columns, term) or _as_tanh(term)
+    if not found and marked and (found := _normalised(columns, marked.others)):
+        return found._replace(marked=marked)
+    return found
+
+
+def with_the_same_softmax(columns: Expr, term: Expr) -> Expr:
+    """The logits without their shifts, also where a positive constant has scaled those."""
+    if shifted := _normalised(columns, term) or _as_tanh(term):
+        return with_the_same_softmax(columns, shifted.logits)
+    if term.op in ("mul", "div") and term.args[1].op == "const" and term.args[1].payload > 0:
+        return call(term.op, with_the_same_softmax(columns, term.args[0]), term.args[1])
+    return term
+
+
+def softmax_state(reduction: Expr, device: torch.device) -> Expr | None:
+    """Either half of an `ExpSum`."""
+    columns, term, *weights = reduction.args
+    if weights not in ([], [const(1)]):
+        below_top = call("exp", term - reduce("row_top", columns, term))
+        return reduce("row_sum", columns, below_top * weights[0])
+    if not (shifted := _shifted(columns, term, device)):
+        return None
+    parts = [_with_finite_top(shifted.exp_sum(columns))]
+    if (marked := shifted.marked) and marked.own is not const(-math.inf):
+        parts.append(_with_finite_top(ExpSum(marked.entry(marked.own, -math.inf), const(1))))
+    return ExpSum.merged(parts)[reduction.op == "row_exp_sum"]
+
+
+def _with_finite_top(state: ExpSum) -> ExpSum:
+    is_number = call("eq", state.top, state.top)
+    top = call("where", is_number, call("clamp", state.top, -LARGEST, LARGEST), -LARGEST)
+    top = call("detach", top)
+    return ExpSum(top, state.total * call("exp", state.top - top))
+
+
+def sum_of_exponentials(reduction: Expr, device: torch.device) -> Expr | None:
+    columns, term = reduction.args
+    marked = one_column(term, columns, device)
+    power = marked.others if marked else term
+    if power.op != "exp" or not (shifted := _shifted(columns, power.args[0], device)):
+        return None
+    top, total = shifted._replace(marked=marked).exp_sum(columns)
+    total = total * call("exp", top)
+    return total + marked.entry(marked.own) if marked else total
+
+
+def entry(reduction: Expr, device: torch.device) -> Expr | None:
+    """Of logits whose softmax is taken, so that it comes from the same pass."""
+    columns, (test, term, _) = reduction.args[0], reduction.args[1].args
+    if not (shifted := _shifted(columns, term, device)):
+        return None
+    found = shifted.after(reduce("row_sum", columns, call("where", test, shifted.unmarked, 0)))
+    if marked := shifted.marked:
+        is_marked = call("int_eq", marked.column, test.args[1])
+        found = call("where", is_marked, marked.entry(marked.own), found)
+    return call("where", call("int_eq", test.args[1], NO_INDEX), 0, found)
+
+
+def maximum(reduction: Expr, device: torch.device) -> Expr | None:
+    """Normalising keeps the order of a row's entries, unless it rounds two of them to a tie."""
+    columns, term = reduction.args
+    logits = ExpSum.before_softmax(columns, term)
+    probabilities = logits and Shifted(logits, ExpSum.of(columns, logits).softmax)
+    if not (shifted := probabilities or _normalised(columns, term)):
+        return None
+    found = reduce(reduction.op, columns, shifted.logits)
+    if reduction.op == "row_max":
+        return shifted.after(found)
+    probe = shifted.after(const(0))  # which is NaN if the whole row is
+    return call("int_where", call("eq", probe, probe), found, 0)

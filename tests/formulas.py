@@ -6,6 +6,7 @@ that broadcasts against one, `{test}` a mask, and `{r}` a column of M numbers.
 
 import random
 import re
+from typing import NamedTuple
 
 import torch
 
@@ -69,12 +70,59 @@ TOTALS = [
 NAMES = "a, b, c, d, given, row, column, scale, mask, labels, ignored, ids, several"
 
 
+class Vocabulary(NamedTuple):
+    steps: list[str] = STEPS
+    tests: list[str] = TESTS
+    by_rows: list[str] = BY_ROWS
+    other_ends: list[str] = OTHER_ENDS
+    totals: list[str] = TOTALS
+
+
+ANY_FORMULA = Vocabulary()
+# What the rules bring to the hand-written kernels, which few of the other programs reach.
+SOFTMAXES = Vocabulary(
+    steps=[
+        "z.log_softmax(1)", "z - z.amax(1, keepdim=True).detach()", "z - z.max(1, keepdim=True).values",
+        "z - z.logsumexp(1, keepdim=True)", "z - z.logsumexp(1, keepdim=True).detach()", "z / 0.5",
+        "z * changing", "-z", "z * scale", "z + column", "z + mask", "z - {r}", "4 * z.sigmoid()",
+        "z.sigmoid() * scale", "3 * (z / 3).tanh()", "z.masked_fill({test}, -torch.inf)",
+        "z.masked_fill({test}, -1e9)", "z - 0.25 * {test}", "torch.where({test}, {r}, z)",
+    ],
+    tests=[
+        "torch.eye(M, N, dtype=torch.bool)", "torch.eye(M, N, dtype=torch.bool)",
+        "(labels[:, None] == torch.arange(N))", "F.one_hot(labels, N).bool()",
+        "(labels[:, None] - 2 == torch.arange(N))", "(ignored[:, None] == torch.arange(N))",
+    ],
+    by_rows=[
+        "z.logsumexp(1)", "z.logsumexp(1) - z.mean(1)", "z.log_softmax(1).sum(1)", "z.exp().sum(1)",
+        "(z.exp() * ~{test}).sum(1)", "(z.exp() * {test}).sum(1) / z.exp().sum(1)",
+        "(z.log_softmax(1) * {test}).sum(1)", "(z.softmax(1) * {test}).sum(1)",
+        "(z.log_softmax(1) * (0.75 * {test} + 0.125)).sum(1)", "z.logsumexp(1) + (z * ~{test}).sum(1)",
+        "z.log_softmax(1).where({test}, 0).sum(1)", "z.softmax(1).max(1).values",
+        "z.log_softmax(1).max(1).values", "z.log_softmax(1).gather(1, labels[:, None])[:, 0]",
+        "F.cross_entropy(z, ignored, reduction='none')", "F.nll_loss(z.softmax(1), ignored, reduction='none')",
+    ],
+    other_ends=["{r}", "{r}", "{r}", "z.argmax(1)", "z.softmax(1).argmax(1)", "z.gather(1, labels[:, None])"],
+    totals=[
+        "{r}.mean()", "({r} * row).sum()", "F.cross_entropy(z, labels)", "z.mean()",
+        "F.cross_entropy(z, ignored, label_smoothing=0.125)", "F.nll_loss(z, ignored, reduction='sum')",
+        "F.cross_entropy(z, {test}.to(z.dtype))",
+    ],
+)  # fmt: skip
+
+
 class _Program:
-    def __init__(self, draw):
+    def __init__(self, draw, vocabulary):
         self.draw, self.lines, self.matrices, self.rows = draw, [], ["given"], ["row"]
+        self.vocabulary = vocabulary
 
     def filled(self, templates):
-        choices = {"m": self.matrices, "r": self.rows[-3:], "x": OTHERS, "test": TESTS}
+        choices = {
+            "m": self.matrices,
+            "r": self.rows[-3:],
+            "x": OTHERS,
+            "test": self.vocabulary.tests,
+        }
         return re.sub(
             r"\{(\w+)\}", lambda x: self.filled(choices[x[1]]), self.draw.choice(templates)
         )
@@ -87,26 +135,26 @@ class _Program:
         self.matrices.append(self.assign(f"z = {self.filled(templates)}"))
 
     def reduce(self):
-        self.rows.append(self.assign(f"({self.filled(BY_ROWS)})[:, None]"))
+        self.rows.append(self.assign(f"({self.filled(self.vocabulary.by_rows)})[:, None]"))
 
     def end(self):
         if self.draw.random() < 0.5:
-            return self.assign(self.filled(OTHER_ENDS))
-        terms = [self.filled(TOTALS) for _ in range(self.draw.choice([1, 1, 2, 3]))]
+            return self.assign(self.filled(self.vocabulary.other_ends))
+        terms = [self.filled(self.vocabulary.totals) for _ in range(self.draw.choice([1, 1, 2, 3]))]
         return self.assign(" - 0.25 * ".join(terms))
 
 
-def formula(seed):
+def formula(seed, vocabulary=ANY_FORMULA):
     """The source of a program, and its tensors."""
     draw = random.Random(f"formula {seed}")
-    program = _Program(draw)
+    program = _Program(draw, vocabulary)
     if draw.random() < 0.3:
         program.matrix(SECOND_PRODUCTS)
     program.matrix(PRODUCTS)
     for _ in range(draw.choice([0, 1, 1, 2, 2, 3, 4, 5])):
         if draw.random() < 0.25:
             program.reduce()
-        program.matrix(EXTREME_STEPS if draw.random() < 0.06 else STEPS)
+        program.matrix(EXTREME_STEPS if draw.random() < 0.06 else vocabulary.steps)
     program.reduce()
     ends = [program.end() for _ in range(draw.choice([1, 1, 2]))]
     if draw.random() < 0.2:

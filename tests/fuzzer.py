@@ -20,12 +20,16 @@ from fused_backend._options import Options
 from fused_backend._rewrite import OVERLOOKED, Rewrite
 from fused_backend.patterns.gated import layer
 
-from formulas import formula
+from formulas import SOFTMAXES, formula
 from mutants import mutant
 from support import error, in_another_layout, outcome, row_error
 
 NUMBERS = (0.5, 0.25, 0.75)  # of `changing`. Dynamo takes it for a variable from the second on
-PROGRAMS = {"mutants": mutant, "formulas": formula}
+PROGRAMS = {
+    "mutants": mutant,
+    "formulas": formula,
+    "softmaxes": partial(formula, vocabulary=SOFTMAXES),
+}
 WRONG = "a wrong result"
 EAGERS_ERRORS = (RuntimeError, TypeError, IndexError, ValueError, NameError, AttributeError)
 

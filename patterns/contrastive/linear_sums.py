@@ -4,6 +4,7 @@ The sum of `<a[i], b[j]>` is `<a[i], sum of b>`, which needs that sum to fit int
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -30,16 +31,29 @@ class _NotLinear(Exception):
     pass
 
 
+class _Sum(NamedTuple):
+    """A `typical` entry for each column, and the `rest`.
+
+    The typical entry has the mean score and the greatest bias. It is rounded as the logits are, so
+    that a huge bias cancels against their maximum before it is multiplied by the number of columns.
+    """
+
+    typical: Expr
+    rest: Expr | None = None
+
+
 def linear_sum(reduction: Expr, device: torch.device, weight: float = 1) -> Expr | None:
     """The `weight` is applied before a bias is summed, whose masked entries may be huge."""
     columns, term = reduction.args
-    sums: dict[Expr, Expr] = {}
+    sums: dict[Expr, _Sum] = {}
     try:
         for part in walk(term, parts=_summands):
             sums[part] = _sum(columns, part, sums, device, weight)
     except _NotLinear:
         return None
-    return sums[term]
+    typical, rest = sums[term]
+    total = typical * (size_term(columns.payload.width, device) * weight)
+    return simplified(total + rest if rest else total)
 
 
 def _has_scores(term: Expr) -> bool:
@@ -57,26 +71,30 @@ def _summands(term: Expr) -> list[Expr]:
     return varying if term.op in ("mul", "div") and is_scaled else []
 
 
-def _sum(
-    columns: Expr, term: Expr, sums: dict[Expr, Expr], device: torch.device, weight: float
-) -> Expr:
-    """`sums` has those of its summands."""
-    if summands := _summands(term):
-        return call(term.op, *(sums[x] if x in summands else x for x in term.args))
-    if _is_a_bias(term):
-        return reduce("row_sum", columns, simplified(term * weight))
-    return simplified(_unweighted_sum(columns, term, device) * weight)
-
-
 def _is_a_bias(term: Expr) -> bool:
     return bool(extent(term) & COLUMNS) and not _has_scores(term)
 
 
-def _unweighted_sum(columns: Expr, term: Expr, device: torch.device) -> Expr:
+def _sum(
+    columns: Expr, term: Expr, sums: dict[Expr, _Sum], device: torch.device, weight: float
+) -> _Sum:
+    """`sums` has those of its summands. Only the rest has the `weight`."""
+    if summands := _summands(term):
+        typical = call(term.op, *(sums[x].typical if x in summands else x for x in term.args))
+        rests = ((sums[x].rest or const(0)) if x in summands else x for x in term.args)
+        has_rest = any(sums[x].rest for x in summands)
+        return _Sum(typical, call(term.op, *rests) if has_rest else None)
     if not extent(term) & COLUMNS:
-        return term * size_term(columns.payload.width, device)
+        return _Sum(term)
     if isinstance(z := term.payload, Score):
-        return _sum_of_scores(z)
+        return _Sum(_sum_of_scores(z) / size_term(columns.payload.width, device))
+    if _is_a_bias(term):
+        top = reduce("row_top", columns, term)
+        return _Sum(top, reduce("row_sum", columns, simplified((term - top) * weight)))
+    return _Sum(const(0), _sum_around_one_column(columns, term, device) * weight)
+
+
+def _sum_around_one_column(columns: Expr, term: Expr, device: torch.device) -> Expr:
     if (marked := one_column(term, columns, device)) and marked.others is const(0):
         return marked.entry(marked.own)
     for entries, weights in (term.args, term.args[::-1]) if term.op == "mul" else ():
@@ -102,6 +120,9 @@ def _against_one_hot(entries: Expr, weights: OneColumn, device: torch.device) ->
     may have no bias that could mask it.
     """
     on, off, entry = weights.own.payload, weights.others.payload, weights.entry(entries)
+    if off == 0 and (logits := ExpSum.before_softmax(weights.columns, entries)):
+        # A row of a softmax is finite or all NaN, and so is its gradient, with or without a label.
+        return entry * on + call("log", ExpSum.of(weights.columns, logits).total) * 0
     if off == 0:
         is_spoiled = _is_spoiled(entries, entry, weights.columns)
         if entries.op == "exp":  # whose slope is not finite either
@@ -119,8 +140,6 @@ def _is_spoiled(entries: Expr, entry: Expr, columns: Expr) -> Expr:
 
     That is told from the operands, and misses an entry that overflows from finite ones.
     """
-    if ExpSum.before_softmax(columns, entries):  # a row of which is finite, or all NaN
-        return FALSE
     if entries.op == "exp":
         total = call("detach", row_sum([Piece(Side(columns.payload.width), columns, entries)]))
         return call("gt", _is_non_finite(total), _is_non_finite(entry))

@@ -12,10 +12,11 @@ import torch
 
 from fused_backend.formula.expr import Expr, call, const
 from fused_backend.formula.grammar import NO_INDEX
+from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.ops.pairs.reductions import LARGEST, reduce
 from fused_backend.patterns.contrastive.one_column import OneColumn, one_column
 from fused_backend.patterns.contrastive.softmax import ExpSum
-from fused_backend.patterns.contrastive.terms import extent, undetached
+from fused_backend.patterns.contrastive.terms import Given, extent, outer_parts, undetached
 
 
 class Shifted(NamedTuple):
@@ -70,10 +71,15 @@ def _shifted(columns: Expr, term: Expr, device: torch.device) -> Shifted | None:
 
 
 def with_the_same_softmax(columns: Expr, term: Expr) -> Expr:
-    """The logits without their shifts, also where a positive constant has scaled those."""
+    """The logits without their shifts, also where a positive constant has scaled those.
+
+    The factor must not overflow the unshifted logits, so they may have no bias, which can be huge.
+    """
     if shifted := _normalised(columns, term) or _as_tanh(term):
         return with_the_same_softmax(columns, shifted.logits)
-    if term.op in ("mul", "div") and term.args[1].op == "const" and term.args[1].payload > 0:
+    is_scaled = term.op in ("mul", "div") and term.args[1].op == "const"
+    has_bias = any(isinstance(x.payload, Given) and extent(x) & COLUMNS for x in outer_parts(term))
+    if is_scaled and term.args[1].payload > 0 and not has_bias:
         return call(term.op, with_the_same_softmax(columns, term.args[0]), term.args[1])
     return term
 

@@ -79,6 +79,7 @@ PROGRAMS = {
     "one-hot without a label": lambda z, y: (z.log_softmax(1) * hot(z, y - 2)).sum(1),
     "one-hot target": lambda z, y: F.cross_entropy(z, hot(z, y), reduction="none"),
     "one-hot probability": lambda z, y: (hot(z, y) * z.softmax(1)).sum(1),
+    "one-hot probability without a label": lambda z, y: (hot(z, y - 2) * z.softmax(1)).sum(1),
     "one-hot exponential": lambda z, y: (hot(z, y) * below_maximum(z).exp()).sum(1),
     "selected": lambda z, y: z.log_softmax(1).where(eye(z), 0).sum(1),
     "probability of a label": lambda z, y: F.nll_loss(z.softmax(1), y, ignore_index=IGNORED),
@@ -86,8 +87,7 @@ PROGRAMS = {
     "masked after the shift": lambda z, y: loss(below_maximum(z).masked_fill(eye(z), -INF), y),
     "trained maximum": with_a_trained_maximum,
     "normalised twice": lambda z, y: z.log_softmax(1).log_softmax(1).gather(1, y[:, None]),
-    "loss of log-probabilities": lambda z, y: loss(z.log_softmax(1), y, label_smoothing=0.1),
-    "temperature after the shift": lambda z, y: loss(below_maximum(z) / 0.5, y),
+    "loss of log-probabilities": lambda z, y: loss(z.log_softmax(1), y),
     "confidence": lambda z, y: (loss(z, y), *z.detach().softmax(1).max(1)),
     "best log-probability": lambda z, y: tuple(z.log_softmax(1).max(1)),
     "argmax after the shift": lambda z, y: (loss(z, y), below_maximum(z).argmax(1)),
@@ -102,6 +102,8 @@ EDGES = {
     "masked label": (2, 1, -INF),
     "least floats": (2, slice(7, 9), LEAST),
     "all masked": (2, slice(None), -INF),
+    "all huge": (2, slice(None), -1e9),
+    "all least floats": (2, slice(None), LEAST),
     "infinite bias": (2, 8, INF),
     "infinite query": (0, (2, 0), INF),
     "infinite candidate": (1, (8, 0), -INF),
@@ -142,6 +144,17 @@ def test_at_the_edges(name, device, subtests):
             found = [[value, grad[value.isnan()]] for value, grad, *_ in found]
         with subtests.test(edge):
             assert_near(*found)
+
+
+def test_a_temperature_after_the_shift(device):
+    def program(y, *operands):
+        return loss(below_maximum(F.linear(*operands)) / 0.5, y)
+
+    a, b, bias, y = inputs(device)
+    assert_replaced("contrastive", program, y, a, b)
+    assert_replaced("contrastive", program, y, a.detach() * 1e30, b.detach())
+    bias.data[2] = -LEAST  # which the temperature would make infinite
+    assert_left_alone("contrastive", "no rule", program, y, a, b, bias)
 
 
 def test_the_sum_of_the_negatives(device):

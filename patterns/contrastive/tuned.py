@@ -1,6 +1,7 @@
 """Computes a loss with the hand-written kernels, if they serve all that requests.py finds in it."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -29,9 +30,16 @@ _PICKED, _ARGMAX = -2, -1  # among the results of an op
 
 def tuned_plan(loss: Loss, returned_bytes: int) -> Plan | None:
     try:
-        return _Planner(with_rules_applied(loss), returned_bytes).plan()._replace(loss=loss)
+        plan = _Planner(with_rules_applied(loss), returned_bytes).plan()._replace(loss=loss)
     except NoKernel:
         return None
+    # A tensor whose entries are all masked drops out, where eager gives it a gradient of zeros.
+    trained = (x.payload.tensor for x in loss.trained_parts if isinstance(x.payload, Given))
+    return plan if _trained_values(trained) <= _trained_values(plan.replacements.values()) else None
+
+
+def _trained_values(calls: Iterable[Call]) -> set[Value]:
+    return {x.value for whole in calls for x in whole.parts() if x.value and x.value.trained}
 
 
 class _Planner:

@@ -157,6 +157,15 @@ def test_a_temperature_after_the_shift(device):
     assert_left_alone("contrastive", "no rule", program, y, a, b, bias)
 
 
+def test_a_tensor_that_is_wholly_masked_keeps_its_gradient_of_zeros():
+    def program(a, b, own, y):
+        z = a @ b.T
+        return loss(torch.where(eye(z), own, z).masked_fill(eye(z), -INF), y)
+
+    a, b, _, y = inputs()
+    assert_left_alone("contrastive", "no rule", program, a, b, randn(6, 1), y)
+
+
 def test_the_sum_of_the_negatives(device):
     def program(*operands):
         z = F.linear(*operands)

@@ -74,11 +74,19 @@ class Loss:
 
     @property
     def has_unread_gradient(self) -> bool:
-        """Whether eager gives a product a gradient of zeros, where the formulas would give none."""
+        """Whether eager gives some logits a gradient of zeros, where the formulas would give none.
+
+        Those are a product, or a piece that is concatenated with one.
+        """
         read = {z.source for z in scores_among([*self.trained_parts])}
         read |= {twin for twin, (first, _) in self.reach.twins.items() if first in read}
         unread = (x for x in self.reach.products if x in self.matrices and x not in read)
-        return not self.escapes and any(x.trained for x in unread)
+        joined = (x for x in self.matrices if x.name == "cat" and x.trained)
+        pieces = {x for cat in joined for x in cat.inputs if x.trained} - self.matrices
+        given = {*values_read_by(*(x for x in self.trained_parts if x.op == "leaf"))}
+        return not self.escapes and (
+            any(x.trained for x in unread) or not all(_comes_from(x, given) for x in pieces)
+        )
 
     @cached_property
     def root(self) -> Value | None:
@@ -189,6 +197,14 @@ def _passes_gradient(loss: Loss, user: Value | Step) -> bool:
 
 def _takes_whole_rows(part: Expr) -> bool:
     return is_reduction(part) and not as_pick(part) and bool(own_scores(part))
+
+
+def _comes_from(value: Value, sources: set[Value]) -> bool:
+    seen, layer = set[Value](), {value}
+    while layer and not layer & sources:
+        seen |= layer
+        layer = {x for later in layer for x in later.inputs if x.trained} - seen
+    return bool(layer)
 
 
 def _is_softmax(part: Expr) -> bool:

@@ -313,12 +313,13 @@ def test_what_cannot_be_proved_equal_is_declined(reason, program):
     assert [reason in match.reason for match in report.matches] == [True], str(report)
 
 
-def test_a_gradient_of_zeros_is_not_turned_into_none():
-    def program(a, b, y):
-        z = torch.cat([a[:, :1], a @ b.T], 1)
-        return z.detach().logsumexp(1) - z[:, 0]
+@pytest.mark.parametrize("column", [0, 1])
+def test_a_gradient_of_zeros_is_not_turned_into_none(column):
+    def program(own, a, b, y):
+        z = torch.cat([own * 2, a @ b.T], 1)
+        return z.detach().logsumexp(1) - z[:, column]
 
-    assert_left_alone("contrastive", "others are detached", program, *arguments())
+    assert_left_alone("contrastive", "others are detached", program, randn(M, 1), *arguments())
 
 
 # At the edges of the rewrites

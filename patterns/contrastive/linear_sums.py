@@ -21,6 +21,7 @@ from fused_backend.patterns.contrastive.terms import (
     Given,
     Score,
     extent,
+    is_finite,
     outer_parts,
     scores_among,
     size_term,
@@ -167,4 +168,4 @@ def _has_non_finite(role: str, vectors: Call) -> Expr:
 
 
 def _is_non_finite(term: Expr) -> Expr:
-    return call("logical_not", call("lt", call("abs", term), math.inf))
+    return call("logical_not", is_finite(term))

@@ -45,7 +45,8 @@ def _rewrites(parts: list[Expr], device: torch.device) -> dict[Expr, Expr]:
     found: dict[Expr, Expr | None] = {}
     for part in (x for x in parts if is_reduction(x) and own_scores(x)):
         if pick := as_pick(part):
-            found[part] = shifts.entry(part, device) if pick[0] in in_a_softmax else None
+            if pick[0] in in_a_softmax:
+                found[part] = shifts.entry(part.args[0], *pick, device)
         else:
             results = (rule(part, device) for rule in _RULES.get(part.op, ()))
             found[part] = next(filter(None, results), None)

@@ -13,7 +13,7 @@ import torch
 from fused_backend.formula.expr import Expr, call, const
 from fused_backend.formula.grammar import NO_INDEX
 from fused_backend.ops.pairs.job import COLUMNS
-from fused_backend.ops.pairs.reductions import LARGEST, reduce
+from fused_backend.ops.pairs.reductions import LARGEST, picked, reduce
 from fused_backend.patterns.contrastive.one_column import OneColumn, one_column
 from fused_backend.patterns.contrastive.softmax import ExpSum
 from fused_backend.patterns.contrastive.terms import Given, extent, outer_parts, undetached
@@ -63,11 +63,12 @@ def _normalised(columns: Expr, term: Expr) -> Shifted | None:
 
 
 def _shifted(columns: Expr, term: Expr, device: torch.device) -> Shifted | None:
+    if found := _normalised(columns, term) or _as_tanh(term):
+        return found
     marked = one_column(term, columns, device)
-    found = _normalised(columns, term) or _as_tanh(term)
-    if not found and marked and (found := _normalised(columns, marked.others)):
+    if marked and (found := _normalised(columns, marked.others)):
         return found._replace(marked=marked)
-    return found
+    return None
 
 
 def with_the_same_softmax(columns: Expr, term: Expr) -> Expr:
@@ -116,16 +117,15 @@ def sum_of_exponentials(reduction: Expr, device: torch.device) -> Expr | None:
     return total + marked.entry(marked.own) if marked else total
 
 
-def entry(reduction: Expr, device: torch.device) -> Expr | None:
+def entry(columns: Expr, term: Expr, index: Expr, device: torch.device) -> Expr | None:
     """Of logits whose softmax is taken, so that it comes from the same pass."""
-    columns, (test, term, _) = reduction.args[0], reduction.args[1].args
     if not (shifted := _shifted(columns, term, device)):
         return None
-    found = shifted.after(reduce("row_sum", columns, call("where", test, shifted.unmarked, 0)))
+    found = shifted.after(reduce("row_sum", columns, picked(columns, shifted.unmarked, index)))
     if marked := shifted.marked:
-        is_marked = call("int_eq", marked.column, test.args[1])
+        is_marked = call("int_eq", marked.column, index)
         found = call("where", is_marked, marked.entry(marked.own), found)
-    return call("where", call("int_eq", test.args[1], NO_INDEX), 0, found)
+    return call("where", call("int_eq", index, NO_INDEX), 0, found)
 
 
 def maximum(reduction: Expr, device: torch.device) -> Expr | None:

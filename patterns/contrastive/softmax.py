@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fused_backend.formula.expr import Expr, call, const
 from fused_backend.ops.pairs.reductions import reduce
-from fused_backend.patterns.contrastive.terms import undetached
+from fused_backend.patterns.contrastive.terms import is_finite, undetached
 
 
 def sum_below_maximum(columns: Expr, shifted: Expr, weights: Expr) -> Expr | None:
@@ -80,8 +80,7 @@ class ExpSum(NamedTuple):
     def argmax_of_log_softmax(columns: Expr, entries: Expr) -> Expr:
         """That of the entries, which needs no second sweep. A row of NaNs has it at its start."""
         log_total = call("log", ExpSum.of(columns, entries).total)
-        is_finite = call("lt", call("abs", log_total), math.inf)
-        return call("int_where", is_finite, reduce("row_argmax", columns, entries), 0)
+        return call("int_where", is_finite(log_total), reduce("row_argmax", columns, entries), 0)
 
     def log_softmax(self, entries: Expr) -> Expr:
         return (entries - self.top) - call("log", self._total_for_softmax())
@@ -96,10 +95,11 @@ class ExpSum(NamedTuple):
         """
         log_total = call("log", self.total)
         result = self.top + log_total
-        is_finite = call("lt", call("abs", result), math.inf)
-        excess = call("where", is_finite, call("exp", self.top - result) * self.total - 1, 0)
+        excess = call(
+            "where", is_finite(result), call("exp", self.top - result) * self.total - 1, 0
+        )
         correction = (log_total - call("detach", log_total)) * call("detach", excess)
-        return result + call("where", is_finite, correction, 0)
+        return result + call("where", is_finite(result), correction, 0)
 
     def _total_for_softmax(self) -> Expr:
         """An infinite logit makes its whole row of a softmax NaN, and that row's gradient too."""

@@ -5,8 +5,9 @@ Such a formula is an `Expr`. Beside the grammar's functions it may hold reductio
 """
 
 import functools
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -174,8 +175,15 @@ def assuming(term: Expr, test: Expr, truth: Expr) -> Expr:
 
 def values_read_by(*terms: Expr) -> list[Value]:
     """The program's values behind the leaves."""
-    tensors = (x for payload in leaves(*terms) for x in payload.tensors)
+    return values_behind(x for payload in leaves(*terms) for x in payload.tensors)
+
+
+def values_behind(tensors: Iterable[Call]) -> list[Value]:
     return [*dict.fromkeys(x.value for tensor in tensors for x in tensor.parts() if x.value)]
+
+
+def is_finite(term: Expr) -> Expr:
+    return call("lt", call("abs", term), math.inf)
 
 
 def detached(expr: Expr) -> Expr:

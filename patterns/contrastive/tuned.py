@@ -1,7 +1,6 @@
 """Computes a loss with the hand-written kernels, if they serve all that requests.py finds in it."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,7 +20,13 @@ from fused_backend.patterns.contrastive.one_column import is_a_column
 from fused_backend.patterns.contrastive.requests import MASKED, NoKernel, Requests, Row, Softmax
 from fused_backend.patterns.contrastive.rules import with_rules_applied
 from fused_backend.patterns.contrastive.softmax import ExpSum
-from fused_backend.patterns.contrastive.terms import Given, as_pick, is_reduction, own_scores
+from fused_backend.patterns.contrastive.terms import (
+    Given,
+    as_pick,
+    is_reduction,
+    own_scores,
+    values_behind,
+)
 
 _OPS = torch.ops.fused
 _PRIVATE = (_OPS._similarity_exp_sums, _OPS._cross_entropy_with_changing_cap)
@@ -35,11 +40,8 @@ def tuned_plan(loss: Loss, returned_bytes: int) -> Plan | None:
         return None
     # A tensor whose entries are all masked drops out, where eager gives it a gradient of zeros.
     trained = (x.payload.tensor for x in loss.trained_parts if isinstance(x.payload, Given))
-    return plan if _trained_values(trained) <= _trained_values(plan.replacements.values()) else None
-
-
-def _trained_values(calls: Iterable[Call]) -> set[Value]:
-    return {x.value for whole in calls for x in whole.parts() if x.value and x.value.trained}
+    dropped = {*values_behind(trained)} - {*values_behind(plan.replacements.values())}
+    return None if any(x.trained for x in dropped) else plan
 
 
 class _Planner:

@@ -115,9 +115,9 @@ def program_of(name):
     return lambda a, b, bias, y: PROGRAMS[name](F.linear(a, b, bias).float(), y)
 
 
-def inputs(device="cpu", rows=6, columns=9, dtype=torch.float32):
+def inputs(device="cpu", rows=6, columns=9):
     shapes = (rows, 4), (columns, 4), (columns,)
-    floats = [randn(*shape, dtype=dtype, device=device) for shape in shapes]
+    floats = [randn(*shape, device=device) for shape in shapes]
     return *floats, torch.arange(rows, device=device) + 1
 
 

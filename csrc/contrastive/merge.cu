@@ -23,9 +23,9 @@ __global__ void merge_rows_kernel(const __grid_constant__ Problem problem, RowPa
                                   int64_t first) {
   const int64_t row = thread_index(), m = problem.m;
   ExpSum whole = merge_sums(parts.sums, parts.parts, m, row);
-  float total = 0;
+  double total = 0;
   Rank best = 0;
-  if (parts.totals) total = merge_parts(parts.totals, parts.parts, m, row, 0.f, [](float& x, float y) { x += y; });
+  if (parts.totals) total = merge_parts(parts.totals, parts.parts, m, row, 0., [](double& x, double y) { x += y; });
   if (parts.best) best = merge_parts(parts.best, parts.parts, m, row, Rank(0), [](Rank& x, Rank y) { x = max(x, y); });
   if (threadIdx.y || row >= m) return;
 
@@ -39,7 +39,10 @@ __global__ void merge_rows_kernel(const __grid_constant__ Problem problem, RowPa
   if (smoothing >= 0) {
     if (whole.sum == INFINITY) whole.sum = NAN;  // as log_softmax has it, unlike logsumexp
     result = whole.log_over(picked);
-    if (smoothing > 0) result = (1 - smoothing) * result + smoothing * whole.log_over(total / problem.n);
+    if (smoothing > 0) {
+      const float below_top = float(total - double(whole.top) * problem.n) / problem.n;
+      result = (1 - smoothing) * result + smoothing * ExpSum{0, whole.sum}.log_over(below_top);
+    }
     if (!labelled) result = 0;
   }
   out.rows[first + row] = result;

@@ -55,7 +55,7 @@ __global__ __launch_bounds__(kThreads) void forward_kernel(const __grid_constant
   const int row = blockIdx.x, label = problem.label(row), excluded = problem.exclusion(row);
   ExpSum sum = ExpSum::empty();
   Rank best = 0;
-  float total = 0;
+  double total = 0;
   Query(problem, all, lanes).for_each_logit(0, problem.n, [&](int j, float logit) {
     if (j == excluded) logit = -INFINITY;
     if (j == label) out.picked[row] = logit;

@@ -43,7 +43,7 @@ struct RowParts {
   int64_t parts;
   ExpSum* sums;
   Rank* best;
-  float* totals;
+  double* totals;
   float* picked;  // [m], written by the part that holds the label
 };
 
@@ -55,30 +55,24 @@ struct RowSoftmax {
   static constexpr int kRows = Tile::kRows;
 
   Marks<Tile> labels, excluded;
-  float top[kRows];  // the same across a quad; the next three are each lane's own
-  float sum[kRows], total[kRows];
+  float top[kRows];  // the same across a quad; the next two are each lane's own
+  float sum[kRows];
   Rank best[kRows];
 
   // Takes the entries of the lane's Place::lane_row.
   __device__ __forceinline__ void start(const Problem& problem, Problem::Entries entries) {
     labels.column = problem.label(entries), excluded.column = problem.column(entries.excluded);
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) top[r] = -FLT_MAX, sum[r] = total[r] = 0, best[r] = 0;
+    for (int r = 0; r < kRows; ++r) top[r] = -FLT_MAX, sum[r] = 0, best[r] = 0;
   }
 
   // Sets what is excluded or beyond the edge to -inf, and notes all that needs the logits themselves.
   __device__ __forceinline__ void mask(Tile& logits, Place place, const Problem& problem, float* picked) {
     const int m = problem.m, n = problem.n;
     const bool reaches_below = kColumns && place.top + Tile::kHeight > m;
-    if (kTotals | reaches_below | reaches_beyond<Tile>(place, n) | excluded.touch(place) | labels.touch(place)) {
+    if (reaches_below | reaches_beyond<Tile>(place, n) | excluded.touch(place) | labels.touch(place)) {
       excluded.overwrite(logits, place, [](int) { return -INFINITY; });
       if (labels.touch(place)) pick(logits, place, picked);
-      if constexpr (kTotals) {
-        float own[kRows] = {};
-        logits.for_each([&](int r, int c, float& x) { own[r] += place.column_below(c, n) ? x : 0.f; });
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) total[r] += own[r];
-      }
       fill_beyond(logits, place, n, -INFINITY);
       if (reaches_below) logits.for_each([&](int r, int, float& x) { x = place.row(r) < m ? x : -INFINITY; });
     }
@@ -113,16 +107,27 @@ struct RowSoftmax {
     for (int r = 0; r < kRows; ++r) sum[r] += own[r][0] + own[r][1];
   }
 
+  // The sums of one tile's logits, after `raise`. What they share is added in float64, since a huge
+  // bias on every class would otherwise round their differences away.
+  __device__ __forceinline__ void write_totals(Tile& logits, Place place, const Problem& problem, double* out) const {
+    const int n = problem.n;
+    float below[kRows] = {};
+    logits.for_each([&](int r, int c, float& x) { below[r] += place.column_below(c, n) ? x - top[r] : 0.f; });
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const double total = quad_sum(below[r]) + double(top[r]) * min(n - place.left, Tile::kWidth);
+      if (Place::lane() % 4 == 0 && place.row(r) < problem.m) out[place.left / Tile::kWidth * problem.m + place.row(r)] = total;
+    }
+  }
+
   __device__ __forceinline__ void write(const RowParts& out, int part, Place place, int64_t m) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const ExpSum whole{top[r], quad_sum(sum[r])};
-      const float whole_total = kTotals ? quad_sum(total[r]) : 0;
       const Rank whole_best = kArgmax ? max_across(best[r], 1, 4) : 0;
       if (Place::lane() % 4 || place.row(r) >= m) continue;
       const int64_t at = part * m + place.row(r);
       out.sums[at] = whole;
-      if (kTotals) out.totals[at] = whole_total;
       if (kArgmax) out.best[at] = whole_best;
     }
   }

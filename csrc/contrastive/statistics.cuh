@@ -56,6 +56,7 @@ struct Statistics {
     rows.mask(tile, place, params.problem, params.block.parts.picked);
     float factor[Tile::kRows];
     rows.raise(tile, factor);
+    if constexpr (kTotals) rows.write_totals(tile, place, params.problem, params.block.parts.totals);
     if constexpr (kColumns) {
       ColumnSoftmax<Tile> columns(rows.top);
       if constexpr (kKeep) {

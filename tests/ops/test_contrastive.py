@@ -454,6 +454,19 @@ def test_label_smoothing(device, dtype, d):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("mask", [-1e12, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("per_query", [False, True])
+def test_label_smoothing_where_every_class_is_masked(device, dtype, mask, per_query):
+    """The logits are then all equal."""
+    arguments = problem(device, 20, 333, 40, dtype)
+    if per_query:
+        arguments["b"] = randn(device, 20, 333, 40, dtype=dtype)
+    bias = torch.full((333,), mask, device=device)
+    loss = torch.ops.fused.similarity_cross_entropy(**arguments, bias=bias, label_smoothing=0.2)[0]
+    torch.testing.assert_close(loss, torch.tensor(333.0, device=device).log())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("d", WIDTHS)
 @pytest.mark.parametrize("trained", ["a", "b", "scale", "bias", "nothing"])
 def test_one_gradient_alone(device, dtype, d, trained):

@@ -35,7 +35,7 @@ class Rows:
             parts=parts,
             sums=self.sums,
             best=z.new(parts, step, dtype=torch.int64) if variant.argmax else None,
-            totals=z.new(parts, step) if variant.totals else None,
+            totals=z.new(parts, step, dtype=torch.float64) if variant.totals else None,
             picked=None if z.labels is None else z.new(step),
         )
 

@@ -40,7 +40,7 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
             total = total.where(total < _INF, torch.nan)  # log_softmax, unlike logsumexp
             loss = top - picked + total.log()
             if wanted.smoothing:
-                uniform = top - logits.mean(1) + total.log()
+                uniform = (top[:, None] - logits).mean(1) + total.log()
                 loss = (1 - wanted.smoothing) * loss + wanted.smoothing * uniform
             unreduced[rows] = loss.where(block.counted, 0)
         out.row_state[rows] = torch.stack([top, total, picked], 1)

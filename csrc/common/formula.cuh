@@ -18,7 +18,12 @@ namespace fused::math {
 #ifdef __CUDA_ARCH__
 // Never contracted into a multiply-add: identical boxes must have an IoU of exactly 1, as in eager.
 FUSED_MATH float mul(float a, float b) { return __fmul_rn(a, b); }
-FUSED_MATH float exp(float x) { return __expf(x); }
+// The hardware flushes a subnormal power, so this squares its root. __expf takes five instructions.
+FUSED_MATH float exp(float x) {
+  float root;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(mul(x, .72134752044448170f)));
+  return mul(root, root);
+}
 FUSED_MATH float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 
 // fmaxf and fminf drop a NaN; torch keeps it.

@@ -1,14 +1,13 @@
 // All the sweeps of a formula (sweeps.cuh) over a block of scores that cuBLAS has stored.
 //
-// A row goes to one block of threads, or on Hopper to a cluster of them. Each keeps its share of the
-// row in shared memory, so that the scores are read once however many sweeps there are; a share that
-// does not fit is read again in each. The last sweep stores the matrices, perhaps over the scores.
-// Bound by memory, or with more than about 40 instructions for each pair by those.
+// A row goes to one block of threads, or on Hopper to a cluster of them. Each keeps as much of its
+// share in shared memory as it has room for, and reads only the rest again in each sweep. The last
+// sweep stores the matrices, perhaps over the scores. Bound by memory, or with more than about 40
+// instructions for each pair by those.
 //
-// Macros: T (the scores' type), CLUSTERS, THREADS, BLOCKS (per SM), ROUNDED (how many of the
-// matrices have the scores' type; the others are float32).
-#include <cooperative_groups.h>
-
+// Macros: T (the scores' type), CLUSTER (the most blocks of threads for a row), THREADS, BLOCKS (per
+// SM), SHARED (the most bytes that a block keeps), ROUNDED (how many of the matrices have the scores'
+// type; the others are float32).
 #include "pairs/sweeps.cuh"
 
 namespace fused::pairs {
@@ -17,46 +16,50 @@ using T = FUSED_T;
 
 constexpr int kThreads = FUSED_THREADS;
 constexpr int kChunk = 16 / sizeof(T);  // the columns that a thread takes at once
-constexpr int kMostShared = 98304;      // bytes, which every GPU from sm_80 on gives a block
+constexpr int kAhead = 4 * kThreads;    // the chunks by which L2 is asked earlier than the registers
 
 // All its matrices have one stride, which is a multiple of kChunk.
 struct Block {
   int64_t first_row, rows, stride;
   const T* scores[kScores];
   void* matrices[kMostMatrices];
-  int64_t cluster, capacity;  // blocks of threads for each row, and the chunks that one can keep
+  int64_t cluster, share, capacity;  // blocks of threads for a row; the chunks that one takes, and keeps
 };
 
-__device__ __forceinline__ void sync_row() {
-#if FUSED_CLUSTERS
-  cooperative_groups::this_cluster().sync();
-#else
-  __syncthreads();
+// A block of threads may write to another's shared memory only once that one has started.
+__device__ __forceinline__ void announce_start() {
+#if FUSED_CLUSTER > 1
+  __cluster_barrier_arrive_relaxed();
 #endif
 }
 
-// Afterwards every thread of the row has the same states.
+// Afterwards every thread of the row has the same states. Each warp hands its own to every block.
 template <typename Sweep>
-__device__ __forceinline__ void merge_row(States<Sweep>& states, int cluster) {
+__device__ __forceinline__ void merge_row(States<Sweep>& states, int cluster, [[maybe_unused]] bool is_first) {
   constexpr int kWarps = kThreads / kWarp;
-  __shared__ State of_warps[Sweep::kStates][kWarps];
+  __shared__ State of_warps[Sweep::kStates][FUSED_CLUSTER * kWarps];
   const int lane = threadIdx.x % kWarp;
-  Sweep::for_each_state([&](auto kind, int number) {
-    const State own = merged_across<decltype(kind)>(states.at[number], kWarp);
-    if (lane == 0) of_warps[number][threadIdx.x / kWarp] = own;
-  });
-  sync_row();
-  Sweep::for_each_state([&](auto kind, int number) {
-    State whole = kind.empty();
-    for (int warp = lane; warp < cluster * kWarps; warp += kWarp) {
-      const State* other = &of_warps[number][warp % kWarps];
-#if FUSED_CLUSTERS
-      other = cooperative_groups::this_cluster().map_shared_rank(other, warp / kWarps);
+#if FUSED_CLUSTER > 1
+  if (is_first) __cluster_barrier_wait();
 #endif
-      whole = kind.merge(whole, *other);
-    }
-    whole = merged_across<decltype(kind)>(whole, kWarp);
-    states.at[number] = {__shfl_sync(kFullWarp, whole.first, 0), __shfl_sync(kFullWarp, whole.second, 0)};
+  Sweep::for_each_state([&](auto kind, int number) {
+    const State own = kind.across(states.at[number], kWarp);
+    State* slot = &of_warps[number][blockIdx.x * kWarps + threadIdx.x / kWarp];
+#if FUSED_CLUSTER > 1
+    if (lane < cluster) *static_cast<State*>(__cluster_map_shared_rank(slot, lane)) = own;
+#else
+    if (lane == 0) *slot = own;
+#endif
+  });
+#if FUSED_CLUSTER > 1
+  __cluster_barrier_arrive(), __cluster_barrier_wait();
+#else
+  __syncthreads();
+#endif
+  Sweep::for_each_state([&](auto kind, int number) {
+    State whole = lane < cluster * kWarps ? of_warps[number][lane] : kind.empty();
+    for (int warp = lane + kWarp; warp < cluster * kWarps; warp += kWarp) whole = kind.merge(whole, of_warps[number][warp]);
+    states.at[number] = kind.across(whole, kWarp);
   });
 }
 
@@ -75,85 +78,145 @@ __device__ __forceinline__ void store_chunk(void* matrix, int64_t offset, const 
   }
 }
 
-// A thread reads only the chunks of shared memory that it has loaded itself.
-template <typename Sweep>
-__device__ __forceinline__ void sweep(const Sources& x, const Block& block, Results& results, bool is_first) {
-  extern __shared__ uint4 kept[];
-  const int n = x.width, cluster = block.cluster, capacity = block.capacity;
-  const int chunks = ceil_div(n, kChunk), share = (chunks + cluster - 1) / cluster;
-  const int first = blockIdx.x % cluster * share, end = min(first + share, chunks);
-  const int64_t own_row = blockIdx.x / cluster, i = block.first_row + own_row, row_offset = own_row * block.stride;
-  const auto load = [&](int start) {
-    for (int chunk = start + threadIdx.x; chunk < min(start + capacity, end); chunk += kThreads) {
+// A thread's chunks of one row. It reads only those in shared memory that it has put there itself.
+struct Share {
+  struct Chunks {
+    Vector<uint32_t, 4> words[kScores];
+
+    __device__ __forceinline__ float at(int score, int k) const {
+      const uint32_t word = words[score].at[k * 4 / kChunk];
+      if constexpr (std::is_same_v<T, float16>) return float(__ushort_as_half(k % 2 ? word >> 16 : word));
+      return __uint_as_float(sizeof(T) == 4 ? word : k % 2 ? word & 0xffff0000 : word << 16);
+    }
+  };
+
+  const Block& block;
+  int64_t row, offset;  // in the block
+  int first, first_kept, end;
+
+  __device__ __forceinline__ Share(const Block& block, int64_t row, int columns)
+      : block(block), row(row), offset(row * block.stride) {
+    const int start = blockIdx.x * int(block.share);
+    first = start + threadIdx.x, end = min(start + int(block.share), int(ceil_div(columns, kChunk)));
+    first_kept = max(start, end - int(block.capacity));
+    for (int chunk = first + (first_kept - start) / kThreads * kThreads; chunk < end; chunk += kThreads) {
 #pragma unroll
       for (int s = 0; s < kScores; ++s) {
-        copy_async(shared_address(kept + s * capacity + chunk - start), block.scores[s] + row_offset + chunk * kChunk, 16);
+        if (chunk >= first_kept) copy_async(shared_address(kept(s, chunk)), stored(s, chunk), 16);
       }
     }
     copy_commit();
-  };
-  if (is_first || share > capacity) load(first);
+  }
+
+  // Calls take(chunk, its scores, whether it is plain), in ascending order. A plain chunk has all
+  // its columns, and no mark. Those that are not plain are rare, and share one copy of the code.
+  template <bool kSkipsPlain, typename IsPlain, typename Take>
+  __device__ __forceinline__ void for_each(IsPlain is_plain, Take take) const {
+#pragma unroll 1
+    for (int chunk = first; chunk < end; chunk += kThreads) {
+      if (kSkipsPlain && is_plain(chunk)) continue;
+      if (!kSkipsPlain && chunk < first_kept) {
+        Chunks next = load(chunk, false);
+#pragma unroll 1
+        for (; chunk < first_kept && is_plain(chunk); chunk += kThreads) {
+          const Chunks own = next;
+          if (chunk + kThreads < first_kept) next = load(chunk + kThreads, false);
+#pragma unroll
+          for (int s = 0; s < kScores; ++s) {
+            if (chunk + kAhead < first_kept) prefetch_into_l2(stored(s, chunk + kAhead));
+          }
+          take(chunk, own, std::true_type{});
+        }
+      }
+      if (chunk >= first_kept) copy_wait<0>();
+      if (!kSkipsPlain && chunk >= first_kept) {
+#pragma unroll 1
+        for (; chunk < end && is_plain(chunk); chunk += kThreads) take(chunk, load(chunk, true), std::true_type{});
+      }
+      if (chunk < end) take(chunk, load(chunk, chunk >= first_kept), std::false_type{});
+    }
+    copy_wait<0>();
+  }
+
+ private:
+  __device__ __forceinline__ const uint32_t* stored(int score, int chunk) const {
+    return reinterpret_cast<const uint32_t*>(block.scores[score] + offset) + 4 * int64_t(chunk);
+  }
+
+  __device__ __forceinline__ const uint32_t* kept(int score, int chunk) const {
+    extern __shared__ uint4 chunks[];
+    return reinterpret_cast<const uint32_t*>(chunks + (score * int(block.capacity) + chunk - first_kept));
+  }
+
+  __device__ __forceinline__ Chunks load(int chunk, bool is_kept) const {
+    Chunks found;
+#pragma unroll
+    for (int s = 0; s < kScores; ++s) found.words[s] = is_kept ? load_vector<4>(kept(s, chunk)) : load_vector<4>(stored(s, chunk));
+    return found;
+  }
+};
+
+template <typename Sweep>
+__device__ __forceinline__ void sweep(const Sources& x, const Share& share, Results& results, bool is_first) {
+  const Block& block = share.block;
+  const int n = x.width;
+  const int64_t i = block.first_row + share.row;
   const auto scalars = Sweep::scalars(x);
   const auto row = Sweep::row(x, results, i);
   States<Sweep> states;
-
-  const auto take = [&](int chunk, int slot, auto is_whole) {
-    Vector<T, kChunk> stored[kScores];
-#pragma unroll
-    for (int s = 0; s < kScores; ++s) stored[s] = load_vector<kChunk>(reinterpret_cast<const T*>(kept + s * capacity + slot));
+  const auto is_plain = [&](int chunk) { return chunk < n / kChunk && !Sweep::has_mark(row, chunk * kChunk, kChunk); };
+  share.for_each<Sweep::kOnlyMarks>(is_plain, [&](int chunk, const Share::Chunks& stored, auto plain) {
+    constexpr bool kPlain = decltype(plain)::value;
     int columns[kChunk];
 #pragma unroll
-    for (int k = 0; k < kChunk; ++k) columns[k] = is_whole ? chunk * kChunk + k : min(chunk * kChunk + k, n - 1);
-    const auto exists = [&](int k) { return is_whole || chunk * kChunk + k < n; };
+    for (int k = 0; k < kChunk; ++k) columns[k] = kPlain ? chunk * kChunk + k : min(chunk * kChunk + k, n - 1);
+    const auto exists = [&](int k) { return kPlain || chunk * kChunk + k < n; };
     const auto terms = [&](int k, float* out) {
       float scores[kScores];
 #pragma unroll
-      for (int s = 0; s < kScores; ++s) scores[s] = float(stored[s].at[k]);
-      Sweep::terms(x, scalars, row, Sweep::column(x, columns[k]), i, columns[k], scores, out);
+      for (int s = 0; s < kScores; ++s) scores[s] = stored.at(s, k);
+      terms_of<Sweep, kPlain>(x, scalars, row, Sweep::column(x, columns[k]), i, columns[k], scores, out);
     };
     float matrices[Sweep::kMatrices + 1][kChunk];
     states.add(columns, exists, terms, matrices);
 #pragma unroll
     for (int m = 0; m < Sweep::kMatrices; ++m) {
-      if (m < FUSED_ROUNDED) store_chunk<T>(block.matrices[m], row_offset + chunk * kChunk, matrices[m]);
-      else store_chunk<float>(block.matrices[m], row_offset + chunk * kChunk, matrices[m]);
+      if (m < FUSED_ROUNDED) store_chunk<T>(block.matrices[m], share.offset + chunk * kChunk, matrices[m]);
+      else store_chunk<float>(block.matrices[m], share.offset + chunk * kChunk, matrices[m]);
     }
-  };
-  for (int start = first; start < end; start += capacity) {
-    if (start > first) load(start);
-    copy_wait<0>();
-    const int stop = min(start + capacity, end), whole = min(stop, n / kChunk);
-    int chunk = start + threadIdx.x;
-#pragma unroll 1
-    for (; chunk < whole; chunk += kThreads) take(chunk, chunk - start, std::true_type{});
-    if (chunk < stop) take(chunk, chunk - start, std::false_type{});
-  }
+  });
   if constexpr (Sweep::kStates > 0) {
-    merge_row(states, cluster);
+    merge_row(states, block.cluster, is_first);
     Sweep::finish(states.at, results);
   }
 }
 
+// The grid's x is the cluster, and its y and z number the rows.
 template <typename... Sweeps>
 __global__ __launch_bounds__(kThreads, FUSED_BLOCKS) void rows_kernel(const __grid_constant__ Sources x,
                                                                       const __grid_constant__ Block block,
                                                                       const __grid_constant__ Targets out,
                                                                       List<Sweeps...>) {
+  const int64_t row = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
+  if (row >= block.rows) return;
+  if ((0 + ... + Sweeps::kStates) > 0) announce_start();
   Results results;
-  [[maybe_unused]] int number = 0;
-  (sweep<Sweeps>(x, block, results, number++ == 0), ...);
-  const int cluster = block.cluster;
-  if (threadIdx.x == 0 && blockIdx.x % cluster == 0) write_row(x, results, block.first_row + blockIdx.x / cluster, out);
-  if (cluster > 1 && (0 + ... + Sweeps::kStates) > 0) sync_row();  // the others may still read this block's states
+  if constexpr (sizeof...(Sweeps) > 0) {
+    const Share share(block, row, x.width);
+    int number = 0;  // only the last sweep may lack states
+    (sweep<Sweeps>(x, share, results, number++ == 0), ...);
+  }
+  if (threadIdx.x == 0 && blockIdx.x == 0) write_row(x, results, block.first_row + row, out);
 }
 
 template <typename... Sweeps>
 void launch(cudaStream_t stream, const Sources& x, const Block& block, const Targets& out, List<Sweeps...> sweeps) {
-  check(cudaFuncSetAttribute(rows_kernel<Sweeps...>, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostShared));
+  check(cudaFuncSetAttribute(rows_kernel<Sweeps...>, cudaFuncAttributeMaxDynamicSharedMemorySize, FUSED_SHARED));
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {unsigned(block.cluster), 1, 1};
-  const cudaLaunchConfig_t config{dim3(block.rows * block.cluster), dim3(kThreads), 16 * kScores * size_t(block.capacity),
-                                  stream, &cluster, block.cluster > 1};
+  const int64_t layers = ceil_div(block.rows, 65535);
+  const cudaLaunchConfig_t config{dim3(block.cluster, ceil_div(block.rows, layers), layers), dim3(kThreads),
+                                  16 * kScores * size_t(block.capacity), stream, &cluster, FUSED_CLUSTER > 1};
   check(cudaLaunchKernelEx(&config, rows_kernel<Sweeps...>, x, block, out, sweeps));
 }
 

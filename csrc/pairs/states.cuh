@@ -1,6 +1,7 @@
 // What a reduction along a row keeps while it runs: twins of fused_backend/ops/pairs/reductions.py.
 //
-// Each kind has the state of no columns, `add` for some columns in ascending order, and `merge`. A
+// Each kind has the state of no columns, `add` for some columns in ascending order, `merge`, and
+// `across`, which merges those of each aligned group of lanes, with the same bits in all of them. A
 // column has two numbers, its entry and a weight. One that does not exist is given `kAbsent` and 0.
 #pragma once
 
@@ -21,6 +22,7 @@ struct Sum {
 
   __device__ __forceinline__ static State empty() { return {}; }
   __device__ __forceinline__ static State merge(State x, State y) { return {x.first + y.first}; }
+  __device__ __forceinline__ static State across(State state, int lanes) { return {warp_sum(state.first, lanes)}; }
   __device__ __forceinline__ static float value(State state) { return state.first; }
 
   template <int N>
@@ -43,6 +45,11 @@ struct ExpSum {
   __device__ __forceinline__ static State merge(State x, State y) {
     const float top = fmaxf(x.first, y.first);
     return {top, x.second * math::exp(x.first - top) + y.second * math::exp(y.first - top)};
+  }
+
+  __device__ __forceinline__ static State across(State state, int lanes) {
+    const float top = max_across(state.first, 1, lanes);
+    return {top, warp_sum(math::mul(state.second, math::exp(state.first - top)), lanes)};
   }
 
   template <int N>
@@ -72,6 +79,14 @@ struct Best {
     return beats(y.first, x.first) || (!beats(x.first, y.first) && column(y) < column(x)) ? y : x;
   }
 
+  __device__ __forceinline__ static State across(State state, int lanes) {
+#pragma unroll
+    for (int step = 1; step < lanes; step *= 2) {
+      state = merge(state, {__shfl_xor_sync(kFullWarp, state.first, step), __shfl_xor_sync(kFullWarp, state.second, step)});
+    }
+    return state;
+  }
+
   // Few calls raise the maximum, and only those look for its column.
   template <int N>
   __device__ __forceinline__ static void add(State& state, const float (&entries)[N], const float (&)[N],
@@ -86,15 +101,5 @@ struct Best {
     }
   }
 };
-
-// Merges the states of the lanes in each aligned group of `lanes`, for the first of them.
-template <typename Kind>
-__device__ __forceinline__ State merged_across(State state, int lanes) {
-#pragma unroll
-  for (int step = 1; step < lanes; step *= 2) {
-    state = Kind::merge(state, {__shfl_xor_sync(kFullWarp, state.first, step), __shfl_xor_sync(kFullWarp, state.second, step)});
-  }
-  return state;
-}
 
 }  // namespace fused::pairs

@@ -68,7 +68,7 @@ struct Pass {
   }
 
   __device__ __forceinline__ void transform(Logits& tile, Place place, Sums&) {
-    if (contrastive::reaches_beyond<Logits>(place, params.columns)) {
+    if (contrastive::reaches_beyond<Logits>(place, params.columns) || __any_sync(kFullWarp, has_mark(place))) {
       take<false>(tile, place);
     } else {
       take<true>(tile, place);
@@ -83,7 +83,7 @@ struct Pass {
 #pragma unroll
     for (int r = 0; r < Logits::kRows; ++r) {
       Sweep::for_each_state([&](auto kind, int number) {
-        const State whole = merged_across<decltype(kind)>(states[r].at[number], 4);
+        const State whole = kind.across(states[r].at[number], 4);
         const int64_t at = (place.part * Sweep::kStates + number) * params.rows + place.row(r);
         if (Place::lane() % 4 == 0 && place.row(r) < params.rows) params.side.states[at] = whole;
       });
@@ -93,7 +93,21 @@ struct Pass {
  private:
   __device__ __forceinline__ const Other* others() const { return static_cast<const Other*>(params.others); }
 
-  template <bool kIsWhole>
+  // Each lane tests a share of the warp's part of the tile.
+  __device__ __forceinline__ bool has_mark(Place place) const {
+    bool found = false;
+    if constexpr (kTransposed) {
+#pragma unroll
+      for (int c = 0; c < Logits::kWidth; c += kWarp) found |= Sweep::has_mark(others()[place.left + c + Place::lane()], place.warp_row(0), 16);
+    } else {
+#pragma unroll
+      for (int r = 0; r < Logits::kRows; ++r) found |= Sweep::has_mark(own[r], place.left, Logits::kWidth);
+    }
+    return found;
+  }
+
+  // A plain tile has all its columns, and no mark.
+  template <bool kPlain>
   __device__ __forceinline__ void take(Logits& tile, Place place) {
 #pragma unroll
     for (int first = 0; first < Logits::kColumns; first += kChunk) {
@@ -106,11 +120,11 @@ struct Pass {
       }
 #pragma unroll
       for (int r = 0; r < Logits::kRows; ++r) {
-        const auto exists = [&](int k) { return kIsWhole || place.column_below(first + k, params.columns); };
+        const auto exists = [&](int k) { return kPlain || place.column_below(first + k, params.columns); };
         const auto terms = [&](int k, float* out) {
           const float product = tile.at(r, first + k), score = contrastive::kSplit ? __fmul_rn(product, multiplier) : product;
-          if constexpr (kTransposed) Sweep::terms(params.x, scalars, theirs[k], own[r], 0, place.row(r), &score, out);
-          else Sweep::terms(params.x, scalars, own[r], theirs[k], 0, columns[k], &score, out);
+          if constexpr (kTransposed) terms_of<Sweep, kPlain>(params.x, scalars, theirs[k], own[r], 0, place.row(r), &score, out);
+          else terms_of<Sweep, kPlain>(params.x, scalars, own[r], theirs[k], 0, columns[k], &score, out);
         };
         float matrices[Sweep::kMatrices + 1][kChunk];
         states[r].add(columns, exists, terms, matrices);

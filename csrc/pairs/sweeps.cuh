@@ -3,8 +3,13 @@
 //
 //   Scalars scalars(x), Row row(x, results, i), Column column(x, j)   what does not depend on the pair
 //   void terms(x, scalars, row, column, i, j, scores, out)            two for each state, then the matrices
+//   void unmarked_terms(...)                                          the same, for a column with no mark
+//   bool has_mark(row, first, count)                                  whether one of those columns is marked
 //   kStates, kMatrices, for_each_state(visit)                         calls visit(kind, number)
 //   void finish(states, results)
+//
+// A marked column is one that the formula tests for, such as the row's label. Nearly all columns skip
+// those tests. With kOnlyMarks, the others add nothing to any state.
 //
 // generated.cuh also defines `AllSweeps`, kScores, kMostMatrices, `Sources` (x), `Results`, `Targets`, and
 // `write_row(x, results, i, out)`.
@@ -32,12 +37,18 @@ struct Source {
 // its row's maximum, and for a z of -1e30 the exponential of what is left would be infinite or zero.
 struct DividePairs {
   __device__ __forceinline__ float operator()(float a, float b) const {
-    const float scale = fabsf(b) < FLT_MIN ? 0x1p24f : 1.f, normal = math::mul(b, scale);
+    if (fabsf(b) < FLT_MIN) a = math::mul(a, 0x1p24f), b = math::mul(b, 0x1p24f);
     float inverse;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(normal));
-    return math::mul(math::mul(a, scale), inverse);
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+    return math::mul(a, inverse);
   }
 };
+
+template <typename Index>
+__device__ __forceinline__ bool is_among(Index column, int first, int count) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  return Unsigned(column) - Unsigned(first) < Unsigned(count);
+}
 
 template <typename... Sweeps>
 struct List {};
@@ -48,6 +59,12 @@ struct List {};
 #include "generated.cuh"
 
 namespace fused::pairs {
+
+template <typename Sweep, bool kIsUnmarked, typename... Arguments>
+__device__ __forceinline__ void terms_of(const Arguments&... arguments) {
+  if constexpr (kIsUnmarked) Sweep::unmarked_terms(arguments...);
+  else Sweep::terms(arguments...);
+}
 
 template <typename Sweep>
 struct States {

@@ -1,6 +1,6 @@
 """Folds the constants in a formula. No value changes, infinities and NaNs included."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -11,23 +11,28 @@ TRUE, FALSE = as_bool(1), as_bool(0)
 _ONE, _ZERO = const(1), const(0)
 
 
-def simplified(root: Expr, known: Mapping[Expr, Expr] = {}) -> Expr:
-    """With the parts among `known` replaced first. Only the sign of a zero may differ."""
+def simplified(
+    root: Expr, known: Mapping[Expr, Expr] = {}, evaluated: Collection[str] = POINTWISE
+) -> Expr:
+    """With the parts among `known` replaced first. Only the sign of a zero may differ.
+
+    Of the functions that give a number, only those among `evaluated` are applied to constants.
+    """
     done = dict(known)
     for expr in walk(root, parts=lambda x: () if x in known else x.args):
         if expr not in done:
-            done[expr] = _folded(Expr(expr.op, tuple(done[x] for x in expr.args), expr.payload))
+            own = Expr(expr.op, tuple(done[x] for x in expr.args), expr.payload)
+            done[expr] = _folded(own, own.is_bool or own.op in evaluated)
     return done[root]
 
 
-def _folded(expr: Expr) -> Expr:
+def _folded(expr: Expr, may_evaluate: bool) -> Expr:
     op, args = expr.op, expr.args
     if op not in POINTWISE or expr in (TRUE, FALSE):
         return expr
     # A bound of a clamp is told from a plain number by its `detach`.
-    if op not in ("detach", "checked_index") and all(
-        x.op == "const" or x in (TRUE, FALSE) for x in args
-    ):
+    may_evaluate &= op not in ("detach", "checked_index")
+    if may_evaluate and all(x.op == "const" or x in (TRUE, FALSE) for x in args):
         number = evaluate([expr], {}, torch.float32)[0].item()
         return as_bool(number) if expr.is_bool else const(number)
     if op in ("where", "int_where") and args[0] in (TRUE, FALSE):

@@ -58,8 +58,7 @@ def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
     tuned = tuned_plan(loss, returned_bytes)
     if not tuned:
         return general_plan(loss, policy, returned_bytes)
-    is_at_its_best = card_of(loss.reach.device).takes_hopper_kernels
-    if not (is_at_its_best and all(map(loss.cross_entropy, loss.trained))):
+    if not (tuned.is_whole and card_of(loss.reach.device).takes_hopper_kernels):
         with suppress(Refused):
             return min(tuned, general_plan(loss, policy, returned_bytes), key=_time)
     return tuned

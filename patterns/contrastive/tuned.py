@@ -60,7 +60,8 @@ class _Planner:
                 replacements[value] = self._evaluator.outcome(outcome)
             elif not both:
                 replacements[value] = self._cross_entropy(value).item_at(0)
-        return Plan(self._loss, replacements, [*self._costs.values()])
+        is_whole = self._loss.trained <= self._asked.whole.keys()
+        return Plan(self._loss, replacements, [*self._costs.values()], is_whole)
 
     def _answer(self, term: Expr) -> Call | None:
         if not is_reduction(term):

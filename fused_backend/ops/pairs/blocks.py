@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fused_backend.build import Kernel, constant
+from fused_backend.build import Kernel
 from fused_backend.formula import Expr
-from fused_backend.ops._grid import ceil_div, round_up
+from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._target import matmul_allows_tf32, setting
 from fused_backend.ops.contrastive.arguments import check_rows
 from fused_backend.ops.contrastive.kernels import BLOCKS_IN_16_BITS, block_rows
@@ -18,9 +18,9 @@ from fused_backend.ops.pairs.emit import header, sweeps_of
 from fused_backend.ops.pairs.job import Job, Operands, padded_width
 from fused_backend.ops.plan import Plan, Struct
 
-_THREADS, _BLOCKS = 256, 3  # of a block, and of a multiprocessor
-_MOST_SHARED = constant("pairs/rows.cu", "kMostShared")
-_SHARE_BYTES = 56 * 1024  # of a row, that a block of threads would like to keep
+_THREADS, _BLOCKS = 256, 4  # of a block, and of a multiprocessor
+_SHARE_BYTES = 48 * 1024  # of a row, that a block of threads keeps
+_MOST_SHARED = 208 * 1024
 _LARGEST_CLUSTER = 8
 # The outputs whose formula is stored in the scores' dtype, and those that take float32.
 _ROUNDED, _WIDE = ("times_b", "times_a"), ("column_sum", "matrix", "gathered")
@@ -114,7 +114,8 @@ class _Blocks:
             generated=header(given.job, self._sweeps, arguments.source_dtypes(given)).text,
             hopper=hopper,
             T=given.a.dtype,
-            CLUSTERS=hopper,
+            CLUSTER=_LARGEST_CLUSTER if hopper else 1,
+            SHARED=_MOST_SHARED,
             THREADS=_THREADS,
             BLOCKS=_BLOCKS,
             ROUNDED=len(self._rounded),
@@ -144,14 +145,10 @@ class _Blocks:
 def _shares(plan: Plan, given: Operands) -> Struct:
     """How many blocks of threads share a row, and how many chunks of 16 bytes each can keep."""
     scores, chunks = len(given.job.scores), ceil_div(given.shape[1] * given.a.itemsize, 16)
-    wanted = 1 << (ceil_div(16 * scores * chunks, _SHARE_BYTES) - 1).bit_length()
-    cluster = min(wanted, _LARGEST_CLUSTER) if plan.is_for_hopper else 1
+    capacity = _SHARE_BYTES // (16 * scores)
+    cluster = min(ceil_div(chunks, capacity), _LARGEST_CLUSTER) if plan.is_for_hopper else 1
     share = ceil_div(chunks, cluster)
-    is_kept_whole = 16 * scores * share <= (_MOST_SHARED if plan.is_for_hopper else _SHARE_BYTES)
-    # Small pieces of a row that is read again anyway leave room for more blocks of threads.
-    return dict(
-        cluster=cluster, capacity=share if is_kept_whole else round_up(1024 // scores, _THREADS)
-    )
+    return dict(cluster=cluster, share=share, capacity=min(share, capacity))
 
 
 def _store_scores(plan: Plan, a: Tensor, b: Tensor, out: Tensor, tf32: bool) -> None:

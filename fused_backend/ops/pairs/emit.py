@@ -1,13 +1,14 @@
 """Cuts a job into sweeps along the rows, and prints them for csrc/pairs/sweeps.cuh."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from fused_backend.formula.emit import statements
-from fused_backend.formula.expr import Expr, walk
+from fused_backend.formula.expr import Expr, const, walk
+from fused_backend.formula.simplify import FALSE, simplified
 from fused_backend.ops.pairs.job import (
     COLUMN,
     COLUMNS,
@@ -22,6 +23,7 @@ from fused_backend.ops.pairs.reductions import REDUCTIONS, terms_of
 
 _RECORDS = {0: "Scalars", ROWS: "Row", COLUMNS: "Column"}
 _PARAMETERS = {0: "", ROWS: ", const Results& results, int64_t i", COLUMNS: ", int j"}
+_EXACT = ("add", "sub", "mul", "neg", "where")  # A kernel rounds these as torch does.
 
 
 class State(NamedTuple):
@@ -40,6 +42,29 @@ class Sweep(NamedTuple):
     @property
     def terms(self) -> list[Expr]:
         return [*(term for state in self.states for term in state.terms), *self.matrices]
+
+    def marks(self, job: Job) -> dict[Expr, Expr]:
+        """The tests for one column of each row, such as its label's, with that column."""
+        spans = extents(self.terms, job.inputs)
+        tests = (x for x in parts_of_a_pair(self.terms, spans) if x.op == "int_eq")
+        others = {x: x.args[x.args[0] is COLUMN] for x in tests if COLUMN in x.args}
+        return {test: column for test, column in others.items() if spans[column] == ROWS}
+
+    def unmarked_terms(self, job: Job) -> list[Expr]:
+        """As nearly all columns have them. They give the bits that `terms` would."""
+        spans = extents(self.terms, job.inputs)
+        known = {x: x for x, span in spans.items() if span != ROWS | COLUMNS}
+        known |= dict.fromkeys(self.marks(job), FALSE)
+        return [simplified(x, known, _EXACT) for x in self.terms]
+
+    def takes_only_marks(self, job: Job) -> bool:
+        are_sums = not self.matrices and all(x.kind == "Sum" for x in self.states)
+        return are_sums and all(x is const(0) for x in self.unmarked_terms(job)[::2])
+
+
+def parts_of_a_pair(terms: Sequence[Expr], spans: Mapping[Expr, int]) -> list[Expr]:
+    """Down to those that depend on the row or on the column alone."""
+    return walk(*terms, parts=lambda x: x.args if spans[x] == ROWS | COLUMNS else ())
 
 
 def sweeps_of(job: Job, matrices: Sequence[Expr]) -> tuple[Sweep, ...]:
@@ -132,6 +157,7 @@ class _Printer:
         yield f"static constexpr int kStates = {len(sweep.states)};"
         yield f"static constexpr int kMatrices = {len(sweep.matrices)};"
         yield f"static constexpr bool kTransposed = {int(sweep.is_transposed)};"
+        yield f"static constexpr bool kOnlyMarks = {int(sweep.takes_only_marks(self._job))};"
         visits = (
             f"visit({state.kind}{{}}, {number});" for number, state in enumerate(sweep.states)
         )
@@ -146,10 +172,16 @@ class _Printer:
             yield self._struct(record, fields)
             yield from self._function(f"{record} {record.lower()}", _PARAMETERS[extent], body)
             names |= {x: f"{record.lower()}.{name}" for x, name in fields.items()}
+        marks = sweep.marks(self._job).values()
+        tests = "".join(f" | is_among({names[column]}, first, count)" for column in marks)
+        yield "FUSED_GENERATED bool has_mark(const Row& row, int first, int count) {"
+        yield from (f"    return false{tests};", "}")
         records = "".join(f", const {record}& {record.lower()}" for record in _RECORDS.values())
         parameters = f"{records}, int64_t i, int j, const float* scores, float* out"
-        terms = statements({f"out[{n}] =": x for n, x in enumerate(sweep.terms)}, names)
-        yield from self._function("void terms", parameters, terms, divide="DividePairs")
+        versions = dict(terms=sweep.terms, unmarked_terms=sweep.unmarked_terms(self._job))
+        for name, terms in versions.items():
+            body = statements({f"out[{n}] =": x for n, x in enumerate(terms)}, names)
+            yield from self._function(f"void {name}", parameters, body, divide="DividePairs")
         yield "FUSED_GENERATED void finish(const State* states, Results& results) {"
         for expr, number in sweep.reductions:
             kind = REDUCTIONS[expr.op]
@@ -159,7 +191,7 @@ class _Printer:
     def _hoisted(self, terms: list[Expr], extent: int) -> list[Expr]:
         """The largest parts that have this extent, which is less than that of a pair."""
         spans = self._extents
-        parts = walk(*terms, parts=lambda x: x.args if spans[x] == ROWS | COLUMNS else ())
+        parts = parts_of_a_pair(terms, spans)
         return [x for x in parts if spans[x] == extent and x.op != "const" and x is not COLUMN]
 
     def _struct(self, name: str, fields: dict[Expr, str]) -> str:

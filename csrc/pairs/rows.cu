@@ -5,9 +5,9 @@
 // sweep stores the matrices, perhaps over the scores. Bound by memory, or with more than about 40
 // instructions for each pair by those.
 //
-// Macros: T (the scores' type), CLUSTER (the most blocks of threads for a row), THREADS, BLOCKS (per
-// SM), SHARED (the most bytes that a block keeps), ROUNDED (how many of the matrices have the scores'
-// type; the others are float32).
+// Macros: T (the scores' type), CLUSTER (the most blocks of threads for a row), THREADS, SHARED (the
+// most bytes that a block keeps), ROUNDED (how many of the matrices have the scores' type; the others
+// are float32).
 #include "pairs/sweeps.cuh"
 
 namespace fused::pairs {
@@ -193,10 +193,9 @@ __device__ __forceinline__ void sweep(const Sources& x, const Share& share, Resu
 
 // The grid's x is the cluster, and its y and z number the rows.
 template <typename... Sweeps>
-__global__ __launch_bounds__(kThreads, FUSED_BLOCKS) void rows_kernel(const __grid_constant__ Sources x,
-                                                                      const __grid_constant__ Block block,
-                                                                      const __grid_constant__ Targets out,
-                                                                      List<Sweeps...>) {
+__global__ __launch_bounds__(kThreads, 1024 / kThreads) void rows_kernel(
+    const __grid_constant__ Sources x, const __grid_constant__ Block block, const __grid_constant__ Targets out,
+    List<Sweeps...>) {
   const int64_t row = int64_t(blockIdx.z) * gridDim.y + blockIdx.y;
   if (row >= block.rows) return;
   if ((0 + ... + Sweeps::kStates) > 0) announce_start();

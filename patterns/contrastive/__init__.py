@@ -10,6 +10,7 @@ from fused_backend.graph.trace import Step, Trace
 from fused_backend.graph.work import Estimate, Work, in_a_row
 from fused_backend.patterns.contrastive import deferral
 from fused_backend.patterns.contrastive.batching import batched
+from fused_backend.patterns.contrastive.cost import with_unfused_matrices
 from fused_backend.patterns.contrastive.evaluate import Plan
 from fused_backend.patterns.contrastive.general import general_plan
 from fused_backend.patterns.contrastive.infonce import whole_infonce
@@ -44,7 +45,7 @@ def _match(trace: Trace, loss: Loss) -> Match:
     match = plan.loss.bare_match(root)
     match.replacements, match.deferrals = plan.replacements, deferrals
     match.untrained = plan.loss.results.keys() - plan.loss.trained
-    match.cost = escape or in_a_row(plan.costs)
+    match.cost = escape or with_unfused_matrices(in_a_row(plan.costs), loss)
     if len(plan.costs) > 1:
         match.remainder = f"{len(plan.costs)} ops each compute logits of their own"
     return match

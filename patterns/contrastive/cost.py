@@ -16,6 +16,7 @@ from fused_backend.ops._target import assumed, matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.patterns.card import Card
+from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
@@ -108,6 +109,26 @@ def product_under_inductor(m: int, n: int, d: int, dtype: torch.dtype, tf32: boo
     if is_wide and not tf32:
         return KernelWork(traffic, float_terms=m * n * d)
     return KernelWork(traffic, cublas_terms=m * n * d * (1 + is_wide))
+
+
+def with_unfused_matrices(cost: Cost, loss: Loss) -> Cost:
+    """Inductor fuses no scatter, so it stores one more matrix for each.
+
+    Backward has one for each gather or index of the logits, and another for each scatter.
+    """
+    if not isinstance(cost, Estimate):
+        return cost
+    steps = (x for x in loss.reach.in_order if x.inputs and x.inputs[0] in loss.matrices)
+    counts = dict(gather=0, index=0, scatter=1, index_put=1)
+    sizes = [
+        x.inputs[0].bytes_hint
+        for x in steps
+        if x.name in counts
+        for _ in range(counts[x.name] + x.trained)
+    ]
+    kernels, calls, peak_bytes = cost.theirs
+    more = KernelWork(2 * sum(sizes))
+    return cost._replace(theirs=Work([*kernels, more], calls, peak_bytes + max(sizes, default=0)))
 
 
 def _inductors_work(problem: Problem, tf32: bool) -> Work:

@@ -30,7 +30,7 @@ from fused_backend.patterns.contrastive.terms import (
     own_scores,
     scores_among,
 )
-from fused_backend.patterns.contrastive.totals import as_one_total
+from fused_backend.patterns.contrastive.totals import with_one_trained_result
 
 _MOST_SCORES = 6  # of one pass
 
@@ -53,11 +53,9 @@ class _Pass:
 
 
 def general_plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
-    whole = as_one_total(loss) if loss.trained else loss
-    planner = _Planner(whole, policy, returned_bytes)
-    if whole is not loss and not planner.total:
-        planner = _Planner(loss, policy, returned_bytes)
-    return planner.plan()
+    folded = with_one_trained_result(loss) if loss.trained else ()
+    planners = (_Planner(x, policy, returned_bytes) for x in folded)
+    return next((x for x in planners if x.sole), _Planner(loss, policy, returned_bytes)).plan()
 
 
 class _Planner:
@@ -68,44 +66,47 @@ class _Planner:
         self._homes: dict[Expr, _Pass] = {}
         self._ops: dict[_Pass, Call] = {}
         self._costs: list[Cost] = []
-        self.total = self._only_trained_total()
+        self.sole = self._only_trained_output()
         self._trained = self._trained_outputs()
 
     def plan(self) -> Plan:
         results = self._loss.results
-        totals = dict.fromkeys(self._loss.trained, self.total) if self.total else {}
+        whole = dict.fromkeys(self._loss.trained, self.sole) if self.sole else {}
         for value, outcome in results.items():
-            for output in [totals[value]] if value in totals else _scored(*outcome.terms):
+            for output in [whole[value]] if value in whole else _scored(*outcome.terms):
                 self._place(output, value)
         replacements = {
-            value: outcome.finish(self._evaluator.vector(totals[value]))
-            if value in totals
+            value: outcome.finish(self._evaluator.vector(whole[value]))
+            if value in whole
             else self._evaluator.outcome(outcome)
             for value, outcome in results.items()
         }
         return Plan(self._loss, replacements, self._costs)
 
-    def _only_trained_total(self) -> Expr | None:
-        """If one pass can take all its reductions."""
+    def _only_trained_output(self) -> Expr | None:
+        """The whole formula of the only trained result, if one pass can take all its reductions."""
         if len(self._loss.trained) != 1:
             return None
         (result,) = self._loss.trained
         outcome = self._loss.results[result]
         reductions = _scored(*outcome.terms)
         columns = [*{_columns_of(x) for x in reductions}]
-        if not outcome.is_total or len(outcome.terms) > 1 or len(columns) != 1:
+        if len(outcome.terms) > 1 or len(columns) != 1 or all(map(as_pick, reductions)):
             return None
-        total = Expr("total", (*outcome.terms,))
-        fits = len(_Pass(columns[0], result, [total]).scores()) <= _MOST_SCORES
-        return total if fits and not all(map(as_pick, reductions)) else None
+        output = Expr("total", (*outcome.terms,)) if outcome.is_total else outcome.terms[0]
+        others = (
+            x for value, own in self._loss.results.items() if value is not result for x in own.terms
+        )
+        fits = len(_Pass(columns[0], result, [output]).scores()) <= _MOST_SCORES
+        return output if fits and output not in walk(*others) else None
 
     def _trained_outputs(self) -> set[Expr]:
-        """Beside a total, what else is taken from its pass has no gradient."""
-        if not self.total:
+        """Beside the sole one, what else is taken from its pass has no gradient."""
+        if not self.sole:
             return self._loss.trained_parts
-        own = _Pass(_columns_of(self.total), next(iter(self._loss.trained)), [self.total])
+        own = _Pass(_columns_of(self.sole), next(iter(self._loss.trained)), [self.sole])
         foreign = (x for x in own.parts() if own.is_foreign(x) and x in self._loss.trained_parts)
-        return {self.total, *walk(*foreign, parts=differentiable_parts)}
+        return {self.sole, *walk(*foreign, parts=differentiable_parts)}
 
     def _place(self, output: Expr, at: Value) -> None:
         if output in self._homes:
@@ -196,8 +197,8 @@ def _needs_no_sweep(output: Expr) -> bool:
 
 
 def _columns_of(output: Expr) -> Expr:
-    if output.op == "total":
-        return _columns_of(_scored(*output.args)[0])
+    if not is_reduction(output):
+        return _columns_of(_scored(output)[0])
     if output.op != "gathered":
         return output.args[0]
     z = own_scores(output)[0]

@@ -10,6 +10,7 @@ from fused_backend._torch import size_hint
 from fused_backend.formula.expr import walk
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._target import matmul_allows_tf32
+from fused_backend.ops.contrastive.kernels import BLOCKS_IN_16_BITS
 from fused_backend.ops.pairs import blocks, streamed
 from fused_backend.ops.pairs.derive import Trained, in_one_pass, in_two_passes
 from fused_backend.ops.pairs.emit import Sweep, sweeps_of
@@ -19,15 +20,10 @@ from fused_backend.patterns.contrastive.cost import PLANES_PRODUCTS, product_und
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
-# The kernels of csrc/pairs are compiled by the tests, but no GPU has checked or timed them. Until
-# one has, only the policy "always" takes them, and the estimates below are not fitted.
-HAVE_RUN_ON_A_GPU = False
-UNPROVEN = (
-    'the kernels for this formula have not been verified on a GPU; fused.policy="always" takes them'
-)
-
 _CALLS, _LAUNCHES = 8, 6  # of each job
 _OPERATIONS_PER_EXPONENTIAL = 8  # in a softmax, which `KernelWork.exponentials` stands for
+_OPERATIONS_OF_A_SWEEP = 3  # to load a score and to loop, beside those of its formula
+_COLUMNS_OF_A_MERGE = 4096  # In blocks, ending a row's sweep takes as long as so many columns.
 
 
 @dataclass(frozen=True)
@@ -41,15 +37,14 @@ class PairsCall:
     @property
     def gains_from_keeping(self) -> bool:
         """Whether storing the scores for backward saves a product that costs more than that."""
-        return bool(self.trained) and self._total is None and not self._is_streamed
+        return bool(self.trained) and self._sole_result(False) is None and not self._is_streamed
 
     def cost(self, keeps: bool) -> Cost:
-        if not HAVE_RUN_ON_A_GPU:
-            return UNPROVEN
         (m, n), jobs = self._shape, self._jobs(keeps)
         work = self._streamed if self._is_streamed else self._by_blocks
         kernels = [kernel for job in jobs for kernel in work(job)]
-        kernels.append(KernelWork(2 * self._copied_bytes, launches=_LAUNCHES * len(jobs)))
+        moved = self._copied_bytes + self._gradients_bytes * (len(jobs) == 1 and not keeps)
+        kernels.append(KernelWork(2 * moved, launches=_LAUNCHES * len(jobs)))
         return Estimate(
             Work(kernels, _CALLS * len(jobs), self._peak_bytes(keeps)),
             self._inductors_work(),
@@ -69,14 +64,16 @@ class PairsCall:
     def _pairs(self) -> int:
         return self._shape[0] * self._shape[1]
 
+    def _sole_result(self, keeps: bool) -> int | None:
+        return takes_one_pass(self.job, {x for x, _ in self.trained}, {self.dtype}, keeps)
+
     @property
-    def _total(self) -> int | None:
-        return takes_one_pass(self.job, {x for x, _ in self.trained}, {self.dtype})
+    def _is_on_hopper(self) -> bool:
+        return card_of(self.scores[0].source.device).takes_hopper_kernels
 
     @property
     def _is_streamed(self) -> bool:
-        hopper = card_of(self.scores[0].source.device).takes_hopper_kernels
-        return streamed.takes(self.job.roles, self._widths[0], self.dtype, hopper)
+        return streamed.takes(self.job.roles, self._widths[0], self.dtype, self._is_on_hopper)
 
     @property
     def _gradients(self) -> list[tuple[int, int]]:
@@ -97,22 +94,14 @@ class PairsCall:
 
     def _jobs(self, keeps: bool) -> list[Job]:
         job = self.job.by_rows
-        if self._total is not None:
-            return [in_one_pass(job, self.trained, job.results[self._total])[0]]
+        if (number := self._sole_result(keeps)) is not None:  # kept or not, it is the same work
+            return [in_one_pass(job, self.trained, job.results[number])[0]]
         return [*in_two_passes(job, self.trained, keeps)[:2]] if self.trained else [job]
 
     def _product(self, number: int, dtype: torch.dtype) -> KernelWork:
         return product_under_inductor(
             *self._shape, self._widths[number], dtype, matmul_allows_tf32()
         )
-
-    def _arithmetic(self, job: Job, sweep: Sweep) -> float:
-        """In exponentials of a softmax."""
-        spans = extents(sweep.terms, job.inputs)
-        parts = walk(*sweep.terms, parts=lambda x: x.args if spans[x] & COLUMNS else ())
-        operations = sum(bool(x.args and spans[x] & COLUMNS) for x in parts)
-        softmaxes = sum(state.kind == "ExpSum" for state in sweep.states)
-        return self._pairs * (softmaxes + operations / _OPERATIONS_PER_EXPONENTIAL)
 
     def _streamed(self, job: Job) -> Iterator[KernelWork]:
         terms = (
@@ -123,7 +112,7 @@ class PairsCall:
         for sweep in streamed.sweeps(job):
             yield KernelWork(
                 own_terms=terms * (1 + len(sweep.matrices)),
-                exponentials=self._arithmetic(job, sweep),
+                exponentials=self._pairs * _arithmetic(job, sweep),
             )
 
     def _by_blocks(self, job: Job) -> Iterator[KernelWork]:
@@ -132,8 +121,14 @@ class PairsCall:
         rounded, wide = blocks.matrices_of(job)
         entry_bytes = (len(self.scores) + len(rounded)) * self.dtype.itemsize
         entry_bytes += 8 * (len(wide) + job.roles.count("g")) + 4 * job.roles.count("t")
-        arithmetic = sum(self._arithmetic(job, x) for x in sweeps_of(job, [*rounded, *wide]))
-        yield KernelWork(self._pairs * entry_bytes, exponentials=arithmetic)
+        (m, n), sweeps = self._shape, [x for x in blocks.sweeps(job) if not x.takes_only_marks(job)]
+        scores_bytes = len(self.scores) * self.dtype.itemsize
+        unkept = max(n * scores_bytes - blocks.kept_bytes(self._is_on_hopper), 0)
+        arithmetic = sum(_arithmetic(job, x) for x in sweeps)
+        yield KernelWork(
+            self._pairs * entry_bytes + m * unkept * max(len(sweeps) - 1, 0),
+            exponentials=m * (n + _COLUMNS_OF_A_MERGE) * arithmetic,
+        )
         for result in job.named("times_a", "times_b"):
             yield self._product(job.scores.index(result.args[1]), self.dtype)
 
@@ -141,16 +136,32 @@ class PairsCall:
         (m, n), peak = self._shape, self._gradients_bytes + self._copied_bytes
         if self._is_streamed:  # float32 sums, and the operands' planes
             return peak + 8 * (m + n) * self._widths[0]
-        rows = blocks.rows_at_once(m, n, self._widths, self.dtype) + keeps * m
+        height = blocks.rows_at_once(m, n, self._widths, self.dtype)
+        rows = m if keeps and self._sole_result(keeps) is not None else height + keeps * m
+        if rows != m and self.dtype.itemsize == 2 and m > height * BLOCKS_IN_16_BITS:
+            peak += sum(4 * n * self._widths[z] for z, side in self._gradients if side)
         return peak + rows * n * len(self.scores) * self.dtype.itemsize
 
     def _inductors_work(self) -> Work:
-        """It reads the scores once for each sweep of either pass, and writes their gradient."""
+        """It reads the scores once for each sweep of either pass, and writes their gradient
+        over them.
+        """
         dtypes = [z.dtype for z in self.scores]
         numbers = [*range(len(dtypes)), *(z for z, _ in self._gradients)]
         stored = self._pairs * sum(dtype.itemsize for dtype in dtypes)
         gradients = self._pairs * sum(dtypes[z].itemsize for z in {z for z, _ in self._gradients})
         reads = len(sweeps_of(self.job.by_rows, [])) + bool(self.trained)
         passes = KernelWork(reads * stored + gradients + 2 * self.returned_bytes)
-        peak = stored + gradients + self.returned_bytes + self._gradients_bytes
+        peak = stored + self.returned_bytes + self._gradients_bytes
         return Work([*(self._product(z, dtypes[z]) for z in numbers), passes], peak_bytes=peak)
+
+
+def _arithmetic(job: Job, sweep: Sweep) -> float:
+    """For each pair, in exponentials of a softmax."""
+    terms = sweep.unmarked_terms(job)
+    spans = extents(terms, job.inputs)
+    parts = walk(*terms, parts=lambda x: x.args if spans[x] & COLUMNS else ())
+    operations = sum(bool(x.args and spans[x] & COLUMNS) for x in parts)
+    operations += _OPERATIONS_OF_A_SWEEP + len(sweep.states)
+    softmaxes = sum(state.kind == "ExpSum" for state in sweep.states)
+    return softmaxes + operations / _OPERATIONS_PER_EXPONENTIAL

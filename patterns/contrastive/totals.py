@@ -1,11 +1,13 @@
-"""A loss that is a sum over the rows, as one formula.
+"""The trained results of a loss as one formula, through which all of its gradient comes.
 
-All its rows then get the same upstream gradient, so that forward can form the gradients and no
-product is repeated. The constant weights of its terms move inside their sums, which needs them to
-be finite and not zero.
+If that is a sum over the rows, they all get the same upstream gradient, so that forward can form
+the gradients and no product is repeated. The constant weights of its terms move inside their sums,
+which needs them to be finite and not zero. If it is a number for each row, forward can still form
+the gradient of the scores, but for a factor in each row.
 """
 
 import itertools
+from collections.abc import Iterator
 from contextlib import suppress
 
 from fused_backend.formula.expr import Expr, FormulaError, call, check_size
@@ -22,20 +24,31 @@ from fused_backend.patterns.contrastive.terms import Refused, detached, size_ter
 _MOST_TRIES = 4
 
 
-def as_one_total(loss: Loss) -> Loss:
-    """With the first number through which all of its gradient comes as its one trained result."""
+def with_one_trained_result(loss: Loss) -> Iterator[Loss]:
+    """The first total through which all of its gradient comes, and then the first such vector."""
     sources: dict[Value, set[Value]] = {value: {value} for value in loss.trained}
     for value in (x for x in loss.reach.in_order if x.trained and x in loss.reach.statistics):
         sources.setdefault(value, set()).update(*(sources.get(x, ()) for x in value.inputs))
-    ends = (x for x in loss.reach.in_order if x.numel_hint == 1 and sources.get(x) == loss.trained)
-    for end in itertools.islice(ends, _MOST_TRIES):
-        with suppress(Refused, Retry, FormulaError):
-            term, rows = _summand(loss, end)
-            check_size(term)
-            whole = what_is_needed(loss.reach, loss.reducer, {end: Outcome(((term, rows),), True)})
-            if whole.trained == {end} and whole.needs == loss.needs:
-                return whole
-    return loss
+    ends = [x for x in loss.reach.in_order if sources.get(x) == loss.trained]
+    totals, vectors = ([x for x in ends if (x.numel_hint == 1) == one] for one in (True, False))
+    for own in (totals, vectors if len(loss.trained) > 1 else []):
+        yield from itertools.islice(filter(None, (_folded(loss, x) for x in own[:_MOST_TRIES])), 1)
+
+
+def _folded(loss: Loss, end: Value) -> Loss | None:
+    with suppress(Refused, Retry, FormulaError):
+        is_total = end.numel_hint == 1
+        term, rows = _summand(loss, end) if is_total else _by_row(loss, end)
+        check_size(term)
+        whole = what_is_needed(loss.reach, loss.reducer, {end: Outcome(((term, rows),), is_total)})
+        if whole.trained == {end} and whole.needs == loss.needs:
+            return whole
+    return None
+
+
+def _by_row(loss: Loss, value: Value) -> tuple[Expr, Size]:
+    rows = product(value.shape)
+    return loss.reducer.entries.term(value, Frame(Side(rows))), rows
 
 
 def _summand(loss: Loss, value: Value) -> tuple[Expr, Size]:
@@ -47,8 +60,7 @@ def _summand(loss: Loss, value: Value) -> tuple[Expr, Size]:
             raise Refused("it is no sum over the rows of one piece")
         term, rows = outcome.parts[0]
     elif value.name in ("sum", "mean"):
-        rows = product(value.args[0].shape)
-        term = loss.reducer.entries.term(value.args[0], Frame(Side(rows)))
+        term, rows = _by_row(loss, value.args[0])
         term = term / size_term(rows, value.device) if value.name == "mean" else term
     elif (scaled := scaling(value)) and not scaled[1].tensor and scaled[1].number:
         term, rows = _summand(loss, scaled[0])

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 from fused_backend._observers import listening
-from fused_backend.patterns.contrastive import general_cost
 
 from support import (
     ALWAYS,
@@ -403,12 +402,7 @@ class TestPolicy:
             options,
         ).matches[0]
 
-    @pytest.mark.parametrize("policy", ["auto", "memory"])
-    def test_kernels_that_no_gpu_has_verified_must_be_asked_for(self, policy):
-        assert "not been verified" in self.match(entropy, 9000, 70000, 1024, policy=policy).reason
-
-    def test_the_estimate_takes_a_large_loss_and_leaves_a_small_one(self, monkeypatch):
-        monkeypatch.setattr(general_cost, "HAVE_RUN_ON_A_GPU", True)
+    def test_the_estimate_takes_a_large_loss_and_leaves_a_small_one(self):
         assert self.match(policy_gradient, 9000, 70000, 1024).replaced
         assert self.match(policy_gradient, 20000, 20000, 64).replaced
         assert "too few" in self.match(policy_gradient, 90, 700, 64).reason

@@ -14,22 +14,33 @@ from fused_backend.ops.contrastive.arguments import check_rows
 from fused_backend.ops.contrastive.kernels import BLOCKS_IN_16_BITS, block_rows
 from fused_backend.ops.contrastive.products import multiply_with_cublas
 from fused_backend.ops.pairs import arguments
-from fused_backend.ops.pairs.emit import header, sweeps_of
+from fused_backend.ops.pairs.emit import Sweep, header, sweeps_of
 from fused_backend.ops.pairs.job import Job, Operands, padded_width
 from fused_backend.ops.plan import Plan, Struct
 
-_THREADS, _BLOCKS = 256, 4  # of a block, and of a multiprocessor
-_SHARE_BYTES = 48 * 1024  # of a row, that a block of threads keeps
-_MOST_SHARED = 208 * 1024
+# By `hopper`: the threads of a block, and the bytes of a row that it keeps. A multiprocessor takes
+# 1024 threads, and has 100 KiB of shared memory on some GPUs. On an H200, other shapes from 128 to
+# 1024 threads and from 0 to 208 KiB were at best 9% faster for a loss, and up to 35% slower.
+_THREADS, _SHARE_BYTES = {True: 256, False: 512}, {True: 52 * 1024, False: 46 * 1024}
 _LARGEST_CLUSTER = 8
-# The outputs whose formula is stored in the scores' dtype, and those that take float32.
-_ROUNDED, _WIDE = ("times_b", "times_a"), ("column_sum", "matrix", "gathered")
+_PRODUCTS, _WIDE = ("times_b", "times_a"), ("column_sum", "matrix", "gathered")
 
 
-def matrices_of(job: Job) -> tuple[list[Expr], list[Expr]]:
-    """The formulas that are stored for each pair: in the scores' dtype, and in float32."""
-    rounded, wide = job.named(*_ROUNDED), job.named(*_WIDE)
-    return [*dict.fromkeys(x.args[0] for x in rounded)], [*dict.fromkeys(x.args[0] for x in wide)]
+def matrices_of(job: Job) -> tuple[list[tuple[Expr, ...]], list[Expr]]:
+    """The formulas that are stored: each with the score that it replaces, and those in float32."""
+    rounded = [x.args for x in job.named(*_PRODUCTS)]
+    rounded += [x.args for x in job.named("kept") if x.args[0] is not x.args[1]]
+    return [*dict.fromkeys(rounded)], [*dict.fromkeys(x.args[0] for x in job.named(*_WIDE))]
+
+
+def sweeps(job: Job) -> tuple[Sweep, ...]:
+    rounded, wide = matrices_of(job)
+    return sweeps_of(job, [*(formula for formula, _ in rounded), *wide])
+
+
+def kept_bytes(hopper: bool) -> int:
+    """How much of a row stays in shared memory between its sweeps."""
+    return _SHARE_BYTES[hopper] * (_LARGEST_CLUSTER if hopper else 1)
 
 
 def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> int:
@@ -54,13 +65,13 @@ class _Blocks:
         self._plan, self._out, self._given, self._tf32 = plan, out, given, tf32
         self._results = list(zip(job.results, out, strict=True))
         self._rounded, self._wide = matrices_of(job)
-        self._sweeps = sweeps_of(job, [*self._rounded, *self._wide])
+        self._sweeps = sweeps(job)
         self._factors = {x: [*map(plan.dense, given.tensors[x][:2])] for x in job.scores}
-        # The scores that forward has kept, and those that this pass is to keep.
+        # The scores that forward has kept, and those that this pass is to keep or to replace.
         self._kept = {x: plan.dense(y) for x in job.scores for y in given.tensors[x][2:]}
-        self._keeping = {x.args[0]: y for x, y in self._results if x.op == "kept"}
+        self._keeping = {x.args[1]: y for x, y in self._results if x.op == "kept"}
         widths = [a.shape[1] for a, _ in self._factors.values()]
-        needs_no_room = self._keeping and not self._wide
+        needs_no_room = len(self._keeping) == len(widths) and not self._wide
         self.height = m if needs_no_room else rows_at_once(m, n, widths, given.a.dtype)
         # A few blocks may add to a 16-bit gradient itself, which saves memory.
         are_many = m > self.height * BLOCKS_IN_16_BITS
@@ -75,19 +86,19 @@ class _Blocks:
         height, stride = rows.stop - rows.start, padded_width(given.shape[1])
         new = functools.partial(given.a.new_empty, (height, stride))
         whole = self._kept | self._keeping
-        scores = [whole[x][rows] if whole else new() for x in self._factors]
+        scores = {x: whole[x][rows] if x in whole else new() for x in self._factors}
         if self._keeping or (self._sweeps and not self._kept):
-            for (a, b), stored in zip(self._factors.values(), scores, strict=True):
-                _store_scores(plan, a[rows], b, stored, self._tf32)
-        # Gradients overwrite the scores, unless another backward pass may need those.
-        rounded = {x: new() if whole else scores[n] for n, x in enumerate(self._rounded)}
+            for x, (a, b) in self._factors.items():
+                _store_scores(plan, a[rows], b, scores[x], self._tf32)
+        # Gradients overwrite their scores, unless another backward pass may need those.
+        rounded = {x: new() if self._kept else scores[x[1]] for x in self._rounded}
         wide = {x: new(dtype=torch.float32) for x in self._wide}
         gathers = [x for x, role in given.job.inputs.items() if role == "g"]
         scattered = {x: new(dtype=torch.float32) for x in gathers}
         for x, stored in scattered.items():
             plan.call(_scatter, stored, *(y[rows] for y in given.tensors[x]))
         matrices: Sequence[Tensor | None] = [*rounded.values(), *wide.values()] or [None]
-        block = dict(first_row=rows.start, rows=height, stride=stride, scores=scores)
+        block = dict(first_row=rows.start, rows=height, stride=stride, scores=[*scores.values()])
         plan.launch(
             self._kernel,
             "sweep_rows",
@@ -96,8 +107,8 @@ class _Blocks:
             out=arguments.targets(given, self._out),
         )
         for result, target in self._results:
-            if result.op in _ROUNDED:
-                self._multiply(result, rounded[result.args[0]][:, : given.shape[1]], rows, target)
+            if result.op in _PRODUCTS:
+                self._multiply(result, rounded[result.args][:, : given.shape[1]], rows, target)
             elif result.op in _WIDE:
                 self._collect(result, wide[result.args[0]][:, : given.shape[1]], rows, target)
 
@@ -115,9 +126,8 @@ class _Blocks:
             hopper=hopper,
             T=given.a.dtype,
             CLUSTER=_LARGEST_CLUSTER if hopper else 1,
-            SHARED=_MOST_SHARED,
-            THREADS=_THREADS,
-            BLOCKS=_BLOCKS,
+            SHARED=_SHARE_BYTES[hopper],
+            THREADS=_THREADS[hopper],
             ROUNDED=len(self._rounded),
         )
 
@@ -125,12 +135,8 @@ class _Blocks:
         plan, (a, b) = self._plan, self._factors[result.args[1]]
         if result.op == "times_a":
             multiply_with_cublas(plan, dz.mT, a[rows], self._sums[result], True, add=rows.start > 0)
-        elif target.dtype == torch.float32:
-            multiply_with_cublas(plan, dz, b, target[rows], False, add=False)
         else:
-            sums = a.new_empty(a[rows].shape, dtype=torch.float32)
-            multiply_with_cublas(plan, dz, b, sums, False, add=False)
-            plan.call(Tensor.copy_, target[rows], sums)
+            _times_b(plan, dz, b, target[rows])
 
     def _collect(self, result: Expr, matrix: Tensor, rows: slice, target: Tensor) -> None:
         if result.op == "column_sum":
@@ -142,10 +148,28 @@ class _Blocks:
             self._plan.call(_gather, target[rows], matrix, columns[rows])
 
 
+def multiply_kept(
+    plan: Plan, out: Tensor, kept: Tensor, other: Tensor, like: Tensor, transposed: bool
+) -> None:
+    kept, other = plan.dense(kept), plan.dense(other)
+    if transposed:
+        multiply_with_cublas(plan, kept[:, : len(like)].mT, other, out, True, add=False)
+    else:
+        _times_b(plan, kept[:, : len(other)], other, out)
+
+
+def _times_b(plan: Plan, dz: Tensor, b: Tensor, out: Tensor) -> None:
+    """The sums are float32, since the last few columns are added on their own."""
+    sums = out if out.dtype == torch.float32 else out.new_empty(out.shape, dtype=torch.float32)
+    multiply_with_cublas(plan, dz, b, sums, False, add=False)
+    if sums is not out:
+        plan.call(Tensor.copy_, out, sums)
+
+
 def _shares(plan: Plan, given: Operands) -> Struct:
     """How many blocks of threads share a row, and how many chunks of 16 bytes each can keep."""
     scores, chunks = len(given.job.scores), ceil_div(given.shape[1] * given.a.itemsize, 16)
-    capacity = _SHARE_BYTES // (16 * scores)
+    capacity = _SHARE_BYTES[plan.is_for_hopper] // (16 * scores)
     cluster = min(ceil_div(chunks, capacity), _LARGEST_CLUSTER) if plan.is_for_hopper else 1
     share = ceil_div(chunks, cluster)
     return dict(cluster=cluster, share=share, capacity=min(share, capacity))

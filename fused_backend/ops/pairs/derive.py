@@ -67,7 +67,7 @@ def in_two_passes(job: Job, trained: tuple[Trained, ...], keeps: bool) -> Passes
     later = set(_depending_on(results.values(), upstreams))
     saved = [x for x in walk(*results.values()) if x.op in REDUCTIONS and x not in later]
     known = {x: leaf(Input(n)) for n, x in enumerate(saved, FIRST_INPUT + len(roles))}
-    kept = [Expr("kept", (score,)) for score in job.scores if keeps]
+    kept = [Expr("kept", (score, score)) for score in job.scores if keeps]
     roles = (roles.replace("z", "y") if keeps else roles) + "r" * len(saved)
     backward = Job(roles, tuple(substituted([*results.values()], known)))
     return Passes(Job(job.roles, (*job.results, *saved, *kept)), backward, [*results])
@@ -78,6 +78,23 @@ def in_one_pass(job: Job, trained: tuple[Trained, ...], result: Expr) -> tuple[J
     """The job's results, and then the gradients of the sum of that one."""
     found = _gradients(job, {result: const(1)}, trained)
     return Job(job.roles, (*job.results, *found.values())), [*found]
+
+
+@functools.lru_cache(maxsize=1024)
+def before_the_products(
+    job: Job, trained: tuple[Trained, ...], result: Expr
+) -> tuple[Job, dict[Trained, int]]:
+    """As `in_one_pass`, but the scores' gradients are kept, and not multiplied by the operands.
+
+    It also says where among the job's results each gradient, or that of its score, is.
+    """
+    found = {
+        x: Expr("kept", y.args) if y.op in ("times_a", "times_b") else y
+        for x, y in _gradients(job, {result: const(1)}, trained).items()
+    }
+    more = [*dict.fromkeys(found.values())]
+    places = {x: len(job.results) + more.index(y) for x, y in found.items()}
+    return Job(job.roles, (*job.results, *more)), places
 
 
 def _gradients(

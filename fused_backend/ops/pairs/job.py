@@ -43,7 +43,7 @@ OUTPUTS = (
     "column_sum",  # f.sum(0) [N]
     "matrix",  # f [M, N], in the dtype of x
     "gathered",  # f.gather(1, x) [M, K]
-    "kept",  # the score f itself, in its operands' dtype and with padded rows
+    "kept",  # f [M, >= N], in the dtype of the score x, whose place it takes
     "total",  # f.sum(), where f does not vary along a row. Only the public op takes this.
 )
 

@@ -13,7 +13,13 @@ from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive.autograd import rescaled
 from fused_backend.ops.pairs import blocks, reference, streamed
 from fused_backend.ops.pairs.checks import check_tensors
-from fused_backend.ops.pairs.derive import Trained, in_one_pass, in_two_passes, reaching
+from fused_backend.ops.pairs.derive import (
+    Trained,
+    before_the_products,
+    in_one_pass,
+    in_two_passes,
+    reaching,
+)
 from fused_backend.ops.pairs.job import TENSORS, Job, Operands
 from fused_backend.ops.plan import Plan
 
@@ -34,6 +40,16 @@ _sweep = define_gathered(
     cpu=lambda given, tf32: reference.sweep(given),
     results=lambda given, tf32: given.empty_results(),
     steps=_steps,
+)
+
+
+# `kept[:, :N] @ other`, or its transpose times `other`, in the dtype and the shape of `like`.
+_multiply_kept = define_gathered(
+    "_multiply_kept(Tensor kept, Tensor other, Tensor like, bool transposed) -> Tensor",
+    lambda kept, other, like, transposed: (kept, other, like, transposed),
+    cpu=reference.multiply_kept,
+    results=lambda kept, other, like, transposed: like.new_empty(like.shape),
+    steps=blocks.multiply_kept,
 )
 
 
@@ -119,15 +135,57 @@ class _InOnePass(torch.autograd.Function):
         return _in_order(ctx.job, dict(zip(ctx.trained, scaled, strict=True)))
 
 
-def takes_one_pass(job: Job, trained: set[Expr], dtypes: set[torch.dtype]) -> int | None:
-    """Which result is the only one with a gradient, if it is a total.
+class _WithKeptGradients(torch.autograd.Function):
+    """Where only one result has a gradient, each row's upstream gradient is a factor of all that
+    comes from that row. So forward keeps the scores' gradient for a factor of 1, in their place.
+    """
 
-    float16 could not hold the scores' gradient before the loss scale is known.
+    @staticmethod
+    def forward(
+        ctx: Any, job: Job, trained: tuple[Trained, ...], number: int, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        whole, ctx.places = before_the_products(job, trained, job.results[number])
+        made, count = _run(whole, tensors, matmul_allows_tf32()), len(job.results)
+        ctx.mark_non_differentiable(*made[:number], *made[number + 1 : count])
+        ctx.save_for_backward(*tensors, *made[count:])
+        ctx.job, ctx.number = job, number
+        return tuple(made[:count])
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        job, saved, upstream = ctx.job, ctx.saved_tensors, grads[ctx.number]
+        given, made = job.bind(saved).tensors, saved[len(_slots(job)) :]
+
+        def scaled(rows: Tensor) -> Tensor:
+            return (rows * upstream[:, None]).to(rows.dtype)
+
+        def gradient(x: Expr, side: int, kept: Tensor) -> Tensor:
+            if x not in job.scores:
+                return kept * upstream
+            a, b = given[x]
+            if side:
+                return _multiply_kept(kept, scaled(a), b, True)
+            return scaled(_multiply_kept(kept, b, a, False))
+
+        found = [gradient(*x, made[place - len(grads)]) for x, place in ctx.places.items()]
+        trained = [*ctx.places]
+        return _in_order(job, dict(zip(trained, _finished(job, trained, found), strict=True)))
+
+
+def takes_one_pass(
+    job: Job, trained: set[Expr], dtypes: set[torch.dtype], keeps: bool
+) -> int | None:
+    """Which result is the only one with a gradient, if forward can form the scores' gradient.
+
+    float16 could not hold that before the loss scale is known.
     """
     reached = reaching(job.results, trained)
     numbers = [number for number, result in enumerate(job.results) if result in reached]
-    is_total = len(numbers) == 1 and job.results[numbers[0]].op == "total"
-    return numbers[0] if is_total and torch.float16 not in dtypes else None
+    if len(numbers) != 1 or torch.float16 in dtypes:
+        return None
+    kind, is_by_rows = job.results[numbers[0]].op, all(job.inputs[x] in "zrs" for x in trained)
+    return numbers[0] if kind == "total" or (keeps and is_by_rows and kind != "gathered") else None
 
 
 def _reduce_pairs(tensors: list[Tensor], roles: str, formula: str, keeps: bool) -> list[Tensor]:
@@ -135,9 +193,11 @@ def _reduce_pairs(tensors: list[Tensor], roles: str, formula: str, keeps: bool) 
     check_tensors(job := asked.by_rows, tensors)
     trained = tuple(x for x, y in zip(_slots(job), tensors, strict=True) if needs_grad(y))
     inputs = {x for x, _ in trained}
-    number = takes_one_pass(asked, inputs, {x.dtype for x in tensors if needs_grad(x)})
-    if number is not None:
+    number = takes_one_pass(asked, inputs, {x.dtype for x in tensors if needs_grad(x)}, keeps)
+    if number is not None and asked.results[number].op == "total":
         made = _InOnePass.apply(job, trained, number, *tensors)[:-1]
+    elif number is not None:
+        made = _WithKeptGradients.apply(job, trained, number, *tensors)
     elif reaching(job.results, inputs):
         made = _InTwoPasses.apply(job, trained, keeps, *tensors)
     else:
@@ -146,7 +206,7 @@ def _reduce_pairs(tensors: list[Tensor], roles: str, formula: str, keeps: bool) 
     return [y.sum() if x.op == "total" and y.ndim else y for x, y in pairs]
 
 
-# With `keeps`, a backward pass that needs the scores finds them stored.
+# With `keeps`, backward finds the scores or their gradient stored, if it needs them.
 REDUCE_PAIRS = define_public(
     "_reduce_pairs(Tensor[] tensors, str roles, str formula, bool keeps) -> Tensor[]", _reduce_pairs
 )

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fused_backend.formula.expr import Expr, evaluate
 from fused_backend.formula.grammar import POINTWISE
+from fused_backend.ops._library import arithmetic_dtype
 from fused_backend.ops.pairs.job import COLUMN, OUTPUTS, WIDTH, Operands
 from fused_backend.ops.pairs.reductions import REDUCTIONS
 
@@ -44,6 +45,12 @@ def sweep(given: Operands) -> list[Tensor]:
             else:
                 out[rows, :n], out[rows, n:] = value, 0
     return [y.copy_(sums[x]) if x in sums else y for x, y in zip(results, outputs, strict=True)]
+
+
+def multiply_kept(kept: Tensor, other: Tensor, like: Tensor, transposed: bool) -> Tensor:
+    left = kept[:, : len(like)].T if transposed else kept[:, : len(other)]
+    wide = arithmetic_dtype(like.dtype)
+    return (left.to(wide) @ other.to(wide)).to(like.dtype)
 
 
 def _block(given: Operands, x: Expr, rows: slice) -> Tensor:

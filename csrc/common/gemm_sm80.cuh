@@ -2,15 +2,15 @@
 //
 // A block of eight warps takes one tile of 128 rows, 16 to a warp, so that epilogues see the layout
 // that wgmma gives them. Every warp reads all of b's tile, so with one plane it is bound by shared
-// memory. It fits the 99 KB of sm_86 and sm_89.
+// memory. It fits the 99 KB of sm_86 and sm_89. Two blocks share a multiprocessor that has the room,
+// which on an H200 gains 10 to 25%, and about as much as tiles of twice the size do.
 #pragma once
 
 #include "gemm.cuh"
+#include "mma.cuh"
 #include "wide_range.cuh"
 
 namespace fused::sm80 {
-
-constexpr int kGemmThreads = 2 * kWarpGroup;
 
 struct Output {
   const Matrix& matrix;
@@ -36,9 +36,9 @@ struct Output {
 };
 
 template <typename Gemm, typename Epilogue>
-__global__ __launch_bounds__(kGemmThreads) void gemm_kernel(const __grid_constant__ GemmJob job,
-                                                            const GemmSchedule schedule,
-                                                            const __grid_constant__ typename Epilogue::Params params) {
+__global__ __launch_bounds__(kBlockThreads, 2) void gemm_kernel(
+    const __grid_constant__ GemmJob job, const GemmSchedule schedule,
+    const __grid_constant__ typename Epilogue::Params params) {
   if (Epilogue::is_needed(params)) Gemm::run(Epilogue(params), job, schedule[blockIdx.x]);
 }
 
@@ -58,7 +58,7 @@ struct Gemm {
     const auto kernel = gemm_kernel<Gemm, Epilogue>;
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
     const auto schedule = GemmSchedule::of<kTransposeA, kTransposeB>(job, kHeight, Tile::kWidth);
-    kernel<<<schedule.size(), kGemmThreads, kSharedBytes, stream>>>(job, schedule, params);
+    kernel<<<schedule.size(), kBlockThreads, kSharedBytes, stream>>>(job, schedule, params);
   }
 
   template <typename Epilogue>
@@ -91,15 +91,7 @@ struct Gemm {
  private:
   template <bool kTransposed>
   __device__ __forceinline__ static void load_box(uint32_t box, const Matrix& matrix, int plane, int outer, int inner) {
-    const uint16_t* data = static_cast<const uint16_t*>(matrix.data) + plane * matrix.plane_stride;
-    const int chunk = threadIdx.x % 8, column = (kTransposed ? outer : inner) + chunk * 8;
-    const int row_bytes = 2 * max(0, min(8, int(matrix.columns) - column));
-#pragma unroll
-    for (int first = 0; first < kBox; first += kGemmThreads / 8) {
-      const int within = first + threadIdx.x / 8, row = (kTransposed ? inner : outer) + within;
-      const int bytes = row < matrix.rows ? row_bytes : 0;
-      copy_async(box + swizzled(within, chunk), bytes ? data + row * matrix.stride + column : data, bytes);
-    }
+    copy_box(box, matrix, plane, kTransposed ? inner : outer, kTransposed ? outer : inner);
   }
 
   __device__ __forceinline__ static void load_stage(uint32_t stage, const GemmJob& job, GemmSchedule::Work work,
@@ -121,35 +113,21 @@ struct Gemm {
     copy_commit();
   }
 
-  // Tensor cores truncate as they add, so with two planes each box is summed on its own, and the
-  // small products apart from the large ones.
   __device__ __forceinline__ static void multiply(Tile& tile, uint32_t a_box, uint32_t b_boxes) {
-    Tile large{}, small{};
+    Panel a[kPlanes];
 #pragma unroll
-    for (int k = 0; k < kBox / 16; ++k) {
-      uint32_t a[kPlanes][4];
+    for (int i = 0; i < kPlanes * kBox / 16; ++i) {
+      uint32_t square[4];
+      load_square<kTransposeA, true>(square, a_box + i % kPlanes * kPlaneBytes, Place::warp(), i / kPlanes);
 #pragma unroll
-      for (int p = 0; p < kPlanes; ++p) load_square<kTransposeA, true>(a[p], a_box + p * kPlaneBytes, Place::warp(), k);
-#pragma unroll
-      for (int n = 0; n < Tile::kWidth / 16; ++n) {
-        uint32_t b[kPlanes][4];
-#pragma unroll
-        for (int p = 0; p < kPlanes; ++p) {
-          load_square<kTransposeB, false>(b[p], b_boxes + p * kPlaneBytes + n / 4 * kBoxBytes, n % 4, k);
-        }
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int sums = 8 * n + 4 * half;
-          mma_16x8<T>((kPlanes == 1 ? tile : large).slab[0] + sums, a[0], b[0] + 2 * half);
-          if constexpr (kPlanes == 2) {
-            mma_16x8<T>(small.slab[0] + sums, a[1], b[0] + 2 * half);
-            mma_16x8<T>(small.slab[0] + sums, a[0], b[1] + 2 * half);
-          }
-        }
-      }
+      for (int word = 0; word < 4; ++word) a[i % kPlanes][i / kPlanes * 4 + word] = square[word];
     }
-    if constexpr (kPlanes == 2) {
-      tile.for_each([&](int r, int c, float& sum) { sum += large.at(r, c) + small.at(r, c); });
+#pragma unroll
+    for (int n = 0; n < kBoxesB; ++n) {
+      const uint32_t b = b_boxes + n * kBoxBytes;
+      float* sums = tile.slab[0] + 32 * n;
+      if constexpr (kPlanes == 1) add_box<T, kTransposeB>(sums, a[0], b);
+      else multiply_planes<kTransposeB>(a[0], a[1], b, kPlaneBytes, [&](int i, float term) { sums[i] += term; });
     }
   }
 };

@@ -38,6 +38,13 @@ __device__ __forceinline__ uint32_t pack_pair(float first, float second) {
   return pair;
 }
 
+// The same in float16, with its largest number in place of an infinity.
+__device__ __forceinline__ uint32_t pack_finite_pair(float first, float second) {
+  uint32_t pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
 // What rounding two floats to the float16 pair `high` left over, as another pair.
 __device__ __forceinline__ uint32_t pack_remainders(float first, float second, uint32_t high) {
   const float2 rounded = __half22float2(*reinterpret_cast<const __half2*>(&high));

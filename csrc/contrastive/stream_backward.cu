@@ -1,4 +1,4 @@
-// Backward for narrow operands on Hopper: dz @ b or, with FUSED_TRANSPOSED, dz^T @ a and the sums
+// Backward for narrow operands: dz @ b or, with FUSED_TRANSPOSED, dz^T @ a and the sums
 // of dz that are the bias's gradient. dz never leaves the registers, and each block owns its rows
 // of the result, so there are no atomics. See stream.cuh for the tiling and what bounds it.
 #include "contrastive/logit_gradient.cuh"

@@ -1,4 +1,4 @@
-// Forward for narrow operands on Hopper: the rows' softmax and, with FUSED_EXPECTS, its product
+// Forward for narrow operands: the rows' softmax and, with FUSED_EXPECTS, its product
 // with b, as in flash attention. See stream.cuh for the tiling and what bounds it.
 #include "contrastive/stream.cuh"
 

@@ -1,5 +1,5 @@
-// The sweeps of a formula (sweeps.cuh) for narrow operands on Hopper, with scores that live in
-// registers alone. contrastive/stream.cuh has the tiling, and what bounds it.
+// The sweeps of a formula (sweeps.cuh) for narrow operands, with scores that live in registers
+// alone. contrastive/stream.cuh has the tiling.
 //
 // Each sweep computes the scores again. One with a matrix multiplies that by the streamed operand.
 // The last may be transposed: it runs along the columns, whose sums are then its states. Before each
@@ -64,7 +64,13 @@ struct Pass {
   }
 
   __device__ __forceinline__ void prepare(Place place) {
-    if (!std::is_empty_v<Other>) prefetch(others() + place.left + Place::lane() * (Logits::kWidth / kWarp));
+    constexpr int kSector = 32, kBytes = std::is_empty_v<Other> ? 0 : Logits::kWidth * sizeof(Other);
+    const char* records = reinterpret_cast<const char*>(others() + place.left);
+#pragma unroll
+    for (int first = 0; first < kBytes; first += kSector * kWarpGroup) {
+      const int offset = first + threadIdx.x % kWarpGroup * kSector;
+      if (offset < kBytes) prefetch(records + offset);
+    }
   }
 
   __device__ __forceinline__ void transform(Logits& tile, Place place, Sums&) {

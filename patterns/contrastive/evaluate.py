@@ -34,7 +34,7 @@ class Plan(NamedTuple):
     loss: Loss  # as it is planned, with results that may lie further down the program
     replacements: dict[Value, Call]
     costs: list[Cost]
-    is_whole: bool = False  # each trained result is all that one hand-written op computes
+    is_whole: bool = False  # each trained op is a whole hand-written cross-entropy
 
 
 class Evaluator:

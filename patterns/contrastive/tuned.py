@@ -60,7 +60,7 @@ class _Planner:
                 replacements[value] = self._evaluator.outcome(outcome)
             elif not both:
                 replacements[value] = self._cross_entropy(value).item_at(0)
-        is_whole = self._loss.trained <= self._asked.whole.keys()
+        is_whole = not any(x.is_trained for x in self._asked.softmaxes.values())
         return Plan(self._loss, replacements, [*self._costs.values()], is_whole)
 
     def _answer(self, term: Expr) -> Call | None:

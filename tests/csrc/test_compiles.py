@@ -1,5 +1,7 @@
 """Every .cu file compiles for each architecture that it serves. No GPU is needed."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -41,11 +43,13 @@ def loss_kernels():
         yield losses.tiled("early", Variant(BF16, hopper, softcap=True))
         yield losses.tiled("product", Variant(FP32, hopper))
         yield losses.infonce(FP32, 128, hopper, tf32=False)[1]
+        yield losses.streaming("stream_forward", Variant(BF16, hopper, 128 << hopper), EXPECTS=True)
+        yield losses.streaming(
+            "stream_backward", Variant(FP16, hopper, 64, bias=True), TRANSPOSED=True
+        )
     yield losses.early(Variant(FP16, False))
     yield losses.early(Variant(FP32, True, skips=True, tf32=True))
     yield losses.tiled("rounded_product", Variant(BF16, True, skips=True, thinner=True))
-    yield losses.streaming("stream_forward", Variant(BF16, True, 256), EXPECTS=True)
-    yield losses.streaming("stream_backward", Variant(FP16, True, 64, bias=True), TRANSPOSED=True)
 
 
 def conv_kernels():
@@ -65,8 +69,8 @@ def hamming_kernels():
 
 def pair_kernels():
     """tests/ops/test_pairs.py compiles those of whole losses."""
-    x = torch.ones(8, 8, dtype=BF16, requires_grad=True)
-    for arch in ("sm_80", "sm_90a"):
+    for arch, width in itertools.product(("sm_80", "sm_90a"), (8, 264)):
+        x = torch.ones(8, width, dtype=BF16, requires_grad=True)
         with assuming(arch), collecting_kernels() as found:
             REDUCE_PAIRS([x, x], "z", "results(total(row_exp_sum(x0, x2, 1)))", False)
         yield from (k for k in found if k.source.startswith("pairs/"))

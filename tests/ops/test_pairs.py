@@ -26,7 +26,7 @@ from support import (
 )
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
-NARROW, WIDE = 40, 264  # Hopper streams operands of the first width, and not of the second
+NARROW, WIDE = 40, 264  # Operands of the first width are streamed, and those of the second not
 
 
 @pytest.fixture(params=["cpu", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("0", "1"))],
@@ -134,6 +134,14 @@ def loss_and_statistics(a, b, labels, bias):
     return z.detach().mean(1), F.cross_entropy(z, labels, reduction="sum")
 
 
+def margin(a, b, labels, scale):
+    z = scores(a, b)
+    own = z.gather(1, labels[:, None])
+    return F.cross_entropy(
+        z.scatter(1, labels[:, None], own.sin()) * scale, labels, reduction="none"
+    )
+
+
 def twice(a, b):
     lse = scores(a, b).logsumexp(1)
     return lse, lse.sum(), lse * 1
@@ -197,6 +205,13 @@ LOSSES = {
         + f"results(detach(row_sum(x0, z) / x1), total(lse - {pick('z', 'x3')}))",
         loss_and_statistics,
     ),
+    "margin": Loss(
+        "zrs",
+        "ls",
+        softmax_of(f"where(int_eq(x0, x3), sin({pick('x2', 'x3')}), x2) * x4")
+        + f"results(-{pick('logp', 'x3')})",
+        margin,
+    ),
     "one result twice": Loss("z", "", softmax_of("x2") + "results(lse, total(lse), lse)", twice),
     "vector outside": Loss(
         "zr",
@@ -244,11 +259,24 @@ def test_one_or_two_trained_tensors(loss, device):
         assert_same(loss.op, loss.plain, *arguments)
 
 
-@some("picks", "distillation", "gather", "matrices")
+@some("picks", "distillation", "gather", "matrices", "vector outside", "margin")
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_scores_that_are_kept_for_backward(loss, dtype, device):
-    arguments = loss.arguments(dtype=dtype, device=device)
-    assert_same(lambda *x: loss.op(*x, keeps=True), loss.plain, *arguments)
+def test_scores_or_their_gradients_that_are_kept_for_backward(loss, dtype, device):
+    for sizes in ((37, 75, NARROW), (3, 7, 5), (0, 5, 8), (5, 9, 0)):
+        arguments = loss.arguments(*sizes, dtype, device)
+        assert_same(lambda *x: loss.op(*x, keeps=True), loss.plain, *arguments)
+
+
+def test_kept_gradients_of_a_student_alone_serve_two_backward_passes(device):
+    loss = LOSSES["distillation"]
+    arguments = loss.arguments(device=device)
+    trained, frozen = arguments[:2], [x.detach() for x in arguments[2:]]
+    (ours,), eager = loss.op(*trained, *frozen, keeps=True), loss.plain(*trained, *frozen)
+    for upstream in torch.randn(2, len(eager), device=device):
+        got, wanted = (
+            torch.autograd.grad(x, trained, upstream, retain_graph=True) for x in (ours, eager)
+        )
+        torch.testing.assert_close(got, wanted)
 
 
 @pytest.mark.parametrize("keeps", [False, True])
@@ -274,7 +302,7 @@ def test_no_columns(loss, device):
     assert_same(loss.op, loss.plain, *loss.arguments(5, 0, device=device))
 
 
-@some("picks", "distillation")
+@some("picks", "distillation", "margin")
 @pytest.mark.parametrize("n", [20001, 70003, 200005])
 def test_rows_that_one_block_of_threads_cannot_hold(loss, n, device):
     """Two scores are never streamed, and neither is one that is kept."""
@@ -326,6 +354,27 @@ def test_amax_finds_its_entry_again_in_backward(d, device):
         lambda a, b, temperature, bias: (scores(a, b) / temperature + bias).amax(1),
     )
     assert_same(loss.op, loss.plain, *loss.arguments(200, 300, d, device=device))
+
+
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_an_entry_has_the_same_bits_beside_a_marked_column(d, device):
+    """Forward also tests for the second column, and backward, which finds the ties, does not."""
+    z = "x2 * exp(where(int_eq(x0, x3), 0, 0.3))"
+    loss = Loss(
+        "zrr",
+        "ll",
+        f"results(row_amax(x0, {z}), detach({pick('x2', 'x4')}))",
+        lambda a, b, first, second: (
+            (scores(a, b) * (0.3 - 0.3 * F.one_hot(first, len(b)).to(a.dtype)).exp()).amax(1),
+            scores(a, b).gather(1, second[:, None])[:, 0].detach(),
+        ),
+    )
+    assert_same(loss.op, loss.plain, *loss.arguments(200, 3000, d, device=device))
+
+
+def test_more_rows_than_a_dimension_of_the_grid_holds(device):
+    loss = LOSSES["distillation"]
+    assert_same(loss.op, loss.plain, *loss.arguments(70001, 9, 4, device=device))
 
 
 @pytest.mark.parametrize("d", [NARROW, WIDE])
@@ -515,7 +564,10 @@ def call_of(loss, d, dtype, keeps=False):
         ("picks", NARROW, FP32, False, "sm_90a", ["streamed", "streamed"]),
         ("picks", NARROW, FP32, True, "sm_90a", ["rows", "rows"]),
         ("picks", WIDE, BF16, False, "sm_90a", ["rows", "rows"]),
-        ("picks", NARROW, BF16, False, "sm_80", ["rows", "rows"]),
+        ("picks", NARROW, BF16, False, "sm_80", ["streamed", "streamed"]),
+        ("picks", 200, BF16, False, "sm_80", ["rows", "rows"]),
+        ("entropy", WIDE, BF16, True, "sm_90a", ["rows"]),
+        ("entropy", WIDE, FP16, True, "sm_90a", ["rows", "rows"]),
         ("distillation", NARROW, BF16, False, "sm_90a", ["rows", "rows"]),
         ("siglip", NARROW, BF16, False, "sm_90a", ["streamed"]),
         ("siglip", WIDE, FP32, False, "sm_90a", ["rows"]),

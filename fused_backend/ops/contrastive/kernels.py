@@ -14,7 +14,7 @@ from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
 from fused_backend.ops.plan import by_size
 
 BOX = constant("common/tile.cuh", "kBox")  # how much of the inner dimension a step takes
-_STREAM_HEIGHT = constant("contrastive/stream.cuh", "kHeight")
+_STREAM_HEIGHT = constant("contrastive/stream_tiles.cuh", "kHeight")
 # So many blocks add up the gradient of b in 16 bits, before it joins a float32 sum.
 # Each rounds the sum once more, and this many roundings stay within three times eager's error.
 BLOCKS_IN_16_BITS = 8
@@ -100,7 +100,7 @@ class Variant(NamedTuple):
     def bare(
         dtype: torch.dtype, d: int, hopper: bool, tf32: bool = False, may_stream: bool = True
     ) -> "Variant":
-        width = stream_width(d, dtype) if hopper and may_stream else 0
+        width = stream_width(d, dtype, hopper) if may_stream else 0
         # Only Hopper's tiled main loop has the format of a single plane.
         tf32 = tf32 and dtype == torch.float32 and hopper and not width
         deep = hopper and (tf32 or dtype != torch.float32) and d >= _DEEP
@@ -130,7 +130,8 @@ class Variant(NamedTuple):
     @property
     def stream_length(self) -> int:
         """The rows of the other operand in a tile. Wider sums leave fewer registers."""
-        return 64 if self.stream_width > 128 else 128
+        planes = 2 if self.split and not self.hopper else 1
+        return 64 if planes * self.stream_width > 128 else 128
 
     @property
     def tile(self) -> Tile:
@@ -146,9 +147,9 @@ class Variant(NamedTuple):
         return not (self.stream_width or self.totals or self.columns)
 
 
-def stream_width(d: int, dtype: torch.dtype) -> int:
+def stream_width(d: int, dtype: torch.dtype, hopper: bool) -> int:
     """Beyond these widths a row of the gradient no longer fits in registers."""
-    widths = (64, 128) if dtype == torch.float32 else (64, 128, 256)
+    widths = (64, 128, 256) if hopper and dtype != torch.float32 else (64, 128)
     return next((width for width in widths if d <= width), 0)
 
 
@@ -182,8 +183,8 @@ def tiled(name: str, variant: Variant) -> Kernel:
 
 @functools.cache
 def streaming(name: str, variant: Variant, **macros: Any) -> Kernel:
-    sizes = dict(D=variant.stream_width, LENGTH=variant.stream_length)
-    return _kernel(name, variant, _OPTIONS, hopper=True, **sizes, **macros)
+    sizes = dict(D=variant.stream_width, LENGTH=variant.stream_length, HOPPER=variant.hopper)
+    return _kernel(name, variant, _OPTIONS, hopper=variant.hopper, **sizes, **macros)
 
 
 def early(variant: Variant) -> Kernel:

@@ -1,4 +1,4 @@
-"""A job of one narrow product on Hopper, by csrc/pairs/streamed.cu."""
+"""A job of one narrow product, by csrc/pairs/streamed.cu."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ _LARGEST_TILE = 128
 def takes(roles: str, d: int, dtype: torch.dtype, hopper: bool) -> bool:
     """The same answer for a job and for its backward, which must get the scores' bits again."""
     is_one_product = roles.count("z") == 1 and set(roles) <= set("zrcs")
-    return hopper and is_one_product and kernels.stream_width(d, dtype) > 0
+    return is_one_product and kernels.stream_width(d, dtype, hopper) > 0
 
 
 def accepts(given: Operands, hopper: bool) -> bool:

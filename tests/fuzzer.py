@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from multiprocessing import get_context
 from unittest import mock
@@ -18,6 +19,8 @@ from torch.utils.checkpoint import checkpoint
 from fused_backend._downstream import guarding_floats
 from fused_backend._options import Options
 from fused_backend._rewrite import OVERLOOKED, Rewrite
+from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.plan.passes import programs_for
 from fused_backend.patterns.gated import layer
 
 from formulas import SOFTMAXES, formula
@@ -188,7 +191,10 @@ def check(seed, device="cpu", programs="mutants"):
             got = [*map(_with_no_more_nans, got, eager)] if len(got) == len(eager) else got
         return WRONG if _differs(got, eager, exact, case.tolerance) else None
 
-    with mock.patch.dict(os.environ, FUSED_BACKEND_PORTABLE=str(int(seed % 7 < 2))):
+    programs_for.cache_clear()
+    portable = mock.patch.dict(os.environ, FUSED_BACKEND_PORTABLE=str(int(seed % 7 < 2)))
+    as_if_wide = mock.patch.object(kernels, "stream_width", lambda *_: 0)  # so in blocks
+    with portable, as_if_wide if seed % 5 < 3 else nullcontext():
         fault = fault_under(rewriting)
     if not fault:
         return "replaced" if any(changed) else "left alone"

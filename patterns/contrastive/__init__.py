@@ -20,6 +20,9 @@ from fused_backend.patterns.contrastive.terms import Refused
 from fused_backend.patterns.contrastive.tuned import tuned_plan
 from fused_backend.patterns.probe import card_of
 
+# The microseconds that the general op must save, since each formula has to be compiled.
+_WORTH_GENERATING = 100
+
 
 def find(trace: Trace) -> Iterator[Match]:
     for loss in find_losses(trace).losses:
@@ -61,7 +64,8 @@ def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
         return general_plan(loss, policy, returned_bytes)
     if not (tuned.is_whole and card_of(loss.reach.device).takes_hopper_kernels):
         with suppress(Refused):
-            return min(tuned, general_plan(loss, policy, returned_bytes), key=_time)
+            general = general_plan(loss, policy, returned_bytes)
+            return general if _time(general) + _WORTH_GENERATING < _time(tuned) else tuned
     return tuned
 
 

@@ -97,7 +97,7 @@ class _Planner:
         others = (
             x for value, own in self._loss.results.items() if value is not result for x in own.terms
         )
-        fits = len(_Pass(columns[0], result, [output]).scores()) <= _MOST_SCORES
+        fits = 0 < len(_Pass(columns[0], result, [output]).scores()) <= _MOST_SCORES
         return output if fits and output not in walk(*others) else None
 
     def _trained_outputs(self) -> set[Expr]:
@@ -161,7 +161,7 @@ class _Planner:
             roles, tensors = roles + role, tensors + given
         job = Job(roles, tuple(substituted(outputs, inputs | {own.columns: COLUMN})))
         work = PairsCall(job, scores, dtype, tuple(trained), self._returned_bytes)
-        keeps = self._policy == "auto" and work.gains_from_keeping
+        keeps = self._policy != "memory" and work.gains_from_keeping
         self._costs.append(work.cost(keeps))
         return Call(REDUCE_PAIRS, tensors, roles, job.formula, keeps)
 

@@ -277,6 +277,25 @@ def test_a_sum_of_no_rows_takes_no_op():
     assert "_reduce_pairs" not in rewritten(program, *arguments())
 
 
+def test_a_total_whose_scores_are_reduced_only_inside_another_piece(device):
+    def program(a, b, y):
+        logits = torch.cat([a.sum(1, keepdim=True), (a @ b.T).sin()], 1)
+        return F.cross_entropy(logits, torch.zeros(len(a), dtype=torch.long, device=a.device))
+
+    assert_replaced("contrastive", program, *arguments(device))
+
+
+def test_log_probabilities_in_two_steps_are_one_result(device):
+    """So forward can keep the scores' gradient, and backward needs no sweep."""
+
+    def program(a, b, y):
+        z = (a @ b.T).sin()
+        return z.gather(1, y[:, None])[:, 0] - z.logsumexp(1)
+
+    assert_replaced("contrastive", program, *arguments(device))
+    assert "_reduce_pairs[1]" not in rewritten(program, *arguments())
+
+
 def test_a_head_with_an_adapter_is_deferred(device):
     def program(a, b, y):
         z = a @ b.detach().T + (a[:, :2].tanh() @ b[:, 2:].T) * 0.5

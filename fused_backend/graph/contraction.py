@@ -60,9 +60,6 @@ class Scalar:
         wide = self.tensor.double() if self.tensor and self.trained else self.tensor
         return replace(self, number=1 / self.number, tensor=wide and wide.reciprocal().float())
 
-    def as_tensor(self, device: torch.device) -> Call:
-        return self.tensor * self.number if self.tensor else scalar_tensor(self.number, device)
-
     def times(self, tensor: Call) -> Call:
         return (tensor * self.tensor if self.tensor else tensor) * self.number
 

@@ -20,17 +20,14 @@ def in_isolation(work: Callable[[], Result]) -> Result:
     """
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
-    def run() -> Result:
-        if stream is not None:
-            torch.cuda.set_stream(stream)  # which makes its GPU the current one
-        # All threads share autocast's cache, and the outermost autocast block empties it.
-        torch.set_autocast_cache_enabled(False)
-        torch.autocast_increment_nesting()
-        return work()
-
     def answer() -> None:
         try:
-            future.set_result(context.run(run))
+            if stream is not None:
+                torch.cuda.set_stream(stream)  # which makes its GPU the current one
+            # All threads share autocast's cache, and the outermost autocast block empties it.
+            torch.set_autocast_cache_enabled(False)
+            torch.autocast_increment_nesting()
+            future.set_result(context.run(work))
         except BaseException as error:
             future.set_exception(error)
 

@@ -1,7 +1,7 @@
 """The way of a graph: record, match, apply the policy, build the kernels, splice."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +38,7 @@ OVERLOOKED = (
 
 
 @dataclass
-class Rewrite:
+class Rewrite(AbstractContextManager["Rewrite"]):
     """The changes to a graph and the bodies in it. Until `apply`, they only add nodes."""
 
     options: Options
@@ -49,9 +49,6 @@ class Rewrite:
     _notes: list[str] = field(default_factory=list)
     _undo: ExitStack = field(default_factory=ExitStack)
     _deferring: Deferring = field(init=False)
-
-    def __enter__(self) -> "Rewrite":
-        return self
 
     def __exit__(self, *error: object) -> None:
         """Whatever has not been applied is taken back."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +32,8 @@ class Pass:
     def __call__(self, *arguments: Any) -> Any:
         tensors: list[Tensor] = []
         addresses: list[int] = []
-        return self._program(_describe(arguments, tensors, addresses)).run(tensors, addresses)
+        described = _describe(arguments, tensors, addresses)
+        return self._program(described, tensors).run(tensors, addresses)
 
     def fake(self, *arguments: Any) -> Any:
         results = self._results(*arguments)
@@ -62,7 +63,8 @@ class Pass:
                 if not program.settings or program.holds():
                     return program.run(tensors, addresses)
             given = iter(tensors)
-            program = self._program(_describe(_rebuilt(described, lambda *_: next(given)), [], []))
+            current = _rebuilt(described, lambda *_: next(given))
+            program = self._program(_describe(current, [], []), tensors)
             if is_usual:
                 usual.append(program)
             return program.run(tensors, addresses)
@@ -87,12 +89,12 @@ class Pass:
 
         return run
 
-    def _program(self, described: _Description) -> Program:
+    def _program(self, described: _Description, tensors: Sequence[Tensor]) -> Program:
         programs = programs_for(self, described)
         for program in programs:
             if program.holds():
                 return program
-        device = torch.device("cuda", max(_device_indices(described)))
+        device = torch.device("cuda", max(x.get_device() for x in tensors))
         programs.append(program := Program(*self.plan(described, device)))
         return program
 
@@ -126,8 +128,3 @@ def _rebuilt(described: _Description, tensor: Callable[..., Any]) -> list[Any]:
         return _rebuilt(x[1:], tensor) if x[0] is list else tensor(*x)
 
     return [rebuilt(x) if type(x) is tuple else x for x in described]
-
-
-def _device_indices(described: _Description) -> Iterator[int]:
-    for x in (x for x in described if type(x) is tuple):
-        yield from _device_indices(x[1:]) if x[0] is list else [x[3]]

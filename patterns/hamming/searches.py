@@ -99,18 +99,18 @@ def _search(end: Value, path: _Path) -> _Search | None:
     dims = reduced_dims(end)
     if not dims or (len(dims) > 1 and end.name.startswith("arg")):
         return None
-    load: Load | None = Load.whole(path[-1])
+    load = Load.whole(path[-1])
     steps: list[Value] = []
     for value, source in zip(path[:0:-1], path[-2::-1], strict=True):
-        if load is None:
-            return None
-        if view_map(value) is not None:
-            load = load.through_view()
-        else:
+        if view_map(value) is None:
             load = load.broadcast(source)
             steps = [] if value.name in _THRESHOLDS else [value, *steps]
-    comparison = comparison_at(load) if load else None
-    if not load or not comparison or set(load.axes) != set(Load.whole(path[-1]).axes):
+        elif viewed := load.through_view():
+            load = viewed
+        else:
+            return None
+    comparison = comparison_at(load)
+    if not comparison or set(load.axes) != set(Load.whole(path[-1]).axes):
         return None
     column, queries, entries = Axis(dims[-1]), comparison.a, comparison.b
     if column in queries.axes:

@@ -28,6 +28,11 @@ class Card(NamedTuple):
     def takes_hopper_kernels(self) -> bool:
         return self.portable_rate is None
 
+    @property
+    def room(self) -> float:
+        """The bytes beyond which one computation may not fit beside the model at all."""
+        return self.memory / 3
+
     def gpu_time(self, work: Work) -> float:
         return sum(map(self.time, work.kernels))
 

@@ -26,7 +26,7 @@ def decide(cost: Cost, card: Card, policy: str = "auto") -> str | None:
         return None
     if saved <= 0:
         return reason
-    if cost.theirs.peak_bytes > card.memory / 3:  # beside the model, that may not fit at all
+    if cost.theirs.peak_bytes > card.room:
         return None
     if slowdown > _AFFORDABLE:
         return f"{reason}; replacing it would save {format_bytes(saved)}"

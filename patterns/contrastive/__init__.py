@@ -10,7 +10,7 @@ from fused_backend.graph.trace import Step, Trace
 from fused_backend.graph.work import Estimate, Work, in_a_row
 from fused_backend.patterns.contrastive import deferral
 from fused_backend.patterns.contrastive.batching import batched
-from fused_backend.patterns.contrastive.cost import with_unfused_matrices
+from fused_backend.patterns.contrastive.cost import as_inductor_fuses
 from fused_backend.patterns.contrastive.evaluate import Plan
 from fused_backend.patterns.contrastive.general import general_plan
 from fused_backend.patterns.contrastive.infonce import whole_infonce
@@ -18,6 +18,7 @@ from fused_backend.patterns.contrastive.losses import Loss, find_losses
 from fused_backend.patterns.contrastive.near_misses import near_misses, unfinished
 from fused_backend.patterns.contrastive.terms import Refused
 from fused_backend.patterns.contrastive.tuned import tuned_plan
+from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
 
 # The microseconds that the general op must save, since each formula has to be compiled.
@@ -48,30 +49,31 @@ def _match(trace: Trace, loss: Loss) -> Match:
     match = plan.loss.bare_match(root)
     match.replacements, match.deferrals = plan.replacements, deferrals
     match.untrained = plan.loss.results.keys() - plan.loss.trained
-    match.cost = escape or with_unfused_matrices(in_a_row(plan.costs), loss)
+    match.cost = escape or as_inductor_fuses(in_a_row(plan.costs), loss)
     if len(plan.costs) > 1:
         match.remainder = f"{len(plan.costs)} ops each compute logits of their own"
     return match
 
 
 def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
-    """The hand-written kernels, unless the general op is faster.
+    """The hand-written kernels, unless the general op is faster or the only one worth taking.
 
     It may be where they repeat a product, or where their main loop is slower than cuBLAS.
     """
-    tuned = tuned_plan(loss, returned_bytes)
+    tuned, card = tuned_plan(loss, returned_bytes), card_of(loss.reach.device)
     if not tuned:
         return general_plan(loss, policy, returned_bytes)
-    if not (tuned.is_whole and card_of(loss.reach.device).takes_hopper_kernels):
+
+    def rank(plan: Plan) -> tuple[bool, float]:
+        cost = as_inductor_fuses(in_a_row(plan.costs), loss)
+        time = card.gpu_time(cost.ours) if isinstance(cost, Estimate) else math.inf
+        is_declined = decide(cost, card, "auto" if policy == "always" else policy) is not None
+        return is_declined, time + _WORTH_GENERATING * (plan is not tuned)
+
+    if not (tuned.is_whole and card.takes_hopper_kernels):
         with suppress(Refused):
-            general = general_plan(loss, policy, returned_bytes)
-            return general if _time(general) + _WORTH_GENERATING < _time(tuned) else tuned
+            return min(tuned, general_plan(loss, policy, returned_bytes), key=rank)
     return tuned
-
-
-def _time(plan: Plan) -> float:
-    cost, card = in_a_row(plan.costs), card_of(plan.loss.reach.device)
-    return card.gpu_time(cost.ours) if isinstance(cost, Estimate) else math.inf
 
 
 def _returned_head(trace: Trace, loss: Loss) -> Match | None:

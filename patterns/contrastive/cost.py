@@ -25,6 +25,7 @@ from fused_backend.patterns.probe import card_of
 _INFERENCE, _TRAINING, _SCALED_TRAINING = (6, 8), (10, 14), (20, 20)
 # The three products of float32's planes take as long as so many of 16 bits, by `hopper`.
 PLANES_PRODUCTS = {True: 3.8, False: 3}
+_UNROLLED = 8  # Inductor writes out a sum of fewer terms.
 _ONE_WAVE = 2**21  # logits, of which fewer leave multiprocessors idle
 # Bytes that move for each element of an operand: to round the float32 sums of its gradient; to add
 # 16-bit ones in place; and to survey float32 and cut it into planes.
@@ -111,13 +112,16 @@ def product_under_inductor(m: int, n: int, d: int, dtype: torch.dtype, tf32: boo
     return KernelWork(traffic, cublas_terms=m * n * d * (1 + is_wide))
 
 
-def with_unfused_matrices(cost: Cost, loss: Loss) -> Cost:
-    """Inductor fuses no scatter, so it stores one more matrix for each.
+def as_inductor_fuses(cost: Cost, loss: Loss) -> Cost:
+    """The estimates take it that Inductor stores the products, and fuses all that follows them.
 
-    Backward has one for each gather or index of the logits, and another for each scatter.
+    But it fuses no scatter, and stores one more matrix for each. Backward has one for each gather
+    or index of the logits, and another for each scatter.
     """
     if not isinstance(cost, Estimate):
         return cost
+    if all(z.source.name == "sum" and size_hint(z.d) < _UNROLLED for z in loss.scores):
+        return "Inductor computes so short a sum where it is needed, and stores no logits"
     steps = (x for x in loss.reach.in_order if x.inputs and x.inputs[0] in loss.matrices)
     counts = dict(gather=0, index=0, scatter=1, index_put=1)
     sizes = [

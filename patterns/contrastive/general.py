@@ -55,7 +55,8 @@ class _Pass:
 def general_plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
     folded = with_one_trained_result(loss) if loss.trained else ()
     planners = (_Planner(x, policy, returned_bytes) for x in folded)
-    return next((x for x in planners if x.sole), _Planner(loss, policy, returned_bytes)).plan()
+    planner = next((x for x in planners if x.sole), None)
+    return (planner or _Planner(loss, policy, returned_bytes)).plan()
 
 
 class _Planner:

@@ -9,13 +9,15 @@ import torch
 from fused_backend._torch import size_hint
 from fused_backend.formula.expr import walk
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
+from fused_backend.ops._grid import round_up
 from fused_backend.ops._target import matmul_allows_tf32
-from fused_backend.ops.contrastive.kernels import BLOCKS_IN_16_BITS
+from fused_backend.ops.contrastive.kernels import BLOCKS_IN_16_BITS, stream_width
 from fused_backend.ops.pairs import blocks, streamed
 from fused_backend.ops.pairs.derive import Trained, in_one_pass, in_two_passes
 from fused_backend.ops.pairs.emit import Sweep, sweeps_of
 from fused_backend.ops.pairs.job import COLUMNS, Job, extents
 from fused_backend.ops.pairs.public import takes_one_pass
+from fused_backend.patterns.card import Card
 from fused_backend.patterns.contrastive.cost import PLANES_PRODUCTS, product_under_inductor
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
@@ -37,7 +39,9 @@ class PairsCall:
     @property
     def gains_from_keeping(self) -> bool:
         """Whether storing the scores for backward saves a product that costs more than that."""
-        return bool(self.trained) and self._sole_result(False) is None and not self._is_streamed
+        fits = self._pairs * len(self.scores) * self.dtype.itemsize <= self._card.room
+        has_backward = bool(self.trained) and self._sole_result(False) is None
+        return fits and has_backward and not self._is_streamed
 
     def cost(self, keeps: bool) -> Cost:
         (m, n), jobs = self._shape, self._jobs(keeps)
@@ -68,8 +72,12 @@ class PairsCall:
         return takes_one_pass(self.job, {x for x, _ in self.trained}, {self.dtype}, keeps)
 
     @property
+    def _card(self) -> Card:
+        return card_of(self.scores[0].source.device)
+
+    @property
     def _is_on_hopper(self) -> bool:
-        return card_of(self.scores[0].source.device).takes_hopper_kernels
+        return self._card.takes_hopper_kernels
 
     @property
     def _is_streamed(self) -> bool:
@@ -104,15 +112,15 @@ class PairsCall:
         )
 
     def _streamed(self, job: Job) -> Iterator[KernelWork]:
-        terms = (
-            self._pairs
-            * self._widths[0]
-            * (PLANES_PRODUCTS[True] if self.dtype.itemsize == 4 else 1)
-        )
+        """Whole tiles count. A sweep reads both operands, and perhaps writes and rounds sums."""
+        m, n = (round_up(size, streamed.LARGEST_TILE) for size in self._shape)
+        width = stream_width(self._widths[0], self.dtype, self._is_on_hopper)
+        products = PLANES_PRODUCTS[self._is_on_hopper] if self.dtype.itemsize == 4 else 1
         for sweep in streamed.sweeps(job):
             yield KernelWork(
-                own_terms=terms * (1 + len(sweep.matrices)),
-                exponentials=self._pairs * _arithmetic(job, sweep),
+                (m + n) * width * self.dtype.itemsize * (1 + 2 * len(sweep.matrices)),
+                own_terms=m * n * width * products * (1 + len(sweep.matrices)),
+                exponentials=m * n * _arithmetic(job, sweep),
             )
 
     def _by_blocks(self, job: Job) -> Iterator[KernelWork]:
@@ -140,7 +148,8 @@ class PairsCall:
         rows = m if keeps and self._sole_result(keeps) is not None else height + keeps * m
         if rows != m and self.dtype.itemsize == 2 and m > height * BLOCKS_IN_16_BITS:
             peak += sum(4 * n * self._widths[z] for z, side in self._gradients if side)
-        return peak + rows * n * len(self.scores) * self.dtype.itemsize
+        wide = max(len(blocks.matrices_of(x)[1]) + x.roles.count("g") for x in self._jobs(keeps))
+        return peak + 4 * wide * height * n + rows * n * len(self.scores) * self.dtype.itemsize
 
     def _inductors_work(self) -> Work:
         """It reads the scores once for each sweep of either pass, and writes their gradient

@@ -1,5 +1,6 @@
 """The op that reduces any formula over all pairs, against the same losses in plain PyTorch."""
 
+import re
 from collections.abc import Callable
 from itertools import combinations
 from typing import NamedTuple
@@ -370,6 +371,36 @@ def test_an_entry_has_the_same_bits_beside_a_marked_column(d, device):
         ),
     )
     assert_same(loss.op, loss.plain, *loss.arguments(200, 3000, d, device=device))
+
+
+@pytest.mark.parametrize("d", [NARROW, WIDE])
+def test_a_rows_own_numbers_where_negations_cancel_without_a_mark(d, device):
+    def plain(a, b, labels, weights):
+        z = scores(a, b)
+        is_label = F.one_hot(labels, len(b)).bool()
+        return (-z.where(is_label, -weights[:, None] * z.detach().sum(1, True)) * z).mean(1)
+
+    entry = "-where(int_eq(x0, x3), x2, -(x4 * detach(row_sum(x0, x2)))) * x2"
+    loss = Loss("zrr", "lr", f"results(row_sum(x0, {entry}) / x1)", plain)
+    assert_same(loss.op, plain, *loss.arguments(20, 3000, d, device=device))
+    with assuming("sm_90a"):
+        printed = "".join(x.generated for x in kernels_of(call_of(loss, d, FP32)))
+    bodies = re.findall(r"void unmarked_terms.*?\n}", printed, re.DOTALL)
+    assert bodies and not any("x.sources" in x or "results." in x for x in bodies)
+
+
+def test_a_masked_row_drops_a_nan_although_its_gradient_was_kept(device):
+    def mean_of_counted(losses):
+        return lambda a, b, counts: (losses(a, b, counts) / counts).where(counts > 0, 0).mean()
+
+    loss = Loss(
+        "zr",
+        "",
+        softmax_of("x2") + "results(where(gt(x3, 0), lse, 0))",
+        lambda a, b, counts: scores(a, b).logsumexp(1).where(counts > 0, 0),
+    )
+    ours, plain = map(mean_of_counted, (lambda *x: loss.op(*x, keeps=True)[0], loss.plain))
+    assert_same(ours, plain, *loss.arguments(device=device), torch.arange(37.0, device=device) % 3)
 
 
 def test_more_rows_than_a_dimension_of_the_grid_holds(device):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fused_backend import _rewrite
 from fused_backend._observers import listening
 
 from support import (
@@ -410,7 +411,7 @@ def test_a_deep_formula_is_declined_quickly():
 
 
 class TestPolicy:
-    def match(self, program, rows, columns, width, **options):
+    def match(self, program, rows, columns, width, build=False, **options):
         shapes = (rows, width), (columns, width)
         return on_fake_gpu(
             program,
@@ -419,9 +420,29 @@ class TestPolicy:
                 torch.empty(rows, dtype=torch.int64),
             ],
             options,
+            build,
         ).matches[0]
 
     def test_the_estimate_takes_a_large_loss_and_leaves_a_small_one(self):
         assert self.match(policy_gradient, 9000, 70000, 1024).replaced
         assert self.match(policy_gradient, 20000, 20000, 64).replaced
         assert "too few" in self.match(policy_gradient, 90, 700, 64).reason
+
+    def test_whole_tiles_count_for_a_narrow_matrix(self):
+        assert not self.match(entropy, 8_000_000, 16, 2).replaced
+
+    def test_a_short_sum_is_left_for_inductor_to_fuse(self):
+        def program(a, b, y):
+            return (a[:, None] * b).sum(-1).float().sigmoid().sum(1)
+
+        assert "so short a sum" in self.match(program, 20000, 20000, 3).reason
+
+    @pytest.mark.parametrize(
+        ("policy", "rows", "keeps"),
+        [("auto", 9000, True), ("memory", 9000, False), ("auto", 900_000, False)],
+    )
+    def test_scores_are_kept_only_where_there_is_room(self, policy, rows, keeps, monkeypatch):
+        calls = []
+        monkeypatch.setattr(_rewrite, "load_kernels_of", calls.extend)
+        assert self.match(entropy, rows, 70000, 1024, build=True, policy=policy).replaced
+        assert [call.arguments[0][-1] for call in calls] == [keeps]

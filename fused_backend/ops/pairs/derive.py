@@ -6,10 +6,11 @@ formula of a pair meets one of a whole row, their gradient passes through a sum 
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from fused_backend.formula import UPSTREAM, Expr, Input, gradients
-from fused_backend.formula.expr import const, leaf, substituted, walk
+from fused_backend.formula.expr import call, const, leaf, substituted, walk
 from fused_backend.formula.grammar import POINTWISE
 from fused_backend.formula.simplify import simplified
 from fused_backend.ops.pairs.job import COLUMN, COLUMNS, FIRST_INPUT, WIDTH, Job, extents
@@ -83,17 +84,19 @@ def in_one_pass(job: Job, trained: tuple[Trained, ...], result: Expr) -> tuple[J
 @functools.lru_cache(maxsize=1024)
 def before_the_products(
     job: Job, trained: tuple[Trained, ...], result: Expr
-) -> tuple[Job, dict[Trained, int]]:
+) -> tuple[Job, dict[Trained, tuple[int, int]]]:
     """As `in_one_pass`, but the scores' gradients are kept, and not multiplied by the operands.
 
-    It also says where among the job's results each gradient, or that of its score, is.
+    It also says where two further results are for each gradient: the gradient or that of its
+    score, and a number for each row that is zero only if the row has none.
     """
-    found = {
-        x: Expr("kept", y.args) if y.op in ("times_a", "times_b") else y
-        for x, y in _gradients(job, {result: const(1)}, trained).items()
-    }
-    more = [*dict.fromkeys(found.values())]
-    places = {x: len(job.results) + more.index(y) for x, y in found.items()}
+    found = {}
+    for x, y in _gradients(job, {result: const(1)}, trained).items():
+        is_product = y.op in ("times_a", "times_b")
+        size = _along_row(call("abs", y.args[0]), job) if is_product else y
+        found[x] = Expr("kept", y.args) if is_product else y, size
+    more = [*dict.fromkeys(chain(*found.values()))]
+    places = {x: (more.index(gradient), more.index(size)) for x, (gradient, size) in found.items()}
     return Job(job.roles, (*job.results, *more)), places
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -63,8 +64,8 @@ class Sweep(NamedTuple):
 
 
 def parts_of_a_pair(terms: Sequence[Expr], spans: Mapping[Expr, int]) -> list[Expr]:
-    """Down to those that depend on the row or on the column alone."""
-    return walk(*terms, parts=lambda x: x.args if spans[x] == ROWS | COLUMNS else ())
+    """Down to those of which `spans` says that they depend on the row or on the column alone."""
+    return walk(*terms, parts=lambda x: () if spans.get(x) in _RECORDS else x.args)
 
 
 def sweeps_of(job: Job, matrices: Sequence[Expr]) -> tuple[Sweep, ...]:
@@ -164,8 +165,10 @@ class _Printer:
         yield "template <typename Visit>"
         yield f"FUSED_GENERATED void for_each_state(Visit visit) {{ {' '.join(visits)} }}"
         names = dict(self._names)
+        versions = dict(terms=sweep.terms, unmarked_terms=sweep.unmarked_terms(self._job))
         for extent, record in _RECORDS.items():
-            fields = {x: f"f{n}" for n, x in enumerate(self._hoisted(sweep.terms, extent))}
+            hoisted = self._hoisted([*chain(*versions.values())], extent)
+            fields = {x: f"f{n}" for n, x in enumerate(hoisted)}
             self.most_fields = max(self.most_fields, len(fields))
             filled = statements({f"out.{name} =": x for x, name in fields.items()}, self._names)
             body = [f"    {record} out;", *filled, "    return out;"]
@@ -178,7 +181,6 @@ class _Printer:
         yield from (f"    return false{tests};", "}")
         records = "".join(f", const {record}& {record.lower()}" for record in _RECORDS.values())
         parameters = f"{records}, int64_t i, int j, const float* scores, float* out"
-        versions = dict(terms=sweep.terms, unmarked_terms=sweep.unmarked_terms(self._job))
         for name, terms in versions.items():
             body = statements({f"out[{n}] =": x for n, x in enumerate(terms)}, names)
             yield from self._function(f"void {name}", parameters, body, divide="DividePairs")
@@ -189,10 +191,12 @@ class _Printer:
         yield "}"
 
     def _hoisted(self, terms: list[Expr], extent: int) -> list[Expr]:
-        """The largest parts that have this extent, which is less than that of a pair."""
-        spans = self._extents
-        parts = parts_of_a_pair(terms, spans)
-        return [x for x in parts if spans[x] == extent and x.op != "const" and x is not COLUMN]
+        """The largest parts that have this extent, which is less than that of a pair.
+
+        What lacks that of a pair only where there is no mark stays, to be rounded in the same way.
+        """
+        parts = (x for x in parts_of_a_pair(terms, self._extents) if self._extents.get(x) == extent)
+        return [x for x in parts if x.op != "const" and x is not COLUMN]
 
     def _struct(self, name: str, fields: dict[Expr, str]) -> str:
         return f"struct {name} {{{''.join(f' {self._type(x)} {y};' for x, y in fields.items())} }};"

@@ -154,21 +154,20 @@ class _WithKeptGradients(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        job, saved, upstream = ctx.job, ctx.saved_tensors, grads[ctx.number]
+        job, saved = ctx.job, ctx.saved_tensors
         given, made = job.bind(saved).tensors, saved[len(_slots(job)) :]
 
-        def scaled(rows: Tensor) -> Tensor:
-            return (rows * upstream[:, None]).to(rows.dtype)
-
-        def gradient(x: Expr, side: int, kept: Tensor) -> Tensor:
+        def gradient(x: Expr, side: int, kept: Tensor, sizes: Tensor) -> Tensor:
+            # A row that is masked, such as an ignored label's, drops even a NaN, as in eager.
+            upstream = grads[ctx.number].where(sizes != 0, 0)
             if x not in job.scores:
                 return kept * upstream
             a, b = given[x]
-            if side:
-                return _multiply_kept(kept, scaled(a), b, True)
-            return scaled(_multiply_kept(kept, b, a, False))
+            rows = a if side else _multiply_kept(kept, b, a, False)
+            scaled = (rows * upstream[:, None]).to(a.dtype)
+            return _multiply_kept(kept, scaled, b, True) if side else scaled
 
-        found = [gradient(*x, made[place - len(grads)]) for x, place in ctx.places.items()]
+        found = [gradient(*x, made[i], made[j]) for x, (i, j) in ctx.places.items()]
         trained = [*ctx.places]
         return _in_order(job, dict(zip(trained, _finished(job, trained, found), strict=True)))
 

@@ -14,7 +14,7 @@ from fused_backend.ops.pairs.emit import State, Sweep, header, sweeps_of
 from fused_backend.ops.pairs.job import Job, Operands
 from fused_backend.ops.plan import Plan, Struct
 
-_LARGEST_TILE = 128
+LARGEST_TILE = 128
 
 
 def takes(roles: str, d: int, dtype: torch.dtype, hopper: bool) -> bool:
@@ -50,7 +50,7 @@ def sweep(plan: Plan, out: list[Tensor], given: Operands) -> None:
         states = z.new(parts, max((len(x.states) for x in own), default=0), rows, 2)
         sums = z.new(parts, rows, problem.width) if any(x.matrices for x in own) else None
         sides.append(dict(parts=parts, states=states, sums=sums))
-    m, n = (round_up(size, _LARGEST_TILE) for size in (z.m, z.n))
+    m, n = (round_up(size, LARGEST_TILE) for size in (z.m, z.n))
     records = (z.new(size, generated.record_bytes, dtype=torch.uint8) for size in (m, m, n))
     room = dict(
         padded_m=m, padded_n=n, **dict(zip(("results", "rows", "columns"), records, strict=True))

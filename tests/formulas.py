@@ -166,7 +166,7 @@ def formula(seed, vocabulary=ANY_FORMULA):
 
 
 def _tensors(draw):
-    m, n = draw.choice([(5, 5), (5, 5), (4, 7), (7, 4), (3, 70), (37, 9)])
+    m, n = draw.choice([(5, 5), (5, 5), (4, 7), (7, 4), (3, 300), (37, 9)])
     generator, trains = torch.Generator().manual_seed(draw.getrandbits(32)), draw.random() < 0.8
     shapes = [(m, 3), (n, 3), (m, 2), (n, 2), (m, n), (m, 1), (n,), (), (n,)]
     *floats, mask = (torch.randn(shape, generator=generator) for shape in shapes)

@@ -167,7 +167,7 @@ class _WithKeptGradients(torch.autograd.Function):
             scaled = (rows * upstream[:, None]).to(a.dtype)
             return _multiply_kept(kept, scaled, b, True) if side else scaled
 
-        found = [gradient(*x, made[i], made[j]) for x, (i, j) in ctx.places.items()]
+        found = [gradient(x, side, made[i], made[j]) for (x, side), (i, j) in ctx.places.items()]
         trained = [*ctx.places]
         return _in_order(job, dict(zip(trained, _finished(job, trained, found), strict=True)))
 

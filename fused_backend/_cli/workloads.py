@@ -55,6 +55,26 @@ def _head_inputs(tokens: int, width: int, words: int) -> list[Tensor]:
     ]
 
 
+def _token_log_probabilities(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
+    return ((hidden @ weight.T).float() / 0.7).log_softmax(1).gather(1, tokens[:, None])
+
+
+def _distillation(hidden: Tensor, weight: Tensor, *teacher: Tensor) -> Tensor:
+    student, target = (F.linear(*x).float().log_softmax(1) for x in ((hidden, weight), teacher))
+    return F.kl_div(student, target, reduction="batchmean", log_target=True)
+
+
+def _distillation_inputs(tokens: int, words: int) -> list[Tensor]:
+    student = _randn(BF16, 2, (tokens, 768), (words, 768))
+    return [*student, *_randn(BF16, 0, (tokens, 2048), (words, 2048))]
+
+
+def _siglip(images: Tensor, texts: Tensor) -> Tensor:
+    logits = (F.normalize(images) @ F.normalize(texts).T).float() * 10 - 10
+    is_pair = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
+    return -F.logsigmoid(logits.where(is_pair, -logits)).sum(1).mean()
+
+
 def _geglu(x: Tensor) -> Tensor:
     value, gate = x.chunk(2, dim=-1)
     return value * F.gelu(gate)
@@ -129,6 +149,27 @@ WORKLOADS = [
         _head,
         partial(_head_inputs, 16384, 1024, 32000),
         6 * 16384 * 1024 * 32000,
+    ),
+    Workload(
+        "token log-probabilities, training",
+        "contrastive",
+        _token_log_probabilities,
+        partial(_head_inputs, 12288, 1024, 65536),
+        6 * 12288 * 1024 * 65536,
+    ),
+    Workload(
+        "distillation, training",
+        "contrastive",
+        _distillation,
+        partial(_distillation_inputs, 8192, 65536),
+        2 * 8192 * 65536 * (3 * 768 + 2048),
+    ),
+    Workload(
+        "SigLIP, training",
+        "contrastive",
+        _siglip,
+        partial(_randn, BF16, 2, (24576, 256), (24576, 256)),
+        6 * 24576**2 * 256,
     ),
     Workload("GEGLU, training", "gated", _geglu, partial(_randn, BF16, 1, (49152, 10240))),
     Workload(

@@ -26,6 +26,7 @@ _INFERENCE, _TRAINING, _SCALED_TRAINING = (6, 8), (10, 14), (20, 20)
 # The three products of float32's planes take as long as so many of 16 bits, by `hopper`.
 PLANES_PRODUCTS = {True: 3.8, False: 3}
 _UNROLLED = 8  # Inductor writes out a sum of fewer terms.
+PER_QUERY = "with negatives for each query, the logits are small beside the inputs"
 _ONE_WAVE = 2**21  # logits, of which fewer leave multiprocessors idle
 # Bytes that move for each element of an operand: to round the float32 sums of its gradient; to add
 # 16-bit ones in place; and to survey float32 and cut it into planes.
@@ -85,7 +86,7 @@ def of_softmax(z: Score, training: bool, columns: bool, reduced: bool, returned:
 def estimate(problem: Problem, card: Card) -> Cost:
     m, n, d, dtype, *_ = problem
     if problem.per_query:
-        return "with negatives for each query, the logits are small beside the inputs"
+        return PER_QUERY
     tf32 = dtype == torch.float32 and matmul_allows_tf32()
     variant = Variant.bare(dtype, d, card.takes_hopper_kernels, tf32)
     variant = variant._replace(columns=problem.columns)

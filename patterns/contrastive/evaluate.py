@@ -201,7 +201,8 @@ def may_be_missing(index: Expr) -> bool:
 def _checked_index(index: Call, size: Call) -> Call:
     """A row with a bad index looks it up in a table that is too short, which is an error."""
     is_bad = index.ne(NO_INDEX).logical_and(index.lt(0).logical_or(index.ge(size)))
-    return index + index.new_zeros(1).take(is_bad.long())
+    rows = is_bad.long().unsqueeze(0)  # Inductor would read a 0-d index back to the host.
+    return index + index.new_zeros(1).take(rows).squeeze(0)
 
 
 def _logistic_loss(*tensors: Call) -> Call:

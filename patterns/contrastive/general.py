@@ -15,6 +15,7 @@ from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.pairs.derive import Trained, differentiable_parts
 from fused_backend.ops.pairs.job import COLUMN, FIRST_INPUT, Job
+from fused_backend.patterns.contrastive.cost import PER_QUERY
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan, may_be_missing
 from fused_backend.patterns.contrastive.general_cost import PairsCall
 from fused_backend.patterns.contrastive.losses import Loss
@@ -82,7 +83,7 @@ class _Planner:
             else self._evaluator.outcome(outcome)
             for value, outcome in results.items()
         }
-        return Plan(self._loss, replacements, self._costs)
+        return Plan(self._loss, replacements, self._costs or [PER_QUERY])
 
     def _only_trained_output(self) -> Expr | None:
         """The whole formula of the only trained result, if one pass can take all its reductions."""

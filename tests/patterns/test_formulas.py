@@ -286,6 +286,17 @@ def test_a_total_whose_scores_are_reduced_only_inside_another_piece(device):
     assert_replaced("contrastive", program, *arguments(device))
 
 
+@pytest.mark.parametrize("has_own_negatives", [False, True])
+def test_a_constant_label_in_another_piece_under_inductor(has_own_negatives, device):
+    def program(a, b, y):
+        negatives = (b[:5] + a[:, None]) @ a[:, :, None] if has_own_negatives else a @ b.T
+        logits = torch.cat([a.sum(1, keepdim=True), negatives.flatten(1)], 1)
+        return F.cross_entropy(logits, torch.zeros(len(a), dtype=torch.long, device=a.device))
+
+    assert_agrees(program, *arguments(device), options={"fused.policy": "always"})
+    assert "fused._similarity_exp_sums" in rewritten(program, *arguments())
+
+
 def test_log_probabilities_in_two_steps_are_one_result(device):
     """So forward can keep the scores' gradient, and backward needs no sweep."""
 

@@ -299,8 +299,11 @@ def gradient_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool = Tru
 
 
 def block_rows(m: int, row_bytes: int, most: int, least: int) -> int:
-    """Those of 384 MiB, within the two bounds, but never fewer than those of 128 MiB."""
-    return _even_blocks(m, max(min(most, max(least, 3 * 2**27 // row_bytes)), 2**27 // row_bytes))
+    """Those of 384 MiB or of a quarter of the matrix, within the two bounds, but never fewer than
+    those of 128 MiB. A larger share of it would save too little of Inductor's memory.
+    """
+    wanted = min(3 * 2**27 // row_bytes, round_up(ceil_div(m, 4), 256))
+    return _even_blocks(m, max(min(most, max(least, wanted)), 2**27 // row_bytes))
 
 
 def early_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, slots: int) -> int:

@@ -131,9 +131,25 @@ def as_inductor_fuses(cost: Cost, loss: Loss) -> Cost:
         if x.name in counts
         for _ in range(counts[x.name] + x.trained)
     ]
-    kernels, calls, peak_bytes = cost.theirs
+    kernels, calls, peak_bytes = _with_each_product_once(cost.theirs, loss)
     more = KernelWork(2 * sum(sizes))
     return cost._replace(theirs=Work([*kernels, more], calls, peak_bytes + max(sizes, default=0)))
+
+
+def _with_each_product_once(theirs: Work, loss: Loss) -> Work:
+    """Each op counts the products that it reads, but Inductor shares them among all reductions."""
+
+    def terms(kernel: KernelWork) -> float:
+        return kernel.cublas_terms + kernel.float_terms
+
+    needed = 0.0
+    for z in (loss.reach.whole_score(x) for x in loss.reach.products if x in loss.matrices):
+        m, n, d = map(size_hint, (z.m, z.n, z.d))
+        product = product_under_inductor(m, n, d, z.dtype, matmul_allows_tf32())
+        needed += terms(product) * (1 + sum(z.trains) * bool(loss.trained))
+    share = min(needed / max(sum(map(terms, theirs.kernels)), 1), 1)
+    scaled = [KernelWork(*(share * x for x in k)) if terms(k) else k for k in theirs.kernels]
+    return Work(scaled, theirs.calls, int(share * theirs.peak_bytes))
 
 
 def _inductors_work(problem: Problem, tf32: bool) -> Work:

@@ -90,7 +90,8 @@ def _sum(
     if isinstance(z := term.payload, Score):
         return _Sum(_sum_of_scores(z) / size_term(columns.payload.width, device))
     if _is_a_bias(term):
-        top = reduce("row_top", columns, term)
+        # Against an infinite bias, the others would add up to the opposite infinity.
+        top = reduce("row_top", columns, call("where", call("lt", term, math.inf), term, 0))
         return _Sum(top, reduce("row_sum", columns, simplified((term - top) * weight)))
     return _Sum(const(0), _sum_around_one_column(columns, term, device) * weight)
 

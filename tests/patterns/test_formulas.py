@@ -457,3 +457,13 @@ class TestPolicy:
         monkeypatch.setattr(_rewrite, "load_kernels_of", calls.extend)
         assert self.match(entropy, rows, 70000, 1024, build=True, policy=policy).replaced
         assert [call.arguments[0][-1] for call in calls] == [keeps]
+
+    def test_two_passes_count_the_product_that_inductor_shares_once(self):
+        def one_way(z, y):
+            return F.cross_entropy(z.float().sin(), y)
+
+        def both_ways(a, b, y):
+            return one_way(z := a @ b.T, y) + one_way(z.T, y)
+
+        assert self.match(lambda a, b, y: one_way(a @ b.T, y), 30000, 30000, 640).replaced
+        assert "is faster" in self.match(both_ways, 30000, 30000, 640).reason

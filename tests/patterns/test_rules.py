@@ -146,6 +146,13 @@ def test_at_the_edges(name, device, subtests):
             assert_near(*found)
 
 
+def test_the_mean_logit_beside_one_infinite_bias_among_many(device):
+    """In any order of summing, the others must not overflow against it."""
+    args = inputs(device, columns=300)
+    args[2].data[150] = INF
+    assert_replaced("contrastive", program_of("mean logit"), *args)
+
+
 def test_a_temperature_after_the_shift(device):
     def program(y, *operands):
         return loss(below_maximum(F.linear(*operands)) / 0.5, y)

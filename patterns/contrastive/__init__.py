@@ -67,10 +67,12 @@ def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
     def rank(plan: Plan) -> tuple[bool, float]:
         cost = as_inductor_fuses(in_a_row(plan.costs), loss)
         time = card.gpu_time(cost.ours) if isinstance(cost, Estimate) else math.inf
-        is_declined = decide(cost, card, "auto" if policy == "always" else policy) is not None
-        return is_declined, time + _WORTH_GENERATING * (plan is not tuned)
+        reason = decide(cost, card, "auto" if policy == "always" else policy)
+        return reason is not None, time + _WORTH_GENERATING * (plan is not tuned)
 
-    if not (tuned.is_whole and card.takes_hopper_kernels):
+    # Hopper's whole cross-entropy leaves out ignored rows, which no estimate can know of.
+    is_declined, _ = rank(tuned)
+    if is_declined or not (tuned.is_whole and card.takes_hopper_kernels):
         with suppress(Refused):
             return min(tuned, general_plan(loss, policy, returned_bytes), key=rank)
     return tuned

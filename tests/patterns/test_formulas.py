@@ -467,3 +467,9 @@ class TestPolicy:
 
         assert self.match(lambda a, b, y: one_way(a @ b.T, y), 30000, 30000, 640).replaced
         assert "is faster" in self.match(both_ways, 30000, 30000, 640).reason
+
+    def test_a_head_too_wide_for_our_main_loop_takes_cublas(self):
+        def head(a, b, y):
+            return F.cross_entropy((a @ b.T).float(), y)
+
+        assert self.match(head, 8192, 131072, 8192).replaced

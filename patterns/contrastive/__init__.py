@@ -64,15 +64,18 @@ def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
     if not tuned:
         return general_plan(loss, policy, returned_bytes)
 
+    # Hopper's whole cross-entropy leaves out ignored rows, which no estimate can know of.
+    is_at_its_best = tuned.is_whole and card.takes_hopper_kernels
+    margin = math.inf if is_at_its_best else _WORTH_GENERATING
+
     def rank(plan: Plan) -> tuple[bool, float]:
         cost = as_inductor_fuses(in_a_row(plan.costs), loss)
         time = card.gpu_time(cost.ours) if isinstance(cost, Estimate) else math.inf
         reason = decide(cost, card, "auto" if policy == "always" else policy)
-        return reason is not None, time + _WORTH_GENERATING * (plan is not tuned)
+        return reason is not None, time if plan is tuned else time + margin
 
-    # Hopper's whole cross-entropy leaves out ignored rows, which no estimate can know of.
     is_declined, _ = rank(tuned)
-    if is_declined or not (tuned.is_whole and card.takes_hopper_kernels):
+    if is_declined or not is_at_its_best:
         with suppress(Refused):
             return min(tuned, general_plan(loss, policy, returned_bytes), key=rank)
     return tuned

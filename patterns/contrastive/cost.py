@@ -90,8 +90,7 @@ def estimate(problem: Problem, card: Card) -> Cost:
     tf32 = dtype == torch.float32 and matmul_allows_tf32()
     variant = Variant.bare(dtype, d, card.takes_hopper_kernels, tf32)
     variant = variant._replace(columns=problem.columns)
-    training = _TRAINING if dtype == torch.bfloat16 else _SCALED_TRAINING
-    calls, launches = training if problem.training else _INFERENCE
+    calls, launches = calls_and_launches(dtype, problem.training)
     passes = KernelWork(_our_traffic(problem, variant), launches=launches)
     ours = Work(
         [*_our_products(problem, variant), passes], calls, _our_peak_bytes(problem, variant)
@@ -103,6 +102,12 @@ def estimate(problem: Problem, card: Card) -> Cost:
         if_slower=f"at a width of {d}, storing {m} x {n} logits is faster than avoiding them{how}",
         if_small=f"{m} x {n} logits are too few to pay for the extra launches",
     )
+
+
+def calls_and_launches(dtype: torch.dtype, training: bool) -> tuple[int, int]:
+    if not training:
+        return _INFERENCE
+    return _TRAINING if dtype == torch.bfloat16 else _SCALED_TRAINING
 
 
 def product_under_inductor(m: int, n: int, d: int, dtype: torch.dtype, tf32: bool) -> KernelWork:

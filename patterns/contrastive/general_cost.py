@@ -18,11 +18,14 @@ from fused_backend.ops.pairs.emit import Sweep, sweeps_of
 from fused_backend.ops.pairs.job import COLUMNS, Job, extents
 from fused_backend.ops.pairs.public import takes_one_pass
 from fused_backend.patterns.card import Card
-from fused_backend.patterns.contrastive.cost import PLANES_PRODUCTS, product_under_inductor
+from fused_backend.patterns.contrastive.cost import (
+    PLANES_PRODUCTS,
+    calls_and_launches,
+    product_under_inductor,
+)
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
-_CALLS, _LAUNCHES = 8, 6  # of each job
 _OPERATIONS_PER_EXPONENTIAL = 8  # in a softmax, which `KernelWork.exponentials` stands for
 _OPERATIONS_OF_A_SWEEP = 3  # to load a score and to loop, beside those of its formula
 _COLUMNS_OF_A_MERGE = 4096  # In blocks, ending a row's sweep takes as long as so many columns.
@@ -48,9 +51,10 @@ class PairsCall:
         work = self._streamed if self._is_streamed else self._by_blocks
         kernels = [kernel for job in jobs for kernel in work(job)]
         moved = self._copied_bytes + self._gradients_bytes * (len(jobs) == 1 and not keeps)
-        kernels.append(KernelWork(2 * moved, launches=_LAUNCHES * len(jobs)))
+        calls, launches = calls_and_launches(self.dtype, bool(self.trained))
+        kernels.append(KernelWork(2 * moved, launches=launches))
         return Estimate(
-            Work(kernels, _CALLS * len(jobs), self._peak_bytes(keeps)),
+            Work(kernels, calls, self._peak_bytes(keeps)),
             self._inductors_work(),
             if_slower=f"storing {m} x {n} scores is faster than avoiding them",
             if_small=f"{m} x {n} scores are too few to pay for the extra launches",

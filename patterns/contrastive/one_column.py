@@ -13,7 +13,7 @@ from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.patterns.contrastive.frames import Side
 from fused_backend.patterns.contrastive.pieces import Piece, pick
 from fused_backend.patterns.contrastive.structure import is_position_below, tests_of_one_column
-from fused_backend.patterns.contrastive.terms import assuming, extent, size_term
+from fused_backend.patterns.contrastive.terms import assuming, extent, is_checked_against, size_term
 
 
 class OneColumn(NamedTuple):
@@ -54,7 +54,7 @@ def one_column(term: Expr, columns: Expr, device: torch.device) -> OneColumn | N
 
 def is_a_column(index: Expr, width: Size, device: torch.device) -> Expr:
     """Whether a row's index is that of any column."""
-    if index.op == "checked_index" or is_position_below(index, width):
+    end = size_term(width, device)
+    if is_checked_against(index, end) or is_position_below(index, width):
         return TRUE
-    is_before_the_end = call("int_lt", index, size_term(width, device))
-    return call("logical_and", call("int_lt", -1, index), is_before_the_end)
+    return call("logical_and", call("int_lt", -1, index), call("int_lt", index, end))

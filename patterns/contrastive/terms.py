@@ -81,6 +81,7 @@ class Columns:
 
     tensor: Call
     width: Size = field(compare=False)
+    width_term: Expr = field(compare=False)
     role, dtype, trained, tensors = "c", torch.int64, False, ()
 
 
@@ -90,7 +91,7 @@ def positions(count: Size, device: torch.device) -> Call:
 
 
 def column_index(width: Size, device: torch.device) -> Expr:
-    return leaf(Columns(positions(width, device), width))
+    return leaf(Columns(positions(width, device), width, size_term(width, device)))
 
 
 def row_index(rows: Size, device: torch.device) -> Expr:
@@ -162,8 +163,13 @@ def as_pick(reduction: Expr) -> tuple[Expr, Expr] | None:
         return None
     test, entries, others = term.args
     is_pick = test.op == "int_eq" and test.args[0] is reduction.args[0] and others is const(0)
-    is_checked = is_pick and test.args[1].op == "checked_index"
+    is_checked = is_pick and is_checked_against(test.args[1], test.args[0].payload.width_term)
     return (entries, test.args[1]) if is_checked else None
+
+
+def is_checked_against(index: Expr, width: Expr) -> bool:
+    """An index that was checked against a whole row may lie outside a piece of that row."""
+    return index.op == "checked_index" and index.args[1] is width
 
 
 def assuming(term: Expr, test: Expr, truth: Expr) -> Expr:

@@ -29,6 +29,11 @@ def randn(*shape, grad=True, dtype=torch.float32, device="cpu"):
     return torch.randn(shape).to(device, dtype).requires_grad_(grad)
 
 
+def widened(x):
+    """`x.float()`, but the float64 run of a program stays the exact one."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
 def boxes(*shape, grad=False, device="cpu"):
     low = 20 * torch.rand(*shape, 2)
     return (

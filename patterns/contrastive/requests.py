@@ -100,11 +100,9 @@ class Requests:
         return {x: (y, ratio) for x, y in rows.items() if y and (ratio := y.form.over(form))}
 
     def wants_argmax(self, form: Form) -> bool:
-        """A maximum beside a sum of exponentials is that sum's top, but for its gradient."""
-        is_summed, trained = form in self._sums.values(), self._loss.trained_parts
-        return any(
-            x.op == "row_argmax" or x in trained or not is_summed for x in self._maxima(form)
-        )
+        """A maximum beside a sum of exponentials is that sum's top."""
+        is_summed = form in self._sums.values()
+        return any(x.op == "row_argmax" or not is_summed for x in self._maxima(form))
 
     def loss_with_argmax(self, form: Form) -> Value | None:
         """A whole cross-entropy over these logits, that can be had when their maximum is needed."""
@@ -169,16 +167,24 @@ class Requests:
         )
 
     def _softmax(self, sides: list[Form]) -> Softmax:
-        """The gradient of the entry that the op picks cancels the softmax's before rounding."""
+        """The gradient of the entry that the op picks cancels the softmax's before rounding.
+
+        That of any other would do so afterwards, and leave noise in a confident row.
+        """
         sums, trained = (
             [x for x, form in self._sums.items() if form in sides],
             self._loss.trained_parts,
         )
         is_trained, at = not trained.isdisjoint(sums), self._first_use[sums[0]]
-        indices = (x for pick, x in self._picks(sides).items() if is_trained or pick not in trained)
+        picks = self._picks(sides)
+        indices = (x for pick, x in picks.items() if is_trained or pick not in trained)
         free = (x for x in indices if not has_reduction(x) and self._loss.is_ready(x, at))
+        labels = next(free, None)
+        others = [pick for pick, x in picks.items() if is_trained and x is not labels]
+        if not trained.isdisjoint([*others, *(x for form in sides for x in self._maxima(form))]):
+            raise NoKernel("they train one entry in each row beside the softmax")
         as_logsumexp = self._needs_only_logsumexp(sides, sums)
-        return Softmax(sides[0], len(sides) > 1, next(free, None), is_trained, as_logsumexp)
+        return Softmax(sides[0], len(sides) > 1, labels, is_trained, as_logsumexp)
 
     def _needs_only_logsumexp(self, sides: list[Form], sums: list[Expr]) -> bool:
         """With a bias, a row can be so low that eager's gradient is not its softmax."""

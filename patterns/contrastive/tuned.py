@@ -134,21 +134,17 @@ class _Planner:
         return self._evaluator.entry(term, row.columns, index).float()
 
     def _maximum(self, reduction: Expr, row: Row) -> Call:
-        """The entry is computed again for its gradient.
-
-        Beside a sum of exponentials it takes the op's own bits, since a rounding of a huge logit
-        would make that sum overflow.
+        """Beside a sum of exponentials it takes the op's own bits, since a rounding of a huge logit
+        would make that sum overflow. It then has no gradient.
         """
         if row.form not in self._asked.softmaxes:
             return self._at(reduction.args[1], row, self._argmax(row))
         top, total = self._exp_sum(row.form)
         log_total = total.detach().log()
         top = top.where(log_total.isfinite(), log_total)
-        top = top if row.own is MASKED else top.maximum(self._own_entry(row, -math.inf).detach())
-        if reduction not in self._loss.trained_parts:
+        if row.own is MASKED:
             return top
-        again = self._at(reduction.args[1], row, self._argmax(row))
-        return (top + (again - again.detach())).where(top.isfinite(), again)
+        return top.maximum(self._own_entry(row, -math.inf).detach())
 
     def _argmax(self, row: Row) -> Call:
         """It comes from the op of a loss over the same logits, if there is one."""

@@ -21,6 +21,7 @@ from support import (
     outcome,
     randn,
     rewritten,
+    widened,
 )
 
 M, N, D = 24, 40, 4
@@ -250,6 +251,39 @@ def test_a_mask_that_is_rolled_many_times_is_read_quickly():
         return (a @ b.T).masked_fill(mask, -9).logsumexp(1)
 
     assert assert_agrees(program, *arguments()[:2], torch.rand(M, N) > 0.99).matches
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda z, y: F.cross_entropy(z.scatter(1, y[:, None], 3.0), y),
+        lambda z, y: z.scatter(1, y[:, None], 3.0)[:, :9].logsumexp(1),
+        lambda z, y: (
+            z.logsumexp(1),
+            z.where(torch.zeros_like(z, dtype=torch.bool).scatter(1, y[:, None], True), 0).sum(1),
+        ),
+    ],
+)
+def test_an_overwritten_entry_that_lies_beyond_the_first_piece(use, device):
+    def program(a, b, y):
+        return use(torch.cat([a @ b[:15].T, a @ b[15:].T], 1), y)
+
+    assert_replaced("contrastive", program, *arguments(device))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda z, y: z.log_softmax(1).max(1).values,
+        lambda z, y: z.logsumexp(1) - z.max(1).values,
+        lambda z, y: 0.6 * F.cross_entropy(z, y) + 0.4 * F.cross_entropy(z, y.clamp(min=1)),
+    ],
+    ids=["best log-probability", "gap to the maximum", "mixup"],
+)
+def test_the_small_gradient_of_confident_rows_is_not_lost_in_rounding(use, device):
+    b = F.normalize(randn(N, 64, grad=False, device=device))
+    a, b = (x.bfloat16().requires_grad_() for x in (9 * b[1 : M + 1], b))
+    assert_replaced("contrastive", lambda a, b: use(widened(a @ b.T), arange(a) + 1), a, b)
 
 
 def test_a_result_keeps_its_gradient_for_scores_that_are_stored():

@@ -21,6 +21,7 @@ from support import (
     randn,
     replaced,
     rewritten,
+    widened,
 )
 
 INF, LEAST = torch.inf, torch.finfo(torch.float32).min
@@ -66,8 +67,8 @@ def without_self_contrast(z, y):
     return (z.exp() * ~eye(z)).sum(1).log() - z.gather(1, y[:, None])[:, 0]
 
 
-def with_a_trained_maximum(z, y):
-    z = z - z.max(1, keepdim=True).values
+def filled_after_the_shift(z, y):
+    z = z - z.detach().max(1, keepdim=True).values
     return z.masked_fill(eye(z), -2.0).logsumexp(1)
 
 
@@ -85,11 +86,11 @@ PROGRAMS = {
     "probability of a label": lambda z, y: F.nll_loss(z.softmax(1), y, ignore_index=IGNORED),
     "masked after exp": without_self_contrast,
     "masked after the shift": lambda z, y: loss(below_maximum(z).masked_fill(eye(z), -INF), y),
-    "trained maximum": with_a_trained_maximum,
+    "filled after the shift": filled_after_the_shift,
     "normalised twice": lambda z, y: z.log_softmax(1).log_softmax(1).gather(1, y[:, None]),
     "loss of log-probabilities": lambda z, y: loss(z.log_softmax(1), y),
     "confidence": lambda z, y: (loss(z, y), *z.detach().softmax(1).max(1)),
-    "best log-probability": lambda z, y: tuple(z.log_softmax(1).max(1)),
+    "best log-probability": lambda z, y: (loss(z, y), *z.detach().log_softmax(1).max(1)),
     "argmax after the shift": lambda z, y: (loss(z, y), below_maximum(z).argmax(1)),
     "sigmoid cap": lambda z, y: loss(30 * torch.sigmoid(z / 7.5), y),
     "sigmoid cap and z-loss": lambda z, y: (loss(s := z.sigmoid() / 0.2, y), s.logsumexp(1)),
@@ -112,7 +113,7 @@ EDGES = {
 
 
 def program_of(name):
-    return lambda a, b, bias, y: PROGRAMS[name](F.linear(a, b, bias).float(), y)
+    return lambda a, b, bias, y: PROGRAMS[name](widened(F.linear(a, b, bias)), y)
 
 
 def inputs(device="cpu", rows=6, columns=9):
@@ -208,7 +209,7 @@ def test_inductor_keeps_the_nan_of_zero_times_infinity(device):
     assert_replaced("contrastive", program_of("one-hot"), *args, options=ALWAYS)
 
 
-@pytest.mark.parametrize("name", ["masked after exp", "trained maximum", "normalised twice"])
+@pytest.mark.parametrize("name", ["masked after exp", "filled after the shift", "normalised twice"])
 def test_a_huge_maximum_cancels(name, device):
     a, b, bias, y = (x.detach() for x in inputs(device))
     assert_replaced("contrastive", program_of(name), a * 1e12, b, bias, y)
@@ -228,6 +229,7 @@ def test_a_row_without_a_label_has_no_gradient_where_its_logarithm_has_a_pole(de
     [
         lambda z, y: loss(z - z.detach().amin(1, keepdim=True), y),  # which a mask makes huge
         lambda z, y: loss(below_maximum(z) * -2, y),
+        lambda z, y: z.log_softmax(1).max(1).values,  # whose gradients cancel too late
         lambda z, y: (loss(z.sigmoid(), y), z.sigmoid().argmax(1)),  # tanh ties sooner
         lambda z, y: (hot(z, y) * z.softmax(1).log()).sum(1),  # NaN if any probability underflows
     ],

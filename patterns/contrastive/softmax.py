@@ -13,6 +13,8 @@ from fused_backend.formula.expr import Expr, call, const
 from fused_backend.ops.pairs.reductions import reduce
 from fused_backend.patterns.contrastive.terms import is_finite, undetached
 
+_ABSORBING = 256  # Rounding a smaller logsumexp changes eager's gradient by less than 2^-17.
+
 
 def sum_below_maximum(columns: Expr, shifted: Expr, weights: Expr) -> Expr | None:
     """`sum(exp(shifted) * weights)` in one sweep, if `shifted` is `f - max f`.
@@ -91,15 +93,17 @@ class ExpSum(NamedTuple):
     def logsumexp(self) -> Expr:
         """With eager's gradient, `exp(z - result)`, also where `top` absorbs the sum's log.
 
-        In a row of -1e30 that is 1 for each entry, and not the softmax.
+        In a row of -1e30 that is 1 for each entry, and not the softmax. For a small result the two
+        differ by eager's rounding alone, and the softmax is the more exact.
         """
         log_total = call("log", self.total)
         result = self.top + log_total
-        excess = call(
-            "where", is_finite(result), call("exp", self.top - result) * self.total - 1, 0
+        is_huge = call(
+            "logical_and", call("gt", call("abs", result), _ABSORBING), is_finite(result)
         )
+        excess = call("where", is_huge, call("exp", self.top - result) * self.total - 1, 0)
         correction = (log_total - call("detach", log_total)) * call("detach", excess)
-        return result + call("where", is_finite(result), correction, 0)
+        return result + call("where", is_huge, correction, 0)
 
     def _total_for_softmax(self) -> Expr:
         """An infinite logit makes its whole row of a softmax NaN, and that row's gradient too."""

@@ -28,9 +28,9 @@ PLANES_PRODUCTS = {True: 3.8, False: 3}
 _UNROLLED = 8  # Inductor writes out a sum of fewer terms.
 PER_QUERY = "with negatives for each query, the logits are small beside the inputs"
 _ONE_WAVE = 2**21  # logits, of which fewer leave multiprocessors idle
-# Bytes that move for each element of an operand: to round the float32 sums of its gradient; to add
-# 16-bit ones in place; and to survey float32 and cut it into planes.
-_SUMMING_BYTES, _ADDING_BYTES, _SPLITTING_BYTES = 20, 8, 12
+# Bytes that move for each element of an operand: to round the float32 sums of its gradient; to
+# scale 16-bit ones, whose adding the products hide; and to survey float32 and cut it into planes.
+_SUMMING_BYTES, _SCALING_BYTES, _SPLITTING_BYTES = 20, 4, 12
 
 
 def is_bound_by_launches(m: int, n: int, d: int) -> bool:
@@ -89,7 +89,8 @@ def estimate(problem: Problem, card: Card) -> Cost:
         return PER_QUERY
     tf32 = dtype == torch.float32 and matmul_allows_tf32()
     variant = Variant.bare(dtype, d, card.takes_hopper_kernels, tf32)
-    variant = variant._replace(columns=problem.columns)
+    skips = variant.hopper and kernels.is_worth_sorting(m, n, d)
+    variant = variant._replace(columns=problem.columns, skips=skips)
     calls, launches = calls_and_launches(dtype, problem.training)
     passes = KernelWork(_our_traffic(problem, variant), launches=launches)
     ours = Work(
@@ -177,11 +178,7 @@ def _is_early(problem: Problem, variant: Variant) -> bool:
 
 
 def _adds_in_16_bits(problem: Problem, variant: Variant) -> bool:
-    """Whether the blocks add to the gradient of b itself. float16 needs our own products for it."""
-    are_own = kernels.is_worth_sorting(problem.m, problem.n, problem.d) and variant.hopper
-    return _is_early(problem, variant) and (
-        problem.dtype == torch.bfloat16 or (are_own and not variant.split)
-    )
+    return _is_early(problem, variant) and variant.adds_in_16_bits
 
 
 def _our_products(problem: Problem, variant: Variant) -> Iterator[KernelWork]:
@@ -217,7 +214,7 @@ def _our_traffic(problem: Problem, variant: Variant) -> int:
     """The bytes of the passes over the operands and their gradients. Deferring copies them."""
     m, n, d, _, training, *_ = problem
     for_b = problem.trains_b * (
-        _ADDING_BYTES if _adds_in_16_bits(problem, variant) else _SUMMING_BYTES
+        _SCALING_BYTES if _adds_in_16_bits(problem, variant) else _SUMMING_BYTES
     )
     traffic = training * (m * _SUMMING_BYTES + n * for_b) * d
     traffic += variant.split * (m + n) * d * _SPLITTING_BYTES
@@ -230,7 +227,7 @@ def _our_peak_bytes(problem: Problem, variant: Variant) -> int:
     peak = problem.gradients_bytes + problem.operands_bytes * copies
     if problem.training and m and n:
         is_early = _is_early(problem, variant)
-        rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b or not is_early)
+        rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b, is_early)
         sums_in_16_bits = (
             _adds_in_16_bits(problem, variant) and m <= rows * kernels.BLOCKS_IN_16_BITS
         )

@@ -106,6 +106,15 @@ def test_a_head_is_taken_on_hopper_wherever_the_probe_is_rounded(width, trains_b
     assert "auto" in policies_for(card, 16384, 128256, width, BF16, **head)
 
 
+@pytest.mark.parametrize("tokens", [8192, 32768, 100_000])
+@pytest.mark.parametrize("width", [5120, 8192])
+def test_the_widest_heads_need_no_float32_sum(width, tokens):
+    problem = cost.Problem(tokens, 128256, width, BF16, training=True, reduced=True)
+    found = cost.estimate(problem, H100)
+    assert decide(found, H100) is None
+    assert found.ours.peak_bytes - problem.gradients_bytes <= problem.logits_bytes / 4
+
+
 @pytest.mark.parametrize(
     ("program", "shapes", "dtype"),
     [

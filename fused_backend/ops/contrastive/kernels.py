@@ -122,6 +122,11 @@ class Variant(NamedTuple):
         return self.split or self.skips
 
     @property
+    def adds_in_16_bits(self) -> bool:
+        """Whether early blocks add to b's gradient itself. float16 needs our own products."""
+        return self.dtype == torch.bfloat16 or (self.skips and not self.split)
+
+    @property
     def product_tile(self) -> Tile:
         """The inner dimension of the products with dz is long, whatever the operands' width."""
         deep = self.hopper and not self.multiplies_two_planes
@@ -288,14 +293,20 @@ def statistics_rows(variant: Variant, m: int, n: int) -> int:
     return _even_blocks(m, _PART_BYTES // (8 * ceil_div(n, variant.tile.width)))
 
 
-def gradient_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool = True) -> int:
+def gradient_rows(
+    variant: Variant, m: int, n: int, d: int, trains_b: bool = True, is_early: bool = False
+) -> int:
     """How many rows of dz are stored at once: 128 MiB, or beyond that a multiple of b at most.
 
     Each block reads and writes the sums for b. With fewer than 2048 rows that costs more than its
-    product hides. If b is frozen, a block only reads it, and half as many rows will do.
+    product hides. The early way only reads a frozen b, and half as many rows will do. Its blocks
+    grow until they need no float32 sum for b, if that takes less memory than the sum would.
     """
-    most, least = 4 * d if variant.split else 8 * d, 2048 if trains_b else 1024
-    return block_rows(m, n * variant.dtype.itemsize, most, least)
+    most, least = 4 * d if variant.split else 8 * d, 2048 if trains_b or not is_early else 1024
+    rows = block_rows(m, n * variant.dtype.itemsize, most, least)
+    enough = round_up(ceil_div(m, BLOCKS_IN_16_BITS), 256)
+    grows = is_early and trains_b and variant.adds_in_16_bits and rows < enough <= rows + 2 * d
+    return _even_blocks(m, enough) if grows else rows
 
 
 def block_rows(m: int, row_bytes: int, most: int, least: int) -> int:
@@ -308,7 +319,7 @@ def block_rows(m: int, row_bytes: int, most: int, least: int) -> int:
 
 def early_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, slots: int) -> int:
     """`gradient_rows`, or for a frozen b up to a quarter fewer if those fill whole waves better."""
-    most = gradient_rows(variant, m, n, d, trains_b)
+    most = gradient_rows(variant, m, n, d, trains_b, True)
     if trains_b or most == m or not variant.has_own_products:
         return most
 

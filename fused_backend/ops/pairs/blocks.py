@@ -20,7 +20,7 @@ from fused_backend.ops.plan import Plan, Struct
 
 # By `hopper`: the threads of a block, and the bytes of a row that it keeps. A multiprocessor takes
 # 1024 threads, and has 100 KiB of shared memory on some GPUs. On an H200, other shapes from 128 to
-# 1024 threads and from 0 to 208 KiB were at best 9% faster for a loss, and up to 35% slower.
+# 1024 threads and from 0 to 208 KiB were at best 9% faster for a loss, and up to 37% slower.
 _THREADS, _SHARE_BYTES = {True: 256, False: 512}, {True: 52 * 1024, False: 46 * 1024}
 _LARGEST_CLUSTER = 8
 _PRODUCTS, _WIDE = ("times_b", "times_a"), ("column_sum", "matrix", "gathered")
@@ -49,6 +49,11 @@ def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> i
     return block_rows(m, row_bytes, 8 * max(widths), 2048 // len(widths))
 
 
+def sums_in_float32(m: int, height: int, dtype: torch.dtype) -> bool:
+    """Whether b's gradient needs a wider sum. A few blocks may add to a 16-bit one itself."""
+    return dtype.itemsize == 2 and m > height * BLOCKS_IN_16_BITS
+
+
 def sweep(plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
     check_rows(*given.shape)
     blocks = _Blocks(plan, out, given, tf32)
@@ -73,10 +78,9 @@ class _Blocks:
         widths = [a.shape[1] for a, _ in self._factors.values()]
         needs_no_room = len(self._keeping) == len(widths) and not self._wide
         self.height = m if needs_no_room else rows_at_once(m, n, widths, given.a.dtype)
-        # A few blocks may add to a 16-bit gradient itself, which saves memory.
-        are_many = m > self.height * BLOCKS_IN_16_BITS
+        is_wider = sums_in_float32(m, self.height, given.a.dtype)
         self._sums = {
-            x: y.new_empty(y.shape, dtype=torch.float32) if are_many and y.itemsize == 2 else y
+            x: y.new_empty(y.shape, dtype=torch.float32) if is_wider else y
             for x, y in self._results
             if x.op == "times_a"
         }
@@ -103,7 +107,7 @@ class _Blocks:
             self._kernel,
             "sweep_rows",
             x=arguments.sources(given, scattered, rows.start),
-            block=block | dict(matrices=matrices) | _shares(plan, given),
+            block=block | dict(matrices=matrices) | _shares(plan, given, len(self._sweeps)),
             out=arguments.targets(given, self._out),
         )
         for result, target in self._results:
@@ -166,9 +170,14 @@ def _times_b(plan: Plan, dz: Tensor, b: Tensor, out: Tensor) -> None:
         plan.call(Tensor.copy_, out, sums)
 
 
-def _shares(plan: Plan, given: Operands) -> Struct:
-    """How many blocks of threads share a row, and how many chunks of 16 bytes each can keep."""
+def _shares(plan: Plan, given: Operands, sweeps: int) -> Struct:
+    """How many blocks of threads share a row, and how many chunks of 16 bytes each can keep.
+
+    A single sweep keeps none, which is 7% faster for a logistic loss on an H100.
+    """
     scores, chunks = len(given.job.scores), ceil_div(given.shape[1] * given.a.itemsize, 16)
+    if sweeps == 1:
+        return dict(cluster=1, share=chunks, capacity=0)
     capacity = _SHARE_BYTES[plan.is_for_hopper] // (16 * scores)
     cluster = min(ceil_div(chunks, capacity), _LARGEST_CLUSTER) if plan.is_for_hopper else 1
     share = ceil_div(chunks, cluster)

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from fused_backend.formula import Expr
-from fused_backend.ops._library import define_gathered, define_public, first_order_only, needs_grad
+from fused_backend.ops._library import (
+    define_gathered,
+    define_public,
+    define_raw,
+    first_order_only,
+    needs_grad,
+)
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive.autograd import rescaled
 from fused_backend.ops.pairs import blocks, reference, streamed
@@ -21,7 +27,7 @@ from fused_backend.ops.pairs.derive import (
     reaching,
 )
 from fused_backend.ops.pairs.job import TENSORS, Job, Operands
-from fused_backend.ops.plan import Plan
+from fused_backend.ops.plan import Pass, Plan
 
 
 def _steps(plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
@@ -44,12 +50,10 @@ _sweep = define_gathered(
 
 
 # `kept[:, :N] @ other`, or its transpose times `other`, in the dtype and the shape of `like`.
-_multiply_kept = define_gathered(
+_multiply_kept = define_raw(
     "_multiply_kept(Tensor kept, Tensor other, Tensor like, bool transposed) -> Tensor",
-    lambda kept, other, like, transposed: (kept, other, like, transposed),
     cpu=reference.multiply_kept,
-    results=lambda kept, other, like, transposed: like.new_empty(like.shape),
-    steps=blocks.multiply_kept,
+    cuda=Pass(lambda kept, other, like, _: like.new_empty(like.shape), blocks.multiply_kept),
 )
 
 

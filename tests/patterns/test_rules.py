@@ -117,9 +117,12 @@ def program_of(name):
 
 
 def inputs(device="cpu", rows=6, columns=9):
+    """Logits of about unit variance. In a confident row, two roundings would outweigh an edge."""
     shapes = (rows, 4), (columns, 4), (columns,)
-    floats = [randn(*shape, device=device) for shape in shapes]
-    return *floats, torch.arange(rows, device=device) + 1
+    a, b, bias = (randn(*shape, device=device) for shape in shapes)
+    a.data /= 2
+    bias.data /= 2
+    return a, b, bias, torch.arange(rows, device=device) + 1
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

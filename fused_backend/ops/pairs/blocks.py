@@ -173,7 +173,7 @@ def _times_b(plan: Plan, dz: Tensor, b: Tensor, out: Tensor) -> None:
 def _shares(plan: Plan, given: Operands, sweeps: int) -> Struct:
     """How many blocks of threads share a row, and how many chunks of 16 bytes each can keep.
 
-    A single sweep keeps none, which is 7% faster for a logistic loss on an H100.
+    A single sweep keeps none. On an H100 that makes the kernel of a logistic loss 6% faster.
     """
     scores, chunks = len(given.job.scores), ceil_div(given.shape[1] * given.a.itemsize, 16)
     if sweeps == 1:

@@ -68,16 +68,18 @@ def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
     is_at_its_best = tuned.is_whole and card.takes_hopper_kernels
     margin = math.inf if is_at_its_best else _WORTH_GENERATING
 
-    def rank(plan: Plan) -> tuple[bool, float]:
+    def rank(plan: Plan, handicap: float = 0) -> tuple[bool, float]:
         cost = as_inductor_fuses(in_a_row(plan.costs), loss)
         time = card.gpu_time(cost.ours) if isinstance(cost, Estimate) else math.inf
         reason = decide(cost, card, "auto" if policy == "always" else policy)
-        return reason is not None, time if plan is tuned else time + margin
+        return reason is not None, time + handicap
 
-    is_declined, _ = rank(tuned)
+    is_declined, time = rank(tuned)
     if is_declined or not is_at_its_best:
         with suppress(Refused):
-            return min(tuned, general_plan(loss, policy, returned_bytes), key=rank)
+            general = general_plan(loss, policy, returned_bytes)
+            if rank(general, margin) < (is_declined, time):
+                return general
     return tuned
 
 

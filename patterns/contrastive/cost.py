@@ -228,9 +228,8 @@ def _our_peak_bytes(problem: Problem, variant: Variant) -> int:
     if problem.training and m and n:
         is_early = _is_early(problem, variant)
         rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b, is_early)
-        sums_in_16_bits = (
-            _adds_in_16_bits(problem, variant) and m <= rows * kernels.BLOCKS_IN_16_BITS
-        )
+        is_wider = kernels.sums_in_float32(m, rows, dtype)
+        sums_in_16_bits = _adds_in_16_bits(problem, variant) and not is_wider
         sums_in_place = is_early and d % 8 == 0 and (sums_in_16_bits or variant.split)
         peak += rows * n * dtype.itemsize * (not variant.stream_width)
         peak += 4 * n * d * (problem.trains_b and not sums_in_place)

@@ -11,7 +11,7 @@ from fused_backend.formula.expr import walk
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import round_up
 from fused_backend.ops._target import matmul_allows_tf32
-from fused_backend.ops.contrastive.kernels import stream_width
+from fused_backend.ops.contrastive.kernels import stream_width, sums_in_float32
 from fused_backend.ops.pairs import blocks, streamed
 from fused_backend.ops.pairs.derive import Trained, in_one_pass, in_two_passes
 from fused_backend.ops.pairs.emit import Sweep, sweeps_of
@@ -150,7 +150,7 @@ class PairsCall:
             return peak + 8 * (m + n) * self._widths[0]
         height = blocks.rows_at_once(m, n, self._widths, self.dtype)
         rows = m if keeps and self._sole_result(keeps) is not None else height + keeps * m
-        if rows != m and blocks.sums_in_float32(m, height, self.dtype):
+        if rows != m and sums_in_float32(m, height, self.dtype):
             peak += sum(4 * n * self._widths[z] for z, side in self._gradients if side)
         wide = max(len(blocks.matrices_of(x)[1]) + x.roles.count("g") for x in self._jobs(keeps))
         return peak + 4 * wide * height * n + rows * n * len(self.scores) * self.dtype.itemsize

@@ -317,6 +317,11 @@ def block_rows(m: int, row_bytes: int, most: int, least: int) -> int:
     return _even_blocks(m, max(min(most, max(least, wanted)), 2**27 // row_bytes))
 
 
+def sums_in_float32(m: int, height: int, dtype: torch.dtype) -> bool:
+    """Whether b's gradient needs a wider sum. A few blocks may add to a 16-bit one itself."""
+    return dtype.itemsize == 2 and m > height * BLOCKS_IN_16_BITS
+
+
 def early_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, slots: int) -> int:
     """`gradient_rows`, or for a frozen b up to a quarter fewer if those fill whole waves better."""
     most = gradient_rows(variant, m, n, d, trains_b, True)

@@ -11,7 +11,7 @@ from fused_backend.formula import Expr
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._target import matmul_allows_tf32, setting
 from fused_backend.ops.contrastive.arguments import check_rows
-from fused_backend.ops.contrastive.kernels import BLOCKS_IN_16_BITS, block_rows
+from fused_backend.ops.contrastive.kernels import block_rows, sums_in_float32
 from fused_backend.ops.contrastive.products import multiply_with_cublas
 from fused_backend.ops.pairs import arguments
 from fused_backend.ops.pairs.emit import Sweep, header, sweeps_of
@@ -47,11 +47,6 @@ def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> i
     """The same in forward and backward, so that cuBLAS gives the scores the same bits in both."""
     row_bytes = padded_width(max(n, 1)) * dtype.itemsize * len(widths)
     return block_rows(m, row_bytes, 8 * max(widths), 2048 // len(widths))
-
-
-def sums_in_float32(m: int, height: int, dtype: torch.dtype) -> bool:
-    """Whether b's gradient needs a wider sum. A few blocks may add to a 16-bit one itself."""
-    return dtype.itemsize == 2 and m > height * BLOCKS_IN_16_BITS
 
 
 def sweep(plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:

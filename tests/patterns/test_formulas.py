@@ -414,6 +414,21 @@ def test_extreme_rows(use, number, device):
     assert_replaced("contrastive", program, *arguments(device), odd_rows(number, device))
 
 
+@pytest.mark.parametrize("number", [-INF, -1e30, INF, torch.nan])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda z: z.log_softmax(1).max(1).values,
+        lambda z: (z - z.max(1, keepdim=True).values).where(arange(z.T) != 3, -2).logsumexp(1),
+    ],
+    ids=["best log-probability", "filled after the shift"],
+)
+def test_a_trained_maximum_beside_an_extreme_column(use, number, device):
+    bias = randn(N, device=device)
+    bias.data[8] = number
+    assert_replaced("contrastive", lambda *x: use(F.linear(*x)), *arguments(device)[:2], bias)
+
+
 def test_the_gradient_of_a_low_logistic_logit_does_not_cancel(device):
     def program(a, b, y):
         z = a @ b.T - 30
@@ -502,7 +517,7 @@ class TestPolicy:
         assert self.match(lambda a, b, y: one_way(a @ b.T, y), 30000, 30000, 640).replaced
         assert "is faster" in self.match(both_ways, 30000, 30000, 640).reason
 
-    def test_a_head_too_wide_for_our_main_loop_takes_cublas(self):
+    def test_a_head_of_width_8192_is_taken(self):
         def head(a, b, y):
             return F.cross_entropy((a @ b.T).float(), y)
 

@@ -174,4 +174,6 @@ def _tensors(draw):
     labels, ids, several = (torch.randint(n, x, generator=generator) for x in [(m,), (n,), (m, 3)])
     ignored = labels.masked_fill(torch.arange(m) % 3 == 1, -100)
     floats = [x.requires_grad_(trains and draw.random() < 0.7) for x in floats]
+    if m == n and draw.random() < 0.25:
+        floats[1] = floats[0]
     return [*floats, mask, labels, ignored, ids, several]

@@ -24,6 +24,7 @@ from fused_backend.ops.plan.passes import programs_for
 from fused_backend.patterns.gated import layer
 
 from formulas import SOFTMAXES, formula
+from limits import without_stated_differences
 from mutants import mutant
 from support import error, in_another_layout, outcome, row_error
 
@@ -33,7 +34,7 @@ PROGRAMS = {
     "formulas": formula,
     "softmaxes": partial(formula, vocabulary=SOFTMAXES),
 }
-WRONG = "a wrong result"
+WRONG, STATED = "a wrong result", "differs as stated"
 EAGERS_ERRORS = (RuntimeError, TypeError, IndexError, ValueError, NameError, AttributeError)
 
 
@@ -97,14 +98,19 @@ class Case:
         self.numbers = NUMBERS if self.source.count("changing") > 1 else NUMBERS[:1]
         self.tolerance = 5e-3 if "half" in self.source else 1e-4
 
-    def run(self, device, program=None, surrounding=None, wide=False):
-        """The outcomes of all calls, in one list."""
+    def run(self, device, program=None, surrounding=None, wide=False, nudge=0):
+        """The outcomes of all calls, in one list. `nudge` changes the last bits of the inputs."""
+
+        def prepared(x):
+            own = x.detach().to(device)
+            own = own * (1 - nudge * 2**-24) if nudge and x.is_floating_point() else own
+            return own.requires_grad_(x.requires_grad)
 
         def call(*args):
             return (surrounding or self.surrounding)(program or self.program, self.which, *args)
 
         self.program.__globals__["DEVICE"] = device
-        moved = {id(x): x.detach().to(device).requires_grad_(x.requires_grad) for x in self.args}
+        moved = {id(x): prepared(x) for x in self.args}
         args = [moved[id(x)] for x in self.args]
         return [x for n in self.numbers for x in outcome(call, [*args, n], wide=wide)[0]]
 
@@ -124,12 +130,6 @@ class Case:
 
         self.run("cpu", surrounding=note_what_is_kept)
         self.surrounding = plainly if any(kept) else self.surrounding
-
-
-def _with_no_more_nans(ours, theirs):
-    """Where eager has NaNs too, ours may have them in further places."""
-    is_spoiled = ours.shape == theirs.shape and theirs.isnan().any()
-    return theirs.where(ours.isnan(), ours) if is_spoiled else ours
 
 
 def _differs(got, eager, exact, tolerance):
@@ -153,6 +153,7 @@ def check(seed, device="cpu", programs="mutants"):
 
     invalid      eager rejects it
     torch        it goes wrong in the same way without this backend
+    STATED       it differs from eager only as limits.py says
     """
     case, changed = Case(seed, programs), []
     try:
@@ -187,17 +188,20 @@ def check(seed, device="cpu", programs="mutants"):
             got = case.run(device, compiled)
         except Exception as problem:
             return f"{type(problem).__name__}: {str(problem)[:300]}"
-        if "exp(" in case.source:  # see `row_sum` in patterns/contrastive/tuned.py
-            got = [*map(_with_no_more_nans, got, eager)] if len(got) == len(eager) else got
-        return WRONG if _differs(got, eager, exact, case.tolerance) else None
+        if not _differs(got, eager, exact, case.tolerance):
+            return None
+        nudged = zip(*(case.run(device, nudge=x) for x in range(1, 9)), strict=True)
+        rest = map(partial(without_stated_differences, case.source), got, eager, exact, nudged)
+        is_stated = len(got) == len(eager) and not _differs([*rest], eager, exact, case.tolerance)
+        return STATED if is_stated else WRONG
 
     programs_for.cache_clear()
     portable = mock.patch.dict(os.environ, FUSED_BACKEND_PORTABLE=str(int(seed % 7 < 2)))
     as_if_wide = mock.patch.object(kernels, "stream_width", lambda *_: 0)  # so in blocks
     with portable, as_if_wide if seed % 5 < 3 else nullcontext():
         fault = fault_under(rewriting)
-    if not fault:
-        return "replaced" if any(changed) else "left alone"
+    if fault in (None, STATED):
+        return fault or ("replaced" if any(changed) else "left alone")
     # AOTAutograd keeps for backward what a graph overwrites through `.data`, as the ops do.
     plain = fault_under("eager" if seed % 4 and ".data" not in case.source else downstream)
     both_raise = plain and WRONG not in (plain, fault) and plain.startswith("BackendCompilerFailed")
@@ -215,6 +219,8 @@ def run(seeds, device="cpu", programs="mutants"):
             if verdict.startswith("seed"):
                 faults.append(verdict)
                 print(verdict, flush=True)
+            elif verdict == STATED:
+                print(f"Seed {seed} {verdict}", flush=True)
             tally["FAULT" if verdict.startswith("seed") else verdict] += 1
     return tally, faults
 

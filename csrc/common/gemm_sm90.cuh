@@ -291,8 +291,8 @@ struct Gemm {
       const uint32_t to_lower = kPlanes == 1 ? ring.stage * kStageBytes - upper : kPlaneBytes;  // may wrap around
 #pragma unroll
       for (int s = 0; s < Tile::kSlabs; ++s) {
-        add_wide_box<kTransposeA, kTransposeB, false, kFormat>(tile.slab[s], {a + upper + s * kBoxBytes, to_lower},
-                                                               {b + upper, to_lower});
+        add_wide_box<kTransposeA, kTransposeB, Order::kPlain, kFormat>(
+            tile.slab[s], {a + upper + s * kBoxBytes, to_lower}, {b + upper, to_lower});
       }
       __syncwarp();
       if (kPlanes == 1) release(first.empty());

@@ -35,16 +35,16 @@ __device__ __forceinline__ void add_box(float* sums, const uint32_t* a, uint32_t
   }
 }
 
-// The same in two planes, but it calls take(i, term) for each element. With kSwapped, the bits are
-// those of the transposed product. Tensor cores truncate as they add, so each box is summed on its
-// own, and the small products apart from the large ones.
-template <bool kTransposeB, bool kSwapped = false, typename Take>
+// The same in two planes, but it calls take(i, term) for each element. Tensor cores truncate as they
+// add, so each box is summed on its own, and the small products apart from the large ones.
+template <bool kTransposeB, Order kOrder = Order::kPlain, typename Take>
 __device__ __forceinline__ void multiply_planes(const uint32_t* a, const uint32_t* a_low, uint32_t box,
                                                 uint32_t plane_bytes, Take take) {
+  constexpr bool kSwapped = kOrder == Order::kSwapped, kSymmetric = kOrder == Order::kSymmetric;
   constexpr int kSquares = 2;  // at once, so that eight sums are under way
 #pragma unroll
   for (int first = 0; first < kBox / 16; first += kSquares) {
-    float large[8 * kSquares] = {}, small[8 * kSquares] = {};
+    float large[8 * kSquares] = {}, small[8 * kSquares] = {}, apart[8 * kSquares] = {};
 #pragma unroll
     for (int k = 0; k < kBox / 16; ++k) {
       uint32_t b[2][kSquares][4];
@@ -55,14 +55,15 @@ __device__ __forceinline__ void multiply_planes(const uint32_t* a, const uint32_
 #pragma unroll
       for (int term = 0; term < 3; ++term) {
         const bool a_is_low = term == 2 * kSwapped, b_is_low = term == 2 * !kSwapped;
+        float* sums = term == 1 ? large : kSymmetric && term == 2 ? apart : small;
 #pragma unroll
         for (int i = 0; i < 2 * kSquares; ++i) {
-          mma_16x8<float16>((term == 1 ? large : small) + 4 * i, (a_is_low ? a_low : a) + 4 * k, b[b_is_low][i / 2] + i % 2 * 2);
+          mma_16x8<float16>(sums + 4 * i, (a_is_low ? a_low : a) + 4 * k, b[b_is_low][i / 2] + i % 2 * 2);
         }
       }
     }
 #pragma unroll
-    for (int i = 0; i < 8 * kSquares; ++i) take(8 * first + i, large[i] + small[i]);
+    for (int i = 0; i < 8 * kSquares; ++i) take(8 * first + i, large[i] + (kSymmetric ? small[i] + apart[i] : small[i]));
   }
 }
 

@@ -15,6 +15,13 @@ enum class Format {
   kTf32,     // the high plane alone, which has TF32's 11 bits; the other one is left unwritten
 };
 
+// Two planes take two small products, low x high and high x low. How they are added decides the bits.
+enum class Order {
+  kPlain,
+  kSwapped,    // the bits are those of the transposed product in the plain order
+  kSymmetric,  // each has a sum of its own, so the transposed product has the same bits
+};
+
 // 16-bit elements, row by row. The address and both strides are multiples of 16 bytes.
 struct Matrix {
   void* data;

@@ -46,9 +46,9 @@ struct WideBoxes {
 };
 
 // sums += a b^T over the k-th 16 of the inner dimension. `a` is 16 columns of a Fragment's slab.
-// With kSwapped, the bits are those of the transposed product.
-template <bool kTransposeB, bool kSwapped = false, Format kFormat = Format::kFloat32, int kSums>
+template <bool kTransposeB, Order kOrder = Order::kPlain, Format kFormat = Format::kFloat32, int kSums>
 __device__ __forceinline__ void add_wide_step(float (&sums)[kSums], const float* a, WideBoxes b, int k) {
+  constexpr bool kSwapped = kOrder == Order::kSwapped, kSymmetric = kOrder == Order::kSymmetric;
   Tf32Parts left[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) left[i] = Tf32Parts::of<kFormat>(a[i]);
@@ -59,7 +59,7 @@ __device__ __forceinline__ void add_wide_step(float (&sums)[kSums], const float*
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       // Tensor cores truncate as they add, so each step is summed on its own, small products first.
-      float own[4] = {};
+      float own[4] = {}, apart[4] = {};
 #pragma unroll
       for (int term = kFormat == Format::kTf32 ? 2 : 0; term < 3; ++term) {
 #pragma unroll
@@ -70,8 +70,10 @@ __device__ __forceinline__ void add_wide_step(float (&sums)[kSums], const float*
             const Tf32Parts parts = Tf32Parts::of<kFormat>(square[4 * side + 2 * half + i]);
             return term == !kSwapped ? parts.low : parts.high;
           };
-          mma_tf32_16x8(own, {x(0), x(2), x(1), x(3)}, {y(0), y(1)});
+          mma_tf32_16x8(kSymmetric && term == 1 ? apart : own, {x(0), x(2), x(1), x(3)}, {y(0), y(1)});
         }
+#pragma unroll
+        for (int i = 0; i < 4 * (kSymmetric && term == 1); ++i) own[i] += apart[i];
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[8 * n + 4 * side + i] += own[i];
@@ -80,13 +82,13 @@ __device__ __forceinline__ void add_wide_step(float (&sums)[kSums], const float*
 }
 
 // sums += a b^T over one box of the inner dimension, for this warp's 16 rows of `a`.
-template <bool kTransposeA, bool kTransposeB, bool kSwapped = false, Format kFormat = Format::kFloat32, int kSums>
+template <bool kTransposeA, bool kTransposeB, Order kOrder = Order::kPlain, Format kFormat = Format::kFloat32, int kSums>
 __device__ __forceinline__ void add_wide_box(float (&sums)[kSums], WideBoxes a, WideBoxes b) {
 #pragma unroll 1
   for (int k = 0; k < kBox / 16; ++k) {
     float square[8];
     load_wide_square<kTransposeA, true>(square, a.address, a.plane_bytes, Place::warp(), k);
-    add_wide_step<kTransposeB, kSwapped, kFormat>(sums, square, b, k);
+    add_wide_step<kTransposeB, kOrder, kFormat>(sums, square, b, k);
   }
 }
 

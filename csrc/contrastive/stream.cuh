@@ -5,6 +5,7 @@
 // the same tile of y. stream_sm90.cuh and stream_sm80.cuh each define:
 //
 //   launch<Pass>(stream, x, y, parts, params)       cuts y into `parts`, of which none may be empty
+//   launch<Pass>(..., only_if)                      ends at once, unless this flag on the device is set
 //
 // A Pass has `Params`, `kMultiplies`, `kTransposed` (x is b, not a), `kUnbounded` (the weights may have
 // any size, and may be infinite), and:
@@ -15,7 +16,8 @@
 //   float unit(int r)                               if kUnbounded, with two planes: what row r was divided by
 //   void finish(Sums&, Place)
 //
-// Macros: HOPPER, D (the operands' padded width) and LENGTH.
+// Macros: HOPPER, D (the operands' padded width), LENGTH, and SYMMETRIC (x is y, and a logit must have
+// the bits of its mirror image).
 #pragma once
 
 #include "contrastive/softmax.cuh"

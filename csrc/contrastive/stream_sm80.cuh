@@ -22,7 +22,7 @@ __device__ __forceinline__ uint32_t word_of(const Matrix& x, Place place, int pl
 }
 
 // x y^T, for planes as wide_range.cuh has them.
-template <bool kTransposed>
+template <Order kOrder>
 __device__ __forceinline__ void add_wide_logits(Logits& logits, const Matrix& x, Place place, uint32_t y) {
 #pragma unroll 1
   for (int k = 0; k < FUSED_D / 16; ++k) {
@@ -32,13 +32,13 @@ __device__ __forceinline__ void add_wide_logits(Logits& logits, const Matrix& x,
       const float2 pair = join_halves(word_of(x, place, 0, 4 * k + i), word_of(x, place, 1, 4 * k + i));
       square[2 * i] = pair.x, square[2 * i + 1] = pair.y;
     }
-    add_wide_step<false, kTransposed>(logits.slab[0], square, {y + k / 4 * kPanelBytesY, kPlaneBytesY}, k % 4);
+    add_wide_step<false, kOrder>(logits.slab[0], square, {y + k / 4 * kPanelBytesY, kPlaneBytesY}, k % 4);
   }
 }
 
 // Multiplies `a` by each box of y. One plane adds to the slab `sums`, and two call add(i, term) for its
 // element i. With kOverRows the inner dimension is y's rows.
-template <bool kOverRows, bool kSwapped, int kWords, typename Add>
+template <bool kOverRows, Order kOrder, int kWords, typename Add>
 __device__ __forceinline__ void multiply(float* sums, const uint32_t (&a)[kPlanes][kWords], uint32_t y, Add add) {
 #pragma unroll
   for (int inner = 0; inner < kWords / 16; ++inner) {
@@ -46,8 +46,8 @@ __device__ __forceinline__ void multiply(float* sums, const uint32_t (&a)[kPlane
     for (int outer = 0; outer < (kOverRows ? kPanels : kLength / kBox); ++outer) {
       const uint32_t box = y + (kOverRows ? outer : inner) * kPanelBytesY + (kOverRows ? inner : outer) * kBoxBytes;
       if constexpr (kSplit) {
-        sm80::multiply_planes<kOverRows, kSwapped>(a[0] + 16 * inner, a[1] + 16 * inner, box, kPlaneBytesY,
-                                                   [&](int i, float element) { add(32 * outer + i, element); });
+        sm80::multiply_planes<kOverRows, kOrder>(a[0] + 16 * inner, a[1] + 16 * inner, box, kPlaneBytesY,
+                                                 [&](int i, float element) { add(32 * outer + i, element); });
       } else {
         sm80::add_box<Element, kOverRows>(sums + 32 * outer, a[0] + 16 * inner, box);
       }
@@ -58,7 +58,9 @@ __device__ __forceinline__ void multiply(float* sums, const uint32_t (&a)[kPlane
 template <typename Pass>
 __global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(const __grid_constant__ Matrix x,
                                                                      const __grid_constant__ Matrix y, int tiles,
-                                                                     const __grid_constant__ typename Pass::Params params) {
+                                                                     const __grid_constant__ typename Pass::Params params,
+                                                                     const int* only_if) {
+  if (only_if && !*only_if) return;
   extern __shared__ __align__(128) char stage_memory[];
   const int first = first_tile(blockIdx.y, tiles), end = first_tile(blockIdx.y + 1, tiles);
   const int group = threadIdx.x / kWarpGroup;
@@ -94,9 +96,9 @@ __global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(const __gri
     pass.prepare(place);
     Logits logits{};
     if (wide_range) {
-      add_wide_logits<Pass::kTransposed>(logits, x, place, stage(tile));
+      add_wide_logits<kOrderOf<Pass>>(logits, x, place, stage(tile));
     } else {
-      multiply<false, Pass::kTransposed>(logits.slab[0], own, stage(tile), [&](int i, float term) { logits.slab[0][i] += term; });
+      multiply<false, kOrderOf<Pass>>(logits.slab[0], own, stage(tile), [&](int i, float term) { logits.slab[0][i] += term; });
     }
     if (group == 1) wait_for(tile + 1);
     pass.transform(logits, place, sums);
@@ -104,7 +106,7 @@ __global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(const __gri
       if (wide_range) {
         add_wide_product(sums, logits, stage(tile));
       } else {
-        multiply<true, false>(sums.slab[0], Weights<Pass::kUnbounded>(logits).planes, stage(tile), [&](int i, float term) {
+        multiply<true, Order::kPlain>(sums.slab[0], Weights<Pass::kUnbounded>(logits).planes, stage(tile), [&](int i, float term) {
           if constexpr (Pass::kUnbounded) sums.slab[0][i] = fmaf(term, pass.unit(i / 2 % 2), sums.slab[0][i]);
           else sums.slab[0][i] += term;
         });
@@ -118,10 +120,10 @@ __global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(const __gri
 
 template <typename Pass>
 void launch(cudaStream_t stream, const Matrix& x, const Matrix& y, int64_t parts,
-            const typename Pass::Params& params) {
+            const typename Pass::Params& params, const int* only_if = nullptr) {
   check(cudaFuncSetAttribute(stream_kernel<Pass>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   const dim3 grid(ceil_div(x.rows, kHeight), parts);
-  stream_kernel<Pass><<<grid, sm80::kBlockThreads, kSharedBytes, stream>>>(x, y, ceil_div(y.rows, kLength), params);
+  stream_kernel<Pass><<<grid, sm80::kBlockThreads, kSharedBytes, stream>>>(x, y, ceil_div(y.rows, kLength), params, only_if);
 }
 
 }  // namespace fused::contrastive::stream

@@ -31,20 +31,46 @@ __device__ __forceinline__ void load_rows(uint32_t target, const CUtensorMap& ma
   }
 }
 
+// Order::kSymmetric. Registers hold only two accumulators, so the large products wait for the small ones.
+__device__ __forceinline__ void start_symmetric_planes(Logits& logits, Logits& second, SharedOperand<false> x,
+                                                       SharedOperand<false> y) {
+  const auto multiply = [&](Logits& sums, int panel, int x_plane, int y_plane, bool add) {
+#pragma unroll
+    for (int k = 0; k < kBox / 16; ++k) {
+      wgmma<Element>(sums.slab[0], x.plus(panel * kPanelBytesX + x_plane * kPlaneBytesX).step(k),
+                     y.plus(panel * kPanelBytesY + y_plane * kPlaneBytesY).step(k), add || k);
+    }
+  };
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) multiply(logits, panel, 1, 0, panel), multiply(second, panel, 0, 1, panel);
+  wgmma_commit();
+  wgmma_wait<0>();
+  logits.pin(), second.pin();
+  logits.for_each([&](int r, int c, float& product) { product += second.at(r, c); });
+  logits.pin();
+  wgmma_begin();
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) multiply(panel ? second : logits, panel, 0, 0, !panel);
+}
+
 // Starts x y^T. With two planes, `second` gets the second panel's share.
-template <bool kTransposed>
+template <Order kOrder>
 __device__ __forceinline__ void start_logits(Logits& logits, Logits& second, uint32_t x_address, uint32_t y_address) {
   const auto x = SharedOperand<false>::at(x_address), y = SharedOperand<false>::at(y_address);
   wgmma_begin();
+  if constexpr (kSplit && kOrder == Order::kSymmetric) {
+    start_symmetric_planes(logits, second, x, y);
+  } else {
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
-    const auto own_x = x.plus(panel * kPanelBytesX), own_y = y.plus(panel * kPanelBytesY);
-    if constexpr (kSplit) {
-      wgmma_planes<kTransposed>((panel ? second : logits).slab[0], own_x, own_x.plus(kPlaneBytesX), own_y,
-                                own_y.plus(kPlaneBytesY));
-    } else {
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const auto own_x = x.plus(panel * kPanelBytesX), own_y = y.plus(panel * kPanelBytesY);
+      if constexpr (kSplit) {
+        wgmma_planes<kOrder == Order::kSwapped>((panel ? second : logits).slab[0], own_x, own_x.plus(kPlaneBytesX),
+                                                own_y, own_y.plus(kPlaneBytesY));
+      } else {
 #pragma unroll
-      for (int k = 0; k < kBox / 16; ++k) wgmma<Element>(logits.slab[0], own_x.step(k), own_y.step(k), panel || k);
+        for (int k = 0; k < kBox / 16; ++k) wgmma<Element>(logits.slab[0], own_x.step(k), own_y.step(k), panel || k);
+      }
     }
   }
   wgmma_commit();
@@ -92,7 +118,7 @@ __device__ __forceinline__ void consume(const typename Pass::Params& params, uin
     Logits logits, second;
     ring.wait_until_full();
     if (!kChained) turns.take();
-    start_logits<Pass::kTransposed>(logits, second, x + group * kBoxBytes, y);
+    start_logits<kOrderOf<Pass>>(logits, second, x + group * kBoxBytes, y);
     turns.pass();
     pass.prepare(place);
     wgmma_wait<0>();
@@ -154,9 +180,9 @@ __device__ __forceinline__ void consume_wide(const typename Pass::Params& params
     ring.wait_until_full();
 #pragma unroll 1
     for (int panel = 0; panel < kPanels; ++panel) {
-      add_wide_box<false, false, Pass::kTransposed>(logits.slab[0],
-                                                    {x + group * kBoxBytes + panel * kPanelBytesX, kPlaneBytesX},
-                                                    {y + panel * kPanelBytesY, kPlaneBytesY});
+      add_wide_box<false, false, kOrderOf<Pass>>(logits.slab[0],
+                                                 {x + group * kBoxBytes + panel * kPanelBytesX, kPlaneBytesX},
+                                                 {y + panel * kPanelBytesY, kPlaneBytesY});
     }
     pass.transform(logits, place, sums);
     if constexpr (Pass::kMultiplies) add_wide_product(sums, logits, y);
@@ -169,7 +195,9 @@ __device__ __forceinline__ void consume_wide(const typename Pass::Params& params
 
 template <typename Pass>
 __global__ __launch_bounds__(kSpecialisedThreads, 1) void stream_kernel(
-    const __grid_constant__ Maps maps, int tiles, const __grid_constant__ typename Pass::Params params) {
+    const __grid_constant__ Maps maps, int tiles, const __grid_constant__ typename Pass::Params params,
+    const int* only_if) {
+  if (only_if && !*only_if) return;
   extern __shared__ char shared[];
   const uint32_t x = first_box(shared), stages = x + kBytesX;
   Ring<kStages> ring{stages + kStages * kStageBytes};
@@ -205,13 +233,13 @@ __global__ __launch_bounds__(kSpecialisedThreads, 1) void stream_kernel(
 
 template <typename Pass>
 void launch(cudaStream_t stream, const Matrix& x, const Matrix& y, int64_t parts,
-            const typename Pass::Params& params) {
+            const typename Pass::Params& params, const int* only_if = nullptr) {
   check(cudaFuncSetAttribute(stream_kernel<Pass>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   Maps maps;
   map_matrix(&maps.x, x, kPlanes, kHeight);
   map_matrix(&maps.y, y, kPlanes, kLength);
   const dim3 grid(ceil_div(x.rows, kHeight), parts);
-  stream_kernel<Pass><<<grid, kSpecialisedThreads, kSharedBytes, stream>>>(maps, ceil_div(y.rows, kLength), params);
+  stream_kernel<Pass><<<grid, kSpecialisedThreads, kSharedBytes, stream>>>(maps, ceil_div(y.rows, kLength), params, only_if);
 }
 
 }  // namespace fused::contrastive::stream

@@ -12,6 +12,9 @@ constexpr int kLength = FUSED_LENGTH;  // rows of y in a tile
 static_assert(kFormat != Format::kTf32);
 static_assert(!kSplit || kPanels <= 2, "each panel of float32 needs an accumulator");
 
+template <typename Pass>
+constexpr Order kOrderOf = FUSED_SYMMETRIC ? Order::kSymmetric : Pass::kTransposed ? Order::kSwapped : Order::kPlain;
+
 using Logits = Fragment<1, kLength>;
 using Sums = Fragment<1, FUSED_D>;
 

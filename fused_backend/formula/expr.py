@@ -121,6 +121,15 @@ def walk(*roots: Expr, parts: Callable[[Expr], Sequence[Expr]] = lambda x: x.arg
     return list(order)
 
 
+def depending_on(roots: Iterable[Expr], parts: Iterable[Expr]) -> set[Expr]:
+    """Those `parts`, and all parts of `roots` that hold one."""
+    found = set(parts)
+    for expr in walk(*roots):
+        if not found.isdisjoint(expr.args):
+            found.add(expr)
+    return found
+
+
 def leaves(*roots: Expr) -> list[Any]:
     """The payloads of the leaves, in order of appearance."""
     return [expr.payload for expr in walk(*roots) if expr.op == "leaf"]

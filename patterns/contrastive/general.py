@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fused_backend.formula.expr import MAX_OPERATIONS, Expr, Input, leaf, substituted, walk
+from fused_backend.formula.simplify import simplified
 from fused_backend.graph.call import Call
 from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
@@ -161,11 +162,13 @@ class _Planner:
             elif is_trained(part) and self._loss.trained:
                 given = [x.detach() for x in given]
             roles, tensors = roles + role, tensors + given
-        job = Job(roles, tuple(substituted(outputs, inputs | {own.columns: COLUMN})))
+        # A formula that is spelled in two ways would be computed and differentiated twice.
+        results = substituted(outputs, inputs | {own.columns: COLUMN})
+        job = Job(roles, tuple(simplified(x, evaluated=()) for x in results))
         work = PairsCall(job, scores, dtype, tuple(trained), self._returned_bytes)
         keeps = self._policy != "memory" and work.gains_from_keeping
         self._costs.append(work.cost(keeps))
-        return Call(REDUCE_PAIRS, tensors, roles, job.formula, keeps)
+        return Call(REDUCE_PAIRS, tensors, roles, job.formula, keeps, work.a_is_b)
 
     def _output(self, output: Expr) -> Expr:
         """Detached, if nothing needs its gradient."""

@@ -12,10 +12,10 @@ from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import round_up
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive.kernels import stream_width, sums_in_float32
-from fused_backend.ops.pairs import blocks, streamed
+from fused_backend.ops.pairs import blocks, streamed, tiled
 from fused_backend.ops.pairs.derive import Trained, in_one_pass, in_two_passes
 from fused_backend.ops.pairs.emit import Sweep, sweeps_of
-from fused_backend.ops.pairs.job import COLUMNS, Job, extents
+from fused_backend.ops.pairs.job import COLUMNS, TIMES_A, TIMES_B, Job, extents
 from fused_backend.ops.pairs.public import takes_one_pass
 from fused_backend.patterns.card import Card
 from fused_backend.patterns.contrastive.cost import (
@@ -40,6 +40,11 @@ class PairsCall:
     returned_bytes: int  # of logits that the graph returns, and that are deferred
 
     @property
+    def a_is_b(self) -> bool:
+        """Whether the first score is that of one trained tensor with itself."""
+        return self.scores[0].a == self.scores[0].b and all(self.scores[0].trains)
+
+    @property
     def gains_from_keeping(self) -> bool:
         """Whether storing the scores for backward saves a product that costs more than that."""
         fits = self._pairs * len(self.scores) * self.dtype.itemsize <= self._card.room
@@ -49,8 +54,11 @@ class PairsCall:
     def cost(self, keeps: bool) -> Cost:
         (m, n), jobs = self._shape, self._jobs(keeps)
         work = self._streamed if self._is_streamed else self._by_blocks
+        is_alone = len(jobs) == 1 and not keeps
+        if is_alone and not self._is_streamed and tiled.takes(jobs[0], *self._operands):
+            work = self._tiled
         kernels = [kernel for job in jobs for kernel in work(job)]
-        moved = self._copied_bytes + self._gradients_bytes * (len(jobs) == 1 and not keeps)
+        moved = self._copied_bytes + self._gradients_bytes * is_alone
         calls, launches = calls_and_launches(self.dtype, bool(self.trained))
         kernels.append(KernelWork(2 * moved, launches=launches))
         return Estimate(
@@ -73,7 +81,7 @@ class PairsCall:
         return self._shape[0] * self._shape[1]
 
     def _sole_result(self, keeps: bool) -> int | None:
-        return takes_one_pass(self.job, {x for x, _ in self.trained}, {self.dtype}, keeps)
+        return takes_one_pass(self.job, self.trained, {self.dtype}, keeps)
 
     @property
     def _card(self) -> Card:
@@ -84,8 +92,12 @@ class PairsCall:
         return self._card.takes_hopper_kernels
 
     @property
+    def _operands(self) -> tuple[int, torch.dtype, bool]:
+        return self._widths[0], self.dtype, self._is_on_hopper
+
+    @property
     def _is_streamed(self) -> bool:
-        return streamed.takes(self.job.roles, self._widths[0], self.dtype, self._is_on_hopper)
+        return streamed.takes(self.job, *self._operands)
 
     @property
     def _gradients(self) -> list[tuple[int, int]]:
@@ -107,7 +119,7 @@ class PairsCall:
     def _jobs(self, keeps: bool) -> list[Job]:
         job = self.job.by_rows
         if (number := self._sole_result(keeps)) is not None:  # kept or not, it is the same work
-            return [in_one_pass(job, self.trained, job.results[number])[0]]
+            return [in_one_pass(job, self.trained, job.results[number], self.a_is_b)[0]]
         return [*in_two_passes(job, self.trained, keeps)[:2]] if self.trained else [job]
 
     def _product(self, number: int, dtype: torch.dtype) -> KernelWork:
@@ -116,16 +128,26 @@ class PairsCall:
         )
 
     def _streamed(self, job: Job) -> Iterator[KernelWork]:
-        """Whole tiles count. A sweep reads both operands, and perhaps writes and rounds sums."""
+        """Whole tiles count. A pass reads both operands, and perhaps writes and rounds sums."""
         m, n = (round_up(size, streamed.LARGEST_TILE) for size in self._shape)
-        width = stream_width(self._widths[0], self.dtype, self._is_on_hopper)
+        width = stream_width(*self._operands)
         products = PLANES_PRODUCTS[self._is_on_hopper] if self.dtype.itemsize == 4 else 1
-        for sweep in streamed.sweeps(job):
+        for sweeps in streamed.passes(job):
+            multiplies = bool(sweeps[0].matrices)
             yield KernelWork(
-                (m + n) * width * self.dtype.itemsize * (1 + 2 * len(sweep.matrices)),
-                own_terms=m * n * width * products * (1 + len(sweep.matrices)),
-                exponentials=m * n * _arithmetic(job, sweep),
+                (m + n) * width * self.dtype.itemsize * (1 + 2 * multiplies),
+                own_terms=m * n * width * products * (1 + multiplies),
+                exponentials=m * n * sum(_arithmetic(job, x) for x in sweeps),
             )
+
+    def _tiled(self, job: Job) -> Iterator[KernelWork]:
+        (sweep,) = blocks.sweeps(job)
+        yield KernelWork(
+            self._pairs * self.dtype.itemsize * len(sweep.matrices),
+            own_terms=self._pairs * self._widths[0],
+            exponentials=self._pairs * _arithmetic(job, sweep),
+        )
+        yield from self._products_with_gradients(job)
 
     def _by_blocks(self, job: Job) -> Iterator[KernelWork]:
         if "z" in job.roles:
@@ -141,7 +163,10 @@ class PairsCall:
             self._pairs * entry_bytes + m * unkept * max(len(sweeps) - 1, 0),
             exponentials=m * (n + _COLUMNS_OF_A_MERGE) * arithmetic,
         )
-        for result in job.named("times_a", "times_b"):
+        yield from self._products_with_gradients(job)
+
+    def _products_with_gradients(self, job: Job) -> Iterator[KernelWork]:
+        for result in (*job.named(*TIMES_B), *job.named(*TIMES_A)):
             yield self._product(job.scores.index(result.args[1]), self.dtype)
 
     def _peak_bytes(self, keeps: bool) -> int:

@@ -73,6 +73,7 @@ def pair_kernels():
         x = torch.ones(8, width, dtype=BF16, requires_grad=True)
         with assuming(arch), collecting_kernels() as found:
             REDUCE_PAIRS([x, x], "z", "results(total(row_exp_sum(x0, x2, 1)))", False)
+            REDUCE_PAIRS([x, x], "z", "results(total(row_sum(x0, x2)))", False, True)
         yield from (k for k in found if k.source.startswith("pairs/"))
 
 

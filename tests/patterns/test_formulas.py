@@ -505,7 +505,7 @@ class TestPolicy:
         calls = []
         monkeypatch.setattr(_rewrite, "load_kernels_of", calls.extend)
         assert self.match(entropy, rows, 70000, 1024, build=True, policy=policy).replaced
-        assert [call.arguments[0][-1] for call in calls] == [keeps]
+        assert [call.arguments[0][3] for call in calls] == [keeps]
 
     def test_two_passes_count_the_product_that_inductor_shares_once(self):
         def one_way(z, y):

@@ -178,18 +178,20 @@ def rescale(dtype: torch.dtype) -> Kernel:
 
 
 @functools.cache
-def tiled(name: str, variant: Variant) -> Kernel:
+def tiled(name: str, variant: Variant, **macros: Any) -> Kernel:
     """A library around the product's main loop."""
     is_product = name.endswith("product")
     options, tile = (("tf32",), variant.product_tile) if is_product else (_OPTIONS, variant.tile)
-    macros = {field.upper(): value for field, value in tile._asdict().items()}
+    macros |= {field.upper(): value for field, value in tile._asdict().items()}
     return _kernel(name, variant, (*options, "skips"), hopper=variant.hopper, **macros)
 
 
 @functools.cache
-def streaming(name: str, variant: Variant, **macros: Any) -> Kernel:
+def streaming(name: str, variant: Variant, symmetric: bool = False, **macros: Any) -> Kernel:
     sizes = dict(D=variant.stream_width, LENGTH=variant.stream_length, HOPPER=variant.hopper)
-    return _kernel(name, variant, _OPTIONS, hopper=variant.hopper, **sizes, **macros)
+    return _kernel(
+        name, variant, _OPTIONS, hopper=variant.hopper, SYMMETRIC=symmetric, **sizes, **macros
+    )
 
 
 def early(variant: Variant) -> Kernel:

@@ -97,7 +97,13 @@ def multiply(
 
 
 def multiply_with_cublas(
-    plan: Plan, left: Tensor, right: Tensor, out: Tensor, transposed: bool, add: bool
+    plan: Plan,
+    left: Tensor,
+    right: Tensor,
+    out: Tensor,
+    transposed: bool,
+    add: bool,
+    factor: float = 1,
 ) -> None:
     """The last few classes go on their own, so that cuBLAS takes its aligned kernels."""
     classes = left.shape[0 if transposed else 1]
@@ -111,14 +117,14 @@ def multiply_with_cublas(
             (left[:, whole:], right[whole:], out, True),
         ]
     for piece in pieces:
-        plan.call(_product, *piece)
+        plan.call(_product, *piece, factor)
 
 
-def _product(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+def _product(left: Tensor, right: Tensor, out: Tensor, add: bool, factor: float) -> None:
     """torch refuses a float32 result of float16 operands while float16 accumulation is allowed."""
     with setting(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
-        if add:
-            torch.addmm(out, left, right, out.dtype, out=out)
+        if add or factor != 1:
+            torch.addmm(out, left, right, out.dtype, beta=int(add), alpha=factor, out=out)
         else:
             torch.mm(left, right, out.dtype, out=out)
 

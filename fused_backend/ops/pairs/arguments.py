@@ -1,4 +1,4 @@
-"""A job's tensors as the kernels' arguments. Each function names its struct in generated.cuh."""
+"""A job's tensors as the kernels' arguments. Each function names its struct in C++."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from fused_backend.formula import Expr
-from fused_backend.ops.pairs.emit import row_results, sources_of
+from fused_backend.ops._grid import round_up
+from fused_backend.ops.contrastive.arguments import WIDEST_TILE
+from fused_backend.ops.pairs.emit import Header, row_results, sources_of
 from fused_backend.ops.pairs.job import Operands
 from fused_backend.ops.plan import Struct
 
@@ -27,6 +29,15 @@ def sources(given: Operands, blocks: Mapping[Expr, Tensor] = {}, first_row: int 
         )
     nothing = dict(data=None, offset=0, row_stride=0, column_stride=0)
     return dict(sources=found or [nothing], width=given.shape[1])
+
+
+def records(given: Operands, generated: Header) -> Struct:
+    """`Records`, with room for them."""
+    m, n = (round_up(size, WIDEST_TILE) for size in given.shape)
+    rows, columns = (
+        given.a.new_empty((x, generated.record_bytes), dtype=torch.uint8) for x in (m, n)
+    )
+    return dict(padded_m=m, padded_n=n, rows=rows, columns=columns)
 
 
 def targets(given: Operands, out: Sequence[Tensor]) -> Struct:

@@ -14,8 +14,9 @@ from fused_backend.ops.contrastive.arguments import check_rows
 from fused_backend.ops.contrastive.kernels import block_rows, sums_in_float32
 from fused_backend.ops.contrastive.products import multiply_with_cublas
 from fused_backend.ops.pairs import arguments
+from fused_backend.ops.pairs.derive import KEPT_UPSTREAM
 from fused_backend.ops.pairs.emit import Sweep, header, sweeps_of
-from fused_backend.ops.pairs.job import Job, Operands, padded_width
+from fused_backend.ops.pairs.job import TIMES_A, TIMES_B, Job, Operands, padded_width
 from fused_backend.ops.plan import Plan, Struct
 
 # By `hopper`: the threads of a block, and the bytes of a row that it keeps. A multiprocessor takes
@@ -23,7 +24,9 @@ from fused_backend.ops.plan import Plan, Struct
 # 1024 threads and from 0 to 208 KiB were at best 9% faster for a loss, and up to 37% slower.
 _THREADS, _SHARE_BYTES = {True: 256, False: 512}, {True: 52 * 1024, False: 46 * 1024}
 _LARGEST_CLUSTER = 8
-_PRODUCTS, _WIDE = ("times_b", "times_a"), ("column_sum", "matrix", "gathered")
+_PRODUCTS, _WIDE = (*TIMES_B, *TIMES_A), ("column_sum", "matrix", "gathered")
+
+Stored = tuple[dict[tuple[Expr, ...], Tensor], dict[Expr, Tensor]]  # a block of `matrices_of`
 
 
 def matrices_of(job: Job) -> tuple[list[tuple[Expr, ...]], list[Expr]]:
@@ -49,19 +52,12 @@ def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> i
     return block_rows(m, row_bytes, 8 * max(widths), 2048 // len(widths))
 
 
-def sweep(plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
-    check_rows(*given.shape)
-    blocks = _Blocks(plan, out, given, tf32)
-    for first in range(0, given.shape[0], blocks.height):
-        blocks.take(slice(first, min(first + blocks.height, given.shape[0])))
-    blocks.finish()
-
-
-class _Blocks:
+class Blocks:
     """Plans a job, one block of rows after another."""
 
     def __init__(self, plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
         job, (m, n) = given.job, given.shape
+        check_rows(m, n)
         self._plan, self._out, self._given, self._tf32 = plan, out, given, tf32
         self._results = list(zip(job.results, out, strict=True))
         self._rounded, self._wide = matrices_of(job)
@@ -72,15 +68,33 @@ class _Blocks:
         self._keeping = {x.args[1]: y for x, y in self._results if x.op == "kept"}
         widths = [a.shape[1] for a, _ in self._factors.values()]
         needs_no_room = len(self._keeping) == len(widths) and not self._wide
-        self.height = m if needs_no_room else rows_at_once(m, n, widths, given.a.dtype)
-        is_wider = sums_in_float32(m, self.height, given.a.dtype)
+        self._height = m if needs_no_room else rows_at_once(m, n, widths, given.a.dtype)
+        is_wider = sums_in_float32(m, self._height, given.a.dtype)
         self._sums = {
-            x: y.new_empty(y.shape, dtype=torch.float32) if is_wider else y
+            x: y.new_empty(y.shape, dtype=torch.float32)
+            if is_wider or (x.op == "times_both" and y.itemsize == 2)
+            else y
             for x, y in self._results
-            if x.op == "times_a"
+            if x.op in TIMES_A
         }
 
-    def take(self, rows: slice) -> None:
+    def sweep(self) -> None:
+        m, n = self._given.shape
+        for first in range(0, m, self._height):
+            self._take(slice(first, min(first + self._height, m)), n)
+        for result, target in self._results:
+            if self._sums.get(result, target) is not target:
+                self._plan.call(Tensor.copy_, target, self._sums[result])
+
+    def _take(self, rows: slice, n: int) -> None:
+        rounded, wide = self._sweep(rows)
+        for result, target in self._results:
+            if result.op in _PRODUCTS:
+                self._multiply(result, rounded[result.args][:, :n], rows, target)
+            elif result.op in _WIDE:
+                self._collect(result, wide[result.args[0]][:, :n], rows, target)
+
+    def _sweep(self, rows: slice) -> Stored:
         plan, given = self._plan, self._given
         height, stride = rows.stop - rows.start, padded_width(given.shape[1])
         new = functools.partial(given.a.new_empty, (height, stride))
@@ -105,16 +119,7 @@ class _Blocks:
             block=block | dict(matrices=matrices) | _shares(plan, given, len(self._sweeps)),
             out=arguments.targets(given, self._out),
         )
-        for result, target in self._results:
-            if result.op in _PRODUCTS:
-                self._multiply(result, rounded[result.args][:, : given.shape[1]], rows, target)
-            elif result.op in _WIDE:
-                self._collect(result, wide[result.args[0]][:, : given.shape[1]], rows, target)
-
-    def finish(self) -> None:
-        for result, target in self._results:
-            if self._sums.get(result, target) is not target:
-                self._plan.call(Tensor.copy_, target, self._sums[result])
+        return rounded, wide
 
     @functools.cached_property
     def _kernel(self) -> Kernel:
@@ -132,9 +137,11 @@ class _Blocks:
 
     def _multiply(self, result: Expr, dz: Tensor, rows: slice, target: Tensor) -> None:
         plan, (a, b) = self._plan, self._factors[result.args[1]]
-        if result.op == "times_a":
+        if result.op in TIMES_A:
             multiply_with_cublas(plan, dz.mT, a[rows], self._sums[result], True, add=rows.start > 0)
-        else:
+        if result.op == "times_both":
+            multiply_with_cublas(plan, dz, b, self._sums[result][rows], False, add=True)
+        elif result.op == "times_b":
             _times_b(plan, dz, b, target[rows])
 
     def _collect(self, result: Expr, matrix: Tensor, rows: slice, target: Tensor) -> None:
@@ -152,7 +159,9 @@ def multiply_kept(
 ) -> None:
     kept, other = plan.dense(kept), plan.dense(other)
     if transposed:
-        multiply_with_cublas(plan, kept[:, : len(like)].mT, other, out, True, add=False)
+        multiply_with_cublas(
+            plan, kept[:, : len(like)].mT, other, out, True, False, 1 / KEPT_UPSTREAM
+        )
     else:
         _times_b(plan, kept[:, : len(other)], other, out)
 

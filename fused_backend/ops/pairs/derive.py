@@ -10,14 +10,19 @@ from itertools import chain
 from typing import NamedTuple
 
 from fused_backend.formula import UPSTREAM, Expr, Input, gradients
-from fused_backend.formula.expr import call, const, leaf, substituted, walk
+from fused_backend.formula.expr import as_number, const, depending_on, leaf, substituted, walk
 from fused_backend.formula.grammar import POINTWISE
 from fused_backend.formula.simplify import simplified
 from fused_backend.ops.pairs.job import COLUMN, COLUMNS, FIRST_INPUT, WIDTH, Job, extents
+from fused_backend.ops.pairs.masks import unmasked_rows
 from fused_backend.ops.pairs.reductions import REDUCTIONS, reduce
 
 # An input, and which of its tensors: a score has a gradient for a and one for b.
 Trained = tuple[Expr, int]
+Keeping = tuple[Job, dict[Trained, tuple[int, int]]]  # see `before_the_products`
+# The upstream gradient for which a gradient is kept. That of a mean is about as small, and at 1 the
+# gradient at a mask of float32's least number could overflow where eager's does not.
+KEPT_UPSTREAM = 2.0**-24
 
 
 class Passes(NamedTuple):
@@ -65,7 +70,7 @@ def in_two_passes(job: Job, trained: tuple[Trained, ...], keeps: bool) -> Passes
         roles += "g" if result.op == "gathered" else "r"
     results = _gradients(Job(roles, job.results), seeds, trained)
     upstreams = Job(roles, ()).inputs.keys() - job.inputs.keys()
-    later = set(_depending_on(results.values(), upstreams))
+    later = depending_on(results.values(), upstreams)
     saved = [x for x in walk(*results.values()) if x.op in REDUCTIONS and x not in later]
     known = {x: leaf(Input(n)) for n, x in enumerate(saved, FIRST_INPUT + len(roles))}
     kept = [Expr("kept", (score, score)) for score in job.scores if keeps]
@@ -75,28 +80,39 @@ def in_two_passes(job: Job, trained: tuple[Trained, ...], keeps: bool) -> Passes
 
 
 @functools.lru_cache(maxsize=1024)
-def in_one_pass(job: Job, trained: tuple[Trained, ...], result: Expr) -> tuple[Job, list[Trained]]:
-    """The job's results, and then the gradients of the sum of that one."""
+def in_one_pass(
+    job: Job, trained: tuple[Trained, ...], result: Expr, a_is_b: bool
+) -> tuple[Job, list[Trained]]:
+    """The job's results, and then the gradients of the sum of that one.
+
+    If the first score's `a_is_b`, a gets the gradient of both.
+    """
     found = _gradients(job, {result: const(1)}, trained)
+    a, b = ((job.scores[0], side) for side in range(2))
+    if a_is_b and a in found and b in found:
+        found[a] = Expr("times_both", found.pop(b).args)
     return Job(job.roles, (*job.results, *found.values())), [*found]
 
 
 @functools.lru_cache(maxsize=1024)
-def before_the_products(
-    job: Job, trained: tuple[Trained, ...], result: Expr
-) -> tuple[Job, dict[Trained, tuple[int, int]]]:
-    """As `in_one_pass`, but the scores' gradients are kept, and not multiplied by the operands.
+def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) -> Keeping | None:
+    """The job's results, and then that one's gradients for `KEPT_UPSTREAM`. Those of the scores are
+    kept, and not multiplied by the operands. None if a row's may be masked in part.
 
     It also says where two further results are for each gradient: the gradient or that of its
-    score, and a number for each row that is zero only if the row has none.
+    score, and a number for each row that is zero if the row is masked.
     """
-    found = {}
-    for x, y in _gradients(job, {result: const(1)}, trained).items():
+    upstream, found = leaf(Input(FIRST_INPUT + len(job.roles))), {}
+    with_upstream = Job(job.roles + "r", job.results)
+    for x, y in _gradients(with_upstream, {result: upstream}, trained).items():
         is_product = y.op in ("times_a", "times_b")
-        size = _along_row(call("abs", y.args[0]), job) if is_product else y
-        found[x] = Expr("kept", y.args) if is_product else y, size
+        entries = y.args[0] if is_product else y
+        if (counts := unmasked_rows(with_upstream, entries, upstream)) is None:
+            return None
+        entries = simplified(entries, {upstream: const(KEPT_UPSTREAM)})
+        found[x] = Expr("kept", (entries, x[0])) if is_product else entries, as_number(counts)
     more = [*dict.fromkeys(chain(*found.values()))]
-    places = {x: (more.index(gradient), more.index(size)) for x, (gradient, size) in found.items()}
+    places = {x: (more.index(gradient), more.index(mask)) for x, (gradient, mask) in found.items()}
     return Job(job.roles, (*job.results, *more)), places
 
 
@@ -149,11 +165,3 @@ def _along_row(share: Expr, job: Job) -> Expr:
     share = simplified(share)
     varies = extents([share], job.inputs)[share] & COLUMNS
     return reduce("row_sum", COLUMN, share) if varies else share * WIDTH
-
-
-def _depending_on(roots: Collection[Expr], inputs: Collection[Expr]) -> Iterator[Expr]:
-    found = set(inputs)
-    for expr in walk(*roots):
-        if not found.isdisjoint(expr.args):
-            found.add(expr)
-            yield expr

@@ -32,6 +32,15 @@ class State(NamedTuple):
     terms: tuple[Expr, Expr]
 
 
+class Early(NamedTuple):
+    """What completes the product that a sweep has formed early: see early.py."""
+
+    top: Expr
+    factor: Expr
+    columns: tuple[Expr, ...]  # the marked ones
+    scores: tuple[Expr, ...]  # in those
+
+
 class Sweep(NamedTuple):
     """`reductions` says which state gives each."""
 
@@ -39,6 +48,7 @@ class Sweep(NamedTuple):
     reductions: tuple[tuple[Expr, int], ...] = ()
     matrices: tuple[Expr, ...] = ()
     is_transposed: bool = False
+    early: Early | None = None
 
     @property
     def terms(self) -> list[Expr]:
@@ -75,13 +85,13 @@ def sweeps_of(job: Job, matrices: Sequence[Expr]) -> tuple[Sweep, ...]:
         levels[expr] = max((levels[x] for x in expr.args), default=0) + (expr.op in REDUCTIONS)
     count = max([*levels.values(), *(levels[x] + 1 for x in matrices)])
     sweeps = [
-        _sweep([x for x, own in levels.items() if x.op in REDUCTIONS and own == level + 1])
+        sweep_of([x for x, own in levels.items() if x.op in REDUCTIONS and own == level + 1])
         for level in range(count)
     ]
     return (*sweeps[:-1], *(x._replace(matrices=tuple(matrices)) for x in sweeps[-1:]))
 
 
-def _sweep(reductions: list[Expr]) -> Sweep:
+def sweep_of(reductions: list[Expr]) -> Sweep:
     """One that takes no weights shares the state of one that does."""
     states: list[State] = []
     numbers: dict[Expr, int] = {}
@@ -189,6 +199,19 @@ class _Printer:
             kind = REDUCTIONS[expr.op]
             yield f"    {self._names[expr]} = {kind.state}::{kind.result}(states[{number}]);"
         yield "}"
+        if sweep.early:
+            yield from self._early(sweep.early, dict(sweep.reductions)[sweep.early.top])
+
+    def _early(self, early: Early, state: int) -> Iterator[str]:
+        yield f"static constexpr int kSoftmax = {state}, kMarks = {len(early.columns)};"
+        yield "struct Early {"
+        yield from ("float top, factor, scores[kMarks + 1]; int64_t columns[kMarks + 1];", "};")
+        fields = dict(top=early.top, factor=early.factor)
+        for name in ("columns", "scores"):
+            fields |= {f"{name}[{number}]": x for number, x in enumerate(getattr(early, name))}
+        filled = statements({f"out.{name} =": x for name, x in fields.items()}, self._names)
+        body = ["    Early out;", *filled, "    return out;"]
+        yield from self._function("Early early", _PARAMETERS[ROWS], body)
 
     def _hoisted(self, terms: list[Expr], extent: int) -> list[Expr]:
         """The largest parts that have this extent, which is less than that of a pair.

@@ -40,12 +40,14 @@ EXTENTS = dict(r=ROWS, c=COLUMNS, s=0)
 OUTPUTS = (
     "times_b",  # f @ b [M, D], for the score x
     "times_a",  # f.T @ a [N, D]
+    "times_both",  # the sum of those two, where a is b
     "column_sum",  # f.sum(0) [N]
     "matrix",  # f [M, N], in the dtype of x
     "gathered",  # f.gather(1, x) [M, K]
     "kept",  # f [M, >= N], in the dtype of the score x, whose place it takes
     "total",  # f.sum(), where f does not vary along a row. Only the public op takes this.
 )
+TIMES_B, TIMES_A = ("times_b", "times_both"), ("times_a", "times_both")  # those with that product
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +81,11 @@ class Job:
     @property
     def scores(self) -> list[Expr]:
         return [x for x, role in self.inputs.items() if role in "zy"]
+
+    @property
+    def has_one_score(self) -> bool:
+        """Beside which it reads only numbers and vectors."""
+        return self.roles.count("z") == 1 and set(self.roles) <= set("zrcs")
 
     def named(self, *outputs: str) -> list[Expr]:
         return [x for x in self.results if x.op in outputs]

@@ -17,9 +17,11 @@ from fused_backend.ops._library import (
 )
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive.autograd import rescaled
-from fused_backend.ops.pairs import blocks, reference, streamed
+from fused_backend.ops.pairs import blocks, reference, streamed, tiled
 from fused_backend.ops.pairs.checks import check_tensors
 from fused_backend.ops.pairs.derive import (
+    KEPT_UPSTREAM,
+    Keeping,
     Trained,
     before_the_products,
     in_one_pass,
@@ -30,26 +32,31 @@ from fused_backend.ops.pairs.job import TENSORS, Job, Operands
 from fused_backend.ops.plan import Pass, Plan
 
 
-def _steps(plan: Plan, out: list[Tensor], given: Operands, tf32: bool) -> None:
+def _steps(plan: Plan, out: list[Tensor], given: Operands, tf32: bool, is_alone: bool) -> None:
+    job, operands = given.job, (given.a.shape[1], given.a.dtype, plan.is_for_hopper)
     if 0 in given.shape:
-        job, tensors = given.job, chain(*given.tensors.values())
+        tensors = chain(*given.tensors.values())
         plan.compute(out, lambda *x: reference.sweep(job.bind(x)), *tensors)
-    elif streamed.accepts(given, plan.is_for_hopper):
+    elif streamed.takes(job, *operands):
         streamed.sweep(plan, out, given)
+    elif is_alone and tiled.takes(job, *operands):
+        tiled.Tiles(plan, out, given).sweep()
     else:
-        blocks.sweep(plan, out, given, tf32)
+        blocks.Blocks(plan, out, given, tf32).sweep()
 
 
+# A pass `is_alone` if no other must get the bits of its scores.
 _sweep = define_gathered(
-    "_sweep_pairs(Tensor[] tensors, str roles, str formula, bool tf32) -> Tensor[]",
-    lambda tensors, roles, formula, tf32: (Job.parse(roles, formula).bind(tensors), tf32),
-    cpu=lambda given, tf32: reference.sweep(given),
-    results=lambda given, tf32: given.empty_results(),
+    "_sweep_pairs(Tensor[] tensors, str roles, str formula, bool tf32, bool is_alone) -> Tensor[]",
+    lambda tensors, roles, formula, *flags: (Job.parse(roles, formula).bind(tensors), *flags),
+    cpu=lambda given, *_: reference.sweep(given),
+    results=lambda given, *_: given.empty_results(),
     steps=_steps,
 )
 
 
-# `kept[:, :N] @ other`, or its transpose times `other`, in the dtype and the shape of `like`.
+# `kept[:, :N] @ other`, or its transpose times `other / KEPT_UPSTREAM`, in the dtype and the shape
+# of `like`.
 _multiply_kept = define_raw(
     "_multiply_kept(Tensor kept, Tensor other, Tensor like, bool transposed) -> Tensor",
     cpu=reference.multiply_kept,
@@ -57,8 +64,8 @@ _multiply_kept = define_raw(
 )
 
 
-def _run(job: Job, tensors: Sequence[Tensor], tf32: bool) -> list[Tensor]:
-    return _sweep([*tensors], job.roles, job.formula, tf32) if job.results else []
+def _run(job: Job, tensors: Sequence[Tensor], tf32: bool, is_alone: bool = False) -> list[Tensor]:
+    return _sweep([*tensors], job.roles, job.formula, tf32, is_alone) if job.results else []
 
 
 def _slots(job: Job) -> list[Trained]:
@@ -121,10 +128,10 @@ class _InOnePass(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, job: Job, trained: tuple[Trained, ...], number: int, *tensors: Tensor
+        ctx: Any, job: Job, one_pass: tuple[Job, list[Trained]], number: int, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        whole, ctx.trained = in_one_pass(job, trained, job.results[number])
-        made, count = _run(whole, tensors, matmul_allows_tf32()), len(job.results)
+        whole, ctx.trained = one_pass
+        made, count = _run(whole, tensors, matmul_allows_tf32(), is_alone=True), len(job.results)
         results, one = made[:count], made[number].new_ones(())
         ctx.mark_non_differentiable(*results[:number], *results[number + 1 :])
         ctx.save_for_backward(one, *_finished(job, ctx.trained, made[count:]))
@@ -141,14 +148,14 @@ class _InOnePass(torch.autograd.Function):
 
 class _WithKeptGradients(torch.autograd.Function):
     """Where only one result has a gradient, each row's upstream gradient is a factor of all that
-    comes from that row. So forward keeps the scores' gradient for a factor of 1, in their place.
+    comes from that row. So forward keeps the scores' gradient for a fixed one, in their place.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, job: Job, trained: tuple[Trained, ...], number: int, *tensors: Tensor
+        ctx: Any, job: Job, keeping: Keeping, number: int, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        whole, ctx.places = before_the_products(job, trained, job.results[number])
+        whole, ctx.places = keeping
         made, count = _run(whole, tensors, matmul_allows_tf32()), len(job.results)
         ctx.mark_non_differentiable(*made[:number], *made[number + 1 : count])
         ctx.save_for_backward(*tensors, *made[count:])
@@ -161,15 +168,16 @@ class _WithKeptGradients(torch.autograd.Function):
         job, saved = ctx.job, ctx.saved_tensors
         given, made = job.bind(saved).tensors, saved[len(_slots(job)) :]
 
-        def gradient(x: Expr, side: int, kept: Tensor, sizes: Tensor) -> Tensor:
+        def gradient(x: Expr, side: int, kept: Tensor, counts: Tensor) -> Tensor:
             # A row that is masked, such as an ignored label's, drops even a NaN, as in eager.
-            upstream = grads[ctx.number].where(sizes != 0, 0)
+            upstream = grads[ctx.number].where(counts != 0, 0)
             if x not in job.scores:
-                return kept * upstream
+                return kept * upstream / KEPT_UPSTREAM
             a, b = given[x]
-            rows = a if side else _multiply_kept(kept, b, a, False)
-            scaled = (rows * upstream[:, None]).to(a.dtype)
-            return _multiply_kept(kept, scaled, b, True) if side else scaled
+            if side:
+                return _multiply_kept(kept, (a * upstream[:, None]).to(a.dtype), b, True)
+            rows = _multiply_kept(kept, b, a, False)
+            return (rows * upstream[:, None] / KEPT_UPSTREAM).to(a.dtype)
 
         found = [gradient(x, side, made[i], made[j]) for (x, side), (i, j) in ctx.places.items()]
         trained = [*ctx.places]
@@ -177,39 +185,48 @@ class _WithKeptGradients(torch.autograd.Function):
 
 
 def takes_one_pass(
-    job: Job, trained: set[Expr], dtypes: set[torch.dtype], keeps: bool
+    job: Job, trained: tuple[Trained, ...], dtypes: set[torch.dtype], keeps: bool
 ) -> int | None:
     """Which result is the only one with a gradient, if forward can form the scores' gradient.
 
     float16 could not hold that before the loss scale is known.
     """
-    reached = reaching(job.results, trained)
+    reached = reaching(job.results, {x for x, _ in trained})
     numbers = [number for number, result in enumerate(job.results) if result in reached]
     if len(numbers) != 1 or torch.float16 in dtypes:
         return None
-    kind, is_by_rows = job.results[numbers[0]].op, all(job.inputs[x] in "zrs" for x in trained)
-    return numbers[0] if kind == "total" or (keeps and is_by_rows and kind != "gathered") else None
+    result, is_by_rows = job.results[numbers[0]], all(job.inputs[x] in "zrs" for x, _ in trained)
+    if result.op == "total":
+        return numbers[0]
+    may_keep = keeps and is_by_rows and result.op != "gathered"
+    return numbers[0] if may_keep and before_the_products(job.by_rows, trained, result) else None
 
 
-def _reduce_pairs(tensors: list[Tensor], roles: str, formula: str, keeps: bool) -> list[Tensor]:
+def _reduce_pairs(
+    tensors: list[Tensor], roles: str, formula: str, keeps: bool, a_is_b: bool = False
+) -> list[Tensor]:
     asked = Job.parse(roles, formula)
-    check_tensors(job := asked.by_rows, tensors)
+    check_tensors(job := asked.by_rows, tensors, a_is_b)
     trained = tuple(x for x, y in zip(_slots(job), tensors, strict=True) if needs_grad(y))
-    inputs = {x for x, _ in trained}
-    number = takes_one_pass(asked, inputs, {x.dtype for x in tensors if needs_grad(x)}, keeps)
+    number = takes_one_pass(asked, trained, {x.dtype for x in tensors if needs_grad(x)}, keeps)
     if number is not None and asked.results[number].op == "total":
-        made = _InOnePass.apply(job, trained, number, *tensors)[:-1]
+        one_pass = in_one_pass(job, trained, job.results[number], a_is_b)
+        made = _InOnePass.apply(job, one_pass, number, *tensors)[:-1]
     elif number is not None:
-        made = _WithKeptGradients.apply(job, trained, number, *tensors)
-    elif reaching(job.results, inputs):
+        keeping = before_the_products(job, trained, job.results[number])
+        made = _WithKeptGradients.apply(job, keeping, number, *tensors)
+    elif reaching(job.results, {x for x, _ in trained}):
         made = _InTwoPasses.apply(job, trained, keeps, *tensors)
     else:
-        made = _run(job, [x.detach() for x in tensors], matmul_allows_tf32())
+        made = _run(job, [x.detach() for x in tensors], matmul_allows_tf32(), is_alone=True)
     pairs = zip(asked.results, made, strict=True)
     return [y.sum() if x.op == "total" and y.ndim else y for x, y in pairs]
 
 
-# With `keeps`, backward finds the scores or their gradient stored, if it needs them.
+# With `keeps`, backward finds the scores or their gradient stored, if it needs them. With `a_is_b`,
+# the first score's operands are one tensor, so that either may get the gradient of both.
 REDUCE_PAIRS = define_public(
-    "_reduce_pairs(Tensor[] tensors, str roles, str formula, bool keeps) -> Tensor[]", _reduce_pairs
+    "_reduce_pairs(Tensor[] tensors, str roles, str formula, bool keeps, bool a_is_b=False)"
+    " -> Tensor[]",
+    _reduce_pairs,
 )

@@ -6,11 +6,12 @@ from torch import Tensor
 from fused_backend.formula.expr import Expr, evaluate
 from fused_backend.formula.grammar import POINTWISE
 from fused_backend.ops._library import arithmetic_dtype
-from fused_backend.ops.pairs.job import COLUMN, OUTPUTS, WIDTH, Operands
+from fused_backend.ops.pairs.derive import KEPT_UPSTREAM
+from fused_backend.ops.pairs.job import COLUMN, OUTPUTS, TIMES_A, WIDTH, Operands
 from fused_backend.ops.pairs.reductions import REDUCTIONS
 
 _BLOCK_PAIRS = 2**22
-_SUMMED = ("times_a", "column_sum")
+_SUMMED = (*TIMES_A, "column_sum")
 
 
 def sweep(given: Operands) -> list[Tensor]:
@@ -42,6 +43,8 @@ def sweep(given: Operands) -> list[Tensor]:
                 out[rows] = value.gather(1, inputs[x.payload])
             elif result.op in _SUMMED:
                 sums[result] += value.T @ factors[x][0][rows] if x in factors else value.sum(0)
+                if result.op == "times_both":
+                    sums[result][rows] += value @ factors[x][1]
             else:
                 out[rows, :n], out[rows, n:] = value, 0
     return [y.copy_(sums[x]) if x in sums else y for x, y in zip(results, outputs, strict=True)]
@@ -50,7 +53,7 @@ def sweep(given: Operands) -> list[Tensor]:
 def multiply_kept(kept: Tensor, other: Tensor, like: Tensor, transposed: bool) -> Tensor:
     left = kept[:, : len(like)].T if transposed else kept[:, : len(other)]
     wide = arithmetic_dtype(like.dtype)
-    return (left.to(wide) @ other.to(wide)).to(like.dtype)
+    return (left.to(wide) @ other.to(wide) / (KEPT_UPSTREAM if transposed else 1)).to(like.dtype)
 
 
 def _block(given: Operands, x: Expr, rows: slice) -> Tensor:

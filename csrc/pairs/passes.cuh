@@ -1,0 +1,178 @@
+// The sweeps of a formula as passes of the streamed main loop (contrastive/stream.cuh).
+#pragma once
+
+#include "contrastive/operand.cuh"
+#include "contrastive/stream.cuh"
+#include "pairs/tile.cuh"
+
+namespace fused::pairs {
+
+using contrastive::Problem;
+using contrastive::stream::Logits;
+using contrastive::stream::Sums;
+
+// For the sweeps along the rows, or for the transposed one.
+struct Side {
+  Records records;
+  int64_t parts;
+  State* states;  // [parts, states, rows]
+  float* sums;    // [parts, rows, width]
+};
+
+struct Workspace {
+  void* results;
+  int* needs_last_sweep;  // see `Early`
+  Side sides[2];
+};
+
+struct PassParams {
+  Problem problem;
+  const float *a_unit, *b_unit;
+  Sources x;
+  Workspace room;
+  int64_t width;
+};
+
+// One sweep. If it has a matrix, that is multiplied by the streamed operand.
+template <typename Sweep>
+struct Pass {
+  static constexpr bool kTransposed = Sweep::kTransposed, kMultiplies = Sweep::kMatrices > 0, kUnbounded = true;
+  using Params = PassParams;
+
+  const Params& params;
+  TileSweep<Sweep, Logits> sweep;
+  float multiplier, units[Logits::kRows];
+  bool has_planes_of_float16;
+
+  __device__ __forceinline__ Pass(const Params& params, Place place)
+      : params(params), sweep(params.x, side().records, kTransposed ? params.problem.m : params.problem.n, place),
+        multiplier(contrastive::or_one(params.a_unit) * contrastive::or_one(params.b_unit)),
+        has_planes_of_float16(contrastive::kSplit && !is_set(params.problem.wide_range)) {}
+
+  __device__ __forceinline__ void prepare(Place place) { sweep.prefetch_columns(side().records, place); }
+
+  __device__ __forceinline__ void transform(Logits& tile, Place place, Sums&) {
+    for_each_chunk<Logits>(sweep.is_plain(place), [&](int first, auto plain) {
+      sweep.template take<plain>(place, first, scores(tile), [&](int r, const auto& matrices) {
+#pragma unroll
+        for (int k = 0; k < kChunk * kMultiplies; ++k) tile.at(r, first + k) = matrices[0][k];
+      });
+    });
+    if (kMultiplies && has_planes_of_float16) bring_into_range(tile);
+  }
+
+  __device__ __forceinline__ float unit(int r) const { return units[r]; }
+
+  __device__ __forceinline__ void finish(Sums& sums, Place place) {
+    const int64_t rows = kTransposed ? params.problem.n : params.problem.m;
+    if (kMultiplies) contrastive::store_sums(sums, place, side().sums, rows, params.width, false);
+    sweep.store_states(side().states, rows, place);
+  }
+
+ protected:
+  __device__ __forceinline__ const Side& side() const { return params.room.sides[kTransposed]; }
+
+  __device__ __forceinline__ auto scores(Logits& tile) const {
+    return [&](int r, int c) { return contrastive::kSplit ? __fmul_rn(tile.at(r, c), multiplier) : tile.at(r, c); };
+  }
+
+  // Nothing bounds a formula's gradient, so each row of each tile gets a power of two of its own.
+  // This gives its inverse. `largest` is the magnitude of this thread's largest element.
+  __device__ __forceinline__ float choose_unit(int r, float largest) {
+    units[r] = contrastive::unit_for(max_across(largest, 1, 4));
+    return contrastive::power_of_two(254 - (__float_as_int(units[r]) >> 23));
+  }
+
+  __device__ __forceinline__ void bring_into_range(Logits& tile) {
+    float largest[Logits::kRows] = {}, factors[Logits::kRows];
+    tile.for_each([&](int r, int, float& x) { largest[r] = fmaxf(largest[r], fabsf(x)); });
+#pragma unroll
+    for (int r = 0; r < Logits::kRows; ++r) factors[r] = choose_unit(r, largest[r]);
+    tile.for_each([&](int r, int, float& x) { x *= factors[r]; });
+  }
+};
+
+// Where a is b, a tile of scores is also one of their transpose. So the last sweep along the rows
+// and the transposed one share it, and the sum of their matrices takes one product.
+template <typename Sweep, typename Transposed>
+struct BothWays : Pass<Sweep> {
+  using Pass<Sweep>::params;
+
+  TileSweep<Transposed, Logits> mirror;
+
+  __device__ __forceinline__ BothWays(const PassParams& params, Place place)
+      : Pass<Sweep>(params, place), mirror(params.x, params.room.sides[1].records, params.problem.m, place) {}
+
+  __device__ __forceinline__ void prepare(Place place) {
+    Pass<Sweep>::prepare(place);
+    mirror.prefetch_columns(mirror.records, place);
+  }
+
+  __device__ __forceinline__ void transform(Logits& tile, Place place, Sums&) {
+    for_each_chunk<Logits>(this->sweep.is_plain(place) & mirror.is_plain(place), [&](int first, auto plain) {
+      float along_rows[Logits::kRows][kChunk];
+      this->sweep.template take<plain>(place, first, this->scores(tile), [&](int r, const auto& matrices) {
+#pragma unroll
+        for (int k = 0; k < kChunk; ++k) along_rows[r][k] = matrices[0][k];
+      });
+      mirror.template take<plain>(place, first, this->scores(tile), [&](int r, const auto& matrices) {
+#pragma unroll
+        for (int k = 0; k < kChunk; ++k) tile.at(r, first + k) = along_rows[r][k] + matrices[0][k];
+      });
+    });
+    if (this->has_planes_of_float16) this->bring_into_range(tile);
+  }
+
+  __device__ __forceinline__ void finish(Sums& sums, Place place) {
+    Pass<Sweep>::finish(sums, place);
+    mirror.store_states(params.room.sides[1].states, params.problem.n, place);
+  }
+};
+
+// A sweep that multiplies `weights * exp(entries - top)` by b while it still looks for that top, as
+// flash attention does. Its two matrices are the weights and the entries, and its state kSoftmax has
+// the top. See fused_backend/ops/pairs/early.py.
+//
+// Each thread's top rises chunk by chunk. A tile and the sums are then brought below the row's.
+template <typename Sweep>
+struct Early : Pass<Sweep> {
+  static constexpr int kChunks = Logits::kColumns / kChunk;
+
+  float row_tops[Logits::kRows] = {-FLT_MAX, -FLT_MAX};
+
+  __device__ __forceinline__ Early(const PassParams& params, Place place) : Pass<Sweep>(params, place) {}
+
+  __device__ __forceinline__ void transform(Logits& tile, Place place, Sums& sums) {
+    auto& sweep = this->sweep;
+    float tops[Logits::kRows][kChunks], largest[Logits::kRows][kChunks] = {}, factors[Logits::kRows][kChunks];
+    for_each_chunk<Logits>(sweep.is_plain(place), [&](int first, auto plain) {
+      sweep.template take<plain>(place, first, this->scores(tile), [&](int r, const auto& matrices) {
+        const float top = tops[r][first / kChunk] = ExpSum::value(sweep.states[r].at[Sweep::kSoftmax]);
+#pragma unroll
+        for (int k = 0; k < kChunk; ++k) {
+          const bool exists = plain || place.column_below(first + k, sweep.columns);
+          tile.at(r, first + k) = exists ? matrices[0][k] * math::exp(matrices[1][k] - top) : 0;
+        }
+      });
+    });
+    tile.for_each([&](int r, int c, float& x) { largest[r][c / kChunk] = fmaxf(largest[r][c / kChunk], fabsf(x)); });
+    float shrink[Logits::kRows];
+#pragma unroll
+    for (int r = 0; r < Logits::kRows; ++r) {
+      const float top = max_across(tops[r][kChunks - 1], 1, 4);
+      shrink[r] = math::exp(row_tops[r] - top), row_tops[r] = top;
+      float whole = 0;
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) whole = fmaxf(whole, largest[r][c] * (factors[r][c] = math::exp(tops[r][c] - top)));
+      const float inverse = this->has_planes_of_float16 ? this->choose_unit(r, whole) : 1;
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) factors[r][c] *= inverse;
+    }
+    tile.for_each([&](int r, int c, float& x) { x *= factors[r][c / kChunk]; });
+    if (__any_sync(kFullWarp, shrink[0] != 1 || shrink[1] != 1)) {
+      sums.for_each([&](int r, int, float& sum) { sum *= shrink[r]; });
+    }
+  }
+};
+
+}  // namespace fused::pairs

@@ -1,0 +1,143 @@
+// One sweep (sweeps.cuh) over a warpgroup's tile of scores, as the tensor cores leave it in registers.
+#pragma once
+
+#include "contrastive/problem.cuh"
+#include "pairs/sweeps.cuh"
+
+namespace fused::pairs {
+
+constexpr int kThreads = 256;  // of the small kernels around a sweep
+constexpr int kChunk = 8;      // the columns that a thread takes at once
+
+// A sweep's `Row` and `Column` records. Both have room for whole tiles, and repeat the last one there.
+struct Records {
+  int64_t padded_m, padded_n;
+  void *rows, *columns;
+};
+
+template <typename Sweep>
+__device__ __forceinline__ void write_column_record(const Sources& x, const Records& records, int64_t at) {
+  if (at < records.padded_n) static_cast<typename Sweep::Column*>(records.columns)[at] = Sweep::column(x, min(at, x.width - 1));
+}
+
+// The rows of a transposed sweep's tiles are the job's columns. `columns` is the number of the tiles' own.
+template <typename Sweep, typename Tile>
+struct TileSweep {
+  using Own = std::conditional_t<Sweep::kTransposed, typename Sweep::Column, typename Sweep::Row>;
+  using Other = std::conditional_t<Sweep::kTransposed, typename Sweep::Row, typename Sweep::Column>;
+  using Matrices = float[Sweep::kMatrices + 1][kChunk];
+
+  const Sources& x;
+  const Records& records;
+  const int64_t& columns;
+  typename Sweep::Scalars scalars;
+  Own own[Tile::kRows];
+  States<Sweep> states[Tile::kRows];
+
+  __device__ __forceinline__ TileSweep(const Sources& x, const Records& records, const int64_t& columns, Place place)
+      : x(x), records(records), columns(columns), scalars(Sweep::scalars(x)) {
+#pragma unroll
+    for (int r = 0; r < Tile::kRows; ++r) {
+      own[r] = static_cast<const Own*>(Sweep::kTransposed ? records.columns : records.rows)[place.row(r)];
+    }
+  }
+
+  __device__ __forceinline__ static void prefetch_columns(const Records& records, Place place) {
+    constexpr int kSector = 32, kBytes = std::is_empty_v<Other> ? 0 : Tile::kWidth * sizeof(Other);
+    const char* bytes = reinterpret_cast<const char*>(others(records) + place.left);
+#pragma unroll
+    for (int first = 0; first < kBytes; first += kSector * kWarpGroup) {
+      const int offset = first + threadIdx.x % kWarpGroup * kSector;
+      if (offset < kBytes) prefetch(bytes + offset);
+    }
+  }
+
+  // Whether the warp's part of the tile has all its columns, and no mark. By the whole warp.
+  __device__ __forceinline__ bool is_plain(Place place) const {
+    return !contrastive::reaches_beyond<Tile>(place, columns) && !__any_sync(kFullWarp, has_mark(place));
+  }
+
+  // Takes in kChunk of this thread's columns, from `first` on, and calls visit(r, matrices) for each
+  // of its rows. score(r, c) gives a score.
+  template <bool kPlain, typename Score, typename Visit>
+  __device__ __forceinline__ void take(Place place, int first, Score score, Visit visit) {
+    int indices[kChunk];
+    Other theirs[kChunk];
+#pragma unroll
+    for (int k = 0; k < kChunk; ++k) {
+      indices[k] = place.column(first + k);
+      theirs[k] = (others(records) + place.column(0))[Place::column_step(first + k)];
+    }
+#pragma unroll
+    for (int r = 0; r < Tile::kRows; ++r) {
+      const auto exists = [&](int k) { return kPlain || place.column_below(first + k, columns); };
+      const auto terms = [&](int k, float* out) {
+        const float own_score = score(r, first + k);
+        if constexpr (Sweep::kTransposed) terms_of<Sweep, kPlain>(x, scalars, theirs[k], own[r], 0, place.row(r), &own_score, out);
+        else terms_of<Sweep, kPlain>(x, scalars, own[r], theirs[k], 0, indices[k], &own_score, out);
+      };
+      Matrices matrices;
+      states[r].add(indices, exists, terms, matrices);
+      visit(r, matrices);
+    }
+  }
+
+  // Into `parts`, of shape [parts, states, rows].
+  __device__ __forceinline__ void store_states(State* parts, int64_t rows, Place place) const {
+#pragma unroll
+    for (int r = 0; r < Tile::kRows; ++r) {
+      Sweep::for_each_state([&](auto kind, int number) {
+        const State whole = kind.across(states[r].at[number], 4);
+        const int64_t at = (int64_t(place.part) * Sweep::kStates + number) * rows + place.row(r);
+        if (Place::lane() % 4 == 0 && place.row(r) < rows) parts[at] = whole;
+      });
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static const Other* others(const Records& records) {
+    return static_cast<const Other*>(Sweep::kTransposed ? records.rows : records.columns);
+  }
+
+  // Each lane tests a share of the warp's part of the tile.
+  __device__ __forceinline__ bool has_mark(Place place) const {
+    bool found = false;
+    if constexpr (Sweep::kTransposed) {
+#pragma unroll
+      for (int c = 0; c < Tile::kWidth; c += kWarp) {
+        found |= Sweep::has_mark(others(records)[place.left + c + Place::lane()], place.warp_row(0), 16);
+      }
+    } else {
+#pragma unroll
+      for (int r = 0; r < Tile::kRows; ++r) found |= Sweep::has_mark(own[r], place.left, Tile::kWidth);
+    }
+    return found;
+  }
+};
+
+// Calls take(first, plain) for each chunk of a thread's columns. `plain` is std::true_type or its opposite.
+template <typename Tile, typename Take>
+__device__ __forceinline__ void for_each_chunk(bool is_plain, Take take) {
+  const auto all = [&](auto plain) {
+#pragma unroll
+    for (int first = 0; first < Tile::kColumns; first += kChunk) take(first, plain);
+  };
+  if (is_plain) all(std::true_type{});
+  else all(std::false_type{});
+}
+
+// Merges those that `store_states` has left for one row, from part `first` on, in steps of `step`.
+template <typename Sweep>
+__device__ __forceinline__ States<Sweep> merge_parts(const State* parts, int64_t count, int64_t rows, int64_t row,
+                                                     int first = 0, int step = 1) {
+  States<Sweep> states;
+#pragma unroll 4
+  for (int64_t part = first; part < count; part += step) {
+    Sweep::for_each_state([&](auto kind, int number) {
+      states.at[number] = kind.merge(states.at[number], parts[(part * Sweep::kStates + number) * rows + row]);
+    });
+  }
+  return states;
+}
+
+}  // namespace fused::pairs

@@ -1,0 +1,95 @@
+// A formula of a single sweep (sweeps.cuh), in the epilogue of its product (contrastive/main_loop.cuh).
+//
+// The scores are never stored. Each tile leaves its rows' states, which a small kernel merges, and its
+// part of the matrix, if the sweep has one. One warpgroup's formula runs under the other's products,
+// so it is bound by the slower of the two.
+#include "contrastive/main_loop.cuh"
+#include "pairs/tile.cuh"
+
+namespace fused::pairs {
+
+using contrastive::GemmTile;
+using Slab = Fragment<1, GemmTile::kWidth>;
+using Sweep = Sweep0;
+
+constexpr int kLanes = 8;  // that merge one row's states
+
+// Some rows of the job.
+struct Band {
+  int64_t first_row, rows;
+  State* states;  // [columns of tiles, states, rows]
+};
+
+struct SweepTile {
+  struct Params {
+    Sources x;
+    Records records;
+    Band band;
+  };
+
+  const Params& params;
+
+  __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
+  __device__ __forceinline__ explicit SweepTile(const Params& params) : params(params) {}
+
+  __device__ __forceinline__ void prepare(Place place) {
+    TileSweep<Sweep, Slab>::prefetch_columns(params.records, place);
+    prefetch(static_cast<const Sweep::Row*>(params.records.rows) + params.band.first_row + place.lane_row(GemmTile::kSlabs));
+  }
+
+  // The slabs take turns in the first one's registers, so that they share one copy of the formula's code.
+  template <typename Output>
+  __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output& output) {
+    Slab slab;
+    slab.for_each([&](int r, int c, float& score) { score = tile.at(r, c); });
+#pragma unroll 1
+    for (int s = 0; s < GemmTile::kSlabs; ++s) {
+      take(slab, {place.top + s * kBox, place.left, place.left / Slab::kWidth}, output);
+      slab.for_each([&](int r, int c, float& score) { score = tile.at(GemmTile::kRows - 2 + r, c); });
+    }
+  }
+
+ private:
+  static_assert(GemmTile::kSlabs <= 2);
+
+  template <typename Output>
+  __device__ __forceinline__ void take(Slab& slab, Place place, Output& output) const {
+    const Place in_job{place.top + int(params.band.first_row), place.left};
+    TileSweep<Sweep, Slab> sweep(params.x, params.records, params.x.width, in_job);
+    for_each_chunk<Slab>(sweep.is_plain(in_job), [&](int first, auto plain) {
+      sweep.take<plain>(in_job, first, [&](int r, int c) { return slab.at(r, c); }, [&](int r, const auto& matrices) {
+#pragma unroll
+        for (int k = 0; k < kChunk * Sweep::kMatrices; ++k) slab.at(r, first + k) = matrices[0][k];
+      });
+    });
+    if (Sweep::kMatrices) store_tile<contrastive::Element>(slab, place, output, [](int, int, float entry) { return entry; });
+    sweep.store_states(params.band.states, params.band.rows, place);
+  }
+};
+
+__global__ void records_kernel(const __grid_constant__ Sources x, int64_t m, Records records) {
+  const int64_t at = thread_index();
+  write_column_record<Sweep>(x, records, at);
+  if (at < records.padded_m) static_cast<Sweep::Row*>(records.rows)[at] = Sweep::row(x, Results{}, min(at, m - 1));
+}
+
+__global__ void merge_kernel(const __grid_constant__ Sources x, Band band, const __grid_constant__ Targets out) {
+  const int64_t row = thread_index() / kLanes;
+  auto states = merge_parts<Sweep>(band.states, ceil_div(x.width, Slab::kWidth), band.rows, min(row, band.rows - 1),
+                                   threadIdx.x % kLanes, kLanes);
+  Sweep::for_each_state([&](auto kind, int number) { states.at[number] = kind.across(states.at[number], kLanes); });
+  Results results;
+  Sweep::finish(states.at, results);
+  if (row < band.rows && threadIdx.x % kLanes == 0) write_row(x, results, band.first_row + row, out);
+}
+
+// The first band also writes the records of all.
+FUSED_DEFINE(sweep_tiles, cudaStream_t stream, Matrix a, Matrix b, Sources x, Records records, Band band, Matrix matrix, Targets out) {
+  if (band.first_row == 0) {
+    records_kernel<<<ceil_div(std::max(records.padded_m, records.padded_n), kThreads), kThreads, 0, stream>>>(x, a.rows, records);
+  }
+  contrastive::Gemm<>::launch<SweepTile>(stream, {a.slice(band.first_row, band.rows), b, matrix}, {x, records, band});
+  merge_kernel<<<ceil_div(band.rows * kLanes, kThreads), kThreads, 0, stream>>>(x, band, out);
+}
+
+}  // namespace fused::pairs

@@ -1,0 +1,51 @@
+"""A job of one sweep on Hopper, in the epilogue of its own product: csrc/pairs/tiled.cu."""
+
+import torch
+from torch import Tensor
+
+from fused_backend.ops._grid import ceil_div
+from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.contrastive.arguments import Problem
+from fused_backend.ops.contrastive.logits import Logits, Wanted
+from fused_backend.ops.pairs import arguments, blocks
+from fused_backend.ops.pairs.emit import header
+from fused_backend.ops.pairs.job import Job, Operands
+from fused_backend.ops.plan import Plan, matrix
+
+
+def takes(job: Job, d: int, dtype: torch.dtype, hopper: bool) -> bool:
+    """Its scores have other bits than cuBLAS's, so no other pass may need them again."""
+    rounded, wide = blocks.matrices_of(job)
+    stores_little = len(rounded) <= 1 and not wide and not job.named("kept")
+    hides_epilogue = kernels.Variant.bare(dtype, d, hopper).tile.alternate
+    is_one_sweep = len(blocks.sweeps(job)) == 1
+    return job.has_one_score and stores_little and hides_epilogue and is_one_sweep
+
+
+class Tiles(blocks.Blocks):
+    """Only the scores' gradient is stored, a block of rows at a time."""
+
+    def __init__(self, plan: Plan, out: list[Tensor], given: Operands) -> None:
+        super().__init__(plan, out, given, tf32=False)
+        self._z = Logits(*self._factors[given.job.scores[0]])
+        self._problem = Problem(plan, self._z, Wanted())
+        self._header = header(given.job, self._sweeps, arguments.source_dtypes(given))
+        self._records = arguments.records(given, self._header)
+
+    def _sweep(self, rows: slice) -> blocks.Stored:
+        problem, height, (sweep,) = self._problem, rows.stop - rows.start, self._sweeps
+        gradient = problem.new_block(height) if self._rounded else None
+        parts = ceil_div(self._z.n, problem.variant.tile.width)
+        states = self._z.new(parts, len(sweep.states), height, 2)
+        self._plan.launch(
+            kernels.tiled("pairs/tiled", problem.variant, generated=self._header.text),
+            "sweep_tiles",
+            a=matrix(problem.a.planes),
+            b=matrix(problem.b.planes),
+            x=arguments.sources(self._given),
+            records=self._records,
+            band=dict(first_row=rows.start, rows=height, states=states),
+            matrix=matrix(gradient),
+            out=arguments.targets(self._given, self._out),
+        )
+        return ({} if gradient is None else dict.fromkeys(self._rounded, gradient[0])), {}

@@ -1,0 +1,52 @@
+"""The differences from eager that docs/numerics.md states, and that the fuzzer's programs can reach.
+
+Each takes a program's source, one of our results, eager's, and float64's. It says in which entries
+ours differs as stated. The fuzzer counts a program that needs one of them apart from the others.
+"""
+
+import torch
+
+
+def eager_overflows(source, ours, theirs, truth):
+    """Whether float32 overflows depends on the order of the steps. Ours may too, or may be right."""
+    is_right = torch.isclose(ours.double(), truth.double(), rtol=1e-4, atol=0)
+    return ~theirs.isfinite() & truth.isfinite() & (~ours.isfinite() | is_right)
+
+
+def a_sum_of_exponentials_overflows(source, ours, theirs, truth):
+    """Where eager has NaNs too, the hand-written kernels may have them in further places."""
+    return ours.isnan() & theirs.isnan().any() & ("exp(" in source)
+
+
+def rows_that_are_not_selected(source, ours, theirs, truth):
+    """Their zero gradient is not multiplied by an infinite slope."""
+    return theirs.isnan() & (ours == 0) & ("z[labels % M]" in source)
+
+
+def a_loss_has_one_term_twice(source, ours, theirs, truth):
+    """Its infinite gradients are added once, and do not cancel to NaN."""
+    sums = (line.split(" = ")[-1].split(" - 0.25 * ") for line in source.splitlines())
+    return theirs.isnan() & ours.isinf() & any(len({*terms}) < len(terms) for terms in sums)
+
+
+LIMITS = [
+    eager_overflows,
+    a_sum_of_exponentials_overflows,
+    rows_that_are_not_selected,
+    a_loss_has_one_term_twice,
+]
+
+
+def without_stated_differences(source, ours, theirs, truth, nudged):
+    """Ours, with eager's entries wherever it differs as stated.
+
+    `nudged` are eager's results for inputs that differ in their last bits. An index that changes with
+    those is a near tie.
+    """
+    if not ours.shape == theirs.shape == truth.shape:
+        return ours
+    if ours.is_floating_point():
+        stated = [limit(source, ours, theirs, truth) for limit in LIMITS]
+    else:
+        stated = [x != theirs for x in nudged if x.shape == theirs.shape]
+    return theirs.where(torch.stack(stated).any(0), ours) if stated else ours

@@ -36,6 +36,10 @@ struct GemmJob {
   LiveRows live = {};
 };
 
+// The base of an epilogue that needs the registers of the elements that it has finished. Hopper's main
+// loop then zeroes each tile first. Otherwise ptxas reserves them all, for the next tile's first step to read.
+struct NeedsRegisters {};
+
 // Divides numbers below 2^31 by multiplying. The tensor cores wait while a tile's place is found.
 struct TileDivisor {
   unsigned value;

@@ -222,6 +222,7 @@ struct Gemm {
         multiply_wide(tile, stages + own_rows * kBoxRowBytes, stages + kBoxesA * kBoxBytes, ring, work.steps);
         if (kAlternate && index + clusters < schedule.size()) turns.pass();
       } else {
+        if constexpr (std::is_base_of_v<NeedsRegisters, Epilogue>) tile = {}, tile.pin();
         if (kAlternate && turn > 0) turns.take();
         const Barrier last = start_multiplying(tile, a, b, ring, work.steps);
         if (kAlternate && index + clusters < schedule.size()) turns.pass();

@@ -33,6 +33,17 @@ struct PassParams {
   int64_t width;
 };
 
+// Calls take(first, plain) for each chunk of a thread's columns. `plain` is std::true_type or its opposite.
+template <typename Take>
+__device__ __forceinline__ void for_each_chunk(bool is_plain, Take take) {
+  const auto all = [&](auto plain) {
+#pragma unroll
+    for (int first = 0; first < Logits::kColumns; first += kChunk) take(first, plain);
+  };
+  if (is_plain) all(std::true_type{});
+  else all(std::false_type{});
+}
+
 // One sweep. If it has a matrix, that is multiplied by the streamed operand.
 template <typename Sweep>
 struct Pass {
@@ -52,7 +63,7 @@ struct Pass {
   __device__ __forceinline__ void prepare(Place place) { sweep.prefetch_columns(side().records, place); }
 
   __device__ __forceinline__ void transform(Logits& tile, Place place, Sums&) {
-    for_each_chunk<Logits>(sweep.is_plain(place), [&](int first, auto plain) {
+    for_each_chunk(sweep.is_plain(place), [&](int first, auto plain) {
       sweep.template take<plain>(place, first, scores(tile), [&](int r, const auto& matrices) {
 #pragma unroll
         for (int k = 0; k < kChunk * kMultiplies; ++k) tile.at(r, first + k) = matrices[0][k];
@@ -109,7 +120,7 @@ struct BothWays : Pass<Sweep> {
   }
 
   __device__ __forceinline__ void transform(Logits& tile, Place place, Sums&) {
-    for_each_chunk<Logits>(this->sweep.is_plain(place) & mirror.is_plain(place), [&](int first, auto plain) {
+    for_each_chunk(this->sweep.is_plain(place) & mirror.is_plain(place), [&](int first, auto plain) {
       float along_rows[Logits::kRows][kChunk];
       this->sweep.template take<plain>(place, first, this->scores(tile), [&](int r, const auto& matrices) {
 #pragma unroll
@@ -145,7 +156,7 @@ struct Early : Pass<Sweep> {
   __device__ __forceinline__ void transform(Logits& tile, Place place, Sums& sums) {
     auto& sweep = this->sweep;
     float tops[Logits::kRows][kChunks], largest[Logits::kRows][kChunks] = {}, factors[Logits::kRows][kChunks];
-    for_each_chunk<Logits>(sweep.is_plain(place), [&](int first, auto plain) {
+    for_each_chunk(sweep.is_plain(place), [&](int first, auto plain) {
       sweep.template take<plain>(place, first, this->scores(tile), [&](int r, const auto& matrices) {
         const float top = tops[r][first / kChunk] = ExpSum::value(sweep.states[r].at[Sweep::kSoftmax]);
 #pragma unroll

@@ -115,17 +115,6 @@ struct TileSweep {
   }
 };
 
-// Calls take(first, plain) for each chunk of a thread's columns. `plain` is std::true_type or its opposite.
-template <typename Tile, typename Take>
-__device__ __forceinline__ void for_each_chunk(bool is_plain, Take take) {
-  const auto all = [&](auto plain) {
-#pragma unroll
-    for (int first = 0; first < Tile::kColumns; first += kChunk) take(first, plain);
-  };
-  if (is_plain) all(std::true_type{});
-  else all(std::false_type{});
-}
-
 // Merges those that `store_states` has left for one row, from part `first` on, in steps of `step`.
 template <typename Sweep>
 __device__ __forceinline__ States<Sweep> merge_parts(const State* parts, int64_t count, int64_t rows, int64_t row,

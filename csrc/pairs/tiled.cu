@@ -12,15 +12,13 @@ using contrastive::GemmTile;
 using Slab = Fragment<1, GemmTile::kWidth>;
 using Sweep = Sweep0;
 
-constexpr int kLanes = 8;  // that merge one row's states
-
 // Some rows of the job.
 struct Band {
   int64_t first_row, rows;
   State* states;  // [columns of tiles, states, rows]
 };
 
-struct SweepTile {
+struct SweepTile : NeedsRegisters {
   struct Params {
     Sources x;
     Records records;
@@ -56,12 +54,19 @@ struct SweepTile {
   __device__ __forceinline__ void take(Slab& slab, Place place, Output& output) const {
     const Place in_job{place.top + int(params.band.first_row), place.left};
     TileSweep<Sweep, Slab> sweep(params.x, params.records, params.x.width, in_job);
-    for_each_chunk<Slab>(sweep.is_plain(in_job), [&](int first, auto plain) {
-      sweep.take<plain>(in_job, first, [&](int r, int c) { return slab.at(r, c); }, [&](int r, const auto& matrices) {
+    int is_plain = sweep.is_plain(in_job);
+#pragma unroll
+    for (int first = 0; first < Slab::kColumns; first += kChunk) {
+      const auto score = [&](int r, int c) { return slab.at(r, c); };
+      const auto keep = [&](int r, const auto& matrices) {
 #pragma unroll
         for (int k = 0; k < kChunk * Sweep::kMatrices; ++k) slab.at(r, first + k) = matrices[0][k];
-      });
-    });
+      };
+      // With a branch for each chunk, ptxas interleaves the chunk's formulas, and does not run out of registers.
+      asm volatile("" : "+r"(is_plain));
+      if (__builtin_expect(is_plain, 1)) sweep.take<true>(in_job, first, score, keep);
+      else sweep.take<false>(in_job, first, score, keep);
+    }
     if (Sweep::kMatrices) store_tile<contrastive::Element>(slab, place, output, [](int, int, float entry) { return entry; });
     sweep.store_states(params.band.states, params.band.rows, place);
   }
@@ -73,14 +78,22 @@ __global__ void records_kernel(const __grid_constant__ Sources x, int64_t m, Rec
   if (at < records.padded_m) static_cast<Sweep::Row*>(records.rows)[at] = Sweep::row(x, Results{}, min(at, m - 1));
 }
 
-__global__ void merge_kernel(const __grid_constant__ Sources x, Band band, const __grid_constant__ Targets out) {
-  const int64_t row = thread_index() / kLanes;
-  auto states = merge_parts<Sweep>(band.states, ceil_div(x.width, Slab::kWidth), band.rows, min(row, band.rows - 1),
-                                   threadIdx.x % kLanes, kLanes);
-  Sweep::for_each_state([&](auto kind, int number) { states.at[number] = kind.across(states.at[number], kLanes); });
+// A block takes 32 rows. First each warp merges some parts of all of them, and then all parts of one.
+__global__ __launch_bounds__(kWarp * kWarp) void merge_kernel(const __grid_constant__ Sources x, Band band,
+                                                             const __grid_constant__ Targets out) {
+  __shared__ State of_warps[kWarp][kWarp + 1];
+  const int lane = Place::lane(), warp = threadIdx.x / kWarp;
+  const int64_t first = int64_t(blockIdx.x) * kWarp, parts = ceil_div(x.width, Slab::kWidth);
+  auto states = merge_parts<Sweep>(band.states, parts, band.rows, min(first + lane, band.rows - 1), warp, kWarp);
+  Sweep::for_each_state([&](auto kind, int number) {
+    of_warps[warp][lane] = states.at[number];
+    __syncthreads();
+    states.at[number] = kind.across(of_warps[lane][warp], kWarp);
+    __syncthreads();
+  });
   Results results;
   Sweep::finish(states.at, results);
-  if (row < band.rows && threadIdx.x % kLanes == 0) write_row(x, results, band.first_row + row, out);
+  if (first + warp < band.rows && lane == 0) write_row(x, results, band.first_row + first + warp, out);
 }
 
 // The first band also writes the records of all.
@@ -89,7 +102,7 @@ FUSED_DEFINE(sweep_tiles, cudaStream_t stream, Matrix a, Matrix b, Sources x, Re
     records_kernel<<<ceil_div(std::max(records.padded_m, records.padded_n), kThreads), kThreads, 0, stream>>>(x, a.rows, records);
   }
   contrastive::Gemm<>::launch<SweepTile>(stream, {a.slice(band.first_row, band.rows), b, matrix}, {x, records, band});
-  merge_kernel<<<ceil_div(band.rows * kLanes, kThreads), kThreads, 0, stream>>>(x, band, out);
+  merge_kernel<<<ceil_div(band.rows, kWarp), kWarp * kWarp, 0, stream>>>(x, band, out);
 }
 
 }  // namespace fused::pairs

@@ -166,7 +166,7 @@ class TestOneTensorAsBothOperands:
 
     @pytest.mark.parametrize("loss", [NEIGHBOURS, LOSSES["siglip"]], ids=["softmax", "logistic"])
     @pytest.mark.parametrize("dtype", [FP32, BF16])
-    @pytest.mark.parametrize(("m", "d"), [(7, NARROW), (301, NARROW), (301, 100), (301, WIDE)])
+    @pytest.mark.parametrize(("m", "d"), [(37, NARROW), (301, NARROW), (301, 100), (301, WIDE)])
     def test_values_and_gradients(self, loss, m, d, dtype, device):
         self.assert_same(loss, *loss.arguments(m, m, d, dtype, device)[1:])
 

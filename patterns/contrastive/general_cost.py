@@ -141,12 +141,11 @@ class PairsCall:
             )
 
     def _tiled(self, job: Job) -> Iterator[KernelWork]:
+        """On an H100 the product hides little of the formula, so their times add up."""
         (sweep,) = blocks.sweeps(job)
-        yield KernelWork(
-            self._pairs * self.dtype.itemsize * len(sweep.matrices),
-            own_terms=self._pairs * self._widths[0],
-            exponentials=self._pairs * _arithmetic(job, sweep),
-        )
+        stored = self._pairs * self.dtype.itemsize * len(sweep.matrices)
+        yield KernelWork(stored, own_terms=self._pairs * self._widths[0])
+        yield KernelWork(exponentials=self._pairs * _arithmetic(job, sweep))
         yield from self._products_with_gradients(job)
 
     def _by_blocks(self, job: Job) -> Iterator[KernelWork]:

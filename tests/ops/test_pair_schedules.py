@@ -85,10 +85,10 @@ GREATEST = Loss(
 )
 
 
-def products(loss, a_is_b=False):
-    """Of a streamed training step in which a and b alone are trained."""
+def products(loss, a_is_b=False, others=()):
+    """Of a streamed training step in which a and b are trained, and the inputs at `others`."""
     job = Job.parse(loss.roles, loss.formula).by_rows
-    trained = (job.scores[0], 0), (job.scores[0], 1)
+    trained = (job.scores[0], 0), (job.scores[0], 1), *(([*job.inputs][x], 0) for x in others)
     whole, _ = in_one_pass(job, trained, job.results[0], a_is_b)
     return sum(1 + bool(sweeps[0].matrices) for sweeps in streamed.passes(whole))
 
@@ -183,6 +183,16 @@ class TestOneTensorAsBothOperands:
         _, a, rows = GREATEST.arguments(500, 500, d, device=device)
         a.detach()[:, 3] *= outlier
         self.assert_same(GREATEST, a, rows)
+
+    def test_a_column_vector_in_a_plain_sum(self, device):
+        loss = Loss(
+            "zc",
+            "c",
+            "results(total(row_sum(x0, sin(x2 + x3))))",
+            lambda a, b, bias: (scores(a, b) + bias).sin().sum(),
+        )
+        assert products(loss, a_is_b=True, others=[1]) == 2
+        self.assert_same(loss, *loss.arguments(75, 75, device=device)[1:])
 
     def test_operands_of_two_shapes_are_an_error(self):
         with pytest.raises(ValueError, match=r"b, which is a, must have shape \[4, 8\]"):

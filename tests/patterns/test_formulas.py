@@ -87,6 +87,10 @@ def same_class(a, b, y):
     return (log_p * ((y[:, None] % 3 == y % 3) & others)).sum(1)
 
 
+def uniformity(a, b, y):
+    return (a @ a.T).cos().logsumexp(1).mean()
+
+
 def margin(a, b, y):
     cosine = F.normalize(a) @ F.normalize(b).T
     turned = (cosine.clamp(-0.99, 0.99).acos() + 0.3).cos()
@@ -130,6 +134,7 @@ FORMULAS = [
     jensen_shannon,
     sigmoid_pairs,
     same_class,
+    uniformity,
     margin,
     hardest_negatives,
     masked_by_a_guide,
@@ -506,6 +511,19 @@ class TestPolicy:
         monkeypatch.setattr(_rewrite, "load_kernels_of", calls.extend)
         assert self.match(entropy, rows, 70000, 1024, build=True, policy=policy).replaced
         assert [call.arguments[0][3] for call in calls] == [keeps]
+
+    @pytest.mark.parametrize(
+        ("other", "a_is_b"),
+        [(lambda a: a, True), (torch.Tensor.detach, False), (lambda a: a.flip(0), False)],
+    )
+    def test_a_product_of_one_tensor_with_itself_is_told(self, other, a_is_b, monkeypatch):
+        def program(a, b, y):
+            return (a @ other(a).T).float().sin().logsumexp(1).mean()
+
+        calls = []
+        monkeypatch.setattr(_rewrite, "load_kernels_of", calls.extend)
+        assert self.match(program, 20000, 20000, 64, build=True).replaced
+        assert [call.arguments[0][4] for call in calls] == [a_is_b]
 
     def test_two_passes_count_the_product_that_inductor_shares_once(self):
         def one_way(z, y):

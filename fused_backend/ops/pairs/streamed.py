@@ -30,10 +30,11 @@ def takes(job: Job, d: int, dtype: torch.dtype, hopper: bool) -> bool:
 def sweeps(job: Job) -> tuple[Sweep, ...]:
     """Those along the rows, and one along the columns if any of their gradients is wanted."""
     times_b, times_a = (tuple(x.args[0] for x in job.named(*ops)) for ops in (TIMES_B, TIMES_A))
-    states = tuple(State("Sum", (x.args[0], const(1))) for x in job.named("column_sum"))
+    summed = [x.args[0] for x in job.named("column_sum")]
+    states = tuple(State("Sum", (x, const(1))) for x in summed)
     along_columns = Sweep(states, matrices=times_a, is_transposed=True)
     if job.named("times_both"):  # The last two run together, and so need the same results.
-        *others, last = sweeps_of(job, along_columns.terms)
+        *others, last = sweeps_of(job, [*times_a, *summed])
         return *others, last._replace(matrices=times_b), along_columns
     along_rows = [*sweeps_of(job, times_b)]
     if len(along_rows) > 1:

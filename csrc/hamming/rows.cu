@@ -4,7 +4,7 @@
 // allow, and compares bytes four at a time. A long row is cut into segments, counted separately.
 //
 // Macros: T (the elements' type; bool is passed as uint8), OUT (the counts' type),
-// BY_DIFFERENCE (a count is NaN if a difference in it is).
+// BY_DIFFERENCE (a count is NaN if a difference in it is), PACKED (each bit of an integer is a position).
 #include "common/entry.cuh"
 #include "common/layout.cuh"
 #include "common/numeric.cuh"
@@ -39,6 +39,9 @@ __device__ __forceinline__ Count differences(const Vector<E, V>& a, const Vector
       const E gap = a.at[i] - b.at[i];
       count += gap == gap ? Count(!(a.at[i] == b.at[i])) : Count(gap);
     }
+  } else if constexpr (FUSED_PACKED && std::is_integral_v<E>) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) count += __popcll(std::make_unsigned_t<E>(a.at[i] ^ b.at[i]));
   } else if constexpr (sizeof(E) > sizeof(T)) {
 #pragma unroll
     for (int i = 0; i < V; ++i) {

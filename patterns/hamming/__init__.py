@@ -41,7 +41,8 @@ def near_misses(trace: Trace) -> Iterator[Match]:
                 way = way.users[0]
             reason = (
                 f"the comparison goes through {way.origin}, and only a count of the elements that"
-                " differ, along the dimension that both sides have, is fused"
+                " differ, or of their bits by shifts, masks and sums, along the dimension that both"
+                " sides have, is fused"
             )
             yield Match(mask, {mask}, describe(*(x.shape for x in mask.inputs)), obstacle=reason)
 
@@ -81,7 +82,7 @@ def _stored(trace: Trace, count: Value, found: Comparison) -> Match:
     else:
         dtype = root.dtype if exact else torch.int64
     a, b = (found.arranged(side, axes) for side in (found.a, found.b))
-    result = in_order(Call(HAMMING_DISTANCE, a, b, dtype, found.by_difference), axes)
+    result = in_order(Call(HAMMING_DISTANCE, a, b, dtype, *found.rule), axes)
     match.replacements[root] = result if exact else Score(count, found).of(result)
     if pairing.is_all_pairs:
         match.remainder = stored_for(root)

@@ -11,9 +11,11 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Size, product, same_shape, size_hint
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import fill_of, is_cast, plain_number, reduced_dims
-from fused_backend.graph.views import INNER, RESHAPES, Axis, Index, Load
+from fused_backend.graph.views import INNER, RESHAPES, Axis, Index, Load, is_rearrangement
 from fused_backend.ops._target import assumed
-from fused_backend.ops.hamming.operands import ELEMENTS
+from fused_backend.ops.hamming.operands import ELEMENTS, Rule
+from fused_backend.patterns.hamming.bit_forms import width_of
+from fused_backend.patterns.hamming.packed import bit_count
 
 COUNTING = ("sum", "mean", "count_nonzero")
 
@@ -30,6 +32,11 @@ class Comparison:
     counts_matches: bool = False
     by_difference: bool = False  # the count is NaN if a difference is
     infinities_differ: bool = False  # even from themselves
+    packed: bool = False  # the sides hold words, and `length` counts their bits
+
+    @property
+    def rule(self) -> Rule:
+        return Rule(self.by_difference, self.packed)
 
     def arranged(self, side: Load, axes: Sequence[Axis | None]) -> Call:
         """One of the sides, with a dimension for each of `axes` and a last one to count along."""
@@ -41,7 +48,8 @@ class Comparison:
     def shape(self, side: Load, axes: Sequence[Axis | None]) -> list[int]:
         """That of `arranged`, with the sizes of the call being compiled."""
         sizes: dict[Any, Size] = dict(zip(side.index, side.value.shape, strict=True))
-        return [*(size_hint(sizes.get(axis, 1)) for axis in axes), size_hint(self.length)]
+        elements = size_hint(self.length) // (width_of(side.value.dtype) if self.packed else 1)
+        return [*(size_hint(sizes.get(axis, 1)) for axis in axes), elements]
 
     def own_axes(self, side: Load) -> list[Axis]:
         """Those along which only this side varies."""
@@ -72,9 +80,12 @@ def _count(count: Load) -> Comparison | None:
     load, covers, negated = count.into(source, index), {value}, False
     inner = tuple(axis for axis in inner if axis in load.axes)
     is_truth = value.name == "count_nonzero"  # all that matters of `load` is whether it is zero
+    summed, is_rearranged = (load, inner, {value}), True  # before any step that computes
     while inner:
         mask = load.value
         covers.add(mask)
+        if is_rearranged:
+            summed, is_rearranged = (load, inner, {*covers}), is_rearrangement(mask)
         if viewed := load.through_view():
             load = viewed
         elif unflattened := _unflattened(load, inner):
@@ -89,7 +100,20 @@ def _count(count: Load) -> Comparison | None:
             return Comparison(a, b, inner, length, frozenset(covers), matches)
         else:
             break
-    return None
+    return _packed(value, *summed)
+
+
+def _packed(
+    count: Value, summed: Load, inner: tuple[Axis, ...], covers: set[Value]
+) -> Comparison | None:
+    if count.name != "sum" or not (found := bit_count(summed, inner)) or not found.inner:
+        return None
+    sizes: dict[Any, Size] = dict(zip(summed.index, summed.value.shape, strict=True))
+    length = product(sizes[axis] for axis in found.inner) * width_of(found.a.value.dtype)
+    whole = frozenset(covers | found.covers)
+    return Comparison(
+        found.a, found.b, found.inner, length, whole, found.counts_matches, packed=True
+    )
 
 
 def _unflattened(load: Load, inner: tuple[Axis, ...]) -> tuple[Load, tuple[Axis, ...]] | None:

@@ -71,8 +71,8 @@ def _packing_cost(found: Comparison, pairing: Pairing) -> Cost:
     (rows, columns), element = sorted((pairing.rows, pairing.columns)), _element(found)
     compared = pairing.batches * rows * columns * pairing.length
     tiled = round_up(rows, 16 if rows <= 32 else 128) * round_up(columns, 128)
-    size = _BOOL_SHARE if element == torch.bool else element.itemsize
-    row_bytes = pairing.batches * size * round_up(pairing.length, 32)
+    size = _BOOL_SHARE if element == torch.bool or found.packed else element.itemsize
+    row_bytes = pairing.batches * size * round_up(size_hint(found.length), 32)
     packing = KernelWork(_PACKING_BYTES * (rows + columns) * row_bytes)
     return Estimate(
         Work([packing, KernelWork(float_terms=_BIT_PLANES * tiled * row_bytes)], _PACKING_CALLS),

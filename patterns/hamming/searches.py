@@ -80,7 +80,7 @@ class _Search:
     score: Score
 
     def through(self, op: Any, *args: Any) -> Call:
-        return Call(op, self.queries, self.entries, *args, self.score.comparison.by_difference)
+        return Call(op, self.queries, self.entries, *args, *self.score.comparison.rule)
 
 
 def _answer(end: Value, search: _Search, path: _Path, assumptions: Assumptions) -> Call | None:

@@ -13,6 +13,7 @@ from fused_backend.ops._target import assuming
 from fused_backend.ops.contrastive import kernels as losses
 from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.ops.hamming import rows, search
+from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.pairs import REDUCE_PAIRS
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -61,7 +62,9 @@ def conv_kernels():
 
 
 def hamming_kernels():
-    yield from (rows.kernel(torch.uint8, torch.int64, False), Kernel.of("hamming/pack.cu", T=FP32))
+    yield from (rows.kernel(torch.uint8, torch.int64, Rule()), Kernel.of("hamming/pack.cu", T=FP32))
+    yield rows.kernel(torch.int16, torch.int32, Rule(packed=True))
+    yield from (Kernel.of("hamming/words.cu", T=x) for x in (torch.uint8, torch.int64))
     yield Kernel.of("hamming/matrix.cu", OUT=torch.int64)
     yield Kernel.of("hamming/non_finite.cu", T=FP32, OUT=FP32)
     yield from (search.NEAREST, search.TOPK[False], search.WITHIN)
@@ -120,7 +123,7 @@ def test_compiles_where_glibc_declares_rsqrt(tmp_path, monkeypatch):
     (tmp_path / "bits" / "mathcalls.h").write_text(MATHCALLS)
     monkeypatch.setenv("FUSED_BACKEND_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("CPLUS_INCLUDE_PATH", str(tmp_path))
-    kernel = rows.kernel(torch.uint8, torch.int64, False)
+    kernel = rows.kernel(torch.uint8, torch.int64, Rule())
     assert build([kernel], "sm_80")[kernel].exists()
     (tmp_path / "bits" / "mathcalls.h").write_text("#error the stand-in is read")
     monkeypatch.setattr(builder, "FLAGS", (*builder.FLAGS, "-DAGAIN"))

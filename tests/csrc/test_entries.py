@@ -42,6 +42,7 @@ def calls():
     yield fused.hamming_distance, codes[:, None], codes, torch.float32, True
     yield fused.hamming_nearest, codes, codes, False, True
     yield fused.hamming_topk, codes, codes, 2
+    yield fused.hamming_nearest, codes.int(), codes.int(), False, False, True
     yield fused.hamming_within, codes, codes, bound, bound, True
     for groups in (1, 2, 8):
         yield (

@@ -179,6 +179,7 @@ BY_ROWS = {
     "hamming rows": Case(ops.hamming_distance, lambda a, b: (a != b).sum(-1), (64,), (1, 64), torch.uint8),
     "hamming matrix": Case(lambda a, b: ops.hamming_distance(a[:, None], b), differences, (256,), (256, 256), torch.uint8),
     "hamming nearest": Case(lambda a, b: ops.hamming_nearest(a, b)[1], lambda a, b: differences(a, b).argmin(1), (128,), (64, 128), torch.bool),
+    "hamming packed": Case(lambda a, b: ops.hamming_nearest(a, b, packed=True)[1], lambda a, b: sum(differences(a >> x & 1, b >> x & 1) for x in range(8)).argmin(1), (30,), (64, 30), torch.uint8),
     "hamming top 3": Case(lambda a, b: ops.hamming_topk(a, b, 3)[0], lambda a, b: differences(a, b).topk(3, largest=False)[0], (128,), (64, 128), torch.bool),
     "narrow conv": conv((3, 8, 8), (8, 3, 3, 3)),
     "depthwise conv": conv((8, 6, 6), (8, 1, 3, 3), groups=8),

@@ -3,7 +3,7 @@ import torch
 
 from fused_backend import ops
 from fused_backend.ops.hamming import packing, search
-from fused_backend.ops.hamming.operands import COUNTS, ELEMENTS
+from fused_backend.ops.hamming.operands import COUNTS, ELEMENTS, WORDS
 
 from support import misaligned, needs_gpu_memory
 
@@ -352,3 +352,43 @@ def test_opcheck(device):
 def test_bad_arguments_are_named(call, kind, message, device):
     with pytest.raises(kind, match=message):
         call(codes(3, 4, device=device))
+
+
+class TestPacked:
+    @staticmethod
+    def words(rows, length, dtype, device):
+        random = torch.randint(256, (rows, length * dtype.itemsize), dtype=torch.uint8)
+        return random.view(dtype).to(device)
+
+    @staticmethod
+    def bits(words):
+        places = torch.arange(8 * words.itemsize, device=words.device)
+        return (words[..., None] >> places & 1).flatten(-2).bool()
+
+    @pytest.mark.parametrize("dtype", WORDS, ids=str)
+    @pytest.mark.parametrize("length", [1, 5, 16])
+    def test_each_op_counts_the_bits(self, length, dtype, device):
+        a, b = (self.words(rows, length, dtype, device) for rows in (70, 1100))
+        wanted = (self.bits(a)[:, None] != self.bits(b)).sum(-1)
+        radius = 4 * length * dtype.itemsize
+        assert torch.equal(ops.hamming_distance(a, b[:70], packed=True), wanted.diagonal())
+        assert torch.equal(ops.hamming_distance(a[:, None], b, packed=True), wanted)
+        assert all(map(torch.equal, ops.hamming_nearest(a, b, packed=True), wanted.min(1)))
+        assert all(map(torch.equal, ops.hamming_topk(a, b, 5, True, packed=True), wanted.topk(5)))
+        assert torch.equal(ops.hamming_within(a, b, radius, packed=True), (wanted <= radius).sum(1))
+
+    @pytest.mark.parametrize("layout", LAYOUTS)
+    def test_layouts_batches_and_pieces(self, layout, device, monkeypatch):
+        monkeypatch.setattr(packing, "WORKSPACE_BYTES", 2**13)
+        a, b = (
+            layout(self.words(2 * rows, 7, torch.int16, device)).unflatten(0, (2, rows))
+            for rows in (70, 600)
+        )
+        wanted = (self.bits(a)[:, :, None] != self.bits(b)[:, None]).sum(-1)
+        assert all(map(torch.equal, ops.hamming_nearest(a, b, packed=True), wanted.min(2)))
+
+    @pytest.mark.parametrize("other", [torch.int64, torch.float32, torch.bool], ids=str)
+    def test_codes_must_be_integers_of_one_dtype(self, other):
+        a = torch.zeros(2, 4, dtype=torch.uint8 if other == torch.int64 else other)
+        with pytest.raises(TypeError, match="one integer dtype"):
+            ops.hamming_distance(a, a.to(other), packed=True)

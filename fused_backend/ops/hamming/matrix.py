@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fused_backend.build import Kernel
 from fused_backend.ops.hamming import packing, rows
+from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.plan import Plan, by_size
 
@@ -11,28 +12,26 @@ from fused_backend.ops.plan import Plan, by_size
 _FEW_COLUMNS = 32
 
 
-def count(plan: Plan, out: Tensor, a: Tensor, b: Tensor, by_difference: bool) -> None:
+def count(plan: Plan, out: Tensor, a: Tensor, b: Tensor, rule: Rule) -> None:
     pairing = Pairing.of_broadcast(a.shape, b.shape)
     if not (pairing.can_be_packed and by_size("packing", pairing.suits_packing)):
-        rows.count(plan, out, a, b, by_difference)
+        rows.count(plan, out, a, b, rule)
         return
     queries, entries = pairing.arranged(a, b)
     if pairing.columns <= _FEW_COLUMNS < pairing.rows:
         flipped = out.new_empty((pairing.batches, pairing.columns, pairing.rows))
-        _all_pairs(plan, flipped, entries, queries, by_difference)
+        _all_pairs(plan, flipped, entries, queries, rule)
         plan.move(flipped.mT, into=out.view(flipped.mT.shape))
     else:
-        _all_pairs(plan, out, queries, entries, by_difference)
+        _all_pairs(plan, out, queries, entries, rule)
 
 
-def _all_pairs(
-    plan: Plan, out: Tensor, queries: Tensor, entries: Tensor, by_difference: bool
-) -> None:
-    packer, counts = packing.Packer(plan, queries, entries), out.view(-1, entries.shape[1])
+def _all_pairs(plan: Plan, out: Tensor, queries: Tensor, entries: Tensor, rule: Rule) -> None:
+    packer, counts = packing.Packer(plan, queries, entries, rule), out.view(-1, entries.shape[1])
     strides = dict(batch_stride=queries.shape[1] * entries.shape[1], row_stride=entries.shape[1])
     kernel = Kernel.of("hamming/matrix.cu", OUT=out.dtype)
     for piece in packer.pieces():
         matrix = dict(data=counts[piece.first_query :, piece.first_column :], **strides)
         plan.launch(kernel, "store", pairs=piece.pairs, matrix=matrix)
-    if by_difference:
+    if rule.by_difference:
         packer.redo_non_finite("matrix", out.dtype, matrix=out)

@@ -1,17 +1,30 @@
 """What the Hamming ops accept."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
 from fused_backend.ops._library import FLOATS, arithmetic_dtype, check_devices
 
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-ELEMENTS = (*FLOATS, torch.float64, torch.bool, *_INTEGERS)
+WORDS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+ELEMENTS = (*FLOATS, torch.float64, torch.bool, *WORDS)
 COUNTS = (*FLOATS, torch.float64, torch.int16, torch.int32, torch.int64)
 
 
-def checked_shape(a: Tensor, b: Tensor, dtype: torch.dtype, by_difference: bool) -> torch.Size:
+class Rule(NamedTuple):
+    """How two rows are compared."""
+
+    by_difference: bool = False  # a count is NaN if a difference in it is
+    packed: bool = False  # each bit of an integer is a position
+
+    def positions(self, codes: Tensor) -> int:
+        """Of one row."""
+        return codes.shape[-1] * (8 * codes.itemsize if self.packed else 1)
+
+
+def checked_shape(a: Tensor, b: Tensor, dtype: torch.dtype, rule: Rule) -> torch.Size:
     """The shape of the counts."""
     check_devices("hamming", a=a, b=b)
     for name, codes in (("a", a), ("b", b)):
@@ -21,8 +34,12 @@ def checked_shape(a: Tensor, b: Tensor, dtype: torch.dtype, by_difference: bool)
             raise ValueError(f"hamming: {name} must have a dimension to count along")
     if dtype not in COUNTS:
         raise TypeError(f"hamming: dtype must be int16, int32, int64 or a float, not {dtype}")
-    if by_difference and not all(kind.is_floating_point for kind in (a.dtype, b.dtype, dtype)):
+    if rule.by_difference and not all(kind.is_floating_point for kind in (a.dtype, b.dtype, dtype)):
         raise TypeError("hamming: by_difference needs floats for a, b and dtype")
+    if rule.packed and (a.dtype != b.dtype or a.dtype not in WORDS):
+        raise TypeError(
+            f"hamming: packed codes need one integer dtype, not {a.dtype} and {b.dtype}"
+        )
     check_value(
         a.shape[-1] == b.shape[-1],
         lambda: f"hamming: b has rows of {b.shape[-1]} elements, but a of {a.shape[-1]}",
@@ -35,18 +52,18 @@ def checked_shape(a: Tensor, b: Tensor, dtype: torch.dtype, by_difference: bool)
         ) from None
 
 
-def searched_dtype(a: Tensor, b: Tensor, by_difference: bool) -> torch.dtype:
+def searched_dtype(a: Tensor, b: Tensor, rule: Rule) -> torch.dtype:
     """That of the distances that a search returns."""
-    return arithmetic_dtype(a.dtype, b.dtype) if by_difference else torch.int64
+    return arithmetic_dtype(a.dtype, b.dtype) if rule.by_difference else torch.int64
 
 
-def checked_queries(a: Tensor, b: Tensor, by_difference: bool, k: int = 0) -> torch.Size:
+def checked_queries(a: Tensor, b: Tensor, rule: Rule, k: int = 0) -> torch.Size:
     """The shape of one result for each query, for a search that needs `k` entries."""
     for name, codes in (("a", a), ("b", b)):
         if codes.ndim < 2:
             raise ValueError(f"hamming: {name} must be [..., rows, length], not {[*codes.shape]}")
-    dtype = searched_dtype(a, b, by_difference)
-    shape = checked_shape(a.unsqueeze(-2), b.unsqueeze(-3), dtype, by_difference)
+    dtype = searched_dtype(a, b, rule)
+    shape = checked_shape(a.unsqueeze(-2), b.unsqueeze(-3), dtype, rule)
     check_value(k >= 0, lambda: f"hamming: k must not be negative, but is {k}")
     check_value(k <= shape[-1], lambda: f"hamming: b has {shape[-1]} rows, too few to pick {k}")
     return shape[:-1]

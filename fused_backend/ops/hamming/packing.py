@@ -1,4 +1,6 @@
-"""Launches csrc/hamming/pack.cu, piece by piece into a bounded workspace, and non_finite.cu."""
+"""Launches csrc/hamming/pack.cu or words.cu, piece by piece into a bounded workspace, and
+non_finite.cu.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from fused_backend.build import Kernel, constant
 from fused_backend.ops._grid import ceil_div, round_up
+from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.plan import Plan, Struct
 
 # For each operand. The host cannot know how well the values will pack, and must plan for the worst.
@@ -29,16 +32,18 @@ class Piece(NamedTuple):
 class Packer:
     """For queries [batches, rows, length] and entries [batches, columns, length] on a GPU."""
 
-    def __init__(self, plan: Plan, queries: Tensor, entries: Tensor) -> None:
-        self.plan, self.queries, self.entries = plan, queries, entries
-        self._kernel = Kernel.of("hamming/pack.cu", T=queries.dtype)
-        self.words = ceil_div(queries.shape[2], 32)
-        planes = 2 if queries.dtype == torch.bool else 8 * queries.itemsize
+    def __init__(self, plan: Plan, queries: Tensor, entries: Tensor, rule: Rule) -> None:
+        self.plan, self.queries, self.entries, self._rule = plan, queries, entries, rule
+        source = "hamming/words.cu" if rule.packed else "hamming/pack.cu"
+        self._kernel = Kernel.of(source, T=queries.dtype)
+        self.words = ceil_div(rule.positions(queries), 32)
+        are_bits = rule.packed or queries.dtype == torch.bool
+        planes = 2 if are_bits else 8 * queries.itemsize
         self._row_bytes = 4 * round_up(planes * self.words, _PRODUCT_WORDS)
         self._capacity = WORKSPACE_BYTES // self._row_bytes
         self.columns_at_once = _even_share(entries.shape[1], self._capacity)
         self._surveys_entries = entries.shape[1] < queries.shape[1]
-        self._alphabet = None if queries.dtype == torch.bool else self._survey()
+        self._alphabet = None if are_bits else self._survey()
 
     def pieces(self, most_queries: int | None = None) -> Iterator[Piece]:
         batches, rows, columns = *self.queries.shape[:2], self.entries.shape[1]
@@ -75,6 +80,9 @@ class Packer:
         self.plan.launch(kernel, f"redo_{result}", operands=operands, **arguments)
 
     def _pack(self, packed: Tensor, codes: Tensor, of_entries: bool) -> None:
+        if self._rule.packed:
+            self.plan.launch(self._kernel, "pack", packed=packed, codes=_codes(codes))
+            return
         side = of_entries != self._surveys_entries
         self.plan.launch(
             self._kernel,

@@ -3,17 +3,22 @@
 import torch
 from torch import Tensor
 
-from fused_backend.ops.hamming.operands import searched_dtype
+from fused_backend.ops.hamming.operands import Rule, searched_dtype
 
 
-def distance(a: Tensor, b: Tensor, dtype: torch.dtype, by_difference: bool) -> Tensor:
-    counts = (a != b).sum(-1).to(dtype).contiguous()
-    return counts.masked_fill_((a - b).isnan().any(-1), torch.nan) if by_difference else counts
+def distance(a: Tensor, b: Tensor, dtype: torch.dtype, rule: Rule) -> Tensor:
+    counts = (_ones_in(a ^ b) if rule.packed else a != b).sum(-1).to(dtype).contiguous()
+    return counts.masked_fill_((a - b).isnan().any(-1), torch.nan) if rule.by_difference else counts
 
 
-def all_pairs(a: Tensor, b: Tensor, by_difference: bool) -> Tensor:
-    dtype = searched_dtype(a, b, by_difference)
-    return distance(a.unsqueeze(-2), b.unsqueeze(-3), dtype, by_difference)
+def _ones_in(words: Tensor) -> Tensor:
+    bits = ((words >> place) & 1 for place in range(8 * words.itemsize))
+    return sum(bits, torch.zeros_like(words))
+
+
+def all_pairs(a: Tensor, b: Tensor, rule: Rule) -> Tensor:
+    dtype = searched_dtype(a, b, rule)
+    return distance(a.unsqueeze(-2), b.unsqueeze(-3), dtype, rule)
 
 
 def nearest(distances: Tensor, largest: bool) -> tuple[Tensor, ...]:

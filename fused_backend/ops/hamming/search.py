@@ -13,7 +13,7 @@ from torch import Tensor
 from fused_backend.build import Kernel, constant
 from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops.hamming import matrix, packing, reference
-from fused_backend.ops.hamming.operands import searched_dtype
+from fused_backend.ops.hamming.operands import Rule, searched_dtype
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.plan import Plan, by_size
 
@@ -33,10 +33,10 @@ GROUP_COSTS = 2**25  # at one time, in topk.cu
 
 
 def nearest(
-    plan: Plan, out: Sequence[Tensor], a: Tensor, b: Tensor, largest: bool, by_difference: bool
+    plan: Plan, out: Sequence[Tensor], a: Tensor, b: Tensor, largest: bool, rule: Rule
 ) -> None:
-    if not (packer := _packer(plan, a, b)):
-        _through_matrix(plan, out, a, b, by_difference, partial(reference.nearest, largest=largest))
+    if not (packer := _packer(plan, a, b, rule)):
+        _through_matrix(plan, out, a, b, rule, partial(reference.nearest, largest=largest))
         return
     indices = out[1].view(-1)
     distances = indices.new_empty(len(indices))
@@ -45,7 +45,7 @@ def nearest(
         plan.launch(
             NEAREST, "search", pairs=piece.pairs, **found, largest=largest, is_last=piece.is_last
         )
-    if by_difference:
+    if rule.by_difference:
         distances = _with_nans(packer, distances, indices, out[0].dtype, 1, largest, nan_wins=True)
     plan.move(distances, into=out[0])
 
@@ -58,11 +58,11 @@ def topk(
     k: int,
     largest: bool,
     sorted: bool,
-    by_difference: bool,
+    rule: Rule,
 ) -> None:
-    if not (packer := _packer(plan, a, b, k)):
+    if not (packer := _packer(plan, a, b, rule, k)):
         reduce = partial(reference.topk, k=k, largest=largest, sorted=sorted)
-        _through_matrix(plan, out, a, b, by_difference, reduce)
+        _through_matrix(plan, out, a, b, rule, reduce)
         return
     best, best_indices = (x.view(-1, k) for x in out)
     distances, indices, order = (best_indices.new_empty(best.shape) for _ in range(3))
@@ -74,7 +74,7 @@ def topk(
     for piece in packer.pieces(most_queries):
         found = dict(distances=distances[piece.first_query :], indices=indices[piece.first_query :])
         plan.launch(TOPK[largest], "search", pairs=piece.pairs, groups=groups, **found, k=k)
-    if by_difference:
+    if rule.by_difference:
         distances = _with_nans(packer, distances, indices, best.dtype, k, largest, nan_wins=largest)
 
     def arrange(*tensors: Tensor) -> None:
@@ -87,31 +87,33 @@ def topk(
 
 
 def within(
-    plan: Plan, out: Tensor, a: Tensor, b: Tensor, low: Tensor, high: Tensor, by_difference: bool
+    plan: Plan, out: Tensor, a: Tensor, b: Tensor, low: Tensor, high: Tensor, rule: Rule
 ) -> None:
-    if not (packer := _packer(plan, a, b)):
-        _through_matrix(
-            plan, [out], a, b, by_difference, lambda *x: [reference.within(*x)], low, high
-        )
+    if not (packer := _packer(plan, a, b, rule)):
+        _through_matrix(plan, [out], a, b, rule, lambda *x: [reference.within(*x)], low, high)
         return
     plan.call(Tensor.zero_, counts := out.view(-1))
     for piece in packer.pieces():
         tally = dict(counts=counts[piece.first_query :], low=low, high=high)
         plan.launch(WITHIN, "count", pairs=piece.pairs, tally=tally)
-    if by_difference:
-        dtype = searched_dtype(a, b, by_difference)
+    if rule.by_difference:
+        dtype = searched_dtype(a, b, rule)
         packer.redo_non_finite("count", dtype, counts=counts, low=low, high=high)
 
 
-def _packer(plan: Plan, a: Tensor, b: Tensor, k: int | None = None) -> packing.Packer | None:
+def _packer(
+    plan: Plan, a: Tensor, b: Tensor, rule: Rule, k: int | None = None
+) -> packing.Packer | None:
     """None where the search has to go through the matrix."""
     pairing = Pairing.of_search(a.shape, b.shape)
-    if not pairing.can_be_packed or pairing.length > _MAX_LENGTH or k == 0:
+    if not pairing.can_be_packed or rule.positions(a) > _MAX_LENGTH or k == 0:
         return None
     # The best k groups are measured twice, which pays if they are a small part of all.
     has_few = k is None or k <= min(_MAX_K, pairing.columns // (4 * _GROUP))
     pays = has_few and pairing.columns >= _MIN_COLUMNS and pairing.suits_packing
-    return packing.Packer(plan, *pairing.arranged(a, b)) if by_size("searching", pays) else None
+    return (
+        packing.Packer(plan, *pairing.arranged(a, b), rule) if by_size("searching", pays) else None
+    )
 
 
 def _group_depth(columns: int, k: int) -> int:
@@ -144,20 +146,20 @@ def _through_matrix(
     out: Sequence[Tensor],
     a: Tensor,
     b: Tensor,
-    by_difference: bool,
+    rule: Rule,
     reduce: Callable[..., Sequence[Tensor]],
     *others: Tensor,
 ) -> None:
     """Fills `out` with `reduce(distances, *others)`, for distances [batches, rows, columns]."""
     pairing = Pairing.of_search(a.shape, b.shape)
     (queries, entries), (batches, rows) = pairing.arranged(a, b), (pairing.batches, pairing.rows)
-    is_wide = by_difference or pairing.length >= 2**31 - 1
-    dtype = searched_dtype(a, b, by_difference) if is_wide else torch.int32
+    is_wide = rule or rule.positions(a) >= 2**31 - 1
+    dtype = searched_dtype(a, b, rule) if is_wide else torch.int32
     each = out[0].shape[max(a.ndim, b.ndim) - 1 :]  # the shape of one query's results
     out = [x.view(batches, rows, *each) for x in out]
     step = max(STORED_DISTANCES // max(batches * pairing.columns, 1), 1)
     for first in range(0, rows, step):
         some = queries[:, first : first + step]
         distances = a.new_empty((*some.shape[:2], pairing.columns), dtype=dtype)
-        matrix.count(plan, distances, some[:, :, None], entries[:, None], by_difference)
+        matrix.count(plan, distances, some[:, :, None], entries[:, None], rule)
         plan.compute([x[:, first : first + step] for x in out], reduce, distances, *others)

@@ -4,6 +4,8 @@ Each takes a program's source, one of our results, eager's, and float64's. It sa
 ours differs as stated. The fuzzer counts a program that needs one of them apart from the others.
 """
 
+import re
+
 import torch
 
 
@@ -18,9 +20,10 @@ def a_sum_of_exponentials_overflows(source, ours, theirs, truth):
     return ours.isnan() & theirs.isnan().any() & ("exp(" in source)
 
 
-def rows_that_are_not_selected(source, ours, theirs, truth):
-    """Their zero gradient is not multiplied by an infinite slope."""
-    return theirs.isnan() & (ours == 0) & ("z[labels % M]" in source)
+def entries_that_are_not_selected(source, ours, theirs, truth):
+    """Their zero gradient is not multiplied by a slope that is not finite."""
+    selects = re.search(r"\bz(\[(labels|torch\.arange|:, 1)|\.gather|\.diagonal)", source)
+    return theirs.isnan() & (ours == 0) & bool(selects)
 
 
 def a_loss_has_one_term_twice(source, ours, theirs, truth):
@@ -32,7 +35,7 @@ def a_loss_has_one_term_twice(source, ours, theirs, truth):
 LIMITS = [
     eager_overflows,
     a_sum_of_exponentials_overflows,
-    rows_that_are_not_selected,
+    entries_that_are_not_selected,
     a_loss_has_one_term_twice,
 ]
 

@@ -74,11 +74,12 @@ def _cache() -> str:
 def _kernel() -> str:
     """Builds one, and runs it if there is a GPU."""
     from fused_backend.ops import hamming_distance
+    from fused_backend.ops.hamming.operands import Rule
     from fused_backend.ops.hamming.rows import kernel
 
     codes = torch.tensor([[1, 2, 3], [1, 0, 0]])
     if not torch.cuda.is_available():
-        load([kernel(codes.dtype, torch.int64, by_difference=False)], "sm_80")
+        load([kernel(codes.dtype, torch.int64, Rule())], "sm_80")
         return "one builds; none can run without a GPU"
     if (found := hamming_distance(*codes.cuda()).item()) != 2:
         raise BuildError(f"a test kernel gave {found} in place of 2. Delete {cache.location()}")

@@ -195,8 +195,8 @@ def _constant(load: Load) -> int:
         number = value.args[0]
         for position in load.index:
             number = number[position]
-    elif value.name == "arange":
-        number = (value.get("start") or 0) + load.index[0] * (value.get("step") or 1)
+    elif value.name == "arange" and isinstance(position := load.index[0], int):
+        number = (value.get("start") or 0) + position * (value.get("step") or 1)
     else:
         number = fill_of(value)
     if type(number) is not int:

@@ -27,7 +27,8 @@ class Tiles(blocks.Blocks):
 
     def __init__(self, plan: Plan, out: list[Tensor], given: Operands) -> None:
         super().__init__(plan, out, given, tf32=False)
-        self._z = Logits(*self._factors[given.job.scores[0]])
+        a, b = self._factors[given.job.scores[0]]
+        self._z = Logits(a, b)
         self._problem = Problem(plan, self._z, Wanted())
         self._header = header(given.job, self._sweeps, arguments.source_dtypes(given))
         self._records = arguments.records(given, self._header)

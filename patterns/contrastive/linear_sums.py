@@ -12,7 +12,7 @@ from fused_backend.formula.expr import Expr, call, const, leaf, walk
 from fused_backend.formula.simplify import FALSE, simplified
 from fused_backend.graph.call import Call
 from fused_backend.ops.pairs.job import COLUMNS
-from fused_backend.ops.pairs.reductions import reduce
+from fused_backend.ops.pairs.reductions import before_softmax, reduce
 from fused_backend.patterns.contrastive.frames import Side
 from fused_backend.patterns.contrastive.one_column import OneColumn, one_column
 from fused_backend.patterns.contrastive.pieces import Piece, row_sum
@@ -122,7 +122,7 @@ def _against_one_hot(entries: Expr, weights: OneColumn, device: torch.device) ->
     may have no bias that could mask it.
     """
     on, off, entry = weights.own.payload, weights.others.payload, weights.entry(entries)
-    if off == 0 and (logits := ExpSum.before_softmax(weights.columns, entries)):
+    if off == 0 and (logits := before_softmax(weights.columns, entries)):
         # A row of a softmax is finite or all NaN, and so is its gradient, with or without a label.
         return entry * on + call("log", ExpSum.of(weights.columns, logits).total) * 0
     if off == 0:

@@ -13,7 +13,7 @@ import torch
 from fused_backend.formula.expr import Expr, call, const
 from fused_backend.formula.grammar import NO_INDEX
 from fused_backend.ops.pairs.job import COLUMNS
-from fused_backend.ops.pairs.reductions import LARGEST, picked, reduce
+from fused_backend.ops.pairs.reductions import LARGEST, before_softmax, picked, reduce
 from fused_backend.patterns.contrastive.one_column import OneColumn, one_column
 from fused_backend.patterns.contrastive.softmax import ExpSum
 from fused_backend.patterns.contrastive.terms import Given, extent, outer_parts, undetached
@@ -131,7 +131,7 @@ def entry(columns: Expr, term: Expr, index: Expr, device: torch.device) -> Expr 
 def maximum(reduction: Expr, device: torch.device) -> Expr | None:
     """Normalising keeps the order of a row's entries, unless it rounds two of them to a tie."""
     columns, term = reduction.args
-    logits = ExpSum.before_softmax(columns, term)
+    logits = before_softmax(columns, term)
     probabilities = logits and Shifted(logits, ExpSum.of(columns, logits).softmax)
     if not (shifted := probabilities or _normalised(columns, term)):
         return None

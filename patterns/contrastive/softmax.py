@@ -5,12 +5,11 @@ and what gives a piece of a row that is all -inf a gradient of zero when it is m
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from fused_backend.formula.expr import Expr, call, const
-from fused_backend.ops.pairs.reductions import reduce
+from fused_backend.ops.pairs.reductions import reduce, softmax, softmax_total
 from fused_backend.patterns.contrastive.terms import is_finite, undetached
 
 _ABSORBING = 256  # Rounding a smaller logsumexp changes eager's gradient by less than 2^-17.
@@ -71,24 +70,16 @@ class ExpSum(NamedTuple):
         return logits if ExpSum.of(columns, logits).log_softmax(logits) is term else None
 
     @staticmethod
-    def before_softmax(columns: Expr, term: Expr) -> Expr | None:
-        """The logits, if the entries are their probabilities."""
-        if term.op != "mul" or term.args[0].op != "exp" or term.args[0].args[0].op != "sub":
-            return None
-        logits = term.args[0].args[0].args[0]
-        return logits if ExpSum.of(columns, logits).softmax(logits) is term else None
-
-    @staticmethod
     def argmax_of_log_softmax(columns: Expr, entries: Expr) -> Expr:
         """That of the entries, which needs no second sweep. A row of NaNs has it at its start."""
         log_total = call("log", ExpSum.of(columns, entries).total)
         return call("int_where", is_finite(log_total), reduce("row_argmax", columns, entries), 0)
 
     def log_softmax(self, entries: Expr) -> Expr:
-        return (entries - self.top) - call("log", self._total_for_softmax())
+        return (entries - self.top) - call("log", softmax_total(self.total))
 
     def softmax(self, entries: Expr) -> Expr:
-        return call("exp", entries - self.top) * call("reciprocal", self._total_for_softmax())
+        return softmax(entries, *self)
 
     def logsumexp(self) -> Expr:
         """With eager's gradient, `exp(z - result)`, also where `top` absorbs the sum's log.
@@ -104,7 +95,3 @@ class ExpSum(NamedTuple):
         excess = call("where", is_huge, call("exp", self.top - result) * self.total - 1, 0)
         correction = (log_total - call("detach", log_total)) * call("detach", excess)
         return result + call("where", is_huge, correction, 0)
-
-    def _total_for_softmax(self) -> Expr:
-        """An infinite logit makes its whole row of a softmax NaN, and that row's gradient too."""
-        return self.total * call("where", call("lt", self.total, math.inf), 1, math.nan)

@@ -291,6 +291,19 @@ def test_the_small_gradient_of_confident_rows_is_not_lost_in_rounding(use, devic
     assert_replaced("contrastive", lambda a, b: use(widened(a @ b.T), arange(a) + 1), a, b)
 
 
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_huge_weights_of_a_softmax_do_not_absorb_the_gradient_of_another_loss(reduction, device):
+    def program(a, b, peaks, labels):
+        z = (a @ b.T) + 1e9 * F.one_hot(peaks, len(b))
+        expected = (z.softmax(1) * z).sum(1)
+        expected = expected.sum() if reduction == "sum" else expected
+        return expected + F.cross_entropy(z, labels, reduction=reduction)
+
+    peaks, labels = torch.randint(N, (2, M), device=device)
+    operands = randn(M, D, device=device), randn(N, D, device=device)
+    assert_replaced("contrastive", program, *operands, peaks, labels)
+
+
 def test_a_result_keeps_its_gradient_for_scores_that_are_stored():
     def program(a, b, y):
         z = a @ b.T

@@ -15,7 +15,7 @@ from fused_backend.formula.grammar import POINTWISE
 from fused_backend.formula.simplify import simplified
 from fused_backend.ops.pairs.job import COLUMN, COLUMNS, FIRST_INPUT, WIDTH, Job, extents
 from fused_backend.ops.pairs.masks import unmasked_rows
-from fused_backend.ops.pairs.reductions import REDUCTIONS, reduce
+from fused_backend.ops.pairs.reductions import REDUCTIONS, before_softmax, reduce
 
 # An input, and which of its tensors: a score has a gradient for a and one for b.
 Trained = tuple[Expr, int]
@@ -131,6 +131,11 @@ def _gradients(
         if not (shares := shares + by_row[expr]):
             continue
         whole[expr] = _added(shares)
+        if varies and (logits := before_softmax(COLUMN, expr)):
+            # In one step, as in eager. Huge weights of the probabilities then cancel before they
+            # meet the gradient of anything else that reads the row's sum, such as a cross-entropy.
+            by_pair[logits].append(expr * (whole[expr] - _along_row(expr * whole[expr], job)))
+            continue
         for part, share in _shares(expr, whole[expr], by_pair.keys()):
             (by_pair if varies or expr.op in REDUCTIONS else by_row)[part].append(share)
     outputs = {"z": ("times_b", "times_a"), "c": ("column_sum",), "t": ("matrix",)}

@@ -5,6 +5,7 @@ Its result can be used by another, as a softmax uses its row's sum. A new one is
 perhaps a struct in csrc/pairs/states.cuh.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,6 +37,25 @@ def reduce(name: str, columns: Expr, *terms: Expr | float) -> Expr:
 def picked(columns: Expr, entries: Expr, index: Expr) -> Expr:
     """`entries` in one column of each row, and zero in all others."""
     return call("where", call("int_eq", columns, index), entries, 0)
+
+
+def softmax_total(total: Expr) -> Expr:
+    """An infinite logit makes its whole row of a softmax NaN, and that row's gradient too."""
+    return total * call("where", call("lt", total, math.inf), 1, math.nan)
+
+
+def softmax(entries: Expr, top: Expr, total: Expr) -> Expr:
+    """`total` is the sum of `exp(entries - top)`."""
+    return call("exp", entries - top) * call("reciprocal", softmax_total(total))
+
+
+def before_softmax(columns: Expr, term: Expr) -> Expr | None:
+    """The logits, if the entries are their probabilities."""
+    if term.op != "mul" or term.args[0].op != "exp" or term.args[0].args[0].op != "sub":
+        return None
+    logits = term.args[0].args[0].args[0]
+    top, total = reduce("row_top", columns, logits), reduce("row_exp_sum", columns, logits, 1)
+    return logits if softmax(logits, top, total) is term else None
 
 
 def _whole(columns: Tensor, entries: Tensor) -> Tensor:

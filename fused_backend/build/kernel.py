@@ -11,7 +11,8 @@ import torch
 from fused_backend import csrc
 
 SOURCES = Path(csrc.__file__).parent
-_ALSO_INCLUDES = {"pairs": ("contrastive",)}  # beside a folder's own headers, and the common ones
+# Beside a folder's own headers, and the common ones.
+_ALSO_INCLUDES = {"pairs": ("contrastive",), "search": ("pairs", "contrastive")}
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from fused_backend.ops.hamming import (
     hamming_topk,
     hamming_within,
 )
+from fused_backend.ops.search import similarity_topk
 
 __all__ = [
     "box_best",
@@ -33,6 +34,7 @@ __all__ = [
     "infonce",
     "similarity_cross_entropy",
     "similarity_logsumexp",
+    "similarity_topk",
     "split_gate",
     "symmetric_cross_entropy",
 ]

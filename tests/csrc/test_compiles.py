@@ -15,6 +15,7 @@ from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.ops.hamming import rows, search
 from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.pairs import REDUCE_PAIRS
+from fused_backend.ops.search import SEARCH_PAIRS
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -80,10 +81,21 @@ def pair_kernels():
         yield from (k for k in found if k.source.startswith("pairs/"))
 
 
+def search_kernels():
+    for arch, dtype in (("sm_80", FP32), ("sm_90a", BF16)):
+        x = torch.ones(16, 8, dtype=dtype, requires_grad=True)
+        with assuming(arch), collecting_kernels() as found:
+            for by_segments in (False, True):
+                query = 2, by_segments, arch == "sm_80", True
+                SEARCH_PAIRS([x, x, x[:, 0]], "zc", "results(x2 + x3)", *query)
+        yield from {k.source: k for k in sorted(found, key=repr) if "search" in k.source}.values()
+
+
 KERNELS = [
     *formula_kernels(),
     *loss_kernels(),
     *pair_kernels(),
+    *search_kernels(),
     *conv_kernels(),
     *hamming_kernels(),
 ]

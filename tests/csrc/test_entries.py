@@ -33,6 +33,17 @@ def calls():
         tensors = [x(8, 8), x(8, 8), x(8), x(8), x()]
         yield fused._reduce_pairs, tensors, "zrcs", "results(row_sum(x0, x2 * x3 + x4 * x5))", keeps
     yield fused._reduce_pairs, [x(8, 264), x(8, 264)], "z", "results(total(row_sum(x0, x2)))", False
+    for by_segments in (False, True):
+        yield (
+            fused._search_pairs,
+            [x(8, 8), x(16, 8)],
+            "z",
+            "results(x2)",
+            2,
+            by_segments,
+            True,
+            True,
+        )
     yield fused.gated_linear, x(8, 8), x(8, 8), x(8, 8), "relu(x0) * x1"
     yield fused.split_gate, x(8, 8), "relu(x0) * x1"
     for reduction in ("none", "sum"):

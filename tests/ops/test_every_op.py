@@ -14,6 +14,7 @@ from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.gated import stream
 from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.plan import Pass
+from fused_backend.ops.search import SEARCH_PAIRS
 
 from support import (
     ALWAYS,
@@ -170,6 +171,8 @@ BY_ROWS = {
     "streamed formula": any_formula(BF16, 64),
     "streamed formula in float32": any_formula(torch.float32, 96),
     "formula in blocks": any_formula(BF16, 264),
+    "top 3": Case(lambda a, b: ops.similarity_topk(a, b, 3)[0], lambda a, b: (a @ b.T).topk(3)[0], (64,), (70, 64)),
+    "best of segments": Case(lambda a, b: SEARCH_PAIRS([a, b], "z", "results(x2)", 7, True, True, True)[0], lambda a, b: (a @ b.T).unflatten(1, (7, 10)).max(2)[0], (64,), (70, 64)),
     "gate": Case(lambda a, b: ops.split_gate(a, "silu(x0) * x1"), lambda a, b: F.silu(a[:, :32]) * a[:, 32:], (64,), (1, 1), BF16),
     "gated layer": LAYER._replace(trained=False),
     "trained gated layer": LAYER,

@@ -46,6 +46,13 @@ def new_planes(like: Tensor, rows: int, columns: int) -> Tensor:
     return like.new_empty((1, rows, columns))
 
 
+def is_read_in_place(plan: Plan, rows: Tensor) -> bool:
+    """Whether the tensor cores can take an operand without a copy."""
+    (row_stride, column_stride), d = rows.stride(), rows.shape[1]
+    is_aligned = plan.is_aligned(rows) and row_stride % 8 == 0 and d % 8 == 0
+    return rows.itemsize == 2 and is_aligned and column_stride == 1 and row_stride >= d > 0
+
+
 class Operand(NamedTuple):
     """What the tensor cores read: the sum of the planes, times `unit` if there is one."""
 
@@ -137,12 +144,12 @@ class Problem:
         return units
 
     def _operand(self, rows: Tensor, unit: Tensor | None) -> Operand:
-        (row_stride, column_stride), d = rows.stride(), self.z.d
-        aligned = self.plan.is_aligned(rows) and row_stride % 8 == 0 and d == self.width
-        if not self.variant.split and aligned and column_stride == 1 and row_stride >= self.width:
+        if is_read_in_place(self.plan, rows):
             self.plan.may_launch(kernels.plain("operand", self.variant))
             return Operand(rows[None])
         packed = Operand(self.new_planes(len(rows), self.width), unit)
         source, out = strided(rows), packed.struct()
-        self.launch("operand", "pack", source=source, d=d, out=out, wide_range=self.wide_range)
+        self.launch(
+            "operand", "pack", source=source, d=self.z.d, out=out, wide_range=self.wide_range
+        )
         return packed

@@ -182,7 +182,7 @@ def tiled(name: str, variant: Variant, **macros: Any) -> Kernel:
     """A library around the product's main loop."""
     is_product = name.endswith("product")
     options, tile = (("tf32",), variant.product_tile) if is_product else (_OPTIONS, variant.tile)
-    macros |= {field.upper(): value for field, value in tile._asdict().items()}
+    macros = {field.upper(): value for field, value in tile._asdict().items()} | macros
     return _kernel(name, variant, (*options, "skips"), hopper=variant.hopper, **macros)
 
 

@@ -44,6 +44,8 @@ def differentiable_parts(expr: Expr) -> Sequence[Expr]:
         return [summand(*expr.args)] if summand else []
     if expr.op in ("gathered", "total"):
         return expr.args[:1]
+    if expr.op == "chosen":
+        return expr.args[1:]
     function = POINTWISE.get(expr.op)
     if function is None or function.is_bool or function.is_integer or expr.op == "detach":
         return []

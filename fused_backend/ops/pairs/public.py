@@ -206,7 +206,7 @@ def _reduce_pairs(
     tensors: list[Tensor], roles: str, formula: str, keeps: bool, a_is_b: bool = False
 ) -> list[Tensor]:
     asked = Job.parse(roles, formula)
-    check_tensors(job := asked.by_rows, tensors, a_is_b)
+    check_tensors("_reduce_pairs", job := asked.by_rows, tensors, a_is_b)
     trained = tuple(x for x, y in zip(_slots(job), tensors, strict=True) if needs_grad(y))
     number = takes_one_pass(asked, trained, {x.dtype for x in tensors if needs_grad(x)}, keeps)
     if number is not None and asked.results[number].op == "total":

@@ -1,9 +1,11 @@
 """A job in plain PyTorch, a block of rows at a time: the CPU kernel, and the oracle."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from fused_backend.formula.expr import Expr, evaluate
+from fused_backend.formula.expr import Expr, Input, evaluate
 from fused_backend.formula.grammar import POINTWISE
 from fused_backend.ops._library import arithmetic_dtype
 from fused_backend.ops.pairs.derive import KEPT_UPSTREAM
@@ -15,28 +17,18 @@ _SUMMED = (*TIMES_A, "column_sum")
 
 
 def sweep(given: Operands) -> list[Tensor]:
-    (m, n), results, wide = given.shape, given.job.results, given.dtype
+    n, results, wide = given.shape[1], given.job.results, given.dtype
     outputs = given.empty_results()
     sums = {x: y.to(wide).zero_() for x, y in zip(results, outputs, strict=True) if x.op in _SUMMED}
-    # Fresh and dense, so that backward gets forward's bits whatever a hook did to their layout.
-    dense = torch.contiguous_format
-    factors = {
-        x: [y.to(wide, copy=True, memory_format=dense) for y in given.tensors[x][:2]]
-        for x in given.job.scores
-    }
-    for first in range(0, m, step := max(_BLOCK_PAIRS // max(n, 1), 1)):
-        rows = slice(first, first + step)
-        inputs = {x.payload: _block(given, x, rows) for x in given.job.inputs if x not in factors}
-        inputs |= {x.payload: a[rows] @ b.T for x, (a, b) in factors.items()}
-        inputs[COLUMN.payload] = torch.arange(n, device=given.a.device)
-        inputs[WIDTH.payload] = torch.full((), n, device=given.a.device)
+    factors = factors_of(given)
+    for rows, inputs in blocks_of_inputs(given, factors):
         formulas = [x.args[0] if x.op in OUTPUTS else x for x in results]
         values = evaluate(formulas, inputs, wide, POINTWISE | REDUCTIONS)
         for result, value, out in zip(results, values, outputs, strict=True):
             if result.op not in OUTPUTS:
                 out[rows, None] = value
                 continue
-            value, x = value.to(wide).expand(min(step, m - first), n), result.args[-1]
+            value, x = value.to(wide).expand(rows.stop - rows.start, n), result.args[-1]
             if result.op == "times_b":
                 out[rows] = value @ factors[x][1]
             elif result.op == "gathered":
@@ -48,6 +40,29 @@ def sweep(given: Operands) -> list[Tensor]:
             else:
                 out[rows, :n], out[rows, n:] = value, 0
     return [y.copy_(sums[x]) if x in sums else y for x, y in zip(results, outputs, strict=True)]
+
+
+def factors_of(given: Operands) -> dict[Expr, list[Tensor]]:
+    """Fresh and dense, so that backward gets forward's bits whatever a hook did to their layout."""
+    dense = torch.contiguous_format
+    return {
+        x: [y.to(given.dtype, copy=True, memory_format=dense) for y in given.tensors[x][:2]]
+        for x in given.job.scores
+    }
+
+
+def blocks_of_inputs(
+    given: Operands, factors: dict[Expr, list[Tensor]]
+) -> Iterator[tuple[slice, dict[Input, Tensor]]]:
+    """Some rows, and what the job's formulas read in those."""
+    m, n = given.shape
+    for first in range(0, m, step := max(_BLOCK_PAIRS // max(n, 1), 1)):
+        rows = slice(first, min(first + step, m))
+        inputs = {x.payload: _block(given, x, rows) for x in given.job.inputs if x not in factors}
+        inputs |= {x.payload: a[rows] @ b.T for x, (a, b) in factors.items()}
+        inputs[COLUMN.payload] = torch.arange(n, device=given.a.device)
+        inputs[WIDTH.payload] = torch.full((), n, device=given.a.device)
+        yield rows, inputs
 
 
 def multiply_kept(kept: Tensor, other: Tensor, like: Tensor, transposed: bool) -> Tensor:

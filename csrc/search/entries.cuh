@@ -1,0 +1,82 @@
+// The entries that a search compares: a formula of each score, which pairs/sweeps.cuh describes as a
+// sweep with one matrix and no state.
+//
+// Macro: LARGEST.
+#pragma once
+
+#include "contrastive/main_loop.cuh"
+#include "pairs/sweeps.cuh"
+
+namespace fused::search {
+
+using contrastive::GemmTile;
+using contrastive::Operand;
+using contrastive::Problem;
+using pairs::Sources;
+using Formula = pairs::Sweep0;
+
+// As in torch, NaN is greater than all numbers. No entry is worse than kWorst.
+constexpr bool kLargest = FUSED_LARGEST;
+constexpr float kWorst = kLargest ? -INFINITY : NAN;
+
+__device__ __forceinline__ float better(float x, float y) { return kLargest ? math::maximum(x, y) : fminf(x, y); }
+
+// Where the operands of a launch start among all rows and columns.
+struct Corner {
+  int64_t row, column;
+};
+
+// The base of an epilogue that looks at each entry once.
+struct TileEntries : NeedsRegisters {
+  struct Inputs {
+    Sources x;
+    Corner corner;
+    int64_t m, n;
+    const float *a_unit, *b_unit;
+  };
+
+  const Inputs& inputs;
+  Formula::Scalars scalars;
+  Formula::Row rows[GemmTile::kRows];
+  float unit;
+
+  template <typename Params>
+  __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
+
+  __device__ __forceinline__ explicit TileEntries(const Inputs& inputs)
+      : inputs(inputs), scalars(Formula::scalars(inputs.x)),
+        unit(contrastive::or_one(inputs.a_unit) * contrastive::or_one(inputs.b_unit)) {}
+
+  __device__ __forceinline__ void prepare(Place place) {
+#pragma unroll
+    for (int r = 0; r < GemmTile::kRows; ++r) rows[r] = Formula::row(inputs.x, {}, row(place, r));
+  }
+
+  // Calls visit(r, score, entry) for this thread's rows in its column c. Past the edges, the entries are arbitrary.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_row(GemmTile& tile, Place place, int c, Visit visit) const {
+    const int j = int(inputs.corner.column) + min(place.column(c), int(inputs.n) - 1);
+    const auto column = Formula::column(inputs.x, j);
+#pragma unroll
+    for (int r = 0; r < GemmTile::kRows; ++r) {
+      const float score = contrastive::kSplit ? math::mul(tile.at(r, c), unit) : tile.at(r, c);
+      float entry;
+      Formula::terms(inputs.x, scalars, rows[r], column, row(place, r), j, &score, &entry);
+      visit(r, score, entry);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int row(Place place, int r) const {
+    return int(inputs.corner.row) + min(place.row(r), int(inputs.m) - 1);
+  }
+};
+
+template <typename Epilogue, typename Target>
+void multiply(cudaStream_t stream, const Problem& problem, Operand a, Operand b, const Sources& x, Corner corner, Target target) {
+  GemmJob job{a.matrix, b.matrix};
+  job.wide_range = problem.wide_range;
+  contrastive::Gemm<>::launch<Epilogue>(stream, job, {{x, corner, problem.m, problem.n, a.unit, b.unit}, target});
+}
+
+}  // namespace fused::search

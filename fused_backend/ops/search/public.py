@@ -1,0 +1,128 @@
+"""The ops of a search, and their autograd."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_backend._torch import check_value
+from fused_backend.ops._library import (
+    check_floats,
+    define_gathered,
+    define_public,
+    define_raw,
+    first_order_only,
+    needs_grad,
+    public_op,
+)
+from fused_backend.ops._target import matmul_allows_tf32
+from fused_backend.ops.pairs.checks import check_tensors
+from fused_backend.ops.pairs.job import Job, Operands
+from fused_backend.ops.plan import Pass, Plan
+from fused_backend.ops.search import gradient, reference, segments, top
+from fused_backend.ops.search.pieces import Pieces
+from fused_backend.ops.search.query import QUERY_SCHEMA, Query
+
+_JOB_SCHEMA = "Tensor[] tensors, str roles, str formula"
+
+
+def has_kernels(n: int, query: Query) -> bool:
+    """Other searches take the reference, on a GPU too."""
+    if query.by_segments:
+        return query.k > 0 and n // query.k >= segments.SHORTEST
+    return 0 < query.k <= top.MOST_K
+
+
+def _steps(plan: Plan, out: Sequence[Tensor], given: Operands, tf32: bool, query: Query) -> None:
+    job, (m, n) = given.job, given.shape
+    if m and has_kernels(n, query):
+        search = segments.search if query.by_segments else top.search
+        search(plan, out, Pieces(plan, given, query.largest, tf32), query)
+    else:
+        tensors = chain(*given.tensors.values())
+        plan.compute(out, lambda *x: reference.search(job.bind(x), query), *tensors)
+
+
+_search = define_gathered(
+    f"_search({_JOB_SCHEMA}, bool tf32, {QUERY_SCHEMA}) -> (Tensor, Tensor)",
+    lambda tensors, roles, formula, tf32, *query: (
+        Job.parse(roles, formula).bind(tensors),
+        tf32,
+        Query(*query),
+    ),
+    cpu=lambda given, _, query: reference.search(given, query),
+    results=lambda given, _, query: query.empty_results(given),
+    steps=_steps,
+)
+
+_gradient = define_raw(
+    "_chosen_gradient(Tensor weights, Tensor columns, Tensor a, Tensor b, bool of_b) -> Tensor",
+    cpu=reference.gradient,
+    cuda=Pass(
+        lambda _, __, a, b, of_b: a.new_empty((b if of_b else a).shape), gradient.add_chosen_rows
+    ),
+)
+
+
+class _ChosenScores(torch.autograd.Function):
+    """Takes the operands, and a function that runs the search."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, search: Any) -> tuple[Tensor, Tensor]:
+        scores, columns = search()
+        ctx.mark_non_differentiable(columns)
+        ctx.save_for_backward(columns, a, b)
+        return scores, columns
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        for_a, for_b = (
+            _gradient(weights, *saved, of_b) if ctx.needs_input_grad[of_b] else None
+            for of_b in (False, True)
+        )
+        return for_a, for_b, None
+
+
+def _search_pairs(tensors: list[Tensor], roles: str, formula: str, *asked: Any) -> Sequence[Tensor]:
+    job, query = Job.parse(roles, formula), Query(*asked)
+    check_tensors("_search_pairs", job, tensors)
+    a, b = job.bind(tensors).tensors[job.scores[0]]
+    n, k = b.shape[0], query.k
+    check_value(k >= 0, lambda: f"k must not be negative, but is {k}")
+    check_value(k <= n, lambda: f"b has {n} rows, too few to pick {k}")
+    if query.by_segments:
+        check_value(n % torch.sym_max(k, 1) == 0, lambda: f"{n} rows are not {k} equal segments")
+
+    def search() -> Sequence[Tensor]:
+        return _search([x.detach() for x in tensors], roles, formula, matmul_allows_tf32(), *query)
+
+    is_trained = query.gives_scores and needs_grad(a, b)
+    return _ChosenScores.apply(a, b, search) if is_trained else search()
+
+
+# The formula is `results(entry)`. Only scores have a gradient, and only for their operands.
+SEARCH_PAIRS = define_public(
+    f"_search_pairs({_JOB_SCHEMA}, {QUERY_SCHEMA}) -> (Tensor, Tensor)", _search_pairs
+)
+
+
+@public_op
+def similarity_topk(a: Tensor, b: Tensor, k: int, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """`(a @ b.T).topk(k, largest=largest)` for `a` [..., D] and `b` [N, D], without that product.
+
+    Equal products come in the order of their indices. The values have a gradient.
+    """
+    check_floats("similarity_topk", None, a=a, b=b)
+    if a.dtype != b.dtype:
+        raise TypeError(f"similarity_topk: a is {a.dtype}, but b is {b.dtype}")
+    check_value(
+        a.ndim > 0 and b.ndim == 2 and a.shape[-1] == b.shape[1],
+        lambda: f"similarity_topk: a must be [..., D] and b [N, D], not {[*a.shape]}, {[*b.shape]}",
+    )
+    query = Query(k, largest=largest, gives_scores=needs_grad(a, b))
+    values, indices = _search_pairs([a[None].flatten(0, -2), b], "z", "results(x2)", *query)
+    return values.to(a.dtype).view(*a.shape[:-1], k), indices.view(*a.shape[:-1], k)

@@ -6,10 +6,11 @@ that reads a report tests the clues too, and so does the fuzzer.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, fx
 
 from fused_backend.graph.nodes import bodies, target_name
@@ -18,18 +19,18 @@ if TYPE_CHECKING:
     from fused_backend.graph.match import Family
 
 _PRODUCTS = "mm|matmul|linear|einsum|inner|tensordot"
-_STEPS_AFTER_A_HEAD = 8
+_FEW_STEPS = 8
 
 # Each of a family's clues must find one of the graph's functions. An earlier family has the first
 # claim on a value.
 _CLUES = {
     "contrastive": (
-        "cross_entropy|exp|loss|sum|mean|max|min|any|all|gather|kl_div|count_nonzero",
-        f"{_PRODUCTS}|sum|cosine",
+        "cross_entropy|exp|loss|sum|mean|max|min|any|all|gather|kl_div|count_nonzero|topk|sort",
+        f"{_PRODUCTS}|sum|cosine|cdist",
     ),
     "boxes": ("min|clamp|clip|where", "div|reciprocal|log"),
     "hamming": (
-        r"\b(ne|eq|not_equal|cdist|count_nonzero)\b|xor|__ne__|__eq__",
+        r"\b(ne|eq|not_equal|cdist|count_nonzero)\b|xor|__ne__|__eq__|(\b|_)and_?\b|__and__",
         "sum|mean|count_nonzero|cdist",
     ),
     "conv": ("conv",),
@@ -60,16 +61,34 @@ def _suspects(module: fx.GraphModule, disabled: Collection[str]) -> set[str]:
     found = {name for name, clues in _CLUES.items() if all(re.search(x, functions) for x in clues)}
     if "contrastive" not in found and _may_return_logits(module):
         found.add("contrastive")
+    if re.search("abs|pow|square", functions) and _may_subtract_bits(module):
+        found.add("hamming")
     return found.difference(disabled)
+
+
+def _may_subtract_bits(module: fx.GraphModule) -> bool:
+    """Whether both sides of a difference come a few steps after a tensor of bools."""
+
+    def follows_bools(node: fx.Node) -> bool:
+        sources = (x.meta.get("example_value") for x in _first_sources(node))
+        return any(isinstance(x, Tensor) and x.dtype == torch.bool for x in sources)
+
+    gaps = (x.all_input_nodes for x in module.graph.nodes if "sub" in target_name(x))
+    return any(len(sides) == 2 and all(map(follows_bools, sides)) for sides in gaps)
 
 
 def _may_return_logits(module: fx.GraphModule) -> bool:
     """Whether a trained matrix among the graph's results comes a few steps after a product."""
     for node in module.graph.output_node().all_input_nodes:
         result = node.meta.get("example_value")
-        if isinstance(result, Tensor) and result.requires_grad and result.ndim > 1:
-            for _ in range(_STEPS_AFTER_A_HEAD):
-                if re.search(_PRODUCTS, target_name(node)):
-                    return True
-                node = next(iter(node.all_input_nodes), node)
+        is_trained = isinstance(result, Tensor) and result.requires_grad and result.ndim > 1
+        if is_trained and any(re.search(_PRODUCTS, target_name(x)) for x in _first_sources(node)):
+            return True
     return False
+
+
+def _first_sources(node: fx.Node) -> Iterator[fx.Node]:
+    """The node, its first input, that one's first input, and so on."""
+    for _ in range(_FEW_STEPS):
+        yield node
+        node = next(iter(node.all_input_nodes), node)

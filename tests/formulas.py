@@ -76,6 +76,8 @@ class Vocabulary(NamedTuple):
     by_rows: list[str] = BY_ROWS
     other_ends: list[str] = OTHER_ENDS
     totals: list[str] = TOTALS
+    products: list[str] = PRODUCTS
+    has_ties: bool = False  # some operands are whole numbers, and some are sorted
 
 
 ANY_FORMULA = Vocabulary()
@@ -108,6 +110,21 @@ SOFTMAXES = Vocabulary(
         "F.cross_entropy(z, ignored, label_smoothing=0.125)", "F.nll_loss(z, ignored, reduction='sum')",
         "F.cross_entropy(z, {test}.to(z.dtype))",
     ],
+)  # fmt: skip
+# Eager's `topk` may give any of several equal entries its gradient, so only stable sorts are trained.
+SEARCHES = Vocabulary(
+    steps=[x for x in STEPS if not re.search(r"softmax|max\(|logsumexp", x)],
+    other_ends=[
+        "z.topk(3).values.detach()", "z.detach().topk(2, 0, largest=False).values", "{r}",
+        "z.sort(stable=True).values[:, :3]", "z.argsort(stable=True, descending=True)[:, 1:4]",
+        "z.sort(dim=0, stable=True, descending=True).values[:2]", "z.argsort(stable=True)[:, 0]",
+        "z.detach().sort().values[:, -2:]", "z.reshape(M, 3, -1).max(2).values",
+        "z.reshape(M, 3, -1).argmin(2)", "z.T.reshape(N, 2, -1).min(-1).values",
+        "z.detach().reshape(M, 3, -1).amax(2)",
+    ],
+    totals=["z.sort(stable=True, descending=True).values[:, :2].mean()", "{r}.mean()"],
+    products=[*PRODUCTS, *["-torch.cdist(a, b + 7, compute_mode='use_mm_for_euclid_dist') / 8"] * 3],
+    has_ties=True,
 )  # fmt: skip
 
 
@@ -150,7 +167,7 @@ def formula(seed, vocabulary=ANY_FORMULA):
     program = _Program(draw, vocabulary)
     if draw.random() < 0.3:
         program.matrix(SECOND_PRODUCTS)
-    program.matrix(PRODUCTS)
+    program.matrix(vocabulary.products)
     for _ in range(draw.choice([0, 1, 1, 2, 2, 3, 4, 5])):
         if draw.random() < 0.25:
             program.reduce()
@@ -162,10 +179,11 @@ def formula(seed, vocabulary=ANY_FORMULA):
         program.lines[at] = f"with torch.no_grad(): {program.lines[at]}"
     lines = [f"def program({NAMES}, changing):", "M, N = len(a), len(b)", *program.lines]
     source = "\n    ".join([*lines, f"return {', '.join(ends)}"])
-    return re.sub(r"(torch\.(arange|eye)\([^)]*)", r"\1, device=DEVICE", source), _tensors(draw)
+    source = re.sub(r"(torch\.(arange|eye)\([^)]*)", r"\1, device=DEVICE", source)
+    return source, _tensors(draw, vocabulary)
 
 
-def _tensors(draw):
+def _tensors(draw, vocabulary):
     m, n = draw.choice([(5, 5), (5, 5), (4, 7), (7, 4), (3, 300), (37, 9)])
     generator, trains = torch.Generator().manual_seed(draw.getrandbits(32)), draw.random() < 0.8
     shapes = [(m, 3), (n, 3), (m, 2), (n, 2), (m, n), (m, 1), (n,), (), (n,)]
@@ -173,6 +191,10 @@ def _tensors(draw):
     mask[draw.choice([1, 1, slice(1, None), slice(None)])] = draw.choice(EXTREMES)
     labels, ids, several = (torch.randint(n, x, generator=generator) for x in [(m,), (n,), (m, 3)])
     ignored = labels.masked_fill(torch.arange(m) % 3 == 1, -100)
+    if vocabulary.has_ties and draw.random() < 0.4:
+        floats[:2] = (x.round() for x in floats[:2])
+    if vocabulary.has_ties and draw.random() < 0.3:
+        floats[1] = floats[1].sort(0, descending=draw.random() < 0.5).values
     floats = [x.requires_grad_(trains and draw.random() < 0.7) for x in floats]
     if m == n and draw.random() < 0.25:
         floats[1] = floats[0]

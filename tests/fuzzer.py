@@ -23,7 +23,7 @@ from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.plan.passes import programs_for
 from fused_backend.patterns.gated import layer
 
-from formulas import SOFTMAXES, formula
+from formulas import SEARCHES, SOFTMAXES, formula
 from limits import without_stated_differences
 from mutants import mutant
 from support import error, in_another_layout, outcome, row_error
@@ -33,6 +33,7 @@ PROGRAMS = {
     "mutants": mutant,
     "formulas": formula,
     "softmaxes": partial(formula, vocabulary=SOFTMAXES),
+    "searches": partial(formula, vocabulary=SEARCHES),
 }
 WRONG, STATED = "a wrong result", "differs as stated"
 EAGERS_ERRORS = (RuntimeError, TypeError, IndexError, ValueError, NameError, AttributeError)

@@ -22,7 +22,9 @@ def a_sum_of_exponentials_overflows(source, ours, theirs, truth):
 
 def entries_that_are_not_selected(source, ours, theirs, truth):
     """Their zero gradient is not multiplied by a slope that is not finite."""
-    selects = re.search(r"\bz(\[(labels|torch\.arange|:, 1)|\.gather|\.diagonal)", source)
+    selects = re.search(
+        r"\bz(\[(labels|torch\.arange|:, 1)|\.(gather|diagonal|sort|reshape|T\.reshape))", source
+    )
     return theirs.isnan() & (ours == 0) & bool(selects)
 
 

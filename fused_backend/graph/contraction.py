@@ -110,13 +110,14 @@ class Contraction:
     bias: Load | None = None
     beta: float = 1.0
     cosine_eps: float | None = None  # if set, the operands are normalised first
+    is_distance: bool = False  # the result is the Euclidean distance that follows from the sum
 
     def factored(self) -> "Contraction":
         """With the factors of its operands moved into `scalar`, so that spellings compare equal.
 
         It must not be computed in this form: the factors may be what keeps the product in range.
         """
-        if self.cosine_eps is not None:
+        if self.cosine_eps is not None or self.is_distance:
             return self
         (left, left_scalar), (right, right_scalar) = map(_unscaled, (self.left, self.right))
         scalar = self.scalar * left_scalar * right_scalar
@@ -124,7 +125,9 @@ class Contraction:
 
 
 def contraction(value: Value) -> Contraction | None:
-    """`mm`, `bmm`, `addmm`, a sum of a product or a cosine: what `linear` and `einsum` come to."""
+    """`mm`, `bmm`, `addmm` or a sum of a product, which `linear` and `einsum` come to; a cosine;
+    or a `cdist` that torch multiplies out.
+    """
     whole, bias, alpha, beta, dtype = Load.whole(value), None, 1.0, 1.0, value.dtype
     if value.name in ("mm", "bmm", "addmm"):
         *batch, row, column = whole.index
@@ -137,6 +140,10 @@ def contraction(value: Value) -> Contraction | None:
             if None in map(plain_number, numbers) or value["beta"] == 0:
                 return None
             alpha, beta = map(float, numbers)
+    elif value.name == "_euclidean_dist":
+        (*batch, row, column), (first, second) = whole.index, value.args
+        sides = whole.into(first, (*batch, row, INNER)), whole.into(second, (*batch, column, INNER))
+        length = first.shape[-1]
     elif value.name == "sum" and value.args[0].name == "mul" and len(reduced_dims(value)) == 1:
         terms, (dim,) = value.args[0], reduced_dims(value)
         if len(terms.inputs) != 2:
@@ -150,7 +157,8 @@ def contraction(value: Value) -> Contraction | None:
     left, right = (_uncast(side, (dtype,)) for side in sides)
     if not is_one(length) and any(INNER not in side.load.axes for side in (left, right)):
         return None
-    return Contraction(left, right, length, dtype, Scalar(alpha), bias, beta)
+    found = Contraction(left, right, length, dtype, Scalar(alpha), bias, beta)
+    return replace(found, is_distance=value.name == "_euclidean_dist")
 
 
 def _cosine(value: Value) -> Contraction | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.match import Family, Match
@@ -16,6 +17,7 @@ from fused_backend.patterns.contrastive.general import general_plan
 from fused_backend.patterns.contrastive.infonce import whole_infonce
 from fused_backend.patterns.contrastive.losses import Loss, find_losses
 from fused_backend.patterns.contrastive.near_misses import near_misses, unfinished
+from fused_backend.patterns.contrastive.search_plan import search_plan
 from fused_backend.patterns.contrastive.terms import Refused
 from fused_backend.patterns.contrastive.tuned import tuned_plan
 from fused_backend.patterns.policy import decide
@@ -43,7 +45,10 @@ def _match(trace: Trace, loss: Loss) -> Match:
     if loss.has_unread_gradient:
         return loss.bare_match(root, "only some of the logits are trained, and others are detached")
     try:
-        plan = _plan(batched(loss), trace.policy, sum(x.value.bytes_hint for x in deferrals))
+        plan, others = search_plan(loss), loss.without_searches()
+        if others.results:
+            returned_bytes = sum(x.value.bytes_hint for x in deferrals)
+            plan = _joined(plan, _plan(batched(others), trace.policy, returned_bytes))
     except Refused as refusal:
         return loss.bare_match(root, str(refusal))
     match = plan.loss.bare_match(root)
@@ -53,6 +58,17 @@ def _match(trace: Trace, loss: Loss) -> Match:
     if len(plan.costs) > 1:
         match.remainder = f"{len(plan.costs)} ops each compute logits of their own"
     return match
+
+
+def _joined(searches: Plan, others: Plan) -> Plan:
+    if not searches.replacements:
+        return others
+    loss = replace(
+        others.loss,
+        results={x: searches.loss.results[x] for x in searches.replacements} | others.loss.results,
+        trained=(searches.loss.trained & searches.replacements.keys()) | others.loss.trained,
+    )
+    return Plan(loss, searches.replacements | others.replacements, searches.costs + others.costs)
 
 
 def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:

@@ -16,8 +16,7 @@ from fused_backend.graph.sizes import Size, same
 from fused_backend.graph.trace import Value
 from fused_backend.ops.pairs.job import ROWS
 from fused_backend.patterns.contrastive.losses import Loss
-from fused_backend.patterns.contrastive.reducer import Outcome
-from fused_backend.patterns.contrastive.terms import Score, extent, scores_among
+from fused_backend.patterns.contrastive.terms import Outcome, Score, extent, scores_among
 
 
 def batched(loss: Loss) -> Loss:

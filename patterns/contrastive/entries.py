@@ -171,6 +171,8 @@ class Entries:
     def _expand(self, value: Value, frame: Frame) -> Expr:
         if self._depth > _MAX_DEPTH or self._reads > _MOST_READS:
             raise Refused("their formula has too many steps")
+        if self.reducer.may_search(value):
+            raise Refused("a search is a pass of its own")
         if frame.rows and not frame.columns and self.reducer.may_reduce(value):
             try:
                 return self.reducer.by_row(value, frame.rows)
@@ -197,6 +199,8 @@ class Entries:
 
     def _product(self, value: Value, frame: Frame) -> Expr:
         found, term = self.reach.products[value], leaf(self.reach.score(value, frame))
+        if found.is_distance:
+            return _distance(term, value.tracked)
         term = simplified(term * found.scalar.number)
         if found.bias is None:
             return term
@@ -239,6 +243,22 @@ class Entries:
             return as_number(term)
         keeps_precision = value in self.reach and value.dtype in self.reach.dtypes
         return convert(term, source, torch.float32 if keeps_precision else value.dtype)
+
+
+def _distance(score: Expr, has_gradient: bool) -> Expr:
+    """Multiplied out, as `torch.cdist` does it. A distance of zero passes no gradient on."""
+    z = score.payload
+    if z.per_query:
+        raise Refused("distances can only be taken between all pairs")
+    a, b = (
+        leaf(Given(role, rows.float().square().sum(1), trained=trains))
+        for role, rows, trains in zip("rc", z.tensors, z.trains, strict=True)
+    )
+    square = score * -2 + a + b
+    if not has_gradient:
+        return call("sqrt", call("clamp_min", square, 0))
+    is_zero = call("le", square, 0)
+    return call("where", is_zero, 0, call("sqrt", call("where", is_zero, 1, square)))
 
 
 def _holds_its_arguments(value: Value) -> bool:

@@ -15,8 +15,8 @@ from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs.job import COLUMNS, ROWS
 from fused_backend.ops.pairs.reductions import LARGEST
 from fused_backend.patterns.contrastive.losses import Loss
-from fused_backend.patterns.contrastive.reducer import Outcome
 from fused_backend.patterns.contrastive.terms import (
+    Outcome,
     Score,
     extent,
     is_reduction,
@@ -143,10 +143,22 @@ class Evaluator:
                 return (z.a.float().unsqueeze(1) * z.b.float()).sum(2)
             return self.vector(x).unsqueeze(0) if extent(x) == COLUMNS else z.tensor
 
-        def of_rows(x: Expr) -> Call:
-            return self.vector(x).unsqueeze(1) if extent(x) & ROWS else self.vector(x).reshape(1, 1)
+        return self._by_column(term, read, self._as_column, {})
 
-        return self._by_column(term, read, of_rows, {})
+    def at_columns(self, term: Expr, columns: Expr, chosen: Call, scores: Call) -> Call:
+        """Some entries of each row, given the `scores` in the `chosen` columns."""
+
+        def read(x: Expr) -> Call:
+            if isinstance(x.payload, Score) or x is columns:
+                return chosen if x is columns else scores
+            tensor = x.payload.tensor
+            return tensor.take(chosen) if x.payload.role == "c" else tensor.gather(1, chosen)
+
+        return self._by_column(term, read, self._as_column, {})
+
+    def _as_column(self, term: Expr) -> Call:
+        vector = self.vector(term)
+        return vector.unsqueeze(1) if extent(term) & ROWS else vector.reshape(1, 1)
 
     def _by_column(
         self,

@@ -137,7 +137,7 @@ class PairsCall:
             yield KernelWork(
                 (m + n) * width * self.dtype.itemsize * (1 + 2 * multiplies),
                 own_terms=m * n * width * products * (1 + multiplies),
-                exponentials=m * n * sum(_arithmetic(job, x) for x in sweeps),
+                exponentials=m * n * sum(arithmetic(job, x) for x in sweeps),
             )
 
     def _tiled(self, job: Job) -> Iterator[KernelWork]:
@@ -145,7 +145,7 @@ class PairsCall:
         (sweep,) = blocks.sweeps(job)
         stored = self._pairs * self.dtype.itemsize * len(sweep.matrices)
         yield KernelWork(stored, own_terms=self._pairs * self._widths[0])
-        yield KernelWork(exponentials=self._pairs * _arithmetic(job, sweep))
+        yield KernelWork(exponentials=self._pairs * arithmetic(job, sweep))
         yield from self._products_with_gradients(job)
 
     def _by_blocks(self, job: Job) -> Iterator[KernelWork]:
@@ -157,10 +157,10 @@ class PairsCall:
         (m, n), sweeps = self._shape, [x for x in blocks.sweeps(job) if not x.takes_only_marks(job)]
         scores_bytes = len(self.scores) * self.dtype.itemsize
         unkept = max(n * scores_bytes - blocks.kept_bytes(self._is_on_hopper), 0)
-        arithmetic = sum(_arithmetic(job, x) for x in sweeps)
+        formulas = sum(arithmetic(job, x) for x in sweeps)
         yield KernelWork(
             self._pairs * entry_bytes + m * unkept * max(len(sweeps) - 1, 0),
-            exponentials=m * (n + _COLUMNS_OF_A_MERGE) * arithmetic,
+            exponentials=m * (n + _COLUMNS_OF_A_MERGE) * formulas,
         )
         yield from self._products_with_gradients(job)
 
@@ -193,7 +193,7 @@ class PairsCall:
         return Work([*(self._product(z, dtypes[z]) for z in numbers), passes], peak_bytes=peak)
 
 
-def _arithmetic(job: Job, sweep: Sweep) -> float:
+def arithmetic(job: Job, sweep: Sweep) -> float:
     """For each pair, in exponentials of a softmax."""
     terms = sweep.unmarked_terms(job)
     spans = extents(terms, job.inputs)

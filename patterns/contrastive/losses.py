@@ -1,7 +1,7 @@
 """What a program takes from its products: the reductions that it needs, and who needs all pairs."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,8 +15,9 @@ from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.patterns.contrastive.cross_entropy import CrossEntropy
 from fused_backend.patterns.contrastive.products import Reach, add_statistics, reaches
-from fused_backend.patterns.contrastive.reducer import Outcome, Reducer
+from fused_backend.patterns.contrastive.reducer import Reducer
 from fused_backend.patterns.contrastive.terms import (
+    Outcome,
     Refused,
     Score,
     as_pick,
@@ -99,6 +100,16 @@ class Loss:
         others = (value for value in parts if any(map(_takes_whole_rows, parts[value])))
         is_match = not self.escapes and self.reach.looks_like_scores
         return next(with_softmax, None) or (next(others, None) if is_match else None)
+
+    @property
+    def searches(self) -> list[Value]:
+        return [value for value, outcome in self.results.items() if outcome.terms[0].op == "chosen"]
+
+    def without_searches(self) -> "Loss":
+        if not (searches := set(self.searches)):
+            return self
+        others = {value: x for value, x in self.results.items() if value not in searches}
+        return replace(self, results=others, trained=self.trained - searches)
 
     def cross_entropy(self, result: Value) -> CrossEntropy | None:
         first, *others = self.results[result].terms

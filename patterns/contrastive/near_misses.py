@@ -15,7 +15,7 @@ from fused_backend.patterns.contrastive.losses import Loss, find_losses
 from fused_backend.patterns.contrastive.products import is_scores
 from fused_backend.patterns.contrastive.terms import NO_SUCH_STEP
 
-_DISTANCES = ("_cdist_forward", "_euclidean_dist")
+_BY_DIFFERENCES = "torch computes these distances from differences, and not from a product"
 
 
 def near_misses(trace: Trace) -> Iterator[Match]:
@@ -28,8 +28,8 @@ def near_misses(trace: Trace) -> Iterator[Match]:
             yield loss.bare_match(reach.first, use)
     known = {value for loss in losses for value in loss.reach.matrices}
     for value in (x for x in trace.values if x in reductions and x not in known):
-        if value.name in _DISTANCES and value.get("p") != 0:
-            width, reason = value.args[0].shape[-1], "the fused losses take products, not distances"
+        if value.name == "_cdist_forward" and value["p"] != 0:
+            width, reason = value.args[0].shape[-1], _BY_DIFFERENCES
         elif value in refusals and (found := contraction(value)):
             width, reason = found.length, refusals[value]
         else:

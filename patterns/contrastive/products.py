@@ -290,7 +290,7 @@ def _twin(
     if len(sides[1].axes) > 1 or found.scalar.number != 1:
         return None
     a, b = (x.arranged([*x.axes, INNER]) for x in sides)
-    others = whole.scalar, whole.cosine_eps, whole.dtype
+    others = whole.scalar, whole.cosine_eps, whole.is_distance, whole.dtype
     for is_transposed, operands in enumerate([(a, b), (b, a)]):
         if (key := (*operands, *others)) in earlier:
             return earlier[key], bool(is_transposed)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -12,6 +12,7 @@ from fused_backend._torch import size_hint
 from fused_backend.formula.expr import Expr, FormulaError, check_size, substituted
 from fused_backend.graph.call import Call
 from fused_backend.graph.composites import REDUCTIONS as LOSS_REDUCTIONS
+from fused_backend.graph.selections import selection
 from fused_backend.graph.sizes import Size, is_one, known, product, same
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims, selecting_mask
@@ -23,10 +24,12 @@ from fused_backend.patterns.contrastive.entries import Entries
 from fused_backend.patterns.contrastive.frames import Cut, Frame, Side, Split
 from fused_backend.patterns.contrastive.pieces import Piece
 from fused_backend.patterns.contrastive.products import Reach, is_over_a_stack
-from fused_backend.patterns.contrastive.reductions import HANDLERS
+from fused_backend.patterns.contrastive.reductions import EXTREMES, HANDLERS
+from fused_backend.patterns.contrastive.searches import segments_outcome, top_outcome
 from fused_backend.patterns.contrastive.softmax import ExpSum
 from fused_backend.patterns.contrastive.structure import one_in_each_row
 from fused_backend.patterns.contrastive.terms import (
+    Outcome,
     Refused,
     column_index,
     outer_parts,
@@ -42,18 +45,6 @@ _Body = Callable[[Frame], Expr]
 Found = TypeVar("Found")
 
 
-class Outcome(NamedTuple):
-    """A reduction's result: a formula for the rows of each piece that lies above the next."""
-
-    parts: tuple[tuple[Expr, Size], ...]
-    is_total: bool = False  # it is the sum over all rows
-    finish: Callable[[Call], Call] = lambda rows: rows
-
-    @property
-    def terms(self) -> list[Expr]:
-        return [term for term, _ in self.parts]
-
-
 class Reducer:
     def __init__(self, reach: Reach) -> None:
         self.entries, self._reach = Entries(reach, self), reach
@@ -61,7 +52,14 @@ class Reducer:
         # A diagonal is the same by rows and by columns.
         self.mirrors: dict[Expr, Expr] = {}
 
+    def may_search(self, value: Value) -> bool:
+        """Whether it ranks the scores, or is the first or the last part of such a ranking."""
+        ranking = found.ranking if (found := selection(value)) else value
+        return ranking.name in ("topk", "sort") and ranking.args[0] in self._reach.matrices
+
     def may_reduce(self, value: Value) -> bool:
+        if self.may_search(value):
+            return True
         if value.name not in HANDLERS or is_over_a_stack(value) or is_unreduced_loss(value):
             return False
         takes_two = value.name in (*CLASS_LOSSES, *ELEMENTWISE_LOSSES)
@@ -74,7 +72,7 @@ class Reducer:
     def outcome(self, value: Value) -> Outcome:
         if is_rearrangement(value) and value.overwritten_by:
             raise Refused("the part that it takes is written to later")
-        found = self._first_that_works(value, lambda dim: self._outcome(value, dim))
+        found = self._searched(value) if self.may_search(value) else self._reduced(value)
         try:
             for term, _ in found.parts:
                 check_size(term)
@@ -104,6 +102,19 @@ class Reducer:
                     raise
                 waiting[:0] = _parts(side, split, len(found) + len(waiting))
         return found
+
+    def _searched(self, value: Value) -> Outcome:
+        if not (found := selection(value)):
+            raise Refused("only the first entries of a sort can be found without all the others")
+        return top_outcome(self, found)
+
+    def _reduced(self, value: Value) -> Outcome:
+        try:
+            return self._first_that_works(value, lambda dim: self._outcome(value, dim))
+        except Refused:
+            if value.name in EXTREMES and (found := segments_outcome(self, value)):
+                return found
+            raise
 
     def _first_that_works(self, value: Value, attempt: Callable[[int], Found]) -> Found:
         source, refusals = value.inputs[0], list[Refused]()

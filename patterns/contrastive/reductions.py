@@ -24,11 +24,12 @@ from fused_backend.patterns.contrastive.frames import Frame, Side
 from fused_backend.patterns.contrastive.picks import PICKS
 from fused_backend.patterns.contrastive.pieces import row_sum
 from fused_backend.patterns.contrastive.softmax import ExpSum
-from fused_backend.patterns.contrastive.terms import Refused, size_term
+from fused_backend.patterns.contrastive.terms import Refused, before_root, size_term
 
 if TYPE_CHECKING:
     from fused_backend.patterns.contrastive.reducer import Reducer
 
+EXTREMES = ("max", "amax", "argmax", "min", "amin", "argmin")
 _LARGEST_COUNT = 2**24  # of a row's entries, in float32
 
 
@@ -90,6 +91,11 @@ def _extreme(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
     is_argmax = is_index and not is_least and len(pieces) == 1 and not pieces[0].side.skipped
     if is_argmax and (logits := ExpSum.before_log_softmax(pieces[0].columns, pieces[0].term)):
         return ExpSum.argmax_of_log_softmax(pieces[0].columns, logits)
+    squares = [before_root(x.term) for x in pieces]
+    if is_root := all(squares) and not value.trained and not any(x.side.skipped for x in pieces):
+        pieces = [
+            x._replace(term=square) for x, square in zip(pieces, squares, strict=True) if square
+        ]
     best, column = const(0), const(0)
     for number, piece in enumerate(pieces):
         signed = piece._replace(term=call("neg", piece.term)) if is_least else piece
@@ -103,7 +109,8 @@ def _extreme(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
             call("logical_or", call("le", own, best), call("ne", best, best)) if number else FALSE
         )
         best, column = call("where", stays, best, own), call("int_where", stays, column, at)
-    return simplified(column if is_index else call("neg", best) if is_least else best)
+    best = call("neg", best) if is_least else best
+    return simplified(column if is_index else call("sqrt", best) if is_root else best)
 
 
 # A handler takes the op's value, the dimension of its columns, and the rows that are read.
@@ -111,7 +118,7 @@ HANDLERS: dict[str, Callable[["Reducer", Value, int, Side], Expr]] = {
     "logsumexp": _logsumexp,
     **dict.fromkeys(("sum", "mean"), _sum),
     **dict.fromkeys(("any", "all"), _any),
-    **dict.fromkeys(("max", "amax", "argmax", "min", "amin", "argmin"), _extreme),
+    **dict.fromkeys(EXTREMES, _extreme),
     **dict.fromkeys(ELEMENTWISE_LOSSES, _elementwise_loss),
     **dict.fromkeys(CLASS_LOSSES, cross_entropy),
     **PICKS,

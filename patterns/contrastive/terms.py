@@ -7,8 +7,9 @@ Such a formula is an `Expr`. Beside the grammar's functions it may hold reductio
 import functools
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -85,6 +86,18 @@ class Columns:
     role, dtype, trained, tensors = "c", torch.int64, False, ()
 
 
+class Outcome(NamedTuple):
+    """A reduction's result: a formula for the rows of each piece that lies above the next."""
+
+    parts: tuple[tuple[Expr, Size], ...]
+    is_total: bool = False  # it is the sum over all rows
+    finish: Callable[[Call], Call] = lambda rows: rows
+
+    @property
+    def terms(self) -> list[Expr]:
+        return [term for term, _ in self.parts]
+
+
 def positions(count: Size, device: torch.device) -> Call:
     """`0, 1, 2, ...`. However the program has spelled them, they are this one call."""
     return Call(torch.arange, count, device=device)
@@ -133,7 +146,7 @@ def is_trained(root: Expr) -> bool:
 
 
 def is_reduction(expr: Expr) -> bool:
-    return expr.op in REDUCTIONS or expr.op == "gathered"
+    return expr.op in REDUCTIONS or expr.op in ("gathered", "chosen")
 
 
 def outer_parts(*roots: Expr) -> list[Expr]:
@@ -190,6 +203,13 @@ def values_behind(tensors: Iterable[Call]) -> list[Value]:
 
 def is_finite(term: Expr) -> Expr:
     return call("lt", call("abs", term), math.inf)
+
+
+def before_root(term: Expr) -> Expr | None:
+    """What a distance is the square root of. That has the same order, but for ties by rounding."""
+    square = term.args[0] if term.op == "sqrt" else term
+    is_distance = term.op == "sqrt" and square.op == "clamp_min" and square.args[1] is const(0)
+    return square if is_distance else None
 
 
 def detached(expr: Expr) -> Expr:

@@ -18,8 +18,7 @@ from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.ops._library import FLOATS
 from fused_backend.patterns.contrastive.frames import Frame, Retry, Side
 from fused_backend.patterns.contrastive.losses import Loss, what_is_needed
-from fused_backend.patterns.contrastive.reducer import Outcome
-from fused_backend.patterns.contrastive.terms import Refused, detached, size_term
+from fused_backend.patterns.contrastive.terms import Outcome, Refused, detached, size_term
 
 _MOST_TRIES = 4
 
@@ -42,7 +41,7 @@ def _folded(loss: Loss, end: Value) -> Loss | None:
         check_size(term)
         whole = what_is_needed(loss.reach, loss.reducer, {end: Outcome(((term, rows),), is_total)})
         if whole.trained == {end} and whole.needs == loss.needs:
-            return whole
+            return whole.without_searches()
     return None
 
 

@@ -1,0 +1,74 @@
+"""One form for the best few entries along a dimension: a `topk`, or one end of a `sort`."""
+
+from typing import NamedTuple
+
+from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import Size, same, same_shape, size_hint
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import Along, At, view_map
+
+
+class Selection(NamedTuple):
+    """The best `k` along `dim` of what `ranking`, a result of `topk` or of `sort`, is given."""
+
+    ranking: Value
+    dim: int
+    k: Size
+    largest: bool
+    taken: Along | At | None = None  # of those k, by a view of a sort
+    is_reversed: bool = False  # they are the sort's last, so the best one comes last
+
+    @property
+    def source(self) -> Value:
+        return self.ranking.args[0]
+
+    @property
+    def is_index(self) -> bool:
+        return self.ranking.output == 1
+
+    def of(self, best: Call) -> Call:
+        """The program's result, from the best k in order along `dim`."""
+        if self.is_reversed:
+            best = best.flip(self.dim)
+        elif isinstance(self.taken, Along):
+            best = best.narrow(self.dim, self.taken.start, self.k - self.taken.start)
+        elif self.taken:
+            best = best.select(self.dim, self.taken.position)
+        return best.contiguous()
+
+
+def selection(value: Value) -> Selection | None:
+    """The last entries of a stable sort are none, since ties there go to the highest index."""
+    if value.name == "topk" and value.ndim:
+        return Selection(value, value["dim"] % value.ndim, value["k"], value["largest"])
+    if value.name not in ("slice", "select") or _changes_nothing(value):
+        return None
+    sort = value.args[0]
+    while _changes_nothing(sort):
+        sort = sort.args[0]
+    dims = view_map(value)
+    if sort.name != "sort" or not dims or (value["dim"] - sort["dim"]) % sort.ndim:
+        return None
+    dim, descending = sort["dim"] % sort.ndim, sort["descending"]
+    if isinstance(taken := dims[dim], At):
+        return Selection(sort, dim, taken.position + 1, descending, taken)
+    if taken.step != 1 or size_hint(value.shape[dim]) == 0:
+        return None
+    if not same(end := taken.start + value.shape[dim], sort.shape[dim]):
+        return Selection(sort, dim, end, descending, taken)
+    last = Selection(sort, dim, value.shape[dim], not descending, is_reversed=True)
+    return None if sort.get("stable") else last
+
+
+def heads_of(sort: Value) -> list[Value]:
+    """Its users, if each takes only some of its first entries. Otherwise none."""
+    heads, whole = [], [sort]
+    for value in whole:
+        whole += filter(_changes_nothing, value.users)
+        heads += [x for x in value.users if not _changes_nothing(x)]
+    are_heads = ((x := selection(head)) and x.taken and x.ranking is sort for head in heads)
+    return heads if all(are_heads) and not any(x.kept_by for x in whole) else []
+
+
+def _changes_nothing(value: Value) -> bool:
+    return value.name in ("slice", "alias") and same_shape(value.shape, value.args[0].shape)

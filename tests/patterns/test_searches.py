@@ -1,0 +1,228 @@
+"""Searches over products in users' code: top-k, the head of a sort, distances and segments."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import (
+    ALWAYS,
+    assert_agrees,
+    assert_left_alone,
+    assert_replaced,
+    largest_tensor,
+    on_fake_gpu,
+    randn,
+    replaced,
+    rewritten,
+)
+
+M, N, D = 30, 240, 4
+INF = torch.inf
+
+
+def arange(x):
+    return torch.arange(len(x), device=x.device)
+
+
+def both_results(a, b, bias, seen):
+    return tuple((a @ b.T).topk(5))
+
+
+def along_the_first_dimension(a, b, bias, seen):
+    return tuple((b @ a.T).topk(3, dim=0, largest=False))
+
+
+def with_leading_dimensions(a, b, bias, seen):
+    return F.linear(a.view(5, 6, D), b, bias).topk(2).values
+
+
+def unseen_items(a, b, bias, seen):
+    return tuple((a @ b.T + bias).masked_fill(seen, -INF).topk(4))
+
+
+def cosines(a, b, bias, seen):
+    return tuple(F.cosine_similarity(a[:, None], b[None], dim=-1).topk(3))
+
+
+def hard_negatives(a, b, bias, seen):
+    z = a @ b.T / 0.5
+    hardest = z.masked_fill(arange(a)[:, None] == arange(b), -INF).topk(4).values
+    return (torch.cat([z.diagonal()[:, None], hardest], 1).logsumexp(1) - z.diagonal()).mean()
+
+
+def beside_a_loss(a, b, bias, seen):
+    z = a @ b.T
+    return F.cross_entropy(z.tanh(), arange(a)), z.topk(5).indices
+
+
+def the_head_of_a_sort(a, b, bias, seen):
+    values, indices = (a @ b.T).sort(dim=1, descending=True, stable=True)
+    return values[:, :6], indices[:, :6]
+
+
+def neighbours_but_the_first(a, b, bias, seen):
+    return (b @ b.T).argsort(descending=True)[:, 1:4]
+
+
+def the_tail_of_a_sort(a, b, bias, seen):
+    return (a @ b.T).sort().values[:, -3:]
+
+
+def the_third_best(a, b, bias, seen):
+    return (a @ b.T).sort(descending=True).values[:, 2]
+
+
+def nearest_by_cdist(a, b, bias, seen):
+    return tuple(torch.cdist(a, b).min(1))
+
+
+def neighbours_by_cdist(a, b, bias, seen):
+    return tuple(torch.cdist(a[None], b[None]).topk(4, largest=False))
+
+
+def neighbours_without_a_gradient(a, b, bias, seen):
+    with torch.no_grad():
+        distances = torch.cdist(a, b)
+        return *distances.topk(4, largest=False), *distances.min(0)
+
+
+def distances_multiplied_out(a, b, bias, seen):
+    squares = a.square().sum(1, keepdim=True) - 2 * a @ b.T + b.square().sum(1)
+    return tuple((-squares).topk(3))
+
+
+def prototypes(a, b, bias, seen):
+    return F.cross_entropy(-torch.cdist(a, b), arange(a))
+
+
+def max_sim(a, b, bias, seen):
+    return torch.einsum("qsd,ptd->qpst", a.view(6, 5, D), b.view(12, 20, D)).max(3).values.sum(2)
+
+
+def max_sim_with_padding(a, b, bias, seen):
+    z = torch.einsum("qsd,ptd->qpst", a.view(6, 5, D), b.view(12, 20, D))
+    is_padding = seen[0].view(1, 12, 1, 20) | seen[:, 0].view(6, 1, 5, 1)
+    return tuple(z.masked_fill(is_padding, -9).max(-1, keepdim=True))
+
+
+def max_sim_by_a_view(a, b, bias, seen):
+    return (a @ b.T / 2 + bias).view(len(a), -1, 10).min(2).values
+
+
+def untrained_amax(a, b, bias, seen):
+    z = (a @ b.T).detach().unflatten(1, (4, 6, 10))
+    return z.amax(3), z.argmin(3)
+
+
+def sparse_lexical(a, b, bias, seen):
+    weights = F.linear(a.view(3, 10, D), b, bias).relu().log1p()
+    return (weights * seen[:, 0].long().view(3, 10, 1)).max(1).values
+
+
+SEARCHES = [
+    both_results, along_the_first_dimension, with_leading_dimensions, unseen_items, cosines,
+    hard_negatives, beside_a_loss, the_head_of_a_sort, neighbours_but_the_first, the_tail_of_a_sort,
+    the_third_best, nearest_by_cdist, neighbours_by_cdist, neighbours_without_a_gradient,
+    distances_multiplied_out, prototypes, max_sim, max_sim_with_padding, max_sim_by_a_view,
+    untrained_amax, sparse_lexical,
+]  # fmt: skip
+
+
+def arguments(device="cpu"):
+    floats = (randn(*shape, device=device) for shape in ((M, D), (N, D), (N,)))
+    return *floats, (torch.rand(M, N) < 0.3).to(device)
+
+
+@pytest.mark.parametrize("program", SEARCHES)
+def test_searches(program, device):
+    assert_replaced("contrastive", program, *arguments(device))
+
+
+@pytest.mark.parametrize("program", [x for x in SEARCHES if x is not unseen_items])
+def test_no_matrix_is_left(program):
+    assert largest_tensor(program, arguments()) < M * N / 2
+
+
+@pytest.mark.parametrize("program", SEARCHES)
+def test_searches_with_symbolic_sizes(program):
+    assert_replaced("contrastive", program, *arguments(), dynamic=True)
+
+
+@pytest.mark.parametrize("program", [hard_negatives, the_head_of_a_sort, sparse_lexical])
+def test_searches_through_inductor(program, device):
+    assert_replaced("contrastive", program, *arguments(device), options=ALWAYS)
+
+
+@pytest.mark.parametrize("program", [both_results, the_head_of_a_sort, max_sim_with_padding])
+def test_values_and_indices_come_from_one_op(program):
+    assert rewritten(program, *arguments()).count("fused._search_pairs") == 1
+
+
+def test_a_k_that_changes(device):
+    def search(a, b, k):
+        return (a @ b.T).topk(k).indices
+
+    compiled = torch.compile(
+        search, backend="fused", options=ALWAYS | {"fused.downstream": "aot_eager"}
+    )
+    a, b, *_ = arguments(device)
+    for k in (3, 4, 9, N):
+        assert torch.equal(compiled(a, b, k), search(a, b, k))
+
+
+def test_a_distance_of_zero_has_no_gradient(device):
+    a = torch.randint(-3, 4, (M, D), device=device).float()
+    b = torch.cat([a, 9 + torch.randn(N, D, device=device)])
+    program = lambda a, b: torch.cdist(a, b).topk(M, largest=False).values.sum()  # noqa: E731
+    assert_replaced("contrastive", program, a.requires_grad_(), b.requires_grad_())
+
+
+@pytest.mark.parametrize("number", [torch.nan, INF])
+@pytest.mark.parametrize("end", [torch.amin, torch.amax])
+def test_the_root_of_a_distance_that_is_not_finite(end, number, device):
+    a, b = (randn(rows, D, grad=False, device=device) for rows in (M, N))
+    a[3, 1] = number
+    assert_replaced("contrastive", lambda a, b: end(torch.cdist(a, b), 1), a, b)
+
+
+def kept_above_the_kth(z):
+    return z.where(z >= z.topk(5).values[:, -1:], 0).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("reason", "use"),
+    [
+        ("cannot meet another reduction", kept_above_the_kth),
+        ("cannot meet another reduction", lambda z: z.masked_fill(z > z[:, :1], -9).topk(3)[0]),
+        ("cannot meet another reduction", lambda z: (z - z.mean()).relu().topk(3)[0]),
+        ("only the first entries of a sort", lambda z: z.sort().values.cumsum(1).amax(1)),
+        ("only the first entries of a sort", lambda z: z.argsort(stable=True)[:, -3:]),
+        ("shared among ties", lambda z: z.view(M, 24, 10).amax(2)),
+        ("joined", lambda z: torch.cat([z, z[:, :5] * 2], 1).topk(3)[0]),
+    ],
+)
+def test_what_cannot_be_proved_equal_is_declined(reason, use):
+    assert_left_alone("contrastive", reason, lambda a, b: use(a @ b.T), *arguments()[:2])
+
+
+def test_the_choice_of_experts_is_no_search():
+    router = torch.nn.Linear(64, 8)
+    report = assert_agrees(lambda x, w: tuple(F.linear(x, w).topk(2)), randn(M, 64), router.weight)
+    assert not replaced(report)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "pays"),
+    [
+        (1000, 500_000, 10, True),
+        (64, 300_000, 1000, True),
+        (8, 1000, 5, False),
+        (999, 30_000, 9000, False),
+    ],
+)
+def test_the_default_policy(m, n, k, pays):
+    def inputs():
+        return [torch.empty(rows, 256, dtype=torch.bfloat16) for rows in (m, n)]
+
+    report = on_fake_gpu(lambda a, b: (a @ b.T).topk(k).indices, inputs)
+    assert bool(replaced(report)) == pays, str(report)

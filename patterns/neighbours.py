@@ -14,6 +14,8 @@ _LIBRARY_CALLS = (*PRODUCTS, "convolution", "_grouped_mm", "_cdist_forward", "so
 
 # A tensor hardly counts if it is smaller than this, and than a sixteenth of what its op moves.
 _LARGE_BYTES = 2**22
+# `cdist` is a library call that takes over a nanosecond for each pair, however short the rows.
+FEWEST_CDIST_PAIRS = 2**17
 
 
 def is_whole_graph(trace: Trace, covers: Collection[Value]) -> bool:

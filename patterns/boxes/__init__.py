@@ -14,6 +14,7 @@ from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops.boxes.pairs import FEWEST_COLUMNS
 from fused_backend.patterns.boxes.best import best_matches
+from fused_backend.patterns.boxes.lift import is_l1_distance
 from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
 from fused_backend.patterns.boxes.region import (
     ends,
@@ -22,6 +23,7 @@ from fused_backend.patterns.boxes.region import (
     unfinished,
 )
 from fused_backend.patterns.neighbours import (
+    FEWEST_CDIST_PAIRS,
     extra_tensor,
     fusable_consumer,
     fuses_with,
@@ -83,6 +85,9 @@ def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match
 
 
 def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> Cost:
+    distances = (x for x in match.covers if is_l1_distance(x) and not x.use_outside(match.covers))
+    if any(x.numel_hint >= FEWEST_CDIST_PAIRS for x in distances):
+        return None
     is_alone = is_whole_graph(trace, match.covers)
     stores_pairs = formula.is_all_pairs and end in match.replacements and not end.tracked
     if stores_pairs and not (is_alone and end.numel_hint < _MANY_PAIRS):

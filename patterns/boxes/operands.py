@@ -15,12 +15,13 @@ from fused_backend.formula.expr import (
     replace_leaves,
 )
 from fused_backend.graph.call import Call, scalar_tensor
-from fused_backend.graph.lift import Lifter, Symbol
+from fused_backend.graph.lift import Symbol
 from fused_backend.graph.sizes import Assumptions, is_one
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import INNER, Axis, Load
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.boxes.signature import MAX_LANES, MAX_OPERANDS
+from fused_backend.patterns.boxes.lift import BoxLifter, Position
 
 _JOINS = ("cat", "stack")
 
@@ -45,12 +46,12 @@ class BoxFormula:
 def box_formula(end: Value) -> BoxFormula:
     """Reads back as far as it can, or if that is too much, to where the boxes were assembled."""
     try:
-        return _formula(end, Lifter())
+        return _formula(end, BoxLifter())
     except FormulaError:
-        return _formula(end, Lifter(lambda load: load.value.name not in _JOINS))
+        return _formula(end, BoxLifter(lambda load: load.value.name not in _JOINS))
 
 
-def _formula(end: Value, lifter: Lifter) -> BoxFormula:
+def _formula(end: Value, lifter: BoxLifter) -> BoxFormula:
     term = lifter.term(Load.whole(end))
     if end not in lifter.entered:
         raise FormulaError(f"formulas cannot express this use of {end.name}")
@@ -61,12 +62,16 @@ def _formula(end: Value, lifter: Lifter) -> BoxFormula:
         raise FormulaError("a part of its boxes that it does not read would get no gradient")
     axes = Load.whole(end).axes
     found = BoxFormula("", [], [], [], lifter.entered, lifter.assumptions)
-    inputs: dict[Load | Symbol, Expr] = {}
+    inputs: dict[Load | Symbol | Position, Expr] = {}
     trained = differentiable_leaves(term)
     for symbol in (x for x in leaves(term) if isinstance(x, Symbol)):
         inputs[symbol] = leaf(Input(len(found.operands)))
         found.operands.append(symbol.tensor)
         found.axes.append(set())
+    for position in (x for x in leaves(term) if isinstance(x, Position)):
+        inputs[position] = leaf(Input(len(found.operands)))
+        found.operands.append(position.arranged(axes, end.device))
+        found.axes.append({position.axis})
     for row, lanes in _rows([x for x in leaves(term) if isinstance(x, Load)]).items():
         if row.value.tracked and trained.isdisjoint(lanes):
             row = replace(row, detached=True)

@@ -13,6 +13,7 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import Load, is_rearrangement, view_map
 from fused_backend.ops._library import FLOATS
+from fused_backend.patterns.boxes.lift import is_triangle
 
 _BOUNDS, _ORDERS = ("minimum", "clamp", "clamp_max"), ("lt", "le", "gt", "ge")
 _COMBINES = ("cat", "stack", "prod", "sum", "index", "index_put")
@@ -146,7 +147,8 @@ def _continues(value: Value, done: set[Value]) -> bool:
         return False
     if is_rearrangement(value):
         return view_map(value) is not None and value.numel_hint == pairs
-    return is_pointwise(value) and not lacking_function(value) and value.numel_hint == pairs
+    is_known = is_triangle(value) or (is_pointwise(value) and not lacking_function(value))
+    return is_known and value.numel_hint == pairs
 
 
 def _is_relabelling(value: Value) -> bool:

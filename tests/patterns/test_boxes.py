@@ -282,7 +282,7 @@ def test_policy(program, rows, trained, replaced):
         ("", 3000, lambda x: x),
         ("", 3000, lambda x: x.topk(3)),
         ("", 3000, lambda x: x.amax(1)),
-        ("Inductor fuses it with triu", 3000, lambda x: x.triu(1).amax(1)),
+        ("", 3000, lambda x: x.triu(1).amax(1)),
         ("Inductor fuses it with sum", 3000, lambda x: x.sum(1)),
         ("30 columns are too few", 30, lambda x: x),
     ],
@@ -312,3 +312,31 @@ def test_no_matrix_is_stored_only_to_be_an_operand(reason, program):
 
     (match,) = on_fake_gpu(lambda a, b, *x: program(iou(a[:, None], b), *x), inputs).matches
     assert match.replaced == (not reason) and reason in match.reason
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda m: m.triu(1).amax(-2),
+        lambda m: m.tril_(-2).max(-1),
+        lambda m: m.mT.triu().argmax(-1),
+    ],
+)
+def test_a_triangle_before_the_best_needs_no_matrix(use, dynamic, device):
+    def program(a, b):
+        return use(matrix(a, b))
+
+    a, b = boxes(3, 50, device=device), boxes(3, 60, device=device)
+    assert_replaced("boxes", program, a, b, dynamic=dynamic)
+    assert "box_best" in rewritten(program, a, b)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_an_l1_distance_is_part_of_the_formula(grad, device):
+    def program(a, b):
+        return 5 * torch.cdist(a, b, p=1) - 2 * matrix(a, b).triu(-3)
+
+    a, b = boxes(40, grad=grad, device=device), boxes(70, grad=grad, device=device)
+    assert_replaced("boxes", program, a, b)
+    assert "cdist" not in rewritten(program, a, b)

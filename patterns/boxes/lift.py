@@ -1,0 +1,70 @@
+"""Reads the ops that only a formula over pairs of boxes has: L1 distances, and triangles."""
+
+import functools
+from dataclasses import dataclass, field
+
+import torch
+
+from fused_backend._torch import size_hint
+from fused_backend.formula.expr import Expr, call, leaf
+from fused_backend.graph.call import Call
+from fused_backend.graph.lift import Lifter
+from fused_backend.graph.sizes import Size
+from fused_backend.graph.trace import Value
+from fused_backend.graph.views import Axis, Load
+from fused_backend.ops._library import FLOATS
+from fused_backend.ops.boxes.signature import MAX_LANES
+
+_LARGEST_POSITION = 2**24  # that float32 holds with all before it
+
+
+@dataclass(frozen=True)
+class Position:
+    """A leaf that counts along an axis."""
+
+    axis: Axis
+    size: Size = field(compare=False)
+
+    def arranged(self, axes: list[Axis], device: torch.device) -> Call:
+        positions = Call(torch.arange, self.size, dtype=torch.float32, device=device)
+        return positions.view([-1 if axis == self.axis else 1 for axis in axes])
+
+
+def is_triangle(value: Value) -> bool:
+    is_plain = value.name in ("triu", "tril") and isinstance(value["diagonal"], int)
+    return is_plain and value.dtype in FLOATS
+
+
+def is_l1_distance(value: Value) -> bool:
+    is_l1 = value.name == "_cdist_forward" and value["p"] == 1 and value.dtype in FLOATS
+    return is_l1 and 0 < size_hint(value["x1"].shape[-1]) <= MAX_LANES
+
+
+class BoxLifter(Lifter):
+    def _expand(self, load: Load) -> Expr | None:
+        if is_triangle(load.value):
+            return self._triangle(load)
+        return self._l1(load) if is_l1_distance(load.value) else super()._expand(load)
+
+    def _triangle(self, load: Load) -> Expr | None:
+        value = load.value
+        sides = list(zip(load.index[-2:], value.shape[-2:], strict=True))
+        sizes = (*value.shape[-2:], abs(value["diagonal"]))
+        if not all(self.assumptions.hold(size <= _LARGEST_POSITION) for size in sizes):
+            return None
+        row, column = (leaf(Position(x, size)) if isinstance(x, Axis) else x for x, size in sides)
+        test = "ge" if value.name == "triu" else "le"
+        is_kept = call(test, call("sub", column, row), value["diagonal"])
+        return call("where", is_kept, self.term(load.broadcast(value.args[0])), 0)
+
+    def _l1(self, load: Load) -> Expr:
+        value, (*batch, row, column) = load.value, load.index
+
+        def coordinate(boxes: Value, own: Axis | int, lane: int) -> Expr:
+            return self.term(load.into(boxes, (*batch[len(batch) + 2 - boxes.ndim :], own, lane)))
+
+        gaps = (
+            call("abs", coordinate(value["x1"], row, lane) - coordinate(value["x2"], column, lane))
+            for lane in range(self.assumptions.pin(value["x1"].shape[-1]))
+        )
+        return functools.reduce(Expr.__add__, gaps)

@@ -1,6 +1,6 @@
 """Hamming distances: a count of the places where two tensors differ, and searches among them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -8,7 +8,7 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.fates import final_reductions
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.sizes import describe, same
-from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.graph.views import Axis, Load, is_rearrangement
 from fused_backend.ops.hamming.operands import COUNTS
@@ -22,14 +22,20 @@ from fused_backend.patterns.neighbours import fusable_consumer, stored_for
 
 
 def find(trace: Trace) -> Iterator[Match]:
-    for count in trace.named(*COUNTING, "_cdist_forward"):
-        if found := comparison_at(Load.whole(count)):
-            match = search_match(count, found) or _stored(trace, count, found)
-            masks = found.covers - {count}
-            if shared := next((use for x in masks if (use := x.use_outside(match.covers))), None):
-                match.cost = f"the comparison is also needed at {shared.source}"
-            match.is_incidental = _is_a_tally(count, found)
-            yield match
+    counts = trace.named(*COUNTING, "_cdist_forward")
+    comparisons = {x: found for x in counts if (found := comparison_at(Load.whole(x)))}
+    # A masked count is usually divided by that of its mask, and both are replaced.
+    masked = {x for found in comparisons.values() if found.masked for x in found.covers}
+    for count, found in comparisons.items():
+        match = search_match(count, found) or _stored(trace, count, found)
+        if shared := _other_use(found.covers - {count}, match.covers | masked):
+            match.cost = f"the comparison is also needed at {shared.source}"
+        match.is_incidental = _is_a_tally(count, found)
+        yield match
+
+
+def _other_use(masks: Collection[Value], region: Collection[Value]) -> Step | None:
+    return next((use for x in masks if (use := x.use_outside(region))), None)
 
 
 def near_misses(trace: Trace) -> Iterator[Match]:
@@ -86,7 +92,9 @@ def _stored(trace: Trace, count: Value, found: Comparison) -> Match:
     match.replacements[root] = result if exact else Score(count, found).of(result)
     if pairing.is_all_pairs:
         match.remainder = stored_for(root)
-    is_lone_op = bool(exact) and len(found.inner) == 1 and not found.infinities_differ
+    is_lone_op = (
+        bool(exact) and len(found.inner) == 1 and not found.infinities_differ and not found.masked
+    )
     match.cost = cost.stored_cost(trace, count, found, pairing, covers if is_lone_op else (), root)
     return match
 

@@ -15,6 +15,7 @@ from fused_backend.graph.views import INNER, RESHAPES, Axis, Index, Load, is_rea
 from fused_backend.ops._target import assumed
 from fused_backend.ops.hamming.operands import ELEMENTS, Rule
 from fused_backend.patterns.hamming.bit_forms import width_of
+from fused_backend.patterns.hamming.masks import MaskedBits, masked_bits
 from fused_backend.patterns.hamming.packed import bit_count
 
 COUNTING = ("sum", "mean", "count_nonzero")
@@ -33,6 +34,7 @@ class Comparison:
     by_difference: bool = False  # the count is NaN if a difference is
     infinities_differ: bool = False  # even from themselves
     packed: bool = False  # the sides hold words, and `length` counts their bits
+    masked: MaskedBits | None = None  # then it counts the matches of `_symbols`
 
     @property
     def rule(self) -> Rule:
@@ -41,6 +43,8 @@ class Comparison:
     def arranged(self, side: Load, axes: Sequence[Axis | None]) -> Call:
         """One of the sides, with a dimension for each of `axes` and a last one to count along."""
         codes = side.arranged([*axes, *self.inner])
+        if self.masked:
+            codes = _symbols(self.masked, side is self.b, [*axes, *self.inner])
         if self.infinities_differ and side is min(self.a, self.b, key=lambda x: x.value.numel_hint):
             codes = codes.masked_fill(codes.isinf(), torch.nan)
         return codes.flatten(len(axes)) if len(self.inner) > 1 else codes
@@ -54,6 +58,15 @@ class Comparison:
     def own_axes(self, side: Load) -> list[Axis]:
         """Those along which only this side varies."""
         return [axis for axis in side.axes if (axis in self.a.axes) != (axis in self.b.axes)]
+
+
+def _symbols(masked: MaskedBits, is_b: bool, axes: list[Axis | None]) -> Call:
+    """A bit is 0 or 1, and a masked one is a symbol that the other side lacks."""
+    bits = masked.sides[is_b].arranged(axes)
+    symbols = (bits.logical_not() if is_b and masked.differ else bits).to(torch.uint8)
+    for mask in masked.masks[is_b]:
+        symbols = symbols.where(mask.arranged(axes), 2 + is_b)
+    return symbols
 
 
 def in_order(result: Call, axes: list[Axis]) -> Call:
@@ -79,6 +92,7 @@ def _count(count: Load) -> Comparison | None:
     index = [inner[dims.index(d)] if d in dims else kept.pop(0) for d in range(source.ndim)]
     load, covers, negated = count.into(source, index), {value}, False
     inner = tuple(axis for axis in inner if axis in load.axes)
+    length = product(source.shape[dim] for dim in dims)
     is_truth = value.name == "count_nonzero"  # all that matters of `load` is whether it is zero
     summed, is_rearranged = (load, inner, {value}), True  # before any step that computes
     while inner:
@@ -95,9 +109,13 @@ def _count(count: Load) -> Comparison | None:
             load, negated = load.broadcast(argument), negated != negates
         elif _compares(mask, is_truth):
             a, b = (load.broadcast(x).resolved() for x in mask.inputs)
-            length = product(source.shape[dim] for dim in dims)
             matches = negated != (mask.name == "eq")
             return Comparison(a, b, inner, length, frozenset(covers), matches)
+        elif bits := _gap_of_bits(load):
+            return Comparison(*bits, inner, length, frozenset({*covers, mask.args[0]}), negated)
+        elif masked := masked_bits(load):
+            whole = frozenset(covers | masked.covers)
+            return Comparison(*masked.sides, inner, length, whole, not negated, masked=masked)
         else:
             break
     return _packed(value, *summed)
@@ -161,9 +179,27 @@ def _compares(mask: Value, is_truth: bool) -> bool:
     return is_truth and integers and (subtracts or mask.name == "bitwise_xor")
 
 
+def _gap_of_bits(load: Load) -> tuple[Load, Load] | None:
+    """The two bools, if this is the absolute value or the square of their difference."""
+    value = load.value
+    is_square = value.name == "pow" and plain_number(value.args[1]) == 2
+    if not (is_square or value.name == "abs") or value.in_place or not value.dtype.is_signed:
+        return None
+    gap = load.broadcast(value.args[0])
+    if gap.value.name != "sub" or gap.value.in_place or plain_number(gap.value["alpha"]) != 1:
+        return None
+    return _as_bits([gap.broadcast(x) for x in gap.value.inputs])
+
+
+def _as_bits(sides: Sequence[Load]) -> tuple[Load, Load] | None:
+    casts = [x for x in map(Load.resolved, sides) if is_cast(x.value)]
+    bits = [x.broadcast(x.value.args[0]).resolved() for x in casts]
+    return (bits[0], bits[1]) if [x.value.dtype for x in bits] == [torch.bool] * 2 else None
+
+
 def _cdist(count: Load) -> Comparison | None:
     value = count.value
-    if value["p"] != 0:
+    if value["p"] not in (0, 1):
         return None
     *batch, row, column = count.index
 
@@ -174,6 +210,9 @@ def _cdist(count: Load) -> Comparison | None:
     a, b = side(value["x1"], row), side(value["x2"], column)
     length = value["x1"].shape[-1]
     found = Comparison(a, b, (INNER,), length, frozenset({value}))
+    if value["p"] == 1:
+        bits = _as_bits((a, b))
+        return bits and replace(found, a=bits[0], b=bits[1])
     if _cdist_gives_nan(value.device) and assumed().cdist_gives_nan:
         return replace(found, by_difference=True)
     return replace(found, infinities_differ=True)

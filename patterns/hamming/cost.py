@@ -12,12 +12,10 @@ from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.rows import SEGMENT
 from fused_backend.patterns.hamming.comparison import Comparison
-from fused_backend.patterns.neighbours import streaming_cost
+from fused_backend.patterns.neighbours import FEWEST_CDIST_PAIRS, streaming_cost
 
 _PACKING_CALLS = 8
 _TOO_FEW_PAIRS = "there are too few pairs to pay for packing the codes"
-# `cdist` is a library call that takes over a nanosecond for each pair, however short the rows.
-_FEWEST_CDIST_PAIRS = 2**17
 
 # In terms of the float32 units: for Inductor to compare two elements, by their size; and for us to
 # compare a byte of them in bit planes.
@@ -57,7 +55,7 @@ def stored_cost(
 
 
 def _beats_cdist(count: Value) -> bool:
-    return count.name == "_cdist_forward" and count.numel_hint >= _FEWEST_CDIST_PAIRS
+    return count.name == "_cdist_forward" and count.numel_hint >= FEWEST_CDIST_PAIRS
 
 
 def _element(found: Comparison) -> torch.dtype:
@@ -72,6 +70,7 @@ def _packing_cost(found: Comparison, pairing: Pairing) -> Cost:
     compared = pairing.batches * rows * columns * pairing.length
     tiled = round_up(rows, 16 if rows <= 32 else 128) * round_up(columns, 128)
     size = _BOOL_SHARE if element == torch.bool or found.packed else element.itemsize
+    size = 1 if found.masked else size  # Its sides become bytes.
     row_bytes = pairing.batches * size * round_up(size_hint(found.length), 32)
     packing = KernelWork(_PACKING_BYTES * (rows + columns) * row_bytes)
     return Estimate(

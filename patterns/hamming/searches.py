@@ -1,6 +1,7 @@
 """Takes in what follows all-pairs distances, if nothing needs them but searches.
 
-A search is a minimum or a maximum, a `topk`, or a count of the distances that pass a threshold.
+A search is a minimum or a maximum, a `topk`, the head of a sort, or a count of the distances that
+pass a threshold.
 """
 
 import itertools
@@ -12,12 +13,18 @@ import torch
 
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Match
-from fused_backend.graph.sizes import Assumptions, Size, describe, product
+from fused_backend.graph.selections import Selection, heads_of, selection
+from fused_backend.graph.sizes import Assumptions, Size, describe, product, size_hint
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import is_cast, reduced_dims
 from fused_backend.graph.views import Axis, Load, view_map
 from fused_backend.ops.hamming.pairing import Pairing
-from fused_backend.ops.hamming.public import HAMMING_NEAREST, HAMMING_TOPK, HAMMING_WITHIN
+from fused_backend.ops.hamming.public import (
+    HAMMING_NEAREST,
+    HAMMING_RANKING,
+    HAMMING_TOPK,
+    HAMMING_WITHIN,
+)
 from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comparison_at, in_order
 from fused_backend.patterns.hamming.cost import search_cost
 from fused_backend.patterns.hamming.scores import Score, is_step
@@ -25,6 +32,7 @@ from fused_backend.patterns.hamming.scores import Score, is_step
 _EXTREMES = ("min", "max", "amin", "amax", "argmin", "argmax")
 _TALLIES = (*COUNTING, "any")
 _THRESHOLDS = ("lt", "le", "gt", "ge", "eq")  # each holds on one interval of distances
+_LONGEST_UNSTABLE = 32
 
 _Path = tuple[Value, ...]  # a count, and then values that each use the one before
 
@@ -53,6 +61,8 @@ def _ends(path: _Path, length: Size) -> Iterator[tuple[Value | None, _Path]]:
     for user in value.users:
         if user.name in (_TALLIES if is_mask else (*_EXTREMES, "topk")) and len(user.inputs) == 1:
             yield user, path
+        elif not is_mask and _keeps_ties_in_order(user) and (heads := heads_of(user)):
+            yield from ((head, path) for head in heads)
         elif (
             view_map(user) is not None
             or (is_cast(user) and is_mask and not user.dtype.is_complex)
@@ -61,6 +71,14 @@ def _ends(path: _Path, length: Size) -> Iterator[tuple[Value | None, _Path]]:
             yield from _ends((*path, user), length)
         else:
             yield None, path
+
+
+def _keeps_ties_in_order(sort: Value) -> bool:
+    """Distances tie all the time. On CUDA, torch sorts all but the shortest rows stably."""
+    if sort.name != "sort" or not sort.ndim:
+        return False
+    is_long = size_hint(sort.shape[sort["dim"]]) > _LONGEST_UNSTABLE
+    return sort.output == 0 or sort.get("stable") or (sort.device.type == "cuda" and is_long)
 
 
 def _is_threshold(user: Value, value: Value) -> bool:
@@ -88,15 +106,15 @@ def _answer(end: Value, search: _Search, path: _Path, assumptions: Assumptions) 
         return None
     if end.name in _TALLIES:
         return _tally(end, search, path)
-    if end.name != "topk":
+    if not (best := selection(end)):
         return _extreme(end, search, direction)
     if direction < 0 and search.score.comparison.by_difference:
         return None  # topk takes NaN for the largest score, whichever way the distance goes
-    return _topk(end, search, direction)
+    return _best(best, search, direction)
 
 
 def _search(end: Value, path: _Path) -> _Search | None:
-    dims = reduced_dims(end)
+    dims = [best.dim] if (best := selection(end)) else reduced_dims(end)
     if not dims or (len(dims) > 1 and end.name.startswith("arg")):
         return None
     load = Load.whole(path[-1])
@@ -139,11 +157,14 @@ def _extreme(end: Value, search: _Search, direction: int) -> Call:
     return Call("a" + end.name.removeprefix("a"), result, dims, bool(end.get("keepdim")))
 
 
-def _topk(end: Value, search: _Search, direction: int) -> Call:
-    largest = end["largest"] == (direction > 0)
-    best = search.through(HAMMING_TOPK, end["k"], largest, end["sorted"])
-    result = best.item_at(1) if end.output == 1 else search.score.of(best.item_at(0))
-    return in_order(result, search.axes)
+def _best(best: Selection, search: _Search, direction: int) -> Call:
+    largest = best.largest == (direction > 0)
+    if best.ranking.name == "sort":
+        found = search.through(HAMMING_RANKING, best.k, largest)
+    else:
+        found = search.through(HAMMING_TOPK, best.k, largest, best.ranking["sorted"])
+    result = found.item_at(1) if best.is_index else search.score.of(found.item_at(0))
+    return best.of(in_order(result, search.axes))
 
 
 def _tally(end: Value, search: _Search, path: _Path) -> Call:

@@ -255,7 +255,7 @@ def test_the_policy(program, a, b, dtype, reason):
 def test_a_search_leaves_nothing_but_its_op():
     code = rewritten(lambda a, b: pairs(a, b).argmin(1), codes(7, 12), codes(30, 12))
     assert re.findall(r" = (.*)", code) == [
-        "fused.hamming_nearest(a, b, False, False)",
+        "fused.hamming_nearest(a, b, False, False, False)",
         "hamming_nearest[1]",
     ]
 
@@ -269,3 +269,77 @@ def test_through_inductor_on_the_gpu():
     a, b = (codes(n, 16, device="cuda") for n in (200, 3000))
     report = assert_agrees(program, a, b, options=ALWAYS)
     assert [match.replaced for match in report.matches] == [True] * 5
+
+
+HEADS = {
+    "stable": lambda a, b: pairs(a, b).argsort(dim=1, stable=True)[:, :40],
+    "both results": lambda a, b: [x[:, :3] for x in pairs(a, b).sort(stable=True)],
+    "of a falling score": lambda a, b: (1 - pairs(a, b) / 16).argsort(stable=True, descending=True)[
+        :, 1:9
+    ],
+    "down the columns": lambda a, b: pairs(b, a).sort(dim=0, descending=True).values[:200],
+    "one place": lambda a, b: pairs(a, b).argsort(stable=True)[:, 4],
+}
+
+
+@cases(HEADS)
+def test_the_head_of_a_sort(program, device):
+    a, b = codes(20, 16, device=device), codes(6001, 16, device=device)
+    assert_replaced("hamming", program, a, b)
+    assert rewritten(program, a, b).count("fused._hamming_ranking(") == 1
+
+
+@pytest.mark.parametrize("k", [5, 3000])
+def test_ties_of_an_unstable_sort_fall_as_in_eager(k, device):
+    a, b = codes(20, 16, device=device), codes(6001, 16, device=device)
+    assert_replaced("hamming", lambda a, b: pairs(a, b).argsort()[:, :k], a, b)
+
+
+def test_the_tail_of_a_sort_needs_the_matrix():
+    assert fused_ops(lambda a, b: pairs(a, b).argsort()[:, -3:], codes(5, 9), codes(50, 9)) == [
+        "distance"
+    ]
+
+
+def share_of_valid_bits(a, b, a_valid, b_valid):
+    valid = a_valid[:, None] & b_valid
+    return ((a[:, None] ^ b) & valid).sum(-1) / valid.sum(-1)
+
+
+OF_BITS = {
+    "a share of the valid bits": share_of_valid_bits,
+    "one side masked": lambda a, b, _, valid: ((a[:, None] != b) & valid).sum(-1).min(1),
+    "masked matches": lambda a, b, v, w: (v[:, None] & (a[:, None] == b) & w[0]).float().mean(-1),
+    "negated": lambda a, b, v, w: (~((a[:, None] ^ b).logical_and(w))).sum(-1),
+    "intersections": lambda a, b, *_: (a[:, None] & b[None]).sum(-1).topk(3).values,
+    "L1": lambda a, b, *_: (a[:, None].float() - b.float()).abs().sum(-1),
+    "squares": lambda a, b, *_: (a.int()[:, None] - b.int()).square().sum(-1).argmin(1),
+    "cdist": lambda a, b, *_: torch.cdist(a.float(), b.float(), p=1),
+}
+NOT_OF_BITS = {
+    "a mask for each pair": lambda a, b, v, w: ((a[:, None] ^ b) & (v[:, None] | w)).sum(-1),
+    "an unsigned gap": lambda a, b, *_: (a[:, None].byte() - b.byte()).abs().sum(-1),
+    "a scaled gap": lambda a, b, *_: a[:, None].int().sub(b.int(), alpha=2).abs().sum(-1),
+    "a cube": lambda a, b, *_: (a[:, None].int() - b.int()).pow(3).sum(-1),
+}
+
+
+def bits_and_masks(device="cpu"):
+    return [codes(rows, 70, dtype=torch.bool, symbols=2, device=device) for rows in (40, 2000) * 2]
+
+
+@cases(OF_BITS)
+def test_masks_and_gaps_of_bits(program, device):
+    assert_replaced("hamming", program, *bits_and_masks(device))
+
+
+@cases(NOT_OF_BITS)
+def test_near_misses_of_masks_and_gaps(program):
+    assert not any(x.replaced for x in assert_agrees(program, *bits_and_masks()).matches)
+
+
+def test_a_mask_that_two_counts_share_is_no_objection():
+    def inputs():
+        return [torch.empty(rows, 1024, dtype=torch.bool) for rows in (100, 50_000) * 2]
+
+    assert [x.replaced for x in on_fake_gpu(share_of_valid_bits, inputs).matches] == [True, True]

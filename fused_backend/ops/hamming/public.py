@@ -92,6 +92,21 @@ HAMMING_TOPK = _define(
 )
 
 
+def _cpu_ranking(a: Tensor, b: Tensor, k: int, largest: bool, rule: Rule) -> tuple[Tensor, ...]:
+    checked_queries(a, b, rule, k)
+    return reference.ranking(reference.all_pairs(a, b, rule), k, largest)
+
+
+# The first k of a stable sort.
+HAMMING_RANKING = _define(
+    "_hamming_ranking(Tensor a, Tensor b, SymInt k, bool largest, bool by_difference, bool packed)"
+    " -> (Tensor distances, Tensor indices)",
+    cpu=_cpu_ranking,
+    results=lambda a, b, k, largest, rule: _empty_topk(a, b, k, largest, True, rule),
+    steps=search.ranking,
+)
+
+
 def _empty_within(a: Tensor, b: Tensor, low: Tensor, high: Tensor, rule: Rule) -> Tensor:
     check_bounds(a, low, high)
     return a.new_empty(checked_queries(a, b, rule), dtype=torch.int64)

@@ -29,6 +29,10 @@ def topk(distances: Tensor, k: int, largest: bool, sorted: bool) -> tuple[Tensor
     return tuple(distances.topk(k, -1, largest, sorted))
 
 
+def ranking(distances: Tensor, k: int, largest: bool) -> tuple[Tensor, ...]:
+    return tuple(x[..., :k].contiguous() for x in distances.sort(stable=True, descending=largest))
+
+
 def within(distances: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Bounds are brought near the distances first: a comparison casts them to that dtype."""
     low, high = (bound.clamp(-1, 2**31 - 1) for bound in (low, high))

@@ -4,7 +4,7 @@ Shapes that these do not suit go through the matrix, a bounded number of queries
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -16,6 +16,7 @@ from fused_backend.ops.hamming import matrix, packing, reference
 from fused_backend.ops.hamming.operands import Rule, searched_dtype
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.plan import Plan, by_size
+from fused_backend.ops.search import top
 
 NEAREST = Kernel.of("hamming/nearest.cu")
 WITHIN = Kernel.of("hamming/within.cu")
@@ -64,12 +65,51 @@ def topk(
         reduce = partial(reference.topk, k=k, largest=largest, sorted=sorted)
         _through_matrix(plan, out, a, b, rule, reduce)
         return
+    _top_by_groups(
+        packer, out, rule, largest, partial(torch.topk, k=k, largest=largest, sorted=sorted)
+    )
+
+
+def ranking(
+    plan: Plan, out: Sequence[Tensor], a: Tensor, b: Tensor, k: int, largest: bool, rule: Rule
+) -> None:
+    if packer := _packer(plan, a, b, rule, k):
+        _top_by_groups(
+            packer, out, rule, largest, partial(torch.sort, stable=True, descending=largest)
+        )
+    elif by_size("selects", 0 < k <= top.MOST_K and _fits_float32(a, b, rule)):
+        for distances, (best, indices) in _blocks(plan, out, a, b, rule, torch.float32):
+            numbers, columns = (
+                x.new_empty((x.numel() // k, k)) for x in (distances[..., :k], indices)
+            )
+            found = dict(k=k, largest=largest, lists=None, numbers=numbers, indices=columns)
+            top.select(plan, distances.view(-1, distances.shape[-1]), distances.shape[-1], found)
+            plan.call(Tensor.copy_, best, numbers.view(best.shape))
+            plan.call(Tensor.copy_, indices, columns.view(best.shape))
+    else:
+        _through_matrix(plan, out, a, b, rule, partial(reference.ranking, k=k, largest=largest))
+
+
+def _fits_float32(a: Tensor, b: Tensor, rule: Rule) -> bool:
+    """For select.cu, which also needs some rows, and indices of 31 bits."""
+    return rule.positions(a) <= 2**24 and 0 < b.shape[-2] < 2**30 and a.numel() * b.numel() > 0
+
+
+def _top_by_groups(
+    packer: packing.Packer,
+    out: Sequence[Tensor],
+    rule: Rule,
+    largest: bool,
+    sort: Callable[..., object],
+) -> None:
+    """The kernel gives the best entries in the order of their indices. `sort` then orders them."""
+    plan, k = packer.plan, out[0].shape[-1]
     best, best_indices = (x.view(-1, k) for x in out)
     distances, indices, order = (best_indices.new_empty(best.shape) for _ in range(3))
     depth = _group_depth(packer.columns_at_once, k)
     pitch = round_up(ceil_div(packer.columns_at_once, _GROUP << depth), _COSTS_AT_ONCE)
     most_queries = min(max(GROUP_COSTS // pitch, 1), len(best))
-    costs = a.new_empty(most_queries * pitch, dtype=torch.int16)
+    costs = best.new_empty(most_queries * pitch, dtype=torch.int16)
     groups = dict(costs=costs, pitch=pitch, depth=depth)
     for piece in packer.pieces(most_queries):
         found = dict(distances=distances[piece.first_query :], indices=indices[piece.first_query :])
@@ -78,9 +118,8 @@ def topk(
         distances = _with_nans(packer, distances, indices, best.dtype, k, largest, nan_wins=largest)
 
     def arrange(*tensors: Tensor) -> None:
-        """The kernel gives the entries that torch.topk picks, by index. Now that orders them."""
         distances, indices, order, best, best_indices = tensors
-        torch.topk(distances, k, -1, largest, sorted, out=(best, order))
+        sort(distances, out=(best, order))
         torch.gather(indices, -1, order, out=best_indices)
 
     plan.call(arrange, distances, indices, order, best, best_indices)
@@ -151,10 +190,18 @@ def _through_matrix(
     *others: Tensor,
 ) -> None:
     """Fills `out` with `reduce(distances, *others)`, for distances [batches, rows, columns]."""
+    is_wide = rule.by_difference or rule.positions(a) >= 2**31 - 1
+    dtype = searched_dtype(a, b, rule) if is_wide else torch.int32
+    for distances, own in _blocks(plan, out, a, b, rule, dtype):
+        plan.compute(own, reduce, distances, *others)
+
+
+def _blocks(
+    plan: Plan, out: Sequence[Tensor], a: Tensor, b: Tensor, rule: Rule, dtype: torch.dtype
+) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """The distances of some queries, and their part of `out`."""
     pairing = Pairing.of_search(a.shape, b.shape)
     (queries, entries), (batches, rows) = pairing.arranged(a, b), (pairing.batches, pairing.rows)
-    is_wide = rule or rule.positions(a) >= 2**31 - 1
-    dtype = searched_dtype(a, b, rule) if is_wide else torch.int32
     each = out[0].shape[max(a.ndim, b.ndim) - 1 :]  # the shape of one query's results
     out = [x.view(batches, rows, *each) for x in out]
     step = max(STORED_DISTANCES // max(batches * pairing.columns, 1), 1)
@@ -162,4 +209,4 @@ def _through_matrix(
         some = queries[:, first : first + step]
         distances = a.new_empty((*some.shape[:2], pairing.columns), dtype=dtype)
         matrix.count(plan, distances, some[:, :, None], entries[:, None], rule)
-        plan.compute([x[:, first : first + step] for x in out], reduce, distances, *others)
+        yield distances, [x[:, first : first + step] for x in out]

@@ -10,8 +10,6 @@ The fused loss pays from some thousands of pairs in a batch, so this asks for it
 """
 
 import argparse
-import importlib
-import inspect
 import logging
 import random
 import sys
@@ -19,26 +17,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from docstrings import documented_functions
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-MODULES = """argparse asyncio calendar cmath collections configparser csv datetime decimal difflib
-email.message fractions ftplib functools heapq imaplib inspect io ipaddress itertools json logging
-mailbox math operator optparse os pathlib pdb pickle platform pydoc random re shutil smtplib socket
-sqlite3 statistics subprocess sys tarfile tempfile threading time traceback unittest zipfile"""
 TOKENS = 32
-
-
-def documented_functions() -> list[tuple[str, str]]:
-    names: dict[str, str] = {}
-    for module in map(importlib.import_module, MODULES.split()):
-        classes: list[Any] = [member for _, member in inspect.getmembers(module, inspect.isclass)]
-        for owner in (module, *classes):
-            for name, function in inspect.getmembers(owner, inspect.isroutine):
-                summary = (inspect.getdoc(function) or "").split("\n\n")[0].split(". ")[0]
-                if not name.startswith("_") and len(summary) > 20 and name not in summary:
-                    names.setdefault(summary, f"{owner.__name__} {name}".replace("_", " "))
-    return [(name, summary) for summary, name in names.items()]
 
 
 def train(arguments: argparse.Namespace, prepare: Callable[[Any], Any]) -> list[float]:

@@ -35,12 +35,21 @@ def test_digits():
     assert replaced_families(output) == {"conv", "gated", "contrastive", "boxes", "hamming"}
 
 
-def test_sentence_encoder():
+@pytest.fixture
+def encoder():
     hub = pytest.importorskip("huggingface_hub")
     try:
         hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+def test_semantic_search(encoder):
+    output = output_of(EXAMPLES / "semantic_search.py", "--passages", "500")
+    assert replaced_families(output) == {"contrastive", "hamming"}
+
+
+def test_sentence_encoder(encoder):
     assert "contrastive" in replaced_families(
         output_of(EXAMPLES / "sentence_encoder.py", "--steps", "3", "--batch", "8")
     )

@@ -14,6 +14,7 @@ from fused_backend.graph.views import Axis, Load, is_rearrangement
 from fused_backend.ops.hamming.operands import COUNTS
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.public import HAMMING_DISTANCE
+from fused_backend.ops.hamming.table import TABLE_SUMS
 from fused_backend.patterns.hamming import cost
 from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comparison_at, in_order
 from fused_backend.patterns.hamming.scores import Score
@@ -77,24 +78,24 @@ def _is_a_tally(count: Value, found: Comparison) -> bool:
 def _stored(trace: Trace, count: Value, found: Comparison) -> Match:
     axes = _paired_axes(count, found)
     pairing = Pairing.of_broadcast(found.shape(found.a, axes), found.shape(found.b, axes))
-    exact = _holders_of_distance(count, found)
+    exact = [count] if found.table else _holders_of_distance(count, found)
     root, covers = exact[-1] if exact else count, {*found.covers, *exact}
     match = Match(count, covers, describe(found.a.value.shape, found.b.value.shape))
     is_passed_on = pairing.suits_packing and (axes != sorted(axes) or fusable_consumer(root))
-    if found.by_difference:
+    if found.by_difference or found.table:
         dtype = count.dtype
     elif (is_passed_on or not exact) and match.assumptions.hold(found.length < 2**15):
         dtype = torch.int16  # Inductor makes another pass over the counts, and widens them then
     else:
         dtype = root.dtype if exact else torch.int64
     a, b = (found.arranged(side, axes) for side in (found.a, found.b))
-    result = in_order(Call(HAMMING_DISTANCE, a, b, dtype, *found.rule), axes)
+    by_table = found.table and Call(TABLE_SUMS, a, b, found.table, dtype)
+    result = in_order(by_table or Call(HAMMING_DISTANCE, a, b, dtype, *found.rule), axes)
     match.replacements[root] = result if exact else Score(count, found).of(result)
     if pairing.is_all_pairs:
         match.remainder = stored_for(root)
-    is_lone_op = (
-        bool(exact) and len(found.inner) == 1 and not found.infinities_differ and not found.masked
-    )
+    has_steps_before = found.infinities_differ or found.masked or found.table
+    is_lone_op = bool(exact) and len(found.inner) == 1 and not has_steps_before
     match.cost = cost.stored_cost(trace, count, found, pairing, covers if is_lone_op else (), root)
     return match
 

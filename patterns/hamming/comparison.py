@@ -14,9 +14,10 @@ from fused_backend.graph.values import fill_of, is_cast, plain_number, reduced_d
 from fused_backend.graph.views import INNER, RESHAPES, Axis, Index, Load, is_rearrangement
 from fused_backend.ops._target import assumed
 from fused_backend.ops.hamming.operands import ELEMENTS, Rule
+from fused_backend.ops.hamming.table import SUMS
 from fused_backend.patterns.hamming.bit_forms import width_of
 from fused_backend.patterns.hamming.masks import MaskedBits, masked_bits
-from fused_backend.patterns.hamming.packed import bit_count
+from fused_backend.patterns.hamming.packed import bit_count, table_count
 
 COUNTING = ("sum", "mean", "count_nonzero")
 
@@ -35,6 +36,7 @@ class Comparison:
     infinities_differ: bool = False  # even from themselves
     packed: bool = False  # the sides hold words, and `length` counts their bits
     masked: MaskedBits | None = None  # then it counts the matches of `_symbols`
+    table: Call | None = None  # then it is a sum of this table's entries, which may be any integers
 
     @property
     def rule(self) -> Rule:
@@ -124,14 +126,16 @@ def _count(count: Load) -> Comparison | None:
 def _packed(
     count: Value, summed: Load, inner: tuple[Axis, ...], covers: set[Value]
 ) -> Comparison | None:
-    if count.name != "sum" or not (found := bit_count(summed, inner)) or not found.inner:
+    if count.name != "sum":
+        return None
+    found = bit_count(summed, inner) or (count.dtype in SUMS and table_count(summed, inner))
+    if not found or not found.inner:
         return None
     sizes: dict[Any, Size] = dict(zip(summed.index, summed.value.shape, strict=True))
     length = product(sizes[axis] for axis in found.inner) * width_of(found.a.value.dtype)
     whole = frozenset(covers | found.covers)
-    return Comparison(
-        found.a, found.b, found.inner, length, whole, found.counts_matches, packed=True
-    )
+    bits = Comparison(found.a, found.b, found.inner, length, whole, found.counts_matches)
+    return replace(bits, packed=True, table=found.table and found.table.to(count.dtype).long())
 
 
 def _unflattened(load: Load, inner: tuple[Axis, ...]) -> tuple[Load, tuple[Axis, ...]] | None:

@@ -4,17 +4,20 @@ The program's integer steps are run on the forms of bit_forms.py. A dimension al
 constants vary, as in `x[..., None] >> arange(8)`, is run for each of its positions.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from fused_backend.graph.sizes import Size
+from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import Size, size_hint
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import fill_of, is_cast, reduced_dims
 from fused_backend.graph.views import Axis, Load
 from fused_backend.ops.hamming.operands import COUNTS, WORDS
+from fused_backend.ops.hamming.table import ENTRIES
 from fused_backend.patterns.hamming.bit_forms import Form, NotLinear, width_of, word
 
 _MOST_POSITIONS = 64  # of such dimensions together
@@ -34,6 +37,7 @@ class BitCount(NamedTuple):
     inner: tuple[Axis, ...]  # along the words
     covers: set[Value]
     counts_matches: bool
+    table: Call | None = None  # whose entries it sums, which only the device can check
 
 
 class _Varies(Exception):
@@ -67,6 +71,32 @@ def bit_count(summed: Load, inner: tuple[Axis, ...]) -> BitCount | None:
     return BitCount(*reader.sides, along_words, reader.covers, total != differing)
 
 
+def table_count(summed: Load, inner: tuple[Axis, ...]) -> BitCount | None:
+    """If the elements are those of a tensor, at the xor of two bytes."""
+    covers, casts = set[Value](), list[torch.dtype]()
+    while is_cast(summed.value) or summed.through_view():
+        covers.add(summed.value)
+        casts.insert(0, summed.value.dtype)
+        summed = summed.through_view() or summed.broadcast(summed.value.args[0])
+    lookup, reader = summed.value, _Reader()
+    if lookup.name != "index" or not len(lookup["indices"]) == 1 == lookup.args[0].ndim:
+        return None
+    table, (index,) = lookup.args[0], lookup["indices"]
+    is_whole = size_hint(table.shape[0]) >= ENTRIES and table.device == lookup.device
+    is_known = Load.whole(table).resolved().value.name == "literal"  # not to count bits, by now
+    if is_known or not is_whole or index.dtype not in (torch.int32, torch.int64) or table.tracked:
+        return None
+    try:
+        form = reader.exact(summed.broadcast(index))
+    except (NotLinear, _Varies):
+        return None
+    if not reader.sides or reader.sides[0].value.dtype != torch.uint8 or form != word(torch.uint8):
+        return None
+    entries = Call.of(table).index_select(0, Call(torch.arange, ENTRIES, device=table.device))
+    entries = functools.reduce(lambda x, dtype: x.to(dtype), casts, entries)
+    return BitCount(*reader.sides, inner, {lookup, *covers, *reader.covers}, False, entries)
+
+
 class _Reader:
     """The form of an integer holds modulo 2^width. That of a float or a bool is exact."""
 
@@ -87,13 +117,13 @@ class _Reader:
             if number == _MOST_POSITIONS:
                 raise NotLinear
             at: dict[Any, int] = dict(zip(unrolled, positions, strict=True))
-            term = self._exact(Load(load.value, tuple(at.get(i, i) for i in load.index)))
+            term = self.exact(Load(load.value, tuple(at.get(i, i) for i in load.index)))
             if term.bounds[0] < 0:  # A sum in floats or in bools would not cancel it exactly.
                 raise NotLinear
             total += term
         return total
 
-    def _exact(self, load: Load) -> Form:
+    def exact(self, load: Load) -> Form:
         form, dtype = self._form(load), load.value.dtype
         return form.exact(dtype) if dtype in WORDS else form
 
@@ -114,7 +144,7 @@ class _Reader:
         if viewed := load.through_view():
             return self._form(viewed)
         if is_cast(value):
-            return _converted(self._exact(load.broadcast(value.args[0])), dtype)
+            return _converted(self.exact(load.broadcast(value.args[0])), dtype)
         if name in ("ne", "gt", "eq"):
             return self._test(load, name)
         if dtype not in WORDS or (value.in_place and {x.dtype for x in value.inputs} != {dtype}):
@@ -138,7 +168,7 @@ class _Reader:
         """Modulo 2^width, for this dtype."""
         if isinstance(given, Value):
             source = load.broadcast(given)
-            return self._form(source) if given.dtype == dtype else self._exact(source)
+            return self._form(source) if given.dtype == dtype else self.exact(source)
         if type(given) is not int:
             raise NotLinear
         return Form(given)
@@ -163,7 +193,7 @@ class _Reader:
         tested, zero = load.value.args[:2]
         if load.value.in_place or type(zero) is not int or zero:
             raise NotLinear
-        form = self._exact(load.broadcast(tested))
+        form = self.exact(load.broadcast(tested))
         if name == "gt" and form.bounds[0] < 0:
             raise NotLinear
         bit = _converted(form, torch.bool)
@@ -183,8 +213,8 @@ class _Reader:
         size = table.shape[0]
         if index.dtype not in (torch.int32, torch.int64) or not isinstance(size, int):
             raise NotLinear
-        entries = [self._exact(Load(table, (place,))).number for place in range(size)]
-        return self._exact(load.broadcast(index)).through_table(entries)
+        entries = [self.exact(Load(table, (place,))).number for place in range(size)]
+        return self.exact(load.broadcast(index)).through_table(entries)
 
 
 def _constant(load: Load) -> int:

@@ -46,6 +46,8 @@ class Score:
     def direction(self, assumptions: Assumptions) -> int:
         """1 if it rises with the distance, and -1 if it falls. 0 if rounding makes new ties."""
         length, is_plain = self.comparison.length, not self.steps and self.count.name != "mean"
+        if self.comparison.table:
+            return int(is_plain)  # Steps cannot be tried on every possible sum.
         if is_plain and self.count.dtype == torch.int64:
             return -1 if self.comparison.counts_matches else 1
         if self.comparison.by_difference and not all(x.dtype.is_floating_point for x in self.steps):

@@ -25,6 +25,7 @@ from fused_backend.ops.hamming.public import (
     HAMMING_TOPK,
     HAMMING_WITHIN,
 )
+from fused_backend.ops.hamming.table import TABLE_SEARCH
 from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comparison_at, in_order
 from fused_backend.patterns.hamming.cost import search_cost
 from fused_backend.patterns.hamming.scores import Score, is_step
@@ -100,12 +101,32 @@ class _Search:
     def through(self, op: Any, *args: Any) -> Call:
         return Call(op, self.queries, self.entries, *args, *self.score.comparison.rule)
 
+    def nearest(self, largest: bool, is_index: bool) -> Call:
+        if self.score.comparison.table:
+            return self.best(1, largest, is_index, is_stable=True).squeeze(-1)
+        return self._result(self.through(HAMMING_NEAREST, largest), is_index)
+
+    def best(
+        self, k: Size, largest: bool, is_index: bool, is_stable: bool, is_sorted: bool = True
+    ) -> Call:
+        if table := self.score.comparison.table:
+            operands = self.queries, self.entries, table, self.score.count.dtype
+            found = Call(TABLE_SEARCH, *operands, k, largest, is_stable)
+        elif is_stable:
+            found = self.through(HAMMING_RANKING, k, largest)
+        else:
+            found = self.through(HAMMING_TOPK, k, largest, is_sorted)
+        return self._result(found, is_index)
+
+    def _result(self, found: Call, is_index: bool) -> Call:
+        return found.item_at(1) if is_index else self.score.of(found.item_at(0))
+
 
 def _answer(end: Value, search: _Search, path: _Path, assumptions: Assumptions) -> Call | None:
     if not (direction := search.score.direction(assumptions)):
         return None
     if end.name in _TALLIES:
-        return _tally(end, search, path)
+        return None if search.score.comparison.table else _tally(end, search, path)
     if not (best := selection(end)):
         return _extreme(end, search, direction)
     if direction < 0 and search.score.comparison.by_difference:
@@ -145,9 +166,7 @@ def _search(end: Value, path: _Path) -> _Search | None:
 
 def _extreme(end: Value, search: _Search, direction: int) -> Call:
     largest = end.name.endswith("max") == (direction > 0)
-    best = search.through(HAMMING_NEAREST, largest)
-    is_index = end.output == 1 or end.name.startswith("arg")
-    result = best.item_at(1) if is_index else search.score.of(best.item_at(0))
+    result = search.nearest(largest, is_index=end.output == 1 or end.name.startswith("arg"))
     dims, others = reduced_dims(end), search.axes[:-1]
     if len(dims) == 1 and not end.get("keepdim") and others == sorted(others):
         return result
@@ -159,11 +178,8 @@ def _extreme(end: Value, search: _Search, direction: int) -> Call:
 
 def _best(best: Selection, search: _Search, direction: int) -> Call:
     largest = best.largest == (direction > 0)
-    if best.ranking.name == "sort":
-        found = search.through(HAMMING_RANKING, best.k, largest)
-    else:
-        found = search.through(HAMMING_TOPK, best.k, largest, best.ranking["sorted"])
-    result = found.item_at(1) if best.is_index else search.score.of(found.item_at(0))
+    is_stable, is_sorted = best.ranking.name == "sort", best.ranking.get("sorted")
+    result = search.best(best.k, largest, best.is_index, is_stable, is_sorted)
     return best.of(in_order(result, search.axes))
 
 

@@ -66,7 +66,7 @@ def hamming_kernels():
     yield from (rows.kernel(torch.uint8, torch.int64, Rule()), Kernel.of("hamming/pack.cu", T=FP32))
     yield rows.kernel(torch.int16, torch.int32, Rule(packed=True))
     yield from (Kernel.of("hamming/words.cu", T=x) for x in (torch.uint8, torch.int64))
-    yield Kernel.of("hamming/matrix.cu", OUT=torch.int64)
+    yield from (Kernel.of(f"hamming/{x}.cu", OUT=torch.int64) for x in ("matrix", "table"))
     yield Kernel.of("hamming/non_finite.cu", T=FP32, OUT=FP32)
     yield from (search.NEAREST, search.TOPK[False], search.WITHIN)
 

@@ -54,6 +54,9 @@ def calls():
     yield fused.hamming_nearest, codes, codes, False, True
     yield fused.hamming_topk, codes, codes, 2
     yield fused.hamming_nearest, codes.int(), codes.int(), False, False, True
+    by_table = codes.byte(), x(256, dtype=torch.int64), torch.int32
+    yield fused._table_sums, codes.byte()[:, None], *by_table
+    yield fused._table_search, codes.byte(), *by_table, 2, False, True
     yield fused.hamming_within, codes, codes, bound, bound, True
     for groups in (1, 2, 8):
         yield (

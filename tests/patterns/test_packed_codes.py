@@ -113,15 +113,45 @@ def test_rows_that_were_widened_before_the_xor():
     assert_replaced("hamming", program, words(7, U8), words(7, U8).flip(0))
 
 
-def test_a_table_that_is_passed_in_is_not_trusted():
-    table = torch.tensor([byte.bit_count() for byte in range(256)])
-    report = assert_agrees(
-        lambda a, b, table: table[(a[:, None] ^ b).long()].sum(-1),
-        words(7, U8),
-        words(30, U8),
-        table,
-    )
-    assert not replaced(report)
+ONES = torch.tensor([byte.bit_count() for byte in range(256)])
+TABLES = {
+    "of the ones": ONES.to(U8),
+    "one entry off": ONES.where(torch.arange(256) != 255, 7),
+    "of the zeros": (8 - ONES).to(I16),
+    "whose sums wrap around": (ONES - 4) * (2**60 + 2**29),
+}
+AFTER_A_TABLE = {
+    "_table_sums": lambda x: x.sum(-1),
+    "_table_sums, and a score": lambda x: (-x.int().sum(-1).float()).amax(1),
+    "_table_search, top-k": lambda x: x.sum(-1, dtype=I32).topk(4, largest=False).values,
+    "_table_search, farthest": lambda x: x.sum(-1).max(0),
+    "_table_search, a ranking": lambda x: x.sum(-1).argsort(stable=True)[:, :3],
+}
+
+
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("use", AFTER_A_TABLE)
+def test_a_table_that_is_passed_in_is_checked(use, table, device):
+    def program(a, b, table):
+        return AFTER_A_TABLE[use](table[(a[:, None] ^ b).long()])
+
+    args = words(70, U8, 5, device), words(1000, U8, 5, device), TABLES[table].to(device)
+    assert_replaced("hamming", program, *args)
+    assert f"fused.{use.split(',')[0]}(" in rewritten(program, *args)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda v, table: table[v.long() >> 1].sum(-1),
+        lambda v, table: table[v.view(I8).long()].sum(-1),
+        lambda v, table: table[v.long()].float().sum(-1),
+        lambda v, table: (table[v.long()] * 2).sum(-1),
+    ],
+)
+def test_other_uses_of_such_a_table_are_left_alone(program):
+    args = words(7, U8), words(30, U8), ONES
+    assert not replaced(assert_agrees(lambda a, b, x: program(a[:, None] ^ b, x), *args))
 
 
 def test_the_estimate_takes_a_large_search_and_leaves_a_small_one():

@@ -75,13 +75,13 @@ class Packer:
     def redo_non_finite(self, result: str, out: torch.dtype, **arguments: Any) -> None:
         """Gives a "matrix", "search" or "count" the NaNs of `cdist`. A search has -1 for them."""
         kernel = Kernel.of("hamming/non_finite.cu", T=self.queries.dtype, OUT=out)
-        queries, entries = _codes(self.queries), _codes(self.entries)
+        queries, entries = codes(self.queries), codes(self.entries)
         operands = dict(alphabet=self._alphabet, queries=queries, entries=entries)
         self.plan.launch(kernel, f"redo_{result}", operands=operands, **arguments)
 
-    def _pack(self, packed: Tensor, codes: Tensor, of_entries: bool) -> None:
+    def _pack(self, packed: Tensor, part: Tensor, of_entries: bool) -> None:
         if self._rule.packed:
-            self.plan.launch(self._kernel, "pack", packed=packed, codes=_codes(codes))
+            self.plan.launch(self._kernel, "pack", packed=packed, codes=codes(part))
             return
         side = of_entries != self._surveys_entries
         self.plan.launch(
@@ -89,14 +89,14 @@ class Packer:
             "pack",
             packed=packed,
             alphabet=self._alphabet,
-            codes=_codes(codes),
+            codes=codes(part),
             side=side,
         )
 
     def _survey(self) -> Tensor:
         alphabet = self._allocate(_ALPHABET_BYTES)
         smaller = self.entries if self._surveys_entries else self.queries
-        self.plan.launch(self._kernel, "survey", alphabet=alphabet, codes=_codes(smaller))
+        self.plan.launch(self._kernel, "survey", alphabet=alphabet, codes=codes(smaller))
         return alphabet
 
     def _allocate(self, size: int) -> Tensor:
@@ -112,7 +112,7 @@ def _slices(count: int, step: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def _codes(tensor: Tensor) -> Struct:
+def codes(tensor: Tensor) -> Struct:
     """The `Codes` of csrc/hamming/format.cuh."""
     (batches, rows, length), (batch_stride, row_stride, step) = tensor.shape, tensor.stride()
     sizes = dict(batches=batches, rows=rows, length=length)

@@ -44,11 +44,18 @@ class Ranking {
     __syncthreads();
   }
 
-  __device__ __forceinline__ void offer(const Rank (&ranks)[kAtOnce]) {
+  // No rank above it can be among the best.
+  __device__ __forceinline__ Rank bound() const { return bound_; }
+
+  // rank(i) gives each of this thread's ranks. It is not asked unless some `may_pass` the bound.
+  template <typename Ranks>
+  __device__ __forceinline__ void offer(bool may_pass, Ranks rank) {
     int slot = -1;
+    if (may_pass) {
 #pragma unroll
-    for (const Rank rank : ranks) {
-      if (rank <= bound_) ranks_[slot = atomicAdd(&held(), 1)] = rank;
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (const Rank own = rank(i); own <= bound_) ranks_[slot = atomicAdd(&held(), 1)] = own;
+      }
     }
     if (__syncthreads_or(slot >= limit(k_))) keep_the_best();
   }
@@ -82,7 +89,7 @@ class Ranking {
  private:
   Rank* ranks_;
   int k_;
-  Rank bound_;  // no rank above it can be among the best
+  Rank bound_;
 
   __device__ __forceinline__ static int& held() {
     __shared__ int count;

@@ -2,6 +2,8 @@
 //
 // The epilogue of the product leaves a winner for each part of a segment that lies in its tile, and a
 // small kernel merges those. It is bound by the tensor cores, unless the operands are narrow.
+//
+// Macro: SCORES (the results are the winners' scores, and not their entries).
 #include "search/entries.cuh"
 
 namespace fused::search {
@@ -9,29 +11,47 @@ namespace fused::search {
 constexpr int kShortestSegment = 8;  // so that at most one ends among the columns that a quad takes at once
 constexpr int kThreads = 256;
 
+constexpr bool kScores = FUSED_SCORES;
+
+// The greatest key wins, and NaN is the greatest. Zeros lose their sign, so equal keys have equal bits.
+__device__ __forceinline__ float key_of(float entry) { return __fadd_rn(kLargest ? entry : -entry, 0.f); }
+__device__ __forceinline__ bool differ(float x, float y) { return __float_as_int(x) != __float_as_int(y); }
+
 struct alignas(16) Winner {
-  float entry, score;
-  int column;  // negative, until there is one
+  float key, score;
+  int column;
+};
 
-  __device__ __forceinline__ static Winner none() { return {kWorst, 0, -1}; }
-  __device__ __forceinline__ static bool beats(float x, float y) { return kLargest ? !(x <= y) && y == y : !(x >= y) && y == y; }
+// The first of the best so far, in one thread's columns of its rows. It has no branches.
+struct Race {
+  static constexpr int kRows = GemmTile::kRows;
 
-  __device__ __forceinline__ void take_later(Winner other) {
-    if (column < 0 || beats(other.entry, entry)) *this = other;
+  float keys[kRows], scores[kRows];
+  int steps[kRows];  // from the thread's first column
+  bool is_empty = true;
+
+  __device__ __forceinline__ Race() {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) keys[r] = -INFINITY, scores[r] = 0, steps[r] = 2 * GemmTile::kWidth;
   }
 
-  __device__ __forceinline__ void merge(Winner other) {
-    const bool is_first = !beats(entry, other.entry) && other.column < column;
-    if (other.column >= 0 && (column < 0 || beats(other.entry, entry) || is_first)) *this = other;
+  __device__ __forceinline__ void take(const float (&its_keys)[kRows], const float (&its_scores)[kRows], int step, bool counts) {
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const float raised = math::maximum(keys[r], counts ? its_keys[r] : -INFINITY);
+      const bool wins = counts & (is_empty | differ(raised, keys[r]));
+      keys[r] = raised, scores[r] = wins ? its_scores[r] : scores[r], steps[r] = wins ? step : steps[r];
+    }
+    is_empty &= !counts;
   }
 };
 
 struct Segments {
-  Winner* winners;  // [rows, count, parts]
+  Winner* winners;  // [rows, count, parts], of fewer than 2^31
   int64_t count, length, parts;
 
   __device__ __forceinline__ int first_tile(int segment) const { return segment * int(length) / GemmTile::kWidth; }
-  __device__ __forceinline__ Winner* of(int row, int segment) const { return winners + (row * count + segment) * parts; }
+  __device__ __forceinline__ Winner* of(int row, int segment) const { return winners + (row * int(count) + segment) * int(parts); }
 };
 
 struct KeepWinners : TileEntries {
@@ -48,67 +68,74 @@ struct KeepWinners : TileEntries {
 
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output&) {
-    const int length = segments.length;
-    int segment = place.left / length, end = (segment + 1) * length - place.left;  // within the tile
-    Winner winners[kRows];
-#pragma unroll
-    for (Winner& winner : winners) winner = Winner::none();
+    const int segment = place.left / int(segments.length), end = (segment + 1) * int(segments.length) - place.left;
+    if (end >= GemmTile::kWidth) run<false>(tile, place, segment, end);
+    else run<true>(tile, place, segment, end);
+  }
+
+  // The tile begins in `segment`, which has `end` more columns.
+  template <bool kHasBoundaries>
+  __device__ __forceinline__ void run(GemmTile& tile, Place place, int segment, int end) const {
+    Race race;
 #pragma unroll
     for (int c = 0; c < GemmTile::kColumns; c += 2) {
-      Winner two[kRows][2];
+      float keys[2][kRows], scores[2][kRows];
 #pragma unroll
       for (int k = 0; k < 2; ++k) {
-        for_each_row(tile, place, c + k, [&](int r, float score, float entry) { two[r][k] = {entry, score, place.column(c + k)}; });
+        for_each_row(tile, place, c + k, [&](int r, float score, float entry) { keys[k][r] = key_of(entry), scores[k][r] = score; });
       }
       const auto take = [&](auto counts) {
 #pragma unroll
-        for (int i = 0; i < 2 * kRows; ++i) {
-          if (counts(place.column(c + i % 2) - place.left)) winners[i / 2].take_later(two[i / 2][i % 2]);
-        }
+        for (int k = 0; k < 2; ++k) race.take(keys[k], scores[k], Place::column_step(c + k), counts(place.column(c + k) - place.left));
       };
-      if (__builtin_expect(end >= Place::column_step(c) + 8, 1)) {
+      if (!kHasBoundaries || __builtin_expect(end >= Place::column_step(c) + 8, 1)) {
         take([](int) { return true; });
       } else {
         take([&](int column) { return column < end; });
-        store(winners, place, segment++);
+        store(race, place, segment++);
+        race = {};
         take([&](int column) { return column >= end; });
-        end += length;
+        end += int(segments.length);
       }
     }
-    store(winners, place, segment);
+    store(race, place, segment);
   }
 
-  // Those of the quad, which then starts afresh.
-  __device__ __forceinline__ void store(Winner (&winners)[kRows], Place place, int segment) const {
-    Winner own = Winner::none();
+  // By the lane of each quad that has the winner.
+  __device__ __forceinline__ void store(const Race& race, Place place, int segment) const {
+    const int part = place.left / GemmTile::kWidth - segments.first_tile(segment);
+    bool has_won[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-#pragma unroll
-      for (int step = 1; step < 4; step *= 2) {
-        const auto theirs = [&](auto x) { return __shfl_xor_sync(kFullWarp, x, step); };
-        winners[r].merge({theirs(winners[r].entry), theirs(winners[r].score), theirs(winners[r].column)});
-      }
-      if (r == Place::lane() % 4) own = winners[r];
-      winners[r] = Winner::none();
+      const float best = across_lanes(race.keys[r], 1, 4, [](float x, float y) { return math::maximum(x, y); });
+      const int column = differ(race.keys[r], best) ? INT_MAX : place.column(0) + race.steps[r];
+      has_won[r] = column == across_lanes(column, 1, 4, [](int x, int y) { return min(x, y); });
     }
-    const int r = Place::lane() % 4, part = place.left / GemmTile::kWidth - segments.first_tile(segment);
-    if (r < kRows && place.row(r) < inputs.m && segment < segments.count) segments.of(place.row(r), segment)[part] = own;
+    if (segment >= int(segments.count)) return;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const Winner own{race.keys[r], kScores ? race.scores[r] : 0, place.column(0) + race.steps[r]};
+      if (has_won[r] & (place.row(r) < int(inputs.m))) segments.of(place.row(r), segment)[part] = own;
+    }
   }
 };
 
 struct Bests {
   float* numbers;    // [rows, stride]
   int64_t* columns;  // the same
-  int64_t stride, are_scores;
+  int64_t stride;
 };
 
 __global__ __launch_bounds__(kThreads) void merge_kernel(Segments segments, int rows, int64_t first_column, Bests out) {
   const unsigned at = thread_index(), row = at / unsigned(segments.count), segment = at - row * unsigned(segments.count);
   if (row >= rows) return;
   const int parts = ((segment + 1) * int(segments.length) - 1) / GemmTile::kWidth - segments.first_tile(segment) + 1;
-  Winner best = Winner::none();
-  for (int part = 0; part < parts; ++part) best.take_later(segments.of(row, segment)[part]);
-  out.numbers[row * out.stride + segment] = out.are_scores ? best.score : best.entry;
+  Winner best = segments.of(row, segment)[0];
+  for (int part = 1; part < parts; ++part) {
+    const Winner later = segments.of(row, segment)[part];
+    if (differ(math::maximum(best.key, later.key), best.key)) best = later;
+  }
+  out.numbers[row * out.stride + segment] = kScores ? best.score : kLargest ? best.key : -best.key;
   out.columns[row * out.stride + segment] = first_column + best.column;
 }
 

@@ -30,12 +30,13 @@ struct Selection {
   int64_t* indices;
 };
 
-__global__ __launch_bounds__(kMostThreads) void select_kernel(Candidates given, Numbering numbering, Selection out) {
+__global__ __launch_bounds__(kMostThreads, 2) void select_kernel(Candidates given, Numbering numbering, Selection out) {
   constexpr int kAtOnce = Ranking::kAtOnce;
   extern __shared__ Rank room[];
   const int64_t row = blockIdx.x;
   const int k = out.k, count = given.count, depth = numbering.depth, threads = blockDim.x;
   const float* numbers = given.numbers + row * given.stride;
+  const float sign = out.largest ? 1 : -1;
   const Rank* groups = numbering.groups + row * numbering.stride;
   Ranking ranking(room, k, out.lists + row * (k + 1), min(given.first, out.k));
 
@@ -53,10 +54,11 @@ __global__ __launch_bounds__(kMostThreads) void select_kernel(Candidates given, 
 #pragma unroll
     for (int offer = 0; offer < kOffers * kAtOnce; offer += kAtOnce) {
       if (first + offer * threads >= count) break;
-      Rank ranks[kAtOnce];
+      const float least = sign * number_in(ranking.bound(), out.largest);
+      bool may_pass = false;  // A NaN on either side leaves it to the ranks.
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) ranks[i] = rank_at(position(offer + i), loaded[offer + i]);
-      ranking.offer(ranks);
+      for (int i = 0; i < kAtOnce; ++i) may_pass |= !(sign * loaded[offer + i] < least);
+      ranking.offer(may_pass, [&](int i) { return rank_at(position(offer + i), loaded[offer + i]); });
     }
   }
   if (!out.indices) return ranking.store(out.lists + row * (k + 1));

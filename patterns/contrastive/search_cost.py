@@ -20,9 +20,11 @@ from fused_backend.patterns.contrastive.searches import Search
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
-# As long as moving so many bytes: for each entry of torch's `topk` and `sort`, and of a sort here.
-_TOPK_BYTES, _SORT_BYTES = 16, 100
-_SELECTION_BYTES = 12_000  # likewise, for each row of each launch of select.cu
+# In terms of the float32 units, as measured on an H200. For each entry, by its size, of torch's
+# `topk` and of its `sort`; and in select.cu for each number, for each row, and for each of its k.
+_TOPK_TERMS, _SORT_TERMS = {2: 175, 4: 275}, {2: 1000, 4: 1800}
+_NUMBER_TERMS, _ROW_TERMS, _KEPT_TERMS = 75, 250_000, 400
+_SORTING_BYTES = 150  # that move for each chosen entry, to sort them by their columns
 _COPYING_PASSES = {2: 2, 4: 3}  # over an operand that the tensor cores cannot read in place
 _SECTOR_BYTES = 32  # what reading one element of a row costs, if its elements lie apart
 _RESULT_BYTES = 12
@@ -50,7 +52,7 @@ class SearchCall:
             )
         kernels = [*(self._in_segments() if by_segments else self._top()), *self._backward()]
         results = m * self._k * _RESULT_BYTES * (3 if self._gradients or not by_segments else 1)
-        workspace = min(pieces.WORKSPACE_BYTES, m * n * 2) + self._copied_bytes
+        workspace = min(top.workspace_bytes(m, self._k), 2 * m * n) + self._copied_bytes
         return Estimate(
             Work(
                 kernels, 6 + 6 * bool(self._gradients), workspace + results + self._gradients_bytes
@@ -103,13 +105,16 @@ class SearchCall:
         is_direct = top.has_few_rows(m, self._z.dtype)
         depth = top.DEPTHS[0] if is_direct else top.group_depth(n, self._row_bytes, k)
         stored, measured = 4 * m * (n >> depth), m * min(k << depth, n)
-        if is_direct:
-            yield KernelWork(n * self._gathered_row_bytes * (m + 1) / 2)
+        if is_direct:  # Each further row finds b in L2.
+            yield KernelWork(n * self._gathered_row_bytes * (1 + (m - 1) / 3))
         else:
             yield from self._product(stored)
-        selections = m * (1 + ceil_div(stored, pieces.WORKSPACE_BYTES))
-        yield KernelWork(stored + selections * (_SELECTION_BYTES + k * _SORT_BYTES), launches=4)
-        yield KernelWork(measured * (self._gathered_row_bytes + top.BYTES_OF_A_GROUP))
+        selections = m * (1 + ceil_div(stored, top.workspace_bytes(m, k)))
+        terms = (stored / 4 + measured) * _NUMBER_TERMS + selections * (
+            _ROW_TERMS + k * _KEPT_TERMS
+        )
+        yield KernelWork(stored, float_terms=terms, launches=4)
+        yield KernelWork(measured * self._gathered_row_bytes)
 
     def _in_segments(self) -> Iterator[KernelWork]:
         parts = segments.tiles_of(self._n // self._k, self._variant.tile.width)
@@ -118,7 +123,7 @@ class SearchCall:
 
     def _backward(self) -> Iterator[KernelWork]:
         for side in self._gradients:
-            each = self._gathered_row_bytes + _RESULT_BYTES + side * _SORT_BYTES
+            each = self._gathered_row_bytes + _RESULT_BYTES + side * _SORTING_BYTES
             written = (self._m, self._n)[side] * self._row_bytes
             yield KernelWork(self._m * self._k * each + written, launches=2 + 10 * side)
 
@@ -134,8 +139,8 @@ class SearchCall:
             passes = KernelWork(stored)
         else:
             formula = 2 * stored * bool(self._job.results[0].args)
-            ranking = pairs * (_SORT_BYTES if name == "sort" else _TOPK_BYTES)
-            passes = KernelWork(formula + ranking, launches=6)
+            terms = (_SORT_TERMS if name == "sort" else _TOPK_TERMS)[dtype.itemsize]
+            passes = KernelWork(formula + stored, float_terms=pairs * terms, launches=6)
         backward = [KernelWork(stored), *[product] * len(self._gradients)] * bool(self._gradients)
         peak = stored + pairs * _RESULT_BYTES * (name == "sort") + self._gradients_bytes
         return Work([product, passes, *backward], peak_bytes=peak)

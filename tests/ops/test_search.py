@@ -26,7 +26,9 @@ def assert_equal(got, wanted):
 
 
 def assert_top(a, b, k, largest=True):
-    values, indices = scores(a, b).sort(stable=True, descending=largest)
+    """On CUDA, torch's sort of a short row takes a NaN with a sign for the least number."""
+    entries = scores(a, b).nan_to_num(NAN, INF, -INF)
+    values, indices = entries.sort(stable=True, descending=largest)
     assert_equal(ops.similarity_topk(a, b, k, largest), (values[:, :k].to(a.dtype), indices[:, :k]))
 
 

@@ -33,8 +33,8 @@ class Pieces:
         if self.variant.hopper and by_size("one block", len(self.a) <= BLOCK_HEIGHT):
             self._macros["CLUSTER"] = 1
 
-    def kernel(self, name: str) -> Kernel:
-        return kernels.tiled(f"search/{name}", self.variant, **self._macros)
+    def kernel(self, name: str, **macros: bool) -> Kernel:
+        return kernels.tiled(f"search/{name}", self.variant, **self._macros, **macros)
 
     def most_rows(self, operand: Tensor) -> int:
         """How many of them a piece may have, for the sake of their copy."""

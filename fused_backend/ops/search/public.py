@@ -38,6 +38,7 @@ def has_kernels(n: int, query: Query) -> bool:
 def _steps(plan: Plan, out: Sequence[Tensor], given: Operands, tf32: bool, query: Query) -> None:
     job, (m, n) = given.job, given.shape
     if m and has_kernels(n, query):
+        query = query._replace(gives_scores=query.gives_scores and job.results[0] not in job.scores)
         search = segments.search if query.by_segments else top.search
         search(plan, out, Pieces(plan, given, query.largest, tf32), query)
     else:

@@ -25,6 +25,7 @@ def tiles_of(length: int, tile_width: int) -> int:
 def search(plan: Plan, out: Sequence[Tensor], product: pieces.Pieces, query: Query) -> None:
     length = len(product.b) // query.k
     parts = tiles_of(length, product.variant.tile.width)
+    kernel = product.kernel("segments", SCORES=query.gives_scores)
     most_rows = min(_MOST_ROWS, pieces.WORKSPACE_BYTES // (WINNER_BYTES * parts))
     for rows in even_slices(len(out[0]), min(most_rows, product.most_rows(product.a)), WIDEST_TILE):
         height = rows.stop - rows.start
@@ -33,11 +34,9 @@ def search(plan: Plan, out: Sequence[Tensor], product: pieces.Pieces, query: Que
             count, (numbers, columns) = own.stop - own.start, (x[rows, own] for x in out)
             winners = numbers.new_empty((height, count, parts, WINNER_BYTES), dtype=torch.uint8)
             plan.launch(
-                product.kernel("segments"),
+                kernel,
                 "search_segments",
                 **product.product(rows, slice(own.start * length, own.stop * length)),
                 segments=dict(winners=winners, count=count, length=length, parts=parts),
-                out=dict(
-                    numbers=numbers, columns=columns, stride=query.k, are_scores=query.gives_scores
-                ),
+                out=dict(numbers=numbers, columns=columns, stride=query.k),
             )

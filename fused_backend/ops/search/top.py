@@ -16,9 +16,11 @@ SELECT = Kernel.of("search/select.cu")
 MOST_K = constant("search/ranking.cuh", "kMostK")
 
 DEPTHS = (5, 3, 1)  # a group has 2^depth columns
-BYTES_OF_A_GROUP = 8  # to store its best entry and to read it
+# Storing a group's best entry and selecting it takes as long as reading so many bytes of b.
+_BYTES_OF_A_GROUP = 40
 # By the operands' itemsize: up to so many rows are multiplied on the float32 units alone.
-_FEW_ROWS = {2: 2, 4: 6}
+# On an H200, converting float32 for the tensor cores costs as much as 24 rows do there.
+_FEW_ROWS = {2: 2, 4: 20}
 _FEWEST_GROUPS = 2048  # in a piece's row, if there are so many. Each selection has a fixed cost.
 
 
@@ -28,14 +30,21 @@ def has_few_rows(m: int, dtype: torch.dtype) -> bool:
 
 def group_depth(n: int, row_bytes: int, k: int) -> int:
     """Large groups leave fewer to select from, and small ones fewer rows of b to read again."""
-    return min(DEPTHS, key=lambda depth: (BYTES_OF_A_GROUP * n >> depth) + (k * row_bytes << depth))
+    return min(
+        DEPTHS, key=lambda depth: (_BYTES_OF_A_GROUP * n >> depth) + (k * row_bytes << depth)
+    )
+
+
+def workspace_bytes(m: int, k: int) -> int:
+    """Each piece reads and writes the lists again, so long lists call for few pieces."""
+    return min(max(pieces.WORKSPACE_BYTES, 24 * m * k), 4 * pieces.WORKSPACE_BYTES)
 
 
 def search(plan: Plan, out: Sequence[Tensor], product: pieces.Pieces, query: Query) -> None:
     (m, d), n = product.a.shape, len(product.b)
     is_direct = by_size("few rows", has_few_rows(m, product.a.dtype))
     depth = DEPTHS[0] if is_direct else group_depth(n, d * product.a.itemsize, query.k)
-    groups, room = ceil_div(n, 2**depth), pieces.WORKSPACE_BYTES // 4
+    groups, room = ceil_div(n, 2**depth), workspace_bytes(m, query.k) // 4
     each_row = max(min(groups, _FEWEST_GROUPS), min(query.k, groups) << depth)
     for rows in even_slices(m, min(room // each_row, product.most_rows(product.a)), WIDEST_TILE):
         band = _Band(plan, product, query, rows, depth)

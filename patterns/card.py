@@ -43,7 +43,8 @@ class Card(NamedTuple):
         times = (
             kernel.bytes / (_OF_BANDWIDTH * self.bandwidth),
             kernel.cublas_terms / self.cublas_rate + kernel.own_terms / own_rate,
-            kernel.float_terms / (_OF_FLOAT_UNITS * float_units * self.cycles),
+            (kernel.float_terms + kernel.selection_terms)
+            / (_OF_FLOAT_UNITS * float_units * self.cycles),
             kernel.exponentials / (_EXPONENTIALS_PER_CYCLE * self.cycles),
         )
         busy = float(sum(time**3 for time in times) ** (1 / 3))

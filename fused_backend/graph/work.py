@@ -16,6 +16,7 @@ class KernelWork(NamedTuple):
     exponentials: float = 0  # each with the rest of a softmax's arithmetic
     launches: float = 0  # of short kernels around it, whose starts and ends leave the GPU idle
     microseconds: float = 0  # of a kernel that has been timed on this GPU, in place of the rest
+    selection_terms: float = 0  # the arithmetic of a top-k or a sort, as so many `float_terms`
 
 
 class Work(NamedTuple):

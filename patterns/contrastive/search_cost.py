@@ -113,7 +113,7 @@ class SearchCall:
         terms = (stored / 4 + measured) * _NUMBER_TERMS + selections * (
             _ROW_TERMS + k * _KEPT_TERMS
         )
-        yield KernelWork(stored, float_terms=terms, launches=4)
+        yield KernelWork(stored, selection_terms=terms, launches=4)
         yield KernelWork(measured * self._gathered_row_bytes)
 
     def _in_segments(self) -> Iterator[KernelWork]:
@@ -140,7 +140,7 @@ class SearchCall:
         else:
             formula = 2 * stored * bool(self._job.results[0].args)
             terms = (_SORT_TERMS if name == "sort" else _TOPK_TERMS)[dtype.itemsize]
-            passes = KernelWork(formula + stored, float_terms=pairs * terms, launches=6)
+            passes = KernelWork(formula + stored, selection_terms=pairs * terms, launches=6)
         backward = [KernelWork(stored), *[product] * len(self._gradients)] * bool(self._gradients)
         peak = stored + pairs * _RESULT_BYTES * (name == "sort") + self._gradients_bytes
         return Work([product, passes, *backward], peak_bytes=peak)

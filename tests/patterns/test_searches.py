@@ -205,6 +205,13 @@ def test_what_cannot_be_proved_equal_is_declined(reason, use):
     assert_left_alone("contrastive", reason, lambda a, b: use(a @ b.T), *arguments()[:2])
 
 
+def test_the_head_of_a_long_sort_pays():
+    def inputs():
+        return torch.empty(500, 48), torch.empty(100_000, 48)
+
+    assert replaced(on_fake_gpu(lambda a, b: (a @ b.T).argsort()[:, :3000], inputs))
+
+
 def test_the_choice_of_experts_is_no_search():
     router = torch.nn.Linear(64, 8)
     report = assert_agrees(lambda x, w: tuple(F.linear(x, w).topk(2)), randn(M, 64), router.weight)

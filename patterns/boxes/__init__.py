@@ -1,6 +1,8 @@
 """Box overlaps: all that a program computes, pair by pair, around a ratio of overlapping areas."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
@@ -14,7 +16,7 @@ from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops.boxes.pairs import FEWEST_COLUMNS
 from fused_backend.patterns.boxes.best import best_matches
-from fused_backend.patterns.boxes.lift import is_l1_distance
+from fused_backend.patterns.boxes.lift import is_l1_distance, is_triangle
 from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
 from fused_backend.patterns.boxes.region import (
     ends,
@@ -36,6 +38,8 @@ from fused_backend.patterns.neighbours import (
 # take half as long or less, and two calls.
 _INDUCTORS_TERMS = {False: 144, True: 1250}
 _CALLS = 2
+# The two, as measured on an H200. Inductor has to make the positions, and its wrappers take long.
+_WITH_A_TRIANGLE = 80, 11
 # A smaller matrix loses less in tiles that are mostly empty than Inductor's wrappers would cost.
 _MANY_PAIRS = 2**23
 
@@ -53,6 +57,8 @@ def find(trace: Trace) -> Iterator[Match]:
             except FormulaError as error:
                 match.obstacle = str(error)
         covered |= match.covers
+        if isinstance(match.cost, str) and trace.policy != "always":
+            yield from _distances_alone(trace, match)
         yield match
 
 
@@ -85,10 +91,8 @@ def _match(trace: Trace, ratio: Value, end: Value, formula: BoxFormula) -> Match
 
 
 def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> Cost:
-    distances = (x for x in match.covers if is_l1_distance(x) and not x.use_outside(match.covers))
-    if any(x.numel_hint >= FEWEST_CDIST_PAIRS for x in distances):
-        return None
-    is_alone = is_whole_graph(trace, match.covers)
+    has_triangle = any(map(is_triangle, match.covers))
+    is_alone = is_whole_graph(trace, match.covers) and not has_triangle
     stores_pairs = formula.is_all_pairs and end in match.replacements and not end.tracked
     if stores_pairs and not (is_alone and end.numel_hint < _MANY_PAIRS):
         if (columns := size_hint(without_ones(end.shape)[-1])) < FEWEST_COLUMNS:
@@ -102,11 +106,31 @@ def _cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> Cost:
     reads_matrix = formula.is_all_pairs and matrices and not end.tracked
     if reads_matrix and (objection := extra_tensor(match.covers, matrices, result)):
         return objection
+    if _slow_distances(match):
+        return None
     if end.tracked or formula.is_all_pairs:
-        theirs = KernelWork(float_terms=end.numel_hint * _INDUCTORS_TERMS[end.tracked])
-        ours = KernelWork(float_terms=theirs.float_terms / 2)
-        return Estimate(Work([ours], _CALLS), Work([theirs]))
+        terms, calls = _INDUCTORS_TERMS[end.tracked], _CALLS
+        if has_triangle and not end.tracked:
+            terms, calls = _WITH_A_TRIANGLE
+        ours, theirs = (KernelWork(float_terms=end.numel_hint * x) for x in (terms / 2, terms))
+        return Estimate(Work([ours], calls), Work([theirs]))
     return streaming_cost(trace, match.covers, formula.sources, result)
+
+
+def _slow_distances(match: Match) -> list[Value]:
+    """The `cdist`s that the match does away with, and whose time would outweigh all else."""
+    distances = (x for x in match.covers if is_l1_distance(x) and not x.use_outside(match.covers))
+    slow = (x for x in distances if x.numel_hint >= FEWEST_CDIST_PAIRS)
+    return sorted(slow, key=lambda x: x.step.position)
+
+
+def _distances_alone(trace: Trace, declined: Match) -> Iterator[Match]:
+    """The op's matrix takes the place of the library's, so the rest is Inductor's as before."""
+    for distances in _slow_distances(declined):
+        with suppress(FormulaError):
+            match = _match(trace, distances, distances, box_formula(distances))
+            declined.covers -= match.covers
+            yield replace(match, cost=None)
 
 
 def _is_total(value: Value) -> bool:

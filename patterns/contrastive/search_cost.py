@@ -24,6 +24,8 @@ from fused_backend.patterns.probe import card_of
 # `topk` and of its `sort`; and in select.cu for each number, for each row, and for each of its k.
 _TOPK_TERMS, _SORT_TERMS = {2: 175, 4: 275}, {2: 1000, 4: 1800}
 _NUMBER_TERMS, _ROW_TERMS, _KEPT_TERMS = 75, 250_000, 400
+# For each entry of a segment, and for each segment that ends inside a tile.
+_RACE_TERMS, _BOUNDARY_TERMS = 15, 1280
 _SORTING_BYTES = 150  # that move for each chosen entry, to sort them by their columns
 _COPYING_PASSES = {2: 2, 4: 3}  # over an operand that the tensor cores cannot read in place
 _SECTOR_BYTES = 32  # what reading one element of a row costs, if its elements lie apart
@@ -80,8 +82,8 @@ class SearchCall:
     def _gradients_bytes(self) -> int:
         return sum((self._m, self._n)[side] for side in self._gradients) * self._row_bytes
 
-    def _product(self, stored: int) -> Iterator[KernelWork]:
-        """With its epilogue, which leaves so many bytes for the next kernel."""
+    def _product(self, stored: int, terms: float = 0) -> Iterator[KernelWork]:
+        """With its epilogue, which leaves so many bytes for the next kernel, and takes so many terms."""
         variant, operands = self._variant, (self._m + self._n) * self._row_bytes
         pairs = (
             round_up(self._m, pieces.BLOCK_HEIGHT * (1 + (self._m > pieces.BLOCK_HEIGHT))) * self._n
@@ -93,6 +95,7 @@ class SearchCall:
             own_terms=pairs * round_up(self._d, BOX) * products,
             exponentials=pairs * arithmetic(self._job, Sweep(matrices=self._job.results)),
             launches=launches,
+            selection_terms=terms,
         )
         if self._copied_bytes:
             passes = _COPYING_PASSES[self._z.dtype.itemsize]
@@ -117,9 +120,11 @@ class SearchCall:
         yield KernelWork(measured * self._gathered_row_bytes)
 
     def _in_segments(self) -> Iterator[KernelWork]:
-        parts = segments.tiles_of(self._n // self._k, self._variant.tile.width)
-        yield from self._product(stored := self._m * self._k * parts * segments.WINNER_BYTES)
-        yield KernelWork(stored + self._m * self._k * _RESULT_BYTES)
+        length, width, bests = self._n // self._k, self._variant.tile.width, self._m * self._k
+        stored = bests * segments.tiles_of(length, width) * segments.WINNER_BYTES
+        each = length * _RACE_TERMS + _BOUNDARY_TERMS * (length % width != 0)
+        yield from self._product(stored, bests * each)
+        yield KernelWork(stored + bests * _RESULT_BYTES)
 
     def _backward(self) -> Iterator[KernelWork]:
         for side in self._gradients:

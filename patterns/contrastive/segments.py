@@ -46,8 +46,12 @@ class Grid:
             source = next((x for x in matrices if x.numel_hint == value.numel_hint), None)
             if not source or not (is_rearrangement(value) or source.ndim <= value.ndim):
                 return None
-            behind = grid.behind_view(value) if is_rearrangement(value) else None
-            value, grid = source, behind or grid.behind_broadcast(value, source)
+            try:
+                is_view = is_rearrangement(value)
+                grid = grid.behind_view(value) if is_view else grid.behind_broadcast(value, source)
+            except Refused:
+                return None
+            value = source
         columns = next((axes for axes in grid.dims if axes[-1:] == (dim,)), ())
         rows = tuple(axis for axis in chain(*grid.dims) if axis not in columns)
         return replace(whole, rows=rows, columns=columns) if columns[1:] else None

@@ -2,6 +2,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
+from fused_backend._rewrite import Rewrite
 from fused_backend.ops._library import collecting_kernels
 from fused_backend.ops._target import assuming
 
@@ -282,7 +283,7 @@ def test_policy(program, rows, trained, replaced):
         ("", 3000, lambda x: x),
         ("", 3000, lambda x: x.topk(3)),
         ("", 3000, lambda x: x.amax(1)),
-        ("", 3000, lambda x: x.triu(1).amax(1)),
+        ("too small", 3000, lambda x: x.triu(1).amax(1)),
         ("Inductor fuses it with sum", 3000, lambda x: x.sum(1)),
         ("30 columns are too few", 30, lambda x: x),
     ],
@@ -340,3 +341,25 @@ def test_an_l1_distance_is_part_of_the_formula(grad, device):
     a, b = boxes(40, grad=grad, device=device), boxes(70, grad=grad, device=device)
     assert_replaced("boxes", program, a, b)
     assert "cdist" not in rewritten(program, a, b)
+
+
+def matching_cost(a, b, scores, classes):
+    return torch.cdist(a, b, p=1) - scores[:, classes] - matrix(a, b)
+
+
+def test_an_l1_distance_is_taken_alone_if_the_whole_formula_needs_a_second_matrix(monkeypatch):
+    def inputs():
+        return (
+            torch.empty(9000, 4),
+            torch.empty(300, 4),
+            torch.empty(9000, 9),
+            torch.empty(300).long(),
+        )
+
+    matches = on_fake_gpu(matching_cost, inputs).matches
+    assert sorted(x.reason[:22] for x in matches) == ["", "Inductor fuses it with"]
+
+    monkeypatch.setattr(Rewrite, "_reason_to_decline", lambda _, match: match.cost or "")
+    args = boxes(4000), boxes(300), torch.rand(4000, 9), torch.randint(9, (300,))
+    report = assert_agrees(matching_cost, *args, options={"fused.downstream": "aot_eager"})
+    assert sorted(x.replaced for x in report.matches) == [False, True]

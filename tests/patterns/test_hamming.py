@@ -338,8 +338,10 @@ def test_near_misses_of_masks_and_gaps(program):
     assert not any(x.replaced for x in assert_agrees(program, *bits_and_masks()).matches)
 
 
-def test_a_mask_that_two_counts_share_is_no_objection():
+@pytest.mark.parametrize(("queries", "reason"), [(1000, ""), (20, "more memory than Inductor")])
+def test_masked_counts_pay_unless_their_symbols_outweigh_them(queries, reason):
     def inputs():
-        return [torch.empty(rows, 1024, dtype=torch.bool) for rows in (100, 50_000) * 2]
+        return [torch.empty(rows, 1024, dtype=torch.bool) for rows in (queries, 50_000) * 2]
 
-    assert [x.replaced for x in on_fake_gpu(share_of_valid_bits, inputs).matches] == [True, True]
+    matches = on_fake_gpu(share_of_valid_bits, inputs).matches
+    assert [(x.replaced, reason in x.reason) for x in matches] == [(not reason, True)] * 2

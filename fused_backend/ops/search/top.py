@@ -17,7 +17,8 @@ MOST_K = constant("search/ranking.cuh", "kMostK")
 
 DEPTHS = (5, 3, 1)  # a group has 2^depth columns
 # Storing a group's best entry and selecting it takes as long as reading so many bytes of b.
-_BYTES_OF_A_GROUP = 40
+# On an H200 that picks the fastest size, within 1%, for seven shapes with k from 10 to 5000.
+_BYTES_OF_A_GROUP = 50
 # By the operands' itemsize: up to so many rows are multiplied on the float32 units alone.
 # On an H200, converting float32 for the tensor cores costs as much as 24 rows do there.
 _FEW_ROWS = {2: 2, 4: 20}

@@ -83,11 +83,10 @@ class SearchCall:
         return sum((self._m, self._n)[side] for side in self._gradients) * self._row_bytes
 
     def _product(self, stored: int, terms: float = 0) -> Iterator[KernelWork]:
-        """With its epilogue, which leaves so many bytes for the next kernel, and takes so many terms."""
+        """With its epilogue, which stores so many bytes and takes so many terms."""
         variant, operands = self._variant, (self._m + self._n) * self._row_bytes
-        pairs = (
-            round_up(self._m, pieces.BLOCK_HEIGHT * (1 + (self._m > pieces.BLOCK_HEIGHT))) * self._n
-        )
+        blocks = 1 if self._m <= pieces.BLOCK_HEIGHT else 2  # that work together
+        pairs = round_up(self._m, blocks * pieces.BLOCK_HEIGHT) * self._n
         products = PLANES_PRODUCTS[variant.hopper] if variant.multiplies_two_planes else 1
         launches = 2 * ceil_div(stored, pieces.WORKSPACE_BYTES)
         yield KernelWork(

@@ -51,7 +51,7 @@ def _tensors(given: Expr, needs_gradient: bool) -> list[Call]:
 
 def _reach_the_scores(found: list[Value], loss: Loss) -> bool:
     """As in `z >= z.topk(k).values[:, -1:]`, which needs the k-th score to equal itself."""
-    last = max(x.step.position for x in loss.matrices)
+    last = max((x.step.position for x in loss.matrices), default=0)
     seen, layer = set[Value](), set(found)
     while layer:
         seen |= layer

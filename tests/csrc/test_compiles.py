@@ -78,7 +78,7 @@ def pair_kernels():
         with assuming(arch), collecting_kernels() as found:
             REDUCE_PAIRS([x, x], "z", "results(total(row_exp_sum(x0, x2, 1)))", False)
             REDUCE_PAIRS([x, x], "z", "results(total(row_sum(x0, x2)))", False, True)
-        yield from (k for k in found if k.source.startswith("pairs/"))
+        yield from (k for k in sorted(found, key=repr) if k.source.startswith("pairs/"))
 
 
 def search_kernels():

@@ -38,12 +38,12 @@ class Opaque(torch.autograd.Function):
     ("reason", "program"),
     [
         ("go through median", lambda a, b: (a @ b.T).median(1).values),
-        ("go through topk", lambda a, b: (a @ b.T).topk(3).values),
-        ("go through sort", lambda a, b: (a @ b.T).argsort(1)[:, :3]),
+        ("merges them with the rows", lambda a, b: (a @ b.T).flatten().topk(3).values),
+        ("go through sort", lambda a, b: (a @ b.T).argsort(1)[:, ::2]),
         ("go through erfc", lambda a, b: (a @ b.T).erfc().sum()),
-        ("not distances", lambda a, b: torch.cdist(a, b).amin(1)),
+        ("from differences", lambda a, b: torch.cdist(a, b, p=3).amin(1)),
         ("batch dimension", lambda a, b: (a.view(2, 6, 4) @ b.view(2, 15, 4).mT).logsumexp(2)),
-        ("splits their columns", lambda a, b: (a @ b.T).view(12, 5, 6).amax(2).sum(1)),
+        ("splits their columns", lambda a, b: (a @ b.T).view(12, 5, 6).logsumexp(2).sum(1)),
         ("cannot read", lambda a, b: Opaque.apply(a @ b.T)),
     ],
 )
@@ -130,16 +130,16 @@ def test_why_a_convolution_stays_with_cudnn(reason, weight, options, dtype):
 
 def test_logits_that_are_needed_beside_their_loss():
     def program(a, b):
-        return F.cross_entropy(logits := a @ b.T, labels(logits)), logits.topk(2).indices
+        return F.cross_entropy(logits := a @ b.T, labels(logits)), logits.median(1).indices
 
     (match,) = explain(program, *operands()).matches
     assert match.replaced and "computed twice" in match.remainder and not match.saved_bytes
     assert match.remainder in str(match)
     (match,) = on_fake_gpu(
-        lambda a, b: ((a @ b.T).logsumexp(1), (a @ b.T).topk(2).indices),
+        lambda a, b: ((a @ b.T).logsumexp(1), (a @ b.T).median(1).indices),
         lambda: [torch.empty(20000, 64) for _ in range(2)],
     ).matches
-    assert "also needed by topk" in match.reason and "at stake" in match.reason
+    assert "also needed by median" in match.reason and "at stake" in match.reason
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,9 @@ from fused_backend.build import kernel as kernel_module
 
 from support import on_fake_gpu
 
-KERNEL = Kernel.of("hamming/rows.cu", T=torch.int64, OUT=torch.int64, BY_DIFFERENCE=False)
+KERNEL = Kernel.of(
+    "hamming/rows.cu", T=torch.int64, OUT=torch.int64, BY_DIFFERENCE=False, PACKED=False
+)
 BUILD = f"import os; from fused_backend.build import *; os.write(1, bytes(*build([{KERNEL!r}], 'sm_80').values()) + b'\\n')"
 STAND_IN = """#!/bin/sh
 [ "$1" = --version ] && echo "V$(cat "$0.version")" && exit

@@ -20,7 +20,7 @@ gate = torch.compile(lambda x: x[0].relu() * x[1], backend="fused", options={"fu
 x = torch.ones(2, 3, device="cuda" if torch.cuda.is_available() else "cpu")
 with torch.profiler.profile() as trace:
     assert gate(x).sum() == 3
-assert "fused::gate" in {event.name for event in trace.events()}
+assert "fused::_gate" in {event.name for event in trace.events()}
 print(patterns.MINE, sys.modules["fused_backend.patterns"].__file__, sys.modules["fused_backend.csrc"].__file__)
 """
 

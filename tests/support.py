@@ -29,6 +29,10 @@ def randn(*shape, grad=True, dtype=torch.float32, device="cpu"):
     return torch.randn(shape).to(device, dtype).requires_grad_(grad)
 
 
+def arange(x):
+    return torch.arange(len(x), device=x.device)
+
+
 def widened(x):
     """`x.float()`, but the float64 run of a program stays the exact one."""
     return x if x.dtype == torch.float64 else x.float()

@@ -6,6 +6,7 @@ from torch import nn
 
 from support import (
     QUICK,
+    arange,
     assert_agrees,
     assert_left_alone,
     assert_replaced,
@@ -18,10 +19,6 @@ from support import (
 )
 
 INF = float("inf")
-
-
-def arange(x):
-    return torch.arange(len(x), device=x.device)
 
 
 def eye(x, dtype=torch.bool):

@@ -12,6 +12,7 @@ from fused_backend._observers import listening
 
 from support import (
     ALWAYS,
+    arange,
     assert_agrees,
     assert_left_alone,
     assert_replaced,
@@ -26,10 +27,6 @@ from support import (
 
 M, N, D = 24, 40, 4
 INF = torch.inf
-
-
-def arange(x):
-    return torch.arange(len(x), device=x.device)
 
 
 def picked(z, y):

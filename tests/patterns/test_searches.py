@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from support import (
     ALWAYS,
+    arange,
     assert_agrees,
     assert_left_alone,
     assert_replaced,
@@ -18,10 +19,6 @@ from support import (
 
 M, N, D = 30, 240, 4
 INF = torch.inf
-
-
-def arange(x):
-    return torch.arange(len(x), device=x.device)
 
 
 def both_results(a, b, bias, seen):

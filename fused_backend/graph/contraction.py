@@ -141,9 +141,7 @@ def contraction(value: Value) -> Contraction | None:
                 return None
             alpha, beta = map(float, numbers)
     elif value.name == "_euclidean_dist":
-        (*batch, row, column), (first, second) = whole.index, value.args
-        sides = whole.into(first, (*batch, row, INNER)), whole.into(second, (*batch, column, INNER))
-        length = first.shape[-1]
+        sides, length = whole.cdist_sides(INNER), value.args[0].shape[-1]
     elif value.name == "sum" and value.args[0].name == "mul" and len(reduced_dims(value)) == 1:
         terms, (dim,) = value.args[0], reduced_dims(value)
         if len(terms.inputs) != 2:

@@ -183,6 +183,15 @@ class Load:
         dims = zip(argument.shape, self.value.shape[skipped:], self.index[skipped:], strict=True)
         return self.into(argument, [0 if is_broadcast(size, to) else i for size, to, i in dims])
 
+    def cdist_sides(self, coordinate: Axis | int) -> tuple["Load", "Load"]:
+        """That coordinate of the two points between which this element is the distance."""
+        *batch, row, column = self.index
+        first, second = (
+            self.into(x, (*batch[len(batch) + 2 - x.ndim :], own, coordinate))
+            for x, own in zip(self.value.args[:2], (row, column), strict=True)
+        )
+        return first, second
+
     def through_view(self, assumptions: Assumptions | None = None) -> "Load | None":
         """The same element in the view's source, if each axis runs along a whole dimension there.
 

@@ -9,8 +9,18 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
-def even_slices(count: int, most: int, multiple: int = 1) -> list[slice]:
-    """The fewest, of nearly one size, that start at a `multiple`. Only that outweighs `most`."""
+def even_share(count: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest pieces, of nearly one size, that start at a `multiple`.
+
+    It exceeds `most` only if that `multiple` does.
+    """
     pieces = ceil_div(count, max(most // multiple, 1) * multiple)
-    step = round_up(ceil_div(count, pieces), multiple)
+    return min(count, round_up(ceil_div(count, pieces), multiple))
+
+
+def slices(count: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def even_slices(count: int, most: int, multiple: int = 1) -> list[slice]:
+    return slices(count, even_share(count, most, multiple))

@@ -58,13 +58,6 @@ class BoxLifter(Lifter):
         return call("where", is_kept, self.term(load.broadcast(value.args[0])), 0)
 
     def _l1(self, load: Load) -> Expr:
-        value, (*batch, row, column) = load.value, load.index
-
-        def coordinate(boxes: Value, own: Axis | int, lane: int) -> Expr:
-            return self.term(load.into(boxes, (*batch[len(batch) + 2 - boxes.ndim :], own, lane)))
-
-        gaps = (
-            call("abs", coordinate(value["x1"], row, lane) - coordinate(value["x2"], column, lane))
-            for lane in range(self.assumptions.pin(value["x1"].shape[-1]))
-        )
+        lanes = range(self.assumptions.pin(load.value["x1"].shape[-1]))
+        gaps = (call("abs", self.term(a) - self.term(b)) for a, b in map(load.cdist_sides, lanes))
         return functools.reduce(Expr.__add__, gaps)

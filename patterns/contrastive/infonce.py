@@ -116,8 +116,10 @@ def _mean_loss(loss: Loss, end: Value, positive: Value, factor: float) -> Value 
 
 def _cosines(value: Value) -> tuple[Value, Value, float] | None:
     """The two matrices whose rows `value` compares, and the floor under their norms."""
-    found = contraction(value) if value.name != "_euclidean_dist" else None
-    if not found or found.scalar.tensor or found.scalar.number != 1 or found.bias:
+    found = contraction(value)
+    if not found or found.is_distance:
+        return None
+    if found.scalar.tensor or found.scalar.number != 1 or found.bias:
         return None
     first, second = _matrix(found.left), _matrix(found.right)
     if not (first and second):

@@ -22,6 +22,7 @@ from fused_backend.patterns.probe import card_of
 
 # In terms of the float32 units, as measured on an H200. For each entry, by its size, of torch's
 # `topk` and of its `sort`; and in select.cu for each number, for each row, and for each of its k.
+# The sort of 16 bits is an estimate, from that of 32.
 _TOPK_TERMS, _SORT_TERMS = {2: 175, 4: 275}, {2: 1000, 4: 1800}
 _NUMBER_TERMS, _ROW_TERMS, _KEPT_TERMS = 75, 250_000, 400
 # For each entry of a segment, and for each segment that ends inside a tile.

@@ -1,6 +1,6 @@
 """Gives the searches among a loss's results to `fused::_search_pairs`."""
 
-from fused_backend.formula.expr import Expr, Input, leaf, substituted, walk
+from fused_backend.formula.expr import Input, leaf, substituted, walk
 from fused_backend.graph.call import Call
 from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
@@ -10,7 +10,7 @@ from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.search_cost import SearchCall
 from fused_backend.patterns.contrastive.searches import OTHER_BITS
-from fused_backend.patterns.contrastive.terms import Refused, Score, before_root, is_trained
+from fused_backend.patterns.contrastive.terms import Refused, before_root, is_trained
 
 
 def search_plan(loss: Loss) -> Plan:
@@ -28,7 +28,7 @@ def search_plan(loss: Loss) -> Plan:
         names = {x: leaf(Input(number)) for number, x in enumerate(leaves, FIRST_INPUT)}
         roles = "".join(x.payload.role for x in leaves)
         job = Job(roles, (*substituted([entries], names | {columns: COLUMN}),))
-        tensors = [tensor for x in leaves for tensor in _tensors(x, needs_gradient)]
+        tensors = [y for x in leaves for y in x.payload.tensors or [x.payload.tensor]]
         query = search.k, search.by_segments, search.largest, needs_gradient
         op = Call(SEARCH_PAIRS, tensors, roles, job.formula, *query)
         z = leaves[roles.index("z")].payload
@@ -40,13 +40,6 @@ def search_plan(loss: Loss) -> Plan:
             best = best.sqrt()
         replacements[value] = loss.results[value].finish(best)
     return Plan(loss, replacements, [*costs.values()])
-
-
-def _tensors(given: Expr, needs_gradient: bool) -> list[Call]:
-    """Any other gradient comes from the formula at the chosen columns."""
-    stays = not given.payload.trained or (needs_gradient and isinstance(given.payload, Score))
-    tensors = given.payload.tensors or [given.payload.tensor]
-    return [x if stays else x.detach() for x in tensors]
 
 
 def _reach_the_scores(found: list[Value], loss: Loss) -> bool:

@@ -11,7 +11,7 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Size, product, same_shape, size_hint
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import fill_of, is_cast, plain_number, reduced_dims
-from fused_backend.graph.views import INNER, RESHAPES, Axis, Index, Load, is_rearrangement
+from fused_backend.graph.views import INNER, RESHAPES, Axis, Load, is_rearrangement
 from fused_backend.ops._target import assumed
 from fused_backend.ops.hamming.operands import ELEMENTS, Rule
 from fused_backend.ops.hamming.table import SUMS
@@ -205,13 +205,7 @@ def _cdist(count: Load) -> Comparison | None:
     value = count.value
     if value["p"] not in (0, 1):
         return None
-    *batch, row, column = count.index
-
-    def side(x: Value, own: Axis | int) -> Load:
-        index: Index = (*batch[len(batch) + 2 - x.ndim :], own, INNER)
-        return count.into(x, index).resolved()
-
-    a, b = side(value["x1"], row), side(value["x2"], column)
+    a, b = map(Load.resolved, count.cdist_sides(INNER))
     length = value["x1"].shape[-1]
     found = Comparison(a, b, (INNER,), length, frozenset({value}))
     if value["p"] == 1:

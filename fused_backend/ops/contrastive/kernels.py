@@ -8,7 +8,7 @@ import torch
 
 from fused_backend._torch import size_hint
 from fused_backend.build import Kernel, constant
-from fused_backend.ops._grid import ceil_div, round_up
+from fused_backend.ops._grid import ceil_div, even_share, round_up
 from fused_backend.ops._target import stands_for_gpu, use_hopper
 from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
 from fused_backend.ops.plan import by_size
@@ -339,5 +339,4 @@ def early_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, slots: 
 
 def _even_blocks(m: int, most: int) -> int:
     """Whole tiles of a cluster, in blocks as equal as that allows."""
-    blocks = ceil_div(m, max(most // 256, 1) * 256)
-    return min(m, round_up(ceil_div(m, blocks), 256))
+    return even_share(m, most, 256)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel, constant
-from fused_backend.ops._grid import ceil_div, round_up
+from fused_backend.ops._grid import ceil_div, even_share, round_up, slices
 from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.plan import Plan, Struct
 
@@ -41,21 +41,21 @@ class Packer:
         planes = 2 if are_bits else 8 * queries.itemsize
         self._row_bytes = 4 * round_up(planes * self.words, _PRODUCT_WORDS)
         self._capacity = WORKSPACE_BYTES // self._row_bytes
-        self.columns_at_once = _even_share(entries.shape[1], self._capacity)
+        self.columns_at_once = even_share(entries.shape[1], self._capacity)
         self._surveys_entries = entries.shape[1] < queries.shape[1]
         self._alphabet = None if are_bits else self._survey()
 
     def pieces(self, most_queries: int | None = None) -> Iterator[Piece]:
         batches, rows, columns = *self.queries.shape[:2], self.entries.shape[1]
         room = min(self._capacity, most_queries or self._capacity)
-        rows_at_once = _even_share(rows, room)
+        rows_at_once = even_share(rows, room)
         batches_at_once = max(min(batches, room // rows, self._capacity // columns), 1)
         packed_queries = self._allocate(batches_at_once * rows_at_once * self._row_bytes)
         packed_entries = self._allocate(batches_at_once * self.columns_at_once * self._row_bytes)
-        for batch in _slices(batches, batches_at_once):
-            for own in _slices(rows, rows_at_once):
+        for batch in slices(batches, batches_at_once):
+            for own in slices(rows, rows_at_once):
                 self._pack(packed_queries, queries := self.queries[batch, own], of_entries=False)
-                for others in _slices(columns, self.columns_at_once):
+                for others in slices(columns, self.columns_at_once):
                     entries = self.entries[batch, others]
                     if own.start == 0 or self.columns_at_once < columns:
                         self._pack(packed_entries, entries, of_entries=True)
@@ -101,15 +101,6 @@ class Packer:
 
     def _allocate(self, size: int) -> Tensor:
         return self.queries.new_empty(size, dtype=torch.uint8)
-
-
-def _even_share(count: int, most: int) -> int:
-    """The size of the fewest pieces of at most `most`, if they are of nearly one size."""
-    return ceil_div(count, ceil_div(count, most))
-
-
-def _slices(count: int, step: int) -> Iterator[slice]:
-    return (slice(start, start + step) for start in range(0, count, step))
 
 
 def codes(tensor: Tensor) -> Struct:

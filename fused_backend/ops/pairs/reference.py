@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fused_backend.formula.expr import Expr, Input, evaluate
 from fused_backend.formula.grammar import POINTWISE
+from fused_backend.ops._grid import slices
 from fused_backend.ops._library import arithmetic_dtype
 from fused_backend.ops.pairs.derive import KEPT_UPSTREAM
 from fused_backend.ops.pairs.job import COLUMN, OUTPUTS, TIMES_A, WIDTH, Operands
@@ -56,8 +57,7 @@ def blocks_of_inputs(
 ) -> Iterator[tuple[slice, dict[Input, Tensor]]]:
     """Some rows, and what the job's formulas read in those."""
     m, n = given.shape
-    for first in range(0, m, step := max(_BLOCK_PAIRS // max(n, 1), 1)):
-        rows = slice(first, min(first + step, m))
+    for rows in slices(m, max(_BLOCK_PAIRS // max(n, 1), 1)):
         inputs = {x.payload: _block(given, x, rows) for x in given.job.inputs if x not in factors}
         inputs |= {x.payload: a[rows] @ b.T for x, (a, b) in factors.items()}
         inputs[COLUMN.payload] = torch.arange(n, device=given.a.device)

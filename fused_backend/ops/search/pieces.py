@@ -40,7 +40,7 @@ class Pieces:
         """How many of them a piece may have, for the sake of their copy."""
         if is_read_in_place(self._plan, operand):
             return len(operand)
-        return copied_rows(operand.shape[1] * operand.itemsize)
+        return max(COPIED_BYTES // max(operand.shape[1] * operand.itemsize, 1), 1)
 
     def product(self, rows: slice, columns: slice) -> Struct:
         """The first arguments of an entry point that multiplies those."""
@@ -49,7 +49,3 @@ class Pieces:
 
     def _problem(self, rows: slice, columns: slice) -> Problem:
         return Problem(self._plan, Logits(self.a[rows], self.b[columns], tf32=self._tf32), Wanted())
-
-
-def copied_rows(row_bytes: int) -> int:
-    return max(COPIED_BYTES // max(row_bytes, 1), 1)

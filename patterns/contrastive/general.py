@@ -4,6 +4,7 @@ Reductions share a pass if they run along the same columns, read a score in comm
 tensors by the time the first of them is needed. One along other columns is an input of the pass.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +16,7 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.pairs.derive import Trained, differentiable_parts
-from fused_backend.ops.pairs.job import COLUMN, FIRST_INPUT, Job
+from fused_backend.ops.pairs.job import COLUMN, COLUMNS, FIRST_INPUT, Job
 from fused_backend.patterns.contrastive.cost import PER_QUERY
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan, may_be_missing
 from fused_backend.patterns.contrastive.general_cost import PairsCall
@@ -26,7 +27,9 @@ from fused_backend.patterns.contrastive.terms import (
     as_pick,
     column_index,
     detached,
+    extent,
     is_reduction,
+    is_scaled,
     is_trained,
     outer_parts,
     own_scores,
@@ -53,6 +56,14 @@ class _Pass:
     def scores(self, *more: Expr) -> list[Score]:
         return [z for z in scores_among(self.parts(*more)) if not z.per_query]
 
+    def differentiated_sums(self) -> list[Expr]:
+        """Those over whole rows."""
+        parts = walk(
+            *self.outputs, parts=lambda x: () if self.is_foreign(x) else differentiable_parts(x)
+        )
+        sums = (x for x in parts if x.op == "row_sum" and not self.is_foreign(x))
+        return [x for x in sums if own_scores(x) and not as_pick(x)]
+
 
 def general_plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
     folded = with_one_trained_result(loss) if loss.trained else ()
@@ -78,6 +89,7 @@ class _Planner:
         for value, outcome in results.items():
             for output in [whole[value]] if value in whole else _scored(*outcome.terms):
                 self._place(output, value)
+        self._refuse_split_gradients()
         replacements = {
             value: outcome.finish(self._evaluator.vector(whole[value]))
             if value in whole
@@ -127,6 +139,15 @@ class _Planner:
         else:
             home.outputs.append(output)
         self._homes[output] = home
+
+    def _refuse_split_gradients(self) -> None:
+        """Each pass that holds a sum takes a share of its gradient, where eager adds those first.
+
+        Shares that cancel, or a share of zero beside an infinite entry, would show the difference.
+        """
+        sums = Counter(x for own in self._passes for x in own.differentiated_sums())
+        if any(count > 1 and x in self._loss.trained_parts for x, count in sums.items()):
+            raise Refused("several passes would take one sum, and each a part of its gradient")
 
     def _may_join(self, earlier: _Pass, own: _Pass) -> bool:
         if earlier.columns is not own.columns or {*earlier.scores()}.isdisjoint(own.scores()):
@@ -196,9 +217,18 @@ def _scored(*terms: Expr) -> list[Expr]:
 
 
 def _needs_no_sweep(output: Expr) -> bool:
-    """Whether it is a pick that a row of each operand gives."""
-    pick = as_pick(output)
-    return bool(pick and not may_be_missing(pick[1]) and not _scored(*pick))
+    """Whether it is a pick that a row of each operand gives.
+
+    The other entries get a gradient of zero, of which an infinite slope would make NaN.
+    """
+    if not (pick := as_pick(output)) or may_be_missing(pick[1]) or _scored(*pick):
+        return False
+    trained = filter(is_trained, walk(pick[0], parts=differentiable_parts))
+    return all(_has_constant_slopes(x) for x in trained if extent(x) & COLUMNS)
+
+
+def _has_constant_slopes(term: Expr) -> bool:
+    return term.op in ("leaf", "add", "sub", "neg", "where") or is_scaled(term)
 
 
 def _columns_of(output: Expr) -> Expr:

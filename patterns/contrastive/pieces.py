@@ -1,7 +1,6 @@
 """The pieces of a row that `cat` has joined, and the sum or one entry of the whole row."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.ops.pairs.reductions import picked, reduce
 from fused_backend.patterns.contrastive.frames import Side
 from fused_backend.patterns.contrastive.softmax import sum_below_maximum
-from fused_backend.patterns.contrastive.terms import extent, has_reduction, size_term
+from fused_backend.patterns.contrastive.terms import extent, has_reduction, is_scaled, size_term
 
 
 class Piece(NamedTuple):
@@ -68,16 +67,10 @@ def _pick(columns: Expr, term: Expr, index: Expr) -> Expr:
     Neither step's gradient depends on an entry, so the other entries' zeros stay zeros.
     """
     varying = [x for x in term.args if extent(x) & COLUMNS]
-    is_scaled = (
-        term.op in ("mul", "div")
-        and term.args[1].op == "const"
-        and math.isfinite(term.args[1].payload)
-        and term.args[1].payload != 0
-    )
     if (
         len(varying) == 1
         and has_reduction(term)
-        and (is_scaled or term.op in ("add", "sub", "neg", "detach"))
+        and (is_scaled(term) or term.op in ("add", "sub", "neg", "detach"))
     ):
         return call(term.op, *(_pick(columns, x, index) if x in varying else x for x in term.args))
     return (

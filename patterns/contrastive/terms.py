@@ -201,6 +201,12 @@ def values_behind(tensors: Iterable[Call]) -> list[Value]:
     return [*dict.fromkeys(x.value for tensor in tensors for x in tensor.parts() if x.value)]
 
 
+def is_scaled(term: Expr) -> bool:
+    """Whether it multiplies or divides by a constant that is neither zero nor infinite."""
+    factor = term.args[1] if term.op in ("mul", "div") else term
+    return factor is not term and factor.op == "const" and 0 < abs(factor.payload) < math.inf
+
+
 def is_finite(term: Expr) -> Expr:
     return call("lt", call("abs", term), math.inf)
 

@@ -374,6 +374,11 @@ def test_a_tensor_that_comes_after_the_first_loss_takes_a_pass_of_its_own():
     assert_replaced("contrastive", program, *arguments())
 
 
+def centred_after_a_cat(z):
+    joined = torch.cat([z, z[:, :9] * 2], 1)
+    return (joined - joined.mean(1, keepdim=True)).tanh().sum(1)
+
+
 @pytest.mark.parametrize(
     ("reason", "program"),
     [
@@ -385,6 +390,7 @@ def test_a_tensor_that_comes_after_the_first_loss_takes_a_pass_of_its_own():
         ),
         ("must mark one column", lambda z: z[:, :M].log_softmax(1)[eye(M + 1)[1:, :M]].view(M - 1)),
         ("only single entries", lambda z: picked(z, arange(z))),
+        ("each a part of its gradient", centred_after_a_cat),
     ],
 )
 def test_what_cannot_be_proved_equal_is_declined(reason, program):
@@ -442,6 +448,14 @@ def test_a_trained_maximum_beside_an_extreme_column(use, number, device):
     bias = randn(N, device=device)
     bias.data[8] = number
     assert_replaced("contrastive", lambda *x: use(F.linear(*x)), *arguments(device)[:2], bias)
+
+
+def test_the_entries_beside_a_picked_one_get_the_nan_of_an_infinite_slope(device):
+    def program(a, b, y, factor):
+        z = a @ b.T
+        return picked(z * factor, y), z.tanh().sum(0)
+
+    assert_replaced("contrastive", program, *arguments(device), odd_rows(INF, device))
 
 
 def test_the_gradient_of_a_low_logistic_logit_does_not_cancel(device):

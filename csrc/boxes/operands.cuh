@@ -82,7 +82,7 @@ template <typename Compute>
 __device__ __forceinline__ void with_division(Compute compute) {
   math::QuickDivide quick;
   compute(quick);
-  if (!quick.in_range) compute(math::Divide{});
+  if (!quick.in_range) compute(math::CarefulDivide{});
 }
 
 }  // namespace fused

@@ -9,6 +9,7 @@
 #include <cassert>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 
 #define FUSED_MATH __host__ __device__ __forceinline__
@@ -55,7 +56,6 @@ FUSED_MATH float sqrt(float x) { return sqrtf(x); }
 FUSED_MATH float rsqrt(float x) { return 1.f / sqrtf(x); }
 FUSED_MATH float expm1(float x) { return expm1f(x); }
 FUSED_MATH float log(float x) { return logf(x); }
-FUSED_MATH float log1p(float x) { return log1pf(x); }
 FUSED_MATH float sin(float x) { return sinf(x); }
 FUSED_MATH float cos(float x) { return cosf(x); }
 FUSED_MATH float asin(float x) { return asinf(x); }
@@ -64,12 +64,39 @@ FUSED_MATH float atan(float x) { return atanf(x); }
 FUSED_MATH float erf(float x) { return erff(x); }
 FUSED_MATH float tanh(float x) { return tanhf(x); }
 
-// The exponent is a constant, so one branch is compiled. These are torch's own special cases.
+template <typename To, typename From>
+FUSED_MATH To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// Within two units in the last place. log1pf has a branch, which keeps the compiler from interleaving the
+// entries of a tile. 1 + x is split into 2^e (1 + m) with |m| <= 1/3, and m is formed without rounding 1 + x.
+FUSED_MATH float log1p(float x) {
+  const int32_t e = (same_bits<uint32_t>(1.f + x) - same_bits<uint32_t>(2.f / 3.f)) & 0xff800000;  // times 2^23
+  const auto scaled = [e](float y) { return same_bits<float>(same_bits<uint32_t>(y) - e); };
+  const float m = scaled(x) + fmaf(scaled(4.f), .25f, -1.f);
+  float rest = 0;
+  for (const float coefficient : {-0.129488334f, 0.140047625f, -0.121671855f, 0.140011594f, -0.16682303f, 0.20010747f,
+                                  -0.249997169f, 0.333332092f, -.5f}) {
+    rest = fmaf(rest, m, coefficient);
+  }
+  const float result = fmaf(float(e), .69314718055994531f * 0x1p-23f, fmaf(mul(rest, m), m, m));
+  const bool is_ordinary = (x > -1.f) & (x < INFINITY) & (x != 0.f);
+  return is_ordinary ? result : x < -1.f ? NAN : x == -1.f ? -INFINITY : x;
+}
+
+// The exponent is a constant, so one branch is compiled. These are torch's own special cases, and
+// the next few whole powers, which products give within four units in the last place.
 FUSED_MATH float pow(float x, float exponent) {
   if (exponent == 0.f) return 1.f;
   if (exponent == 1.f) return x;
   if (exponent == 2.f) return mul(x, x);
   if (exponent == 3.f) return mul(mul(x, x), x);
+  if (exponent == 4.f) return mul(mul(x, x), mul(x, x));
+  if (exponent == 5.f) return mul(mul(mul(x, x), mul(x, x)), x);
+  if (exponent == 6.f) return mul(mul(mul(x, x), mul(x, x)), mul(x, x));
   if (exponent == .5f) return sqrt(x);
   if (exponent == -.5f) return rsqrt(x);
   if (exponent == -1.f) return 1.f / x;
@@ -152,7 +179,7 @@ struct Divide {
 #ifdef __CUDACC__
 // IEEE division takes a slow path for each zero numerator, and most overlaps are zero. This one
 // has no branch, and is exact wherever the quotient is representable. Its results are void unless
-// it is still `in_range` afterwards; the caller then computes them again.
+// it is still `in_range` afterwards; the caller then computes them again with CarefulDivide.
 struct QuickDivide {
   bool in_range = true;
 
@@ -162,6 +189,15 @@ struct QuickDivide {
     const float estimate = a * inverse, quotient = fmaf(fmaf(-b, estimate, a), inverse, estimate);
     in_range &= fabsf(quotient) < INFINITY & fabsf(b) < 0x1p126f;
     return quotient;
+  }
+};
+
+// The same bits wherever those are valid, so that a result does not depend on its neighbours.
+struct CarefulDivide {
+  __device__ __forceinline__ float operator()(float a, float b) const {
+    QuickDivide quick;
+    const float quotient = quick(a, b);
+    return quick.in_range ? quotient : a / b;
   }
 };
 #endif

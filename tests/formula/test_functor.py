@@ -87,12 +87,11 @@ def assert_matches(root, got, x):
         )
 
 
-@pytest.fixture(scope="module")
-def on_host(tmp_path_factory):
-    folder, parts = tmp_path_factory.mktemp("host"), ['#include "common/formula.cuh"']
-    for seed in SEEDS:
+def built_for_the_host(roots, folder):
+    parts = ['#include "common/formula.cuh"']
+    for seed, root in enumerate(roots):
         parts.append(f"""
-        namespace n{seed} {{ {functor(draw(seed), {name: name.operand for name in INPUTS}, (0, 1))} }}
+        namespace n{seed} {{ {functor(root, {name: name.operand for name in INPUTS}, (0, 1))} }}
         extern "C" void run{seed}(const float* x, float* out, int count) {{
           for (int i = 0; i < count; ++i, x += 2, out += 3) {{
             out[0] = n{seed}::Formula::value(x);
@@ -115,14 +114,25 @@ def on_host(tmp_path_factory):
     return ctypes.CDLL(str(folder / "all.so"))
 
 
-def test_the_host_functor_matches_eager(on_host):
-    x = points()
+def run_on_host(library, number, x):
+    got = torch.zeros(len(x), 3)
+    library[f"run{number}"](ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(got.data_ptr()), len(x))
+    return got
+
+
+def test_the_host_functor_matches_eager(tmp_path):
+    library, x = built_for_the_host(map(draw, SEEDS), tmp_path), points()
     for seed in SEEDS:
-        got = torch.zeros(len(x), 3)
-        on_host[f"run{seed}"](
-            ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(got.data_ptr()), len(x)
-        )
-        assert_matches(draw(seed), got, x)
+        assert_matches(draw(seed), run_on_host(library, seed, x), x)
+
+
+@pytest.mark.parametrize(("formula", "units"), [("log1p(x0)", 2), ("x0 ** 5", 4), ("x0 ** 6", 4)])
+def test_our_own_functions_over_the_whole_range(formula, units, tmp_path):
+    root, sizes = parse(formula), torch.logspace(-38, 38.5, 100_001)
+    x = torch.cat([sizes, -sizes, torch.linspace(-1, 4, 100_001), torch.tensor(SPECIAL)])
+    got = run_on_host(built_for_the_host([root], tmp_path), 0, x[:, None].repeat(1, 2))[:, 0]
+    (exact,) = evaluate([root], {INPUTS[0]: x.double()}, torch.float64)
+    torch.testing.assert_close(got, exact.float(), rtol=units * 2**-23, atol=1e-44, equal_nan=True)
 
 
 def test_text_round_trips():

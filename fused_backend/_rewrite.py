@@ -95,8 +95,9 @@ class Rewrite(AbstractContextManager["Rewrite"]):
         return self._deferring.around(compiled)
 
     def report(self) -> Report:
+        replaced = [v.match for _, verdicts in self._verdicts for v in verdicts if v.insertion]
         findings = [
-            verdict.finding()
+            verdict.finding(replaced)
             for _, verdicts in self._verdicts
             for verdict in sorted(verdicts, key=lambda v: v.match.root.step.position)
             if not (verdict.reason and verdict.match.is_incidental)

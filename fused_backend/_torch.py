@@ -86,6 +86,15 @@ def depends_on_data(size: int | torch.SymInt) -> bool:
     return isinstance(size, torch.SymInt) and size.node.hint is None
 
 
+def largest_size(size: int | torch.SymInt) -> int:
+    """`size_hint`, or for a size that depends on data its upper bound, if it has one."""
+    if not depends_on_data(size):
+        return size_hint(size)
+    node: Any = size.node  # type: ignore[union-attr]
+    bound = node.shape_env.bound_sympy(node.expr).upper
+    return int(bound) if bound < 2**40 else size_hint(size)
+
+
 def example_value(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     """`size_hint` of any symbolic number. Sizes that are known to be equal get equal values."""
     node: Any = number.node

@@ -1,5 +1,6 @@
 """What became of one match, and how a report puts it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from fused_backend._report import Finding, format_bytes
@@ -15,7 +16,7 @@ class Verdict:
     reason: str = ""  # why it is left alone
     insertion: Insertion | None = None
 
-    def finding(self) -> Finding:
+    def finding(self, replaced: Collection[Match]) -> Finding:
         match = self.match
         where = match.root.step.source, match.shapes
         if self.reason:
@@ -24,7 +25,7 @@ class Verdict:
             stake = f" ({format_bytes(match.saved_bytes)} at stake)" if states_stake else ""
             return Finding(self.family.name, False, self.reason + stake, *where)
         saved, remainder = match.saved_bytes, match.remainder
-        if needed := match.still_needed():
+        if needed := match.still_needed(replaced):
             value, use = needed
             need = "is returned" if use.node.op == "output" else f"is needed at {use.source}"
             saved, remainder = 0, f"the result of {value.origin} {need}, and so is computed twice"

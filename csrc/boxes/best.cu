@@ -1,51 +1,55 @@
 // The greatest value of a formula in each row and in each column of all pairs, and where it lies.
 //
 // No matrix is stored, so it is bound by arithmetic: by the unit that compares, at half the rate of
-// the one that multiplies. Warps combine their findings with an atomic maximum of (value, first
-// position), which gives the same result in any order. NaN is the greatest value, as in torch.
+// the one that multiplies. Warps that share a row or a column merge their ranks.
 //
 // Macros: those of pairs.cuh; ROWS and COLUMNS (for each: 0 if it is not wanted, 1 for its maximum,
-// 2 for the position too).
+// 2 for the position too); BAND (the values are zero outside a band of diagonals).
 #include "boxes/pairs.cuh"
+#include "ranking/rank.cuh"
 
 namespace fused {
 
-using Finding = unsigned long long;
-
-// One for each row, or for each column. `positions` holds a Finding until `unpack` has run.
+// One for each row, or for each column. Where warps merge, `positions` holds ranks until `unpack` has run.
 struct Best {
   Out* values;
-  Finding* positions;
+  Rank* positions;
 };
 
-// Signed integers in the order of the floats, with the NaN that max.NaN gives on top. Its own inverse.
-__device__ __forceinline__ int ordered(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
-
-__device__ __forceinline__ void offer(Finding* best, int key, int64_t position) {
-  const Finding finding = Finding(key ^ 0x80000000u) << 32 | ~unsigned(position);
-  if (finding > *static_cast<volatile Finding*>(best)) atomicMax(best, finding);
-}
+// The least and the greatest `column - row` within it.
+struct Band {
+  int64_t low, high;
+};
 
 template <bool Swapped>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    pair_best(Best of_rows, Best of_columns, const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
+    pair_best(Best of_rows, Best of_columns, Band band, const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
   constexpr int kForRows = Swapped ? FUSED_COLUMNS : FUSED_ROWS, kForColumns = Swapped ? FUSED_ROWS : FUSED_COLUMNS;
   if (Schedule::task() >= schedule.tasks) return;
   Walk<true, Swapped> walk(p, schedule);
+  // Lane i keeps what the warp has found for the i-th of 32 rows.
+  __shared__ Rank findings[kWarps][kWarp];
+  auto& found = findings[threadIdx.x / kWarp];
+  int begin = 0, end = walk.rows(), inside[kColumns][2];
+  const auto row_at = [&](int64_t row) { return int(min(max(row - walk.first_row, int64_t(0)), int64_t(walk.rows()))); };
+  if (FUSED_BAND && kForRows == 0) {  // The first row of zeros before the band, and after it, stands for all.
+    begin = row_at(walk.tile * kWarpColumns - band.high);
+    end = row_at((walk.tile + 1) * kWarpColumns - band.low + 1), end = min(max(end, begin + 1), walk.rows());
+  }
   float top[kColumns];
   int top_row[kColumns] = {};
 #pragma unroll
-  for (int c = 0; c < kColumns; ++c) top[c] = -INFINITY;
-  // Lane i keeps what the warp has found for the i-th of 32 rows.
-  __shared__ int2 findings[kWarps][kWarp];
-  auto& found = findings[threadIdx.x / kWarp];
-  const int last = min(p.chunk_rows, p.rows - walk.first_row) - 1;
+  for (int c = 0; c < kColumns; ++c) {
+    top[c] = begin ? 0 : -INFINITY;
+    inside[c][0] = row_at(walk.clamped(c) - band.high), inside[c][1] = row_at(walk.clamped(c) - band.low + 1) - inside[c][0];
+  }
 
-  walk.for_each_row([&](int r) {
+  walk.for_each_row(begin, end, [&](int r) {
     float values[kColumns], greatest = 0.f;
     walk.evaluate(values);
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
+      if (FUSED_BAND && unsigned(r - inside[c][0]) >= unsigned(inside[c][1])) values[c] = 0;
       // Ties are between rounded values, and -0 ties with 0. The sum also makes all NaNs one.
       values[c] = __fadd_rn(float(Out(values[c])), 0.f);
       greatest = c ? math::maximum(greatest, values[c]) : values[c];
@@ -54,27 +58,30 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       top[c] = raised;
     }
     if constexpr (kForRows > 0) {
-      const int key = ordered(__float_as_int(greatest)), best = __reduce_max_sync(kFullWarp, key);
+      const uint32_t order = order_of(greatest, true), best = __reduce_min_sync(kFullWarp, order);
       int column = 0;
       if constexpr (kForRows == 2) {
 #pragma unroll
         for (int c = kColumns - 1; c >= 0; --c)
           if (__float_as_int(values[c]) == __float_as_int(greatest)) column = c;
-        column = __reduce_min_sync(kFullWarp, key == best ? walk.lane() * kColumns + column : kWarpColumns);
+        column = __reduce_min_sync(kFullWarp, order == best ? walk.lane() * kColumns + column : kWarpColumns);
       }
-      if (walk.lane() == r % kWarp) found[walk.lane()] = {best, column};
-      if ((r % kWarp == kWarp - 1 || r == last) && walk.lane() <= r % kWarp) {
-        const int64_t row = walk.image * p.rows + walk.first_row + r / kWarp * kWarp + walk.lane();
-        offer(of_rows.positions + row, found[walk.lane()].x, walk.tile * kWarpColumns + found[walk.lane()].y);
+      if (walk.lane() == r % kWarp) found[walk.lane()] = rank_of(best, int(walk.tile) * kWarpColumns + column);
+      if ((r % kWarp == kWarp - 1 || r == end - 1) && walk.lane() <= r % kWarp) {
+        merge_into(of_rows.positions + walk.image * p.rows + walk.first_row + r / kWarp * kWarp + walk.lane(), found[walk.lane()]);
       }
     }
   });
 
 #pragma unroll
   for (int c = 0; c < kColumns; ++c) {
-    if (kForColumns > 0 && walk.has_column(c)) {
-      Finding* best = of_columns.positions + walk.image * p.columns + walk.column(c);
-      offer(best, ordered(__float_as_int(top[c])), walk.first_row + top_row[c]);
+    if (kForColumns == 0 || !walk.has_column(c)) continue;
+    const int64_t at = walk.image * p.columns + walk.column(c);
+    if (p.chunk_rows < p.rows) {
+      merge_into(of_columns.positions + at, rank_of(top[c], walk.first_row + top_row[c], true));
+    } else {
+      of_columns.values[at] = Out(top[c]);
+      if (kForColumns == 2) of_columns.positions[at] = top_row[c];
     }
   }
 }
@@ -84,21 +91,21 @@ __global__ void __launch_bounds__(256) unpack(Best first, int64_t first_count, B
   if (at >= first_count + second_count) return;
   const Best best = at < first_count ? first : second;
   if (at >= first_count) at -= first_count;
-  const Finding finding = best.positions[at];
-  best.values[at] = Out(__int_as_float(ordered(finding >> 32 ^ 0x80000000u)));
-  best.positions[at] = ~unsigned(finding);
+  const Rank rank = best.positions[at];
+  best.values[at] = Out(number_in(rank, true));
+  best.positions[at] = index_in(rank);
 }
 
 // The threads run along the columns of `p`, which are the formula's rows if `swapped`.
-FUSED_DEFINE(best, cudaStream_t stream, Best of_rows, Best of_columns, int64_t swapped, Pairs p) {
-  const int64_t rows = of_rows.positions ? p.batch.count() * p.rows : 0;
-  const int64_t columns = of_columns.positions ? p.batch.count() * p.columns : 0;
-  if (rows) check(cudaMemsetAsync(of_rows.positions, 0, rows * sizeof(Finding), stream));
-  if (columns) check(cudaMemsetAsync(of_columns.positions, 0, columns * sizeof(Finding), stream));
+FUSED_DEFINE(best, cudaStream_t stream, Best of_rows, Best of_columns, int64_t swapped, Band band, Pairs p) {
+  const int64_t rows = of_rows.values ? p.batch.count() * p.rows : 0;
+  const int64_t columns = of_columns.values && p.chunks() > 1 ? p.batch.count() * p.columns : 0;
+  if (rows) check(cudaMemsetAsync(of_rows.positions, 0xff, rows * sizeof(Rank), stream));
+  if (columns) check(cudaMemsetAsync(of_columns.positions, 0xff, columns * sizeof(Rank), stream));
   const Schedule schedule(p);
   const auto kernel = swapped ? pair_best<true> : pair_best<false>;
-  kernel<<<schedule.blocks(), kThreads, 0, stream>>>(of_rows, of_columns, p, schedule);
-  unpack<<<ceil_div(rows + columns, 256), 256, 0, stream>>>(of_rows, rows, of_columns, columns);
+  kernel<<<schedule.blocks(), kThreads, 0, stream>>>(of_rows, of_columns, band, p, schedule);
+  if (rows + columns) unpack<<<ceil_div(rows + columns, 256), 256, 0, stream>>>(of_rows, rows, of_columns, columns);
 }
 
 }  // namespace fused

@@ -1,11 +1,11 @@
-// The walk over all pairs that the kernels of pairs.cu, best.cu and pair_gradients.cu share.
+// The walk over all pairs that the kernels of pairs.cu, best.cu, top.cu and pair_gradients.cu share.
 //
-// A warp takes 128 columns and a chunk of rows. Each thread keeps the boxes of four columns in
+// A warp takes some columns and a chunk of rows. Each thread keeps the boxes of its columns in
 // registers, and the rows' boxes are broadcast from shared memory, so the compiler computes what
 // depends on one box alone (its area, say) once for that box.
 //
-// Macros: OUT (the result's type); ALONG_ROWS and ALONG_COLUMNS (a bit for each operand that varies
-// along that axis). generated.cuh holds the Formula and its Operands.
+// Macros: OUT (the result's type); WIDTH (the columns of a warp); ALONG_ROWS and ALONG_COLUMNS (a bit
+// for each operand that varies along that axis). generated.cuh holds the Formula and its Operands.
 #pragma once
 
 #include "boxes/operands.cuh"
@@ -16,7 +16,7 @@ namespace fused {
 using Out = FUSED_OUT;
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarp;
-constexpr int kWarpColumns = 128, kColumns = kWarpColumns / kWarp;
+constexpr int kWarpColumns = FUSED_WIDTH, kColumns = kWarpColumns / kWarp;
 // Left to itself, the compiler recomputes areas in the loop to stay within 64 registers.
 constexpr int kResidentBlocks = 4;
 constexpr int kStagedSlots = (kSlots + 3) / 4 * 4;
@@ -80,14 +80,20 @@ struct Walk {
   // Beyond the edge, a thread works on the last column again.
   __device__ __forceinline__ int64_t clamped(int c) const { return min(column(c), p.columns - 1); }
 
+  __device__ __forceinline__ int rows() const { return min(p.chunk_rows, p.rows - first_row); }
+
   // Calls `visit(r)` with `x` holding the pairs of row `first_row + r`.
   template <typename Visit>
   __device__ __forceinline__ void for_each_row(Visit visit) {
+    for_each_row(0, rows(), visit);
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_row(int begin, int end, Visit visit) {
     __shared__ __align__(16) float stages[kWarps][kStagedRows][kStagedSlots];
     auto& stage = stages[threadIdx.x / kWarp];
-    const int rows = min(p.chunk_rows, p.rows - first_row);
-    for (int done = 0; done < rows; done += kStagedRows) {
-      const int count = min(kStagedRows, rows - done);
+    for (int done = begin; done < end; done += kStagedRows) {
+      const int count = min(kStagedRows, end - done);
       __syncwarp();
       if (lane() < count) {
         for_each_operand([&](int n, auto operand) {

@@ -1,4 +1,4 @@
-// The two ways in which a warp compares 8 * kRows packed queries with 32 packed entries.
+// The ways in which a warp compares 8 * kRows packed queries with 32 packed entries.
 //
 // Both leave their sums as the tensor cores do: sum[r][c] of a lane belongs to query 8 r + lane / 4
 // and to entry slot_of(c, lane % 4). Rows lie in shared memory, kRowBytes apart. Each is bound by
@@ -16,11 +16,11 @@ constexpr int kColumns = 8;                      // of a lane
 
 __device__ __forceinline__ int slot_of(int c, int quarter) { return c / 2 * 8 + 2 * quarter + c % 2; }
 
-// Counts the matches of one-hot rows, in 1-bit products.
-template <int kRowsOfLane>
-struct OneHotEngine {
+// Counts in 1-bit products: the matches of one-hot rows, or else the differences of words.
+template <int kRowsOfLane, bool kIsOneHot>
+struct ProductEngine {
   static constexpr int kRows = kRowsOfLane;
-  static constexpr bool kCountsMatches = true;
+  static constexpr bool kCountsMatches = kIsOneHot;
   static constexpr int kResidentBlocks = kRows > 4 ? 2 : 3;
 
   int sum[kRows][kColumns] = {};
@@ -42,10 +42,15 @@ struct OneHotEngine {
         load_matrices<false>(a, a_address + 4 * k + 8 * r * kRowBytes);
 #pragma unroll
         for (int c = 0; c < kColumns; c += 2) {
-          asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc"
-              " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-              : "+r"(sum[r][c]), "+r"(sum[r][c + 1]), "+r"(sum[r + 1][c]), "+r"(sum[r + 1][c + 1])
-              : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[c / 4][c % 4]), "r"(b[c / 4][c % 4 + 1]));
+          const auto count_shared_ones = [&](uint32_t flip_a, uint32_t flip_b) {
+            asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc"
+                " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                : "+r"(sum[r][c]), "+r"(sum[r][c + 1]), "+r"(sum[r + 1][c]), "+r"(sum[r + 1][c + 1])
+                : "r"(a[0] ^ flip_a), "r"(a[1] ^ flip_a), "r"(a[2] ^ flip_a), "r"(a[3] ^ flip_a),
+                  "r"(b[c / 4][c % 4] ^ flip_b), "r"(b[c / 4][c % 4 + 1] ^ flip_b));
+          };
+          if constexpr (kIsOneHot) count_shared_ones(0, 0);
+          else count_shared_ones(~0u, 0), count_shared_ones(0, ~0u);
         }
       }
     }

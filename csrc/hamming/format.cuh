@@ -3,6 +3,7 @@
 // A row is cut into words of 32 positions, and each word into planes, with one bit per position.
 // One-hot: a plane for each symbol, so that popc(a & b) over the row counts the matches.
 // Bit planes: a plane for each bit of the values, so that a position differs if any plane does.
+// Words: the codes are bits, and are taken as they are, so that popc(a ^ b) counts the differences.
 // Both operands are padded with the same symbol, so padding never differs.
 #pragma once
 
@@ -14,6 +15,7 @@ namespace fused {
 // One-hot planes for bytes then take no more room than their bit planes.
 constexpr int kMaxSymbols = 8;
 constexpr int kProductWords = 8;  // the depth of one tensor-core product
+constexpr int kMaxDistance = 0xffff;  // in a search, for padded rows too
 
 struct Format {
   int planes;

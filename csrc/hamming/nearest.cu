@@ -3,13 +3,16 @@
 //
 // A lane keeps, for each of its queries, the least of cost * 2^15 + position: a multiply-add and a
 // minimum for each pair. Blocks combine their results by an atomic minimum of ranks.
-#include "ranking.cuh"
+#include "ranking/rank.cuh"
 #include "sweep.cuh"
 
 namespace fused {
 
 constexpr int kPositions = kMaxTiles * kColumns;
 static_assert(int64_t(kMaxDistance + 1) * kPositions - 1 <= INT32_MAX);
+
+// From a distance to its cost, and back.
+__device__ __forceinline__ int flip_if(bool largest, int x) { return largest ? kMaxDistance - x : x; }
 
 struct Best {
   Rank* ranks;  // [batches, rows], with all bits set at first
@@ -51,7 +54,7 @@ struct KeepBest {
       const int position = unsigned(least[r]) % kPositions, row = place.row + 8 * r;
       const int column = piece_column(place.first_tile + position / kColumns, place.piece, 0) +
                          column_of<kRun>(position % kColumns, place.quarter);
-      Rank rank = rank_of(unsigned(least[r]) / kPositions, pairs.first_column + column);
+      Rank rank = rank_of(unsigned(least[r]) / kPositions, int(pairs.first_column) + column);
       rank = across_lanes(rank, 1, 4, [](Rank x, Rank y) { return min(x, y); });
       if (place.quarter == 0 && row < pairs.rows) atomicMin(best.ranks + place.batch * pairs.rows + row, rank);
     }
@@ -64,7 +67,7 @@ __global__ void __launch_bounds__(kThreads)
     hamming_split_ranks(int64_t* distances, int64_t* ranks, int64_t count, bool largest) {
   const int64_t i = thread_index();
   if (i >= count) return;
-  distances[i] = flip_if(largest, cost_in(ranks[i]));
+  distances[i] = flip_if(largest, order_in(ranks[i]));
   ranks[i] = index_in(ranks[i]);
 }
 

@@ -2,15 +2,16 @@
 // kernels return at once unless packing met a NaN or an infinity. Otherwise they write the results
 // again, slowly, from the operands themselves: a block for each query, a thread for each entry.
 //
-// Macros: T (the elements' type), OUT (that of stored distances).
+// Macros: T (the elements' type), OUT (that of the distances).
 #include "format.cuh"
-#include "ranking.cuh"
+#include "ranking/ranking.cuh"
 
 namespace fused {
 
 using T = FUSED_T;
 using Out = FUSED_OUT;
 
+constexpr int kThreads = 256;
 constexpr int kNan = -1;  // as a distance
 
 struct Operands {
@@ -35,20 +36,20 @@ struct Operands {
   int blocks() const { return std::min<int64_t>(queries.batches * queries.rows, 4 * multiprocessor_count()); }
 };
 
-__global__ void __launch_bounds__(kRankingThreads) hamming_redo_matrix(Operands operands, Out* matrix) {
+__global__ void __launch_bounds__(kThreads) hamming_redo_matrix(Operands operands, Out* matrix) {
   const int64_t columns = operands.entries.rows;
   for (int64_t query = blockIdx.x; query < operands.pending(); query += gridDim.x) {
-    for (int64_t entry = threadIdx.x; entry < columns; entry += kRankingThreads) {
+    for (int64_t entry = threadIdx.x; entry < columns; entry += kThreads) {
       if (operands.distance(query, entry) == kNan) matrix[query * columns + entry] = Out(nanf(""));
     }
   }
 }
 
-__global__ void __launch_bounds__(kRankingThreads)
+__global__ void __launch_bounds__(kThreads)
     hamming_redo_count(Operands operands, int64_t* counts, const int64_t* low, const int64_t* high) {
   for (int64_t query = blockIdx.x; query < operands.pending(); query += gridDim.x) {
     int64_t count = 0;
-    for (int64_t entry = threadIdx.x; entry < operands.entries.rows; entry += kRankingThreads) {
+    for (int64_t entry = threadIdx.x; entry < operands.entries.rows; entry += kThreads) {
       const int distance = operands.distance(query, entry);
       count += distance != kNan && *low <= distance && distance <= *high;
     }
@@ -57,41 +58,45 @@ __global__ void __launch_bounds__(kRankingThreads)
   }
 }
 
-__global__ void __launch_bounds__(kRankingThreads)
-    hamming_redo_search(Operands operands, int64_t* distances, int64_t* indices, int k, bool largest, bool nan_wins) {
-  __shared__ Ranking::Shared best;
-  const int nan_cost = nan_wins ? 0 : kMaxDistance + 2;  // the others' costs are raised by one
+// With `nan_wins`, NaN is also the least distance, as in `min`.
+struct Search {
+  Out* distances;
+  int64_t* indices;
+  int64_t k, largest, nan_wins, by_index;
+};
+
+__global__ void __launch_bounds__(kThreads) hamming_redo_search(Operands operands, Search search) {
+  extern __shared__ Rank room[];
+  const float sign = search.nan_wins && !search.largest ? -1 : 1;
+  const bool largest = search.nan_wins || search.largest;
   for (int64_t query = blockIdx.x; query < operands.pending(); query += gridDim.x) {
-    Ranking ranking(best, k);
-    for (int64_t start = 0; start < operands.entries.rows; start += kRankingThreads) {
-      Rank rank = kNoRank;
-      if (const int64_t entry = start + threadIdx.x; entry < operands.entries.rows) {
+    Ranking ranking(room, search.k);
+    for (int64_t start = 0; start < operands.entries.rows; start += Ranking::kAtOnce * kThreads) {
+      ranking.offer(true, [&](int i) {
+        const int64_t entry = start + i * kThreads + threadIdx.x;
+        if (entry >= operands.entries.rows) return kNoRank;
         const int distance = operands.distance(query, entry);
-        rank = rank_of(distance == kNan ? nan_cost : flip_if(largest, distance) + 1, entry);
-      }
-      ranking.offer(rank);
+        return rank_of(distance == kNan ? NAN : sign * distance, entry, largest);
+      });
     }
-    if (const int count = ranking.settle(); threadIdx.x < count) {
-      const int64_t at = query * k + ranking.place_by_index(threadIdx.x, count);
-      const int cost = cost_in(best.ranks[threadIdx.x]);
-      distances[at] = cost == nan_cost ? kNan : flip_if(largest, cost - 1);
-      indices[at] = index_in(best.ranks[threadIdx.x]);
-    }
+    ranking.sort(search.by_index, [&](int place, Rank rank) {
+      search.distances[query * search.k + place] = Out(fabsf(number_in(rank, largest)));
+      search.indices[query * search.k + place] = index_in(rank);
+    });
   }
 }
 
 FUSED_DEFINE(redo_matrix, cudaStream_t stream, Operands operands, Out* matrix) {
-  hamming_redo_matrix<<<operands.blocks(), kRankingThreads, 0, stream>>>(operands, matrix);
+  hamming_redo_matrix<<<operands.blocks(), kThreads, 0, stream>>>(operands, matrix);
 }
 
 FUSED_DEFINE(redo_count, cudaStream_t stream, Operands operands, int64_t* counts, const int64_t* low,
              const int64_t* high) {
-  hamming_redo_count<<<operands.blocks(), kRankingThreads, 0, stream>>>(operands, counts, low, high);
+  hamming_redo_count<<<operands.blocks(), kThreads, 0, stream>>>(operands, counts, low, high);
 }
 
-FUSED_DEFINE(redo_search, cudaStream_t stream, Operands operands, int64_t* distances, int64_t* indices, int64_t k,
-             int64_t largest, int64_t nan_wins) {
-  hamming_redo_search<<<operands.blocks(), kRankingThreads, 0, stream>>>(operands, distances, indices, k, largest, nan_wins);
+FUSED_DEFINE(redo_search, cudaStream_t stream, Operands operands, Search search) {
+  hamming_redo_search<<<operands.blocks(), kThreads, Ranking::reserve(hamming_redo_search, search.k, kThreads), stream>>>(operands, search);
 }
 
 }  // namespace fused

@@ -126,10 +126,10 @@ __global__ void __launch_bounds__(kSurveyThreads) hamming_survey(Alphabet* alpha
 
 // Plane `s` of a row is its words from `s * words` on.
 __device__ __forceinline__ void write_one_hot(uint32_t* row, int word, int words, Format format,
-                                              const Alphabet* alphabet, Positions& positions) {
+                                              const Alphabet* alphabet, Positions& positions, uint32_t valid = ~0u) {
   if constexpr (std::is_same_v<T, bool>) {
-    row[word] = ~positions.plane(0);
-    row[words + word] = positions.plane(0);
+    row[word] = ~positions.plane(0) & valid;
+    row[words + word] = positions.plane(0) & valid;
   } else {
     for (int s = 0; s < format.planes; ++s) row[s * words + word] = ~positions.other_than(alphabet->deltas[s]);
   }
@@ -176,6 +176,18 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// Of bools, in one-hot planes. A position that is not `valid` is in neither, and so matches nothing.
+__global__ void __launch_bounds__(kThreads) hamming_pack_masked(uint32_t* __restrict__ packed, Walk bits, Walk valid) {
+  int64_t row = thread_index();
+  if (row >= bits.count) return;
+  const int word = bits.words.divide(row), words = bits.words.value;
+  Positions positions, mask;
+  positions.load(bits, row, word, 0), mask.load(valid, row, word, 1);
+  positions.to_planes(), mask.to_planes();
+  const Format format = format_of(nullptr);
+  write_one_hot(packed + row * format.pitch(words), word, words, format, nullptr, positions, mask.plane(0));
+}
+
 FUSED_DEFINE(survey, cudaStream_t stream, Alphabet* alphabet, Codes<Bits> codes) {
   const Walk walk(codes);
   check(cudaMemsetAsync(alphabet, 0, sizeof(Alphabet), stream));
@@ -187,6 +199,13 @@ FUSED_DEFINE(survey, cudaStream_t stream, Alphabet* alphabet, Codes<Bits> codes)
 FUSED_DEFINE(pack, cudaStream_t stream, uint32_t* packed, Alphabet* alphabet, Codes<Bits> codes, int64_t side) {
   const Walk walk(codes);
   hamming_pack<<<ceil_div(walk.count, kThreads), kThreads, 0, stream>>>(packed, alphabet, walk, side);
+}
+
+FUSED_DEFINE(pack_masked, cudaStream_t stream, uint32_t* packed, Codes<Bits> codes, Codes<Bits> valid) {
+  if constexpr (std::is_same_v<T, bool>) {
+    const Walk walk(codes);
+    hamming_pack_masked<<<ceil_div(walk.count, kThreads), kThreads, 0, stream>>>(packed, walk, Walk(valid));
+  }
 }
 
 }  // namespace fused

@@ -9,16 +9,21 @@
 //   take(sum, column, tile): the warp's sums for 32 entries from `column` on, in the block's tile-th tile,
 //   finish().
 // Beyond the last entry, that one is repeated. Beyond the last query, the sums mean nothing.
+//
+// Macro: WORDS (the codes are bits that the program has packed).
 #pragma once
 
 #include "engines.cuh"
 
 namespace fused {
 
+constexpr bool kWords = FUSED_WORDS;
 constexpr int kSweepThreads = 256;
 constexpr int kStages = 4;
 constexpr int kTileColumns = 128;
 constexpr int kMaxTiles = 4096;  // for one block
+
+__device__ __forceinline__ Format format_of(const Pairs& pairs) { return kWords ? Format{1, false} : format_of(pairs.alphabet); }
 
 // The entry, among a warp's 32, of sum[.][c] in a lane.
 template <int kRun>
@@ -99,7 +104,7 @@ __global__ void __launch_bounds__(kSweepThreads, Engine::kResidentBlocks)
     hamming_sweep(const Target target, const Pairs pairs, const Schedule schedule) {
   constexpr int kWarpRows = 8 * Engine::kRows, kTileRows = 2 * kWarpRows;
   extern __shared__ __align__(16) char ring[];
-  const Format format = format_of(pairs.alphabet);
+  const Format format = format_of(pairs);
   if (bool(format.one_hot) != Engine::kCountsMatches) return;
 
   const int rows = pairs.rows, columns = pairs.columns;
@@ -166,8 +171,10 @@ void launch_engine(cudaStream_t stream, const Target& target, const Pairs& pairs
 
 template <int kRows, template <typename> class Sink, typename Target>
 void launch_engines(cudaStream_t stream, const Target& target, const Pairs& pairs, int depth) {
-  launch_engine<OneHotEngine<kRows>, Sink>(stream, target, pairs, depth);
-  if (pairs.alphabet) launch_engine<BitPlaneEngine<kRows>, Sink>(stream, target, pairs, depth);
+  launch_engine<ProductEngine<kRows, !kWords>, Sink>(stream, target, pairs, depth);
+  if constexpr (!kWords) {
+    if (pairs.alphabet) launch_engine<BitPlaneEngine<kRows>, Sink>(stream, target, pairs, depth);
+  }
 }
 
 template <template <typename> class Sink, typename Target>

@@ -1,4 +1,4 @@
-// Lays out codes whose bits are already packed into integers, as two one-hot planes (format.cuh).
+// Copies packed codes whose rows the sweep cannot read where they lie, and fills them up with zeros.
 // A thread takes 32 bits of one row. Bound by memory.
 //
 // Macro: T (the integers' type).
@@ -13,9 +13,9 @@ constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
     hamming_pack_words(uint32_t* __restrict__ packed, Codes<Bits> codes, Divisor words, Divisor rows) {
-  int64_t number = thread_index();
-  const int word = words.divide(number), count = words.value;
+  const int64_t number = thread_index();
   int64_t batch = number;
+  const int word = words.divide(batch);
   const int64_t within = rows.divide(batch);
   if (batch >= codes.batches) return;
   const Bits* source = codes.row(batch, within);
@@ -25,14 +25,12 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t first = 4 * int64_t(word) + byte, at = first / sizeof(Bits);
     if (at < codes.length) bits |= uint32_t(source[at * codes.step] >> first % sizeof(Bits) * 8) << 8 * byte;
   }
-  const int pitch = format_of(nullptr).pitch(count);
-  uint32_t* row = packed + number * pitch;
-  row[word] = ~bits, row[count + word] = bits;
-  for (int i = 2 * count + word; i < pitch; i += count) row[i] = 0;
+  packed[number] = bits;
 }
 
 FUSED_DEFINE(pack, cudaStream_t stream, uint32_t* packed, Codes<Bits> codes) {
-  const int64_t words = ceil_div(codes.length * sizeof(Bits), 4), threads = codes.batches * codes.rows * words;
+  const int64_t words = ceil_div(codes.length * sizeof(Bits), 4 * kProductWords) * kProductWords;
+  const int64_t threads = codes.batches * codes.rows * words;
   hamming_pack_words<<<ceil_div(threads, kThreads), kThreads, 0, stream>>>(packed, codes, Divisor(words), Divisor(codes.rows));
 }
 

@@ -26,6 +26,8 @@ struct Corner {
   int64_t row, column;
 };
 
+constexpr int kShortestSegment = 8;  // so that at most one ends among the columns that a quad takes at once
+
 // The base of an epilogue that looks at each entry once.
 struct TileEntries : NeedsRegisters {
   struct Inputs {
@@ -53,15 +55,17 @@ struct TileEntries : NeedsRegisters {
   }
 
   // Calls visit(r, score, entry) for this thread's rows in its column c. Past the edges, the entries are arbitrary.
+  // A formula may take two more numbers after the score, which `others` has for each row.
   template <typename Visit>
-  __device__ __forceinline__ void for_each_row(GemmTile& tile, Place place, int c, Visit visit) const {
+  __device__ __forceinline__ void for_each_row(GemmTile& tile, Place place, int c, Visit visit, const float2* others = nullptr) const {
     const int j = int(inputs.corner.column) + min(place.column(c), int(inputs.n) - 1);
     const auto column = Formula::column(inputs.x, j);
 #pragma unroll
     for (int r = 0; r < GemmTile::kRows; ++r) {
       const float score = contrastive::kSplit ? math::mul(tile.at(r, c), unit) : tile.at(r, c);
+      const float numbers[] = {score, others ? others[r].x : 0, others ? others[r].y : 0};
       float entry;
-      Formula::terms(inputs.x, scalars, rows[r], column, row(place, r), j, &score, &entry);
+      Formula::terms(inputs.x, scalars, rows[r], column, row(place, r), j, numbers, &entry);
       visit(r, score, entry);
     }
   }
@@ -73,8 +77,9 @@ struct TileEntries : NeedsRegisters {
 };
 
 template <typename Epilogue, typename Target>
-void multiply(cudaStream_t stream, const Problem& problem, Operand a, Operand b, const Sources& x, Corner corner, Target target) {
-  GemmJob job{a.matrix, b.matrix};
+void multiply(cudaStream_t stream, const Problem& problem, Operand a, Operand b, const Sources& x, Corner corner, Target target,
+              Matrix out = {}) {
+  GemmJob job{a.matrix, b.matrix, out};
   job.wide_range = problem.wide_range;
   contrastive::Gemm<>::launch<Epilogue>(stream, job, {{x, corner, problem.m, problem.n, a.unit, b.unit}, target});
 }

@@ -16,9 +16,9 @@ constexpr int kLoads = 4;  // that a thread has in flight
 // For a's gradient, row i has the terms of row i here. For b's, `order` lists the positions by
 // their columns, and row j has those from starts[j] to starts[j + 1].
 struct Chosen {
-  const float* weights;    // [rows of a, k]
+  const float* weights;    // [rows of a, k], whose rows lie `stride` apart
   const int64_t* columns;  // the same
-  int64_t k;
+  int64_t k, stride;
   const int64_t *order, *starts;
 };
 
@@ -35,9 +35,12 @@ __global__ __launch_bounds__(kThreads) void gradient_kernel(Chosen chosen, Strid
     Vector<T, 8> values[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int64_t own = min(term + i * groups, end - 1), position = chosen.order ? chosen.order[own] : own;
-      weights[i] = chosen.weights[position];
-      rows[i] = chosen.order ? unsigned(position) / unsigned(chosen.k) : int(chosen.columns[position]);
+      const int64_t own = min(term + i * groups, end - 1);
+      const unsigned position = chosen.order ? chosen.order[own] : own;
+      const unsigned of_a = chosen.order ? position / unsigned(chosen.k) : row;
+      const unsigned at = position + of_a * unsigned(chosen.stride - chosen.k);
+      weights[i] = chosen.weights[at];
+      rows[i] = chosen.order ? of_a : int(chosen.columns[at]);
     }
     if (other.is_vectorised() && left + 8 <= d) {
 #pragma unroll

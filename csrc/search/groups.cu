@@ -1,11 +1,11 @@
-// The two steps of a top-k that compute scores. select.cu runs after each.
+// The two steps of a top-k that compute scores. ranking/select.cu runs after each.
 //
 // `scan` keeps the best entry in each group of 2, 8 or 32 adjacent columns, in the epilogue of the
 // product. It is bound by the tensor cores, or with few rows by memory. The best k entries of a row
 // lie in its best k groups, in whatever order the columns come. `measure` computes those groups'
 // entries again, on the float32 units. It is bound by memory, since each row has groups of its own.
+#include "ranking/rank.cuh"
 #include "search/entries.cuh"
-#include "search/ranking.cuh"
 
 namespace fused::search {
 
@@ -91,10 +91,10 @@ struct Measured {
   int64_t d, first_row, rows;
 };
 
-// `count` columns for each row. With `groups`, those of some groups of 2^depth. Otherwise all from `first` on.
+// `count` columns for each row: those of its groups, counted from `first` on.
 struct Columns {
-  const Rank* groups;  // [rows, stride]
-  int64_t stride, depth, first, count;
+  ChosenGroups groups;
+  int64_t first, count;
 };
 
 struct Measures {
@@ -139,12 +139,10 @@ __device__ __forceinline__ float score_of(const Measured& given, int i, int j) {
 // Neighbouring blocks take different rows, so that a few rows share each column in L2.
 __global__ __launch_bounds__(kMeasuringThreads) void measure_kernel(const __grid_constant__ Measured given, const __grid_constant__ Sources x,
                                                                     Columns columns, Measures out) {
-  const int row = blockIdx.x % unsigned(given.rows), i = given.first_row + row, depth = columns.depth;
+  const int row = blockIdx.x % unsigned(given.rows), i = given.first_row + row;
   const int position = blockIdx.x / unsigned(given.rows) * kMeasuringThreads + threadIdx.x;
   if (position - Place::lane() >= columns.count) return;
-  const int own = min(position, int(columns.count) - 1);
-  const int wanted = columns.groups ? index_in(columns.groups[row * columns.stride + (own >> depth)]) << depth | (own & ((1 << depth) - 1))
-                                    : int(columns.first) + own;
+  const int wanted = int(columns.first) + columns.groups.index_at(row, min(position, int(columns.count) - 1));
   const int j = min(wanted, int(x.width) - 1);
   const float score = score_of(given, i, j);
   float number = score;

@@ -3,23 +3,24 @@
 // The epilogue of the product leaves a winner for each part of a segment that lies in its tile, and a
 // small kernel merges those. It is bound by the tensor cores, unless the operands are narrow.
 //
-// Macro: SCORES (the results are the winners' scores, and not their entries).
+// Macros: SCORES (the results are the winners' scores, and not their entries), TIES (in place of its
+// column, each has the number of entries that equal it).
+#include "ranking/rank.cuh"
 #include "search/entries.cuh"
 
 namespace fused::search {
 
-constexpr int kShortestSegment = 8;  // so that at most one ends among the columns that a quad takes at once
 constexpr int kThreads = 256;
-
-constexpr bool kScores = FUSED_SCORES;
+constexpr bool kScores = FUSED_SCORES, kTies = FUSED_TIES;
 
 // The greatest key wins, and NaN is the greatest. Zeros lose their sign, so equal keys have equal bits.
 __device__ __forceinline__ float key_of(float entry) { return __fadd_rn(kLargest ? entry : -entry, 0.f); }
 __device__ __forceinline__ bool differ(float x, float y) { return __float_as_int(x) != __float_as_int(y); }
 
 struct alignas(16) Winner {
-  float key, score;
-  int column;
+  Rank rank;
+  float score;
+  int ties;
 };
 
 // The first of the best so far, in one thread's columns of its rows. It has no branches.
@@ -28,6 +29,7 @@ struct Race {
 
   float keys[kRows], scores[kRows];
   int steps[kRows];  // from the thread's first column
+  int ties[kRows] = {};
   bool is_empty = true;
 
   __device__ __forceinline__ Race() {
@@ -41,6 +43,7 @@ struct Race {
       const float raised = math::maximum(keys[r], counts ? its_keys[r] : -INFINITY);
       const bool wins = counts & (is_empty | differ(raised, keys[r]));
       keys[r] = raised, scores[r] = wins ? its_scores[r] : scores[r], steps[r] = wins ? step : steps[r];
+      ties[r] = (wins ? 0 : ties[r]) + (counts & (its_keys[r] == raised));
     }
     is_empty &= !counts;
   }
@@ -104,18 +107,20 @@ struct KeepWinners : TileEntries {
   // By the lane of each quad that has the winner.
   __device__ __forceinline__ void store(const Race& race, Place place, int segment) const {
     const int part = place.left / GemmTile::kWidth - segments.first_tile(segment);
+    Winner own[kRows];
     bool has_won[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const float best = across_lanes(race.keys[r], 1, 4, [](float x, float y) { return math::maximum(x, y); });
-      const int column = differ(race.keys[r], best) ? INT_MAX : place.column(0) + race.steps[r];
+      const bool has_lost = differ(race.keys[r], best);
+      const int column = has_lost ? INT_MAX : place.column(0) + (kTies ? 0 : race.steps[r]);
       has_won[r] = column == across_lanes(column, 1, 4, [](int x, int y) { return min(x, y); });
+      own[r] = {rank_of(best, column, true), kScores ? race.scores[r] : 0, kTies ? warp_sum(has_lost ? 0 : race.ties[r], 4) : 0};
     }
     if (segment >= int(segments.count)) return;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const Winner own{race.keys[r], kScores ? race.scores[r] : 0, place.column(0) + race.steps[r]};
-      if (has_won[r] & (place.row(r) < int(inputs.m))) segments.of(place.row(r), segment)[part] = own;
+      if (has_won[r] & (place.row(r) < int(inputs.m))) segments.of(place.row(r), segment)[part] = own[r];
     }
   }
 };
@@ -133,10 +138,12 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(Segments segments, int 
   Winner best = segments.of(row, segment)[0];
   for (int part = 1; part < parts; ++part) {
     const Winner later = segments.of(row, segment)[part];
-    if (differ(math::maximum(best.key, later.key), best.key)) best = later;
+    if (order_in(later.rank) == order_in(best.rank)) best.ties += later.ties;
+    else if (later.rank < best.rank) best = later;
   }
-  out.numbers[row * out.stride + segment] = kScores ? best.score : kLargest ? best.key : -best.key;
-  out.columns[row * out.stride + segment] = first_column + best.column;
+  const float key = number_in(best.rank, true);
+  out.numbers[row * out.stride + segment] = kScores ? best.score : kLargest ? key : -key;
+  out.columns[row * out.stride + segment] = kTies ? best.ties : first_column + index_in(best.rank);
 }
 
 // b holds whole segments.

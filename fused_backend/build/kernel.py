@@ -12,7 +12,12 @@ from fused_backend import csrc
 
 SOURCES = Path(csrc.__file__).parent
 # Beside a folder's own headers, and the common ones.
-_ALSO_INCLUDES = {"pairs": ("contrastive",), "search": ("pairs", "contrastive")}
+_ALSO_INCLUDES = {
+    "pairs": ("contrastive",),
+    "search": ("pairs", "contrastive", "ranking"),
+    "hamming": ("ranking",),
+    "boxes": ("ranking",),
+}
 
 
 @dataclass(frozen=True)

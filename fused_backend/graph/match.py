@@ -1,6 +1,6 @@
 """What a pattern finds, and how the backend asks for it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,18 +35,19 @@ class Match:
     is_incidental: bool = False  # a reader would not call it that: it is reported only if replaced
     assumptions: Assumptions = field(default_factory=Assumptions)
 
-    def still_needed(self) -> tuple[Value, Step] | None:
-        """A value of the largest size that is computed all the same, and where it is needed."""
+    def still_needed(self, replaced: Collection["Match"]) -> tuple[Value, Step] | None:
+        """A value of the largest size that is computed all the same, and where it is needed.
+
+        Another match among those that are `replaced` does not need what it computes itself.
+        """
         gone = {*self.replacements, *(x.value for x in self.deferrals)}
         largest = max(x.numel_hint for x in self.covers | gone)
         for value in sorted(self.covers - gone, key=lambda x: x.step.position):
             is_computed = Load.whole(value).resolved().value in self.covers
-            if (
-                is_computed
-                and value.numel_hint == largest
-                and (use := value.use_outside(self.covers | gone))
-            ):
-                return value, use
+            if is_computed and value.numel_hint == largest:
+                region = gone.union(self.covers, *(x.covers for x in replaced if value in x.covers))
+                if use := value.use_outside(region):
+                    return value, use
         return None
 
 

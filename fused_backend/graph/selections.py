@@ -1,11 +1,23 @@
-"""One form for the best few entries along a dimension: a `topk`, or one end of a `sort`."""
+"""The searches that all families read: a maximum or a minimum, a `topk`, or one end of a `sort`."""
 
 from typing import NamedTuple
 
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Size, same, same_shape, size_hint
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.views import Along, At, view_map
+
+EXTREMES = ("max", "amax", "argmax", "min", "amin", "argmin")
+
+
+class Extreme(NamedTuple):
+    """The best entry along `dims`, or its position. NaN is the best either way."""
+
+    dims: list[int]
+    largest: bool
+    is_index: bool
+    is_shared: bool  # its gradient, among equal entries
 
 
 class Selection(NamedTuple):
@@ -37,6 +49,21 @@ class Selection(NamedTuple):
         return best.contiguous()
 
 
+def extreme(value: Value) -> Extreme | None:
+    if value.name not in EXTREMES or len(value.inputs) != 1:
+        return None
+    is_index = value.output == 1 or value.name.startswith("arg")
+    is_shared = value.output is None and not is_index
+    return Extreme(reduced_dims(value), value.name.endswith("max"), is_index, is_shared)
+
+
+def searches_in(user: Value) -> list[Value]:
+    """The op if it is a search. For a sort, its users, if each takes only its first entries."""
+    if user.name == "sort":
+        return _heads_of(user)
+    return [user] if extreme(user) or (user.name == "topk" and user.ndim) else []
+
+
 def selection(value: Value) -> Selection | None:
     """The last entries of a stable sort are none, since ties there go to the highest index."""
     if value.name == "topk" and value.ndim:
@@ -60,8 +87,7 @@ def selection(value: Value) -> Selection | None:
     return None if sort.get("stable") else last
 
 
-def heads_of(sort: Value) -> list[Value]:
-    """Its users, if each takes only some of its first entries. Otherwise none."""
+def _heads_of(sort: Value) -> list[Value]:
     heads, whole = [], [sort]
     for value in whole:
         whole += filter(_changes_nothing, value.users)

@@ -75,6 +75,10 @@ class Assumptions:
             self._sizes.append(size)
         return size_hint(size)
 
+    def add(self, others: "Assumptions") -> None:
+        self._sizes += others._sizes
+        self._conditions += others._conditions
+
     def fixes(self, size: Size) -> bool:
         """Whether `size` follows from those that are pinned, so that pinning it costs no graph."""
         if not isinstance(size, torch.SymInt):

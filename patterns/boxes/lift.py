@@ -1,4 +1,6 @@
-"""Reads the ops that only a formula over pairs of boxes has: L1 distances, and triangles."""
+"""Reads the ops that only a formula over pairs of boxes has: L1 distances, triangles, and the
+least or the greatest of a pair's coordinates.
+"""
 
 import functools
 from dataclasses import dataclass, field
@@ -6,15 +8,18 @@ from dataclasses import dataclass, field
 import torch
 
 from fused_backend._torch import size_hint
-from fused_backend.formula.expr import Expr, call, leaf
+from fused_backend.formula.expr import Expr, as_bool, as_number, call, leaf
 from fused_backend.graph.call import Call
-from fused_backend.graph.lift import Lifter
+from fused_backend.graph.lift import Lifter, is_pointwise
 from fused_backend.graph.sizes import Size
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.views import Axis, Load
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.boxes.signature import MAX_LANES
 
+_FOLDS = dict(amin="minimum", min="minimum", all="minimum")
+_FOLDS |= dict(amax="maximum", max="maximum", any="maximum")
 _LARGEST_POSITION = 2**24  # that float32 holds with all before it
 
 
@@ -40,11 +45,35 @@ def is_l1_distance(value: Value) -> bool:
     return is_l1 and 0 < size_hint(value["x1"].shape[-1]) <= MAX_LANES
 
 
+def _holds_coordinates(value: Value) -> bool:
+    """Whether its last dimension is that of some pieces of boxes, and not one of a few boxes."""
+    while is_pointwise(value) and (inputs := [x for x in value.inputs if x.ndim == value.ndim]):
+        value = max(inputs, key=lambda x: x.numel_hint)
+    return value.name in ("cat", "stack") and (value["dim"] + 1) % value.ndim == 0
+
+
 class BoxLifter(Lifter):
     def _expand(self, load: Load) -> Expr | None:
         if is_triangle(load.value):
             return self._triangle(load)
+        if load.value.name in _FOLDS:
+            return self._folded(load)
         return self._l1(load) if is_l1_distance(load.value) else super()._expand(load)
+
+    def _folded(self, load: Load) -> Expr | None:
+        """With no gradient, which `amin` shares evenly among more than two ties."""
+        value, source = load.value, load.value.args[0]
+        takes_last = reduced_dims(value) == [source.ndim - 1] and len(value.inputs) == 1
+        if not takes_last or value.trained or value.dtype not in (*FLOATS, torch.bool):
+            return None
+        if not 0 < size_hint(source.shape[-1]) <= MAX_LANES or not _holds_coordinates(source):
+            return None
+        lanes, pair = self.assumptions.pin(source.shape[-1]), load.index[: source.ndim - 1]
+        terms = (as_number(self.term(load.into(source, (*pair, i)))) for i in range(lanes))
+        if value.name in ("any", "all"):
+            terms = (as_number(as_bool(x)) for x in terms)
+        result = functools.reduce(functools.partial(call, _FOLDS[value.name]), terms)
+        return as_bool(result) if value.dtype == torch.bool else call("detach", result)
 
     def _triangle(self, load: Load) -> Expr | None:
         value = load.value

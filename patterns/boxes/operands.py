@@ -34,6 +34,7 @@ class BoxFormula:
     sources: list[Value]
     covers: set[Value]
     assumptions: Assumptions
+    has_positions: bool = False  # among its operands, which Inductor has to make
 
     @property
     def is_all_pairs(self) -> bool:
@@ -43,15 +44,19 @@ class BoxFormula:
         return len(last) == 2 and all({axis} in own for axis in last)
 
 
-def box_formula(end: Value) -> BoxFormula:
-    """Reads back as far as it can, or if that is too much, to where the boxes were assembled."""
+def box_formula(end: Value, axes: list[Axis] | None = None) -> BoxFormula:
+    """Reads back as far as it can, or if that is too much, to where the boxes were assembled.
+
+    The operands' dimensions run along `axes`, or else as those of `end` do.
+    """
+    axes = axes or Load.whole(end).axes
     try:
-        return _formula(end, BoxLifter())
+        return _formula(end, axes, BoxLifter())
     except FormulaError:
-        return _formula(end, BoxLifter(lambda load: load.value.name not in _JOINS))
+        return _formula(end, axes, BoxLifter(lambda load: load.value.name not in _JOINS))
 
 
-def _formula(end: Value, lifter: BoxLifter) -> BoxFormula:
+def _formula(end: Value, axes: list[Axis], lifter: BoxLifter) -> BoxFormula:
     term = lifter.term(Load.whole(end))
     if end not in lifter.entered:
         raise FormulaError(f"formulas cannot express this use of {end.name}")
@@ -60,7 +65,6 @@ def _formula(end: Value, lifter: BoxLifter) -> BoxFormula:
     joined = (piece for value in lifter.entered if value.name in _JOINS for piece in value.inputs)
     if end.tracked and any(piece.tracked and piece not in read for piece in joined):
         raise FormulaError("a part of its boxes that it does not read would get no gradient")
-    axes = Load.whole(end).axes
     found = BoxFormula("", [], [], [], lifter.entered, lifter.assumptions)
     inputs: dict[Load | Symbol | Position, Expr] = {}
     trained = differentiable_leaves(term)
@@ -72,6 +76,7 @@ def _formula(end: Value, lifter: BoxLifter) -> BoxFormula:
         inputs[position] = leaf(Input(len(found.operands)))
         found.operands.append(position.arranged(axes, end.device))
         found.axes.append({position.axis})
+        found.has_positions = True
     for row, lanes in _rows([x for x in leaves(term) if isinstance(x, Load)]).items():
         if row.value.tracked and trained.isdisjoint(lanes):
             row = replace(row, detached=True)

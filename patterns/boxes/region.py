@@ -128,7 +128,7 @@ def ends(ratio: Value) -> list[Value]:
     waiting = list(ratio.users)
     while waiting and len(done) < MAX_OPERATIONS and not any(x.kept_by for x in open_values):
         value = min(waiting, key=lambda x: (x.step.position, x.step.makes.index(x)))
-        if not _continues(value, done):
+        if not continues(value, done):
             break
         done.add(value)
         waiting = [x for x in (*waiting, *value.users) if x not in done]
@@ -138,7 +138,7 @@ def ends(ratio: Value) -> list[Value]:
     return list(dict.fromkeys([found[-1], found[len(found) // 2], ratio]))
 
 
-def _continues(value: Value, done: set[Value]) -> bool:
+def continues(value: Value, done: set[Value]) -> bool:
     """Whether `value` is still one number for each pair, or for each pair on a diagonal."""
     pairs = max(x.numel_hint for x in value.inputs if x in done)
     if value.name in ("diagonal", "diagonal_copy"):

@@ -16,14 +16,21 @@ from fused_backend.graph.sizes import Size, same
 from fused_backend.graph.trace import Value
 from fused_backend.ops.pairs.job import ROWS
 from fused_backend.patterns.contrastive.losses import Loss
-from fused_backend.patterns.contrastive.terms import Outcome, Score, extent, scores_among
+from fused_backend.patterns.contrastive.terms import (
+    WITH_SEVERAL_RESULTS,
+    Outcome,
+    Score,
+    extent,
+    scores_among,
+)
 
 
 def batched(loss: Loss) -> Loss:
     groups: dict[Hashable, list[Value]] = {}
     for value, outcome in loss.results.items():
         (term, *others), entropy = outcome.terms, loss.cross_entropy(value)
-        if others or outcome.is_total or term.op == "gathered" or (entropy and entropy.smoothing):
+        is_vector = not (outcome.is_total or term.op in WITH_SEVERAL_RESULTS)
+        if others or not is_vector or (entropy and entropy.smoothing):
             continue
         group = groups.setdefault((_without_rows(term), value in loss.trained), [])
         group += [value] if not group or loss.is_ready(term, group[0]) else []

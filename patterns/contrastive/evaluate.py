@@ -16,6 +16,7 @@ from fused_backend.ops.pairs.job import COLUMNS, ROWS
 from fused_backend.ops.pairs.reductions import LARGEST
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.terms import (
+    WITH_SEVERAL_RESULTS,
     Outcome,
     Score,
     extent,
@@ -48,7 +49,7 @@ class Evaluator:
 
     def outcome(self, outcome: Outcome) -> Call:
         parts = [
-            self.vector(term) if term.op == "gathered" else self.vector(term).expand(rows)
+            self.vector(term) if term.op in WITH_SEVERAL_RESULTS else self.vector(term).expand(rows)
             for term, rows in outcome.parts
         ]
         rows = Call(torch.cat, parts) if len(parts) > 1 else parts[0]

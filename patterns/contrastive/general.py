@@ -17,11 +17,13 @@ from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.pairs.derive import Trained, differentiable_parts
 from fused_backend.ops.pairs.job import COLUMN, COLUMNS, FIRST_INPUT, Job
+from fused_backend.ops.pairs.reductions import reduce
 from fused_backend.patterns.contrastive.cost import PER_QUERY
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan, may_be_missing
 from fused_backend.patterns.contrastive.general_cost import PairsCall
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.terms import (
+    WITH_SEVERAL_RESULTS,
     Refused,
     Score,
     as_pick,
@@ -66,7 +68,7 @@ class _Pass:
 
 
 def general_plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
-    folded = with_one_trained_result(loss) if loss.trained else ()
+    folded = with_one_trained_result(loss) if loss.trained and not _is_sparse(loss) else ()
     planners = (_Planner(x, policy, returned_bytes) for x in folded)
     planner = next((x for x in planners if x.sole), None)
     return (planner or _Planner(loss, policy, returned_bytes)).plan()
@@ -80,7 +82,8 @@ class _Planner:
         self._homes: dict[Expr, _Pass] = {}
         self._ops: dict[_Pass, Call] = {}
         self._costs: list[Cost] = []
-        self.sole = self._only_trained_output()
+        self._is_sparse = _is_sparse(loss)
+        self.sole = None if self._is_sparse else self._only_trained_output()
         self._trained = self._trained_outputs()
 
     def plan(self) -> Plan:
@@ -88,7 +91,8 @@ class _Planner:
         whole = dict.fromkeys(self._loss.trained, self.sole) if self.sole else {}
         for value, outcome in results.items():
             for output in [whole[value]] if value in whole else _scored(*outcome.terms):
-                self._place(output, value)
+                if not (self._is_sparse and as_pick(output)):
+                    self._place(_its_column(output) if self._is_sparse else output, value)
         self._refuse_split_gradients()
         replacements = {
             value: outcome.finish(self._evaluator.vector(whole[value]))
@@ -126,6 +130,11 @@ class _Planner:
     def _place(self, output: Expr, at: Value) -> None:
         if output in self._homes:
             return
+        if output.op == "gathered" and (columns := output.args[1]).op == "top":
+            self._place(columns, at)
+            self._homes[output] = self._homes[columns]
+            self._homes[output].outputs.append(output)
+            return
         own = _Pass(_columns_of(output), at, [output])
         inputs = _scored(*filter(own.is_foreign, own.parts()))
         for other in inputs:
@@ -159,6 +168,9 @@ class _Planner:
         )
 
     def _answer(self, term: Expr) -> Call | None:
+        if self._is_sparse and term.op in ("row_sum", "row_max") and _scored(term) == [term]:
+            entries, index = as_pick(term) or (term.args[1], _its_column(term))
+            return self._evaluator.entry(entries, term.args[0], index)
         if not (home := self._homes.get(term)):
             return None
         if (pick := as_pick(term)) and all(map(_needs_no_sweep, home.outputs)):
@@ -186,7 +198,8 @@ class _Planner:
         # A formula that is spelled in two ways would be computed and differentiated twice.
         results = substituted(outputs, inputs | {own.columns: COLUMN})
         job = Job(roles, tuple(simplified(x, evaluated=()) for x in results))
-        work = PairsCall(job, scores, dtype, tuple(trained), self._returned_bytes)
+        ks = [x.args[-1].payload.tensor.args[-1] for x in own.outputs if x.op == "top"]
+        work = PairsCall(job, scores, dtype, tuple(trained), self._returned_bytes, ks)
         keeps = self._policy != "memory" and work.gains_from_keeping
         self._costs.append(work.cost(keeps))
         return Call(REDUCE_PAIRS, tensors, roles, job.formula, keeps, work.a_is_b)
@@ -216,15 +229,36 @@ def _scored(*terms: Expr) -> list[Expr]:
     return [*dict.fromkeys(found)]
 
 
-def _needs_no_sweep(output: Expr) -> bool:
-    """Whether it is a pick that a row of each operand gives.
+def _is_sparse(loss: Loss) -> bool:
+    """Whether it trains a maximum, and takes nothing but single entries.
 
-    The other entries get a gradient of zero, of which an infinite slope would make NaN.
+    The sweeps then find only the columns, and backward touches only those entries.
     """
-    if not (pick := as_pick(output)) or may_be_missing(pick[1]) or _scored(*pick):
-        return False
-    trained = filter(is_trained, walk(pick[0], parts=differentiable_parts))
-    return all(_has_constant_slopes(x) for x in trained if extent(x) & COLUMNS)
+    outputs = _scored(*(term for x in loss.results.values() for term in x.terms))
+    maxima = [x for x in outputs if x.op in ("row_max", "row_argmax") and _is_plain(x.args[1])]
+    others_are_picks = all(x in maxima or _needs_no_sweep(x) for x in outputs)
+    return others_are_picks and not loss.trained_parts.isdisjoint(maxima)
+
+
+def _its_column(maximum: Expr) -> Expr:
+    return reduce("row_argmax", *maximum.args)
+
+
+def _needs_no_sweep(output: Expr) -> bool:
+    """Whether it is a pick that a row of each operand gives."""
+    pick = as_pick(output)
+    return bool(
+        pick and not may_be_missing(pick[1]) and not _scored(pick[1]) and _is_plain(pick[0])
+    )
+
+
+def _is_plain(entries: Expr) -> bool:
+    """Whether one can be computed without the others. Those get a gradient of zero, of which an
+    infinite slope would make NaN.
+    """
+    trained = filter(is_trained, walk(entries, parts=differentiable_parts))
+    has_constant_slopes = all(_has_constant_slopes(x) for x in trained if extent(x) & COLUMNS)
+    return has_constant_slopes and not _scored(entries)
 
 
 def _has_constant_slopes(term: Expr) -> bool:
@@ -234,7 +268,7 @@ def _has_constant_slopes(term: Expr) -> bool:
 def _columns_of(output: Expr) -> Expr:
     if not is_reduction(output):
         return _columns_of(_scored(output)[0])
-    if output.op != "gathered":
+    if output.op not in WITH_SEVERAL_RESULTS:
         return output.args[0]
     z = own_scores(output)[0]
     return column_index(z.n, z.source.device)

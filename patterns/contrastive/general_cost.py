@@ -8,6 +8,7 @@ import torch
 
 from fused_backend._torch import size_hint
 from fused_backend.formula.expr import walk
+from fused_backend.graph.sizes import Size
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import round_up
 from fused_backend.ops._target import matmul_allows_tf32
@@ -17,6 +18,7 @@ from fused_backend.ops.pairs.derive import Trained, in_one_pass, in_two_passes
 from fused_backend.ops.pairs.emit import Sweep, sweeps_of
 from fused_backend.ops.pairs.job import COLUMNS, TIMES_A, TIMES_B, Job, extents
 from fused_backend.ops.pairs.public import takes_one_pass
+from fused_backend.patterns import ranking
 from fused_backend.patterns.card import Card
 from fused_backend.patterns.contrastive.cost import (
     PLANES_PRODUCTS,
@@ -38,6 +40,7 @@ class PairsCall:
     dtype: torch.dtype
     trained: tuple[Trained, ...]
     returned_bytes: int  # of logits that the graph returns, and that are deferred
+    ks: Sequence[Size]  # of each `top`
 
     @property
     def a_is_b(self) -> bool:
@@ -53,11 +56,14 @@ class PairsCall:
 
     def cost(self, keeps: bool) -> Cost:
         (m, n), jobs = self._shape, self._jobs(keeps)
+        if objection := next(filter(None, map(ranking.objection, self.ks)), None):
+            return objection
         work = self._streamed if self._is_streamed else self._by_blocks
         is_alone = len(jobs) == 1 and not keeps
         if is_alone and not self._is_streamed and tiled.takes(jobs[0], *self._operands):
             work = self._tiled
         kernels = [kernel for job in jobs for kernel in work(job)]
+        kernels += [ranking.our_selection(m * n, m, k) for k in self.ks]
         moved = self._copied_bytes + self._gradients_bytes * is_alone
         calls, launches = calls_and_launches(self.dtype, bool(self.trained))
         kernels.append(KernelWork(2 * moved, launches=launches))
@@ -190,7 +196,11 @@ class PairsCall:
         reads = len(sweeps_of(self.job.by_rows, [])) + bool(self.trained)
         passes = KernelWork(reads * stored + gradients + 2 * self.returned_bytes)
         peak = stored + self.returned_bytes + self._gradients_bytes
-        return Work([*(self._product(z, dtypes[z]) for z in numbers), passes], peak_bytes=peak)
+        products = (self._product(z, dtypes[z]) for z in numbers)
+        selections = [ranking.torchs_selection("topk", self._pairs, self.dtype, True)] * len(
+            self.ks
+        )
+        return Work([*products, passes, *selections], peak_bytes=peak)
 
 
 def arithmetic(job: Job, sweep: Sweep) -> float:

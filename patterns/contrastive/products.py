@@ -83,7 +83,8 @@ class Reach:
 
     @property
     def looks_like_scores(self) -> bool:
-        return any(is_scores(value, found.length) for value, found in self.products.items())
+        is_ranked = not self._names.isdisjoint(("topk", "sort"))
+        return any(is_scores(x, found.length, is_ranked) for x, found in self.products.items())
 
     @property
     def is_part_of_a_network(self) -> bool:
@@ -182,11 +183,14 @@ def add_statistics(reach: Reach, reductions: list[Value]) -> None:
             ]
 
 
-def is_scores(value: Value, width: Size) -> bool:
-    """Whether a product looks like one of all pairs, and not like a layer's output."""
+def is_scores(value: Value, width: Size, is_ranked: bool = False) -> bool:
+    """Whether a product looks like one of all pairs, and not like a layer's output.
+
+    That of a single vector does only if it `is_ranked`.
+    """
     sizes = [size for size in map(size_hint, value.shape) if size != 1]
     if len(sizes) < 2:
-        return False
+        return is_ranked and bool(sizes) and widens_like_a_head(sizes[0], width)
     if any(map(_is_parameter, value.inputs)):
         return widens_like_a_head(sizes[-1], width)
     return sizes[-1] > size_hint(width) or sizes[-1] == sizes[-2]

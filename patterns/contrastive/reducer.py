@@ -12,7 +12,7 @@ from fused_backend._torch import size_hint
 from fused_backend.formula.expr import Expr, FormulaError, check_size, substituted
 from fused_backend.graph.call import Call
 from fused_backend.graph.composites import REDUCTIONS as LOSS_REDUCTIONS
-from fused_backend.graph.selections import selection
+from fused_backend.graph.selections import extreme, selection
 from fused_backend.graph.sizes import Size, is_one, known, product, same
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims, selecting_mask
@@ -24,7 +24,7 @@ from fused_backend.patterns.contrastive.entries import Entries
 from fused_backend.patterns.contrastive.frames import Cut, Frame, Side, Split
 from fused_backend.patterns.contrastive.pieces import Piece
 from fused_backend.patterns.contrastive.products import Reach, is_over_a_stack
-from fused_backend.patterns.contrastive.reductions import EXTREMES, HANDLERS
+from fused_backend.patterns.contrastive.reductions import HANDLERS
 from fused_backend.patterns.contrastive.searches import segments_outcome, top_outcome
 from fused_backend.patterns.contrastive.softmax import ExpSum
 from fused_backend.patterns.contrastive.structure import one_in_each_row
@@ -112,7 +112,7 @@ class Reducer:
         try:
             return self._first_that_works(value, lambda dim: self._outcome(value, dim))
         except Refused:
-            if value.name in EXTREMES and (found := segments_outcome(self, value)):
+            if (best := extreme(value)) and (found := segments_outcome(self, value, best)):
                 return found
             raise
 

@@ -13,6 +13,7 @@ from fused_backend._torch import size_hint
 from fused_backend.formula.expr import Expr, call, const
 from fused_backend.formula.simplify import FALSE, simplified
 from fused_backend.graph.composites import REDUCTIONS as LOSS_REDUCTIONS
+from fused_backend.graph.selections import EXTREMES, extreme
 from fused_backend.graph.sizes import product, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims
@@ -24,12 +25,11 @@ from fused_backend.patterns.contrastive.frames import Frame, Side
 from fused_backend.patterns.contrastive.picks import PICKS
 from fused_backend.patterns.contrastive.pieces import row_sum
 from fused_backend.patterns.contrastive.softmax import ExpSum
-from fused_backend.patterns.contrastive.terms import Refused, before_root, size_term
+from fused_backend.patterns.contrastive.terms import NO_SUCH_STEP, Refused, before_root, size_term
 
 if TYPE_CHECKING:
     from fused_backend.patterns.contrastive.reducer import Reducer
 
-EXTREMES = ("max", "amax", "argmax", "min", "amin", "argmin")
 _LARGEST_COUNT = 2**24  # of a row's entries, in float32
 
 
@@ -77,8 +77,9 @@ def _any(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
 
 
 def _extreme(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
-    is_index, is_least = value.dtype == torch.int64, value.name.endswith("min")
-    is_shared = value.output is None and not is_index  # its gradient, among ties
+    if not (found := extreme(value)):
+        raise Refused(NO_SUCH_STEP)
+    is_index, is_least, is_shared = found.is_index, not found.largest, found.is_shared
     pieces = reducer.pieces(value, dim, rows)
     if value.args[0].dtype not in FLOATS or (
         len(reduced_dims(value)) > 1 and (is_index or value.trained)

@@ -19,6 +19,7 @@ from fused_backend.patterns.contrastive.shifts import with_the_same_softmax
 from fused_backend.patterns.contrastive.softmax import ExpSum
 from fused_backend.patterns.contrastive.symmetric import symmetric_sum
 from fused_backend.patterns.contrastive.terms import (
+    WITH_SEVERAL_RESULTS,
     as_pick,
     extent,
     has_reduction,
@@ -87,7 +88,8 @@ class Requests:
         return self._rows[key]
 
     def row_of(self, reduction: Expr) -> Row:
-        if reduction.op in ("gathered", "row_amax") or reduction.args[2:] not in ((), (const(1),)):
+        is_weighted = reduction.args[2:] not in ((), (const(1),))
+        if reduction.op in (*WITH_SEVERAL_RESULTS, "row_amax") or is_weighted:
             raise NoKernel("they have no such reduction")
         row = self.row(reduction.args[0], reduction.args[1], reduction.op == "row_sum")
         if not row or row.form.needs_finite_scale:

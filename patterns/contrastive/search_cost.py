@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from fused_backend._torch import size_hint
+from fused_backend.graph.trace import Value
 from fused_backend.graph.views import INNER
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import ceil_div, round_up
@@ -11,32 +12,28 @@ from fused_backend.ops.contrastive.kernels import BOX, Variant
 from fused_backend.ops.pairs.emit import Sweep
 from fused_backend.ops.pairs.job import Job
 from fused_backend.ops.search import pieces, segments, top
-from fused_backend.ops.search.public import has_kernels
-from fused_backend.ops.search.query import Query
+from fused_backend.ops.search.query import SHORTEST_SEGMENT, Query
+from fused_backend.patterns import ranking
 from fused_backend.patterns.contrastive.cost import PLANES_PRODUCTS, product_under_inductor
 from fused_backend.patterns.contrastive.general_cost import arithmetic
 from fused_backend.patterns.contrastive.products import Reach
-from fused_backend.patterns.contrastive.searches import Search
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
-# In terms of the float32 units, as measured on an H200. For each entry, by its size, of torch's
-# `topk` and of its `sort`; and in select.cu for each number, for each row, and for each of its k.
-# The sort of 16 bits is an estimate, from that of 32.
-_TOPK_TERMS, _SORT_TERMS = {2: 175, 4: 275}, {2: 1000, 4: 1800}
-_NUMBER_TERMS, _ROW_TERMS, _KEPT_TERMS = 75, 250_000, 400
-# For each entry of a segment, and for each segment that ends inside a tile.
+# In terms of the float32 units, as measured on an H200: for each entry of a segment, and for each
+# segment that ends inside a tile.
 _RACE_TERMS, _BOUNDARY_TERMS = 15, 1280
 _SORTING_BYTES = 150  # that move for each chosen entry, to sort them by their columns
 _COPYING_PASSES = {2: 2, 4: 3}  # over an operand that the tensor cores cannot read in place
 _SECTOR_BYTES = 32  # what reading one element of a row costs, if its elements lie apart
-_RESULT_BYTES = 12
 
 
 class SearchCall:
-    def __init__(self, reach: Reach, job: Job, z: Score, search: Search, is_trained: bool) -> None:
-        self._job, self._z, self._search = job, z, search
-        self._m, self._n, self._d, self._k = map(size_hint, (z.m, z.n, z.d, search.k))
+    def __init__(self, reach: Reach, job: Job, z: Score, query: Query, op: Value) -> None:
+        """`op` is the program's."""
+        self._job, self._z, self._query, self._op = job, z, query, op
+        is_trained = query.gives_scores or query.counts_ties
+        self._m, self._n, self._d, self._k = map(size_hint, (z.m, z.n, z.d, query.k))
         self._gradients = [side for side in range(2) if is_trained and z.trains[side]]
         self._tf32, hopper = matmul_allows_tf32(), card_of(reach.device).takes_hopper_kernels
         self._variant = Variant.bare(z.dtype, self._d, hopper, self._tf32)
@@ -46,16 +43,19 @@ class SearchCall:
         self._has_dense_rows = all(size_hint(stride) == 1 for stride in strides)
 
     def cost(self) -> Cost:
-        m, n, by_segments = self._m, self._n, self._search.by_segments
-        if not has_kernels(n, Query(self._k, by_segments)):
-            return (
-                f"its segments have fewer than {segments.SHORTEST} entries"
-                if by_segments
-                else f"the kernels select from 1 to {top.MOST_K} entries, not {self._k}"
-            )
+        m, n, by_segments = self._m, self._n, self._query.by_segments
+        if by_segments and not Query(self._k, by_segments).has_kernels(n):
+            return f"its segments have fewer than {SHORTEST_SEGMENT} entries"
+        if not by_segments and (objection := ranking.objection(self._k)):
+            return objection
         kernels = [*(self._in_segments() if by_segments else self._top()), *self._backward()]
-        results = m * self._k * _RESULT_BYTES * (3 if self._gradients or not by_segments else 1)
+        results = (
+            m * self._k * ranking.RESULT_BYTES * (3 if self._gradients or not by_segments else 1)
+        )
         workspace = min(top.workspace_bytes(m, self._k), 2 * m * n) + self._copied_bytes
+        if self._query.counts_ties:  # a piece of the scores' gradient, and float32 sums
+            stored = m * n * self._z.dtype.itemsize
+            workspace += min(pieces.COPIED_BYTES, stored) + 4 * (m + n) * self._d
         return Estimate(
             Work(
                 kernels, 6 + 6 * bool(self._gradients), workspace + results + self._gradients_bytes
@@ -82,6 +82,10 @@ class SearchCall:
     @property
     def _gradients_bytes(self) -> int:
         return sum((self._m, self._n)[side] for side in self._gradients) * self._row_bytes
+
+    @property
+    def _library_product(self) -> KernelWork:
+        return product_under_inductor(self._m, self._n, self._d, self._z.dtype, self._tf32)
 
     def _product(self, stored: int, terms: float = 0) -> Iterator[KernelWork]:
         """With its epilogue, which stores so many bytes and takes so many terms."""
@@ -113,10 +117,7 @@ class SearchCall:
         else:
             yield from self._product(stored)
         selections = m * (1 + ceil_div(stored, top.workspace_bytes(m, k)))
-        terms = (stored / 4 + measured) * _NUMBER_TERMS + selections * (
-            _ROW_TERMS + k * _KEPT_TERMS
-        )
-        yield KernelWork(stored, selection_terms=terms, launches=4)
+        yield ranking.our_selection(stored // 4 + measured, selections, k)
         yield KernelWork(measured * self._gathered_row_bytes)
 
     def _in_segments(self) -> Iterator[KernelWork]:
@@ -124,11 +125,15 @@ class SearchCall:
         stored = bests * segments.tiles_of(length, width) * segments.WINNER_BYTES
         each = length * _RACE_TERMS + _BOUNDARY_TERMS * (length % width != 0)
         yield from self._product(stored, bests * each)
-        yield KernelWork(stored + bests * _RESULT_BYTES)
+        yield KernelWork(stored + bests * ranking.RESULT_BYTES)
 
     def _backward(self) -> Iterator[KernelWork]:
+        if self._query.counts_ties:
+            yield from self._product(self._m * self._n * self._z.dtype.itemsize)
+            yield from [self._library_product] * len(self._gradients)
+            return
         for side in self._gradients:
-            each = self._gathered_row_bytes + _RESULT_BYTES + side * _SORTING_BYTES
+            each = self._gathered_row_bytes + ranking.RESULT_BYTES + side * _SORTING_BYTES
             written = (self._m, self._n)[side] * self._row_bytes
             yield KernelWork(self._m * self._k * each + written, launches=2 + 10 * side)
 
@@ -137,15 +142,13 @@ class SearchCall:
 
         Backward fills a matrix with zeros, and multiplies all of it.
         """
-        pairs, dtype, name = self._m * self._n, self._z.dtype, self._search.ranking.name
-        product = product_under_inductor(self._m, self._n, self._d, dtype, self._tf32)
-        stored = pairs * dtype.itemsize
-        if self._search.by_segments:
-            passes = KernelWork(stored)
-        else:
-            formula = 2 * stored * bool(self._job.results[0].args)
-            terms = (_SORT_TERMS if name == "sort" else _TOPK_TERMS)[dtype.itemsize]
-            passes = KernelWork(formula + stored, selection_terms=pairs * terms, launches=6)
-        backward = [KernelWork(stored), *[product] * len(self._gradients)] * bool(self._gradients)
-        peak = stored + pairs * _RESULT_BYTES * (name == "sort") + self._gradients_bytes
+        pairs, dtype, name = self._m * self._n, self._z.dtype, self._op.name
+        product, stored = self._library_product, pairs * dtype.itemsize
+        passes = KernelWork(stored)
+        if not self._query.by_segments:
+            passes = ranking.torchs_selection(name, pairs, dtype, bool(self._job.results[0].args))
+        # To share a gradient, it reads the scores to count the ties, and again to find them.
+        filling = KernelWork(stored * (1 + 2 * self._query.counts_ties))
+        backward = [filling, *[product] * len(self._gradients)] * bool(self._gradients)
+        peak = ranking.torchs_peak_bytes(name, pairs, dtype) + self._gradients_bytes
         return Work([product, passes, *backward], peak_bytes=peak)

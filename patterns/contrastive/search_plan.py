@@ -6,6 +6,7 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs.job import COLUMN, FIRST_INPUT, Job
 from fused_backend.ops.search import SEARCH_PAIRS
+from fused_backend.ops.search.query import Query
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.search_cost import SearchCall
@@ -16,7 +17,8 @@ from fused_backend.patterns.contrastive.terms import Refused, before_root, is_tr
 def search_plan(loss: Loss) -> Plan:
     """The values and the indices of a search come from one op."""
     searches = {value: loss.results[value].terms[0] for value in loss.searches}
-    if _reach_the_scores([x for x in searches if x.dtype.is_floating_point], loss):
+    found = (x for x in loss.results if x in searches or loss.reducer.may_search(x))
+    if _reach_the_scores([x for x in found if x.dtype.is_floating_point], loss):
         raise Refused(OTHER_BITS)
     evaluator, costs, replacements = Evaluator(loss.reach.device), dict[Call, Cost](), {}
     trained = {x.args for value, x in searches.items() if value in loss.trained}
@@ -29,12 +31,14 @@ def search_plan(loss: Loss) -> Plan:
         roles = "".join(x.payload.role for x in leaves)
         job = Job(roles, (*substituted([entries], names | {columns: COLUMN}),))
         tensors = [y for x in leaves for y in x.payload.tensors or [x.payload.tensor]]
-        query = search.k, search.by_segments, search.largest, needs_gradient
+        is_shared = needs_gradient and search.is_shared
+        gives_scores = needs_gradient and not is_shared
+        query = Query(search.k, search.by_segments, search.largest, gives_scores, is_shared)
         op = Call(SEARCH_PAIRS, tensors, roles, job.formula, *query)
         z = leaves[roles.index("z")].payload
-        costs[op] = SearchCall(loss.reach, job, z, search, needs_gradient).cost()
+        costs[op] = SearchCall(loss.reach, job, z, query, search.ranking).cost()
         best = op.item_at(search.is_index)
-        if needs_gradient and not search.is_index:
+        if gives_scores and not search.is_index:
             best = evaluator.at_columns(term, columns, op.item_at(1), best)
         elif entries is not term and not search.is_index:
             best = best.sqrt()

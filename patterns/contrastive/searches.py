@@ -6,20 +6,23 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fused_backend.formula.expr import Expr, walk
+from fused_backend.formula.expr import Expr, const, leaf, walk
 from fused_backend.graph.call import Call
-from fused_backend.graph.selections import Selection
+from fused_backend.graph.selections import Extreme, Selection
 from fused_backend.graph.sizes import Size, product
 from fused_backend.graph.trace import Value
-from fused_backend.graph.values import reduced_dims
 from fused_backend.ops._library import FLOATS
+from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.patterns.contrastive.frames import Retry, Side
 from fused_backend.patterns.contrastive.segments import Grid, SegmentEntries
 from fused_backend.patterns.contrastive.terms import (
+    Given,
     Outcome,
     Refused,
     column_index,
     has_reduction,
+    is_trained,
+    outer_parts,
     scores_among,
     values_read_by,
 )
@@ -27,7 +30,7 @@ from fused_backend.patterns.contrastive.terms import (
 if TYPE_CHECKING:
     from fused_backend.patterns.contrastive.reducer import Reducer
 
-# A search computes its scores by itself, and may round them differently from any other pass.
+# A search's scores are its own, and any other pass may round them differently.
 OTHER_BITS = "a search cannot meet another reduction of the same scores"
 
 
@@ -39,6 +42,7 @@ class Search:
     by_segments: bool
     largest: bool
     is_index: bool
+    is_shared: bool  # its gradient, among ties
     ranking: Value  # the program's op
 
 
@@ -54,26 +58,39 @@ def top_outcome(reducer: "Reducer", found: Selection) -> Outcome:
     def finish(best: Call) -> Call:
         return found.of(best.reshape([*shape, found.k]).movedim(-1, found.dim))
 
-    search = Search(found.k, False, found.largest, found.is_index, found.ranking)
-    chosen = _chosen(reducer, piece.columns, piece.term, search)
-    return Outcome(((chosen, product(shape)),), finish=finish)
+    _check_floats(found.source)
+    if _why_not_alone(reducer, piece.term) is None:
+        search = Search(found.k, False, found.largest, found.is_index, False, found.ranking)
+        term = Expr("chosen", (piece.columns, piece.term), search)
+    else:  # The general op selects from blocks of the entries.
+        nothing = Call(torch.zeros, (), dtype=torch.int64, device=found.source.device)
+        like = leaf(Given("k", nothing.expand(product(shape), found.k), torch.int64))
+        term = Expr("top", (piece.term, const(found.largest), like))
+        term = term if found.is_index else Expr("gathered", (piece.term, term))
+    return Outcome(((term, product(shape)),), finish=finish)
 
 
-def segments_outcome(reducer: "Reducer", value: Value) -> Outcome | None:
-    """For a maximum or a minimum. None unless it runs along segments."""
-    source, dims = value.args[0], reduced_dims(value)
+def segments_outcome(reducer: "Reducer", value: Value, best: Extreme) -> Outcome | None:
+    """None unless it runs along segments."""
+    source, dims = value.args[0], best.dims
     if len(dims) != 1 or not (grid := Grid.of(reducer.entries.reach, source, dims[0])):
         return None
-    is_index = value.dtype == torch.int64
-    if value.output is None and value.trained:
-        raise Refused("its gradient is shared among ties in a segment: use max(dim), or detach it")
     try:
         term = SegmentEntries(reducer.entries).argument(value, source, grid)  # type: ignore[arg-type]
     except Retry:
         raise Refused("segments that cat has joined cannot be searched") from None
-    search = Search(grid.size(grid.columns[:-1]), True, "max" in value.name, is_index, value)
-    chosen = _chosen(reducer, column_index(grid.size(grid.columns), value.device), term, search)
-    finish = functools.partial(_within_segments, grid) if is_index else grid.arranged
+    _check_floats(source)
+    if reason := _why_not_alone(reducer, term):
+        raise Refused(reason)
+    is_shared = best.is_shared and value.trained
+    trained = filter(is_trained, walk(term, parts=differentiable_parts))
+    if is_shared and any(isinstance(x.payload, Given) for x in trained):
+        raise Refused("ties in a segment share their gradient only for the operands: use max(dim)")
+    search = Search(
+        grid.size(grid.columns[:-1]), True, best.largest, best.is_index, is_shared, value
+    )
+    chosen = Expr("chosen", (column_index(grid.size(grid.columns), value.device), term), search)
+    finish = functools.partial(_within_segments, grid) if best.is_index else grid.arranged
     return Outcome(((chosen, grid.size(grid.rows)),), finish=finish)
 
 
@@ -81,13 +98,16 @@ def _within_segments(grid: Grid, columns: Call) -> Call:
     return grid.arranged(columns.remainder(grid.sizes[grid.columns[-1]]))
 
 
-def _chosen(reducer: "Reducer", columns: Expr, term: Expr, search: Search) -> Expr:
-    if search.ranking.args[0].dtype not in FLOATS:
+def _check_floats(searched: Value) -> None:
+    if searched.dtype not in FLOATS:
         raise Refused("only floats of up to 32 bits can be searched")
-    statistics = reducer.entries.reach.statistics
+
+
+def _why_not_alone(reducer: "Reducer", term: Expr) -> str | None:
+    """Why `fused::_search_pairs` cannot take these entries."""
+    scores, statistics = scores_among(walk(term)), reducer.entries.reach.statistics
+    if all(z.per_query for z in scores_among(outer_parts(term))):
+        raise Refused("a search takes a product of all pairs")
     if has_reduction(term) or not statistics.isdisjoint(values_read_by(term)):
-        raise Refused(OTHER_BITS)
-    scores = scores_among(walk(term))
-    if len(scores) != 1 or scores[0].per_query:
-        raise Refused("a search takes one product of all pairs")
-    return Expr("chosen", (columns, term), search)
+        return OTHER_BITS
+    return None if len(scores) == 1 else "a search of segments takes one product"

@@ -22,6 +22,7 @@ from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS, EXTENTS, ROWS
 from fused_backend.ops.pairs.reductions import REDUCTIONS
 
+WITH_SEVERAL_RESULTS = ("gathered", "top", "chosen")  # in each row
 NO_SUCH_STEP = "the fused losses have no such step"
 # The transposed product may round a score differently, and a huge one would then no longer cancel
 # against its row's maximum.
@@ -146,7 +147,7 @@ def is_trained(root: Expr) -> bool:
 
 
 def is_reduction(expr: Expr) -> bool:
-    return expr.op in REDUCTIONS or expr.op in ("gathered", "chosen")
+    return expr.op in REDUCTIONS or expr.op in WITH_SEVERAL_RESULTS
 
 
 def outer_parts(*roots: Expr) -> list[Expr]:

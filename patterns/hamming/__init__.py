@@ -11,6 +11,7 @@ from fused_backend.graph.sizes import describe, same
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.graph.views import Axis, Load, is_rearrangement
+from fused_backend.ops.hamming.masked import MASKED_DISTANCE
 from fused_backend.ops.hamming.operands import COUNTS
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.public import HAMMING_DISTANCE
@@ -89,8 +90,14 @@ def _stored(trace: Trace, count: Value, found: Comparison) -> Match:
     else:
         dtype = root.dtype if exact else torch.int64
     a, b = (found.arranged(side, axes) for side in (found.a, found.b))
-    by_table = found.table and Call(TABLE_SUMS, a, b, found.table, dtype)
-    result = in_order(by_table or Call(HAMMING_DISTANCE, a, b, dtype, *found.rule), axes)
+    if found.masked:
+        masks = (found.valid(side, axes) for side in (found.a, found.b))
+        result = Call(MASKED_DISTANCE, a, b, *masks, dtype)
+    elif found.table:
+        result = Call(TABLE_SUMS, a, b, found.table, dtype)
+    else:
+        result = Call(HAMMING_DISTANCE, a, b, dtype, *found.rule)
+    result = in_order(result, axes)
     match.replacements[root] = result if exact else Score(count, found).of(result)
     if pairing.is_all_pairs:
         match.remainder = stored_for(root)

@@ -35,7 +35,7 @@ class Comparison:
     by_difference: bool = False  # the count is NaN if a difference is
     infinities_differ: bool = False  # even from themselves
     packed: bool = False  # the sides hold words, and `length` counts their bits
-    masked: MaskedBits | None = None  # then it counts the matches of `_symbols`
+    masked: MaskedBits | None = None  # then only valid positions can match
     table: Call | None = None  # then it is a sum of this table's entries, which may be any integers
 
     @property
@@ -45,10 +45,27 @@ class Comparison:
     def arranged(self, side: Load, axes: Sequence[Axis | None]) -> Call:
         """One of the sides, with a dimension for each of `axes` and a last one to count along."""
         codes = side.arranged([*axes, *self.inner])
-        if self.masked:
-            codes = _symbols(self.masked, side is self.b, [*axes, *self.inner])
-        if self.infinities_differ and side is min(self.a, self.b, key=lambda x: x.value.numel_hint):
-            codes = codes.masked_fill(codes.isinf(), torch.nan)
+        if side is min(self.a, self.b, key=lambda x: x.value.numel_hint):
+            if self.infinities_differ:
+                codes = codes.masked_fill(codes.isinf(), torch.nan)
+            if self.masked and self.masked.differ:
+                codes = codes.logical_not()
+        return self._flattened(codes, axes)
+
+    def valid(self, side: Load, axes: Sequence[Axis | None]) -> Call:
+        """Which of the positions of `arranged` can match."""
+        assert self.masked
+        bits, *masks = (
+            x.arranged([*axes, *self.inner]) for x in (side, *self.masked.masks[side is self.b])
+        )
+        valid = (
+            functools.reduce(functools.partial(Call, "logical_and"), masks)
+            if masks
+            else bits.new_ones(())
+        )
+        return self._flattened(valid.expand_as(bits), axes)
+
+    def _flattened(self, codes: Call, axes: Sequence[Axis | None]) -> Call:
         return codes.flatten(len(axes)) if len(self.inner) > 1 else codes
 
     def shape(self, side: Load, axes: Sequence[Axis | None]) -> list[int]:
@@ -60,15 +77,6 @@ class Comparison:
     def own_axes(self, side: Load) -> list[Axis]:
         """Those along which only this side varies."""
         return [axis for axis in side.axes if (axis in self.a.axes) != (axis in self.b.axes)]
-
-
-def _symbols(masked: MaskedBits, is_b: bool, axes: list[Axis | None]) -> Call:
-    """A bit is 0 or 1, and a masked one is a symbol that the other side lacks."""
-    bits = masked.sides[is_b].arranged(axes)
-    symbols = (bits.logical_not() if is_b and masked.differ else bits).to(torch.uint8)
-    for mask in masked.masks[is_b]:
-        symbols = symbols.where(mask.arranged(axes), 2 + is_b)
-    return symbols
 
 
 def in_order(result: Call, axes: list[Axis]) -> Call:

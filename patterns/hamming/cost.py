@@ -9,7 +9,6 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import Axis, Load
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work, in_a_row
 from fused_backend.ops._grid import ceil_div, round_up
-from fused_backend.ops.hamming.packing import WORKSPACE_BYTES
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.rows import SEGMENT
 from fused_backend.patterns.hamming.comparison import Comparison
@@ -49,7 +48,7 @@ def stored_cost(
     """`covers` is what the op computes by itself, with no kernel of Inductor's around it."""
     if _beats_cdist(count):
         return None
-    if pairing.suits_packing:
+    if pairing.suits_packing or found.masked:
         return _packing_cost(found, pairing)
     operands = [found.a.value, found.b.value]
     return _row_objection(count, found, pairing) or streaming_cost(trace, covers, operands, root)
@@ -71,27 +70,16 @@ def _packing_cost(found: Comparison, pairing: Pairing) -> Cost:
     compared = pairing.batches * rows * columns * pairing.length
     tiled = round_up(rows, 16 if rows <= 32 else 128) * round_up(columns, 128)
     size = _BOOL_SHARE if element == torch.bool or found.packed else element.itemsize
-    size = 1 if found.masked else size  # Its sides become bytes.
     row_bytes = pairing.batches * size * round_up(size_hint(found.length), 32)
-    packing = KernelWork(_PACKING_BYTES * (rows + columns) * row_bytes)
+    packing = KernelWork(_PACKING_BYTES * (rows + columns) * row_bytes * (1 + bool(found.masked)))
     sweep = KernelWork(float_terms=_BIT_PLANES * tiled * row_bytes)
     comparing = KernelWork(float_terms=_INDUCTOR_COMPARES[element.itemsize] * compared)
-    ours, theirs = _masked_peaks(pairing) if found.masked else (0, 0)
     return Estimate(
-        Work([packing, sweep], _PACKING_CALLS, ours),
-        Work([comparing], peak_bytes=theirs),
+        Work([packing, sweep], _PACKING_CALLS),
+        Work([comparing]),
         if_slower="the codes are too short, or one side has too few, to pay for packing them",
         if_small=_TOO_FEW_PAIRS,
     )
-
-
-def _masked_peaks(pairing: Pairing) -> tuple[int, int]:
-    """We store the symbols of two counts, pack those of one, and count in int16. Inductor stores
-    counts in int64.
-    """
-    symbols = pairing.batches * (pairing.rows + pairing.columns) * pairing.length
-    pairs = pairing.batches * pairing.rows * pairing.columns
-    return 2 * symbols + min(symbols, WORKSPACE_BYTES) + 2 * pairs, 8 * pairs
 
 
 def _row_objection(count: Value, found: Comparison, pairing: Pairing) -> str | None:

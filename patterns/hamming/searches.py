@@ -13,7 +13,7 @@ import torch
 
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Match
-from fused_backend.graph.selections import Selection, heads_of, selection
+from fused_backend.graph.selections import Extreme, Selection, extreme, searches_in, selection
 from fused_backend.graph.sizes import Assumptions, Size, describe, product, size_hint
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import is_cast, reduced_dims
@@ -30,7 +30,6 @@ from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comp
 from fused_backend.patterns.hamming.cost import search_cost
 from fused_backend.patterns.hamming.scores import Score, is_step
 
-_EXTREMES = ("min", "max", "amin", "amax", "argmin", "argmax")
 _TALLIES = (*COUNTING, "any")
 _THRESHOLDS = ("lt", "le", "gt", "ge", "eq")  # each holds on one interval of distances
 _LONGEST_UNSTABLE = 32
@@ -39,7 +38,9 @@ _Path = tuple[Value, ...]  # a count, and then values that each use the one befo
 
 
 def search_match(count: Value, found: Comparison) -> Match | None:
-    """None unless searches are all that needs the count."""
+    """None unless searches are all that needs the count. They take no masks."""
+    if found.masked:
+        return None
     shapes = describe(found.a.value.shape, found.b.value.shape)
     match, pairings = Match(count, set(found.covers), shapes, saved_bytes=count.bytes_hint), []
     for end, path in _ends((count,), found.length):
@@ -60,10 +61,11 @@ def _ends(path: _Path, length: Size) -> Iterator[tuple[Value | None, _Path]]:
         yield None, path
     is_mask = any(x.name in _THRESHOLDS for x in path)
     for user in value.users:
-        if user.name in (_TALLIES if is_mask else (*_EXTREMES, "topk")) and len(user.inputs) == 1:
+        is_inexact = user.name == "sort" and not _keeps_ties_in_order(user)
+        if is_mask and user.name in _TALLIES and len(user.inputs) == 1:
             yield user, path
-        elif not is_mask and _keeps_ties_in_order(user) and (heads := heads_of(user)):
-            yield from ((head, path) for head in heads)
+        elif not (is_mask or is_inexact) and (searches := searches_in(user)):
+            yield from ((search, path) for search in searches)
         elif (
             view_map(user) is not None
             or (is_cast(user) and is_mask and not user.dtype.is_complex)
@@ -76,7 +78,7 @@ def _ends(path: _Path, length: Size) -> Iterator[tuple[Value | None, _Path]]:
 
 def _keeps_ties_in_order(sort: Value) -> bool:
     """Distances tie all the time. On CUDA, torch sorts all but the shortest rows stably."""
-    if sort.name != "sort" or not sort.ndim:
+    if not sort.ndim:
         return False
     is_long = size_hint(sort.shape[sort["dim"]]) > _LONGEST_UNSTABLE
     return sort.output == 0 or sort.get("stable") or (sort.device.type == "cuda" and is_long)
@@ -127,8 +129,10 @@ def _answer(end: Value, search: _Search, path: _Path, assumptions: Assumptions) 
         return None
     if end.name in _TALLIES:
         return None if search.score.comparison.table else _tally(end, search, path)
-    if not (best := selection(end)):
-        return _extreme(end, search, direction)
+    if one := extreme(end):
+        return _extreme(end, one, search, direction)
+    best = selection(end)
+    assert best
     if direction < 0 and search.score.comparison.by_difference:
         return None  # topk takes NaN for the largest score, whichever way the distance goes
     return _best(best, search, direction)
@@ -164,10 +168,9 @@ def _search(end: Value, path: _Path) -> _Search | None:
     return _Search(a, b, pairing, [*batch, *own, column], Score(path[0], comparison, tuple(steps)))
 
 
-def _extreme(end: Value, search: _Search, direction: int) -> Call:
-    largest = end.name.endswith("max") == (direction > 0)
-    result = search.nearest(largest, is_index=end.output == 1 or end.name.startswith("arg"))
-    dims, others = reduced_dims(end), search.axes[:-1]
+def _extreme(end: Value, best: Extreme, search: _Search, direction: int) -> Call:
+    result = search.nearest(best.largest == (direction > 0), best.is_index)
+    dims, others = best.dims, search.axes[:-1]
     if len(dims) == 1 and not end.get("keepdim") and others == sorted(others):
         return result
     result = in_order(result.unsqueeze(-1), search.axes)

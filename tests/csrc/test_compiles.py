@@ -9,10 +9,12 @@ from fused_backend import ops
 from fused_backend.build import BuildError, Kernel, build, builder
 from fused_backend.build.kernel import SOURCES
 from fused_backend.ops._library import collecting_kernels
+from fused_backend.ops._ranking import SELECT
 from fused_backend.ops._target import assuming
+from fused_backend.ops.boxes.public import TOPK
 from fused_backend.ops.contrastive import kernels as losses
 from fused_backend.ops.contrastive.kernels import Variant
-from fused_backend.ops.hamming import rows, search
+from fused_backend.ops.hamming import rows
 from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.search import SEARCH_PAIRS
@@ -28,7 +30,8 @@ def formula_kernels():
         with torch.no_grad():
             ops.gated_linear(x, x, x, "silu(x0) * x1", x[0])
             ops.box_best([x[:, None], x], "minimum(x0[0], x1[3]) / x0[2]")
-    return {k.source: k for k in sorted(found, key=repr)}.values()
+            TOPK([x[:, None], x], "minimum(x0[0], x1[3]) / x0[2]", 2, True, FP16)
+    return {k.source: k for k in sorted(found - {SELECT}, key=repr)}.values()
 
 
 def loss_kernels():
@@ -66,9 +69,11 @@ def hamming_kernels():
     yield from (rows.kernel(torch.uint8, torch.int64, Rule()), Kernel.of("hamming/pack.cu", T=FP32))
     yield rows.kernel(torch.int16, torch.int32, Rule(packed=True))
     yield from (Kernel.of("hamming/words.cu", T=x) for x in (torch.uint8, torch.int64))
-    yield from (Kernel.of(f"hamming/{x}.cu", OUT=torch.int64) for x in ("matrix", "table"))
+    yield Kernel.of("hamming/matrix.cu", OUT=torch.int64, WORDS=False)
+    yield Kernel.of("hamming/table.cu", OUT=torch.int64)
     yield Kernel.of("hamming/non_finite.cu", T=FP32, OUT=FP32)
-    yield from (search.NEAREST, search.TOPK[False], search.WITHIN)
+    yield from (Kernel.of(f"hamming/{x}.cu", WORDS=False) for x in ("nearest", "within"))
+    yield Kernel.of("hamming/topk.cu", LARGEST=False, WORDS=True)
 
 
 def pair_kernels():
@@ -88,10 +93,12 @@ def search_kernels():
             for by_segments in (False, True):
                 query = 2, by_segments, arch == "sm_80", True
                 SEARCH_PAIRS([x, x, x[:, 0]], "zc", "results(x2 + x3)", *query)
+            SEARCH_PAIRS([x, x, x[:, 0]], "zc", "results(x2 * x3)", 2, True, True, False, True)
         yield from {k.source: k for k in sorted(found, key=repr) if "search" in k.source}.values()
 
 
 KERNELS = [
+    SELECT,
     *formula_kernels(),
     *loss_kernels(),
     *pair_kernels(),

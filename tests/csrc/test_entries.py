@@ -33,22 +33,16 @@ def calls():
         tensors = [x(8, 8), x(8, 8), x(8), x(8), x()]
         yield fused._reduce_pairs, tensors, "zrcs", "results(row_sum(x0, x2 * x3 + x4 * x5))", keeps
     yield fused._reduce_pairs, [x(8, 264), x(8, 264)], "z", "results(total(row_sum(x0, x2)))", False
-    for by_segments in (False, True):
-        yield (
-            fused._search_pairs,
-            [x(8, 8), x(16, 8)],
-            "z",
-            "results(x2)",
-            2,
-            by_segments,
-            True,
-            True,
-        )
+    search = fused._search_pairs, [x(8, 8), x(16, 8)], "z", "results(x2)", 2
+    for by_segments, ties in ((False, False), (True, False), (True, True)):
+        yield *search, by_segments, True, not ties, ties
     yield fused.gated_linear, x(8, 8), x(8, 8), x(8, 8), "relu(x0) * x1"
     yield fused.split_gate, x(8, 8), "relu(x0) * x1"
     for reduction in ("none", "sum"):
         yield fused.box_overlap, [x(8, 1, 4), x(8, 4)], formula, reduction
-    yield fused.box_best, [x(8, 1, 4, trained=False), x(8, 4, trained=False)], formula
+    boxes = [x(8, 1, 4, trained=False), x(8, 4, trained=False)]
+    yield fused.box_best, boxes, formula
+    yield fused._box_topk, boxes, formula, 2, True, torch.float32
     codes, bound = x(8, 8, trained=False), x(dtype=torch.int64)
     yield fused.hamming_distance, codes[:, None], codes, torch.float32, True
     yield fused.hamming_nearest, codes, codes, False, True
@@ -57,6 +51,7 @@ def calls():
     by_table = codes.byte(), x(256, dtype=torch.int64), torch.int32
     yield fused._table_sums, codes.byte()[:, None], *by_table
     yield fused._table_search, codes.byte(), *by_table, 2, False, True
+    yield fused._masked_distance, *[codes.bool()[:, None], codes.bool()] * 2, torch.int16
     yield fused.hamming_within, codes, codes, bound, bound, True
     for groups in (1, 2, 8):
         yield (

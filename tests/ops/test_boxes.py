@@ -3,6 +3,7 @@ import torch
 
 from fused_backend import ops
 from fused_backend.formula import FormulaError
+from fused_backend.ops.boxes.public import BEST_IN_BAND, TOPK
 
 from support import FLOATS, assert_same, boxes, misaligned, randn
 
@@ -162,6 +163,45 @@ def test_best_of_nan_infinity_and_signed_zeros(device):
     assert_best(numbers[:, None], numbers, "x0 * x1")
     assert_best(numbers[:3, None], -numbers[2:], "minimum(x0, 0) * x1 - inf")
     assert_best(numbers[:3, None], numbers[[0, 1, 5, 7]], "x0 * x1")
+
+
+def coarse_boxes(*shape, device):
+    """Many of their overlaps tie."""
+    return (boxes(*shape, device=device) / 4).ceil() + torch.tensor([0, 0, 1, 1], device=device)
+
+
+@pytest.mark.parametrize("formula", [IOU, "x0[0] - x1[2] - 9"], ids=["overlaps", "negative"])
+@pytest.mark.parametrize("band", [[1, 2**31], [-(2**31), -40], [-3, 70], [900, 2**31]])
+@pytest.mark.parametrize(("batch", "m", "n"), [(1, 700, 130), (3, 5, 300), (400, 90, 100)])
+def test_best_in_a_band(batch, m, n, band, formula, device):
+    operands = [coarse_boxes(batch, m, 1, device=device), coarse_boxes(batch, 1, n, device=device)]
+    matrix = ops.box_overlap(operands, formula).triu(band[0]).tril(band[1])
+    wanted = *matrix.max(-1), *matrix.max(-2)
+    for sides in (("max", "max"), ("max", "none"), ("none", "max")):
+        found = BEST_IN_BAND(operands, formula, *sides, torch.float32, band)
+        assert all(torch.equal(x, y) for x, y in zip(found, wanted, strict=True) if x.numel())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k"),
+    [(2, 9, 3001, 10), (1, 300, 33, 33), (3, 1, 70, 4), (2, 3, 9000, 8200)],
+)
+def test_topk_takes_ties_by_position(batch, m, n, k, largest, dtype, device):
+    operands = [coarse_boxes(batch, m, 1, device=device), coarse_boxes(batch, 1, n, device=device)]
+    operands[1][0, 0, 20] = torch.nan
+    matrix = ops.box_overlap(operands, IOU, dtype=dtype).float().cpu()
+    wanted = [x[..., :k].to(device) for x in matrix.sort(stable=True, descending=largest)]
+    found = TOPK(operands, IOU, k, largest, dtype)
+    torch.testing.assert_close([*found], wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", ["amax", "none"])
+def test_best_of_whole_columns_that_fill_the_gpu(rows, device):
+    operands = [coarse_boxes(7, 1, device=device), coarse_boxes(140_001, device=device)]
+    found = ops.box_best(operands, IOU, rows)[2:]
+    assert all(map(torch.equal, found, ops.box_overlap(operands, IOU).max(0)))
 
 
 def test_best_gives_only_what_is_wanted(device):

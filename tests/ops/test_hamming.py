@@ -249,7 +249,7 @@ def test_topk_whatever_the_order(symbols, order):
 )
 def test_operands_larger_than_the_workspace(symbols, a, b, monkeypatch):
     monkeypatch.setattr(packing, "WORKSPACE_BYTES", 2**17)
-    monkeypatch.setattr(search, "GROUP_COSTS", 2**15)
+    monkeypatch.setattr(search, "GROUP_DISTANCES", 2**15)
     monkeypatch.setattr(search, "STORED_DISTANCES", 2**16)
     alphabet = letters(symbols, torch.uint8, "cuda")
     assert_searches(drawn(alphabet, *a, 64), drawn(alphabet, *b, 64), ks=(4, 200))
@@ -354,6 +354,23 @@ def test_bad_arguments_are_named(call, kind, message, device):
         call(codes(3, 4, device=device))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("m", "n", "length"), [(130, 700, 256), (300, 9, 37), (1, 50, 8), (0, 5, 3), (4, 5, 0)]
+)
+def test_a_position_that_is_not_valid_matches_nothing(m, n, length, layout, device, monkeypatch):
+    monkeypatch.setattr(packing, "WORKSPACE_BYTES", 2**14)
+    a, b, a_valid, b_valid = (torch.rand(2, x, length, device=device) < 0.7 for x in (m, n) * 2)
+    given = (
+        a[:, :, None],
+        b[:, None],
+        a_valid[:, :, None],
+        layout(b_valid.flatten(0, 1)).unflatten(0, (2, n))[:, None],
+    )
+    matches = ((given[0] == given[1]) & given[2] & given[3]).sum(-1)
+    assert torch.equal(torch.ops.fused._masked_distance(*given, torch.int64), length - matches)
+
+
 class TestPacked:
     @staticmethod
     def words(rows, length, dtype, device):
@@ -386,6 +403,18 @@ class TestPacked:
         )
         wanted = (self.bits(a)[:, :, None] != self.bits(b)[:, None]).sum(-1)
         assert all(map(torch.equal, ops.hamming_nearest(a, b, packed=True), wanted.min(2)))
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize("workspace", [2**15, 2**27])
+    def test_rows_of_whole_products_are_read_where_they_lie(self, workspace, monkeypatch):
+        monkeypatch.setattr(packing, "WORKSPACE_BYTES", workspace)
+        a, b = (self.words(rows, 24, torch.int32, "cuda") for rows in (40, 60_000))
+        wanted = ops.hamming_distance(self.bits(a)[:, None], self.bits(b))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        assert_equal(ops.hamming_nearest(a, b, packed=True), wanted.min(1))
+        assert torch.cuda.max_memory_allocated() - before < 2**14
+        assert_equal(ops.hamming_topk(a, b, 300, packed=True), wanted.topk(300, largest=False))
 
     @pytest.mark.parametrize("other", [torch.int64, torch.float32, torch.bool], ids=str)
     def test_codes_must_be_integers_of_one_dtype(self, other):

@@ -4,9 +4,18 @@ import pytest
 import torch
 
 from fused_backend import ops
-from fused_backend.ops.search import SEARCH_PAIRS, pieces, top
+from fused_backend.ops._ranking import MOST_K
+from fused_backend.ops.search import SEARCH_PAIRS, gradient, pieces, top
 
-from support import FLOATS, assert_same, in_another_layout, misaligned, needs_gpu_memory, randn
+from support import (
+    FLOATS,
+    assert_same,
+    in_another_layout,
+    misaligned,
+    needs_gpu_memory,
+    randn,
+    widened,
+)
 
 BF16 = torch.bfloat16
 INF, NAN = torch.inf, torch.nan
@@ -52,6 +61,7 @@ def any_groups(request, monkeypatch):
 def small_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "WORKSPACE_BYTES", 2**15)
     monkeypatch.setattr(pieces, "COPIED_BYTES", 2**16)
+    monkeypatch.setattr(gradient, "_SORTED_AT_ONCE", 2**11)
 
 
 @pytest.mark.parametrize("largest", [True, False])
@@ -82,7 +92,7 @@ def test_many_pieces(m, k, dtype, any_groups, small_pieces):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("k", [128, 129, 257, 1000, 5000, top.MOST_K, top.MOST_K + 1])
+@pytest.mark.parametrize("k", [128, 129, 257, 1000, 5000, MOST_K, MOST_K + 1])
 @pytest.mark.parametrize("bound", [0, 1, 9])
 def test_a_large_k(k, bound):
     a, b = (whole_numbers(rows, 16, device="cuda", bound=bound) for rows in (7, 70_000))
@@ -173,6 +183,53 @@ def test_gradients(m, n, d, k, dtype, device):
         return (a @ b.T).gather(1, scores(a, b).argsort(stable=True, descending=True)[:, :k])
 
     assert_same(lambda a, b: ops.similarity_topk(a, b, k)[0], plain, a, b)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+@pytest.mark.parametrize("shares", [False, True], ids=["max", "amax"])
+@pytest.mark.parametrize(("m", "length"), [(5, 3), (40, 8), (300, 45), (140, 256), (9, 333)])
+def test_gradients_of_segments(m, length, shares, dtype, device, either_path, small_pieces):
+    a, b = (whole_numbers(x, 24, dtype=dtype, device=device, bound=1) for x in (m, 11 * length))
+    a[1] = 0
+
+    def op(a, b):
+        return SEARCH_PAIRS([a, b], "z", "results(x2)", 11, True, True, not shares, shares)[0]
+
+    def plain(a, b):
+        segments = widened(a @ b.T).unflatten(1, (11, -1))
+        return segments.amax(2) if shares else segments.max(2).values
+
+    assert_same(op, plain, a.requires_grad_(), b.requires_grad_())
+
+
+@pytest.mark.parametrize("number", [NAN, INF, -INF])
+def test_ties_among_entries_that_are_not_finite(number, device):
+    a, b = (whole_numbers(x, 8, dtype=torch.float32, device=device) for x in (20, 400))
+    bias = torch.zeros(400, device=device)
+    bias[40:83] = number
+
+    def op(a, b):
+        return SEARCH_PAIRS([a, b, bias], "zc", "results(x2 + x3)", 10, True, True, False, True)[0]
+
+    assert_same(op, lambda a, b: (a @ b.T + bias).view(20, 10, 40).amax(2), a, b.requires_grad_())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_backward_finds_the_entries_that_forward_has_found(dtype, either_path):
+    """Each segment hands on all of its gradient, which one entry with other bits would not."""
+    a, b = (randn(x, 200, dtype=dtype, device="cuda") for x in (500, 30 * 70))
+    a.data[:, 0] = 1
+    best, _ = SEARCH_PAIRS([a, b], "z", "results(tanh(x2 / 30))", 30, True, True, False, True)
+    (of_b,) = torch.autograd.grad(best.atanh().sum() * 30, b)
+    totals = of_b[:, 0].float().view(30, 70).sum(1)
+    torch.testing.assert_close(totals, torch.full_like(totals, 500), rtol=0, atol=0.9)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k"), [(40, 3), (700, 33), (3000, 2), (9000, 70)])
+def test_many_short_rows(n, k):
+    assert_top(whole_numbers(9000, 16, device="cuda"), whole_numbers(n, 16, device="cuda"), k)
 
 
 def test_leading_dimensions_and_a_single_query(device):

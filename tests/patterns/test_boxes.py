@@ -13,6 +13,7 @@ from support import (
     assert_replaced,
     boxes,
     explain,
+    largest_tensor,
     on_fake_gpu,
     randn,
     rewritten,
@@ -132,6 +133,13 @@ def test_spellings(program, dynamic, device):
         lambda m: (m.amax(-2, keepdim=True), m.argmax(-1)),
         lambda m: (1 - m).min(-2),
         lambda m: m.transpose(-1, -2).contiguous().mul(2).argmax(-1),
+        lambda m: (m.amax(-1), m.amin(-2)),
+        lambda m: ((m > 0.2).any(-1), (m < 0.3).all(-2, keepdim=True)),
+        lambda m: (m.topk(5).values, m.topk(2, dim=-2).values, m.square().amax(-2)),
+        lambda m: m.sort(descending=True, stable=True).indices[..., 1:30],
+        lambda m: (1 - m).argsort(dim=-2, stable=True)[:, :3],
+        lambda m: (m == m.amax(-1, keepdim=True)).any(-2),
+        lambda m: (m / (m.max(-2).values[:, None] + 0.1)).where(m > 0.1, -1).max(-1),
     ],
 )
 def test_best_matches_store_no_matrix(reduce, device):
@@ -148,7 +156,8 @@ def test_best_matches_store_no_matrix(reduce, device):
     "reduce",
     [
         lambda m: (m.max(1), m),
-        lambda m: (m.amax(1), m.amin(0)),
+        lambda m: (m.amax(1), m.sort(0).values),
+        lambda m: (m.half() == m.half().amax(1, keepdim=True)).any(0),
         lambda m: m.max(),
         lambda m: m.argmax(),
     ],
@@ -283,7 +292,8 @@ def test_policy(program, rows, trained, replaced):
         ("", 3000, lambda x: x),
         ("", 3000, lambda x: x.topk(3)),
         ("", 3000, lambda x: x.amax(1)),
-        ("too small", 3000, lambda x: x.triu(1).amax(1)),
+        ("", 3000, lambda x: x.triu(1).amax(1)),
+        ("30 columns are too few", 30, lambda x: x.topk(3)),
         ("Inductor fuses it with sum", 3000, lambda x: x.sum(1)),
         ("30 columns are too few", 30, lambda x: x),
     ],
@@ -341,6 +351,53 @@ def test_an_l1_distance_is_part_of_the_formula(grad, device):
     a, b = boxes(40, grad=grad, device=device), boxes(70, grad=grad, device=device)
     assert_replaced("boxes", program, a, b)
     assert "cdist" not in rewritten(program, a, b)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("count", [2, 7])
+def test_anchors_inside_a_box_and_a_class_score_need_no_matrix(count, dynamic, device):
+    def program(truth, guess, points, scores):
+        box = truth[:, None]
+        is_inside = torch.cat([points - box[..., :2], box[..., 2:] - points], -1).amin(-1) > 0
+        overlap = matrix(truth, guess) * is_inside
+        best = overlap.amax(0)
+        return (scores.sqrt() * overlap**4).topk(4).values, (overlap == best).any(1)
+
+    others = 30 * torch.rand(300, 2, device=device), torch.rand(300, device=device)
+    args = boxes(count, device=device), boxes(300, device=device), *others
+    assert_replaced("boxes", program, *args, dynamic=dynamic)
+    assert largest_tensor(program, args) <= 1200 and "cat" not in rewritten(program, *args)
+
+
+def test_a_tie_with_the_best_holds_beside_a_quotient_that_is_not_finite(device):
+    def program(a, b):
+        overlap = matrix(a, b)
+        is_best = overlap == overlap.amax(1, keepdim=True)
+        return (is_best & (1 / overlap > 0)).any(0)
+
+    assert_replaced("boxes", program, boxes(3000, device=device), boxes(9000, device=device))
+
+
+@pytest.mark.parametrize(
+    "use", [lambda m: m.max(0), lambda m: m.topk(3).values, lambda m: m.triu().amax(1)]
+)
+def test_rows_that_a_boolean_mask_picks(use, device):
+    def program(a, b, chosen):
+        return use(matrix(a, b[chosen]))
+
+    chosen = torch.rand(200, device=device) < 0.5
+    assert_replaced("boxes", program, boxes(9, device=device), boxes(200, device=device), chosen)
+
+
+def test_a_number_of_rows_that_a_mask_picks_is_judged_by_its_bound():
+    def inputs(count):
+        return torch.empty(300, 4), torch.empty(count, 4), torch.empty(count, dtype=torch.bool)
+
+    def program(a, b, chosen):
+        return matrix(a, b[chosen]).max(0)
+
+    assert on_fake_gpu(program, lambda: inputs(10**5)).matches[0].replaced
+    assert not on_fake_gpu(program, lambda: inputs(100)).matches[0].replaced
 
 
 def matching_cost(a, b, scores, classes):

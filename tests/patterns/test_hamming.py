@@ -338,10 +338,9 @@ def test_near_misses_of_masks_and_gaps(program):
     assert not any(x.replaced for x in assert_agrees(program, *bits_and_masks()).matches)
 
 
-@pytest.mark.parametrize(("queries", "reason"), [(1000, ""), (20, "more memory than Inductor")])
-def test_masked_counts_pay_unless_their_symbols_outweigh_them(queries, reason):
+def test_a_masked_count_and_that_of_its_mask_both_pay():
     def inputs():
-        return [torch.empty(rows, 1024, dtype=torch.bool) for rows in (queries, 50_000) * 2]
+        return [torch.empty(rows, 1024, dtype=torch.bool) for rows in (20, 50_000) * 2]
 
     matches = on_fake_gpu(share_of_valid_bits, inputs).matches
-    assert [(x.replaced, reason in x.reason) for x in matches] == [(not reason, True)] * 2
+    assert [(x.replaced, "twice" in x.remainder) for x in matches] == [(True, False)] * 2

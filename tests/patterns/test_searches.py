@@ -6,12 +6,14 @@ import torch.nn.functional as F
 
 from support import (
     ALWAYS,
+    QUICK,
     arange,
     assert_agrees,
     assert_left_alone,
     assert_replaced,
     largest_tensor,
     on_fake_gpu,
+    ops_that_run,
     randn,
     replaced,
     rewritten,
@@ -116,12 +118,52 @@ def sparse_lexical(a, b, bias, seen):
     return (weights * seen[:, 0].long().view(3, 10, 1)).max(1).values
 
 
+def max_sim_by_amax(a, b, bias, seen):
+    return torch.einsum("qsd,ptd->qpst", a.view(6, 5, D), b.view(12, 20, D)).amax(3).sum(2)
+
+
+def segments_whose_entries_tie(a, b, bias, seen):
+    queries, tokens = a * seen[:, :1], b.view(24, 10, D)[:, :5].repeat(1, 2, 1)
+    z = torch.einsum("qd,ptd->qpt", queries, tokens) / 0.5
+    return z.masked_fill(seen[0].view(24, 10), 3).tanh().amin(2)
+
+
+def best_log_probabilities(a, b, bias, seen):
+    return tuple(F.linear(a, b, bias).log_softmax(1).topk(4))
+
+
+def least_probable_by_a_sort(a, b, bias, seen):
+    return (a @ b.T).softmax(1).argsort()[:, :3]
+
+
+def negatives_below_the_positive(a, b, bias, seen):
+    z = a @ b.T
+    return tuple(z.masked_fill(z >= z.diagonal()[:, None], 9).topk(1, largest=False))
+
+
+def above_the_mean(a, b, bias, seen):
+    z = a @ b.T
+    return (z - z.mean()).relu().topk(3).values
+
+
+def two_products(a, b, bias, seen):
+    return tuple((a @ b.T * (a.cos() @ b.T)).topk(3))
+
+
+def hardest_negative(a, b, bias, seen):
+    z = a @ b.T / 0.5 + bias
+    hardest, which = z.masked_fill(arange(a)[:, None] == arange(b), -2).max(1)
+    return F.relu(0.2 + hardest - z.diagonal()).mean(), which
+
+
 SEARCHES = [
     both_results, along_the_first_dimension, with_leading_dimensions, unseen_items, cosines,
     hard_negatives, beside_a_loss, the_head_of_a_sort, neighbours_but_the_first, the_tail_of_a_sort,
     the_third_best, nearest_by_cdist, neighbours_by_cdist, neighbours_without_a_gradient,
     distances_multiplied_out, prototypes, max_sim, max_sim_with_padding, max_sim_by_a_view,
-    untrained_amax, sparse_lexical,
+    untrained_amax, sparse_lexical, max_sim_by_amax, segments_whose_entries_tie,
+    best_log_probabilities, least_probable_by_a_sort, negatives_below_the_positive, above_the_mean,
+    two_products, hardest_negative,
 ]  # fmt: skip
 
 
@@ -190,16 +232,34 @@ def kept_above_the_kth(z):
     ("reason", "use"),
     [
         ("cannot meet another reduction", kept_above_the_kth),
-        ("cannot meet another reduction", lambda z: z.masked_fill(z > z[:, :1], -9).topk(3)[0]),
-        ("cannot meet another reduction", lambda z: (z - z.mean()).relu().topk(3)[0]),
+        ("cannot meet another reduction", lambda z: kept_above_the_kth(z.log_softmax(1))),
+        ("cannot meet another reduction", lambda z: z.softmax(1).view(M, 24, 10).max(2)[0]),
         ("only the first entries of a sort", lambda z: z.sort().values.cumsum(1).amax(1)),
         ("only the first entries of a sort", lambda z: z.argsort(stable=True)[:, -3:]),
-        ("shared among ties", lambda z: z.view(M, 24, 10).amax(2)),
         ("joined", lambda z: torch.cat([z, z[:, :5] * 2], 1).topk(3)[0]),
     ],
 )
 def test_what_cannot_be_proved_equal_is_declined(reason, use):
     assert_left_alone("contrastive", reason, lambda a, b: use(a @ b.T), *arguments()[:2])
+
+
+def test_ties_in_a_segment_train_no_bias():
+    def program(a, b, bias):
+        return F.linear(a, b, bias).view(M, 24, 10).amax(2)
+
+    assert_left_alone("contrastive", "only for the operands", program, *arguments()[:3])
+
+
+@pytest.mark.parametrize("query", [lambda a: a[:1], lambda a: a[0]], ids=["a row", "a vector"])
+def test_one_query(query, device):
+    a, b, *_ = arguments(device)
+    assert_replaced("contrastive", lambda a, b: tuple((a @ b.T).topk(3)), query(a).detach(), b)
+
+
+def test_the_backward_of_a_maximum_takes_no_sweep():
+    inputs = arguments()
+    loss, _ = torch.compile(hardest_negative, backend="fused", options=QUICK)(*inputs)
+    assert not ops_that_run(loss.backward)
 
 
 def test_the_head_of_a_long_sort_pays():

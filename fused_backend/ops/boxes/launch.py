@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fused_backend.ops._ranking import MOST_K, select
 from fused_backend.ops.boxes import pairs, reference, rows
 from fused_backend.ops.boxes.operands import Operands
 from fused_backend.ops.boxes.reference import Maxima
@@ -35,12 +36,43 @@ def backward(
 
 
 def best(
-    plan: Plan, out: Maxima, operands: Operands, of_rows: str, of_columns: str, dtype: torch.dtype
+    plan: Plan,
+    out: Maxima,
+    operands: Operands,
+    of_rows: str,
+    of_columns: str,
+    dtype: torch.dtype,
+    band: list[int],
 ) -> None:
-    # The threads run along the longer axis.
-    tiling = pairs.Tiling.of(operands, swapped=operands.shape[-2] > operands.shape[-1])
+    """The threads run along the longer axis. Along a band they run down the side that is wanted,
+    which lets them skip the zeros.
+    """
+    skips = bool(band) and "none" in (of_rows, of_columns)
+    swapped = of_columns == "none" if skips else operands.shape[-2] > operands.shape[-1]
+    width, merges = pairs.NARROW if skips else pairs.WIDE, (of_columns, of_rows)[swapped] != "none"
+    tiling = pairs.Tiling.of(operands, None, swapped, width, merges)
     if tiling and by_size("all pairs", True):
-        pairs.best(plan, out, tiling, of_rows, of_columns)
+        pairs.best(plan, out, tiling, of_rows, of_columns, band)
+    else:
+        plan.compute(
+            out, reference.best_of, _stored(plan, operands, dtype), of_rows, of_columns, band
+        )
+
+
+def topk(
+    plan: Plan, out: Maxima, operands: Operands, k: int, largest: bool, dtype: torch.dtype
+) -> None:
+    if not out[0].numel():
         return
-    rows.forward(plan, matrix := out[0].new_empty(operands.shape, dtype=dtype), operands, "none")
-    plan.compute(out, reference.best_of, matrix, of_rows, of_columns)
+    into, tiling = [x.view(-1, k) for x in out], pairs.Tiling.of(operands)
+    if tiling and by_size("all pairs", k <= MOST_K):
+        pairs.topk(plan, into, tiling, largest, dtype)
+    else:
+        matrix = _stored(plan, operands, dtype).to(torch.float32)
+        select(plan, matrix.view(-1, operands.shape[-1]), largest, into)
+
+
+def _stored(plan: Plan, operands: Operands, dtype: torch.dtype) -> Tensor:
+    matrix = operands.tensors[0].new_empty(operands.shape, dtype=dtype)
+    rows.forward(plan, matrix, operands, "none")
+    return matrix

@@ -1,5 +1,6 @@
 """Launches the kernels over all pairs (csrc/boxes/pairs.cuh): the last two dimensions' product."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,16 +9,20 @@ from torch import Tensor
 from fused_backend.build import Kernel, constant
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._layout import layout
+from fused_backend.ops._ranking import INDEX_LIMIT, Best
 from fused_backend.ops.boxes.operands import Operands
 from fused_backend.ops.boxes.reference import WANTED, Maxima
 from fused_backend.ops.plan import Plan, Struct
 
-_WARP_COLUMNS = constant("boxes/pairs.cuh", "kWarpColumns")
+GROUP_DEPTH = constant("boxes/top.cu", "kGroupDepth")
+# The columns of a warp. Narrow tiles follow a diagonal closely, and leave out more beyond it.
+WIDE, NARROW = 128, 32
 # Narrower matrices are written by the kernel for rows, whose threads are all busy.
 FEWEST_COLUMNS = 48
 # A warp takes a chunk of rows. Enough warps to fill an H100 eight times even out the last wave.
 _TASKS = 2**15
 _FEWEST_CHUNK_ROWS, _MOST_CHUNK_ROWS = 16, 256
+_FEWEST_TASKS = 2**10  # that keep an H100 busy, where whole columns save merging their maxima
 
 
 class Tiling(NamedTuple):
@@ -27,13 +32,18 @@ class Tiling(NamedTuple):
     along_rows: int  # a bit for each operand that varies along the rows
     along_columns: int
     swapped: bool  # the kernel's rows are the result's columns
+    width: int  # of a tile
     chunks: int  # of rows
     tiles: int  # of columns
     pairs: Struct
 
     @staticmethod
     def of(
-        operands: Operands, grad: Tensor | None = None, swapped: bool = False
+        operands: Operands,
+        grad: Tensor | None = None,
+        swapped: bool = False,
+        width: int = WIDE,
+        merges_columns: bool = False,
     ) -> "Tiling | None":
         """None unless one operand has rows alone and another columns alone, and the sizes fit."""
         shape, sides = operands.shape, [(1, 1, *x)[-2:] for x in operands.row_shapes]
@@ -44,11 +54,13 @@ class Tiling(NamedTuple):
             return None
         strides = [*operands.strides(), operands.strides_of_upstream(grad)]
         batch = layout(shape[:-2], *(steps[:-2] for steps in strides))
-        if batch is None or not shape.numel() or max(shape[-2:]) >= 2**31:
+        if batch is None or not shape.numel() or max(shape[-2:]) >= INDEX_LIMIT:
             return None
         down, across = (-1, -2) if swapped else (-2, -1)
-        rows, tiles = shape[down], ceil_div(shape[across], _WARP_COLUMNS)
+        rows, tiles = shape[down], ceil_div(shape[across], width)
         most_rows = max(shape[:-2].numel() * rows * tiles // _TASKS, _FEWEST_CHUNK_ROWS)
+        if merges_columns and shape[:-2].numel() * tiles >= _FEWEST_TASKS:
+            most_rows = rows if rows <= _MOST_CHUNK_ROWS else most_rows
         chunk_rows = ceil_div(rows, ceil_div(rows, min(most_rows, _MOST_CHUNK_ROWS)))
         pairs = dict(
             sources=operands.sources(),
@@ -60,11 +72,11 @@ class Tiling(NamedTuple):
             batch=batch,
         )
         chunks = ceil_div(rows, chunk_rows)
-        return Tiling(operands, along_rows, along_columns, swapped, chunks, tiles, pairs)
+        return Tiling(operands, along_rows, along_columns, swapped, width, chunks, tiles, pairs)
 
     def kernel(self, source: str, out: torch.dtype, **others: Any) -> Kernel:
         varying: dict[str, Any] = dict(ALONG_ROWS=self.along_rows, ALONG_COLUMNS=self.along_columns)
-        return self.operands.kernel(source, out, **varying, **others)
+        return self.operands.kernel(source, out, WIDTH=self.width, **varying, **others)
 
 
 def forward(plan: Plan, out: Tensor, tiling: Tiling, reduction: str) -> None:
@@ -107,19 +119,37 @@ def backward(
         plan.add_up(partials[number], into=result)
 
 
-def best(plan: Plan, out: Maxima, tiling: Tiling, of_rows: str, of_columns: str) -> None:
+def best(
+    plan: Plan, out: Maxima, tiling: Tiling, of_rows: str, of_columns: str, band: Sequence[int]
+) -> None:
     sides = []
-    for wanted, (values, positions) in ((of_rows, out[:2]), (of_columns, out[2:])):
-        if wanted == "amax":  # the kernel finds the maxima in the room for their positions
-            positions = positions.new_empty(values.shape)
+    for side, wanted in enumerate((of_rows, of_columns)):
+        values, positions = out[2 * side : 2 * side + 2]
+        if wanted == "amax" and (side == tiling.swapped or tiling.chunks > 1):
+            positions = positions.new_empty(values.shape)  # Warps merge their ranks there.
         sides.append(dict(values=values, positions=positions))
+    low, high = sorted(-x if tiling.swapped else x for x in band or (0, 0))
+    macros = dict(ROWS=WANTED.index(of_rows), COLUMNS=WANTED.index(of_columns), BAND=bool(band))
     plan.launch(
-        tiling.kernel(
-            "best", out[0].dtype, ROWS=WANTED.index(of_rows), COLUMNS=WANTED.index(of_columns)
-        ),
+        tiling.kernel("best", out[0].dtype, **macros),
         "best",
         of_rows=sides[tiling.swapped],
         of_columns=sides[not tiling.swapped],
         swapped=tiling.swapped,
+        band=dict(low=low, high=high),
         p=tiling.pairs,
     )
+
+
+def topk(
+    plan: Plan, out: Sequence[Tensor], tiling: Tiling, largest: bool, dtype: torch.dtype
+) -> None:
+    """`out` has a row for each row of all pairs."""
+    kernel, n = tiling.kernel("top", dtype, LARGEST=largest), tiling.operands.shape[-1]
+    bests = out[0].new_empty((len(out[0]), ceil_div(n, 2**GROUP_DEPTH)))
+    plan.launch(kernel, "scan", bests=bests, p=tiling.pairs)
+    chosen = Best(plan, out[0].shape[1], largest)
+    groups, numbers = chosen.best_groups(bests, GROUP_DEPTH)
+    measured = dict(numbers=numbers, count=numbers.shape[1], groups=groups.struct)
+    plan.launch(kernel, "measure", **measured, p=tiling.pairs)
+    chosen.add(numbers, n, groups=groups, into=out)

@@ -11,6 +11,7 @@ from fused_backend._torch import check_value
 from fused_backend.ops._library import (
     check_floats,
     define_gathered,
+    define_public,
     first_order_only,
     needs_grad,
     public_op,
@@ -39,9 +40,22 @@ _backward = define_gathered(
     results=reference.empty_gradients,
     steps=launch.backward,
 )
+_BEST_SCHEMA = (
+    "(Tensor[] operands, str formula, str rows, str columns, ScalarType dtype, int[] band)"
+    " -> (Tensor, Tensor, Tensor, Tensor)"
+)
+_TOPK_SCHEMA = (
+    "(Tensor[] operands, str formula, SymInt k, bool largest, ScalarType dtype) -> (Tensor, Tensor)"
+)
+_topk = define_gathered(
+    f"_box_ranks{_TOPK_SCHEMA}",
+    _gather,
+    cpu=reference.topk,
+    results=reference.empty_topk,
+    steps=launch.topk,
+)
 _best = define_gathered(
-    "_box_best(Tensor[] operands, str formula, str rows, str columns, ScalarType dtype)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    f"_box_best{_BEST_SCHEMA}",
     _gather,
     cpu=reference.best,
     results=reference.empty_best,
@@ -118,6 +132,17 @@ def box_best(
     `rows` and `columns` say what is wanted for each: "max", "amax" (no positions) or "none". What
     is not wanted is empty. There is no gradient.
     """
+    return _best_in_band(operands, formula, rows, columns, dtype, [])
+
+
+def _best_in_band(
+    operands: Sequence[Tensor],
+    formula: str,
+    rows: str,
+    columns: str,
+    dtype: torch.dtype | None,
+    band: list[int],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     dtype = _check(operands, formula, dtype)
     shape = signature(formula).row_shape(operands)
     if len(shape) < 2:
@@ -129,4 +154,20 @@ def box_best(
             check_value(others > 0, lambda name=name: f"box_best: the {name} are empty")  # type: ignore[misc]
     if needs_grad(*operands):
         raise ValueError("box_best has no gradient: detach the operands, or use box_overlap")
-    return _best(operands, formula, rows, columns, dtype)
+    return _best(operands, formula, rows, columns, dtype, band)
+
+
+def _checked_topk(
+    operands: Sequence[Tensor], formula: str, k: int, largest: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    _check(operands, formula, dtype)
+    n = signature(formula).row_shape(operands)[-1]
+    check_value(k >= 0, lambda: f"k must not be negative, but is {k}")
+    check_value(k <= n, lambda: f"{n} pairs in a row are too few to pick {k}")
+    return _topk(operands, formula, k, largest, dtype)
+
+
+# The backend alone calls these. The first is `box_best` of `m.triu(band[0]).tril(band[1])`, and the
+# second `m.topk(k, largest=largest)` with float32 values, where ties go by their columns.
+BEST_IN_BAND = define_public(f"_box_best_in_band{_BEST_SCHEMA}", _best_in_band)
+TOPK = define_public(f"_box_topk{_TOPK_SCHEMA}", _checked_topk)

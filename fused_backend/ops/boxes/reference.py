@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fused_backend.formula import UPSTREAM, evaluate, gradients
 from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops._ranking import best_columns
 from fused_backend.ops.boxes.operands import Operands
 
 # What `box_best` finds along an axis: nothing, the maxima, or their positions too.
@@ -53,7 +54,8 @@ def as_wanted(sides: Sequence[Sequence[Tensor]], rows: str, columns: str) -> Max
     )
 
 
-def best_of(matrix: Tensor, rows: str, columns: str) -> Maxima:
+def best_of(matrix: Tensor, rows: str, columns: str, band: list[int]) -> Maxima:
+    matrix = matrix.triu(band[0]).tril(band[1]) if band else matrix
     nothing = matrix.new_empty(0), matrix.new_empty(0, dtype=torch.int64)
     sides = [
         nothing if wanted == "none" else matrix.max(dim)
@@ -62,7 +64,9 @@ def best_of(matrix: Tensor, rows: str, columns: str) -> Maxima:
     return as_wanted(sides, rows, columns)
 
 
-def empty_best(operands: Operands, rows: str, columns: str, dtype: torch.dtype) -> Maxima:
+def empty_best(
+    operands: Operands, rows: str, columns: str, dtype: torch.dtype, _: list[int]
+) -> Maxima:
     *batch, height, width = operands.shape
     kinds = (dtype, torch.int64)
     sides = [
@@ -72,5 +76,18 @@ def empty_best(operands: Operands, rows: str, columns: str, dtype: torch.dtype) 
     return as_wanted(sides, rows, columns)
 
 
-def best(operands: Operands, rows: str, columns: str, dtype: torch.dtype) -> Maxima:
-    return best_of(forward(operands, "none", dtype), rows, columns)
+def best(
+    operands: Operands, rows: str, columns: str, dtype: torch.dtype, band: list[int]
+) -> Maxima:
+    return best_of(forward(operands, "none", dtype), rows, columns, band)
+
+
+def empty_topk(operands: Operands, k: int, *_: object) -> Maxima:
+    shape, new = (*operands.shape[:-1], k), operands.tensors[0].new_empty
+    return new(shape, dtype=torch.float32), new(shape, dtype=torch.int64)
+
+
+def topk(operands: Operands, k: int, largest: bool, dtype: torch.dtype) -> Maxima:
+    matrix = forward(operands, "none", dtype).float()
+    columns = best_columns(matrix, k, largest).contiguous()
+    return matrix.gather(-1, columns), columns

@@ -9,7 +9,7 @@ With `packed`, a and b are integers of one dtype, and each of their bits is a po
 import torch
 from torch import Tensor
 
-from fused_backend.ops.hamming import public, table  # noqa: F401  (a saved graph may call its ops)
+from fused_backend.ops.hamming import masked, public, table  # noqa: F401  (for saved graphs)
 
 
 def hamming_distance(

@@ -1,8 +1,8 @@
-"""Launches csrc/hamming/pack.cu or words.cu, piece by piece into a bounded workspace, and
-non_finite.cu.
+"""Packs codes piece by piece, into a bounded workspace: launches pack.cu or words.cu of
+csrc/hamming, and non_finite.cu.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,13 +32,17 @@ class Piece(NamedTuple):
 class Packer:
     """For queries [batches, rows, length] and entries [batches, columns, length] on a GPU."""
 
-    def __init__(self, plan: Plan, queries: Tensor, entries: Tensor, rule: Rule) -> None:
-        self.plan, self.queries, self.entries, self._rule = plan, queries, entries, rule
+    def __init__(
+        self, plan: Plan, queries: Tensor, entries: Tensor, rule: Rule, masks: Sequence[Tensor] = ()
+    ) -> None:
+        """Bools may have `masks`, which say for each of the two which positions are valid."""
+        self.plan, self.queries, self.entries = plan, queries, entries
+        self._rule, self._masks = rule, masks
         source = "hamming/words.cu" if rule.packed else "hamming/pack.cu"
         self._kernel = Kernel.of(source, T=queries.dtype)
         self.words = ceil_div(rule.positions(queries), 32)
         are_bits = rule.packed or queries.dtype == torch.bool
-        planes = 2 if are_bits else 8 * queries.itemsize
+        planes = 1 if rule.packed else 2 if are_bits else 8 * queries.itemsize
         self._row_bytes = 4 * round_up(planes * self.words, _PRODUCT_WORDS)
         self._capacity = WORKSPACE_BYTES // self._row_bytes
         self.columns_at_once = even_share(entries.shape[1], self._capacity)
@@ -50,15 +54,13 @@ class Packer:
         room = min(self._capacity, most_queries or self._capacity)
         rows_at_once = even_share(rows, room)
         batches_at_once = max(min(batches, room // rows, self._capacity // columns), 1)
-        packed_queries = self._allocate(batches_at_once * rows_at_once * self._row_bytes)
-        packed_entries = self._allocate(batches_at_once * self.columns_at_once * self._row_bytes)
         for batch in slices(batches, batches_at_once):
             for own in slices(rows, rows_at_once):
-                self._pack(packed_queries, queries := self.queries[batch, own], of_entries=False)
+                queries, packed_queries = self.queries[batch, own], self._packed(0, batch, own)
                 for others in slices(columns, self.columns_at_once):
                     entries = self.entries[batch, others]
                     if own.start == 0 or self.columns_at_once < columns:
-                        self._pack(packed_entries, entries, of_entries=True)
+                        packed_entries = self._packed(1, batch, others)
                     pairs = dict(
                         alphabet=self._alphabet,
                         queries=packed_queries,
@@ -73,25 +75,36 @@ class Packer:
                     yield Piece(pairs, first_query, others.start, others.stop >= columns)
 
     def redo_non_finite(self, result: str, out: torch.dtype, **arguments: Any) -> None:
-        """Gives a "matrix", "search" or "count" the NaNs of `cdist`. A search has -1 for them."""
+        """Gives a "matrix", "search" or "count" the NaNs of `cdist`."""
         kernel = Kernel.of("hamming/non_finite.cu", T=self.queries.dtype, OUT=out)
         queries, entries = codes(self.queries), codes(self.entries)
         operands = dict(alphabet=self._alphabet, queries=queries, entries=entries)
         self.plan.launch(kernel, f"redo_{result}", operands=operands, **arguments)
 
-    def _pack(self, packed: Tensor, part: Tensor, of_entries: bool) -> None:
+    def sweeping(self, source: str, **macros: Any) -> Kernel:
+        """The kernel of one of sweep.cuh's sinks."""
+        return Kernel.of(f"hamming/{source}.cu", WORDS=self._rule.packed, **macros)
+
+    def _packed(self, side: int, batch: slice, rows: slice) -> Tensor:
+        """Of some queries, or with a `side` of 1, of some entries."""
+        plan, part = self.plan, (self.queries, self.entries)[side][batch, rows]
         if self._rule.packed:
-            self.plan.launch(self._kernel, "pack", packed=packed, codes=codes(part))
-            return
-        side = of_entries != self._surveys_entries
-        self.plan.launch(
-            self._kernel,
-            "pack",
-            packed=packed,
-            alphabet=self._alphabet,
-            codes=codes(part),
-            side=side,
-        )
+            plan.may_launch(self._kernel)
+            is_whole = part.shape[2] * part.itemsize == self._row_bytes
+            if is_whole and part.is_contiguous() and plan.is_aligned(part):
+                return part
+        packed = self._allocate(len(part) * part.shape[1] * self._row_bytes)
+        if self._rule.packed:
+            plan.launch(self._kernel, "pack", packed=packed, codes=codes(part))
+        elif self._masks:
+            valid = codes(self._masks[side][batch, rows])
+            plan.launch(self._kernel, "pack_masked", packed=packed, codes=codes(part), valid=valid)
+        else:
+            given = dict(alphabet=self._alphabet, codes=codes(part))
+            plan.launch(
+                self._kernel, "pack", packed=packed, **given, side=side != self._surveys_entries
+            )
+        return packed
 
     def _survey(self) -> Tensor:
         alphabet = self._allocate(_ALPHABET_BYTES)

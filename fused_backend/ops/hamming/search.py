@@ -10,27 +10,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fused_backend.build import Kernel, constant
-from fused_backend.ops._grid import ceil_div, round_up
+from fused_backend.build import constant
+from fused_backend.ops._grid import ceil_div
+from fused_backend.ops._ranking import INDEX_LIMIT, MOST_K, Best, select
 from fused_backend.ops.hamming import matrix, packing, reference
 from fused_backend.ops.hamming.operands import Rule, searched_dtype
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.plan import Plan, by_size
-from fused_backend.ops.search import top
 
-NEAREST = Kernel.of("hamming/nearest.cu")
-WITHIN = Kernel.of("hamming/within.cu")
-TOPK = {largest: Kernel.of("hamming/topk.cu", LARGEST=largest) for largest in (False, True)}
-
-_MAX_K = constant("hamming/ranking.cuh", "kMaxK")
-_MAX_LENGTH = constant("hamming/ranking.cuh", "kMaxDistance") // 32 * 32  # rows are padded to words
-_GROUP = 2 ** constant("hamming/topk.cu", "kLeastGroupBits")  # entries in the smallest group
-_COSTS_AT_ONCE = constant("hamming/topk.cu", "kCostsAtOnce")
+_MAX_LENGTH = constant("hamming/format.cuh", "kMaxDistance") // 32 * 32  # rows are padded to words
+_LEAST_DEPTH = constant("hamming/topk.cu", "kLeastGroupBits")  # a group has 2^depth entries
 _MIN_COLUMNS = 64
-_MAX_DEPTH = 5
+_MAX_DEPTH = 10
 
 STORED_DISTANCES = 2**26  # at one time, on the way through the matrix
-GROUP_COSTS = 2**25  # at one time, in topk.cu
+GROUP_DISTANCES = 2**24  # at one time, in a top-k
 
 
 def nearest(
@@ -43,12 +37,11 @@ def nearest(
     distances = indices.new_empty(len(indices))
     for piece in packer.pieces():
         found = dict(distances=distances[piece.first_query :], indices=indices[piece.first_query :])
-        plan.launch(
-            NEAREST, "search", pairs=piece.pairs, **found, largest=largest, is_last=piece.is_last
-        )
-    if rule.by_difference:
-        distances = _with_nans(packer, distances, indices, out[0].dtype, 1, largest, nan_wins=True)
+        flags = dict(largest=largest, is_last=piece.is_last)
+        plan.launch(packer.sweeping("nearest"), "search", pairs=piece.pairs, **found, **flags)
     plan.move(distances, into=out[0])
+    if rule.by_difference:
+        _redo_with_nans(packer, *out, k=1, largest=largest, nan_wins=True, by_index=False)
 
 
 def topk(
@@ -65,64 +58,66 @@ def topk(
         reduce = partial(reference.topk, k=k, largest=largest, sorted=sorted)
         _through_matrix(plan, out, a, b, rule, reduce)
         return
-    _top_by_groups(
-        packer, out, rule, largest, partial(torch.topk, k=k, largest=largest, sorted=sorted)
-    )
+    # Given the best entries in the order of their indices, torch orders them as it would among all.
+    best, indices = _top_by_groups(packer, out, rule, largest, by_index=True)
+
+    def arrange(*tensors: Tensor) -> None:
+        best, indices, distances, columns = tensors
+        ordered = best.topk(k, largest=largest, sorted=sorted)
+        distances.copy_(ordered.values)
+        torch.gather(indices, -1, ordered.indices, out=columns)
+
+    plan.call(arrange, best, indices, *(x.view(-1, k) for x in out))
 
 
 def ranking(
     plan: Plan, out: Sequence[Tensor], a: Tensor, b: Tensor, k: int, largest: bool, rule: Rule
 ) -> None:
     if packer := _packer(plan, a, b, rule, k):
-        _top_by_groups(
-            packer, out, rule, largest, partial(torch.sort, stable=True, descending=largest)
-        )
-    elif by_size("selects", 0 < k <= top.MOST_K and _fits_float32(a, b, rule)):
-        for distances, (best, indices) in _blocks(plan, out, a, b, rule, torch.float32):
-            numbers, columns = (
-                x.new_empty((x.numel() // k, k)) for x in (distances[..., :k], indices)
-            )
-            found = dict(k=k, largest=largest, lists=None, numbers=numbers, indices=columns)
-            top.select(plan, distances.view(-1, distances.shape[-1]), distances.shape[-1], found)
-            plan.call(Tensor.copy_, best, numbers.view(best.shape))
-            plan.call(Tensor.copy_, indices, columns.view(best.shape))
+        found = _top_by_groups(packer, out, rule, largest, by_index=False)
+        for made, target in zip(found, out, strict=True):
+            plan.move(made, into=target)
+    elif rule.positions(a) <= 2**24 and k and out[0].numel():  # so that float32 holds the distances
+        for distances, own in _blocks(plan, out, a, b, rule, torch.float32):
+            found = _room(own[1])
+            select(plan, distances.view(-1, distances.shape[-1]), largest, found)
+            for made, target in zip(found, own, strict=True):
+                plan.call(Tensor.copy_, target, made.view(target.shape))
     else:
         _through_matrix(plan, out, a, b, rule, partial(reference.ranking, k=k, largest=largest))
 
 
-def _fits_float32(a: Tensor, b: Tensor, rule: Rule) -> bool:
-    """For select.cu, which also needs some rows, and indices of 31 bits."""
-    return rule.positions(a) <= 2**24 and 0 < b.shape[-2] < 2**30 and a.numel() * b.numel() > 0
+def _room(indices: Tensor) -> list[Tensor]:
+    """For as many float32 distances and their indices, with a row for each query."""
+    shape = indices.numel() // indices.shape[-1], indices.shape[-1]
+    return [indices.new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int64)]
 
 
 def _top_by_groups(
-    packer: packing.Packer,
-    out: Sequence[Tensor],
-    rule: Rule,
-    largest: bool,
-    sort: Callable[..., object],
-) -> None:
-    """The kernel gives the best entries in the order of their indices. `sort` then orders them."""
-    plan, k = packer.plan, out[0].shape[-1]
-    best, best_indices = (x.view(-1, k) for x in out)
-    distances, indices, order = (best_indices.new_empty(best.shape) for _ in range(3))
-    depth = _group_depth(packer.columns_at_once, k)
-    pitch = round_up(ceil_div(packer.columns_at_once, _GROUP << depth), _COSTS_AT_ONCE)
-    most_queries = min(max(GROUP_COSTS // pitch, 1), len(best))
-    costs = best.new_empty(most_queries * pitch, dtype=torch.int16)
-    groups = dict(costs=costs, pitch=pitch, depth=depth)
-    for piece in packer.pieces(most_queries):
-        found = dict(distances=distances[piece.first_query :], indices=indices[piece.first_query :])
-        plan.launch(TOPK[largest], "search", pairs=piece.pairs, groups=groups, **found, k=k)
+    packer: packing.Packer, out: Sequence[Tensor], rule: Rule, largest: bool, by_index: bool
+) -> list[Tensor]:
+    plan, k, found = packer.plan, out[1].shape[-1], _room(out[1])
+    kernel, depth = (
+        packer.sweeping("topk", LARGEST=largest),
+        _group_depth(packer.columns_at_once, k),
+    )
+    each_query = ceil_div(packer.columns_at_once, 2**depth) + (k << depth)
+    lists: dict[int, Best] = {}
+    for piece in packer.pieces(max(GROUP_DISTANCES // each_query, 1)):
+        pairs, first = piece.pairs, piece.first_column
+        best = lists.setdefault(piece.first_query, Best(plan, k, largest))
+        queries, count = pairs["batches"] * pairs["rows"], ceil_div(pairs["columns"], 2**depth)
+        bests = found[0].new_empty((queries, count))
+        scanned = dict(bests=bests, stride=count, depth=depth - _LEAST_DEPTH)
+        plan.launch(kernel, "scan", pairs=pairs, groups=scanned)
+        groups, distances = best.best_groups(bests, depth)
+        measured = dict(groups=groups.struct, distances=distances, count=distances.shape[1])
+        plan.launch(kernel, "measure", pairs=pairs, **measured)
+        into = [x[piece.first_query :] if piece.is_last else None for x in found]
+        best.add(distances, pairs["columns"], first, groups, into, by_index)
     if rule.by_difference:
-        distances = _with_nans(packer, distances, indices, best.dtype, k, largest, nan_wins=largest)
-
-    def arrange(*tensors: Tensor) -> None:
-        distances, indices, order, best, best_indices = tensors
-        sort(distances, out=(best, order))
-        torch.gather(indices, -1, order, out=best_indices)
-
-    plan.call(arrange, distances, indices, order, best, best_indices)
+        _redo_with_nans(packer, *found, k=k, largest=largest, nan_wins=False, by_index=by_index)
+    return found
 
 
 def within(
@@ -134,7 +129,7 @@ def within(
     plan.call(Tensor.zero_, counts := out.view(-1))
     for piece in packer.pieces():
         tally = dict(counts=counts[piece.first_query :], low=low, high=high)
-        plan.launch(WITHIN, "count", pairs=piece.pairs, tally=tally)
+        plan.launch(packer.sweeping("within"), "count", pairs=piece.pairs, tally=tally)
     if rule.by_difference:
         dtype = searched_dtype(a, b, rule)
         packer.redo_non_finite("count", dtype, counts=counts, low=low, high=high)
@@ -145,10 +140,11 @@ def _packer(
 ) -> packing.Packer | None:
     """None where the search has to go through the matrix."""
     pairing = Pairing.of_search(a.shape, b.shape)
-    if not pairing.can_be_packed or rule.positions(a) > _MAX_LENGTH or k == 0:
+    fits = rule.positions(a) <= _MAX_LENGTH and pairing.columns < INDEX_LIMIT
+    if not (pairing.can_be_packed and fits) or k == 0:
         return None
     # The best k groups are measured twice, which pays if they are a small part of all.
-    has_few = k is None or k <= min(_MAX_K, pairing.columns // (4 * _GROUP))
+    has_few = k is None or k <= min(MOST_K, pairing.columns >> _LEAST_DEPTH + 2)
     pays = has_few and pairing.columns >= _MIN_COLUMNS and pairing.suits_packing
     return (
         packing.Packer(plan, *pairing.arranged(a, b), rule) if by_size("searching", pays) else None
@@ -158,26 +154,14 @@ def _packer(
 def _group_depth(columns: int, k: int) -> int:
     """Balances the number of groups with the number of entries in the best k."""
     size = math.sqrt(columns / k) / 2
-    return min(max(round(math.log2(size / _GROUP)), 0), _MAX_DEPTH)
+    return min(max(round(math.log2(size)), _LEAST_DEPTH), _MAX_DEPTH)
 
 
-def _with_nans(
-    packer: packing.Packer,
-    distances: Tensor,
-    indices: Tensor,
-    dtype: torch.dtype,
-    k: int,
-    largest: bool,
-    nan_wins: bool,
-) -> Tensor:
-    found = dict(distances=distances, indices=indices)
-    packer.redo_non_finite("search", dtype, **found, k=k, largest=largest, nan_wins=nan_wins)
-    packer.plan.call(_mark_nans, floats := distances.to(dtype), distances)
-    return floats
-
-
-def _mark_nans(floats: Tensor, distances: Tensor) -> None:
-    floats.masked_fill_(distances < 0, torch.nan)
+def _redo_with_nans(
+    packer: packing.Packer, distances: Tensor, indices: Tensor, **query: int
+) -> None:
+    search = dict(distances=distances, indices=indices, **query)
+    packer.redo_non_finite("search", distances.dtype, search=search)
 
 
 def _through_matrix(

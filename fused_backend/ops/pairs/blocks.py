@@ -9,6 +9,7 @@ from torch import Tensor
 from fused_backend.build import Kernel
 from fused_backend.formula import Expr
 from fused_backend.ops._grid import ceil_div
+from fused_backend.ops._ranking import select
 from fused_backend.ops._target import matmul_allows_tf32, setting
 from fused_backend.ops.contrastive.arguments import check_rows
 from fused_backend.ops.contrastive.kernels import block_rows, sums_in_float32
@@ -24,7 +25,7 @@ from fused_backend.ops.plan import Plan, Struct
 # 1024 threads and from 0 to 208 KiB were at best 9% faster for a loss, and up to 37% slower.
 _THREADS, _SHARE_BYTES = {True: 256, False: 512}, {True: 52 * 1024, False: 46 * 1024}
 _LARGEST_CLUSTER = 8
-_PRODUCTS, _WIDE = (*TIMES_B, *TIMES_A), ("column_sum", "matrix", "gathered")
+_PRODUCTS, _WIDE = (*TIMES_B, *TIMES_A), ("column_sum", "matrix", "top", "gathered")
 
 Stored = tuple[dict[tuple[Expr, ...], Tensor], dict[Expr, Tensor]]  # a block of `matrices_of`
 
@@ -149,8 +150,12 @@ class Blocks:
             self._plan.call(_add_column_sums, target, matrix, rows.start == 0)
         elif result.op == "matrix":
             self._plan.call(Tensor.copy_, target[rows], matrix)
+        elif result.op == "top":
+            numbers = matrix.new_empty(target[rows].shape)
+            select(self._plan, matrix, bool(result.args[1].payload), (numbers, target[rows]))
         else:
-            (columns,) = self._given.tensors[result.args[1]]
+            x = result.args[1]
+            columns = dict(self._results)[x] if x.op == "top" else self._given.tensors[x][0]
             self._plan.call(_gather, target[rows], matrix, columns[rows])
 
 

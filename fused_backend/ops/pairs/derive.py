@@ -118,6 +118,13 @@ def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) ->
     return Job(job.roles, (*job.results, *more)), places
 
 
+def score_gradient(job: Job, upstream: Expr) -> Expr:
+    """That of the first score, if the job's only result is a formula of each pair."""
+    stand_in, score = leaf(Input(FIRST_INPUT + len(job.roles))), (job.scores[0], 0)
+    found = _gradients(Job(job.roles + "t", job.results), {job.results[0]: stand_in}, [score])
+    return substituted([found[score].args[0]], {stand_in: upstream})[0]
+
+
 def _gradients(
     job: Job, seeds: dict[Expr, Expr], trained: Sequence[Trained]
 ) -> dict[Trained, Expr]:

@@ -9,7 +9,7 @@ Each further input has a letter for its role, and takes one or more of the op's 
     c  [N]                  a number for each column
     s  []                   one number
     t  [M, N]               a matrix
-    k  [M, K]               the columns that `gathered` takes
+    k  [M, K]               the columns that `gathered` takes, or only the shape of `top`
     g  [M, K], [M, K]       a matrix of zeros, to which the second is added at the first's columns
 
 A result is a formula that does not vary along a row, which gives [M], or a call of an output.
@@ -36,14 +36,15 @@ TENSORS = dict(z=2, y=3, r=1, c=1, s=1, t=1, k=1, g=2)
 ROWS, COLUMNS = 1, 2  # the bits of an extent
 EXTENTS = dict(r=ROWS, c=COLUMNS, s=0)
 
-# The first argument of each is a formula f of a pair, and the second an input x.
+# The first argument of each is a formula f of a pair, and the last an input x.
 OUTPUTS = (
     "times_b",  # f @ b [M, D], for the score x
     "times_a",  # f.T @ a [N, D]
     "times_both",  # the sum of those two, where a is b
     "column_sum",  # f.sum(0) [N]
     "matrix",  # f [M, N], in the dtype of x
-    "gathered",  # f.gather(1, x) [M, K]
+    "top",  # f.topk(K, largest=the second argument).indices [M, K]. Ties go by their columns.
+    "gathered",  # f.gather(1, x) [M, K], where x may also be a `top` among the earlier results
     "kept",  # f [M, >= N], in the dtype of the score x, whose place it takes
     "total",  # f.sum(), where f does not vary along a row. Only the public op takes this.
 )
@@ -127,9 +128,10 @@ class Operands:
             return new(m, dtype=torch.int64 if is_integer(result) else self.dtype)
         if result.op == "column_sum":
             return new(n, dtype=self.dtype)
-        first, *others = self.tensors[result.args[-1]]
-        if result.op == "gathered":
-            return new(first.shape, dtype=self.dtype)
+        x = result.args[-1]
+        first, *others = self.tensors[x.args[-1] if x.op == "top" else x]
+        if result.op in ("top", "gathered"):
+            return new(first.shape, dtype=torch.int64 if result.op == "top" else self.dtype)
         if result.op == "kept":
             return first.new_empty((m, padded_width(n)))
         like = others[0] if result.op == "times_a" else first

@@ -100,7 +100,8 @@ class _InTwoPasses(torch.autograd.Function):
         ctx.has_gradient = [x in reached for x in job.results]
         pairs = zip(made[:count], ctx.has_gradient, strict=True)
         ctx.mark_non_differentiable(*(x for x, has_gradient in pairs if not has_gradient))
-        ctx.save_for_backward(*tensors, *made[count:])
+        tops = (made[job.results.index(x)] for x in job.named("top"))
+        ctx.save_for_backward(*tensors, *made[count:], *tops)
         ctx.keeps = keeps
         return tuple(made[:count])
 
@@ -110,9 +111,10 @@ class _InTwoPasses(torch.autograd.Function):
         job, backward, trained = ctx.job, ctx.passes.backward, ctx.passes.trained
         everything = list(ctx.saved_tensors)
         given, saved = job.bind(everything).tensors, everything[len(_slots(job)) :]
+        tops = {x: (saved.pop(),) for x in reversed(job.named("top"))}
         for score in reversed(job.scores) if ctx.keeps else ():
             given[score] += (saved.pop(),)
-        tensors = [*chain(*given.values())]
+        tensors, given = [*chain(*given.values())], given | tops
         for result, grad, has_gradient in zip(job.results, grads, ctx.has_gradient, strict=True):
             if has_gradient:
                 tensors += [*given[result.args[1]], grad] if result.op == "gathered" else [grad]

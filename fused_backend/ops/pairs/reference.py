@@ -9,6 +9,7 @@ from fused_backend.formula.expr import Expr, Input, evaluate
 from fused_backend.formula.grammar import POINTWISE
 from fused_backend.ops._grid import slices
 from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops._ranking import best_columns
 from fused_backend.ops.pairs.derive import KEPT_UPSTREAM
 from fused_backend.ops.pairs.job import COLUMN, OUTPUTS, TIMES_A, WIDTH, Operands
 from fused_backend.ops.pairs.reductions import REDUCTIONS
@@ -32,8 +33,11 @@ def sweep(given: Operands) -> list[Tensor]:
             value, x = value.to(wide).expand(rows.stop - rows.start, n), result.args[-1]
             if result.op == "times_b":
                 out[rows] = value @ factors[x][1]
+            elif result.op == "top":
+                out[rows] = best_columns(value, out.shape[1], bool(result.args[1].payload))
             elif result.op == "gathered":
-                out[rows] = value.gather(1, inputs[x.payload])
+                columns = outputs[results.index(x)][rows] if x.op == "top" else inputs[x.payload]
+                out[rows] = value.gather(1, columns)
             elif result.op in _SUMMED:
                 sums[result] += value.T @ factors[x][0][rows] if x in factors else value.sum(0)
                 if result.op == "times_both":

@@ -19,16 +19,19 @@ BLOCK_HEIGHT = 128  # of every main loop. Hopper's pairs two blocks, unless one 
 
 
 class Pieces:
-    """What the launches of one search share."""
+    """What the launches of one search share. They compute the job's entries, or `instead`."""
 
-    def __init__(self, plan: Plan, given: Operands, largest: bool, tf32: bool) -> None:
+    def __init__(
+        self, plan: Plan, given: Operands, largest: bool, tf32: bool, instead: Job | None = None
+    ) -> None:
         check_rows(*given.shape)
         self.a, self.b = given.tensors[given.job.scores[0]]
         self.sources = arguments.sources(given)
         self._plan, self._tf32 = plan, tf32
         self.variant = self._problem(slice(None), slice(None)).variant
-        sweep, job = Sweep(matrices=given.job.results), Job(given.job.roles, ())
-        generated = header(job, (sweep,), arguments.source_dtypes(given)).text
+        job = instead or given.job
+        sweeps = (Sweep(matrices=job.results),)
+        generated = header(Job(job.roles, ()), sweeps, arguments.source_dtypes(given)).text
         self._macros: Struct = dict(generated=generated, LARGEST=largest)
         if self.variant.hopper and by_size("one block", len(self.a) <= BLOCK_HEIGHT):
             self._macros["CLUSTER"] = 1

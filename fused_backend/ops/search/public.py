@@ -21,23 +21,14 @@ from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.pairs.checks import check_tensors
 from fused_backend.ops.pairs.job import Job, Operands
 from fused_backend.ops.plan import Pass, Plan
-from fused_backend.ops.search import gradient, reference, segments, top
+from fused_backend.ops.search import gradient, reference, segments, ties, top
 from fused_backend.ops.search.pieces import Pieces
-from fused_backend.ops.search.query import QUERY_SCHEMA, Query
-
-_JOB_SCHEMA = "Tensor[] tensors, str roles, str formula"
-
-
-def has_kernels(n: int, query: Query) -> bool:
-    """Other searches take the reference, on a GPU too."""
-    if query.by_segments:
-        return query.k > 0 and n // query.k >= segments.SHORTEST
-    return 0 < query.k <= top.MOST_K
+from fused_backend.ops.search.query import JOB_SCHEMA, QUERY_SCHEMA, Query
 
 
 def _steps(plan: Plan, out: Sequence[Tensor], given: Operands, tf32: bool, query: Query) -> None:
     job, (m, n) = given.job, given.shape
-    if m and has_kernels(n, query):
+    if m and query.has_kernels(n):
         query = query._replace(gives_scores=query.gives_scores and job.results[0] not in job.scores)
         search = segments.search if query.by_segments else top.search
         search(plan, out, Pieces(plan, given, query.largest, tf32), query)
@@ -47,7 +38,7 @@ def _steps(plan: Plan, out: Sequence[Tensor], given: Operands, tf32: bool, query
 
 
 _search = define_gathered(
-    f"_search({_JOB_SCHEMA}, bool tf32, {QUERY_SCHEMA}) -> (Tensor, Tensor)",
+    f"_search({JOB_SCHEMA}, bool tf32, {QUERY_SCHEMA}) -> (Tensor, Tensor)",
     lambda tensors, roles, formula, tf32, *query: (
         Job.parse(roles, formula).bind(tensors),
         tf32,
@@ -59,20 +50,24 @@ _search = define_gathered(
 )
 
 _gradient = define_raw(
-    "_chosen_gradient(Tensor weights, Tensor columns, Tensor a, Tensor b, bool of_b) -> Tensor",
-    cpu=reference.gradient,
+    "_chosen_gradient(Tensor weights, Tensor columns, Tensor a, Tensor b, bool of_b,"
+    " bool by_segments) -> Tensor",
+    cpu=lambda *args: reference.gradient(*args[:-1]),
     cuda=Pass(
-        lambda _, __, a, b, of_b: a.new_empty((b if of_b else a).shape), gradient.add_chosen_rows
+        lambda _, __, a, b, of_b, ___: a.new_empty((b if of_b else a).shape),
+        gradient.add_chosen_rows,
     ),
 )
 
 
 class _ChosenScores(torch.autograd.Function):
-    """Takes the operands, and a function that runs the search."""
+    """Takes the operands, a function that runs the search, and whether that is by segments."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, search: Any) -> tuple[Tensor, Tensor]:
-        scores, columns = search()
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, search: Any, by_segments: bool
+    ) -> tuple[Tensor, Tensor]:
+        (scores, columns), ctx.by_segments = search(), by_segments
         ctx.mark_non_differentiable(columns)
         ctx.save_for_backward(columns, a, b)
         return scores, columns
@@ -82,10 +77,12 @@ class _ChosenScores(torch.autograd.Function):
     def backward(ctx: Any, weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         for_a, for_b = (
-            _gradient(weights, *saved, of_b) if ctx.needs_input_grad[of_b] else None
+            _gradient(weights, *saved, of_b, ctx.by_segments)
+            if ctx.needs_input_grad[of_b]
+            else None
             for of_b in (False, True)
         )
-        return for_a, for_b, None
+        return for_a, for_b, None, None
 
 
 def _search_pairs(tensors: list[Tensor], roles: str, formula: str, *asked: Any) -> Sequence[Tensor]:
@@ -101,13 +98,16 @@ def _search_pairs(tensors: list[Tensor], roles: str, formula: str, *asked: Any) 
     def search() -> Sequence[Tensor]:
         return _search([x.detach() for x in tensors], roles, formula, matmul_allows_tf32(), *query)
 
+    if query.counts_ties and needs_grad(a, b):
+        return ties.TiedEntries.apply(job, search, *tensors)
     is_trained = query.gives_scores and needs_grad(a, b)
-    return _ChosenScores.apply(a, b, search) if is_trained else search()
+    return _ChosenScores.apply(a, b, search, query.by_segments) if is_trained else search()
 
 
-# The formula is `results(entry)`. Only scores have a gradient, and only for their operands.
+# The formula is `results(entry)`. Only the operands get a gradient: that of the scores, or with
+# `counts_ties` that of the entries, which equal ones share as in `amax`.
 SEARCH_PAIRS = define_public(
-    f"_search_pairs({_JOB_SCHEMA}, {QUERY_SCHEMA}) -> (Tensor, Tensor)", _search_pairs
+    f"_search_pairs({JOB_SCHEMA}, {QUERY_SCHEMA}=False) -> (Tensor, Tensor)", _search_pairs
 )
 
 

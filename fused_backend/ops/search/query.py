@@ -5,9 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fused_backend.build import constant
+from fused_backend.ops._ranking import MOST_K
 from fused_backend.ops.pairs.job import Operands
 
-QUERY_SCHEMA = "SymInt k, bool by_segments, bool largest, bool gives_scores"
+SHORTEST_SEGMENT = constant("search/entries.cuh", "kShortestSegment")
+JOB_SCHEMA = "Tensor[] tensors, str roles, str formula"
+QUERY_SCHEMA = "SymInt k, bool by_segments, bool largest, bool gives_scores, bool counts_ties"
 
 
 class Query(NamedTuple):
@@ -20,6 +24,15 @@ class Query(NamedTuple):
     by_segments: bool = False
     largest: bool = True
     gives_scores: bool = False  # in place of the entries that the formula makes of them
+    counts_ties: bool = (
+        False  # in place of each column, how many of the segment's entries are equal
+    )
+
+    def has_kernels(self, n: int) -> bool:
+        """Other searches take the reference, on a GPU too."""
+        if self.by_segments:
+            return self.k > 0 and n // self.k >= SHORTEST_SEGMENT
+        return 0 < self.k <= MOST_K
 
     def empty_results(self, given: Operands) -> tuple[Tensor, Tensor]:
         """The numbers and their columns."""

@@ -1,0 +1,82 @@
+"""The best k numbers of each row, for all searches: launches csrc/ranking/select.cu.
+
+A search first finds the best number in each group of adjacent indices. The best k numbers lie in
+the best k groups, in whatever order they come, so only those groups are computed again.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_backend.build import Kernel, constant
+from fused_backend.ops.plan import Plan, Struct, by_size
+
+SELECT = Kernel.of("ranking/select.cu")
+MOST_K = constant("ranking/ranking.cuh", "kMostK")
+INDEX_LIMIT = 2**31 - 2**16  # A rank has 31 bits for its index, and the last tile may reach beyond.
+
+
+def best_columns(numbers: Tensor, k: int, largest: bool) -> Tensor:
+    """In plain PyTorch."""
+    return numbers.argsort(stable=True, descending=largest)[..., :k]
+
+
+def select(plan: Plan, numbers: Tensor, largest: bool, into: Sequence[Tensor]) -> None:
+    """The best of each row of a stored float32 matrix, and their columns, for any k."""
+    n, k = numbers.shape[1], into[1].shape[1]
+    if by_size("selects", 0 < k <= MOST_K and n < INDEX_LIMIT):
+        Best(plan, k, largest).add(numbers, n, into=into)
+    else:
+        plan.compute(into, lambda x: (x.gather(1, at := best_columns(x, k, largest)), at), numbers)
+
+
+class Groups(NamedTuple):
+    """For each row, the numbers of some groups of 2^depth indices. With None, all indices."""
+
+    ranks: Tensor | None = None
+    depth: int = 0
+
+    @property
+    def struct(self) -> Struct:
+        """`ChosenGroups`."""
+        stride = 0 if self.ranks is None else self.ranks.stride(0)
+        return dict(ranks=self.ranks, stride=stride, depth=self.depth)
+
+
+class Best:
+    """Of numbers that come in pieces. NaN is the greatest, and equal ones go by their indices."""
+
+    def __init__(self, plan: Plan, k: int, largest: bool) -> None:
+        self._plan, self.k, self._largest, self._held = plan, k, largest, 0
+        self.lists: Tensor | None = None  # the ranks so far, in no order
+
+    def add(
+        self,
+        numbers: Tensor,
+        indices: int,
+        first: int = 0,
+        groups: Groups | None = None,
+        into: Sequence[Tensor | None] = (None, None),
+        by_index: bool = False,
+    ) -> None:
+        """A piece spans so many `indices` from `first` on. `numbers` has all, or those of `groups`.
+
+        The last piece may sort the best numbers and their indices `into` two dense tensors.
+        """
+        rows, count = len(numbers), numbers.shape[1] if groups else indices
+        if self.lists is None and into[0] is None:
+            self.lists = numbers.new_empty((rows, self.k + 1), dtype=torch.int64)
+        given = dict(numbers=numbers, rows=rows, count=count, stride=numbers.stride(0))
+        given |= dict(groups=(groups or Groups()).struct, first=first, end=first + indices)
+        out: Struct = dict(k=self.k, largest=self._largest, lists=self.lists, held=self._held)
+        out |= dict(numbers=into[0], indices=into[1], by_index=by_index)
+        self._plan.launch(SELECT, "select_best", given=given, out=out)
+        self._held = min(self._held + indices, self.k)
+
+    def best_groups(self, bests: Tensor, depth: int) -> tuple[Groups, Tensor]:
+        """Given each group's best number: the best groups, and room for all their numbers."""
+        chosen = Best(self._plan, min(self.k, bests.shape[1]), self._largest)
+        chosen.add(bests, bests.shape[1])
+        return Groups(chosen.lists, depth), bests.new_empty((len(bests), chosen.k << depth))

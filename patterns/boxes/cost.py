@@ -1,0 +1,112 @@
+"""The work of the box ops, and of Inductor in their place."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from fused_backend._torch import largest_size
+from fused_backend.graph.match import Match
+from fused_backend.graph.sizes import without_ones
+from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
+from fused_backend.ops._grid import ceil_div
+from fused_backend.ops.boxes.pairs import FEWEST_COLUMNS, GROUP_DEPTH
+from fused_backend.patterns import ranking
+from fused_backend.patterns.boxes.lift import is_l1_distance
+from fused_backend.patterns.boxes.operands import BoxFormula
+from fused_backend.patterns.boxes.searches import Search
+from fused_backend.patterns.neighbours import (
+    FEWEST_CDIST_PAIRS,
+    extra_tensor,
+    fusable_consumer,
+    fusable_producer,
+    fuses_with,
+    is_whole_graph,
+    streaming_cost,
+)
+
+# What Inductor takes for a pair or a row, in terms of the float32 units, by `training`. The ops
+# take half as long or less, and two calls.
+_INDUCTORS_TERMS = {False: 144, True: 1250}
+_CALLS = 2
+# A smaller matrix loses less in tiles that are mostly empty than Inductor's wrappers would cost.
+_MANY_PAIRS = 2**23
+
+
+def overlap_cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> Cost:
+    is_alone = is_whole_graph(trace, match.covers) and not formula.has_positions
+    stores_pairs = formula.is_all_pairs and end in match.replacements and not end.tracked
+    if stores_pairs and not (is_alone and end.numel_hint < _MANY_PAIRS):
+        if objection := _too_narrow(largest_size(without_ones(end.shape)[-1])):
+            return objection
+        if objection := fuses_with(fusable_consumer(end)):
+            return objection
+    if is_alone:
+        return None
+    result, matrices = next(iter(match.replacements)), _matrices(end, formula)
+    reads_matrix = formula.is_all_pairs and matrices and not end.tracked
+    if reads_matrix and (objection := extra_tensor(match.covers, matrices, result)):
+        return objection
+    if slow_distances(match.covers):
+        return None
+    if end.tracked or formula.is_all_pairs:
+        ours, theirs = _formula(end)
+        return Estimate(Work([ours], _CALLS), Work([theirs]))
+    return streaming_cost(trace, match.covers, formula.sources, result)
+
+
+def search_cost(trace: Trace, match: Match, searches: Sequence[Search]) -> Cost:
+    """Inductor stores a matrix only to rank it. We store those that are operands."""
+    ops = {x.op: x for x in searches}.values()
+    is_alone = is_whole_graph(trace, match.covers) and not any(x.formula.has_positions for x in ops)
+    ours, theirs, stored = list[KernelWork](), list[KernelWork](), 0
+    for search in ops:
+        own, inductors = _formula(search.matrix, is_searched=True)
+        ours, theirs = [*ours, own], [*theirs, inductors]
+        if top := search.top:
+            pairs, columns = _count(search.matrix), largest_size(search.matrix.shape[top.dim])
+            if objection := ranking.objection(top.k) or _too_narrow(columns):
+                return objection
+            name, dtype, rows = top.ranking.name, search.matrix.dtype, pairs // columns
+            measured = rows * min(largest_size(top.k) << GROUP_DEPTH, columns)
+            groups = rows * ceil_div(columns, 2**GROUP_DEPTH)
+            ours += [ranking.our_selection(groups + measured, 2 * rows, top.k)]
+            ours += [KernelWork(float_terms=measured * _INDUCTORS_TERMS[False])]
+            theirs += [ranking.torchs_selection(name, pairs, dtype, has_formula=False)]
+            stored += ranking.torchs_peak_bytes(name, pairs, dtype)
+    operands = {x for search in ops for x in _matrices(search.matrix, search.formula)}
+    generated = [x for x in operands if fusable_producer([x])]
+    if not stored and (objection := fuses_with(fusable_producer(generated))):
+        return objection
+    if (is_alone and len(ops) == 1 and not stored) or slow_distances(match.covers):
+        return None
+    operand_bytes = sum(4 * x.numel_hint for x in generated)
+    ours.append(KernelWork(2 * operand_bytes))
+    return Estimate(Work(ours, _CALLS * len(ops), operand_bytes), Work(theirs, peak_bytes=stored))
+
+
+def slow_distances(covers: Collection[Value]) -> list[Value]:
+    """The `cdist`s that a match does away with, and whose time would outweigh all else."""
+    distances = (x for x in covers if is_l1_distance(x) and not x.use_outside(covers))
+    slow = (x for x in distances if x.numel_hint >= FEWEST_CDIST_PAIRS)
+    return sorted(slow, key=lambda x: x.step.position)
+
+
+def _count(value: Value) -> int:
+    """A number of rows that a boolean mask picks is judged as if it picked all."""
+    return math.prod(map(largest_size, value.shape))
+
+
+def _formula(end: Value, is_searched: bool = False) -> tuple[KernelWork, KernelWork]:
+    """Ours, and Inductor's."""
+    terms = _count(end) * _INDUCTORS_TERMS[end.tracked and not is_searched]
+    return KernelWork(float_terms=terms / 2), KernelWork(float_terms=terms)
+
+
+def _matrices(end: Value, formula: BoxFormula) -> list[Value]:
+    return [x for x in formula.sources if x.numel_hint >= end.numel_hint]
+
+
+def _too_narrow(columns: int) -> str | None:
+    if columns >= FEWEST_COLUMNS:
+        return None
+    return f"{columns} columns are too few for the kernel's tiles: put the larger set last"

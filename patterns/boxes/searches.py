@@ -1,0 +1,140 @@
+"""Matrices of overlaps of which only the best entries are kept, so that none is stored.
+
+A formula may read what a search has found, as `iou == iou.amax(1, keepdim=True)` does. The kernels
+give a pair the same bits in every op, so such ties hold.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+
+from fused_backend.formula import parse, unparse
+from fused_backend.formula.expr import MAX_OPERATIONS, as_number, call
+from fused_backend.graph.call import Call
+from fused_backend.graph.selections import Extreme, Selection, extreme, searches_in, selection
+from fused_backend.graph.sizes import without_ones
+from fused_backend.graph.trace import Value
+from fused_backend.graph.values import reduced_dims
+from fused_backend.graph.views import Axis, Load
+from fused_backend.ops.boxes.public import BEST_IN_BAND, TOPK
+from fused_backend.ops.boxes.reference import WANTED
+from fused_backend.patterns.boxes.lift import is_triangle
+from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
+from fused_backend.patterns.boxes.region import continues
+
+_BEST = torch.ops.fused.box_best.default
+_MOST_MATRICES = 4
+_FAR = 2**31  # beyond any diagonal
+
+
+@dataclass
+class Search:
+    """What one op gives of one matrix."""
+
+    matrix: Value
+    formula: BoxFormula
+    op: Call
+    results: dict[Value, Call]
+    top: Selection | None = None
+
+
+def searches_around(ratio: Value) -> list[Search]:
+    """None, unless nothing but searches needs all pairs. It may raise `FormulaError`.
+
+    A tracked one is left to autograd, whose gradient also carries the NaNs of the other pairs.
+    """
+    users = _searched_matrices(ratio)
+    if len(users) > _MOST_MATRICES or any(x.tracked for own in users.values() for x in own):
+        return []
+    found: list[Search] = []
+    for matrix, own in users.items():
+        sides = Load.whole(matrix).axes[-2:]
+        along = [[axis.number] for axis in sides]
+        if len(sides) < 2 or not all(_dims(x) in along for x in own):
+            return []
+        found += [_top(matrix, x, top) for x in own if (top := selection(x))]
+        extremes = {x: best for x in own if (best := _as_extreme(x))}
+        for largest in (True, False):
+            if alike := {x: best for x, best in extremes.items() if best.largest == largest}:
+                found.append(_best(matrix, alike, largest))
+    are_all_pairs = all(x.formula.is_all_pairs for x in found)
+    return found if are_all_pairs and (len(users) == 1 or _have_the_same_bits(ratio, found)) else []
+
+
+def _searched_matrices(ratio: Value) -> dict[Value, list[Value]]:
+    found: dict[Value, list[Value]] = {}
+    matrices = [ratio]
+    for matrix in matrices:
+        if matrix.kept_by or len(matrices) > MAX_OPERATIONS:
+            return {}
+        for user in matrix.users:
+            if searches := [user] if _as_extreme(user) else searches_in(user):
+                found.setdefault(matrix, []).extend(searches)
+            elif not continues(user, {matrix}):
+                return {}
+            elif user not in matrices:
+                matrices.append(user)
+    return found
+
+
+def _as_extreme(user: Value) -> Extreme | None:
+    if user.name in ("any", "all") and user.args[0].dtype == torch.bool:
+        return Extreme(reduced_dims(user), user.name == "any", False, False)
+    return extreme(user)
+
+
+def _dims(search: Value) -> list[int]:
+    return [best.dim] if (best := selection(search)) else reduced_dims(search)
+
+
+def _have_the_same_bits(ratio: Value, searches: list[Search]) -> bool:
+    """A result of 16 bits is rounded where a formula is not. And if one formula computes what
+    another takes from Inductor, that may be rounded differently.
+    """
+    are_wide = {ratio.dtype, *(x.matrix.dtype for x in searches)} <= {torch.float32, torch.bool}
+    pairs = itertools.permutations([x.formula for x in searches], 2)
+    return are_wide and all(one.covers.isdisjoint(other.sources) for one, other in pairs)
+
+
+def _operands(matrix: Value, formula: BoxFormula) -> list[Call]:
+    is_tracked = matrix.tracked or any(x.tracked for x in formula.sources)
+    return [operand.detach() if is_tracked else operand for operand in formula.operands]
+
+
+def _floats(matrix: Value) -> torch.dtype:
+    return torch.float32 if matrix.dtype == torch.bool else matrix.dtype
+
+
+def _top(matrix: Value, search: Value, best: Selection) -> Search:
+    axes = sorted(Load.whole(matrix).axes, key=lambda axis: axis == Axis(best.dim))
+    formula = box_formula(matrix, axes)
+    op = Call(TOPK, _operands(matrix, formula), formula.text, best.k, best.largest, _floats(matrix))
+    shape = [size for dim, size in enumerate(matrix.shape) if dim != best.dim]
+    found = op.item_at(best.is_index).reshape([*shape, best.k]).movedim(-1, best.dim)
+    return Search(matrix, formula, op, {search: best.of(found)}, best)
+
+
+def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool) -> Search:
+    """A minimum is the maximum of the negated formula."""
+    axes, band = Load.whole(matrix).axes, _band(matrix)
+    formula = box_formula(matrix.args[0] if band else matrix)
+    sides = {x: int(Axis(best.dims[0]) == axes[-2]) for x, best in searches.items()}
+    levels = (
+        max((1 + searches[x].is_index for x in sides if sides[x] == side), default=0)
+        for side in range(2)
+    )
+    text = formula.text if largest else unparse(call("neg", as_number(parse(formula.text))))
+    arguments = _operands(matrix, formula), text, *(WANTED[x] for x in levels), _floats(matrix)
+    op = Call(BEST_IN_BAND, *arguments, band) if band else Call(_BEST, *arguments)
+    found = {x: op.item_at(2 * side + searches[x].is_index) for x, side in sides.items()}
+    results = {x: y if largest or searches[x].is_index else -y for x, y in found.items()}
+    return Search(matrix, formula, op, results)
+
+
+def _band(matrix: Value) -> list[int]:
+    """The first and the last diagonal that a triangle keeps."""
+    if not is_triangle(matrix) or len(without_ones(matrix.shape[-2:])) < 2:
+        return []
+    edge = min(max(matrix["diagonal"], -_FAR), _FAR)
+    return [edge, _FAR] if matrix.name == "triu" else [-_FAR, edge]

@@ -44,12 +44,16 @@ PROGRAMS = {
         f"{OVERLAP}; w = c[:, 0]; out = (r * w - (hi - lo).square().sum(-1)).sum()",
         f"a = a[:, None]; b = b[None]; {OVERLAP}; out = r",
         f"a = a[:, None]; {OVERLAP}; out = r.max(0), r.amax(1)",
+        f"a = a.detach()[:, None]; b = b.detach(); {OVERLAP}; t = r == r.amax(1, keepdim=True); out = t.any(0), r.argmax(0)",
+        f"a = a.detach()[:, None]; b = b.detach(); {OVERLAP}; t = r.triu(1); w = r * c[0].detach(); out = t.max(0), w.argsort(dim=1, stable=True)[:, :2]",
     ]),
     "hamming": (MATRICES, [
         "x = a.round(); y = b.round(); d = x != y; out = d.sum(1).float()",
         "x = a > 0; y = b > 0; d = x[:, None] ^ y[None]; n = d.sum(-1); out = n.min(1)",
         "x = a.long(); y = b.long(); e = x[:, None] == y; n = 4 - e.sum(2); out = n, (n <= 2).sum(1)",
         "x = a.round().detach(); y = b.round().detach(); n = torch.cdist(x, y, p=0); out = n.topk(2, 1, largest=False).values",
+        "x = a > 0; y = b > 0; v = (c > -1)[:, None] & (b < 1); d = x[:, None] ^ y; out = (d & v).sum(-1) / v.sum(-1)",
+        "x = (a * 9).long().byte(); y = (b * 9).long().byte(); v = x[:, None] ^ y; v = v - (v >> 1 & 85); v = (v & 51) + (v >> 2 & 51); n = (v + (v >> 4) & 15).sum(-1); out = n.argsort(dim=1, stable=True)[:, :2]",
     ]),
     "conv": (IMAGES, [
         "y = F.conv2d(a, b, c, 1, 1); out = F.relu(y)",

@@ -26,8 +26,6 @@ struct Corner {
   int64_t row, column;
 };
 
-constexpr int kShortestSegment = 8;  // so that at most one ends among the columns that a quad takes at once
-
 // The base of an epilogue that looks at each entry once.
 struct TileEntries : NeedsRegisters {
   struct Inputs {
@@ -54,19 +52,25 @@ struct TileEntries : NeedsRegisters {
     for (int r = 0; r < GemmTile::kRows; ++r) rows[r] = Formula::row(inputs.x, {}, row(place, r));
   }
 
-  // Calls visit(r, score, entry) for this thread's rows in its column c. Past the edges, the entries are arbitrary.
-  // A formula may take two more numbers after the score, which `others` has for each row.
-  template <typename Visit>
-  __device__ __forceinline__ void for_each_row(GemmTile& tile, Place place, int c, Visit visit, const float2* others = nullptr) const {
+  __device__ __forceinline__ float score(GemmTile& tile, int r, int c) const {
+    return contrastive::kSplit ? math::mul(tile.at(r, c), unit) : tile.at(r, c);
+  }
+
+  // For this thread's row r and column c. Past the edges, it is arbitrary.
+  __device__ __forceinline__ float formula(Place place, int r, int c, const float* scores) const {
     const int j = int(inputs.corner.column) + min(place.column(c), int(inputs.n) - 1);
-    const auto column = Formula::column(inputs.x, j);
+    float result;
+    Formula::terms(inputs.x, scalars, rows[r], Formula::column(inputs.x, j), row(place, r), j, scores, &result);
+    return result;
+  }
+
+  // Calls visit(r, score, entry) for this thread's rows in its column c.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_row(GemmTile& tile, Place place, int c, Visit visit) const {
 #pragma unroll
     for (int r = 0; r < GemmTile::kRows; ++r) {
-      const float score = contrastive::kSplit ? math::mul(tile.at(r, c), unit) : tile.at(r, c);
-      const float numbers[] = {score, others ? others[r].x : 0, others ? others[r].y : 0};
-      float entry;
-      Formula::terms(inputs.x, scalars, rows[r], column, row(place, r), j, numbers, &entry);
-      visit(r, score, entry);
+      const float own = score(tile, r, c);
+      visit(r, own, formula(place, r, c, &own));
     }
   }
 

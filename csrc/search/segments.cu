@@ -10,6 +10,7 @@
 
 namespace fused::search {
 
+constexpr int kShortestSegment = 8;  // so that at most one ends among the columns that a quad takes at once
 constexpr int kThreads = 256;
 constexpr bool kScores = FUSED_SCORES, kTies = FUSED_TIES;
 

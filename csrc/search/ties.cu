@@ -14,6 +14,7 @@ struct Shares {
 struct StoreGradient : TileEntries {
   struct Target {
     Shares shares;
+    TileDivisor length;
     Matrix out;  // in the operands' type
   };
 
@@ -31,40 +32,43 @@ struct StoreGradient : TileEntries {
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output& output) {
     const Shares& shares = target.shares;
-    int segment = place.left / int(shares.length), end = (segment + 1) * int(shares.length);
-    const auto load = [&](int r, int own) {
-      return shares.numbers[min(place.row(r), int(inputs.m) - 1) * shares.stride + min(own, int(shares.count) - 1)];
+    const int length = shares.length, first = place.left / length, end = (first + 1) * length;
+    const auto load = [&](int r, int segment) {
+      return shares.numbers[min(place.row(r), int(inputs.m) - 1) * shares.stride + min(segment, int(shares.count) - 1)];
     };
-    float2 current[kRows], next[kRows];
+    if (end + length >= place.left + GemmTile::kWidth) {  // The tile has two segments at most.
+      float2 two[kRows][2];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) current[r] = load(r, segment), next[r] = load(r, segment + 1);
-#pragma unroll
-    for (int c = 0; c < GemmTile::kColumns; ++c) {
-      float2 own[kRows];
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) own[r] = place.column_below(c, end) ? current[r] : next[r];
-      for_each_row(tile, place, c, [&](int r, float, float gradient) { tile.at(r, c) = gradient; }, own);
-      if (c % 2 && end <= place.left + Place::column_step(c + 1)) {
-        ++segment, end += int(shares.length);
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) current[r] = next[r], next[r] = load(r, segment + 1);
-      }
+      for (int i = 0; i < 2 * kRows; ++i) two[i / 2][i % 2] = load(i / 2, first + i % 2);
+      store(tile, place, output, [&](int r, int c) { return place.column_below(c, end) ? two[r][0] : two[r][1]; });
+    } else {
+      store(tile, place, output, [&](int r, int c) { return load(r, target.length.quotient(place.column(c))); });
     }
+  }
+
+  // share(r, c) gives the two numbers of an entry's segment.
+  template <typename Output, typename Share>
+  __device__ __forceinline__ void store(GemmTile& tile, Place place, Output& output, Share share) const {
+    const auto gradient = [&](int r, int c, float) {
+      const float2 own = share(r, c);
+      const float numbers[] = {score(tile, r, c), own.x, own.y};
+      return formula(place, r, c, numbers);
+    };
     if constexpr (contrastive::kSplit) {
-      tile.for_each([&](int r, int c, float gradient) {
+      tile.for_each([&](int r, int c, float) {
         if (place.row(r) >= inputs.m || !place.column_below(c, inputs.n)) return;
-        static_cast<float*>(target.out.data)[place.row(r) * target.out.stride + place.column(c)] = gradient;
+        static_cast<float*>(target.out.data)[place.row(r) * target.out.stride + place.column(c)] = gradient(r, c, 0);
       });
     } else {
-      store_tile<contrastive::Element>(tile, place, output, [](int, int, float gradient) { return gradient; });
+      store_tile<contrastive::Element>(tile, place, output, gradient);
     }
   }
 };
 
 // b holds whole segments.
 FUSED_DEFINE(store_gradient, cudaStream_t stream, Problem problem, Operand a, Operand b, Sources x, Corner corner, Shares shares, Matrix out) {
-  if (shares.length < kShortestSegment) throw cudaErrorInvalidValue;
-  multiply<StoreGradient>(stream, problem, a, b, x, corner, StoreGradient::Target{shares, out}, contrastive::kSplit ? Matrix{} : out);
+  const StoreGradient::Target target{shares, TileDivisor::of(shares.length), out};
+  multiply<StoreGradient>(stream, problem, a, b, x, corner, target, contrastive::kSplit ? Matrix{} : out);
 }
 
 }  // namespace fused::search

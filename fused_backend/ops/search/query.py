@@ -9,7 +9,7 @@ from fused_backend.build import constant
 from fused_backend.ops._ranking import MOST_K
 from fused_backend.ops.pairs.job import Operands
 
-SHORTEST_SEGMENT = constant("search/entries.cuh", "kShortestSegment")
+SHORTEST_SEGMENT = constant("search/segments.cu", "kShortestSegment")
 JOB_SCHEMA = "Tensor[] tensors, str roles, str formula"
 QUERY_SCHEMA = "SymInt k, bool by_segments, bool largest, bool gives_scores, bool counts_ties"
 

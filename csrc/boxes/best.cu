@@ -5,6 +5,8 @@
 //
 // Macros: those of pairs.cuh; ROWS and COLUMNS (for each: 0 if it is not wanted, 1 for its maximum,
 // 2 for the position too); BAND (the values are zero outside a band of diagonals).
+#include <cooperative_groups.h>
+
 #include "boxes/pairs.cuh"
 #include "ranking/rank.cuh"
 
@@ -21,14 +23,16 @@ struct Band {
   int64_t low, high;
 };
 
+// Signed integers in the order of the floats, with the NaN that max.NaN gives on top. Its own inverse.
+__device__ __forceinline__ int ordered(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
+
 template <bool Swapped>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    pair_best(Best of_rows, Best of_columns, Band band, const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
+__device__ __forceinline__ void sweep(Best of_rows, Best of_columns, Band band, const Pairs& p, const Schedule& schedule) {
   constexpr int kForRows = Swapped ? FUSED_COLUMNS : FUSED_ROWS, kForColumns = Swapped ? FUSED_ROWS : FUSED_COLUMNS;
-  if (Schedule::task() >= schedule.tasks) return;
-  Walk<true, Swapped> walk(p, schedule);
+  // The tiles that have the most of a band come first.
+  Walk<true, Swapped> walk(p, schedule, FUSED_BAND ? schedule.by_columns(band.low + band.high > 0) : schedule.by_rows());
   // Lane i keeps what the warp has found for the i-th of 32 rows.
-  __shared__ Rank findings[kWarps][kWarp];
+  __shared__ int2 findings[kWarps][kWarp];
   auto& found = findings[threadIdx.x / kWarp];
   int begin = 0, end = walk.rows(), inside[kColumns][2];
   const auto row_at = [&](int64_t row) { return int(min(max(row - walk.first_row, int64_t(0)), int64_t(walk.rows()))); };
@@ -58,17 +62,19 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       top[c] = raised;
     }
     if constexpr (kForRows > 0) {
-      const uint32_t order = order_of(greatest, true), best = __reduce_min_sync(kFullWarp, order);
+      const int key = ordered(__float_as_int(greatest)), best = __reduce_max_sync(kFullWarp, key);
       int column = 0;
       if constexpr (kForRows == 2) {
 #pragma unroll
         for (int c = kColumns - 1; c >= 0; --c)
           if (__float_as_int(values[c]) == __float_as_int(greatest)) column = c;
-        column = __reduce_min_sync(kFullWarp, order == best ? walk.lane() * kColumns + column : kWarpColumns);
+        column = __reduce_min_sync(kFullWarp, key == best ? walk.lane() * kColumns + column : kWarpColumns);
       }
-      if (walk.lane() == r % kWarp) found[walk.lane()] = rank_of(best, int(walk.tile) * kWarpColumns + column);
+      if (walk.lane() == r % kWarp) found[walk.lane()] = {best, column};
       if ((r % kWarp == kWarp - 1 || r == end - 1) && walk.lane() <= r % kWarp) {
-        merge_into(of_rows.positions + walk.image * p.rows + walk.first_row + r / kWarp * kWarp + walk.lane(), found[walk.lane()]);
+        const int2 own = found[walk.lane()];
+        const Rank rank = rank_of(__int_as_float(ordered(own.x)), int(walk.tile) * kWarpColumns + own.y, true);
+        merge_into(of_rows.positions + walk.image * p.rows + walk.first_row + r / kWarp * kWarp + walk.lane(), rank);
       }
     }
   });
@@ -86,26 +92,59 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   }
 }
 
-__global__ void __launch_bounds__(256) unpack(Best first, int64_t first_count, Best second, int64_t second_count) {
-  int64_t at = thread_index();
-  if (at >= first_count + second_count) return;
-  const Best best = at < first_count ? first : second;
-  if (at >= first_count) at -= first_count;
-  const Rank rank = best.positions[at];
-  best.values[at] = Out(number_in(rank, true));
-  best.positions[at] = index_in(rank);
+// The rows and the columns whose ranks the warps merge.
+struct Merged {
+  Best of_rows, of_columns;
+  int64_t rows, columns;
+
+  template <typename Visit>
+  __device__ __forceinline__ void for_each(Visit visit) const {
+    for (int64_t at = thread_index(); at < rows + columns; at += int64_t(gridDim.x) * blockDim.x) {
+      at < rows ? visit(of_rows, at) : visit(of_columns, at - rows);
+    }
+  }
+
+  __device__ __forceinline__ void clear() const {
+    for_each([](Best best, int64_t at) { best.positions[at] = kNoRank; });
+  }
+
+  __device__ __forceinline__ void unpack() const {
+    for_each([](Best best, int64_t at) {
+      const Rank rank = __ldcg(best.positions + at);
+      best.values[at] = Out(number_in(rank, true)), best.positions[at] = index_in(rank);
+    });
+  }
+};
+
+__global__ void __launch_bounds__(kThreads) clear_ranks(Merged merged) { merged.clear(); }
+__global__ void __launch_bounds__(kThreads) unpack_ranks(Merged merged) { merged.unpack(); }
+
+// A grid that the GPU holds at once `is_alone`: it needs neither of those launches, which cost more than it does.
+template <bool Swapped>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    pair_best(Merged merged, bool is_alone, Band band, const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
+  if (is_alone) merged.clear(), cooperative_groups::this_grid().sync();
+  if (Schedule::task() < schedule.tasks) sweep<Swapped>(merged.of_rows, merged.of_columns, band, p, schedule);
+  if (is_alone) cooperative_groups::this_grid().sync(), merged.unpack();
 }
 
 // The threads run along the columns of `p`, which are the formula's rows if `swapped`.
 FUSED_DEFINE(best, cudaStream_t stream, Best of_rows, Best of_columns, int64_t swapped, Band band, Pairs p) {
   const int64_t rows = of_rows.values ? p.batch.count() * p.rows : 0;
   const int64_t columns = of_columns.values && p.chunks() > 1 ? p.batch.count() * p.columns : 0;
-  if (rows) check(cudaMemsetAsync(of_rows.positions, 0xff, rows * sizeof(Rank), stream));
-  if (columns) check(cudaMemsetAsync(of_columns.positions, 0xff, columns * sizeof(Rank), stream));
+  const Merged merged{of_rows, of_columns, rows, columns};
   const Schedule schedule(p);
   const auto kernel = swapped ? pair_best<true> : pair_best<false>;
-  kernel<<<schedule.blocks(), kThreads, 0, stream>>>(of_rows, of_columns, band, p, schedule);
-  if (rows + columns) unpack<<<ceil_div(rows + columns, 256), 256, 0, stream>>>(of_rows, rows, of_columns, columns);
+  int resident = 0;
+  if (rows + columns) check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kThreads, 0));
+  const bool is_alone = schedule.blocks() <= unsigned(resident * multiprocessor_count());
+  const int64_t blocks = is_alone ? 0 : ceil_div(rows + columns, kThreads);
+  cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
+  cooperative.val.cooperative = is_alone;
+  const cudaLaunchConfig_t config{dim3(schedule.blocks()), dim3(kThreads), 0, stream, &cooperative, 1};
+  if (blocks) clear_ranks<<<blocks, kThreads, 0, stream>>>(merged);
+  check(cudaLaunchKernelEx(&config, kernel, merged, is_alone, band, p, schedule));
+  if (blocks) unpack_ranks<<<blocks, kThreads, 0, stream>>>(merged);
 }
 
 }  // namespace fused

@@ -9,24 +9,26 @@
 
 namespace fused {
 
-// Each row has `Lanes` elements, which the formula finds in its array from `Slot` on.
-template <typename T, int Lanes, int Slot, bool Trained>
+// Each row has `Lanes` elements, which the formula finds in its array from `Slot` on. A table has
+// any number, of which the formula gets the one whose number is in `IndexSlot`. The caller checks that.
+template <typename T, int Lanes, int Slot, bool Trained, int IndexSlot>
 struct Operand {
   using Type = T;
-  static constexpr int kLanes = Lanes, kSlot = Slot;
+  static constexpr int kLanes = Lanes, kSlot = Slot, kIndexSlot = IndexSlot;
   static constexpr bool kTrained = Trained;
   static constexpr int kVector = Lanes % 4 == 0 ? 4 : Lanes % 2 == 0 ? 2 : 1;
 };
 
 }  // namespace fused
 
-#include "generated.cuh"  // Formula, and Operands: a std::tuple of Operand
+// Formula; Operands, a std::tuple of Operand; and prepare<side>(x), which computes what depends on a
+// pair's row alone, or on its column, into the slots from kPrepared[side] to kPrepared[side + 1].
+#include "generated.cuh"
 
 namespace fused {
 
 constexpr int kOperands = std::tuple_size_v<Operands>;
-using LastOperand = std::tuple_element_t<kOperands - 1, Operands>;
-constexpr int kSlots = LastOperand::kSlot + LastOperand::kLanes;
+constexpr int kSlots = kPrepared[2];
 
 // Calls `visit(number, operand)` for each operand.
 template <int N = 0, typename Visit>
@@ -39,7 +41,7 @@ __host__ __device__ __forceinline__ void for_each_operand(Visit visit) {
 
 struct Sources {
   const void* data[kOperands];
-  int64_t lane_stride[kOperands];
+  int64_t lane_stride[kOperands], lanes[kOperands];
 
   // Whether every row of every operand can be read as whole vectors.
   template <int N>
@@ -58,6 +60,7 @@ struct Sources {
   __device__ __forceinline__ void load_operand(int n, O, int64_t offset, float* x) const {
     constexpr int V = Vectors ? O::kVector : 1;
     const auto* row = static_cast<const typename O::Type*>(data[n]) + offset;
+    if constexpr (O::kIndexSlot >= 0) row += min(unsigned(x[O::kIndexSlot]), unsigned(lanes[n]) - 1) * lane_stride[n];
 #pragma unroll
     for (int lane = 0; lane < O::kLanes; lane += V) {
       const auto part = load_vector<V>(row + lane * (Vectors ? 1 : lane_stride[n]));
@@ -68,7 +71,12 @@ struct Sources {
 
   template <bool Vectors, int N>
   __device__ __forceinline__ void load(const int64_t (&offset)[N], float* x) const {
-    for_each_operand([&](int n, auto operand) { load_operand<Vectors>(n, operand, offset[n], x); });
+#pragma unroll
+    for (const bool tables : {false, true}) {
+      for_each_operand([&](int n, auto operand) {
+        if ((operand.kIndexSlot >= 0) == tables) load_operand<Vectors>(n, operand, offset[n], x);
+      });
+    }
   }
 };
 

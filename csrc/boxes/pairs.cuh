@@ -1,8 +1,8 @@
 // The walk over all pairs that the kernels of pairs.cu, best.cu, top.cu and pair_gradients.cu share.
 //
 // A warp takes some columns and a chunk of rows. Each thread keeps the boxes of its columns in
-// registers, and the rows' boxes are broadcast from shared memory, so the compiler computes what
-// depends on one box alone (its area, say) once for that box.
+// registers, and the rows' boxes are broadcast from shared memory. What depends on one box alone
+// (its area, say) is prepared once for that box.
 //
 // Macros: OUT (the result's type); WIDTH (the columns of a warp); ALONG_ROWS and ALONG_COLUMNS (a bit
 // for each operand that varies along that axis). generated.cuh holds the Formula and its Operands.
@@ -33,18 +33,36 @@ struct Pairs {
   __host__ __device__ int64_t column_tiles() const { return ceil_div(columns, kWarpColumns); }
 };
 
+struct Task {
+  int64_t image, chunk, tile;
+};
+
 struct Schedule {
   Indexer<kOperands + 1> batch;
-  Divisor column_tiles, chunks;
+  Divisor column_tiles, chunks, strips;  // Those are the chunks of all images.
   int64_t tasks;
 
   explicit Schedule(const Pairs& p)
-      : batch(p.batch), column_tiles(p.column_tiles()), chunks(p.chunks()),
+      : batch(p.batch), column_tiles(p.column_tiles()), chunks(p.chunks()), strips(p.batch.count() * p.chunks()),
         tasks(p.batch.count() * p.chunks() * p.column_tiles()) {}
 
   unsigned blocks() const { return ceil_div(tasks, kWarps); }
   __device__ __forceinline__ static int64_t task() {
     return int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
+  }
+
+  // Neighbouring warps take the tiles of one chunk of rows.
+  __device__ __forceinline__ Task by_rows() const {
+    int64_t image = task();
+    const int64_t tile = column_tiles.divide(image), chunk = chunks.divide(image);
+    return {image, chunk, tile};
+  }
+
+  // They take the chunks of one tile, and so share its columns in L1. The tiles may come in reverse.
+  __device__ __forceinline__ Task by_columns(bool backwards = false) const {
+    int64_t tile = task(), image = strips.divide(tile);
+    const int64_t chunk = chunks.divide(image);
+    return {image, chunk, backwards ? column_tiles.value - 1 - tile : tile};
   }
 };
 
@@ -65,20 +83,22 @@ struct Walk {
   }
   __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
 
-  __device__ __forceinline__ Walk(const Pairs& p, const Schedule& schedule) : p(p) {
-    image = Schedule::task();
-    tile = schedule.column_tiles.divide(image);
-    chunk = schedule.chunks.divide(image);
+  __device__ __forceinline__ Walk(const Pairs& p, const Schedule& schedule) : Walk(p, schedule, schedule.by_rows()) {}
+
+  __device__ __forceinline__ Walk(const Pairs& p, const Schedule& schedule, Task task)
+      : p(p), image(task.image), chunk(task.chunk), tile(task.tile) {
     first_row = chunk * p.chunk_rows;
     first_column = tile * kWarpColumns + lane() * (Adjacent ? kColumns : 1);
     schedule.batch.offsets(image, offset);
     load_columns(false, 0);
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) prepare<!Swapped>(x[c]);
   }
 
-  __device__ __forceinline__ int64_t column(int c) const { return first_column + c * (Adjacent ? 1 : kWarp); }
-  __device__ __forceinline__ bool has_column(int c) const { return column(c) < p.columns; }
+  __device__ __forceinline__ int column(int c) const { return int(first_column) + c * (Adjacent ? 1 : kWarp); }
+  __device__ __forceinline__ bool has_column(int c) const { return column(c) < int(p.columns); }
   // Beyond the edge, a thread works on the last column again.
-  __device__ __forceinline__ int64_t clamped(int c) const { return min(column(c), p.columns - 1); }
+  __device__ __forceinline__ unsigned clamped(int c) const { return min(column(c), int(p.columns) - 1); }
 
   __device__ __forceinline__ int rows() const { return min(p.chunk_rows, p.rows - first_row); }
 
@@ -100,19 +120,23 @@ struct Walk {
           const int64_t at = offset[n] + (first_row + done + lane()) * p.row_stride[n];
           if (!along_columns(n)) p.sources.load_operand<false>(n, operand, at, stage[lane()]);
         });
+        prepare<Swapped>(stage[lane()]);
       }
       __syncwarp();
 #pragma unroll 2
       for (int r = 0; r < count; ++r) {
-        for_each_operand([&](int n, auto operand) {
-          using O = decltype(operand);
-          if (along_columns(n)) return;
+        const auto broadcast = [&](int first, int last) {
 #pragma unroll
-          for (int slot = O::kSlot; slot < O::kSlot + O::kLanes; ++slot) {
+          for (int slot = first; slot < last; ++slot) {
 #pragma unroll
             for (int c = 0; c < kColumns; ++c) x[c][slot] = stage[r][slot];
           }
+        };
+        for_each_operand([&](int n, auto operand) {
+          if (!along_columns(n)) broadcast(operand.kSlot, operand.kSlot + operand.kLanes);
         });
+        constexpr int kFirst = kPrepared[Swapped], kEnd = kPrepared[Swapped + 1];
+        broadcast(kFirst, kEnd);
         load_columns(true, first_row + done + r);
         visit(done + r);
       }
@@ -127,15 +151,19 @@ struct Walk {
   }
 
  private:
+  // The matrices, with the tables last; or else all that does not vary along the rows.
   __device__ __forceinline__ void load_columns(bool of_matrices, int64_t row) {
-    for_each_operand([&](int n, auto operand) {
-      if (!along_columns(n) || along_rows(n) != of_matrices) return;
 #pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
-        const int64_t at = offset[n] + row * p.row_stride[n] + clamped(c) * p.column_stride[n];
-        p.sources.load_operand<false>(n, operand, at, x[c]);
-      }
-    });
+    for (const bool tables : {false, true}) {
+      for_each_operand([&](int n, auto operand) {
+        if (along_rows(n) != of_matrices || (of_matrices && !along_columns(n)) || (operand.kIndexSlot >= 0) != tables) return;
+#pragma unroll
+        for (int c = 0; c < kColumns; ++c) {
+          const int64_t at = offset[n] + row * p.row_stride[n] + clamped(c) * p.column_stride[n];
+          p.sources.load_operand<false>(n, operand, at, x[c]);
+        }
+      });
+    }
   }
 };
 

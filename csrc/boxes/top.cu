@@ -18,7 +18,7 @@ __device__ __forceinline__ float better(float x, float y) { return FUSED_LARGEST
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     pair_groups(float* __restrict__ bests, const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
   if (Schedule::task() >= schedule.tasks) return;
-  Walk<true> walk(p, schedule);
+  Walk<true> walk(p, schedule, schedule.by_columns());
   const int64_t groups = ceil_div(p.columns, 1 << kGroupDepth);
   float* target = bests + (walk.image * p.rows + walk.first_row) * groups + (walk.first_column >> kGroupDepth);
   walk.for_each_row([&](int) {
@@ -46,6 +46,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int n = 0; n < kOperands; ++n) offset[n] += row * p.row_stride[n] + column * p.column_stride[n];
   float x[kSlots], value;
   p.sources.load<false>(offset, x);
+  prepare<0>(x), prepare<1>(x);
   with_division([&](auto&& div) { value = Formula::value(x, div); });
   numbers[thread_index()] = float(Out(value));
 }

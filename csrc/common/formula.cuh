@@ -9,7 +9,6 @@
 #include <cassert>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
 #include <initializer_list>
 
 #define FUSED_MATH __host__ __device__ __forceinline__
@@ -56,6 +55,7 @@ FUSED_MATH float sqrt(float x) { return sqrtf(x); }
 FUSED_MATH float rsqrt(float x) { return 1.f / sqrtf(x); }
 FUSED_MATH float expm1(float x) { return expm1f(x); }
 FUSED_MATH float log(float x) { return logf(x); }
+FUSED_MATH float log1p(float x) { return log1pf(x); }
 FUSED_MATH float sin(float x) { return sinf(x); }
 FUSED_MATH float cos(float x) { return cosf(x); }
 FUSED_MATH float asin(float x) { return asinf(x); }
@@ -63,29 +63,6 @@ FUSED_MATH float acos(float x) { return acosf(x); }
 FUSED_MATH float atan(float x) { return atanf(x); }
 FUSED_MATH float erf(float x) { return erff(x); }
 FUSED_MATH float tanh(float x) { return tanhf(x); }
-
-template <typename To, typename From>
-FUSED_MATH To same_bits(From from) {
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
-}
-
-// Within two units in the last place. log1pf has a branch, which keeps the compiler from interleaving the
-// entries of a tile. 1 + x is split into 2^e (1 + m) with |m| <= 1/3, and m is formed without rounding 1 + x.
-FUSED_MATH float log1p(float x) {
-  const int32_t e = (same_bits<uint32_t>(1.f + x) - same_bits<uint32_t>(2.f / 3.f)) & 0xff800000;  // times 2^23
-  const auto scaled = [e](float y) { return same_bits<float>(same_bits<uint32_t>(y) - e); };
-  const float m = scaled(x) + fmaf(scaled(4.f), .25f, -1.f);
-  float rest = 0;
-  for (const float coefficient : {-0.129488334f, 0.140047625f, -0.121671855f, 0.140011594f, -0.16682303f, 0.20010747f,
-                                  -0.249997169f, 0.333332092f, -.5f}) {
-    rest = fmaf(rest, m, coefficient);
-  }
-  const float result = fmaf(float(e), .69314718055994531f * 0x1p-23f, fmaf(mul(rest, m), m, m));
-  const bool is_ordinary = (x > -1.f) & (x < INFINITY) & (x != 0.f);
-  return is_ordinary ? result : x < -1.f ? NAN : x == -1.f ? -INFINITY : x;
-}
 
 // The exponent is a constant, so one branch is compiled. These are torch's own special cases, and
 // the next few whole powers, which products give within four units in the last place.

@@ -62,6 +62,16 @@ __device__ __forceinline__ T warp_sum(T value, int lanes = kWarp) {
   return value;
 }
 
+// The sum over this lane and those before it.
+__device__ __forceinline__ int warp_prefix_sum(int value) {
+#pragma unroll
+  for (int step = 1; step < kWarp; step *= 2) {
+    const int before = __shfl_up_sync(kFullWarp, value, step);
+    value += threadIdx.x % kWarp >= step ? before : 0;
+  }
+  return value;
+}
+
 // The sum over a one-dimensional block of whole warps, in every thread, in a fixed order.
 template <typename T>
 __device__ __forceinline__ T block_sum(T value) {

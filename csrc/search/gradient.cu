@@ -13,20 +13,30 @@ using contrastive::T;
 constexpr int kThreads = 128;
 constexpr int kLoads = 4;  // that a thread has in flight
 
-// For a's gradient, row i has the terms of row i here. For b's, `order` lists the positions by
-// their columns, and row j has those from starts[j] to starts[j + 1].
+// The weights and the columns of the chosen scores, both [rows of a, k].
 struct Chosen {
-  const float* weights;    // [rows of a, k], whose rows lie `stride` apart
-  const int64_t* columns;  // the same
-  int64_t k, stride;
-  const int64_t *order, *starts;
+  const float* weights;
+  const int64_t* columns;
+  int64_t k;
 };
 
-__global__ __launch_bounds__(kThreads) void gradient_kernel(Chosen chosen, Strided other, int64_t d, T* out, int lanes) {
+struct alignas(8) Term {
+  int row;
+  float weight;
+};
+
+// The chosen scores by their columns: column j has the terms from begins[j] to ends[j].
+struct ByColumns {
+  Term* terms;
+  int *begins, *ends;
+};
+
+// With `sorted` terms it gives b's gradient, and otherwise a's.
+__global__ __launch_bounds__(kThreads, 10) void gradient_kernel(Chosen chosen, ByColumns sorted, Strided other, int64_t d, T* out, int lanes) {
   __shared__ Vector<float, 8> of_threads[kThreads];
   const int64_t row = blockIdx.x, left = 8 * (blockIdx.y * lanes + threadIdx.x % lanes);
-  const int64_t first = chosen.order ? chosen.starts[row] : row * chosen.k;
-  const int64_t end = chosen.order ? chosen.starts[row + 1] : first + chosen.k;
+  const int64_t first = sorted.terms ? sorted.begins[row] : row * chosen.k;
+  const int64_t end = sorted.terms ? sorted.ends[row] : first + chosen.k;
   const int groups = kThreads / lanes;
   Vector<float, 8> sums{};
   for (int64_t term = first + threadIdx.x / lanes; term < end && left < d; term += kLoads * groups) {
@@ -36,11 +46,8 @@ __global__ __launch_bounds__(kThreads) void gradient_kernel(Chosen chosen, Strid
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const int64_t own = min(term + i * groups, end - 1);
-      const unsigned position = chosen.order ? chosen.order[own] : own;
-      const unsigned of_a = chosen.order ? position / unsigned(chosen.k) : row;
-      const unsigned at = position + of_a * unsigned(chosen.stride - chosen.k);
-      weights[i] = chosen.weights[at];
-      rows[i] = chosen.order ? of_a : int(chosen.columns[at]);
+      const Term found = sorted.terms ? sorted.terms[own] : Term{int(chosen.columns[own]), chosen.weights[own]};
+      weights[i] = found.weight, rows[i] = found.row;
     }
     if (other.is_vectorised() && left + 8 <= d) {
 #pragma unroll
@@ -64,9 +71,68 @@ __global__ __launch_bounds__(kThreads) void gradient_kernel(Chosen chosen, Strid
 }
 
 // `out` is contiguous.
-FUSED_DEFINE(add_chosen_rows, cudaStream_t stream, Chosen chosen, Strided other, int64_t rows, int64_t d, T* out) {
+FUSED_DEFINE(add_chosen_rows, cudaStream_t stream, Chosen chosen, ByColumns sorted, Strided other, int64_t rows, int64_t d, T* out) {
   const int lanes = contrastive::lanes_for(ceil_div(d, 8));
-  gradient_kernel<<<dim3(rows, ceil_div(d, 8 * lanes)), kThreads, 0, stream>>>(chosen, other, d, out, lanes);
+  gradient_kernel<<<dim3(rows, ceil_div(d, 8 * lanes)), kThreads, 0, stream>>>(chosen, sorted, other, d, out, lanes);
+}
+
+constexpr int kSortingWarps = 16;
+constexpr int kLongestSegment = 1024;  // so that the warps' counts take 64 KiB
+
+// A stable counting sort, by a block for each segment. Each warp takes a run of rows, and leaves their places in the
+// segment in `unsorted`. Weights of zero are left out: masked segments would heap them on their first columns.
+__global__ __launch_bounds__(kSortingWarps * kWarp) void sort_kernel(Chosen chosen, int rows, int length, Term* unsorted, ByColumns out) {
+  extern __shared__ int counts[];  // [warps, length]
+  __shared__ int totals[kLongestSegment];
+  const int segment = blockIdx.x, warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, run = ceil_div(rows, kSortingWarps);
+  const int first = warp * run, end = min(first + run, rows);
+  int* own = counts + warp * length;
+  unsorted += segment * rows;
+  for (int i = lane; i < length; i += kWarp) own[i] = 0;
+  __syncwarp();
+#pragma unroll 4
+  for (int row = first + lane; row < end; row += kWarp) {
+    const int64_t at = row * chosen.k + segment;
+    const Term term{int(__ldg(chosen.columns + at)) - segment * length, __ldg(chosen.weights + at)};
+    unsorted[row] = term;
+    if (term.weight != 0) atomicAdd(own + term.row, 1);
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < length; i += blockDim.x) {
+    int before = 0;
+    for (int w = 0; w < kSortingWarps; ++w) {
+      const int count = counts[w * length + i];
+      counts[w * length + i] = before, before += count;
+    }
+    totals[i] = before;
+  }
+  __syncthreads();
+  for (int start = 0, before = segment * rows; start < length; start += kWarp) {  // Each warp finds the same beginnings.
+    const int i = start + lane, total = i < length ? totals[i] : 0, through = before + warp_prefix_sum(total);
+    if (i < length) own[i] += through - total;
+    if (i < length && warp == 0) out.begins[segment * length + i] = through - total, out.ends[segment * length + i] = through;
+    before = __shfl_sync(kFullWarp, through, kWarp - 1);
+  }
+  const auto load = [&](int row) { return row < end ? unsorted[row] : Term{}; };
+  Term next = load(first + lane);
+  for (int row = first + lane; row - lane < end; row += kWarp) {
+    const Term term = next;
+    next = load(row + kWarp);
+    const bool counted = term.weight != 0;
+    __syncwarp();
+    const unsigned alike = __match_any_sync(kFullWarp, counted ? term.row : -1);
+    const int place = counted ? own[term.row] + __popc(alike & ((1u << lane) - 1)) : 0;
+    __syncwarp();
+    if (counted) out.terms[place] = {row, term.weight};
+    if (counted && alike >> lane == 1) own[term.row] = place + 1;
+  }
+}
+
+// Each row has chosen one column in each of k segments of that `length`.
+FUSED_DEFINE(sort_segments, cudaStream_t stream, Chosen chosen, int64_t rows, int64_t length, Term* unsorted, ByColumns out) {
+  constexpr int kBytes = kSortingWarps * sizeof(int);
+  check(cudaFuncSetAttribute(sort_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes * kLongestSegment));
+  sort_kernel<<<chosen.k, kSortingWarps * kWarp, kBytes * length, stream>>>(chosen, rows, length, unsorted, out);
 }
 
 }  // namespace fused::search

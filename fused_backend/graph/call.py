@@ -9,6 +9,8 @@ import torch
 from torch.fx.node import map_aggregate
 
 from fused_backend._torch import symbol_identity
+from fused_backend.formula.grammar import NO_INDEX
+from fused_backend.graph.sizes import Size
 from fused_backend.graph.trace import Value
 
 
@@ -99,6 +101,13 @@ class Call:
 def scalar_tensor(x: Call | float | torch.SymInt | torch.SymFloat, device: torch.device) -> Call:
     """torch.compile turns a product with a changing float into tensor code, with no recompile."""
     return Call(torch.ones, (), dtype=torch.float32, device=device) * x
+
+
+def checked_index(index: Call, size: Call | Size) -> Call:
+    """A row with a bad index looks it up in a table that is too short, which is an error."""
+    is_bad = index.ne(NO_INDEX).logical_and(index.lt(0).logical_or(index.ge(size)))
+    rows = is_bad.long().unsqueeze(0)  # Inductor would read a 0-d index back to the host.
+    return index + index.new_zeros(1).take(rows).squeeze(0)
 
 
 def _key(x: Any) -> Any:

@@ -7,6 +7,7 @@ from fused_backend._torch import largest_size
 from fused_backend.graph.match import Match
 from fused_backend.graph.sizes import without_ones
 from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.boxes.pairs import FEWEST_COLUMNS, GROUP_DEPTH
@@ -28,6 +29,7 @@ from fused_backend.patterns.neighbours import (
 # take half as long or less, and two calls.
 _INDUCTORS_TERMS = {False: 144, True: 1250}
 _CALLS = 2
+_LONGEST_UNSPLIT = 8192
 # A smaller matrix loses less in tiles that are mostly empty than Inductor's wrappers would cost.
 _MANY_PAIRS = 2**23
 
@@ -81,7 +83,14 @@ def search_cost(trace: Trace, match: Match, searches: Sequence[Search]) -> Cost:
         return None
     operand_bytes = sum(4 * x.numel_hint for x in generated)
     ours.append(KernelWork(2 * operand_bytes))
-    return Estimate(Work(ours, _CALLS * len(ops), operand_bytes), Work(theirs, peak_bytes=stored))
+    calls = max(_CALLS * len(ops) - sum(map(_inductors_launches, ops)), 0)
+    return Estimate(Work(ours, calls, operand_bytes), Work(theirs, peak_bytes=stored))
+
+
+def _inductors_launches(search: Search) -> int:
+    """Those for its maxima: one for each side, and another if it splits a long reduction."""
+    dims = {dim for x in search.results if not search.top for dim in reduced_dims(x)}
+    return sum(1 + (largest_size(search.matrix.shape[dim]) > _LONGEST_UNSPLIT) for dim in dims)
 
 
 def slow_distances(covers: Collection[Value]) -> list[Value]:

@@ -1,7 +1,7 @@
 """From a value to the formula and the operands of a box op that computes it."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -21,7 +21,7 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.views import INNER, Axis, Load
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.boxes.signature import MAX_LANES, MAX_OPERANDS
-from fused_backend.patterns.boxes.lift import BoxLifter, Position
+from fused_backend.patterns.boxes.lift import LARGEST_POSITION, BoxLifter, Lookup, Position
 
 _JOINS = ("cat", "stack")
 
@@ -35,6 +35,7 @@ class BoxFormula:
     covers: set[Value]
     assumptions: Assumptions
     has_positions: bool = False  # among its operands, which Inductor has to make
+    tables: list[int] = field(default_factory=list)  # as the searches' ops take them
 
     @property
     def is_all_pairs(self) -> bool:
@@ -44,19 +45,21 @@ class BoxFormula:
         return len(last) == 2 and all({axis} in own for axis in last)
 
 
-def box_formula(end: Value, axes: list[Axis] | None = None) -> BoxFormula:
+def box_formula(end: Value, axes: list[Axis] | None = None, for_search: bool = False) -> BoxFormula:
     """Reads back as far as it can, or if that is too much, to where the boxes were assembled.
 
     The operands' dimensions run along `axes`, or else as those of `end` do.
     """
     axes = axes or Load.whole(end).axes
     try:
-        return _formula(end, axes, BoxLifter())
+        return _formula(end, axes, BoxLifter(), for_search)
     except FormulaError:
-        return _formula(end, axes, BoxLifter(lambda load: load.value.name not in _JOINS))
+        return _formula(
+            end, axes, BoxLifter(lambda load: load.value.name not in _JOINS), for_search
+        )
 
 
-def _formula(end: Value, axes: list[Axis], lifter: BoxLifter) -> BoxFormula:
+def _formula(end: Value, axes: list[Axis], lifter: BoxLifter, for_search: bool) -> BoxFormula:
     term = lifter.term(Load.whole(end))
     if end not in lifter.entered:
         raise FormulaError(f"formulas cannot express this use of {end.name}")
@@ -77,7 +80,17 @@ def _formula(end: Value, axes: list[Axis], lifter: BoxLifter) -> BoxFormula:
         found.operands.append(position.arranged(axes, end.device))
         found.axes.append({position.axis})
         found.has_positions = True
-    for row, lanes in _rows([x for x in leaves(term) if isinstance(x, Load)]).items():
+    loads, indices = [x for x in leaves(term) if isinstance(x, Load)], list[Call]()
+    for load in loads if for_search else ():
+        lookup = Lookup.of(load)
+        if lookup and found.assumptions.hold(lookup.size <= LARGEST_POSITION):
+            inputs[load] = leaf(Input(len(found.operands)))
+            found.tables.append(len(found.operands))
+            found.operands.append(lookup.table.arranged([*axes, INNER]))
+            found.axes.append({*lookup.table.axes, *lookup.index.axes} - {INNER})
+            found.covers.add(load.value)
+            indices.append(lookup.lanes(axes))
+    for row, lanes in _rows([x for x in loads if x not in inputs]).items():
         if row.value.tracked and trained.isdisjoint(lanes):
             row = replace(row, detached=True)
         tensor, first = _operand(row, axes, [*lanes.values()], found.assumptions)
@@ -86,6 +99,7 @@ def _formula(end: Value, axes: list[Axis], lifter: BoxLifter) -> BoxFormula:
         found.operands.append(_as_float(tensor, row.value, end.device))
         found.axes.append(set(row.axes) - {INNER})
         found.sources.append(row.value)
+    found.operands += indices
     if len(found.operands) > MAX_OPERANDS:
         raise FormulaError(
             f"the formula has {len(found.operands)} operands; the limit is {MAX_OPERANDS}"

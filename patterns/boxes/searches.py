@@ -17,13 +17,12 @@ from fused_backend.graph.sizes import without_ones
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.views import Axis, Load
-from fused_backend.ops.boxes.public import BEST_IN_BAND, TOPK
+from fused_backend.ops.boxes.public import MAXIMA, TOPK
 from fused_backend.ops.boxes.reference import WANTED
 from fused_backend.patterns.boxes.lift import is_triangle
 from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
 from fused_backend.patterns.boxes.region import continues
 
-_BEST = torch.ops.fused.box_best.default
 _MOST_MATRICES = 4
 _FAR = 2**31  # beyond any diagonal
 
@@ -97,8 +96,8 @@ def _have_the_same_bits(ratio: Value, searches: list[Search]) -> bool:
     return are_wide and all(one.covers.isdisjoint(other.sources) for one, other in pairs)
 
 
-def _operands(matrix: Value, formula: BoxFormula) -> list[Call]:
-    is_tracked = matrix.tracked or any(x.tracked for x in formula.sources)
+def _operands(formula: BoxFormula) -> list[Call]:
+    is_tracked = any(x.tracked for x in (*formula.sources, *formula.covers))
     return [operand.detach() if is_tracked else operand for operand in formula.operands]
 
 
@@ -108,8 +107,9 @@ def _floats(matrix: Value) -> torch.dtype:
 
 def _top(matrix: Value, search: Value, best: Selection) -> Search:
     axes = sorted(Load.whole(matrix).axes, key=lambda axis: axis == Axis(best.dim))
-    formula = box_formula(matrix, axes)
-    op = Call(TOPK, _operands(matrix, formula), formula.text, best.k, best.largest, _floats(matrix))
+    formula = box_formula(matrix, axes, for_search=True)
+    query = best.k, best.largest, _floats(matrix)
+    op = Call(TOPK, _operands(formula), formula.text, formula.tables, *query)
     shape = [size for dim, size in enumerate(matrix.shape) if dim != best.dim]
     found = op.item_at(best.is_index).reshape([*shape, best.k]).movedim(-1, best.dim)
     return Search(matrix, formula, op, {search: best.of(found)}, best)
@@ -118,16 +118,16 @@ def _top(matrix: Value, search: Value, best: Selection) -> Search:
 def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool) -> Search:
     """A minimum is the maximum of the negated formula."""
     axes, band = Load.whole(matrix).axes, _band(matrix)
-    formula = box_formula(matrix.args[0] if band else matrix)
+    formula = box_formula(matrix.args[0] if band else matrix, for_search=True)
     sides = {x: int(Axis(best.dims[0]) == axes[-2]) for x, best in searches.items()}
-    levels = (
+    levels = [
         max((1 + searches[x].is_index for x in sides if sides[x] == side), default=0)
         for side in range(2)
-    )
+    ]
     text = formula.text if largest else unparse(call("neg", as_number(parse(formula.text))))
-    arguments = _operands(matrix, formula), text, *(WANTED[x] for x in levels), _floats(matrix)
-    op = Call(BEST_IN_BAND, *arguments, band) if band else Call(_BEST, *arguments)
-    found = {x: op.item_at(2 * side + searches[x].is_index) for x, side in sides.items()}
+    query = *(WANTED[x] for x in levels), _floats(matrix), band
+    op = Call(MAXIMA, _operands(formula), text, formula.tables, *query)
+    found = {x: op.item_at(side * levels[0] + searches[x].is_index) for x, side in sides.items()}
     results = {x: y if largest or searches[x].is_index else -y for x, y in found.items()}
     return Search(matrix, formula, op, results)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fused_backend.formula.expr import Expr, const, walk
 from fused_backend.formula.grammar import NO_INDEX, POINTWISE
-from fused_backend.graph.call import Call
+from fused_backend.graph.call import Call, checked_index
 from fused_backend.graph.sizes import is_one, known
 from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
@@ -211,13 +211,6 @@ def may_be_missing(index: Expr) -> bool:
     return const(NO_INDEX) in walk(index, parts=lambda x: () if is_reduction(x) else x.args)
 
 
-def _checked_index(index: Call, size: Call) -> Call:
-    """A row with a bad index looks it up in a table that is too short, which is an error."""
-    is_bad = index.ne(NO_INDEX).logical_and(index.lt(0).logical_or(index.ge(size)))
-    rows = is_bad.long().unsqueeze(0)  # Inductor would read a 0-d index back to the host.
-    return index + index.new_zeros(1).take(rows).squeeze(0)
-
-
 def _logistic_loss(*tensors: Call) -> Call:
     x, target, pos_weight = map(Call(torch.broadcast_tensors, *tensors).item_at, range(3))
     return Call(
@@ -232,5 +225,5 @@ _IN_A_GRAPH: dict[str, Callable[..., Any]] = {
     "logistic_loss": _logistic_loss,
     "round_float16": lambda x: x.half().float(),
     "round_bfloat16": lambda x: x.bfloat16().float(),
-    "checked_index": _checked_index,
+    "checked_index": checked_index,
 }

@@ -182,8 +182,11 @@ class PairsCall:
         rows = m if keeps and self._sole_result(keeps) is not None else height + keeps * m
         if rows != m and sums_in_float32(m, height, self.dtype):
             peak += sum(4 * n * self._widths[z] for z, side in self._gradients if side)
-        wide = max(len(blocks.matrices_of(x)[1]) + x.roles.count("g") for x in self._jobs(keeps))
-        return peak + 4 * wide * height * n + rows * n * len(self.scores) * self.dtype.itemsize
+        wide = max(
+            (len(blocks.matrices_of(x)[1]) + x.roles.count("g")) * blocks.wide_rows(x, height, n)
+            for x in self._jobs(keeps)
+        )
+        return peak + 4 * wide * n + rows * n * len(self.scores) * self.dtype.itemsize
 
     def _inductors_work(self) -> Work:
         """It reads the scores once for each sweep of either pass, and writes their gradient

@@ -25,7 +25,12 @@ from fused_backend.patterns.contrastive.frames import Frame, Side
 from fused_backend.patterns.contrastive.picks import PICKS
 from fused_backend.patterns.contrastive.pieces import row_sum
 from fused_backend.patterns.contrastive.softmax import ExpSum
-from fused_backend.patterns.contrastive.terms import NO_SUCH_STEP, Refused, before_root, size_term
+from fused_backend.patterns.contrastive.terms import (
+    NO_SUCH_STEP,
+    Refused,
+    before_increasing,
+    size_term,
+)
 
 if TYPE_CHECKING:
     from fused_backend.patterns.contrastive.reducer import Reducer
@@ -89,14 +94,12 @@ def _extreme(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
         raise Refused(
             "its gradient is shared among ties in several pieces: use max(dim), or detach it"
         )
-    is_argmax = is_index and not is_least and len(pieces) == 1 and not pieces[0].side.skipped
+    is_whole = len(pieces) == 1 and not pieces[0].side.skipped
+    is_argmax = is_index and not is_least and is_whole
     if is_argmax and (logits := ExpSum.before_log_softmax(pieces[0].columns, pieces[0].term)):
         return ExpSum.argmax_of_log_softmax(pieces[0].columns, logits)
-    squares = [before_root(x.term) for x in pieces]
-    if is_root := all(squares) and not value.trained and not any(x.side.skipped for x in pieces):
-        pieces = [
-            x._replace(term=square) for x, square in zip(pieces, squares, strict=True) if square
-        ]
+    if outer := is_whole and not value.trained and before_increasing(pieces[0].term):
+        pieces = [pieces[0]._replace(term=outer[1])]
     best, column = const(0), const(0)
     for number, piece in enumerate(pieces):
         signed = piece._replace(term=call("neg", piece.term)) if is_least else piece
@@ -111,7 +114,7 @@ def _extreme(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
         )
         best, column = call("where", stays, best, own), call("int_where", stays, column, at)
     best = call("neg", best) if is_least else best
-    return simplified(column if is_index else call("sqrt", best) if is_root else best)
+    return simplified(column if is_index else call(outer[0], best) if outer else best)
 
 
 # A handler takes the op's value, the dimension of its columns, and the rows that are read.

@@ -12,6 +12,7 @@ from fused_backend.ops.contrastive.kernels import BOX, Variant
 from fused_backend.ops.pairs.emit import Sweep
 from fused_backend.ops.pairs.job import Job
 from fused_backend.ops.search import pieces, segments, top
+from fused_backend.ops.search.gradient import LONGEST_COUNTED
 from fused_backend.ops.search.query import SHORTEST_SEGMENT, Query
 from fused_backend.patterns import ranking
 from fused_backend.patterns.contrastive.cost import PLANES_PRODUCTS, product_under_inductor
@@ -23,7 +24,8 @@ from fused_backend.patterns.probe import card_of
 # In terms of the float32 units, as measured on an H200: for each entry of a segment, and for each
 # segment that ends inside a tile.
 _RACE_TERMS, _BOUNDARY_TERMS = 15, 1280
-_SORTING_BYTES = 150  # that move for each chosen entry, to sort them by their columns
+# That move for each chosen entry, to sort them by their columns: by whether they are counted.
+_SORTING_BYTES = {False: 150, True: 60}
 _COPYING_PASSES = {2: 2, 4: 3}  # over an operand that the tensor cores cannot read in place
 _SECTOR_BYTES = 32  # what reading one element of a row costs, if its elements lie apart
 
@@ -133,9 +135,13 @@ class SearchCall:
             yield from [self._library_product] * len(self._gradients)
             return
         for side in self._gradients:
-            each = self._gathered_row_bytes + ranking.RESULT_BYTES + side * _SORTING_BYTES
+            is_counted = self._query.by_segments and self._n // self._k <= LONGEST_COUNTED
+            sorting = side * _SORTING_BYTES[is_counted]
+            each = self._gathered_row_bytes + ranking.RESULT_BYTES + sorting
             written = (self._m, self._n)[side] * self._row_bytes
-            yield KernelWork(self._m * self._k * each + written, launches=2 + 10 * side)
+            yield KernelWork(
+                self._m * self._k * each + written, launches=2 + 10 * (side and not is_counted)
+            )
 
     def _inductors_work(self) -> Work:
         """It fuses a formula into a maximum, but not into torch's `topk` or `sort`.

@@ -11,7 +11,7 @@ from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.search_cost import SearchCall
 from fused_backend.patterns.contrastive.searches import OTHER_BITS
-from fused_backend.patterns.contrastive.terms import Refused, before_root, is_trained
+from fused_backend.patterns.contrastive.terms import Refused, before_increasing, is_trained
 
 
 def search_plan(loss: Loss) -> Plan:
@@ -25,13 +25,13 @@ def search_plan(loss: Loss) -> Plan:
     for value, chosen in searches.items():
         (columns, term), search = chosen.args, chosen.payload
         needs_gradient = chosen.args in trained and is_trained(term)
-        entries = term if needs_gradient else before_root(term) or term
+        is_shared = needs_gradient and search.is_shared
+        function, entries = (not is_shared and before_increasing(term)) or (None, term)
         leaves = [x for x in walk(entries) if x.op == "leaf" and x is not columns]
         names = {x: leaf(Input(number)) for number, x in enumerate(leaves, FIRST_INPUT)}
         roles = "".join(x.payload.role for x in leaves)
         job = Job(roles, (*substituted([entries], names | {columns: COLUMN}),))
         tensors = [y for x in leaves for y in x.payload.tensors or [x.payload.tensor]]
-        is_shared = needs_gradient and search.is_shared
         gives_scores = needs_gradient and not is_shared
         query = Query(search.k, search.by_segments, search.largest, gives_scores, is_shared)
         op = Call(SEARCH_PAIRS, tensors, roles, job.formula, *query)
@@ -40,8 +40,8 @@ def search_plan(loss: Loss) -> Plan:
         best = op.item_at(search.is_index)
         if gives_scores and not search.is_index:
             best = evaluator.at_columns(term, columns, op.item_at(1), best)
-        elif entries is not term and not search.is_index:
-            best = best.sqrt()
+        elif function and not search.is_index:
+            best = Call(function, best)
         replacements[value] = loss.results[value].finish(best)
     return Plan(loss, replacements, [*costs.values()])
 

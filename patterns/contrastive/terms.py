@@ -212,11 +212,21 @@ def is_finite(term: Expr) -> Expr:
     return call("lt", call("abs", term), math.inf)
 
 
-def before_root(term: Expr) -> Expr | None:
-    """What a distance is the square root of. That has the same order, but for ties by rounding."""
-    square = term.args[0] if term.op == "sqrt" else term
-    is_distance = term.op == "sqrt" and square.op == "clamp_min" and square.args[1] is const(0)
-    return square if is_distance else None
+def before_increasing(term: Expr) -> tuple[str, Expr] | None:
+    """The function's name and argument, if the entries are a root or a `log1p` of what is not
+    negative. That has the same order, but for ties by rounding.
+
+    Both keep zero, infinity and NaN as they are, so a factor of 0 or 1 may move inside.
+    """
+    for entries, mask in (term.args, term.args[::-1]) if term.op == "mul" else ():
+        is_mask = mask.op == "where" and mask.args[1:] == (const(1), const(0))
+        if is_mask and entries.op != "mul" and (inner := before_increasing(entries)):
+            return inner[0], inner[1] * mask
+    if term.op not in ("sqrt", "log1p"):
+        return None
+    (x,) = term.args
+    has_floor = x.op == "relu" or (x.op == "clamp_min" and x.args[1] is const(0))
+    return (term.op, x) if has_floor else None
 
 
 def detached(expr: Expr) -> Expr:

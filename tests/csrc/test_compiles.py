@@ -30,7 +30,7 @@ def formula_kernels():
         with torch.no_grad():
             ops.gated_linear(x, x, x, "silu(x0) * x1", x[0])
             ops.box_best([x[:, None], x], "minimum(x0[0], x1[3]) / x0[2]")
-            TOPK([x[:, None], x], "minimum(x0[0], x1[3]) / x0[2]", 2, True, FP16)
+            TOPK([x[:, None], x], "minimum(x0[0], x1[3]) / x0[2]", [], 2, True, FP16)
     return {k.source: k for k in sorted(found - {SELECT}, key=repr)}.values()
 
 

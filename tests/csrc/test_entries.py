@@ -42,7 +42,7 @@ def calls():
         yield fused.box_overlap, [x(8, 1, 4), x(8, 4)], formula, reduction
     boxes = [x(8, 1, 4, trained=False), x(8, 4, trained=False)]
     yield fused.box_best, boxes, formula
-    yield fused._box_topk, boxes, formula, 2, True, torch.float32
+    yield fused._box_topk, boxes, formula, [], 2, True, torch.float32
     codes, bound = x(8, 8, trained=False), x(dtype=torch.int64)
     yield fused.hamming_distance, codes[:, None], codes, torch.float32, True
     yield fused.hamming_nearest, codes, codes, False, True

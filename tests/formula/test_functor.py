@@ -126,13 +126,13 @@ def test_the_host_functor_matches_eager(tmp_path):
         assert_matches(draw(seed), run_on_host(library, seed, x), x)
 
 
-@pytest.mark.parametrize(("formula", "units"), [("log1p(x0)", 2), ("x0 ** 5", 4), ("x0 ** 6", 4)])
-def test_our_own_functions_over_the_whole_range(formula, units, tmp_path):
-    root, sizes = parse(formula), torch.logspace(-38, 38.5, 100_001)
+@pytest.mark.parametrize("exponent", [4, 5, 6])
+def test_whole_powers_over_the_whole_range(exponent, tmp_path):
+    root, sizes = parse(f"x0 ** {exponent}"), torch.logspace(-38, 38.5, 100_001)
     x = torch.cat([sizes, -sizes, torch.linspace(-1, 4, 100_001), torch.tensor(SPECIAL)])
     got = run_on_host(built_for_the_host([root], tmp_path), 0, x[:, None].repeat(1, 2))[:, 0]
     (exact,) = evaluate([root], {INPUTS[0]: x.double()}, torch.float64)
-    torch.testing.assert_close(got, exact.float(), rtol=units * 2**-23, atol=1e-44, equal_nan=True)
+    torch.testing.assert_close(got, exact.float(), rtol=4 * 2**-23, atol=1e-44, equal_nan=True)
 
 
 def test_text_round_trips():

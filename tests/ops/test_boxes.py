@@ -3,7 +3,7 @@ import torch
 
 from fused_backend import ops
 from fused_backend.formula import FormulaError
-from fused_backend.ops.boxes.public import BEST_IN_BAND, TOPK
+from fused_backend.ops.boxes.public import MAXIMA, TOPK
 
 from support import FLOATS, assert_same, boxes, misaligned, randn
 
@@ -177,9 +177,9 @@ def test_best_in_a_band(batch, m, n, band, formula, device):
     operands = [coarse_boxes(batch, m, 1, device=device), coarse_boxes(batch, 1, n, device=device)]
     matrix = ops.box_overlap(operands, formula).triu(band[0]).tril(band[1])
     wanted = *matrix.max(-1), *matrix.max(-2)
-    for sides in (("max", "max"), ("max", "none"), ("none", "max")):
-        found = BEST_IN_BAND(operands, formula, *sides, torch.float32, band)
-        assert all(torch.equal(x, y) for x, y in zip(found, wanted, strict=True) if x.numel())
+    for sides, own in (("max max", wanted), ("max none", wanted[:2]), ("none max", wanted[2:])):
+        found = MAXIMA(operands, formula, [], *sides.split(), torch.float32, band)
+        assert all(torch.equal(x, y) for x, y in zip(found, own, strict=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -193,7 +193,7 @@ def test_topk_takes_ties_by_position(batch, m, n, k, largest, dtype, device):
     operands[1][0, 0, 20] = torch.nan
     matrix = ops.box_overlap(operands, IOU, dtype=dtype).float().cpu()
     wanted = [x[..., :k].to(device) for x in matrix.sort(stable=True, descending=largest)]
-    found = TOPK(operands, IOU, k, largest, dtype)
+    found = TOPK(operands, IOU, [], k, largest, dtype)
     torch.testing.assert_close([*found], wanted, rtol=0, atol=0, equal_nan=True)
 
 
@@ -202,6 +202,21 @@ def test_best_of_whole_columns_that_fill_the_gpu(rows, device):
     operands = [coarse_boxes(7, 1, device=device), coarse_boxes(140_001, device=device)]
     found = ops.box_best(operands, IOU, rows)[2:]
     assert all(map(torch.equal, found, ops.box_overlap(operands, IOU).max(0)))
+
+
+@pytest.mark.parametrize(("m", "n"), [(70, 500), (500, 70), (1, 70)])
+@pytest.mark.parametrize("by_rows", [True, False])
+def test_searches_read_a_table_at_an_index(m, n, by_rows, device):
+    a, b = boxes(2, m, 1, device=device), boxes(2, 1, n, device=device)
+    table = torch.rand(*(b if by_rows else a).shape[:-1], 33, device=device)
+    index = torch.randint(33, (a if by_rows else b).shape[:-1], device=device)
+    own = table.expand(2, m, n, 33).gather(3, index.expand(2, m, n)[..., None])[..., 0]
+    formula, operands = f"{IOU.strip()} + x2", [a, b, table, index.float()]
+    matrix = ops.box_overlap([a, b, own], formula)
+    found = MAXIMA(operands, formula, [2], "max", "max", torch.float32, [])
+    torch.testing.assert_close(found, [*matrix.max(-1), *matrix.max(-2)])
+    found = TOPK(operands, formula, [2], 5, True, torch.float32)
+    torch.testing.assert_close(found, (*matrix.topk(5),))
 
 
 def test_best_gives_only_what_is_wanted(device):

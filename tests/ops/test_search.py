@@ -5,7 +5,7 @@ import torch
 
 from fused_backend import ops
 from fused_backend.ops._ranking import MOST_K
-from fused_backend.ops.search import SEARCH_PAIRS, gradient, pieces, top
+from fused_backend.ops.search import SEARCH_PAIRS, pieces, top
 
 from support import (
     FLOATS,
@@ -61,7 +61,6 @@ def any_groups(request, monkeypatch):
 def small_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "WORKSPACE_BYTES", 2**15)
     monkeypatch.setattr(pieces, "COPIED_BYTES", 2**16)
-    monkeypatch.setattr(gradient, "_SORTED_AT_ONCE", 2**11)
 
 
 @pytest.mark.parametrize("largest", [True, False])
@@ -187,7 +186,9 @@ def test_gradients(m, n, d, k, dtype, device):
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 @pytest.mark.parametrize("shares", [False, True], ids=["max", "amax"])
-@pytest.mark.parametrize(("m", "length"), [(5, 3), (40, 8), (300, 45), (140, 256), (9, 333)])
+@pytest.mark.parametrize(
+    ("m", "length"), [(5, 3), (40, 8), (1300, 45), (140, 256), (9, 1024), (9, 1033)]
+)
 def test_gradients_of_segments(m, length, shares, dtype, device, either_path, small_pieces):
     a, b = (whole_numbers(x, 24, dtype=dtype, device=device, bound=1) for x in (m, 11 * length))
     a[1] = 0

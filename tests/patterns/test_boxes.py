@@ -111,9 +111,9 @@ return (box_overlap,)""",
         """\
 unsqueeze_2 = a.unsqueeze(1)
 unsqueeze_3 = b.unsqueeze(0)
-box_best = fused.box_best([unsqueeze_2, unsqueeze_3], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', 'amax', 'max', torch.float32)
-getitem_10 = box_best[3]
-getitem_11 = box_best[0]
+_box_maxima = fused._box_maxima([unsqueeze_2, unsqueeze_3], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', [], 'amax', 'max', torch.float32, [])
+getitem_10 = _box_maxima[2]
+getitem_11 = _box_maxima[0]
 return (getitem_10, getitem_11)""",
     )
 
@@ -312,7 +312,8 @@ def test_a_matrix_is_written_only_where_inductor_would_write_it(reason, columns,
         ("", lambda pairs, given, classes: pairs * given),
         ("", lambda pairs, given, classes: (pairs * given).amax(1)),
         ("fuses it with index", lambda pairs, given, classes: pairs * given[:, classes]),
-        ("fuses it with index", lambda pairs, given, classes: (pairs * given[:, classes]).amax(1)),
+        ("", lambda pairs, given, classes: (pairs * given[:, classes]).amax(1)),
+        ("fuses it with roll", lambda pairs, given, classes: (pairs * given.roll(1, 1)).amax(1)),
         ("over an input", lambda pairs, given, classes: pairs - given[:, :9] @ given[:9]),
         ("over an input", lambda pairs, given, classes: pairs - torch.cdist(given, given, p=1)),
     ],
@@ -340,7 +341,7 @@ def test_a_triangle_before_the_best_needs_no_matrix(use, dynamic, device):
 
     a, b = boxes(3, 50, device=device), boxes(3, 60, device=device)
     assert_replaced("boxes", program, a, b, dynamic=dynamic)
-    assert "box_best" in rewritten(program, a, b)
+    assert "box_maxima" in rewritten(program, a, b)
 
 
 @pytest.mark.parametrize("grad", [False, True])
@@ -367,6 +368,36 @@ def test_anchors_inside_a_box_and_a_class_score_need_no_matrix(count, dynamic, d
     args = boxes(count, device=device), boxes(300, device=device), *others
     assert_replaced("boxes", program, *args, dynamic=dynamic)
     assert largest_tensor(program, args) <= 1200 and "cat" not in rewritten(program, *args)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "own",
+    [
+        lambda scores, classes: scores[:, classes - 3].T,
+        lambda scores, classes: scores.index_select(1, classes).T,
+        lambda scores, classes: scores.T[classes],
+        lambda scores, classes: scores.T.gather(0, classes[:, None].expand(-1, len(scores))),
+    ],
+)
+def test_a_search_looks_a_class_score_up(own, dynamic, device):
+    def program(truth, guess, scores, classes):
+        fit = own(scores, classes).sqrt() * (matrix(truth, guess) + 0.1)
+        return *fit.topk(3), fit.argmax(0)
+
+    others = torch.rand(300, 5, device=device), torch.randint(5, (20,), device=device)
+    args = boxes(20, device=device), boxes(300, device=device), *others
+    assert_replaced("boxes", program, *args, dynamic=dynamic)
+    assert largest_tensor(program, args) < 20 * 300
+
+
+def test_a_class_out_of_range_is_an_error():
+    def program(truth, guess, scores, classes):
+        return (scores[:, classes].T * matrix(truth, guess)).amax(1)
+
+    compiled = torch.compile(program, backend="fused", options=QUICK)
+    with pytest.raises(IndexError, match="out of range"):
+        compiled(boxes(3), boxes(9), torch.rand(9, 5), torch.tensor([0, 5, 1]))
 
 
 def test_a_tie_with_the_best_holds_beside_a_quotient_that_is_not_finite(device):

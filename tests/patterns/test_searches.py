@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fused_backend.ops.pairs import blocks
+
 from support import (
     ALWAYS,
     QUICK,
@@ -197,6 +199,12 @@ def test_values_and_indices_come_from_one_op(program):
     assert rewritten(program, *arguments()).count("fused._search_pairs") == 1
 
 
+@pytest.mark.gpu
+def test_a_block_is_ranked_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr(blocks, "_WIDE_BYTES", 2**13)
+    assert_replaced("contrastive", best_log_probabilities, *arguments("cuda"))
+
+
 def test_a_k_that_changes(device):
     def search(a, b, k):
         return (a @ b.T).topk(k).indices
@@ -222,6 +230,18 @@ def test_the_root_of_a_distance_that_is_not_finite(end, number, device):
     a, b = (randn(rows, D, grad=False, device=device) for rows in (M, N))
     a[3, 1] = number
     assert_replaced("contrastive", lambda a, b: end(torch.cdist(a, b), 1), a, b)
+
+
+@pytest.mark.parametrize("number", [torch.nan, INF, -INF])
+@pytest.mark.parametrize("end", [torch.amax, torch.argmax])
+def test_a_mask_of_bools_moves_inside_a_logarithm(end, number, device):
+    def program(a, b, bias, seen):
+        return end((F.linear(a, b, bias).relu().log1p() * seen[0]).view(M, 24, 10), 2)
+
+    a, b, bias, seen = (x.detach() for x in arguments(device))
+    bias[::17] = number
+    assert_replaced("contrastive", program, a, b, bias, seen)
+    assert "log1p(relu" not in rewritten(program, a, b, bias, seen)
 
 
 def kept_above_the_kth(z):

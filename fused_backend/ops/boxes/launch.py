@@ -1,5 +1,8 @@
 """The box ops on a GPU: over all pairs where the operands are such, and otherwise row by row."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -53,6 +56,8 @@ def best(
     tiling = pairs.Tiling.of(operands, None, swapped, width, merges)
     if tiling and by_size("all pairs", True):
         pairs.best(plan, out, tiling, of_rows, of_columns, band)
+    elif operands.used.tables:
+        _by_reference(plan, out, reference.best, operands, of_rows, of_columns, dtype, band)
     else:
         plan.compute(
             out, reference.best_of, _stored(plan, operands, dtype), of_rows, of_columns, band
@@ -60,16 +65,26 @@ def best(
 
 
 def topk(
-    plan: Plan, out: Maxima, operands: Operands, k: int, largest: bool, dtype: torch.dtype
+    plan: Plan, out: Sequence[Tensor], operands: Operands, k: int, largest: bool, dtype: torch.dtype
 ) -> None:
     if not out[0].numel():
         return
     into, tiling = [x.view(-1, k) for x in out], pairs.Tiling.of(operands)
     if tiling and by_size("all pairs", k <= MOST_K):
         pairs.topk(plan, into, tiling, largest, dtype)
+    elif operands.used.tables:
+        _by_reference(plan, out, reference.topk, operands, k, largest, dtype)
     else:
         matrix = _stored(plan, operands, dtype).to(torch.float32)
         select(plan, matrix.view(-1, operands.shape[-1]), largest, into)
+
+
+def _by_reference(
+    plan: Plan, out: Sequence[Tensor], search: Any, operands: Operands, *others: Any
+) -> None:
+    """rows.cu reads no tables."""
+    text = operands.formula, operands.used.tables
+    plan.compute(out, lambda *x: search(Operands([*x], *text), *others), *operands.tensors)
 
 
 def _stored(plan: Plan, operands: Operands, dtype: torch.dtype) -> Tensor:

@@ -15,8 +15,8 @@ from fused_backend.ops.plan import Struct
 class Operands:
     """`shape` is that of the rows that they broadcast to."""
 
-    def __init__(self, tensors: list[Tensor], formula: str) -> None:
-        self.tensors, self.formula, self.used = tensors, formula, signature(formula)
+    def __init__(self, tensors: list[Tensor], formula: str, tables: Iterable[int] = ()) -> None:
+        self.tensors, self.formula, self.used = tensors, formula, signature(formula, (*tables,))
         self.shape, self.lanes = self.used.row_shape(tensors), self.used.lanes
         self.row_shapes = self.used.rows([t.shape for t in tensors])
 
@@ -39,18 +39,36 @@ class Operands:
         tensors = (t.expand(self.with_lanes(n, self.shape)) for n, t in enumerate(self.tensors))
         return Operands([t.contiguous() for t in tensors], self.formula)
 
+    def looked_up(self) -> "Operands":
+        """Of real tensors, with what the formula reads of each table in that table's place."""
+        own = self.tensors[: len(self.tensors) - len(self.used.tables)]
+        for table, index in self.used.lookups.items():
+            lanes = self.tensors[index].expand(self.shape).long().unsqueeze(-1)
+            own[table] = own[table].expand(*self.shape, -1).gather(-1, lanes).squeeze(-1)
+        return Operands(own, self.formula)
+
     def sources(self) -> Struct:
         """`Sources`."""
         steps = [t.stride(-1) if n else 1 for t, n in zip(self.tensors, self.lanes, strict=True)]
-        return dict(data=self.tensors, lane_stride=steps)
+        lanes = [t.shape[-1] if n else 1 for t, n in zip(self.tensors, self.lanes, strict=True)]
+        return dict(data=self.tensors, lane_stride=steps, lanes=lanes)
 
     def gradients(self, by_operand: dict[int, Tensor]) -> Struct:
         """`Gradients`."""
         return dict(data=[by_operand.get(n) for n in range(len(self.tensors))])
 
     def kernel(
-        self, source: str, out: torch.dtype, trained: Iterable[int] = (), **macros: Any
+        self,
+        source: str,
+        out: torch.dtype,
+        trained: Iterable[int] = (),
+        sides: tuple[int, ...] = (),
+        **macros: Any,
     ) -> Kernel:
-        widths = tuple(t.shape[-1] if self.lanes[n] else 1 for n, t in enumerate(self.tensors))
-        header = generated(self.formula, tuple(t.dtype for t in self.tensors), widths, (*trained,))
+        widths = tuple(
+            t.shape[-1] if self.lanes[n] and n not in self.used.tables else 1
+            for n, t in enumerate(self.tensors)
+        )
+        dtypes = tuple(t.dtype for t in self.tensors)
+        header = generated(self.used, dtypes, widths, (*trained,), sides)
         return Kernel.of(f"boxes/{source}.cu", generated=header, OUT=out, **macros)

@@ -11,7 +11,7 @@ from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._layout import layout
 from fused_backend.ops._ranking import INDEX_LIMIT, Best
 from fused_backend.ops.boxes.operands import Operands
-from fused_backend.ops.boxes.reference import WANTED, Maxima
+from fused_backend.ops.boxes.reference import WANTED
 from fused_backend.ops.plan import Plan, Struct
 
 GROUP_DEPTH = constant("boxes/top.cu", "kGroupDepth")
@@ -50,6 +50,8 @@ class Tiling(NamedTuple):
         along_rows, along_columns = (
             sum((side[axis] != 1) << n for n, side in enumerate(sides)) for axis in (0, 1)
         )
+        tables = sum(1 << n for n in operands.used.tables)  # Each pair reads its own lane.
+        along_rows, along_columns = along_rows | tables, along_columns | tables
         if not (along_rows & ~along_columns and along_columns & ~along_rows):
             return None
         strides = [*operands.strides(), operands.strides_of_upstream(grad)]
@@ -76,7 +78,8 @@ class Tiling(NamedTuple):
 
     def kernel(self, source: str, out: torch.dtype, **others: Any) -> Kernel:
         varying: dict[str, Any] = dict(ALONG_ROWS=self.along_rows, ALONG_COLUMNS=self.along_columns)
-        return self.operands.kernel(source, out, WIDTH=self.width, **varying, **others)
+        sides = () if "trained" in others else (self.along_rows, self.along_columns)
+        return self.operands.kernel(source, out, sides=sides, WIDTH=self.width, **varying, **others)
 
 
 def forward(plan: Plan, out: Tensor, tiling: Tiling, reduction: str) -> None:
@@ -120,13 +123,22 @@ def backward(
 
 
 def best(
-    plan: Plan, out: Maxima, tiling: Tiling, of_rows: str, of_columns: str, band: Sequence[int]
+    plan: Plan,
+    out: list[Tensor],
+    tiling: Tiling,
+    of_rows: str,
+    of_columns: str,
+    band: Sequence[int],
 ) -> None:
-    sides = []
+    sides, results = [], iter(out)
     for side, wanted in enumerate((of_rows, of_columns)):
-        values, positions = out[2 * side : 2 * side + 2]
-        if wanted == "amax" and (side == tiling.swapped or tiling.chunks > 1):
-            positions = positions.new_empty(values.shape)  # Warps merge their ranks there.
+        values, positions = (next(results) if x < WANTED.index(wanted) else None for x in range(2))
+        if (
+            values is not None
+            and positions is None
+            and (side == tiling.swapped or tiling.chunks > 1)
+        ):
+            positions = values.new_empty(values.shape, dtype=torch.int64)  # for the warps' ranks
         sides.append(dict(values=values, positions=positions))
     low, high = sorted(-x if tiling.swapped else x for x in band or (0, 0))
     macros = dict(ROWS=WANTED.index(of_rows), COLUMNS=WANTED.index(of_columns), BAND=bool(band))

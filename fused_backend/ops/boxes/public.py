@@ -40,26 +40,30 @@ _backward = define_gathered(
     results=reference.empty_gradients,
     steps=launch.backward,
 )
-_BEST_SCHEMA = (
-    "(Tensor[] operands, str formula, str rows, str columns, ScalarType dtype, int[] band)"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
-)
-_TOPK_SCHEMA = (
-    "(Tensor[] operands, str formula, SymInt k, bool largest, ScalarType dtype) -> (Tensor, Tensor)"
-)
-_topk = define_gathered(
-    f"_box_ranks{_TOPK_SCHEMA}",
-    _gather,
-    cpu=reference.topk,
-    results=reference.empty_topk,
-    steps=launch.topk,
-)
+
+
+def _with_tables(
+    tensors: list[Tensor], formula: str, tables: list[int], *others: Any
+) -> tuple[Any, ...]:
+    return Operands(tensors, formula, tables), *others
+
+
+_OPERANDS = "Tensor[] operands, str formula, int[] tables"
+_BEST_SCHEMA = f"({_OPERANDS}, str rows, str columns, ScalarType dtype, int[] band) -> Tensor[]"
+_TOPK_SCHEMA = f"({_OPERANDS}, SymInt k, bool largest, ScalarType dtype) -> (Tensor, Tensor)"
 _best = define_gathered(
     f"_box_best{_BEST_SCHEMA}",
-    _gather,
+    _with_tables,
     cpu=reference.best,
     results=reference.empty_best,
     steps=launch.best,
+)
+_topk = define_gathered(
+    f"_box_ranks{_TOPK_SCHEMA}",
+    _with_tables,
+    cpu=reference.topk,
+    results=reference.empty_topk,
+    steps=launch.topk,
 )
 
 
@@ -81,16 +85,22 @@ class _BoxOverlap(torch.autograd.Function):
         return None, None, None, *(next(found) if need else None for need in needed)
 
 
-def _check(operands: Sequence[Tensor], formula: str, dtype: torch.dtype | None) -> torch.dtype:
+def _check(
+    operands: Sequence[Tensor], formula: str, dtype: torch.dtype | None, tables: Sequence[int] = ()
+) -> torch.dtype:
     """The result's dtype."""
-    lanes = signature(formula).lanes
+    lanes = signature(formula, (*tables,)).lanes
     if len(operands) != len(lanes):
         raise ValueError(
             f"box_overlap: the formula uses {len(lanes)} operands, not {len(operands)}"
         )
     check_floats("box_overlap", dtype, **{f"operands[{n}]": t for n, t in enumerate(operands)})
     for number, (operand, least) in enumerate(zip(operands, lanes, strict=True)):
-        if least and not (operand.ndim and least <= operand.shape[-1] <= MAX_LANES):
+        if (
+            least
+            and number not in tables
+            and not (operand.ndim and least <= operand.shape[-1] <= MAX_LANES)
+        ):
             raise ValueError(
                 f"box_overlap: the last dimension of operands[{number}] must have {least} to"
                 f" {MAX_LANES} elements, but its shape is {list(operand.shape)}"
@@ -132,19 +142,29 @@ def box_best(
     `rows` and `columns` say what is wanted for each: "max", "amax" (no positions) or "none". What
     is not wanted is empty. There is no gradient.
     """
-    return _best_in_band(operands, formula, rows, columns, dtype, [])
+    dtype = _check(operands, formula, dtype)
+    found = iter(_checked_best(operands, formula, [], rows, columns, dtype, []))
+    first, second, third, fourth = (
+        next(found)
+        if level < reference.WANTED.index(wanted)
+        else operands[0].new_empty(0, dtype=own)
+        for wanted in (rows, columns)
+        for level, own in enumerate((dtype, torch.int64))
+    )
+    return first, second, third, fourth
 
 
-def _best_in_band(
+def _checked_best(
     operands: Sequence[Tensor],
     formula: str,
+    tables: list[int],
     rows: str,
     columns: str,
-    dtype: torch.dtype | None,
+    dtype: torch.dtype,
     band: list[int],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    dtype = _check(operands, formula, dtype)
-    shape = signature(formula).row_shape(operands)
+) -> list[Tensor]:
+    _check(operands, formula, dtype, tables)
+    shape = signature(formula, (*tables,)).row_shape(operands)
     if len(shape) < 2:
         raise ValueError("box_best: the operands must broadcast to rows and columns")
     for name, wanted, others in (("rows", rows, shape[-1]), ("columns", columns, shape[-2])):
@@ -154,20 +174,28 @@ def _best_in_band(
             check_value(others > 0, lambda name=name: f"box_best: the {name} are empty")  # type: ignore[misc]
     if needs_grad(*operands):
         raise ValueError("box_best has no gradient: detach the operands, or use box_overlap")
-    return _best(operands, formula, rows, columns, dtype, band)
+    if rows == columns == "none":
+        return []
+    return _best(operands, formula, tables, rows, columns, dtype, band)
 
 
 def _checked_topk(
-    operands: Sequence[Tensor], formula: str, k: int, largest: bool, dtype: torch.dtype
+    operands: Sequence[Tensor],
+    formula: str,
+    tables: list[int],
+    k: int,
+    largest: bool,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    _check(operands, formula, dtype)
-    n = signature(formula).row_shape(operands)[-1]
+    _check(operands, formula, dtype, tables)
+    n = signature(formula, (*tables,)).row_shape(operands)[-1]
     check_value(k >= 0, lambda: f"k must not be negative, but is {k}")
     check_value(k <= n, lambda: f"{n} pairs in a row are too few to pick {k}")
-    return _topk(operands, formula, k, largest, dtype)
+    return _topk(operands, formula, tables, k, largest, dtype)
 
 
-# The backend alone calls these. The first is `box_best` of `m.triu(band[0]).tril(band[1])`, and the
-# second `m.topk(k, largest=largest)` with float32 values, where ties go by their columns.
-BEST_IN_BAND = define_public(f"_box_best_in_band{_BEST_SCHEMA}", _best_in_band)
+# The backend alone calls these two, and `signature` says what `tables` are. The first gives what is
+# wanted of `box_best`, and with a band of `m.triu(band[0]).tril(band[1])`. The second is
+# `m.topk(k, largest=largest)` with float32 values, where ties go by their columns.
+MAXIMA = define_public(f"_box_maxima{_BEST_SCHEMA}", _checked_best)
 TOPK = define_public(f"_box_topk{_TOPK_SCHEMA}", _checked_topk)

@@ -12,7 +12,7 @@ from fused_backend.ops.boxes.operands import Operands
 
 # What `box_best` finds along an axis: nothing, the maxima, or their positions too.
 WANTED = ("none", "amax", "max")
-Maxima = tuple[Tensor, ...]  # the values and positions for the rows, and then for the columns
+Maxima = list[Tensor]  # values and positions, as far as they are wanted: of rows, then of columns
 
 
 def empty_result(operands: Operands, reduction: str, dtype: torch.dtype) -> Tensor:
@@ -46,21 +46,13 @@ def backward(operands: Operands, reduction: str, trained: list[int], grad: Tenso
 
 
 def as_wanted(sides: Sequence[Sequence[Tensor]], rows: str, columns: str) -> Maxima:
-    """The values and positions for the rows and for the columns, less what was not asked for."""
-    return tuple(
-        tensor if level < WANTED.index(wanted) else tensor.new_empty(0)
-        for side, wanted in zip(sides, (rows, columns), strict=True)
-        for level, tensor in enumerate(side)
-    )
+    pairs = zip(sides, (rows, columns), strict=True)
+    return [tensor for side, wanted in pairs for tensor in side[: WANTED.index(wanted)]]
 
 
 def best_of(matrix: Tensor, rows: str, columns: str, band: list[int]) -> Maxima:
     matrix = matrix.triu(band[0]).tril(band[1]) if band else matrix
-    nothing = matrix.new_empty(0), matrix.new_empty(0, dtype=torch.int64)
-    sides = [
-        nothing if wanted == "none" else matrix.max(dim)
-        for wanted, dim in ((rows, -1), (columns, -2))
-    ]
+    sides = [() if x == "none" else matrix.max(dim) for x, dim in ((rows, -1), (columns, -2))]
     return as_wanted(sides, rows, columns)
 
 
@@ -79,15 +71,15 @@ def empty_best(
 def best(
     operands: Operands, rows: str, columns: str, dtype: torch.dtype, band: list[int]
 ) -> Maxima:
-    return best_of(forward(operands, "none", dtype), rows, columns, band)
+    return best_of(forward(operands.looked_up(), "none", dtype), rows, columns, band)
 
 
-def empty_topk(operands: Operands, k: int, *_: object) -> Maxima:
+def empty_topk(operands: Operands, k: int, *_: object) -> tuple[Tensor, Tensor]:
     shape, new = (*operands.shape[:-1], k), operands.tensors[0].new_empty
     return new(shape, dtype=torch.float32), new(shape, dtype=torch.int64)
 
 
-def topk(operands: Operands, k: int, largest: bool, dtype: torch.dtype) -> Maxima:
-    matrix = forward(operands, "none", dtype).float()
+def topk(operands: Operands, k: int, largest: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    matrix = forward(operands.looked_up(), "none", dtype).float()
     columns = best_columns(matrix, k, largest).contiguous()
     return matrix.gather(-1, columns), columns

@@ -9,16 +9,24 @@ import torch
 from torch import Tensor
 
 from fused_backend.formula import Expr, FormulaError, Input, functor, parse
-from fused_backend.formula.expr import leaves
+from fused_backend.formula.emit import statements
+from fused_backend.formula.expr import leaf, leaves, substituted, walk
 
 MAX_OPERANDS = 12
 MAX_LANES = 8  # a row's operands live in registers
+_MOST_PREPARED = 8  # parts of a formula for each side, which do too
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
     root: Expr
     lanes: tuple[int, ...]  # the least last dimension of each operand; 0 if it is not indexed
+    tables: tuple[int, ...] = ()
+
+    @property
+    def lookups(self) -> dict[int, int]:
+        """For each table, the operand that says which of its lanes the formula reads."""
+        return {x: n for n, x in enumerate(self.tables, len(self.lanes) - len(self.tables))}
 
     def rows(self, shapes: Sequence[Sequence[int]]) -> list[Sequence[int]]:
         """Each operand's shape or strides, less its lanes."""
@@ -51,7 +59,10 @@ def _row_shape(used: Signature, *shapes: Sequence[int]) -> torch.Size:
 
 
 @functools.lru_cache(maxsize=1024)
-def signature(formula: str) -> Signature:
+def signature(formula: str, tables: tuple[int, ...] = ()) -> Signature:
+    """The operands in `tables` have any number of lanes. After the formula's own operands comes
+    one for each, which holds the number of a lane.
+    """
     root = parse(formula)
     used: dict[int, set[int | None]] = {}
     for name in leaves(root):
@@ -63,19 +74,60 @@ def signature(formula: str) -> Signature:
     if mixed := [number for number, lanes in used.items() if None in lanes and len(lanes) > 1]:
         raise FormulaError(f"x{mixed[0]} is used both with and without an index")
     needed = (max(0 if lane is None else lane + 1 for lane in used[n]) for n in range(len(used)))
-    return Signature(root, tuple(needed))
+    lanes = (1 if n in tables else least for n, least in enumerate(needed))
+    return Signature(root, (*lanes, *[0] * len(tables)), tables)
 
 
 @functools.lru_cache(maxsize=1024)
 def generated(
-    formula: str, dtypes: tuple[torch.dtype, ...], widths: tuple[int, ...], trained: tuple[int, ...]
+    used: Signature,
+    dtypes: tuple[torch.dtype, ...],
+    widths: tuple[int, ...],
+    trained: tuple[int, ...],
+    sides: tuple[int, ...],
 ) -> str:
-    """The header that csrc/boxes/operands.cuh includes."""
-    root, starts = signature(formula).root, [0, *accumulate(widths)]
-    slots = {name: starts[name.operand] + (name.lane or 0) for name in leaves(root)}
+    """The header that csrc/boxes/operands.cuh includes.
+
+    `sides` has a bit for each operand that varies along the rows of all pairs, and likewise for
+    their columns. What depends on one side alone is then prepared once for each of its boxes.
+    """
+    starts = [0, *accumulate(widths)]
+    slots = {name: starts[name.operand] + (name.lane or 0) for name in leaves(used.root)}
+    sources = {leaf(name): f"x[{slot}]" for name, slot in slots.items()}
+    lines, prepared, bounds = list[str](), dict[Expr, Expr](), [starts[-1]]
+    for side, parts in enumerate(_parts_of_one_box(used.root, sides)):
+        own = dict(enumerate(parts, bounds[-1]))
+        prepared |= {part: leaf(Input(slot, 0)) for slot, part in own.items()}
+        slots |= {Input(slot, 0): slot for slot in own}
+        bounds.append(bounds[-1] + len(own))
+        body = statements({f"x[{slot}] =": part for slot, part in own.items()}, sources)
+        lines += [f"  if constexpr (kSide == {side}) {{", *body, "  }"]
+    index_slots = {table: starts[index] for table, index in used.lookups.items()}
     operands = ", ".join(
         f"fused::Operand<fused::{str(dtype).removeprefix('torch.')}, {widths[n]}, {starts[n]},"
-        f" {int(n in trained)}>"
+        f" {int(n in trained)}, {index_slots.get(n, -1)}>"
         for n, dtype in enumerate(dtypes)
     )
-    return f"{functor(root, slots, trained)}using Operands = std::tuple<{operands}>;\n"
+    return "\n".join(
+        [
+            functor(substituted([used.root], prepared)[0], slots, trained),
+            f"using Operands = std::tuple<{operands}>;",
+            f"constexpr int kPrepared[] = {{{', '.join(map(str, bounds))}}};",
+            "template <int kSide> __device__ __forceinline__",
+            "void prepare(float* x, fused::math::CarefulDivide div = {}) {",
+            *lines,
+            "}\n",
+        ]
+    )
+
+
+def _parts_of_one_box(root: Expr, sides: tuple[int, ...]) -> list[list[Expr]]:
+    """The largest numbers that depend on the row alone, and those that depend on the column."""
+    extents: dict[Expr, int] = {}
+    for x in walk(root):
+        own = (mask >> x.payload.operand & 1 for mask in sides) if x.op == "leaf" else ()
+        bits = (*(bit << side for side, bit in enumerate(own)), *(extents[y] for y in x.args))
+        extents[x] = functools.reduce(int.__or__, bits, 0)
+    parts = walk(root, parts=lambda x: x.args if extents[x] == 3 or x.is_bool else ())
+    parts = sorted((x for x in parts if x.args and not x.is_bool), key=lambda x: -len(walk(x)))
+    return [[x for x in parts if extents[x] == 1 << side][:_MOST_PREPARED] for side in range(2)]

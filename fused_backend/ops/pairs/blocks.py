@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_backend.build import Kernel
 from fused_backend.formula import Expr
-from fused_backend.ops._grid import ceil_div
+from fused_backend.ops._grid import ceil_div, even_slices
 from fused_backend.ops._ranking import select
 from fused_backend.ops._target import matmul_allows_tf32, setting
 from fused_backend.ops.contrastive.arguments import check_rows
@@ -26,8 +26,9 @@ from fused_backend.ops.plan import Plan, Struct
 _THREADS, _SHARE_BYTES = {True: 256, False: 512}, {True: 52 * 1024, False: 46 * 1024}
 _LARGEST_CLUSTER = 8
 _PRODUCTS, _WIDE = (*TIMES_B, *TIMES_A), ("column_sum", "matrix", "top", "gathered")
+_WIDE_BYTES = 2**28  # of each float32 matrix that a sweep reads or writes
 
-Stored = tuple[dict[tuple[Expr, ...], Tensor], dict[Expr, Tensor]]  # a block of `matrices_of`
+Rounded = dict[tuple[Expr, ...], Tensor]  # a block of the first of `matrices_of`
 
 
 def matrices_of(job: Job) -> tuple[list[tuple[Expr, ...]], list[Expr]]:
@@ -51,6 +52,12 @@ def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> i
     """The same in forward and backward, so that cuBLAS gives the scores the same bits in both."""
     row_bytes = padded_width(max(n, 1)) * dtype.itemsize * len(widths)
     return block_rows(m, row_bytes, 8 * max(widths), 2048 // len(widths))
+
+
+def wide_rows(job: Job, height: int, n: int) -> int:
+    """How many of a block's rows are swept at once."""
+    has_wide = matrices_of(job)[1] or "g" in job.roles
+    return min(height, max(_WIDE_BYTES // (4 * padded_width(max(n, 1))), 1)) if has_wide else height
 
 
 class Blocks:
@@ -88,17 +95,15 @@ class Blocks:
                 self._plan.call(Tensor.copy_, target, self._sums[result])
 
     def _take(self, rows: slice, n: int) -> None:
-        rounded, wide = self._sweep(rows)
+        rounded = self._sweep(rows)
         for result, target in self._results:
             if result.op in _PRODUCTS:
                 self._multiply(result, rounded[result.args][:, :n], rows, target)
-            elif result.op in _WIDE:
-                self._collect(result, wide[result.args[0]][:, :n], rows, target)
 
-    def _sweep(self, rows: slice) -> Stored:
-        plan, given = self._plan, self._given
-        height, stride = rows.stop - rows.start, padded_width(given.shape[1])
-        new = functools.partial(given.a.new_empty, (height, stride))
+    def _sweep(self, rows: slice) -> Rounded:
+        plan, given, height = self._plan, self._given, rows.stop - rows.start
+        n = given.shape[1]
+        new = functools.partial(given.a.new_empty, (height, padded_width(n)))
         whole = self._kept | self._keeping
         scores = {x: whole[x][rows] if x in whole else new() for x in self._factors}
         if self._keeping or (self._sweeps and not self._kept):
@@ -106,13 +111,22 @@ class Blocks:
                 _store_scores(plan, a[rows], b, scores[x], self._tf32)
         # Gradients overwrite their scores, unless another backward pass may need those.
         rounded = {x: new() if self._kept else scores[x[1]] for x in self._rounded}
-        wide = {x: new(dtype=torch.float32) for x in self._wide}
-        gathers = [x for x, role in given.job.inputs.items() if role == "g"]
-        scattered = {x: new(dtype=torch.float32) for x in gathers}
+        for own in even_slices(height, wide_rows(given.job, height, n)):
+            self._sweep_stored(
+                slice(rows.start + own.start, rows.start + own.stop),
+                *([x[own] for x in stored.values()] for stored in (scores, rounded)),
+            )
+        return rounded
+
+    def _sweep_stored(self, rows: slice, scores: list[Tensor], rounded: list[Tensor]) -> None:
+        plan, given, (height, stride) = self._plan, self._given, scores[0].shape
+        new = functools.partial(given.a.new_empty, (height, stride), dtype=torch.float32)
+        wide = {x: new() for x in self._wide}
+        scattered = {x: new() for x, role in given.job.inputs.items() if role == "g"}
         for x, stored in scattered.items():
             plan.call(_scatter, stored, *(y[rows] for y in given.tensors[x]))
-        matrices: Sequence[Tensor | None] = [*rounded.values(), *wide.values()] or [None]
-        block = dict(first_row=rows.start, rows=height, stride=stride, scores=[*scores.values()])
+        matrices: Sequence[Tensor | None] = [*rounded, *wide.values()] or [None]
+        block = dict(first_row=rows.start, rows=height, stride=stride, scores=scores)
         plan.launch(
             self._kernel,
             "sweep_rows",
@@ -120,7 +134,9 @@ class Blocks:
             block=block | dict(matrices=matrices) | _shares(plan, given, len(self._sweeps)),
             out=arguments.targets(given, self._out),
         )
-        return rounded, wide
+        for result, target in self._results:
+            if result.op in _WIDE:
+                self._collect(result, wide[result.args[0]][:, : given.shape[1]], rows, target)
 
     @functools.cached_property
     def _kernel(self) -> Kernel:

@@ -33,7 +33,7 @@ class Tiles(blocks.Blocks):
         self._header = header(given.job, self._sweeps, arguments.source_dtypes(given))
         self._records = arguments.records(given, self._header)
 
-    def _sweep(self, rows: slice) -> blocks.Stored:
+    def _sweep(self, rows: slice) -> blocks.Rounded:
         problem, height, (sweep,) = self._problem, rows.stop - rows.start, self._sweeps
         gradient = problem.new_block(height) if self._rounded else None
         parts = ceil_div(self._z.n, problem.variant.tile.width)
@@ -49,4 +49,4 @@ class Tiles(blocks.Blocks):
             matrix=matrix(gradient),
             out=arguments.targets(self._given, self._out),
         )
-        return ({} if gradient is None else dict.fromkeys(self._rounded, gradient[0])), {}
+        return {} if gradient is None else dict.fromkeys(self._rounded, gradient[0])

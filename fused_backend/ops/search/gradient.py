@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from fused_backend.ops._grid import even_slices
+from fused_backend.build import constant
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.arguments import check_rows, strided
-from fused_backend.ops.plan import Plan
+from fused_backend.ops.plan import Plan, Struct
 
-_SORTED_AT_ONCE = 2**21  # terms, if they can be cut. torch's sort takes 36 bytes for each.
+LONGEST_COUNTED = constant("search/gradient.cu", "kLongestSegment")
 
 
 def add_chosen_rows(
@@ -26,46 +26,33 @@ def add_chosen_rows(
         return
     check_rows(weights.numel(), len(b))
     weights, columns, (m, k) = weights.contiguous(), columns.contiguous(), weights.shape
-    if not of_b:
-        _launch(plan, out, weights, columns, b)
-        return
-    for own in even_slices(k, _SORTED_AT_ONCE // m if by_segments else k):
-        rows = slice(own.start * len(b) // k, own.stop * len(b) // k)
-        terms = weights[:, own], columns[:, own]
-        order = columns.new_empty(terms[0].numel())
-        starts = columns.new_empty(rows.stop - rows.start + 1)
-        plan.call(_sort_by_columns, order, starts, *terms, rows.start)
-        _launch(plan, out[rows], *terms, a, order, starts)
-
-
-def _launch(
-    plan: Plan,
-    out: Tensor,
-    weights: Tensor,
-    columns: Tensor,
-    other: Tensor,
-    order: Tensor | None = None,
-    starts: Tensor | None = None,
-) -> None:
-    terms = dict(weights=weights, columns=columns, k=weights.shape[1], stride=weights.stride(0))
+    kernel = kernels.plain("search/gradient", kernels.Variant(a.dtype, hopper=False))
+    chosen, length = dict(weights=weights, columns=columns, k=k), len(b) // k
+    by_columns: Struct = dict(terms=None, begins=None, ends=None)
+    terms, bounds = (a.new_empty(x, dtype=torch.int32) for x in ((m * k, 2), (2, len(b) + 1)))
+    if of_b and by_segments and length <= LONGEST_COUNTED:
+        by_columns = dict(terms=terms, begins=bounds[0], ends=bounds[1])
+        given = dict(chosen=chosen, rows=m, length=length, unsorted=torch.empty_like(terms))
+        plan.launch(kernel, "sort_segments", **given, out=by_columns)
+    elif of_b:
+        by_columns = dict(terms=terms, begins=bounds[0], ends=bounds[0, 1:])
+        plan.call(_sort_by_columns, terms, bounds[0], weights, columns)
     plan.launch(
-        kernels.plain("search/gradient", kernels.Variant(other.dtype, hopper=False)),
+        kernel,
         "add_chosen_rows",
-        chosen=terms | dict(order=order, starts=starts),
-        other=strided(other),
+        chosen=chosen,
+        sorted=by_columns,
+        other=strided(a if of_b else b),
         rows=len(out),
-        d=other.shape[1],
+        d=a.shape[1],
         out=out,
     )
 
 
-def _sort_by_columns(
-    order: Tensor, starts: Tensor, weights: Tensor, columns: Tensor, first: int
-) -> None:
-    """Zeros go last and are left out. Masked segments would heap them on their first columns."""
-    end = first + len(starts) - 1
-    keys = columns.to(torch.int32, memory_format=torch.contiguous_format)
-    keys = keys.masked_fill_(weights == 0, end).view(-1)
-    keys, _ = torch.sort(keys, stable=True, out=(torch.empty_like(keys), order))
-    all_columns = torch.arange(first, end + 1, dtype=keys.dtype, device=keys.device)
-    torch.searchsorted(keys, all_columns, out=starts)
+def _sort_by_columns(terms: Tensor, starts: Tensor, weights: Tensor, columns: Tensor) -> None:
+    """As gradient.cu does for short segments. Weights of zero go last, and are left out."""
+    keys = columns.int().masked_fill_(weights == 0, len(starts) - 1).view(-1)
+    keys, order = torch.sort(keys, stable=True)
+    terms[:, 0], terms[:, 1] = order // weights.shape[1], weights.view(torch.int32).take(order)
+    all_columns = torch.arange(len(starts), dtype=keys.dtype, device=keys.device)
+    torch.searchsorted(keys, all_columns, out_int32=True, out=starts)

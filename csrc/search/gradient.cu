@@ -3,6 +3,7 @@
 //
 // A block takes up to 256 columns of a row, and its groups of lanes share the terms. They are added
 // in a fixed order. It is bound by L2, or by memory if the other operand does not fit there.
+#include "common/layout.cuh"
 #include "contrastive/operand.cuh"
 
 namespace fused::search {
@@ -31,25 +32,26 @@ struct ByColumns {
   int *begins, *ends;
 };
 
-// With `sorted` terms it gives b's gradient, and otherwise a's.
-__global__ __launch_bounds__(kThreads, 10) void gradient_kernel(Chosen chosen, ByColumns sorted, Strided other, int64_t d, T* out, int lanes) {
+// With `sorted` terms it gives b's gradient, and otherwise a's. Short sums wait for their loads, so many blocks must fit.
+template <bool kInVectors>
+__global__ __launch_bounds__(kThreads, kInVectors ? 10 : 1) void gradient_kernel(Chosen chosen, ByColumns sorted, Strided other, int64_t d, T* out, int lanes) {
   __shared__ Vector<float, 8> of_threads[kThreads];
   const int64_t row = blockIdx.x, left = 8 * (blockIdx.y * lanes + threadIdx.x % lanes);
-  const int64_t first = sorted.terms ? sorted.begins[row] : row * chosen.k;
-  const int64_t end = sorted.terms ? sorted.ends[row] : first + chosen.k;
+  const int first = sorted.terms ? sorted.begins[row] : row * chosen.k;
+  const int end = sorted.terms ? sorted.ends[row] : first + chosen.k;
   const int groups = kThreads / lanes;
   Vector<float, 8> sums{};
-  for (int64_t term = first + threadIdx.x / lanes; term < end && left < d; term += kLoads * groups) {
+  for (unsigned term = first + threadIdx.x / lanes; term < end && left < d; term += kLoads * groups) {
     float weights[kLoads];
     int rows[kLoads];
     Vector<T, 8> values[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int64_t own = min(term + i * groups, end - 1);
+      const int own = min(term + i * groups, unsigned(end) - 1);
       const Term found = sorted.terms ? sorted.terms[own] : Term{int(chosen.columns[own]), chosen.weights[own]};
       weights[i] = found.weight, rows[i] = found.row;
     }
-    if (other.is_vectorised() && left + 8 <= d) {
+    if constexpr (kInVectors) {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) values[i] = load_vector<8>(other.data + rows[i] * other.row_stride + left);
     } else {
@@ -73,7 +75,9 @@ __global__ __launch_bounds__(kThreads, 10) void gradient_kernel(Chosen chosen, B
 // `out` is contiguous.
 FUSED_DEFINE(add_chosen_rows, cudaStream_t stream, Chosen chosen, ByColumns sorted, Strided other, int64_t rows, int64_t d, T* out) {
   const int lanes = contrastive::lanes_for(ceil_div(d, 8));
-  gradient_kernel<<<dim3(rows, ceil_div(d, 8 * lanes)), kThreads, 0, stream>>>(chosen, sorted, other, d, out, lanes);
+  const bool in_vectors = d % 8 == 0 && other.column_stride == 1 && other.row_stride % 8 == 0 && is_aligned(other.data, 16);
+  const auto kernel = in_vectors ? gradient_kernel<true> : gradient_kernel<false>;
+  kernel<<<dim3(rows, ceil_div(d, 8 * lanes)), kThreads, 0, stream>>>(chosen, sorted, other, d, out, lanes);
 }
 
 constexpr int kSortingWarps = 16;

@@ -216,7 +216,7 @@ def test_searches_read_a_table_at_an_index(m, n, by_rows, device):
     found = MAXIMA(operands, formula, [2], "max", "max", torch.float32, [])
     torch.testing.assert_close(found, [*matrix.max(-1), *matrix.max(-2)])
     found = TOPK(operands, formula, [2], 5, True, torch.float32)
-    torch.testing.assert_close(found, (*matrix.topk(5),))
+    torch.testing.assert_close(found, (*(x[..., :5] for x in matrix.sort(stable=True, descending=True)),))
 
 
 def test_best_gives_only_what_is_wanted(device):

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from fused_backend import ops
 from fused_backend._cli import demo
+from fused_backend.ops.boxes.public import TOPK
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.gated import stream
 from fused_backend.ops.pairs import REDUCE_PAIRS
@@ -173,12 +174,14 @@ BY_ROWS = {
     "formula in blocks": any_formula(BF16, 264),
     "top 3": Case(lambda a, b: ops.similarity_topk(a, b, 3)[0], lambda a, b: (a @ b.T).topk(3)[0], (64,), (70, 64)),
     "best of segments": Case(lambda a, b: SEARCH_PAIRS([a, b], "z", "results(x2)", 7, True, True, True)[0], lambda a, b: (a @ b.T).unflatten(1, (7, 10)).max(2)[0], (64,), (70, 64)),
+    "tied best of segments": Case(lambda a, b: SEARCH_PAIRS([a, b], "z", "results(x2)", 7, True, True, False, True)[0], lambda a, b: (a @ b.T).unflatten(1, (7, 10)).amax(2), (64,), (70, 64)),
     "gate": Case(lambda a, b: ops.split_gate(a, "silu(x0) * x1"), lambda a, b: F.silu(a[:, :32]) * a[:, 32:], (64,), (1, 1), BF16),
     "gated layer": LAYER._replace(trained=False),
     "trained gated layer": LAYER,
     "box rows": Case(lambda a, b: ops.box_overlap([a, b], AREA), area, (4,), (1, 4)),
     "box pairs": Case(lambda a, b: ops.box_overlap([a[:, None], b], AREA), lambda a, b: area(a[:, None], b), (4,), (260, 4)),
     "best boxes": Case(lambda a, b: ops.box_best([a[:, None], b], AREA, "max", "none")[0], lambda a, b: area(a[:, None], b).amax(1), (4,), (16, 4), trained=False),
+    "top 3 boxes": Case(lambda a, b: TOPK([a[:, None], b], AREA, [], 3, True, torch.float32)[0], lambda a, b: area(a[:, None], b).topk(3)[0], (4,), (70, 4), trained=False),
     "hamming rows": Case(ops.hamming_distance, lambda a, b: (a != b).sum(-1), (64,), (1, 64), torch.uint8),
     "hamming matrix": Case(lambda a, b: ops.hamming_distance(a[:, None], b), differences, (256,), (256, 256), torch.uint8),
     "hamming nearest": Case(lambda a, b: ops.hamming_nearest(a, b)[1], lambda a, b: differences(a, b).argmin(1), (128,), (64, 128), torch.bool),

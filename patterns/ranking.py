@@ -12,7 +12,7 @@ RESULT_BYTES = 12  # of a number and its index
 # `topk` and of its `sort`; and in select.cu for each number, for each row, and for each of its k.
 # The sort of 16 bits is an estimate, from that of 32.
 _TOPK_TERMS, _SORT_TERMS = {2: 175, 4: 275}, {2: 1000, 4: 1800}
-_NUMBER_TERMS, _ROW_TERMS, _KEPT_TERMS = 75, 250_000, 400
+_NUMBER_TERMS, _ROW_TERMS, _KEPT_TERMS = 75, 80_000, 400
 
 
 def objection(k: Size) -> str | None:

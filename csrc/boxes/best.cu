@@ -4,7 +4,8 @@
 // the one that multiplies. Warps that share a row or a column merge their ranks.
 //
 // Macros: those of pairs.cuh; ROWS and COLUMNS (for each: 0 if it is not wanted, 1 for its maximum,
-// 2 for the position too); BAND (the values are zero outside a band of diagonals).
+// 2 for the position too); BAND (the values are zero outside a band of diagonals); TIES (it also
+// marks each column in which some row has its maximum).
 #include <cooperative_groups.h>
 
 #include "boxes/pairs.cuh"
@@ -92,10 +93,30 @@ __device__ __forceinline__ void sweep(Best of_rows, Best of_columns, Band band, 
   }
 }
 
-// The rows and the columns whose ranks the warps merge.
+// A second sweep, once the rows' maxima are known. The marks are false at first.
+template <bool Swapped>
+__device__ __forceinline__ void mark_ties(const Out* maxima, bool* marks, const Pairs& p, const Schedule& schedule) {
+  if (Schedule::task() >= schedule.tasks) return;
+  Walk<true, Swapped> walk(p, schedule);
+  bool ties[kColumns] = {};
+  walk.for_each_row([&](int r) {
+    const float best = float(maxima[walk.image * p.rows + walk.first_row + r]);
+    float values[kColumns];
+    walk.evaluate(values);
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) ties[c] |= float(Out(values[c])) == best;
+  });
+#pragma unroll
+  for (int c = 0; c < kColumns; ++c) {
+    if (ties[c] && walk.has_column(c)) marks[walk.image * p.columns + walk.column(c)] = true;
+  }
+}
+
+// The rows and the columns whose ranks the warps merge, and the marks of ties.
 struct Merged {
   Best of_rows, of_columns;
-  int64_t rows, columns;
+  bool* marks;
+  int64_t rows, columns, mark_count;
 
   template <typename Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
@@ -106,6 +127,7 @@ struct Merged {
 
   __device__ __forceinline__ void clear() const {
     for_each([](Best best, int64_t at) { best.positions[at] = kNoRank; });
+    for (int64_t at = thread_index(); at < mark_count; at += int64_t(gridDim.x) * blockDim.x) marks[at] = false;
   }
 
   __device__ __forceinline__ void unpack() const {
@@ -119,32 +141,42 @@ struct Merged {
 __global__ void __launch_bounds__(kThreads) clear_ranks(Merged merged) { merged.clear(); }
 __global__ void __launch_bounds__(kThreads) unpack_ranks(Merged merged) { merged.unpack(); }
 
-// A grid that the GPU holds at once `is_alone`: it needs neither of those launches, which cost more than it does.
+template <bool Swapped>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    pair_ties(Merged merged, const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
+  if (FUSED_TIES) mark_ties<Swapped>(merged.of_rows.values, merged.marks, p, schedule);
+}
+
+// A grid that the GPU holds at once `is_alone`: it does the work of those three launches, which cost more than it does.
 template <bool Swapped>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     pair_best(Merged merged, bool is_alone, Band band, const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
-  if (is_alone) merged.clear(), cooperative_groups::this_grid().sync();
+  const auto grid = cooperative_groups::this_grid();
+  if (is_alone) merged.clear(), grid.sync();
   if (Schedule::task() < schedule.tasks) sweep<Swapped>(merged.of_rows, merged.of_columns, band, p, schedule);
-  if (is_alone) cooperative_groups::this_grid().sync(), merged.unpack();
+  if (is_alone) grid.sync(), merged.unpack();
+  if (is_alone && FUSED_TIES) grid.sync(), mark_ties<Swapped>(merged.of_rows.values, merged.marks, p, schedule);
 }
 
 // The threads run along the columns of `p`, which are the formula's rows if `swapped`.
-FUSED_DEFINE(best, cudaStream_t stream, Best of_rows, Best of_columns, int64_t swapped, Band band, Pairs p) {
+FUSED_DEFINE(best, cudaStream_t stream, Best of_rows, Best of_columns, bool* marks, int64_t swapped, Band band, Pairs p) {
   const int64_t rows = of_rows.values ? p.batch.count() * p.rows : 0;
   const int64_t columns = of_columns.values && p.chunks() > 1 ? p.batch.count() * p.columns : 0;
-  const Merged merged{of_rows, of_columns, rows, columns};
+  const Merged merged{of_rows, of_columns, marks, rows, columns, marks ? p.batch.count() * p.columns : 0};
   const Schedule schedule(p);
   const auto kernel = swapped ? pair_best<true> : pair_best<false>;
   int resident = 0;
   if (rows + columns) check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kThreads, 0));
   const bool is_alone = schedule.blocks() <= unsigned(resident * multiprocessor_count());
-  const int64_t blocks = is_alone ? 0 : ceil_div(rows + columns, kThreads);
+  const int64_t blocks = is_alone ? 0 : ceil_div(std::max(rows + columns, merged.mark_count), kThreads);
   cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
   cooperative.val.cooperative = is_alone;
   const cudaLaunchConfig_t config{dim3(schedule.blocks()), dim3(kThreads), 0, stream, &cooperative, 1};
   if (blocks) clear_ranks<<<blocks, kThreads, 0, stream>>>(merged);
   check(cudaLaunchKernelEx(&config, kernel, merged, is_alone, band, p, schedule));
   if (blocks) unpack_ranks<<<blocks, kThreads, 0, stream>>>(merged);
+  const auto marking = swapped ? pair_ties<true> : pair_ties<false>;
+  if (blocks && FUSED_TIES) marking<<<schedule.blocks(), kThreads, 0, stream>>>(merged, p, schedule);
 }
 
 }  // namespace fused

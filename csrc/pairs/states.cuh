@@ -95,14 +95,10 @@ struct Best {
 #pragma unroll
     for (int k = 1; k < N; ++k) best = math::maximum(best, entries[k]);
     if (!beats(best, state.first)) return;
-    int column = columns[N - 1];
-    const auto find_first = [&](auto is_best) {
 #pragma unroll
-      for (int k = N - 2; k >= 0; --k) column = is_best(entries[k]) ? columns[k] : column;
-    };
-    if (__builtin_expect(best == best, 1)) find_first([=](float entry) { return entry == best; });
-    else find_first([](float entry) { return entry != entry; });
-    state = {best, __int_as_float(column)};
+    for (int k = N - 1; k >= 0; --k) {
+      if (!beats(best, entries[k])) state = {entries[k], __int_as_float(columns[k])};
+    }
   }
 };
 

@@ -29,7 +29,7 @@ from fused_backend.patterns.neighbours import (
 # take half as long or less, and two calls.
 _INDUCTORS_TERMS = {False: 144, True: 1250}
 _CALLS = 2
-_LONGEST_UNSPLIT = 8192
+_LONGEST_UNSPLIT, _LAUNCHES_OF_A_TOPK = 8192, 3
 # A smaller matrix loses less in tiles that are mostly empty than Inductor's wrappers would cost.
 _MANY_PAIRS = 2**23
 
@@ -52,13 +52,14 @@ def overlap_cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) ->
         return None
     if end.tracked or formula.is_all_pairs:
         ours, theirs = _formula(end)
-        return Estimate(Work([ours], _CALLS), Work([theirs]))
+        # Trained rows take Inductor as many launches as they take us.
+        return Estimate(Work([ours], _CALLS * formula.is_all_pairs), Work([theirs]))
     return streaming_cost(trace, match.covers, formula.sources, result)
 
 
 def search_cost(trace: Trace, match: Match, searches: Sequence[Search]) -> Cost:
     """Inductor stores a matrix only to rank it. We store those that are operands."""
-    ops = {x.op: x for x in searches}.values()
+    ops = {(x.op, x.matrix): x for x in searches}.values()
     is_alone = is_whole_graph(trace, match.covers) and not any(x.formula.has_positions for x in ops)
     ours, theirs, stored = list[KernelWork](), list[KernelWork](), 0
     for search in ops:
@@ -83,13 +84,15 @@ def search_cost(trace: Trace, match: Match, searches: Sequence[Search]) -> Cost:
         return None
     operand_bytes = sum(4 * x.numel_hint for x in generated)
     ours.append(KernelWork(2 * operand_bytes))
-    calls = max(_CALLS * len(ops) - sum(map(_inductors_launches, ops)), 0)
+    calls = max(_CALLS * len({x.op for x in ops}) - sum(map(_inductors_launches, ops)), 0)
     return Estimate(Work(ours, calls, operand_bytes), Work(theirs, peak_bytes=stored))
 
 
 def _inductors_launches(search: Search) -> int:
-    """Those for its maxima: one for each side, and another if it splits a long reduction."""
-    dims = {dim for x in search.results if not search.top for dim in reduced_dims(x)}
+    """A maximum takes one for each side, and another if it splits a long reduction."""
+    if search.top:
+        return _LAUNCHES_OF_A_TOPK
+    dims = {dim for x in search.results for dim in reduced_dims(x)}
     return sum(1 + (largest_size(search.matrix.shape[dim]) > _LONGEST_UNSPLIT) for dim in dims)
 
 

@@ -5,15 +5,15 @@ give a pair the same bits in every op, so such ties hold.
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from fused_backend.formula import parse, unparse
-from fused_backend.formula.expr import MAX_OPERATIONS, as_number, call
+from fused_backend.formula.expr import MAX_OPERATIONS, Expr, as_number, call, leaf, replace_leaves
 from fused_backend.graph.call import Call
 from fused_backend.graph.selections import Extreme, Selection, extreme, searches_in, selection
-from fused_backend.graph.sizes import without_ones
+from fused_backend.graph.sizes import same_shape, size_hint, without_ones
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.views import Axis, Load
@@ -58,7 +58,9 @@ def searches_around(ratio: Value) -> list[Search]:
             if alike := {x: best for x, best in extremes.items() if best.largest == largest}:
                 found.append(_best(matrix, alike, largest))
     are_all_pairs = all(x.formula.is_all_pairs for x in found)
-    return found if are_all_pairs and (len(users) == 1 or _have_the_same_bits(ratio, found)) else []
+    if not (are_all_pairs and (len(users) == 1 or _have_the_same_bits(ratio, found))):
+        return []
+    return (len(found) == 2 and _in_one_op(*found)) or found
 
 
 def _searched_matrices(ratio: Value) -> dict[Value, list[Value]]:
@@ -125,11 +127,54 @@ def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool) -> Searc
         for side in range(2)
     ]
     text = formula.text if largest else unparse(call("neg", as_number(parse(formula.text))))
-    query = *(WANTED[x] for x in levels), _floats(matrix), band
+    query = *(WANTED[x] for x in levels), _floats(matrix), band, 0
     op = Call(MAXIMA, _operands(formula), text, formula.tables, *query)
     found = {x: op.item_at(side * levels[0] + searches[x].is_index) for x, side in sides.items()}
     results = {x: y if largest or searches[x].is_index else -y for x, y in found.items()}
     return Search(matrix, formula, op, results)
+
+
+def _in_one_op(first: Search, second: Search) -> list[Search] | None:
+    """If the second asks which boxes of the larger set tie with a maximum that the first has found.
+
+    An image has so few pairs that a second launch costs more than its sweep.
+    """
+    if first.top or second.top or not same_shape(first.matrix.shape, second.matrix.shape):
+        return None
+    (marks, *others), axes = second.results, Load.whole(first.matrix).axes
+    dim = -1 if Axis(*_dims(marks)) == axes[-2] else -2  # along which the maximum runs
+    along, across = (axes[x].number for x in (dim, -3 - dim))
+    is_larger = size_hint(first.matrix.shape[along]) >= size_hint(first.matrix.shape[across])
+    if (
+        others
+        or marks.name != "any"
+        or not is_larger
+        or _band(first.matrix)
+        or first.formula.tables
+    ):
+        return None
+    maxima = (x for x in first.results if (extreme(x) or ())[:3] == ([along], True, False))
+    sides = ([_term(first), leaf((_beside(first.matrix, x, along), None))] for x in maxima)
+    ties = (as_number(call("eq", *x)) for own in sides for x in itertools.permutations(own))
+    if _term(second) not in ties:
+        return None
+    op = Call(MAXIMA, *first.op.args[:-1], dim)
+    results = {x: y.rebuilt(lambda _: op) for x, y in first.results.items()}
+    merged = replace(first, op=op, results=results)
+    return [merged, replace(second, op=op, results={marks: op.item_at(-1)})]
+
+
+def _term(search: Search) -> Expr:
+    """Its formula, with the operands themselves in place of their numbers."""
+    operands, text, *_ = search.op.args
+    return replace_leaves(parse(text), lambda x: leaf((operands[x.operand], x.lane)))
+
+
+def _beside(matrix: Value, maximum: Value, dim: int) -> Call:
+    """As the operand of a formula in which each pair meets the maximum along that dimension."""
+    whole = Load.whole(matrix)
+    kept = (0,) * (maximum.ndim == matrix.ndim)
+    return Load(maximum, (*whole.index[:dim], *kept, *whole.index[dim + 1 :])).arranged(whole.axes)
 
 
 def _band(matrix: Value) -> list[int]:

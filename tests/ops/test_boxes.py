@@ -178,7 +178,7 @@ def test_best_in_a_band(batch, m, n, band, formula, device):
     matrix = ops.box_overlap(operands, formula).triu(band[0]).tril(band[1])
     wanted = *matrix.max(-1), *matrix.max(-2)
     for sides, own in (("max max", wanted), ("max none", wanted[:2]), ("none max", wanted[2:])):
-        found = MAXIMA(operands, formula, [], *sides.split(), torch.float32, band)
+        found = MAXIMA(operands, formula, [], *sides.split(), torch.float32, band, 0)
         assert all(torch.equal(x, y) for x, y in zip(found, own, strict=True))
 
 
@@ -213,10 +213,26 @@ def test_searches_read_a_table_at_an_index(m, n, by_rows, device):
     own = table.expand(2, m, n, 33).gather(3, index.expand(2, m, n)[..., None])[..., 0]
     formula, operands = f"{IOU.strip()} + x2", [a, b, table, index.float()]
     matrix = ops.box_overlap([a, b, own], formula)
-    found = MAXIMA(operands, formula, [2], "max", "max", torch.float32, [])
+    found = MAXIMA(operands, formula, [2], "max", "max", torch.float32, [], 0)
     torch.testing.assert_close(found, [*matrix.max(-1), *matrix.max(-2)])
     found = TOPK(operands, formula, [2], 5, True, torch.float32)
-    torch.testing.assert_close(found, (*(x[..., :5] for x in matrix.sort(stable=True, descending=True)),))
+    torch.testing.assert_close(
+        found, (*(x[..., :5] for x in matrix.sort(stable=True, descending=True)),)
+    )
+
+
+@pytest.mark.parametrize("dim", [-1, -2])
+@pytest.mark.parametrize(
+    ("batch", "m", "n"), [(1, 9, 3000), (2, 700, 90), (3, 1, 5), (40, 50, 9000)]
+)
+def test_the_ties_with_a_maximum_are_marked(batch, m, n, dim, device):
+    operands = [coarse_boxes(batch, m, 1, device=device), coarse_boxes(batch, 1, n, device=device)]
+    operands[0][0, -1] = torch.nan
+    matrix = ops.box_overlap(operands, IOU)
+    ties = (matrix == matrix.amax(dim, keepdim=True)).any(-3 - dim)
+    found = MAXIMA(operands, IOU, [], "amax", "max", torch.float32, [], dim)
+    wanted = [matrix.amax(-1), *matrix.max(-2), ties]
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 def test_best_gives_only_what_is_wanted(device):

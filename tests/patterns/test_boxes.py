@@ -111,7 +111,7 @@ return (box_overlap,)""",
         """\
 unsqueeze_2 = a.unsqueeze(1)
 unsqueeze_3 = b.unsqueeze(0)
-_box_maxima = fused._box_maxima([unsqueeze_2, unsqueeze_3], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', [], 'amax', 'max', torch.float32, [])
+_box_maxima = fused._box_maxima([unsqueeze_2, unsqueeze_3], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', [], 'amax', 'max', torch.float32, [], 0)
 getitem_10 = _box_maxima[2]
 getitem_11 = _box_maxima[0]
 return (getitem_10, getitem_11)""",
@@ -398,6 +398,27 @@ def test_a_class_out_of_range_is_an_error():
     compiled = torch.compile(program, backend="fused", options=QUICK)
     with pytest.raises(IndexError, match="out of range"):
         compiled(boxes(3), boxes(9), torch.rand(9, 5), torch.tensor([0, 5, 1]))
+
+
+@pytest.mark.parametrize(
+    ("ops", "use"),
+    [
+        (1, lambda m: ((m == m.max(1).values[:, None]).any(0), m.argmax(0))),
+        (1, lambda m: (m.T.amax(0) == m.T).any(1)),
+        (2, lambda m: (m == m.amax(1)).any(0)),
+        (2, lambda m: (m == m.amax(1)[:, None]).any(1)),
+        (2, lambda m: (m == m.amin(1)[:, None]).any(0)),
+        (2, lambda m: (m == m.amax(1)[:, None]).all(0)),
+        (2, lambda m: (m.amax(1)[:, None] == m.T).any(0)),
+    ],
+)
+def test_only_the_ties_with_a_maximum_share_its_op(ops, use, device):
+    def program(a, b):
+        return use(matrix(a, b))
+
+    args = boxes(60, device=device), boxes(60, device=device)
+    assert_replaced("boxes", program, *args)
+    assert rewritten(program, *args).count("fused._box_maxima") == ops
 
 
 def test_a_tie_with_the_best_holds_beside_a_quotient_that_is_not_finite(device):

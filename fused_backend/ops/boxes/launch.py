@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_backend.ops._ranking import MOST_K, select
 from fused_backend.ops.boxes import pairs, reference, rows
 from fused_backend.ops.boxes.operands import Operands
-from fused_backend.ops.boxes.reference import Maxima
+from fused_backend.ops.boxes.reference import Maxima, Wanted
 from fused_backend.ops.plan import Plan, by_size
 
 
@@ -38,30 +38,21 @@ def backward(
         rows.backward(plan, results, operands, grad, divisor)
 
 
-def best(
-    plan: Plan,
-    out: Maxima,
-    operands: Operands,
-    of_rows: str,
-    of_columns: str,
-    dtype: torch.dtype,
-    band: list[int],
-) -> None:
-    """The threads run along the longer axis. Along a band they run down the side that is wanted,
-    which lets them skip the zeros.
+def best(plan: Plan, out: Maxima, operands: Operands, wanted: Wanted) -> None:
+    """The threads run along the longer axis, or along the one whose ties are marked. Along a band
+    they run down the side that is wanted, which lets them skip the zeros.
     """
-    skips = bool(band) and "none" in (of_rows, of_columns)
-    swapped = of_columns == "none" if skips else operands.shape[-2] > operands.shape[-1]
-    width, merges = pairs.NARROW if skips else pairs.WIDE, (of_columns, of_rows)[swapped] != "none"
+    skips = bool(wanted.band) and "none" in wanted[:2]
+    swapped = wanted.columns == "none" if skips else operands.shape[-2] > operands.shape[-1]
+    swapped = wanted.ties == -2 if wanted.ties else swapped
+    width, merges = pairs.NARROW if skips else pairs.WIDE, wanted[not swapped] != "none"
     tiling = pairs.Tiling.of(operands, None, swapped, width, merges)
     if tiling and by_size("all pairs", True):
-        pairs.best(plan, out, tiling, of_rows, of_columns, band)
+        pairs.best(plan, out, tiling, wanted)
     elif operands.used.tables:
-        _by_reference(plan, out, reference.best, operands, of_rows, of_columns, dtype, band)
+        _by_reference(plan, out, reference.best, operands, wanted)
     else:
-        plan.compute(
-            out, reference.best_of, _stored(plan, operands, dtype), of_rows, of_columns, band
-        )
+        plan.compute(out, reference.best_of, _stored(plan, operands, wanted.dtype), wanted)
 
 
 def topk(

@@ -11,7 +11,7 @@ from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._layout import layout
 from fused_backend.ops._ranking import INDEX_LIMIT, Best
 from fused_backend.ops.boxes.operands import Operands
-from fused_backend.ops.boxes.reference import WANTED
+from fused_backend.ops.boxes.reference import WANTED, Wanted
 from fused_backend.ops.plan import Plan, Struct
 
 GROUP_DEPTH = constant("boxes/top.cu", "kGroupDepth")
@@ -20,9 +20,21 @@ WIDE, NARROW = 128, 32
 # Narrower matrices are written by the kernel for rows, whose threads are all busy.
 FEWEST_COLUMNS = 48
 # A warp takes a chunk of rows. Enough warps to fill an H100 eight times even out the last wave.
-_TASKS = 2**15
+# Where they merge the maxima of their columns, fewer do, and whole columns need no merging at all.
+_TASKS, _MERGING_TASKS, _FEWEST_TASKS = 2**15, 2**13, 2**10
 _FEWEST_CHUNK_ROWS, _MOST_CHUNK_ROWS = 16, 256
-_FEWEST_TASKS = 2**10  # that keep an H100 busy, where whole columns save merging their maxima
+_BLOCK_WARPS = constant("boxes/pairs.cuh", "kWarps")
+
+
+def _chunk_rows(rows: int, tiles: int, merges_columns: bool, has_tables: bool) -> int:
+    """`tiles` are those of all images. Whole blocks take a tile whose tables they share in L1."""
+    if merges_columns and tiles >= _FEWEST_TASKS and rows <= _MOST_CHUNK_ROWS:
+        return rows
+    most_rows = rows * tiles // (_MERGING_TASKS if merges_columns else _TASKS)
+    chunks = ceil_div(rows, min(max(most_rows, _FEWEST_CHUNK_ROWS), _MOST_CHUNK_ROWS))
+    if has_tables and chunks > _BLOCK_WARPS:
+        chunks -= chunks % _BLOCK_WARPS
+    return ceil_div(rows, chunks)
 
 
 class Tiling(NamedTuple):
@@ -60,10 +72,7 @@ class Tiling(NamedTuple):
             return None
         down, across = (-1, -2) if swapped else (-2, -1)
         rows, tiles = shape[down], ceil_div(shape[across], width)
-        most_rows = max(shape[:-2].numel() * rows * tiles // _TASKS, _FEWEST_CHUNK_ROWS)
-        if merges_columns and shape[:-2].numel() * tiles >= _FEWEST_TASKS:
-            most_rows = rows if rows <= _MOST_CHUNK_ROWS else most_rows
-        chunk_rows = ceil_div(rows, ceil_div(rows, min(most_rows, _MOST_CHUNK_ROWS)))
+        chunk_rows = _chunk_rows(rows, shape[:-2].numel() * tiles, merges_columns, bool(tables))
         pairs = dict(
             sources=operands.sources(),
             rows=rows,
@@ -122,31 +131,21 @@ def backward(
         plan.add_up(partials[number], into=result)
 
 
-def best(
-    plan: Plan,
-    out: list[Tensor],
-    tiling: Tiling,
-    of_rows: str,
-    of_columns: str,
-    band: Sequence[int],
-) -> None:
-    sides, results = [], iter(out)
-    for side, wanted in enumerate((of_rows, of_columns)):
-        values, positions = (next(results) if x < WANTED.index(wanted) else None for x in range(2))
-        if (
-            values is not None
-            and positions is None
-            and (side == tiling.swapped or tiling.chunks > 1)
-        ):
+def best(plan: Plan, out: list[Tensor], tiling: Tiling, wanted: Wanted) -> None:
+    sides, results, levels = [], iter(out), [*map(WANTED.index, wanted[:2])]
+    for side, level in enumerate(levels):
+        values, positions = (next(results) if x < level else None for x in range(2))
+        if values is not None and level == 1 and (side == tiling.swapped or tiling.chunks > 1):
             positions = values.new_empty(values.shape, dtype=torch.int64)  # for the warps' ranks
         sides.append(dict(values=values, positions=positions))
-    low, high = sorted(-x if tiling.swapped else x for x in band or (0, 0))
-    macros = dict(ROWS=WANTED.index(of_rows), COLUMNS=WANTED.index(of_columns), BAND=bool(band))
+    low, high = sorted(-x if tiling.swapped else x for x in wanted.band or (0, 0))
+    macros = dict(ROWS=levels[0], COLUMNS=levels[1], BAND=bool(wanted.band), TIES=bool(wanted.ties))
     plan.launch(
-        tiling.kernel("best", out[0].dtype, **macros),
+        tiling.kernel("best", wanted.dtype, **macros),
         "best",
         of_rows=sides[tiling.swapped],
         of_columns=sides[not tiling.swapped],
+        marks=next(results, None),
         swapped=tiling.swapped,
         band=dict(low=low, high=high),
         p=tiling.pairs,

@@ -42,25 +42,21 @@ _backward = define_gathered(
 )
 
 
-def _with_tables(
-    tensors: list[Tensor], formula: str, tables: list[int], *others: Any
-) -> tuple[Any, ...]:
-    return Operands(tensors, formula, tables), *others
-
-
 _OPERANDS = "Tensor[] operands, str formula, int[] tables"
-_BEST_SCHEMA = f"({_OPERANDS}, str rows, str columns, ScalarType dtype, int[] band) -> Tensor[]"
+_BEST_SCHEMA = (
+    f"({_OPERANDS}, str rows, str columns, ScalarType dtype, int[] band, int ties) -> Tensor[]"
+)
 _TOPK_SCHEMA = f"({_OPERANDS}, SymInt k, bool largest, ScalarType dtype) -> (Tensor, Tensor)"
 _best = define_gathered(
     f"_box_best{_BEST_SCHEMA}",
-    _with_tables,
+    lambda tensors, formula, tables, *x: (Operands(tensors, formula, tables), reference.Wanted(*x)),
     cpu=reference.best,
     results=reference.empty_best,
     steps=launch.best,
 )
 _topk = define_gathered(
     f"_box_ranks{_TOPK_SCHEMA}",
-    _with_tables,
+    lambda tensors, formula, tables, *x: (Operands(tensors, formula, tables), *x),
     cpu=reference.topk,
     results=reference.empty_topk,
     steps=launch.topk,
@@ -143,7 +139,7 @@ def box_best(
     is not wanted is empty. There is no gradient.
     """
     dtype = _check(operands, formula, dtype)
-    found = iter(_checked_best(operands, formula, [], rows, columns, dtype, []))
+    found = iter(_checked_best(operands, formula, [], rows, columns, dtype, [], 0))
     first, second, third, fourth = (
         next(found)
         if level < reference.WANTED.index(wanted)
@@ -162,6 +158,7 @@ def _checked_best(
     columns: str,
     dtype: torch.dtype,
     band: list[int],
+    ties: int,
 ) -> list[Tensor]:
     _check(operands, formula, dtype, tables)
     shape = signature(formula, (*tables,)).row_shape(operands)
@@ -176,7 +173,7 @@ def _checked_best(
         raise ValueError("box_best has no gradient: detach the operands, or use box_overlap")
     if rows == columns == "none":
         return []
-    return _best(operands, formula, tables, rows, columns, dtype, band)
+    return _best(operands, formula, tables, rows, columns, dtype, band, ties)
 
 
 def _checked_topk(
@@ -194,8 +191,8 @@ def _checked_topk(
     return _topk(operands, formula, tables, k, largest, dtype)
 
 
-# The backend alone calls these two, and `signature` says what `tables` are. The first gives what is
-# wanted of `box_best`, and with a band of `m.triu(band[0]).tril(band[1])`. The second is
-# `m.topk(k, largest=largest)` with float32 values, where ties go by their columns.
+# The backend alone calls these two, and `signature` says what `tables` are. The first gives what
+# `reference.Wanted` describes. The second is `m.topk(k, largest=largest)` with float32 values,
+# where ties go by their columns.
 MAXIMA = define_public(f"_box_maxima{_BEST_SCHEMA}", _checked_best)
 TOPK = define_public(f"_box_topk{_TOPK_SCHEMA}", _checked_topk)

@@ -1,6 +1,7 @@
 """Box formulas in plain torch ops: the CPU kernels, and the oracle for the CUDA ones."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,33 +46,39 @@ def backward(operands: Operands, reduction: str, trained: list[int], grad: Tenso
     return [results[n] for n in trained]
 
 
-def as_wanted(sides: Sequence[Sequence[Tensor]], rows: str, columns: str) -> Maxima:
-    pairs = zip(sides, (rows, columns), strict=True)
-    return [tensor for side, wanted in pairs for tensor in side[: WANTED.index(wanted)]]
+class Wanted(NamedTuple):
+    """Of a matrix `m`. The results come in this order."""
+
+    rows: str
+    columns: str
+    dtype: torch.dtype
+    band: Sequence[int] = ()  # they are those of `m.triu(band[0]).tril(band[1])`
+    ties: int = 0  # with -1 or -2, also `(m == m.amax(ties, keepdim=True)).any(-3 - ties)`
+
+    def among(self, sides: Sequence[Sequence[Tensor]]) -> Maxima:
+        """Of the values and positions for the rows, and of those for the columns."""
+        pairs = zip(sides, self[:2], strict=True)
+        return [tensor for side, wanted in pairs for tensor in side[: WANTED.index(wanted)]]
 
 
-def best_of(matrix: Tensor, rows: str, columns: str, band: list[int]) -> Maxima:
-    matrix = matrix.triu(band[0]).tril(band[1]) if band else matrix
-    sides = [() if x == "none" else matrix.max(dim) for x, dim in ((rows, -1), (columns, -2))]
-    return as_wanted(sides, rows, columns)
+def best_of(matrix: Tensor, wanted: Wanted) -> Maxima:
+    matrix = matrix.triu(wanted.band[0]).tril(wanted.band[1]) if wanted.band else matrix
+    sides = [() if x == "none" else matrix.max(-1 - side) for side, x in enumerate(wanted[:2])]
+    if not (dim := wanted.ties):
+        return wanted.among(sides)
+    return [*wanted.among(sides), (matrix == matrix.amax(dim, keepdim=True)).any(-3 - dim)]
 
 
-def empty_best(
-    operands: Operands, rows: str, columns: str, dtype: torch.dtype, _: list[int]
-) -> Maxima:
-    *batch, height, width = operands.shape
-    kinds = (dtype, torch.int64)
-    sides = [
-        [operands.tensors[0].new_empty((*batch, size), dtype=kind) for kind in kinds]
-        for size in (height, width)
-    ]
-    return as_wanted(sides, rows, columns)
+def empty_best(operands: Operands, wanted: Wanted) -> Maxima:
+    batch, new = operands.shape[:-2], operands.tensors[0].new_empty
+    kinds = wanted.dtype, torch.int64
+    sides = [[new((*batch, size), dtype=kind) for kind in kinds] for size in operands.shape[-2:]]
+    marks = [new((*batch, operands.shape[wanted.ties]), dtype=torch.bool)] if wanted.ties else []
+    return wanted.among(sides) + marks
 
 
-def best(
-    operands: Operands, rows: str, columns: str, dtype: torch.dtype, band: list[int]
-) -> Maxima:
-    return best_of(forward(operands.looked_up(), "none", dtype), rows, columns, band)
+def best(operands: Operands, wanted: Wanted) -> Maxima:
+    return best_of(forward(operands.looked_up(), "none", wanted.dtype), wanted)
 
 
 def empty_topk(operands: Operands, k: int, *_: object) -> tuple[Tensor, Tensor]:

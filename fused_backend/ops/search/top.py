@@ -35,7 +35,7 @@ def group_depth(n: int, row_bytes: int, k: int) -> int:
 
 def workspace_bytes(m: int, k: int) -> int:
     """Each piece reads and writes the lists again, so long lists call for few pieces."""
-    return min(max(pieces.WORKSPACE_BYTES, 24 * m * k), 4 * pieces.WORKSPACE_BYTES)
+    return min(max(pieces.WORKSPACE_BYTES, 48 * m * k), 8 * pieces.WORKSPACE_BYTES)
 
 
 def search(plan: Plan, out: Sequence[Tensor], product: pieces.Pieces, query: Query) -> None:

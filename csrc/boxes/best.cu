@@ -165,9 +165,9 @@ FUSED_DEFINE(best, cudaStream_t stream, Best of_rows, Best of_columns, bool* mar
   const Merged merged{of_rows, of_columns, marks, rows, columns, marks ? p.batch.count() * p.columns : 0};
   const Schedule schedule(p);
   const auto kernel = swapped ? pair_best<true> : pair_best<false>;
-  int resident = 0;
-  if (rows + columns) check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kThreads, 0));
-  const bool is_alone = schedule.blocks() <= unsigned(resident * multiprocessor_count());
+  // The launch bounds leave that many blocks their registers, and every GPU has the shared memory for so few slots.
+  constexpr int kResident = kStagedSlots <= 16 ? kResidentBlocks : 1;
+  const bool is_alone = rows + columns && schedule.blocks() <= unsigned(kResident * multiprocessor_count());
   const int64_t blocks = is_alone ? 0 : ceil_div(std::max(rows + columns, merged.mark_count), kThreads);
   cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
   cooperative.val.cooperative = is_alone;

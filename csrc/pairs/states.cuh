@@ -87,18 +87,19 @@ struct Best {
     return state;
   }
 
-  // Few calls raise the maximum, and only those look for its column.
+  // In most calls some lane of the warp finds a new maximum, so only a first NaN has a branch.
   template <int N>
   __device__ __forceinline__ static void add(State& state, const float (&entries)[N], const float (&)[N],
                                              const int (&columns)[N]) {
-    float best = entries[0];
+    float best = state.first;
+    int at = column(state);
 #pragma unroll
-    for (int k = 1; k < N; ++k) best = math::maximum(best, entries[k]);
-    if (!beats(best, state.first)) return;
+    for (int k = 0; k < N; ++k) at = entries[k] > best ? columns[k] : at, best = math::maximum(best, entries[k]);
+    if (__builtin_expect(best != best && state.first == state.first, 0)) {
 #pragma unroll
-    for (int k = N - 1; k >= 0; --k) {
-      if (!beats(best, entries[k])) state = {entries[k], __int_as_float(columns[k])};
+      for (int k = N - 1; k >= 0; --k) at = entries[k] != entries[k] ? columns[k] : at;
     }
+    state = {best, __int_as_float(at)};
   }
 };
 

@@ -27,7 +27,6 @@ class Ranking {
   // It starts with `count` ranks that an earlier `store` has left.
   __device__ __forceinline__ Ranking(Rank* room, int k, const Rank* stored = nullptr, int count = 0)
       : ranks_(room), k_(k), bound_(count ? stored[k] : kNoRank - 1) {
-#pragma unroll 4
     for (int i = threadIdx.x; i < count; i += blockDim.x) ranks_[i] = stored[i];
     if (threadIdx.x == 0) held() = count;
     __syncthreads();
@@ -36,17 +35,17 @@ class Ranking {
   // No rank above it can be among the best.
   __device__ __forceinline__ Rank bound() const { return bound_; }
 
-  // rank(i) gives each of this thread's ranks. It is not asked unless some of the warp's `may_pass` the bound.
+  // rank(i) gives each of this thread's ranks. It is not asked unless some `may_pass` the bound.
   template <typename Ranks>
   __device__ __forceinline__ void offer(bool may_pass, Ranks rank) {
-    int end = 0;
-    if (__any_sync(kFullWarp, may_pass)) {
-      Rank ranks[kAtOnce];
+    int slot = -1;
+    if (may_pass) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) ranks[i] = rank(i);
-      end = append(ranks);
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (const Rank own = rank(i); own <= bound_) ranks_[slot = atomicAdd(&held(), 1)] = own;
+      }
     }
-    if (__syncthreads_or(end > limit(k_))) keep_the_best();
+    if (__syncthreads_or(slot >= limit(k_))) keep_the_best();
   }
 
   // Writes the best k in any order, or all if there are fewer. `list` has room for k + 1.
@@ -111,38 +110,15 @@ class Ranking {
     return count;
   }
 
-  __device__ __forceinline__ void load(Rank (&ranks)[kAtOnce], int first, int count) const {
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) ranks[i] = first + i * blockDim.x < count ? ranks_[first + i * blockDim.x] : kNoRank;
-  }
-
-  // Those within the bound, by the whole warp and with one atomic. Gives the end of their slots.
-  __device__ __forceinline__ int append(const Rank (&ranks)[kAtOnce]) {
-    const int lane = threadIdx.x % kWarp;
-    unsigned lanes[kAtOnce];
-    int total = 0, slot = 0;
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) total += __popc(lanes[i] = __ballot_sync(kFullWarp, ranks[i] <= bound_));
-    if (lane == 0 && total) slot = atomicAdd(&held(), total);
-    slot = __shfl_sync(kFullWarp, slot, 0);
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (ranks[i] <= bound_) ranks_[slot + __popc(lanes[i] & ((1u << lane) - 1))] = ranks[i];
-      slot += __popc(lanes[i]);
-    }
-    return slot;
-  }
-
   __device__ __forceinline__ void keep_the_best() {
     const int count = held();
     if (count <= k_) return;
     bound_ = bound_of_the_best(count);
     if (threadIdx.x == 0) held() = 0;
-    for (int first = 0; first < count; first += kAtOnce * blockDim.x) {
-      Rank ranks[kAtOnce];
-      load(ranks, first + threadIdx.x, count);
+    for (int first = 0; first < count; first += blockDim.x) {
+      const Rank rank = first + threadIdx.x < count ? ranks_[first + threadIdx.x] : kNoRank;
       __syncthreads();
-      append(ranks);
+      if (rank <= bound_) ranks_[atomicAdd(&held(), 1)] = rank;
     }
     __syncthreads();
   }
@@ -151,7 +127,6 @@ class Ranking {
   __device__ __forceinline__ Rank varying_bits(int count) const {
     __shared__ Rank of_warps[kWarp];
     Rank bits = 0;
-#pragma unroll 4
     for (int i = threadIdx.x; i < count; i += blockDim.x) bits |= ranks_[i] ^ ranks_[0];
     const auto of_all_lanes = [](Rank x) { return rank_of(__reduce_or_sync(kFullWarp, order_in(x)), __reduce_or_sync(kFullWarp, uint32_t(x))); };
     bits = of_all_lanes(bits);
@@ -171,13 +146,9 @@ class Ranking {
       const Rank below = (Rank(1) << shift) - 1;
       if (threadIdx.x < kWarp) bins[lane] = {};
       __syncthreads();
-      for (int first = threadIdx.x; first < count; first += kAtOnce * blockDim.x) {
-        Rank ranks[kAtOnce];
-        load(ranks, first, count);
-#pragma unroll
-        for (const Rank rank : ranks) {
-          if (const Rank rest = (rank ^ prefix) >> shift; rest < kBins && rank != kNoRank) atomicAdd(reinterpret_cast<int*>(bins) + rest, 1);
-        }
+      for (int i = threadIdx.x; i < count; i += blockDim.x) {
+        const Rank rest = (ranks_[i] ^ prefix) >> shift;
+        if (rest < kBins) atomicAdd(reinterpret_cast<int*>(bins) + rest, 1);
       }
       __syncthreads();
       const auto own = bins[lane];  // Each warp finds the bin by itself.

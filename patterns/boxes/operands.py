@@ -1,5 +1,6 @@
 """From a value to the formula and the operands of a box op that computes it."""
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -129,12 +130,18 @@ def _rows(loads: list[Load]) -> dict[Load, dict[Load, int | None]]:
     return groups
 
 
+def from_the_first_of(load: Load, axes: list[Axis]) -> list[Axis]:
+    """Leading dimensions of size 1 need no view, since operands broadcast."""
+    return [*itertools.dropwhile(lambda axis: axis not in load.axes, axes)]
+
+
 def _operand(
     row: Load, axes: list[Axis], lanes: list[int | None], assumptions: Assumptions
 ) -> tuple[Call, int]:
     """The tensor, and the lane at which it starts."""
+    axes = from_the_first_of(row, axes)
     if not (numbers := [lane for lane in lanes if lane is not None]):
-        return row.arranged(axes if row.axes else []), 0
+        return row.arranged(axes), 0
     tensor, width = row.arranged([*axes, INNER]), row.value.shape[row.index.index(INNER)]
     if size_hint(width) <= MAX_LANES:
         assumptions.pin(width)

@@ -20,7 +20,7 @@ from fused_backend.graph.views import Axis, Load
 from fused_backend.ops.boxes.public import MAXIMA, TOPK
 from fused_backend.ops.boxes.reference import WANTED
 from fused_backend.patterns.boxes.lift import is_triangle
-from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
+from fused_backend.patterns.boxes.operands import BoxFormula, box_formula, from_the_first_of
 from fused_backend.patterns.boxes.region import continues
 
 _MOST_MATRICES = 4
@@ -117,7 +117,7 @@ def _top(matrix: Value, search: Value, best: Selection) -> Search:
     return Search(matrix, formula, op, {search: best.of(found)}, best)
 
 
-def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool) -> Search:
+def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool, ties: int = 0) -> Search:
     """A minimum is the maximum of the negated formula."""
     axes, band = Load.whole(matrix).axes, _band(matrix)
     formula = box_formula(matrix.args[0] if band else matrix, for_search=True)
@@ -127,7 +127,7 @@ def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool) -> Searc
         for side in range(2)
     ]
     text = formula.text if largest else unparse(call("neg", as_number(parse(formula.text))))
-    query = *(WANTED[x] for x in levels), _floats(matrix), band, 0
+    query = *(WANTED[x] for x in levels), _floats(matrix), band, ties
     op = Call(MAXIMA, _operands(formula), text, formula.tables, *query)
     found = {x: op.item_at(side * levels[0] + searches[x].is_index) for x, side in sides.items()}
     results = {x: y if largest or searches[x].is_index else -y for x, y in found.items()}
@@ -158,10 +158,12 @@ def _in_one_op(first: Search, second: Search) -> list[Search] | None:
     ties = (as_number(call("eq", *x)) for own in sides for x in itertools.permutations(own))
     if _term(second) not in ties:
         return None
-    op = Call(MAXIMA, *first.op.args[:-1], dim)
-    results = {x: y.rebuilt(lambda _: op) for x, y in first.results.items()}
-    merged = replace(first, op=op, results=results)
-    return [merged, replace(second, op=op, results={marks: op.item_at(-1)})]
+    side = {x for x in first.results if _dims(x) == [along]}
+    unread = set() if any(x.use_outside(second.formula.covers) for x in side) else side
+    extremes = {x: best for x in first.results if x not in unread and (best := _as_extreme(x))}
+    merged = _best(first.matrix, extremes, True, dim)
+    merged.formula.covers |= unread
+    return [merged, replace(second, op=merged.op, results={marks: merged.op.item_at(-1)})]
 
 
 def _term(search: Search) -> Expr:
@@ -174,7 +176,8 @@ def _beside(matrix: Value, maximum: Value, dim: int) -> Call:
     """As the operand of a formula in which each pair meets the maximum along that dimension."""
     whole = Load.whole(matrix)
     kept = (0,) * (maximum.ndim == matrix.ndim)
-    return Load(maximum, (*whole.index[:dim], *kept, *whole.index[dim + 1 :])).arranged(whole.axes)
+    load = Load(maximum, (*whole.index[:dim], *kept, *whole.index[dim + 1 :]))
+    return load.arranged(from_the_first_of(load, whole.axes))
 
 
 def _band(matrix: Value) -> list[int]:

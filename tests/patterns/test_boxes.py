@@ -110,8 +110,7 @@ return (box_overlap,)""",
         rewritten(assign, boxes(5), boxes(7)),
         """\
 unsqueeze_2 = a.unsqueeze(1)
-unsqueeze_3 = b.unsqueeze(0)
-_box_maxima = fused._box_maxima([unsqueeze_2, unsqueeze_3], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', [], 'amax', 'max', torch.float32, [], 0)
+_box_maxima = fused._box_maxima([unsqueeze_2, b], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', [], 'amax', 'max', torch.float32, [], 0)
 getitem_10 = _box_maxima[2]
 getitem_11 = _box_maxima[0]
 return (getitem_10, getitem_11)""",
@@ -405,6 +404,7 @@ def test_a_class_out_of_range_is_an_error():
     [
         (1, lambda m: ((m == m.max(1).values[:, None]).any(0), m.argmax(0))),
         (1, lambda m: (m.T.amax(0) == m.T).any(1)),
+        (1, lambda m: ((m == (best := m.amax(1, keepdim=True))).any(0), best + 1)),
         (2, lambda m: (m == m.amax(1)).any(0)),
         (2, lambda m: (m == m.amax(1)[:, None]).any(1)),
         (2, lambda m: (m == m.amin(1)[:, None]).any(0)),

@@ -135,7 +135,14 @@ def best(plan: Plan, out: list[Tensor], tiling: Tiling, wanted: Wanted) -> None:
     sides, results, levels = [], iter(out), [*map(WANTED.index, wanted[:2])]
     for side, level in enumerate(levels):
         values, positions = (next(results) if x < level else None for x in range(2))
-        if values is not None and level == 1 and (side == tiling.swapped or tiling.chunks > 1):
+        if wanted.ties == -1 - side and not level:  # The marks alone need these maxima.
+            shape = (*tiling.operands.shape[:-2], tiling.operands.shape[side - 2])
+            values, levels[side] = out[0].new_empty(shape, dtype=wanted.dtype), 1
+        if (
+            values is not None
+            and levels[side] == 1
+            and (side == tiling.swapped or tiling.chunks > 1)
+        ):
             positions = values.new_empty(values.shape, dtype=torch.int64)  # for the warps' ranks
         sides.append(dict(values=values, positions=positions))
     low, high = sorted(-x if tiling.swapped else x for x in wanted.band or (0, 0))

@@ -171,7 +171,7 @@ def _checked_best(
             check_value(others > 0, lambda name=name: f"box_best: the {name} are empty")  # type: ignore[misc]
     if needs_grad(*operands):
         raise ValueError("box_best has no gradient: detach the operands, or use box_overlap")
-    if rows == columns == "none":
+    if rows == columns == "none" and not ties:
         return []
     return _best(operands, formula, tables, rows, columns, dtype, band, ties)
 

@@ -18,7 +18,7 @@ from fused_backend.graph.nodes import bodies, target_name
 if TYPE_CHECKING:
     from fused_backend.graph.match import Family
 
-_PRODUCTS = "mm|matmul|linear|einsum|inner|tensordot"
+_PRODUCTS = "mm|mv|matmul|linear|einsum|inner|tensordot"
 _FEW_STEPS = 8
 
 # Each of a family's clues must find one of the graph's functions. An earlier family has the first

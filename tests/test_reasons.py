@@ -147,7 +147,7 @@ def test_logits_that_are_needed_beside_their_loss():
     [
         ("", lambda a, b: programs.iou(a[:, None], b).amax(1)),
         ("", lambda a, b: programs.iou(a[:, None], b)),
-        ("all pairs are stored for topk", lambda a, b: programs.iou(a[:, None], b).topk(2)),
+        ("all pairs are stored for cumsum", lambda a, b: programs.iou(a[:, None], b).cumsum(1)),
         ("all pairs are stored for median", lambda a, b: (a[:, None] != b).sum(-1).median(1)),
         ("the result of silu", lambda a, b: ((gate := F.silu(a)) * b, gate.sum())),
         ("", lambda a, b: F.silu(a) * b),

@@ -124,7 +124,7 @@ class Contraction:
         return replace(self, left=left, right=right, scalar=scalar)
 
 
-def contraction(value: Value) -> Contraction | None:
+def contraction(value: Value, takes_mv: bool = False) -> Contraction | None:
     """`mm`, `bmm`, `addmm` or a sum of a product, which `linear` and `einsum` come to; a cosine;
     or a `cdist` that torch multiplies out.
     """
@@ -140,6 +140,10 @@ def contraction(value: Value) -> Contraction | None:
             if None in map(plain_number, numbers) or value["beta"] == 0:
                 return None
             alpha, beta = map(float, numbers)
+    elif value.name == "mv" and takes_mv:
+        matrix, vector = value.args
+        sides = whole.into(vector, (INNER,)), whole.into(matrix, (*whole.index, INNER))
+        length = vector.shape[0]
     elif value.name == "_euclidean_dist":
         sides, length = whole.cdist_sides(INNER), value.args[0].shape[-1]
     elif value.name == "sum" and value.args[0].name == "mul" and len(reduced_dims(value)) == 1:

@@ -53,12 +53,8 @@ def _searched(trace: Trace, ratio: Value) -> Match | None:
         return None
     match = _bare_match(ratio, *(x.formula for x in searches))
     match.replacements = {x: y for search in searches for x, y in search.results.items()}
-    for search in searches:
-        match.covers |= {
-            search.matrix,
-            *search.results,
-            *([search.top.ranking] if search.top else []),
-        }
+    match.covers |= {*match.replacements, *(x.matrix for x in searches)}
+    match.covers |= {x.top.ranking for x in searches if x.top}
     match.saved_bytes = ratio.bytes_hint
     match.cost = search_cost(trace, match, searches)
     return match

@@ -29,7 +29,8 @@ from fused_backend.patterns.neighbours import (
 # take half as long or less, and two calls.
 _INDUCTORS_TERMS = {False: 144, True: 1250}
 _CALLS = 2
-_LONGEST_UNSPLIT, _LAUNCHES_OF_A_TOPK = 8192, 3
+_LONGEST_UNSPLIT = 8192  # of the reductions that Inductor does in one launch
+_LAUNCHES_OF_A_TOPK = 3  # at least, with Inductor's for the matrix
 # A smaller matrix loses less in tiles that are mostly empty than Inductor's wrappers would cost.
 _MANY_PAIRS = 2**23
 
@@ -51,7 +52,7 @@ def overlap_cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) ->
     if slow_distances(match.covers):
         return None
     if end.tracked or formula.is_all_pairs:
-        ours, theirs = _formula(end)
+        ours, theirs = _formula(end, end.tracked)
         # Trained rows take Inductor as many launches as they take us.
         return Estimate(Work([ours], _CALLS * formula.is_all_pairs), Work([theirs]))
     return streaming_cost(trace, match.covers, formula.sources, result)
@@ -63,8 +64,9 @@ def search_cost(trace: Trace, match: Match, searches: Sequence[Search]) -> Cost:
     is_alone = is_whole_graph(trace, match.covers) and not any(x.formula.has_positions for x in ops)
     ours, theirs, stored = list[KernelWork](), list[KernelWork](), 0
     for search in ops:
-        own, inductors = _formula(search.matrix, is_searched=True)
-        ours, theirs = [*ours, own], [*theirs, inductors]
+        own, inductors = _formula(search.matrix, is_trained=False)
+        ours.append(own)
+        theirs.append(inductors)
         if top := search.top:
             pairs, columns = _count(search.matrix), largest_size(search.matrix.shape[top.dim])
             if objection := ranking.objection(top.k) or _too_narrow(columns):
@@ -108,9 +110,9 @@ def _count(value: Value) -> int:
     return math.prod(map(largest_size, value.shape))
 
 
-def _formula(end: Value, is_searched: bool = False) -> tuple[KernelWork, KernelWork]:
+def _formula(end: Value, is_trained: bool) -> tuple[KernelWork, KernelWork]:
     """Ours, and Inductor's."""
-    terms = _count(end) * _INDUCTORS_TERMS[end.tracked and not is_searched]
+    terms = _count(end) * _INDUCTORS_TERMS[is_trained]
     return KernelWork(float_terms=terms / 2), KernelWork(float_terms=terms)
 
 

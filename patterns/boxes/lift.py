@@ -4,18 +4,17 @@ least or the greatest of a pair's coordinates.
 
 import functools
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
 from fused_backend._torch import size_hint
 from fused_backend.formula.expr import Expr, as_bool, as_number, call, leaf
-from fused_backend.graph.call import Call, checked_index
+from fused_backend.graph.call import Call
 from fused_backend.graph.lift import Lifter, is_pointwise
-from fused_backend.graph.sizes import Size, same_shape
+from fused_backend.graph.sizes import Size
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims
-from fused_backend.graph.views import INNER, Axis, Load
+from fused_backend.graph.views import Axis, Load
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.boxes.signature import MAX_LANES
 
@@ -34,44 +33,6 @@ class Position:
     def arranged(self, axes: list[Axis], device: torch.device) -> Call:
         positions = Call(torch.arange, self.size, dtype=torch.float32, device=device)
         return positions.view([-1 if axis == self.axis else 1 for axis in axes])
-
-
-class Lookup(NamedTuple):
-    """An element that an index picks along INNER, such as the score for a box's class."""
-
-    table: Load
-    index: Load
-    size: Size
-    wraps: bool  # a negative index counts from the end
-
-    @staticmethod
-    def of(load: Load) -> "Lookup | None":
-        """None unless the index has fewer axes than the element."""
-        value, at = load.value, load.index
-        if value.name not in ("gather", "index", "index_select") or value.dtype not in FLOATS:
-            return None
-        source, indices = value.args[0], value.get("indices") or [value["index"]]
-        dim = len(indices) - 1 if value.name == "index" else value["dim"] % max(source.ndim, 1)
-        index, others = indices[-1], [*source.shape[:dim], *source.shape[dim + 1 :]]
-        if any(indices[:-1]) or index.dtype not in (torch.int32, torch.int64) or not source.ndim:
-            return None
-        end = dim + (1 if value.name != "index" else index.ndim)
-        if not same_shape(others, [*value.shape[:dim], *value.shape[end:]]) or not index.ndim:
-            return None
-        found = Lookup(
-            load.into(source, (*at[:dim], INNER, *at[end:])),
-            load.into(index, at if value.name == "gather" else at[dim:end]).resolved(),
-            source.shape[dim],
-            value.name == "index",
-        )
-        is_plain = INNER in found.table.index and index.device == value.device
-        return found if is_plain and {*found.index.axes} < {*load.axes} else None
-
-    def lanes(self, axes: list[Axis]) -> Call:
-        """As floats."""
-        index = self.index.arranged(axes).long()
-        index = index.where(index.ge(0), index + self.size) if self.wraps else index
-        return checked_index(index, self.size).float()
 
 
 def is_triangle(value: Value) -> bool:

@@ -22,7 +22,8 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.views import INNER, Axis, Load
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.boxes.signature import MAX_LANES, MAX_OPERANDS
-from fused_backend.patterns.boxes.lift import LARGEST_POSITION, BoxLifter, Lookup, Position
+from fused_backend.patterns.boxes.lift import LARGEST_POSITION, BoxLifter, Position
+from fused_backend.patterns.boxes.lookups import Lookup
 
 _JOINS = ("cat", "stack")
 
@@ -88,7 +89,7 @@ def _formula(end: Value, axes: list[Axis], lifter: BoxLifter, for_search: bool) 
             inputs[load] = leaf(Input(len(found.operands)))
             found.tables.append(len(found.operands))
             found.operands.append(lookup.table.arranged([*axes, INNER]))
-            found.axes.append({*lookup.table.axes, *lookup.index.axes} - {INNER})
+            found.axes.append({*lookup.table.axes, *lookup.at.axes} - {INNER})
             found.covers.add(load.value)
             indices.append(lookup.lanes(axes))
     for row, lanes in _rows([x for x in loads if x not in inputs]).items():

@@ -39,12 +39,12 @@ class Search:
 
 
 def searches_around(ratio: Value) -> list[Search]:
-    """None, unless nothing but searches needs all pairs. It may raise `FormulaError`.
+    """There are none, unless nothing but searches needs all pairs. It may raise `FormulaError`.
 
-    A tracked one is left to autograd, whose gradient also carries the NaNs of the other pairs.
+    A trained one is left to autograd, whose gradient also carries the NaNs of the other pairs.
     """
     users = _searched_matrices(ratio)
-    if len(users) > _MOST_MATRICES or any(x.tracked for own in users.values() for x in own):
+    if len(users) > _MOST_MATRICES or any(x.trained for own in users.values() for x in own):
         return []
     found: list[Search] = []
     for matrix, own in users.items():
@@ -145,13 +145,8 @@ def _in_one_op(first: Search, second: Search) -> list[Search] | None:
     dim = -1 if Axis(*_dims(marks)) == axes[-2] else -2  # along which the maximum runs
     along, across = (axes[x].number for x in (dim, -3 - dim))
     is_larger = size_hint(first.matrix.shape[along]) >= size_hint(first.matrix.shape[across])
-    if (
-        others
-        or marks.name != "any"
-        or not is_larger
-        or _band(first.matrix)
-        or first.formula.tables
-    ):
+    is_plain = not (others or _band(first.matrix) or first.formula.tables)
+    if marks.name != "any" or not (is_larger and is_plain):
         return None
     maxima = (x for x in first.results if (extreme(x) or ())[:3] == ([along], True, False))
     sides = ([_term(first), leaf((_beside(first.matrix, x, along), None))] for x in maxima)

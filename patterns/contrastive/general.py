@@ -16,12 +16,12 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.pairs.derive import Trained, differentiable_parts
-from fused_backend.ops.pairs.job import COLUMN, COLUMNS, FIRST_INPUT, Job
-from fused_backend.ops.pairs.reductions import reduce
+from fused_backend.ops.pairs.job import COLUMN, FIRST_INPUT, Job
 from fused_backend.patterns.contrastive.cost import PER_QUERY
-from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan, may_be_missing
+from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan
 from fused_backend.patterns.contrastive.general_cost import PairsCall
 from fused_backend.patterns.contrastive.losses import Loss
+from fused_backend.patterns.contrastive.single_entries import column_of, is_sparse, needs_no_sweep
 from fused_backend.patterns.contrastive.terms import (
     WITH_SEVERAL_RESULTS,
     Refused,
@@ -29,11 +29,9 @@ from fused_backend.patterns.contrastive.terms import (
     as_pick,
     column_index,
     detached,
-    extent,
     is_reduction,
-    is_scaled,
     is_trained,
-    outer_parts,
+    over_all_pairs,
     own_scores,
     scores_among,
 )
@@ -68,7 +66,7 @@ class _Pass:
 
 
 def general_plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
-    folded = with_one_trained_result(loss) if loss.trained and not _is_sparse(loss) else ()
+    folded = with_one_trained_result(loss) if loss.trained and not is_sparse(loss) else ()
     planners = (_Planner(x, policy, returned_bytes) for x in folded)
     planner = next((x for x in planners if x.sole), None)
     return (planner or _Planner(loss, policy, returned_bytes)).plan()
@@ -82,7 +80,7 @@ class _Planner:
         self._homes: dict[Expr, _Pass] = {}
         self._ops: dict[_Pass, Call] = {}
         self._costs: list[Cost] = []
-        self._is_sparse = _is_sparse(loss)
+        self._is_sparse = is_sparse(loss)
         self.sole = None if self._is_sparse else self._only_trained_output()
         self._trained = self._trained_outputs()
 
@@ -90,9 +88,9 @@ class _Planner:
         results = self._loss.results
         whole = dict.fromkeys(self._loss.trained, self.sole) if self.sole else {}
         for value, outcome in results.items():
-            for output in [whole[value]] if value in whole else _scored(*outcome.terms):
+            for output in [whole[value]] if value in whole else over_all_pairs(*outcome.terms):
                 if not (self._is_sparse and as_pick(output)):
-                    self._place(_its_column(output) if self._is_sparse else output, value)
+                    self._place(column_of(output) if self._is_sparse else output, value)
         self._refuse_split_gradients()
         replacements = {
             value: outcome.finish(self._evaluator.vector(whole[value]))
@@ -108,7 +106,7 @@ class _Planner:
             return None
         (result,) = self._loss.trained
         outcome = self._loss.results[result]
-        reductions = _scored(*outcome.terms)
+        reductions = over_all_pairs(*outcome.terms)
         columns = [*{_columns_of(x) for x in reductions}]
         if len(outcome.terms) > 1 or len(columns) != 1 or all(map(as_pick, reductions)):
             return None
@@ -136,7 +134,7 @@ class _Planner:
             self._homes[output].outputs.append(output)
             return
         own = _Pass(_columns_of(output), at, [output])
-        inputs = _scored(*filter(own.is_foreign, own.parts()))
+        inputs = over_all_pairs(*filter(own.is_foreign, own.parts()))
         for other in inputs:
             self._place(other, at)
         if len(own.scores()) > _MOST_SCORES:
@@ -168,12 +166,12 @@ class _Planner:
         )
 
     def _answer(self, term: Expr) -> Call | None:
-        if self._is_sparse and term.op in ("row_sum", "row_max") and _scored(term) == [term]:
-            entries, index = as_pick(term) or (term.args[1], _its_column(term))
+        if self._is_sparse and term.op in ("row_sum", "row_max") and over_all_pairs(term) == [term]:
+            entries, index = as_pick(term) or (term.args[1], column_of(term))
             return self._evaluator.entry(entries, term.args[0], index)
         if not (home := self._homes.get(term)):
             return None
-        if (pick := as_pick(term)) and all(map(_needs_no_sweep, home.outputs)):
+        if (pick := as_pick(term)) and all(map(needs_no_sweep, home.outputs)):
             return self._evaluator.entry(pick[0], home.columns, pick[1])
         if home not in self._ops:
             self._ops[home] = self._op(home)
@@ -221,53 +219,9 @@ class _Planner:
         return "z", [z.a.to(dtype), z.b.to(dtype)]
 
 
-def _scored(*terms: Expr) -> list[Expr]:
-    """The outermost reductions that take a product of all pairs."""
-    found = []
-    for part in filter(is_reduction, outer_parts(*terms)):
-        found += [part] if any(not z.per_query for z in own_scores(part)) else _scored(*part.args)
-    return [*dict.fromkeys(found)]
-
-
-def _is_sparse(loss: Loss) -> bool:
-    """Whether it trains a maximum, and takes nothing but single entries.
-
-    The sweeps then find only the columns, and backward touches only those entries.
-    """
-    outputs = _scored(*(term for x in loss.results.values() for term in x.terms))
-    maxima = [x for x in outputs if x.op in ("row_max", "row_argmax") and _is_plain(x.args[1])]
-    others_are_picks = all(x in maxima or _needs_no_sweep(x) for x in outputs)
-    return others_are_picks and not loss.trained_parts.isdisjoint(maxima)
-
-
-def _its_column(maximum: Expr) -> Expr:
-    return reduce("row_argmax", *maximum.args)
-
-
-def _needs_no_sweep(output: Expr) -> bool:
-    """Whether it is a pick that a row of each operand gives."""
-    pick = as_pick(output)
-    return bool(
-        pick and not may_be_missing(pick[1]) and not _scored(pick[1]) and _is_plain(pick[0])
-    )
-
-
-def _is_plain(entries: Expr) -> bool:
-    """Whether one can be computed without the others. Those get a gradient of zero, of which an
-    infinite slope would make NaN.
-    """
-    trained = filter(is_trained, walk(entries, parts=differentiable_parts))
-    has_constant_slopes = all(_has_constant_slopes(x) for x in trained if extent(x) & COLUMNS)
-    return has_constant_slopes and not _scored(entries)
-
-
-def _has_constant_slopes(term: Expr) -> bool:
-    return term.op in ("leaf", "add", "sub", "neg", "where") or is_scaled(term)
-
-
 def _columns_of(output: Expr) -> Expr:
     if not is_reduction(output):
-        return _columns_of(_scored(output)[0])
+        return _columns_of(over_all_pairs(output)[0])
     if output.op not in WITH_SEVERAL_RESULTS:
         return output.args[0]
     z = own_scores(output)[0]

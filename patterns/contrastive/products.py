@@ -25,6 +25,7 @@ from fused_backend.patterns.contrastive.terms import Refused, Score
 
 _LOG_SOFTMAXES = ("cross_entropy", "_log_softmax", "logsumexp")
 _EXTREMES = ("max", "amax", "min", "amin", "logsumexp")
+_RANKINGS = ("topk", "sort")
 _CARRIERS = (
     *("cat", "stack", "_log_softmax", "_softmax", "fill_diagonal", "index_put", "scatter"),
     *("triu", "tril", "roll"),
@@ -83,7 +84,7 @@ class Reach:
 
     @property
     def looks_like_scores(self) -> bool:
-        is_ranked = not self._names.isdisjoint(("topk", "sort"))
+        is_ranked = not self._names.isdisjoint(_RANKINGS)
         return any(is_scores(x, found.length, is_ranked) for x, found in self.products.items())
 
     @property
@@ -155,7 +156,7 @@ def reaches(trace: Trace) -> tuple[list[Reach], dict[Value, str]]:
             _join(owners, sources, value)
         elif len(sources) > 1 and value.name in ("cross_entropy", *ELEMENTWISE_LOSSES):
             _merged(owners, sources)
-        elif (found := contraction(value)) and not (value.name == "sum" and sources):
+        elif (found := _product(value)) and not (value.name == "sum" and sources):
             if reason := _why_no_scores(value, found):
                 refusals[value] = reason
                 continue
@@ -168,6 +169,14 @@ def reaches(trace: Trace) -> tuple[list[Reach], dict[Value, str]]:
     for reach in found_reaches:
         reach.products = dict(sorted(reach.products.items(), key=lambda x: x[0].step.position))
     return found_reaches, refusals
+
+
+def _product(value: Value) -> Contraction | None:
+    """A matrix times a vector is one query's scores if it is ranked, and else a mere vector."""
+    last = value
+    while value.name == "mv" and last.only_user and _is_pointwise(last.only_user):
+        last = last.only_user
+    return contraction(value, takes_mv=any(x.name in _RANKINGS for x in last.users))
 
 
 def add_statistics(reach: Reach, reductions: list[Value]) -> None:

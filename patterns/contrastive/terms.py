@@ -167,6 +167,16 @@ def own_scores(reduction: Expr) -> list[Score]:
     return [z for z in scores_among(outer_parts(*reduction.args)) if not same(z.m, 0)]
 
 
+def over_all_pairs(*terms: Expr) -> list[Expr]:
+    """The outermost reductions that take a product of all pairs."""
+    found = []
+    for part in filter(is_reduction, outer_parts(*terms)):
+        found += (
+            [part] if any(not z.per_query for z in own_scores(part)) else over_all_pairs(*part.args)
+        )
+    return [*dict.fromkeys(found)]
+
+
 def has_reduction(expr: Expr) -> bool:
     return any(map(is_reduction, outer_parts(expr)))
 

@@ -421,6 +421,13 @@ def test_only_the_ties_with_a_maximum_share_its_op(ops, use, device):
     assert rewritten(program, *args).count("fused._box_maxima") == ops
 
 
+def test_a_maximum_that_no_gradient_reaches_needs_no_matrix():
+    def program(a, b):
+        return ((m := matrix(a, b)) == m.amax(1, keepdim=True)).any(0)
+
+    assert assert_replaced("boxes", program, boxes(5, grad=True), boxes(90)).matches[0].saved_bytes
+
+
 def test_a_tie_with_the_best_holds_beside_a_quotient_that_is_not_finite(device):
     def program(a, b):
         overlap = matrix(a, b)

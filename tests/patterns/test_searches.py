@@ -270,10 +270,11 @@ def test_ties_in_a_segment_train_no_bias():
     assert_left_alone("contrastive", "only for the operands", program, *arguments()[:3])
 
 
-@pytest.mark.parametrize("query", [lambda a: a[:1], lambda a: a[0]], ids=["a row", "a vector"])
-def test_one_query(query, device):
-    a, b, *_ = arguments(device)
-    assert_replaced("contrastive", lambda a, b: tuple((a @ b.T).topk(3)), query(a).detach(), b)
+@pytest.mark.parametrize(
+    "scores", [lambda a, b: a[:1] @ b.T, lambda a, b: a[0] @ b.T, lambda a, b: b @ a[0] / 0.5]
+)
+def test_one_query(scores, device):
+    assert_replaced("contrastive", lambda a, b: tuple(scores(a, b).topk(3)), *arguments(device)[:2])
 
 
 def test_the_backward_of_a_maximum_takes_no_sweep():

@@ -92,11 +92,8 @@ def _check(
         )
     check_floats("box_overlap", dtype, **{f"operands[{n}]": t for n, t in enumerate(operands)})
     for number, (operand, least) in enumerate(zip(operands, lanes, strict=True)):
-        if (
-            least
-            and number not in tables
-            and not (operand.ndim and least <= operand.shape[-1] <= MAX_LANES)
-        ):
+        has_lanes = least and number not in tables
+        if has_lanes and not (operand.ndim and least <= operand.shape[-1] <= MAX_LANES):
             raise ValueError(
                 f"box_overlap: the last dimension of operands[{number}] must have {least} to"
                 f" {MAX_LANES} elements, but its shape is {list(operand.shape)}"

@@ -67,4 +67,4 @@ def _needs_no_compiler(node: fx.Node) -> bool:
         return node.target in _VIEWS and not any(t.requires_grad for t in tensors_in(example(node)))
     if node.target is operator.getitem:
         return isinstance(example(node.all_input_nodes[0]), tuple | list)
-    return is_fused_op(node.target)
+    return is_fused_op(node.target) and not getattr(node.target, "needs_inductor", False)

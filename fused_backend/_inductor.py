@@ -1,5 +1,6 @@
 """Inductor's private API for how it calls an op, and with which layouts."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,10 @@ def call_undispatched(op: OpOverload) -> None:
         # A process that loads this code from torch's precompile cache has not registered the ops.
         define("import fused_backend.ops")
         layouts = [(x.get_dtype(), x.get_size(), x.get_stride()) for x in node.inputs]
-        if not _has_symbols((layouts, node.constant_args)):
+        if hasattr(op, "overwriting") and _is_last_use_of_first_argument(node):
+            V.graph.never_reuse_buffers.add(node.inputs[0].get_name())  # the result may be in it
+            node.python_kernel_name += ".overwriting"
+        elif not _has_symbols((layouts, node.constant_args)):
             # Inductor shares a module between graphs whose code is equal, hence the comment.
             define(f"{node.get_name()}_op = torch.ops.{op}.call_site({device!r})  # {layouts}")
             node.python_kernel_name = f"{node.get_name()}_op"
@@ -38,6 +42,21 @@ def call_undispatched(op: OpOverload) -> None:
             result.codegen_size_asserts = result.codegen_alignment_asserts = lambda _: None
 
     CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = CustomCodegen(python=generate)
+
+
+def _is_last_use_of_first_argument(call: Any) -> bool:
+    """It must be the only use, of a result of our own ops or of a buffer that forward has donated.
+
+    AOTAutograd donates what it has saved, unless the program can reach it.
+    """
+    source, name = call.fx_node.args[0], call.inputs[0].get_name()
+    if source.op == "placeholder":
+        is_private = isinstance(V.graph.graph_inputs_original.get(name), ir.DonatedBuffer)
+    else:
+        is_private = source.target is operator.getitem and hasattr(
+            source.args[0].target, "call_site"
+        )
+    return is_private and len(source.users) == 1
 
 
 def _has_symbols(numbers: Any) -> bool:

@@ -30,7 +30,8 @@ from fused_backend.patterns.probe import card_of
 
 # The higher-order ops behind `checkpoint`, `nested_compile_region` and `torch.cond`. Autograd
 # differentiates their bodies as it does a whole graph.
-_REWRITTEN_BODIES = ("tag_activation_checkpoint", "invoke_subgraph", "cond")
+_CHECKPOINT = "tag_activation_checkpoint"
+_REWRITTEN_BODIES = (_CHECKPOINT, "invoke_subgraph", "cond")
 OVERLOOKED = (
     "the names of the graph's functions gave no sign of it, so it is not looked for when compiling."
     " Please report this program as a bug"
@@ -104,7 +105,13 @@ class Rewrite(AbstractContextManager["Rewrite"]):
         ]
         return Report(findings, self._notes)
 
-    def _stage(self, module: fx.GraphModule, modes: Modes, is_whole: bool = False) -> None:
+    def _stage(
+        self,
+        module: fx.GraphModule,
+        modes: Modes,
+        is_whole: bool = False,
+        is_recomputed: bool = False,
+    ) -> None:
         disabled = self.options.disable
         promising = is_promising(module, disabled)
         if not (self.explains or promising):
@@ -116,7 +123,7 @@ class Rewrite(AbstractContextManager["Rewrite"]):
                 self._notes.append(f"A graph was left to Inductor because {reason}.")
             return
         self._notes += trace.notes if promising else []
-        trace.policy = self.options.policy
+        trace.policy, trace.is_recomputed = self.options.policy, is_recomputed
         if is_whole:
             trace.why_not_deferred = self._deferring.obstacle
         likely = suspects(module, disabled)
@@ -142,7 +149,7 @@ class Rewrite(AbstractContextManager["Rewrite"]):
                 " their grad mode, autocast or kind of tensor."
             )
         else:
-            self._stage(body, first.modes)
+            self._stage(body, first.modes, is_recomputed=name == _CHECKPOINT)
 
     def _judge(self, trace: Trace, families: list[Family]) -> Iterator[Verdict]:
         claimed: set[Value] = set()

@@ -38,6 +38,9 @@ PROGRAMS = {
         "g = a @ b; v = a @ c; h = g * torch.sigmoid(g * 2); out = h * (v + 0.125)",
         "g = a[:, :2]; v = a[:, 2:]; h = g.clamp(min=0); k = h * h; out = v * k",
         "x = a + b; out = F.glu(x, 1)",
+        "g = a @ b.T; v = a @ c.T; h = F.silu(g) * v; out = a + F.linear(h, b, c[0])",
+        "w = torch.cat([b, c]); p = F.linear(a, w); g, v = p.chunk(2, 1); h = F.gelu(g) * v; out = h @ c",
+        "t = a @ c[:2].T; s = t @ b[:, :2].T; g = a @ b + s * 2; v = a @ c; h = g.relu() * v; out = h @ b, h @ c[:, :2]",
     ]),
     "boxes": (MATRICES, [
         f"{OVERLAP}; out = (1 - r).mean()",

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import assert_agrees, on_fake_gpu, randn, replaced
+from support import assert_agrees, explain, on_fake_gpu, randn, replaced
 
 TEXT = {
     "vocab_size": 99,
@@ -26,6 +26,16 @@ T5 = {
     "num_heads": 2,
     "decoder_start_token_id": 0,
 }
+
+
+class InMixedPrecision(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.layer(x)
 
 
 class LossOf(nn.Module):
@@ -60,6 +70,33 @@ def test_transformers_language_models(name, head, config, families, device):
     report = assert_agrees(program, tokens, tokens.masked_fill(tokens < 20, -100))
     assert set(replaced(report)) == families
     assert report.matches[-1].saved_bytes
+
+
+@pytest.mark.parametrize("adapters", [None, 0.0, 0.1], ids=["plain", "LoRA", "LoRA with dropout"])
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        *((name, DECODER) for name in ("Llama", "Qwen3", "Gemma2", "Phi3")),
+        ("ModernBert", TEXT),
+        ("T5", T5 | {"feed_forward_proj": "gated-gelu"}),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_the_mlps_of_transformers_in_mixed_precision(name, config, adapters):
+    transformers, peft = (pytest.importorskip(x) for x in ("transformers", "peft"))
+    settings = getattr(transformers, f"{name}Config")(**config, pad_token_id=0)
+    parts = getattr(transformers, f"{name}Model")(settings).modules()
+    layer = next(x for x in parts if type(x).__name__.endswith(("MLP", "GatedActDense")))
+    if adapters is not None:
+        names = [name for name, x in layer.named_children() if isinstance(x, nn.Linear)]
+        lora = dict(target_modules=names, lora_dropout=adapters, init_lora_weights=False)
+        layer = peft.inject_adapter_in_model(peft.LoraConfig(r=8, lora_alpha=16, **lora), layer)
+    run = InMixedPrecision(layer)
+    (match,) = explain(run.train(), randn(2, 9, 32)).matches
+    assert match.replaced and match.remainder == "both projections are stored for backward"
+    # An adapter's dropout needs the gates too, so the down projection stays outside.
+    assert match.saved_bytes == (0 if adapters else 2 * 9 * 48 * 2)
+    assert replaced(assert_agrees(run.eval(), randn(2, 9, 32))) == ["gated"]
 
 
 def test_open_clip(device):

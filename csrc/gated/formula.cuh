@@ -1,10 +1,27 @@
 // A gate's generated formula, bound to its constants.
 #pragma once
 
+#include "common/entry.cuh"
 #include "common/formula.cuh"
+#include "common/numeric.cuh"
 #include "generated.cuh"  // Formula, and kConstants
 
 namespace fused {
+
+// What the backward pass of a gate needs if a projection follows it. Both matrices are contiguous.
+template <typename T>
+struct Projected {
+  T* gates;             // null unless that projection is trained
+  const uint8_t* kept;  // by a dropout before it, or null
+  Real scale;           // of the gates that are kept
+};
+
+template <typename First, typename Second, typename Out, int V>
+struct Backward {
+  Vector<First, V> first;
+  Vector<Second, V> second;
+  Vector<Out, V> gates;
+};
 
 class Gate {
  public:
@@ -18,11 +35,19 @@ class Gate {
     return Formula::value(x);
   }
 
-  __device__ __forceinline__ float2 gradient(float first, float second, float upstream) {
-    x[0] = first, x[1] = second;
-    float dx[2] = {};
-    Formula::gradient(x, upstream, dx);
-    return {dx[0], dx[1]};
+  // Both sides' gradients, and the gates themselves. factor(i) is what dropout has multiplied a gate by.
+  template <typename First, typename Second, typename Out, int V, typename Factor>
+  __device__ __forceinline__ auto backward(Vector<First, V> first, Vector<Second, V> second, Vector<Out, V> upstream,
+                                           Factor factor) {
+    Backward<First, Second, Out, V> found;
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      found.gates.at[i] = Out(value(float(first.at[i]), float(second.at[i])) * factor(i));
+      float dx[2] = {};
+      Formula::gradient(x, float(upstream.at[i]) * factor(i), dx);
+      found.first.at[i] = First(dx[0]), found.second.at[i] = Second(dx[1]);
+    }
+    return found;
   }
 
  private:

@@ -35,51 +35,51 @@ __global__ void __launch_bounds__(kThreads)
   store_vector(out + at[0], result);
 }
 
-template <int V>
+// A gradient may take the place of its side, and the gates that of `upstream`, whose layout they have.
+template <int V, bool kIsProjected>
 __global__ void __launch_bounds__(kThreads)
-    gate_backward(First* __restrict__ first_grad, Second* __restrict__ second_grad,
-                  const Out* __restrict__ upstream, const First* __restrict__ first,
-                  const Second* __restrict__ second, const float* constants, Indexer<5> indexer,
-                  int64_t vectors) {
+    gate_backward(First* first_grad, Second* second_grad, const Out* upstream, const First* first, const Second* second,
+                  const float* constants, Indexer<5> indexer, int64_t vectors, Projected<Out> projected) {
   if (thread_index() >= vectors) return;
   int64_t at[5];
   indexer.offsets(thread_index() * V, at);
-  const auto g = load_vector<V>(upstream + at[2]);
-  const auto a = load_vector<V>(first + at[3]);
-  const auto b = load_vector<V>(second + at[4]);
-  Vector<First, V> da;
-  Vector<Second, V> db;
-  Gate gate(constants);
-#pragma unroll
-  for (int i = 0; i < V; ++i) {
-    const float2 dx = gate.gradient(float(a.at[i]), float(b.at[i]), float(g.at[i]));
-    da.at[i] = First(dx.x);
-    db.at[i] = Second(dx.y);
-  }
-  store_vector(first_grad + at[0], da);
-  store_vector(second_grad + at[1], db);
+  const bool drops = kIsProjected && projected.kept;
+  const auto kept = drops ? load_vector<V>(projected.kept + at[2]) : Vector<uint8_t, V>{};
+  const float scale = projected.scale;
+  const auto found =
+      Gate(constants).backward(load_vector<V>(first + at[3]), load_vector<V>(second + at[4]),
+                               load_vector<V>(upstream + at[2]), [&](int i) { return !drops ? 1.f : kept.at[i] ? scale : 0.f; });
+  store_vector(first_grad + at[0], found.first);
+  store_vector(second_grad + at[1], found.second);
+  if (kIsProjected && projected.gates) store_vector(projected.gates + at[2], found.gates);
 }
 
-// Takes the kernel for vectors if every tensor allows them, and otherwise that for single elements.
-template <typename Kernel, int N, typename... Elements>
-void launch(cudaStream_t stream, Kernel for_vectors, Kernel for_elements, const float* constants,
-            const Layout<N>& layout, Elements*... tensors) {
+// The elements that a thread takes: a vector if every tensor allows it, and otherwise one.
+template <int N, typename... Elements>
+int width_for(const Layout<N>& layout, Elements*... tensors) {
   bool wide = layout.size[0] % kWide == 0 && (is_aligned(tensors, 16) && ...);
   for (int n = 0; n < N; ++n) wide &= layout.stride[n][0] == 1 && layout.steps_by(n, kWide, 1);
-  const int64_t vectors = layout.count() / (wide ? kWide : 1);
-  const auto kernel = wide ? for_vectors : for_elements;
-  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(tensors..., constants, Indexer(layout), vectors);
+  return wide ? kWide : 1;
 }
 
 FUSED_DEFINE(forward, cudaStream_t stream, Out* out, const First* first, const Second* second, const float* constants,
              Layout<3> layout) {
-  launch(stream, gate_forward<kWide>, gate_forward<1>, constants, layout, out, first, second);
+  const int width = width_for(layout, out, first, second);
+  const int64_t vectors = layout.count() / width;
+  const auto kernel = width > 1 ? gate_forward<kWide> : gate_forward<1>;
+  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(out, first, second, constants, Indexer(layout), vectors);
 }
 
 FUSED_DEFINE(backward, cudaStream_t stream, First* first_grad, Second* second_grad, const Out* upstream,
-             const First* first, const Second* second, const float* constants, Layout<5> layout) {
-  launch(stream, gate_backward<kWide>, gate_backward<1>, constants, layout, first_grad, second_grad, upstream, first,
-         second);
+             const First* first, const Second* second, const float* constants, Layout<5> layout,
+             Projected<Out> projected) {
+  const int width = width_for(layout, first_grad, second_grad, upstream, first, second, projected.gates, projected.kept);
+  const int64_t vectors = layout.count() / width;
+  const auto plain = width > 1 ? gate_backward<kWide, false> : gate_backward<1, false>;
+  const auto general = width > 1 ? gate_backward<kWide, true> : gate_backward<1, true>;
+  const auto kernel = projected.gates || projected.kept ? general : plain;
+  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(first_grad, second_grad, upstream, first, second, constants,
+                                                              Indexer(layout), vectors, projected);
 }
 
 }  // namespace fused

@@ -17,6 +17,7 @@ class Composite(NamedTuple):
     op: OpOverload | None
     arguments: dict[str, Any]  # by the names in the op's schema
     in_place: bool = False
+    is_random: bool = False
 
 
 def as_composite(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Composite | None:
@@ -50,6 +51,15 @@ def _batch_norm(*args: Any, **kwargs: Any) -> Composite | None:
     return Composite("frozen_batch_norm", None, given) if given["training"] is False else None
 
 
+def _dropout(
+    input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False
+) -> Composite | None:
+    """It is this one op on a GPU, and four on the CPU."""
+    if training is not True or inplace or not (isinstance(p, float) and 0 < p < 1):
+        return None
+    return Composite("native_dropout", None, dict(input=input, p=p, train=True), is_random=True)
+
+
 def _fill_diagonal(self: Any, fill_value: Any, wrap: bool = False) -> Composite | None:
     arguments = {"self": self, "value": fill_value}
     return None if wrap else Composite("fill_diagonal", None, arguments, in_place=True)
@@ -60,5 +70,6 @@ _READERS: dict[Any, Any] = {
     torch.cosine_similarity: _cosine,
     F.cross_entropy: _cross_entropy,
     F.batch_norm: _batch_norm,
+    F.dropout: _dropout,
     "fill_diagonal_": _fill_diagonal,
 }

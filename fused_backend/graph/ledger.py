@@ -108,6 +108,12 @@ class Ledger(TorchDispatchMode):
             self.step.saves.add(storage)
             storage.saved = True
 
+    def note_effect(self, operands: list[Tensor]) -> None:
+        """The step does more than compute its results, so it runs even if they are not needed."""
+        self.step.pure = False
+        for tensor in operands:
+            self.read(tensor).kept_by = self.step
+
     def fence(self, tensors: list[Tensor], step: Step) -> None:
         """No match reaches across `step`, after which these tensors are still in use."""
         for tensor in tensors:
@@ -136,9 +142,7 @@ class Ledger(TorchDispatchMode):
         result = op(*args, **kwargs)
         results, written = tensors_in(result), _written(op, args, kwargs)
         if not results or not is_pure(op):
-            self.step.pure = False
-            for tensor in tensors_in((args, kwargs)):
-                self.read(tensor).kept_by = self.step
+            self.note_effect(tensors_in((args, kwargs)))
         if torch.Tag.inplace_view in op.tags and not torch.is_grad_enabled():
             # Autograd goes on summing the tensor's gradients to its old shape.
             self.misleads_autograd |= any(tensor.requires_grad for tensor in written)

@@ -28,6 +28,7 @@ class Match:
     replacements: dict[Value, Call] = field(default_factory=dict)
     deferrals: list[Deferral] = field(default_factory=list)
     untrained: set[Value] = field(default_factory=set)  # whose gradient nothing that remains needs
+    redrawn: set[Step] = field(default_factory=set)  # whose random numbers the replacement draws
     obstacle: str | None = None  # why it cannot be replaced
     cost: Cost = None  # from which the policy tells whether replacing it pays
     saved_bytes: int = 0  # that Inductor stores, and a fused op need not
@@ -46,7 +47,7 @@ class Match:
             is_computed = Load.whole(value).resolved().value in self.covers
             if is_computed and value.numel_hint == largest:
                 region = gone.union(self.covers, *(x.covers for x in replaced if value in x.covers))
-                if use := value.use_outside(region):
+                if (use := value.use_outside(region)) and use not in self.redrawn:
                     return value, use
         return None
 

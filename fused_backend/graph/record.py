@@ -183,6 +183,8 @@ class _Recorder:
         arguments = tree_map_only(Tensor, self.ledger.read, composite.arguments)
         change = self.ledger.write if composite.in_place else self.ledger.note
         result = call_target(node.target, args, kwargs)
+        if composite.is_random:
+            self.ledger.note_effect(tensors_in((args, kwargs)))
         change(result, name=composite.name, op=composite.op, kwargs=arguments)
         return result
 

@@ -14,6 +14,7 @@ import torch
 
 from fused_backend._torch import OpOverload, check_value, default_arguments, is_profiling
 from fused_backend.build import Kernel
+from fused_backend.ops._overwriting import overwriting
 from fused_backend.ops._target import (
     assumed,
     assuming,
@@ -76,21 +77,29 @@ def define_gathered(
     results: Implementation,
     steps: Implementation,
     is_public: bool = False,
+    may_overwrite: bool = False,
 ) -> OpOverload:
     """`define_raw`, for functions that take records in place of a schema's flat arguments.
 
-    `gather` makes the former of the latter. `results` and `steps` are those of a `Pass`.
+    `gather` makes the former of the latter. `results` and `steps` are those of a `Pass`. An op that
+    `may_overwrite` runs in backward and gives a list, whose first tensor can be its first argument.
     """
     cuda = Pass(
         lambda *args: results(*gather(*args)),
         lambda plan, out, *args: steps(plan, out, *gather(*args)),
     )
-    return define_raw(schema, cpu=lambda *args: cpu(*gather(*args)), cuda=cuda, is_public=is_public)
+    op = define_raw(schema, cpu=lambda *args: cpu(*gather(*args)), cuda=cuda, is_public=is_public)
+    if may_overwrite:
+        vars(op)["overwriting"] = overwriting(op, cuda)
+    return op
 
 
-def define_public(schema: str, composite: Implementation) -> OpOverload:
-    """An op made of raw ops."""
+def define_public(
+    schema: str, composite: Implementation, needs_inductor: bool = False
+) -> OpOverload:
+    """An op made of raw ops. One that `needs_inductor` has raw ops that `may_overwrite`."""
     op = _define(schema)
+    vars(op)["needs_inductor"] = needs_inductor
     _library.impl(op, _noted(op, composite), "CompositeImplicitAutograd")
     return op
 

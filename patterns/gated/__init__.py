@@ -19,6 +19,14 @@ from fused_backend.patterns.neighbours import streaming_cost
 
 
 def find(trace: Trace) -> Iterator[Match]:
+    gates = list(_gates_in(trace))
+    layers = Counter(gate.root.bytes_hint for gate in gates if gate.root.tracked)
+    for gate in gates:
+        whole = layer_match(trace, gate, layers[gate.root.bytes_hint])
+        yield whole or _streaming_match(trace, gate)
+
+
+def _gates_in(trace: Trace) -> Iterator[Gate]:
     origins = origins_in(trace)
     seen: set[Value] = set()
     for value in reversed(trace.named("mul", "glu")):
@@ -26,7 +34,7 @@ def find(trace: Trace) -> Iterator[Match]:
             gate = glu_of(value) if value.name == "glu" else gate_of(value, origins)
             if gate:
                 seen |= gate.covers
-                yield layer_match(trace, gate) or _streaming_match(trace, gate)
+                yield gate
 
 
 def _streaming_match(trace: Trace, gate: Gate) -> Match:

@@ -1,53 +1,52 @@
-"""A gate that directly follows its projections, which then need not be read back."""
+"""A gate that directly follows its projections, and in training the projection that follows it."""
 
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 
-from fused_backend._torch import is_checkpointed_selectively, size_hint
+from fused_backend._torch import is_checkpointed_selectively
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Match
-from fused_backend.graph.sizes import describe, same, same_shape
+from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Trace, Value
-from fused_backend.graph.values import is_cast
-from fused_backend.graph.views import RESHAPES, Axis, Load
-from fused_backend.graph.work import Estimate, KernelWork, Work
-from fused_backend.ops._target import assumed, use_hopper
-from fused_backend.ops.gated.projections import accepts
+from fused_backend.ops.gated import GATED_MLP
+from fused_backend.patterns.gated import cost
 from fused_backend.patterns.gated.product import Gate
-from fused_backend.patterns.neighbours import fusable_consumer
-from fused_backend.patterns.policy import decide
-from fused_backend.patterns.probe import card_of
-
-# The product's bands of 256 rows must be mostly full: on an H100, 600 rows lose 13% to cuBLAS and
-# the gate alone.
-_FEWEST_ROWS = 2048
-# With longer inputs, the pass that is saved is within the spread of the product's own time.
-_LONGEST_INPUT = 3072
+from fused_backend.patterns.gated.projections import (
+    NO_DOWN,
+    Linear,
+    down_projection,
+    is_same_input,
+    projection,
+)
 
 
-class _Projection(NamedTuple):
-    x: Value
-    weight: Call  # as F.linear takes it
-    bias: Call | None
-    covers: set[Value]
+def layer_match(trace: Trace, gate: Gate, layers: int) -> Match | None:
+    """None unless the fused layer is what pays: the gate alone may still.
 
-
-def layer_match(trace: Trace, gate: Gate) -> Match | None:
-    """None unless the fused layer is what pays: the gate alone may still."""
+    The graph has so many `layers` with gates of this size.
+    """
     if gate.obstacle or gate.dim not in (None, gate.root.ndim - 1):
         return None
-    found = [p for operand in gate.operands if (p := _projection(operand)) is not None]
-    if len(found) != len(gate.operands) or not _is_same(found[0].x, found[-1].x):
+    found = [p for operand in gate.operands if (p := projection(operand)) is not None]
+    if len(found) != len(gate.operands) or not is_same_input(found[0].x, found[-1].x):
         return None
-    x, width = found[0].x, gate.root.shape[-1]
+    x = found[0].x
     covers = gate.covers.union(*(p.covers for p in found))
-    if x.dtype != gate.root.dtype or any(v.use_outside(covers) for v in covers - {gate.root}):
+    if any(v.use_outside(covers) for v in covers - {gate.root}):
         return None
-    trained = gate.root.tracked
-    if trained and not _trains_well(trace, gate, found):
+    shapes = describe(x.shape, (2 * gate.root.shape[-1], x.shape[1]))
+    match = Match(gate.product, covers, shapes, assumptions=gate.assumptions)
+    if gate.root.tracked:
+        return _in_training(trace, gate, found, match, layers)
+    return _in_inference(gate, found, match)
+
+
+def _in_inference(gate: Gate, found: list[Linear], match: Match) -> Match | None:
+    x, width = found[0].x, gate.root.shape[-1]
+    if x.dtype != gate.root.dtype or any(p.adapter for p in found):
         return None
-    if not _pays(x, size_hint(width)):
+    if not cost.pays_in_inference(x, gate.root):
         return None
     weights, biases = [p.weight for p in found], [p.bias for p in found]
     if gate.dim is not None:
@@ -55,70 +54,49 @@ def layer_match(trace: Trace, gate: Gate) -> Match | None:
         biases = [biases[0] and biases[0].narrow(0, start, width) for start in (0, width)]
     op = torch.ops.fused.gated_linear.default
     call = Call(op, Call.of(x), *weights, gate.formula, *biases, gate.constants)
-    shapes = describe(x.shape, (2 * width, x.shape[1]))
-    saved = 0 if trained else 2 * gate.root.bytes_hint
-    return Match(
-        gate.product,
-        covers,
-        shapes,
-        {gate.root: call},
-        saved_bytes=saved,
-        remainder="both projections are stored for backward" if trained else "",
-        assumptions=gate.assumptions,
+    return replace(match, replacements={gate.root: call}, saved_bytes=2 * gate.root.bytes_hint)
+
+
+def _in_training(
+    trace: Trace, gate: Gate, found: list[Linear], match: Match, layers: int
+) -> Match | None:
+    """The gradient must pass through both sides. A checkpoint's policy may want products saved."""
+    if gate.frozen or is_checkpointed_selectively(trace.module):
+        return None
+    if not all(_passes_gradients(p.covers) for p in found):
+        return None
+    first, second = found if gate.dim is None else (found[0], None)
+    down = down_projection(gate.root, first.x.dtype)
+    down = down if down and _passes_gradients(down.covers) else NO_DOWN
+    # Gates that the projection rounds anyway may be rounded before a dropout, if no range is lost.
+    is_rounded = down.layers and (first.x.dtype, gate.root.dtype) == (torch.bfloat16, torch.float32)
+    if first.x.dtype != gate.root.dtype and not is_rounded:
+        return None
+    if not cost.pays_in_training(trace, gate.root, found, down, layers):
+        return None
+    last, adapter, *_ = *down.layers, None, None
+    call = Call(
+        GATED_MLP,
+        *(Call.of(first.x), first.weight, second and second.weight, gate.formula),
+        *(first.bias, second and second.bias, gate.constants, *_adapter(first), *_adapter(second)),
+        *(last and last.weight, last and last.bias, adapter and adapter.weight, down.dropout),
+    )
+    results = [x.product for x in down.layers] or [gate.root]
+    return replace(
+        match,
+        covers=match.covers | down.covers,
+        replacements={value: call.item_at(i) for i, value in enumerate(results)},
+        redrawn={x.step for x in down.covers if x.name == "native_dropout"},
+        saved_bytes=gate.root.numel_hint * first.x.dtype.itemsize * down.is_trained,
+        remainder="both projections are stored for backward",
     )
 
 
-def _trains_well(trace: Trace, gate: Gate, found: list[_Projection]) -> bool:
-    """Whether the gradient passes through both sides, and backward is no slower than Inductor's.
-
-    Packed projections take one product there, where the op takes two. The backward of a pointwise
-    user would share a kernel with the gate's. A checkpoint's policy may want the products saved.
-    Its backward writes new gradients where Inductor overwrites the projections, which takes memory.
-    """
-    if trace.policy == "memory" or gate.dim is not None:
-        return False
-    if fusable_consumer(gate.root) or is_checkpointed_selectively(trace.module):
-        return False
-    return not gate.frozen and all(value.tracked for side in found for value in side.covers)
+def _adapter(layer: Linear | None) -> tuple[Call | None, Call | None]:
+    adapter = layer and layer.adapter
+    return (Call.of(adapter.x), adapter.weight) if adapter else (None, None)
 
 
-def _pays(x: Value, width: int) -> bool:
-    rows, depth = map(size_hint, x.shape)
-    if not (accepts(x.dtype, width, depth) and use_hopper(x.device) and depth <= _LONGEST_INPUT):
-        return False
-    # The projections are not read back, and that must save more than the op's call takes.
-    saving = Estimate(Work(calls=1), Work([KernelWork(2 * rows * width * x.dtype.itemsize)]))
-    return (rows >= _FEWEST_ROWS and not decide(saving, card_of(x.device))) or assumed().large_batch
-
-
-def _projection(value: Value) -> _Projection | None:
-    covers = {value}
-    while value.name in RESHAPES and same_shape(value.shape[-1:], value.args[0].shape[-1:]):
-        covers.add(value := value.args[0])
-    if value.name == "mm":
-        return _Projection(value["self"], _weight(value), None, covers)
-    if value.name != "addmm" or (value["alpha"], value["beta"]) != (1, 1):
-        return None
-    if value["self"].ndim != 1 or not same(value["self"].shape[0], value.shape[1]):
-        return None
-    return _Projection(value["mat1"], _weight(value), Call.of(value["self"]), covers)
-
-
-def _weight(product: Value) -> Call:
-    load = Load.whole(product["mat2"]).resolved()
-    is_whole = len(load.axes) == 2
-    return load.arranged([Axis(1), Axis(0)]) if is_whole else Call.of(product["mat2"]).t()
-
-
-def _is_same(a: Value, b: Value) -> bool:
-    """Each projection makes its own flat view of the input, and under autocast its own cast."""
-    while a is not b:
-        copies = a.name in (*RESHAPES, "clone") or is_cast(a)
-        is_alike = (a.name, a.dtype, a.tracked) == (b.name, b.dtype, b.tracked)
-        if (
-            not (copies and is_alike and same_shape(a.shape, b.shape))
-            or a.step.modes != b.step.modes
-        ):
-            return False
-        a, b = a.args[0], b.args[0]
-    return True
+def _passes_gradients(region: set[Value]) -> bool:
+    """Whether no `detach` or `no_grad` lies in it."""
+    return not any(value.cuts(x) for value in region for x in value.inputs)

@@ -14,6 +14,7 @@ from fused_backend.ops._target import assuming
 from fused_backend.ops.boxes.public import TOPK
 from fused_backend.ops.contrastive import kernels as losses
 from fused_backend.ops.contrastive.kernels import Variant
+from fused_backend.ops.gated import GATED_MLP
 from fused_backend.ops.hamming import rows
 from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.pairs import REDUCE_PAIRS
@@ -27,6 +28,7 @@ def formula_kernels():
     with assuming("sm_90a"), collecting_kernels() as found:
         ops.gate(x, x, "gelu(x0) * x1 * x2[0]", constants=torch.ones(1))
         ops.box_overlap([x[:, None], x], "minimum(x0[0], x1[3]) / x0[2]")
+        GATED_MLP(x, x, x, "gelu(x0) * x1", *[None] * 7, x, None, None, 0.5)
         with torch.no_grad():
             ops.gated_linear(x, x, x, "silu(x0) * x1", x[0])
             ops.box_best([x[:, None], x], "minimum(x0[0], x1[3]) / x0[2]")

@@ -37,6 +37,8 @@ def calls():
     for by_segments, ties in ((False, False), (True, False), (True, True)):
         yield *search, by_segments, True, not ties, ties
     yield fused.gated_linear, x(8, 8), x(8, 8), x(8, 8), "relu(x0) * x1"
+    layer = x(8, 8), x(16, 8), None, "relu(x0) * x1", *[None] * 7
+    yield fused._gated_mlp, *layer, x(8, 8), None, None, 0.1
     yield fused.split_gate, x(8, 8), "relu(x0) * x1"
     for reduction in ("none", "sum"):
         yield fused.box_overlap, [x(8, 1, 4), x(8, 4)], formula, reduction

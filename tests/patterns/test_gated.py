@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fused_backend.ops._target import assuming
-from fused_backend.patterns.gated import layer
+from fused_backend.patterns.gated import cost
 
 from support import (
     assert_agrees,
@@ -165,7 +165,7 @@ def with_one_view_under_no_grad(x, gate, up):
 
 @pytest.fixture
 def _small_layers_pay(monkeypatch):
-    monkeypatch.setattr(layer, "_pays", lambda *_: True)
+    monkeypatch.setattr(cost, "pays_in_inference", lambda *_: True)
 
 
 @pytest.mark.usefixtures("_small_layers_pay")
@@ -213,14 +213,14 @@ return (reshape,)""",
             (lambda x, g, u: F.silu(x.detach() @ g.T) * (x @ u.T), False),
             (with_one_side_under_no_grad, False),
             (with_one_view_under_no_grad, False),
-            (lambda x, g, u: swiglu_layer(x, g, u) + x[..., :1], False),
-            (lambda x, g, u: reglu(x @ torch.cat([g, u]).T), False),
+            (lambda x, g, u: swiglu_layer(x, g, u) + x[..., :1], True),
+            (lambda x, g, u: reglu(x @ torch.cat([g, u]).T), True),
         ],
     )
     def test_training(self, program, fused, dynamic, device):
         tensors = [randn(*shape, device=device) for shape in ((2, 5, 8), (16, 8), (16, 8))]
         assert_replaced("gated", program, *tensors, dynamic=dynamic)
-        assert ("gated_linear" in rewritten(program, *tensors)) == fused
+        assert ("_gated_mlp" in rewritten(program, *tensors)) == fused
 
     @pytest.mark.parametrize("selective", [False, True])
     def test_a_selective_checkpoint_keeps_its_products(self, selective):

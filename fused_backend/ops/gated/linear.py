@@ -1,66 +1,20 @@
-"""A gate of two projections: its schema, the checks of its arguments, and its autograd."""
+"""A gate of two projections: the schemas of its ops, and the checks of their arguments."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fused_backend._torch import size_hint
 from fused_backend.ops._library import (
     check_floats,
     check_shape,
-    first_order_only,
+    define_public,
     needs_grad,
     public_op,
 )
-from fused_backend.ops.gated import projections, public
+from fused_backend.ops.gated import projections
+from fused_backend.ops.gated.autograd import Down, train
 from fused_backend.ops.gated.projections import Layer
 from fused_backend.ops.gated.signature import check_constants
-
-
-class _GatedLinear(torch.autograd.Function):
-    """Takes the fields of `Layer`, and gives the gates and the projections."""
-
-    @staticmethod
-    def forward(ctx: Any, *fields: Any) -> tuple[Tensor, Tensor]:
-        layer, needs = Layer(*fields), Layer(*ctx.needs_input_grad)
-        result, sides = projections.forward_keeping(*layer)
-        x = layer.x if needs.first or needs.second else None
-        weights = (layer.first, layer.second) if needs.x else (None, None)
-        ctx.save_for_backward(sides, layer.constants, x, *weights)
-        ctx.set_materialize_grads(False)
-        ctx.formula = layer.formula
-        ctx.transposed = [size_hint(weight.stride(0)) == 1 for weight, _ in layer.weights]
-        return result, sides
-
-    @staticmethod
-    @first_order_only
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return (None,) * len(Layer._fields)
-        sides, constants, x, first, second = ctx.saved_tensors
-        needs = Layer(*ctx.needs_input_grad)
-        both = public.backward(grad, sides.unbind(), constants, ctx.formula, None)
-        to_first, to_second = map(_rows, both)
-        with torch.autocast("cuda" if grad.is_cuda else "cpu", enabled=False):
-            return (
-                both[0] @ first + both[1] @ second if needs.x else None,
-                _weight_gradient(to_first, x, ctx.transposed[0]) if needs.first else None,
-                _weight_gradient(to_second, x, ctx.transposed[1]) if needs.second else None,
-                None,
-                to_first.sum(0) if needs.first_bias else None,
-                to_second.sum(0) if needs.second_bias else None,
-                None,
-            )
-
-
-def _weight_gradient(grad: Tensor, x: Tensor, transposed: bool) -> Tensor:
-    """Laid out like its weight."""
-    return (_rows(x).T @ grad).T if transposed else grad.T @ _rows(x)
-
-
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor[None].flatten(0, -2)
 
 
 def _check(layer: Layer) -> None:
@@ -98,6 +52,21 @@ def gated_linear(
     Unless a gradient is needed, the two projections are never stored whole.
     """
     _check(layer := Layer(x, first, second, formula, first_bias, second_bias, constants))
-    if needs_grad(x, first, second, first_bias, second_bias):
-        return _GatedLinear.apply(*layer)[0]
-    return projections.forward(*layer)
+    if not needs_grad(x, first, second, first_bias, second_bias):
+        return projections.forward(x, first, second, formula, first_bias, second_bias, constants)
+    (gates,) = train(layer._replace(x=x[None].flatten(0, -2)), Down())
+    return gates.view(*x.shape[:-1], first.shape[0])
+
+
+def _gated_mlp(*fields: Any) -> list[Tensor]:
+    count = len(Layer._fields)
+    return train(Layer(*fields[:count]), Down(*fields[count:]))
+
+
+# For the backend, which has checked the arguments.
+GATED_MLP = define_public(
+    f"_gated_mlp({projections.SCHEMA}, Tensor? down, Tensor? down_bias, Tensor? down_reduction,"
+    " float dropout) -> Tensor[]",
+    _gated_mlp,
+    needs_inductor=True,
+)

@@ -23,73 +23,110 @@ _BLOCK_ELEMENTS = 2**25
 _ALIGNMENT = 8  # elements: the copy engine moves rows of whole 16 bytes
 
 
-def accepts(dtype: torch.dtype, width: int, depth: int) -> bool:
-    """Whether linear.cu applies, on Hopper."""
-    aligned = all(size % _ALIGNMENT == 0 < size for size in (width, depth))
-    return aligned and dtype.itemsize == 2
+def accepts(dtype: torch.dtype, rows: int, width: int, depth: int) -> bool:
+    """Whether linear.cu and down.cu apply, on Hopper."""
+    is_aligned = all(size % _ALIGNMENT == 0 < size for size in (width, depth))
+    return is_aligned and dtype.itemsize == 2 and rows < 2**31
+
+
+class Projection(NamedTuple):
+    """`F.linear(x, weight, bias) + F.linear(reduced, expansion)`: the latter ends an adapter."""
+
+    weight: Tensor
+    bias: Tensor | None
+    reduced: Tensor | None
+    expansion: Tensor | None
 
 
 class Layer(NamedTuple):
+    """With no `second`, the first projection is packed: its halves are the two sides."""
+
     x: Tensor
     first: Tensor
-    second: Tensor
+    second: Tensor | None
     formula: str
     first_bias: Tensor | None = None
     second_bias: Tensor | None = None
     constants: Tensor | None = None
+    first_reduced: Tensor | None = None
+    first_expansion: Tensor | None = None
+    second_reduced: Tensor | None = None
+    second_expansion: Tensor | None = None
 
     @property
-    def weights(self) -> list[tuple[Tensor, Tensor | None]]:
-        return [(self.first, self.first_bias), (self.second, self.second_bias)]
+    def projections(self) -> list[Projection]:
+        first = Projection(self.first, self.first_bias, self.first_reduced, self.first_expansion)
+        if self.second is None:
+            return [first]
+        adapter = self.second_reduced, self.second_expansion
+        return [first, Projection(self.second, self.second_bias, *adapter)]
 
-    def empty_result(self, *copies: int) -> Tensor:
-        return self.x.new_empty((*copies, *self.x.shape[:-1], self.first.shape[0]))
+    @property
+    def width(self) -> int:
+        return self.first.shape[0] // (2 if self.second is None else 1)
+
+    def gate_of(self, sides: Tensor) -> Gate:
+        return Gate([sides], self.constants, self.formula, -1)
+
+    def empty_result(self, copies: int = 1) -> Tensor:
+        return self.x.new_empty((*self.x.shape[:-1], copies * self.width))
 
 
 def _reference(layer: Layer) -> tuple[Tensor, Tensor]:
     dtype, wide = layer.x.dtype, arithmetic_dtype(layer.x.dtype)
-    sides = [
-        F.linear(layer.x.to(wide), w.to(wide), b if b is None else b.to(wide))
-        for w, b in layer.weights
-    ]
-    result = reference.forward(Gate(sides, layer.constants, layer.formula, None), dtype)
-    return result.contiguous(), torch.stack(sides).to(dtype).contiguous()
+
+    def projected(weight: Tensor, bias: Any, reduced: Any, expansion: Any) -> Tensor:
+        base = F.linear(layer.x.to(wide), weight.to(wide), bias if bias is None else bias.to(wide))
+        return base if reduced is None else base + F.linear(reduced.to(wide), expansion.to(wide))
+
+    sides = torch.cat([projected(*one) for one in layer.projections], -1)
+    return reference.forward(layer.gate_of(sides), dtype).contiguous(), sides.to(dtype).contiguous()
 
 
 def _steps(plan: Plan, result: Tensor, layer: Layer, sides: Tensor | None = None) -> None:
     if result.numel() == 0:
         return
-    (width, depth), out = layer.first.shape, result.view(-1, result.shape[-1])
-    x = layer.x.reshape(len(out), depth)
-    sides = None if sides is None else sides.view(2, *out.shape)
-    if not (accepts(x.dtype, width, depth) and plan.is_for_hopper and len(out) < 2**31):
-        _in_blocks(plan, out, x, layer, sides)
-        return
+    out, depth = result.view(-1, layer.width), layer.x.shape[-1]
+    layer = layer._replace(x=layer.x.reshape(len(out), depth))
+    has_adapter = any(one.reduced is not None for one in layer.projections)
+    if plan.is_for_hopper and accepts(out.dtype, len(out), layer.width, depth) and not has_adapter:
+        _in_the_epilogue(plan, out, layer, sides)
+    else:
+        _in_blocks(plan, out, layer, sides)
+
+
+def _in_the_epilogue(plan: Plan, out: Tensor, layer: Layer, sides: Tensor | None) -> None:
+    x, width = layer.x, layer.width
+    weights, biases = (layer.first, layer.second), (layer.first_bias, layer.second_bias)
+    if layer.second is None:
+        weights = layer.first[:width], layer.first[width:]
+        if (bias := layer.first_bias) is not None:
+            biases = bias[:width], bias[width:]
     is_transposed = layer.first.stride(0) == 1
-    first, second = (w.mT if is_transposed else w for w in (layer.first, layer.second))
-    biased = layer.first_bias is not None or layer.second_bias is not None
+    first, second = (w.mT if is_transposed else w for w in weights if w is not None)
+    biased = any(bias is not None for bias in biases)
     macros: dict[str, Any] = dict(TRANSPOSED=is_transposed, BIASED=biased, KEEPS=sides is not None)
-    macros |= _SHARED if depth >= _LONG_INPUT else _IN_TURN
+    macros |= _SHARED if x.shape[1] >= _LONG_INPUT else _IN_TURN
     header = generated(layer.formula)
     first_bias, second_bias, constants = (
-        None if vector is None else vector.contiguous()
-        for vector in (layer.first_bias, layer.second_bias, layer.constants)
+        None if vector is None else vector.contiguous() for vector in (*biases, layer.constants)
     )
+    planes = None if sides is None else matrix(sides[None, :, :width]) | dict(plane_stride=width)
     plan.launch(
         Kernel.of("gated/linear.cu", generated=header, hopper=True, T=x.dtype, **macros),
         "linear",
         out=matrix(out[None]),
-        x=_aligned(plan, x),
-        first=_aligned(plan, first),
-        second=_aligned(plan, second),
-        sides=matrix(sides),
+        x=aligned(plan, x),
+        first=aligned(plan, first),
+        second=aligned(plan, second),
+        sides=planes or matrix(None),
         first_bias=first_bias,
         second_bias=second_bias,
         constants=constants,
     )
 
 
-def _aligned(plan: Plan, rows: Tensor) -> Struct:
+def aligned(plan: Plan, rows: Tensor) -> Struct:
     """A `Matrix` that the copy engine can read."""
     (height, width), (row_stride, step) = rows.shape, rows.stride()
     rows_fit = (height == 1 or row_stride >= width) and row_stride % _ALIGNMENT == 0
@@ -98,38 +135,50 @@ def _aligned(plan: Plan, rows: Tensor) -> Struct:
     return matrix(rows[None]) | dict(stride=max(rows.stride(0), width))
 
 
-def _in_blocks(plan: Plan, out: Tensor, x: Tensor, layer: Layer, kept: Tensor | None) -> None:
-    step = len(out) if kept is not None else max(_BLOCK_ELEMENTS // out.shape[1], 1024)
-    sides = out.new_empty((2, min(step, len(out)), out.shape[1])) if kept is None else kept
+def _in_blocks(plan: Plan, out: Tensor, layer: Layer, kept: Tensor | None) -> None:
+    """A layer whose sides are kept is one block. Only such a layer has adapters."""
+    step = len(out) if kept is not None else max(_BLOCK_ELEMENTS // layer.width, 1024)
+    sides = out.new_empty((min(step, len(out)), 2 * layer.width)) if kept is None else kept
     for first in range(0, len(out), step):
-        target, block = out[first : first + step], x[first : first + step]
-        own = [sides[side, : len(block)] for side in (0, 1)]
-        for side, (weight, bias) in zip(own, layer.weights, strict=True):
-            plan.call(_project, side, block, weight.mT, bias)
-        stream.forward(plan, target, Gate(own, layer.constants, layer.formula, None), x.dtype)
+        target, block = out[first : first + step], layer.x[first : first + step]
+        own = sides[: len(block)]
+        for number, one in enumerate(layer.projections):
+            columns = own.narrow(1, number * layer.width, len(one.weight))
+            plan.call(_project, columns, block, *one)
+        stream.forward(plan, target, layer.gate_of(own), out.dtype)
 
 
-def _project(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def _project(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Any, reduced: Any, expansion: Any
+) -> None:
+    """The adapter goes first: the large product hides the time that reading it back takes."""
+    first, matrix = (x, weight) if reduced is None else (reduced, expansion)
     if bias is None:
-        torch.mm(x, weight, out=out)
+        torch.mm(first, matrix.mT, out=out)
     else:
-        torch.addmm(bias, x, weight, out=out)
+        torch.addmm(bias, first, matrix.mT, out=out)
+    if reduced is not None:
+        out.addmm_(x, weight.mT)
 
 
-_ARGUMENTS = (
-    "Tensor x, Tensor first, Tensor second, str formula, Tensor? first_bias, Tensor? second_bias,"
+_PLAIN_SCHEMA = (
+    "Tensor x, Tensor first, Tensor? second, str formula, Tensor? first_bias, Tensor? second_bias,"
     " Tensor? constants"
 )
+SCHEMA = (
+    f"{_PLAIN_SCHEMA}, Tensor? first_reduced, Tensor? first_expansion, Tensor? second_reduced,"
+    " Tensor? second_expansion"
+)
 forward = define_gathered(
-    f"_gated_linear({_ARGUMENTS}) -> Tensor",
+    f"_gated_linear({_PLAIN_SCHEMA}) -> Tensor",
     lambda *fields: (Layer(*fields),),
     cpu=lambda layer: _reference(layer)[0],
     results=Layer.empty_result,
     steps=_steps,
 )
-# Also gives the two projections, stacked.
+# For a matrix `x`. It also gives the two sides, as the halves of each row.
 forward_keeping = define_gathered(
-    f"_gated_linear_keeping({_ARGUMENTS}) -> (Tensor, Tensor)",
+    f"_gated_linear_keeping({SCHEMA}) -> (Tensor, Tensor)",
     lambda *fields: (Layer(*fields),),
     cpu=_reference,
     results=lambda layer: (layer.empty_result(), layer.empty_result(2)),

@@ -1,12 +1,14 @@
 """Launches csrc/gated/gate.cu."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
 from fused_backend.ops._layout import layout
 from fused_backend.ops.gated.signature import Gate, generated
-from fused_backend.ops.plan import Plan
+from fused_backend.ops.plan import Plan, Struct
 
 
 def kernel(formula: str, first: torch.dtype, second: torch.dtype, out: torch.dtype) -> Kernel:
@@ -21,12 +23,18 @@ def forward(plan: Plan, out: Tensor, gate: Gate, dtype: torch.dtype) -> None:
     _launch(plan, made, "forward", dict(out=out), dict(first=first, second=second), gate.constants)
 
 
-def backward(plan: Plan, out: list[Tensor], gate: Gate, grad: Tensor) -> None:
+def projected(gates: Tensor | None = None, kept: Tensor | None = None, scale: float = 1) -> Struct:
+    """The `Projected` of csrc/gated/formula.cuh."""
+    return dict(gates=gates, kept=kept, scale=float(scale))
+
+
+def backward(plan: Plan, out: list[Tensor], gate: Gate, grad: Tensor, **behind: Any) -> None:
+    """`behind` has the arguments of `projected`, for a `grad` that is a contiguous matrix."""
     (first, second), (first_grad, second_grad) = gate.sides(gate.tensors), gate.sides(out)
     made = kernel(gate.formula, first.dtype, second.dtype, grad.dtype)
     outputs = dict(first_grad=first_grad, second_grad=second_grad)
     inputs = dict(upstream=grad, first=first, second=second)
-    _launch(plan, made, "backward", outputs, inputs, gate.constants)
+    _launch(plan, made, "backward", outputs, inputs, gate.constants, projected=projected(**behind))
 
 
 def _launch(
@@ -36,6 +44,7 @@ def _launch(
     outputs: dict[str, Tensor],
     inputs: dict[str, Tensor],
     constants: Tensor | None,
+    **structs: Struct,
 ) -> None:
     """Walks the tensors in the order of the first output's memory."""
     lead, *others = (tensors := outputs | inputs).values()
@@ -45,10 +54,10 @@ def _launch(
     described = lead.shape, *(tensor.stride() for tensor in (lead, *others))
     if merged := layout(*(tuple(sizes[dim] for dim in order) for sizes in described)):
         constants = None if constants is None else constants.contiguous()
-        plan.launch(made, entry, **tensors, constants=constants, layout=merged)
+        plan.launch(made, entry, **tensors, constants=constants, layout=merged, **structs)
         return
     dense = {name: tensor.new_empty(tensor.shape) for name, tensor in outputs.items()}
     inputs = {name: tensor.contiguous() for name, tensor in inputs.items()}
-    _launch(plan, made, entry, dense, inputs, constants)
+    _launch(plan, made, entry, dense, inputs, constants, **structs)
     for name, target in outputs.items():
         plan.move(dense[name], into=target)

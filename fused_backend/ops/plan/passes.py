@@ -35,6 +35,13 @@ class Pass:
         described = _describe(arguments, tensors, addresses)
         return self._program(described, tensors).run(tensors, addresses)
 
+    def over_first_argument(self) -> "Pass":
+        """For a pass that gives a list: one that writes the first of them into that argument."""
+        return Pass(
+            lambda *args: self._results(*args)[1:],
+            lambda plan, others, *args: self._steps(plan, [args[0], *others], *args),
+        )
+
     def fake(self, *arguments: Any) -> Any:
         results = self._results(*arguments)
         if (run := listing.current.get()) is not None:

@@ -1,0 +1,32 @@
+"""Lets an op in backward write a gradient over a tensor that forward has stored for it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+from torch.profiler import record_function
+
+from fused_backend._torch import OpOverload, backward_keeps_graph, is_profiling
+from fused_backend.ops.plan import Pass
+from fused_backend.ops.plan.steps import VECTOR_BYTES
+
+
+def overwriting(op: OpOverload, cuda: Pass) -> Callable[..., list[Tensor]]:
+    """Stands for the op, where nothing else in this backward pass reads its first argument.
+
+    Whether another pass will is asked in each call: Inductor's cache does not key on it.
+    """
+    in_place = cuda.over_first_argument()
+
+    def run(stored: Tensor, *others: Any) -> list[Tensor]:
+        is_like_result = stored.is_contiguous() and stored.data_ptr() % VECTOR_BYTES == 0
+        if backward_keeps_graph() or not is_like_result:
+            return list(op(stored, *others))
+        if stored.is_cpu:  # saves nothing, and shows that the caller is right about the aliases
+            first, *rest = op(stored, *others)
+            return [stored.copy_(first), *rest]
+        with record_function(op.name()) if is_profiling() else nullcontext():
+            return [stored, *in_place(stored, *others)]
+
+    return run

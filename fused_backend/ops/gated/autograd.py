@@ -1,0 +1,145 @@
+"""A trained layer of gates, with or without its down projection. It stores the two sides alone."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_backend._torch import size_hint
+from fused_backend.ops._library import define_gathered, first_order_only
+from fused_backend.ops.gated import layer_gradient, projections
+from fused_backend.ops.gated.projections import Layer
+
+_Gradients = dict[str, Tensor]  # by the names of the fields of `Layer` and `Down`
+
+
+class Down(NamedTuple):
+    """What projects the gates: a layer, and the first matrix of its low-rank adapter."""
+
+    down: Tensor | None = None
+    down_bias: Tensor | None = None
+    down_reduction: Tensor | None = None
+    dropout: float = 0  # the share of the gates that is dropped before both, below one
+
+
+_FIELDS = (*Layer._fields, *Down._fields)
+_SIDES, _DOWN_WEIGHTS = ("first", "second"), ("down", "down_reduction")
+# The two factors of each product. Either is stored only for the other's gradient.
+_FACTORS = [("x", side) for side in _SIDES] + [(f"{s}_reduced", f"{s}_expansion") for s in _SIDES]
+
+
+# `torch.cat`. AOTAutograd might move that into forward, and store the copy, if it took no gradient.
+_join_weights = define_gathered(
+    "_join_weights(Tensor[] weights, Tensor grad) -> Tensor",
+    lambda weights, _: (weights,),
+    cpu=lambda weights: torch.cat(weights).contiguous(),
+    results=lambda ws: ws[0].new_empty((sum(w.shape[0] for w in ws), ws[0].shape[1])),
+    steps=lambda plan, out, ws: plan.call(lambda to, *parts: torch.cat(parts, out=to), out, *ws),
+)
+
+
+def train(layer: Layer, down: Down) -> list[Tensor]:
+    """For a matrix `x`: the gates' product with each weight in `down`, or else the gates."""
+    return list(_TrainedLayer.apply(*layer, *down)[:-1])
+
+
+class _TrainedLayer(torch.autograd.Function):
+    """Takes the fields of `Layer` and of `Down`. Gives what `train` does, and then the sides."""
+
+    @staticmethod
+    def forward(ctx: Any, *fields: Any) -> tuple[Tensor, ...]:
+        given = {name: x for name, x in zip(_FIELDS, fields, strict=True) if x is not None}
+        ctx.trained = set(compress(_FIELDS, ctx.needs_input_grad))
+        ctx.formula, ctx.projections = given["formula"], [x for x in _SIDES if x in given]
+        weights = (name for name in (*_SIDES, *_DOWN_WEIGHTS) if name in given)
+        ctx.transposed = {name for name in weights if size_hint(given[name].stride(0)) == 1}
+        read = {"constants", "kept", *_DOWN_WEIGHTS}
+        read |= {a for pair in _FACTORS for a, b in (pair, pair[::-1]) if b in ctx.trained}
+
+        gates, sides = projections.forward_keeping(*fields[: len(Layer._fields)])
+        if given["dropout"]:
+            gates, given["kept"] = torch.native_dropout(gates, given["dropout"], True)
+        ctx.scale = 1 / (1 - given["dropout"])
+        ctx.saved_names = [name for name in given if name in read]
+        ctx.save_for_backward(sides, *(given[name] for name in ctx.saved_names))
+        ctx.set_materialize_grads(False)
+        with _without_autocast(gates):
+            weights = (name for name in _DOWN_WEIGHTS if name in given)
+            products = [F.linear(gates, given[x], given.get(f"{x}_bias")) for x in weights]
+        return *(products or [gates]), sides
+
+    @staticmethod
+    @first_order_only
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        upstream = {x: g for x, g in zip(_DOWN_WEIGHTS, grads[:-1], strict=False) if g is not None}
+        found: _Gradients = {}
+        if upstream:
+            sides, *others = ctx.saved_tensors
+            saved = dict(zip(ctx.saved_names, others, strict=True))
+            with _without_autocast(sides):
+                to_sides, found = _through_the_gates(ctx, saved, sides, upstream)
+                found |= _through_the_projections(ctx, saved, to_sides)
+        return tuple(found.get(name) for name in _FIELDS)
+
+
+def _through_the_gates(
+    ctx: Any, saved: dict[str, Tensor], sides: Tensor, upstream: _Gradients
+) -> tuple[Tensor, _Gradients]:
+    """The gradient of the sides, and those of `Down`. `upstream` has each weight's product's."""
+    grad = (
+        torch.cat([*upstream.values()], 1) if len(upstream) > 1 else next(iter(upstream.values()))
+    )
+    weight = _joined([saved[name] for name in upstream], grad) if "down" in saved else None
+    trained = [name for name in upstream if name in ctx.trained]
+    gate, dropout = (ctx.formula, saved.get("constants")), (saved.get("kept"), ctx.scale)
+    to_sides, *gates = layer_gradient.backward(sides, grad, weight, *gate, bool(trained), *dropout)
+    found = {x: _weight_gradient(upstream[x], gates[0], x in ctx.transposed) for x in trained}
+    if "down_bias" in ctx.trained and "down" in upstream:
+        found["down_bias"] = upstream["down"].sum(0)
+    return to_sides, found
+
+
+def _through_the_projections(ctx: Any, saved: dict[str, Tensor], to_sides: Tensor) -> _Gradients:
+    names, found = ctx.projections, _Gradients()
+    grads = dict(zip(names, _split(to_sides, len(names), 1), strict=True))
+    if "x" in ctx.trained:
+        # One product saves writing two and adding them, and costs a copy of the weights.
+        if 2 * size_hint(to_sides.shape[0]) >= size_hint(to_sides.shape[1]) or len(names) == 1:
+            found["x"] = to_sides @ _joined([saved[name] for name in names], to_sides)
+        else:
+            found["x"] = grads["first"] @ saved["first"] + grads["second"] @ saved["second"]
+    # One product has more tiles to fill the GPU with. Its halves are dense unless it is transposed.
+    if ctx.trained.issuperset(names) and ctx.transposed.isdisjoint(names):
+        found |= zip(names, _split(to_sides.T @ saved["x"], len(names), 0), strict=True)
+    for name, grad in grads.items():
+        bias, reduced, expansion = (f"{name}_{x}" for x in ("bias", "reduced", "expansion"))
+        if name in ctx.trained and name not in found:
+            found[name] = _weight_gradient(grad, saved["x"], name in ctx.transposed)
+        if bias in ctx.trained:
+            found[bias] = grad.sum(0)
+        if reduced in ctx.trained:
+            found[reduced] = grad @ saved[expansion]
+        if expansion in ctx.trained:
+            found[expansion] = grad.T @ saved[reduced]
+    return found
+
+
+def _weight_gradient(grad: Tensor, x: Tensor, is_transposed: bool) -> Tensor:
+    """Laid out like its weight."""
+    return (x.T @ grad).T if is_transposed else grad.T @ x
+
+
+def _without_autocast(tensor: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if tensor.is_cuda else "cpu", enabled=False)
+
+
+def _joined(weights: list[Tensor], grad: Tensor) -> Tensor:
+    return weights[0] if len(weights) == 1 else _join_weights(weights, grad)
+
+
+def _split(whole: Tensor, count: int, dim: int) -> Sequence[Tensor]:
+    size = whole.shape[dim] // count
+    return [whole.narrow(dim, i * size, size) for i in range(count)]

@@ -1,0 +1,98 @@
+"""The gradient of a layer's two projections: its reference, and csrc/gated/down.cu."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_backend.build import Kernel
+from fused_backend.ops._library import arithmetic_dtype, define_gathered
+from fused_backend.ops.gated import reference, stream
+from fused_backend.ops.gated.projections import accepts, aligned
+from fused_backend.ops.gated.signature import Gate, generated
+from fused_backend.ops.plan import Plan, Struct
+
+
+class Upstream(NamedTuple):
+    """The gates' gradient is `grad @ weight`, or `grad` itself if there is no weight.
+
+    The last three fields come only with a weight.
+    """
+
+    sides: Tensor  # [rows, 2 * width]
+    grad: Tensor
+    weight: Tensor | None
+    formula: str
+    constants: Tensor | None
+    gives_gates: bool  # for the weight's gradient
+    kept: Tensor | None  # the mask of a dropout before the weight
+    scale: float  # of the gates that it keeps
+
+    def gate_of(self, sides: Tensor) -> Gate:
+        return Gate([sides], self.constants, self.formula, 1)
+
+    def empty_gates(self) -> Tensor:
+        return self.sides.new_empty((self.sides.shape[0], self.sides.shape[1] // 2))
+
+
+def _results(given: Upstream) -> list[Tensor]:
+    gates = [given.empty_gates()] if given.gives_gates else []
+    return [given.sides.new_empty(given.sides.shape), *gates]
+
+
+def _reference(given: Upstream) -> list[Tensor]:
+    gate, wide = given.gate_of(given.sides), arithmetic_dtype(given.sides.dtype)
+    grad = given.grad if given.weight is None else given.grad @ given.weight
+    factors = 1 if given.kept is None else given.kept.to(wide) * given.scale
+    gates = [reference.forward(gate, wide) * factors] if given.gives_gates else []
+    return [x.to(grad.dtype).contiguous() for x in reference.backward(gate, grad * factors) + gates]
+
+
+def _steps(plan: Plan, out: list[Tensor], given: Upstream) -> None:
+    sides, grad, weight = given.sides, given.grad, given.weight
+    if sides.numel() == 0:
+        return
+    gates = out[1] if given.gives_gates else None
+    kept = None if given.kept is None else plan.dense(given.kept)
+    behind: dict[str, Any] = dict(gates=gates, kept=kept, scale=given.scale)
+    if weight is not None and plan.is_for_hopper and accepts(sides.dtype, len(grad), *weight.shape):
+        _in_the_epilogue(plan, out[0], given, weight, stream.projected(**behind))
+        return
+    if weight is not None:
+        grad = given.empty_gates() if gates is None else gates
+        plan.call(_multiply, grad, given.grad, weight)
+    stream.backward(plan, out[:1], given.gate_of(sides), grad, **behind)
+
+
+def _in_the_epilogue(
+    plan: Plan, out: Tensor, given: Upstream, weight: Tensor, projected: Struct
+) -> None:
+    dtype, is_transposed = weight.dtype, weight.stride(0) != 1
+    plan.may_launch(stream.kernel(given.formula, dtype, dtype, dtype))
+    macros: dict[str, Any] = dict(T=dtype, TRANSPOSED=is_transposed, DROPS=given.kept is not None)
+    plan.launch(
+        Kernel.of("gated/down.cu", generated=generated(given.formula), hopper=True, **macros),
+        "down",
+        side_grads=out,
+        sides=plan.dense(given.sides),
+        grad=aligned(plan, given.grad),
+        weight=aligned(plan, weight if is_transposed else weight.mT),
+        constants=None if given.constants is None else given.constants.contiguous(),
+        projected=projected,
+    )
+
+
+def _multiply(out: Tensor, grad: Tensor, weight: Tensor) -> None:
+    torch.mm(grad, weight, out=out)
+
+
+# Gives the gradient of `sides`, and then the gates if they are asked for.
+backward = define_gathered(
+    "_gated_layer_backward(Tensor sides, Tensor grad, Tensor? weight, str formula,"
+    " Tensor? constants, bool gives_gates, Tensor? kept, float scale) -> Tensor[]",
+    lambda *fields: (Upstream(*fields),),
+    cpu=_reference,
+    results=_results,
+    steps=_steps,
+    may_overwrite=True,
+)

@@ -1,0 +1,67 @@
+"""When a whole layer pays. Traffic is counted in passes: reads or writes of all the gates."""
+
+from fused_backend._torch import size_hint
+from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.work import Estimate, KernelWork, Work
+from fused_backend.ops._target import assumed, use_hopper
+from fused_backend.ops.gated.projections import accepts
+from fused_backend.patterns.gated.projections import Down, Linear
+from fused_backend.patterns.neighbours import fusable_consumer
+from fused_backend.patterns.policy import decide
+from fused_backend.patterns.probe import card_of
+
+# The product's bands of 256 rows must be mostly full: on an H100, 600 rows lose 13% to cuBLAS and
+# the gate alone.
+_FEWEST_ROWS = 2048
+# With longer inputs, the pass that is saved is within the spread of the product's own time.
+_LONGEST_INPUT = 3072
+
+
+def pays_in_inference(x: Value, gates: Value) -> bool:
+    rows, depth = map(size_hint, x.shape)
+    if not _takes_epilogue(x, gates, depth) or depth > _LONGEST_INPUT:
+        return False
+    # The projections are not read back, and that must save more than the op's call takes.
+    saving = Estimate(Work(calls=1), Work([KernelWork(2 * gates.bytes_hint)]))
+    return (rows >= _FEWEST_ROWS and not decide(saving, card_of(x.device))) or assumed().large_batch
+
+
+def pays_in_training(trace: Trace, gates: Value, up: list[Linear], down: Down, layers: int) -> bool:
+    """The graph has so many `layers` of this size, which store their tensors at one time."""
+    if trace.policy == "always":
+        return True
+    x, depth, width = up[0].x, up[0].depth, sum(layer.width for layer in down.layers)
+    adapted = sum(2 // len(up) for layer in up if layer.adapter)  # of the two sides
+    fuses_up = _takes_epilogue(x, gates, depth) and not adapted
+    fuses_down = _takes_epilogue(x, gates, width)
+    if (fuses_up or fuses_down) and size_hint(x.shape[0]) < _FEWEST_ROWS:
+        return False
+    size = gates.numel_hint * x.dtype.itemsize
+
+    def kernel(passes: float, cublas_depth: int = 0, own_depth: int = 0) -> KernelWork:
+        return KernelWork(passes * size, cublas_depth * size / 2, own_depth * size / 2)
+
+    # Both ways have the down projection, and the gradients of the input and of the weights.
+    gradients = 2 * x.tracked + sum(2 // len(up) for layer in up if layer.is_trained)
+    shared = kernel(0, gradients * depth + (1 + down.is_trained) * width)
+    projections, to_gates = kernel(2, 2 * depth), kernel(bool(width), width)
+
+    # Inductor writes an adapter's product, reads it, writes the sum, and scales its gradient. The
+    # down projection's adapter has a gradient of its own to write and to read.
+    pointwise = kernel(3 + 3 * adapted), kernel(5 + adapted + 2 * (len(down.layers) == 2))
+    theirs = [shared, projections, to_gates, *pointwise]
+
+    streams = 4 + down.is_trained
+    ours = [shared, kernel(2 * bool(down.dropout))]
+    ours += [kernel(3, own_depth=2 * depth)] if fuses_up else [projections, kernel(3 + adapted)]
+    ours += [kernel(streams, own_depth=width)] if fuses_down else [to_gates, kernel(1 + streams)]
+    if not width and fusable_consumer(gates):  # it would have shared the gate's kernels, both ways
+        ours.append(kernel(4))
+    stored = 0 if trace.is_recomputed else layers * size
+    cost = Estimate(Work(ours, 2, 2 * stored), Work(theirs, 0, (2 + down.is_trained) * stored))
+    return not decide(cost, card_of(x.device), trace.policy)
+
+
+def _takes_epilogue(x: Value, gates: Value, depth: int) -> bool:
+    sizes = size_hint(x.shape[0]), size_hint(gates.shape[-1]), depth
+    return accepts(x.dtype, *sizes) and use_hopper(x.device)

@@ -1,0 +1,161 @@
+"""The linear layers before a gate and behind it, with their low-rank adapters."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import same, same_shape, size_hint
+from fused_backend.graph.trace import Value
+from fused_backend.graph.values import is_cast, plain_number
+from fused_backend.graph.views import RESHAPES, Axis, Load
+
+
+class Linear(NamedTuple):
+    product: Value
+    x: Value
+    weight: Call  # as F.linear takes it
+    bias: Call | None
+    covers: set[Value]
+    adapter: "Linear | None" = None  # a second product, which is added
+
+    @property
+    def depth(self) -> int:
+        return size_hint(self.x.shape[1])
+
+    @property
+    def width(self) -> int:
+        return size_hint(self.product.shape[1])
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(self.product["mat2"].tracked)
+
+
+class Down(NamedTuple):
+    layers: list[Linear]  # the projection, and then the first product of its adapter
+    dropout: float  # the share of the gates that is dropped before them
+    covers: set[Value]
+
+    @property
+    def is_trained(self) -> bool:
+        """Then Inductor stores the gates for backward."""
+        return any(x.is_trained for x in self.layers)
+
+
+NO_DOWN = Down([], 0.0, set())
+
+
+def projection(value: Value) -> Linear | None:
+    """The layer whose result this is."""
+    covers = _reshapes(value)
+    last = covers[-1]
+    if last.name != "add":
+        return _product(last, set(covers))
+    if last["alpha"] != 1 or len(last.inputs) != 2:
+        return None
+    terms = [_scaled_product(x) for x in last.inputs if _is_like(x, last)]
+    if len(found := [x for x in terms if x]) != 2:
+        return None
+    adapter, base = sorted(found, key=lambda x: x.depth)
+    is_scaled = any(x.name == "mul" for x in base.covers)
+    if adapter.depth == base.depth or adapter.bias is not None or is_scaled:
+        return None
+    return base._replace(covers=base.covers.union(adapter.covers, covers), adapter=adapter)
+
+
+def down_projection(gates: Value, dtype: torch.dtype) -> Down | None:
+    """None if anything else needs the gates. The products must be in `dtype`."""
+    covers, rate = set(), 0.0
+    if dropout := _dropout_of(gates):
+        gates, covers, rate = dropout, {dropout}, plain_number(dropout["p"]) or 1
+    later = list(_copies(gates, dtype))
+    copies, layers = {gates, *later}, []
+    for user in dict.fromkeys(x for copy in (gates, *later) for x in copy.users if x not in copies):
+        layer = _product(user, {user})
+        is_input = layer and [x for x in user.inputs if x in copies] == [layer.x]
+        if not (layer and is_input and user.dtype == dtype):
+            return None
+        layers.append(layer)
+    layers.sort(key=lambda layer: -layer.width)
+    is_layer = len(layers) == 1 or (len(layers) == 2 and layers[1].bias is None)
+    if not is_layer or rate >= 1 or any(x.kept_by for x in copies):
+        return None
+    return Down(layers, rate, covers.union(later, (x.product for x in layers)))
+
+
+def is_same_input(a: Value, b: Value) -> bool:
+    """Each projection makes its own flat view of the input, and under autocast its own cast."""
+    while a is not b:
+        copies = a.name in (*RESHAPES, "clone") or is_cast(a)
+        is_alike = (a.name, a.dtype, a.tracked) == (b.name, b.dtype, b.tracked)
+        if (
+            not (copies and is_alike and same_shape(a.shape, b.shape))
+            or a.step.modes != b.step.modes
+        ):
+            return False
+        a, b = a.args[0], b.args[0]
+    return True
+
+
+def _dropout_of(value: Value) -> Value | None:
+    """If nothing else needs the value."""
+    if len(value.users) != 1 or (user := value.users[0]).name != "native_dropout":
+        return None
+    is_result = not user.output and user["train"]
+    return user if is_result and value.kept_by is user.step else None
+
+
+def _scaled_product(value: Value) -> Linear | None:
+    """A factor moves onto the weight, which must stay finite under it.
+
+    Backward then applies it after a sum, not before. So in float16, a factor below one stays.
+    """
+    if value.name != "mul" or len(value.inputs) != 1 or not _is_like(value.inputs[0], value):
+        covers = _reshapes(value)
+        return _product(covers[-1], set(covers))
+    factor, covers = value["other"], _reshapes(value.inputs[0])
+    layer = _product(covers[-1], {value, *covers})
+    has_range = value.dtype != torch.float16 or abs(plain_number(factor) or 0) >= 1
+    if layer is None or layer.bias is not None or not has_range:
+        return None
+    return layer._replace(weight=layer.weight * factor)
+
+
+def _product(value: Value, covers: set[Value]) -> Linear | None:
+    if value.name == "mm":
+        return Linear(value, value["self"], _weight(value), None, covers)
+    if value.name != "addmm" or (value["alpha"], value["beta"]) != (1, 1):
+        return None
+    if value["self"].ndim != 1 or not same(value["self"].shape[0], value.shape[1]):
+        return None
+    return Linear(value, value["mat1"], _weight(value), Call.of(value["self"]), covers)
+
+
+def _weight(product: Value) -> Call:
+    load = Load.whole(product["mat2"]).resolved()
+    is_whole = len(load.axes) == 2
+    return load.arranged([Axis(1), Axis(0)]) if is_whole else Call.of(product["mat2"]).t()
+
+
+def _is_like(term: Value, result: Value) -> bool:
+    return term.dtype == result.dtype and same_shape(term.shape, result.shape)
+
+
+def _keeps_rows(value: Value) -> bool:
+    return value.name in RESHAPES and same_shape(value.shape[-1:], value.args[0].shape[-1:])
+
+
+def _reshapes(value: Value) -> list[Value]:
+    """The value, and what it is a reshape of, as far back as its rows stay whole."""
+    return [value, *_reshapes(value.args[0])] if _keeps_rows(value) else [value]
+
+
+def _copies(value: Value, dtype: torch.dtype) -> Iterator[Value]:
+    """The later values that have its rows. peft widens an adapter's input; autocast narrows it."""
+    for user in value.users:
+        is_allowed = is_cast(user) and user.dtype in (dtype, torch.float32)
+        if _keeps_rows(user) or is_allowed or user.name == "clone":
+            yield user
+            yield from _copies(user, dtype)

@@ -23,7 +23,7 @@ from fused_backend.ops.plan.workspace import share_workspace
 
 from support import misaligned
 
-KERNEL = Kernel.of("hamming/within.cu")
+KERNEL = Kernel.of("hamming/within.cu", WORDS=False)
 
 
 @pytest.fixture(autouse=True)
@@ -306,6 +306,6 @@ def test_only_a_call_that_is_one_pass_has_a_shortcut():
 
 
 def test_a_size_is_read_from_the_kernels_source():
-    assert constant("hamming/ranking.cuh", "kMaxDistance") == 2**16 - 1
+    assert constant("hamming/format.cuh", "kMaxDistance") == 2**16 - 1
     with pytest.raises(ValueError):
         constant("common/tile.cuh", "kBoxBytes")  # which is an expression

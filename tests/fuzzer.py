@@ -21,7 +21,7 @@ from fused_backend._options import Options
 from fused_backend._rewrite import OVERLOOKED, Rewrite
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.plan.passes import programs_for
-from fused_backend.patterns.gated import layer
+from fused_backend.patterns.gated import cost
 
 from formulas import SEARCHES, SOFTMAXES, formula
 from limits import without_stated_differences
@@ -171,7 +171,8 @@ def check(seed, device="cpu", programs="mutants"):
     downstream = "inductor" if seed % 32 == 0 and device != "cpu" else "aot_eager"
 
     def rewriting(module, inputs):
-        layers_pay = mock.patch.object(layer, "_pays", lambda *_: seed % 3)
+        verdicts = dict.fromkeys(["pays_in_inference", "pays_in_training"], lambda *_: seed % 3)
+        layers_pay = mock.patch.multiple(cost, **verdicts)
         with layers_pay, Rewrite(Options("always", downstream=downstream), True) as rewrite:
             rewrite.stage(module)
             assert OVERLOOKED not in str(rewrite.report())

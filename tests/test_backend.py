@@ -406,7 +406,7 @@ def test_module_compile():
     wrapper.compile(backend="fused", options=QUICK)
     x = randn(3, 4)
     torch.testing.assert_close(wrapper(x), model(x))
-    assert "fused::_gate" in ops_that_run(lambda: wrapper(x))
+    assert ops_that_run(lambda: wrapper(x)) == {"fused::_gated_linear_keeping"}
 
 
 def test_a_graph_without_clues_loads_no_family():

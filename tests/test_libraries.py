@@ -99,6 +99,12 @@ def test_the_mlps_of_transformers_in_mixed_precision(name, config, adapters):
     assert replaced(assert_agrees(run.eval(), randn(2, 9, 32))) == ["gated"]
 
 
+def test_the_geglu_of_diffusers(device):
+    layer = pytest.importorskip("diffusers.models.attention").FeedForward(16).to(device)
+    (match,) = assert_agrees(layer, randn(2, 9, 16, device=device)).matches
+    assert match.replaced and match.saved_bytes == 2 * 9 * 64 * 4
+
+
 def test_open_clip(device):
     loss = pytest.importorskip("open_clip.loss").ClipLoss()
     (match,) = assert_agrees(

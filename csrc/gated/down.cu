@@ -2,7 +2,10 @@
 //
 // That product is the gradient of the gates, and never reaches memory. The epilogue reads both sides,
 // writes their gradients, which may take their place, and forms the gates again for the gradient of
-// `down`. Those five streams bound it below an inner dimension of about 1500, and the tensor cores above.
+// `down`.
+//
+// On an H200 it takes 1.65, 1.23 and 1.11 times cuBLAS's product alone, at inner dimensions of 896,
+// 2048 and 4096. Streaming cache hints, prefetching into L2, one shared tile and no cluster were all slower.
 //
 // Macros: T (a 16-bit type), TRANSPOSED (the weight lies inner dimension first), DROPS (a dropout
 // lies before the projection). generated.cuh holds the Formula.

@@ -5,7 +5,7 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.work import Estimate, KernelWork, Work
 from fused_backend.ops._target import assumed, use_hopper
 from fused_backend.ops.gated.projections import accepts
-from fused_backend.patterns.gated.projections import Down, Linear
+from fused_backend.patterns.gated.projections import DownProjection, Linear
 from fused_backend.patterns.neighbours import fusable_consumer
 from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
@@ -26,7 +26,9 @@ def pays_in_inference(x: Value, gates: Value) -> bool:
     return (rows >= _FEWEST_ROWS and not decide(saving, card_of(x.device))) or assumed().large_batch
 
 
-def pays_in_training(trace: Trace, gates: Value, up: list[Linear], down: Down, layers: int) -> bool:
+def pays_in_training(
+    trace: Trace, gates: Value, up: list[Linear], down: DownProjection, layers: int
+) -> bool:
     """The graph has so many `layers` of this size, which store their tensors at one time."""
     if trace.policy == "always":
         return True

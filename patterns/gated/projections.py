@@ -33,7 +33,7 @@ class Linear(NamedTuple):
         return bool(self.product["mat2"].tracked)
 
 
-class Down(NamedTuple):
+class DownProjection(NamedTuple):
     layers: list[Linear]  # the projection, and then the first product of its adapter
     dropout: float  # the share of the gates that is dropped before them
     covers: set[Value]
@@ -44,7 +44,7 @@ class Down(NamedTuple):
         return any(x.is_trained for x in self.layers)
 
 
-NO_DOWN = Down([], 0.0, set())
+NO_DOWN = DownProjection([], 0.0, set())
 
 
 def projection(value: Value) -> Linear | None:
@@ -65,7 +65,7 @@ def projection(value: Value) -> Linear | None:
     return base._replace(covers=base.covers.union(adapter.covers, covers), adapter=adapter)
 
 
-def down_projection(gates: Value, dtype: torch.dtype) -> Down | None:
+def down_projection(gates: Value, dtype: torch.dtype) -> DownProjection | None:
     """None if anything else needs the gates. The products must be in `dtype`."""
     covers, rate = set(), 0.0
     if dropout := _dropout_of(gates):
@@ -82,7 +82,7 @@ def down_projection(gates: Value, dtype: torch.dtype) -> Down | None:
     is_layer = len(layers) == 1 or (len(layers) == 2 and layers[1].bias is None)
     if not is_layer or rate >= 1 or any(x.kept_by for x in copies):
         return None
-    return Down(layers, rate, covers.union(later, (x.product for x in layers)))
+    return DownProjection(layers, rate, covers.union(later, (x.product for x in layers)))
 
 
 def is_same_input(a: Value, b: Value) -> bool:

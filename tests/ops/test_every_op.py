@@ -178,7 +178,7 @@ BY_ROWS = {
     "gate": Case(lambda a, b: ops.split_gate(a, "silu(x0) * x1"), lambda a, b: F.silu(a[:, :32]) * a[:, 32:], (64,), (1, 1), BF16),
     "gated layer": LAYER._replace(trained=False),
     "trained gated layer": LAYER,
-    "gated MLP": Case(lambda a, b: GATED_MLP(a, b, None, "silu(x0) * x1", *[None] * 7, b[:64] / 8, None, None, 0)[0], lambda a, b: LAYER.plain(a, b) @ (b[:64].T / 8), (64,), (128, 64), BF16),
+    "trained gated MLP": Case(lambda a, b: GATED_MLP(a, b, None, "silu(x0) * x1", *[None] * 7, b[:64] / 8, None, None, 0)[0], lambda a, b: LAYER.plain(a, b) @ (b[:64].T / 8), (64,), (128, 64), BF16),
     "box rows": Case(lambda a, b: ops.box_overlap([a, b], AREA), area, (4,), (1, 4)),
     "box pairs": Case(lambda a, b: ops.box_overlap([a[:, None], b], AREA), lambda a, b: area(a[:, None], b), (4,), (260, 4)),
     "best boxes": Case(lambda a, b: ops.box_best([a[:, None], b], AREA, "max", "none")[0], lambda a, b: area(a[:, None], b).amax(1), (4,), (16, 4), trained=False),

@@ -167,6 +167,18 @@ def test_a_small_factor_stays_before_the_sums_of_float16(scale, is_taken):
     )
 
 
+def test_a_factor_that_takes_its_weight_to_the_end_of_float16():
+    def program(x, gate, up, down, reduced, expand):
+        first = F.linear(x, gate) + F.linear(reduced, expand) * 2.0
+        return F.linear(F.silu(first) * F.linear(x, up), down)
+
+    *given, _, expand = inputs(dtype=torch.float16)
+    reduced = randn(2, ROWS // 2, RANK, grad=False, dtype=torch.float16) * 2**-14
+    assert takes_down_projection(
+        assert_agrees(program, *given, reduced, expand.detach().sign() * 32752)
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_dropout_draws_eagers_numbers_once(dtype, device):
     def program(x, gate, up, down):

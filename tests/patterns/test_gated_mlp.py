@@ -298,7 +298,9 @@ class TestPolicy:
             ]
 
         with assuming(arch):
-            return all(match.remainder for match in on_fake_gpu(stack, make).matches)
+            matches = on_fake_gpu(stack, make).matches
+        assert len(matches) == layers
+        return all(match.remainder for match in matches)
 
     def test_hopper_takes_a_layer_for_its_speed(self):
         assert self.is_taken("sm_90a", 1) and self.is_taken("sm_90a", 1, trains_down=False)

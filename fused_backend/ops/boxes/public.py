@@ -136,7 +136,7 @@ def box_best(
     is not wanted is empty. There is no gradient.
     """
     dtype = _check(operands, formula, dtype)
-    found = iter(_checked_best(operands, formula, [], rows, columns, dtype, [], 0))
+    found = iter(_maxima(operands, formula, [], rows, columns, dtype, [], 0))
     first, second, third, fourth = (
         next(found)
         if level < reference.WANTED.index(wanted)
@@ -147,7 +147,7 @@ def box_best(
     return first, second, third, fourth
 
 
-def _checked_best(
+def _maxima(
     operands: Sequence[Tensor],
     formula: str,
     tables: list[int],
@@ -157,7 +157,7 @@ def _checked_best(
     band: list[int],
     ties: int,
 ) -> list[Tensor]:
-    _check(operands, formula, dtype, tables)
+    """For operands that have passed `_check`."""
     shape = signature(formula, (*tables,)).row_shape(operands)
     if len(shape) < 2:
         raise ValueError("box_best: the operands must broadcast to rows and columns")
@@ -171,6 +171,13 @@ def _checked_best(
     if rows == columns == "none" and not ties:
         return []
     return _best(operands, formula, tables, rows, columns, dtype, band, ties)
+
+
+def _checked_maxima(
+    operands: Sequence[Tensor], formula: str, tables: list[int], *query: Any
+) -> list[Tensor]:
+    _check(operands, formula, reference.Wanted(*query).dtype, tables)
+    return _maxima(operands, formula, tables, *query)
 
 
 def _checked_topk(
@@ -191,5 +198,5 @@ def _checked_topk(
 # The backend alone calls these two, and `signature` says what `tables` are. The first gives what
 # `reference.Wanted` describes. The second is `m.topk(k, largest=largest)` with float32 values,
 # where ties go by their columns.
-MAXIMA = define_public(f"_box_maxima{_BEST_SCHEMA}", _checked_best)
+MAXIMA = define_public(f"_box_maxima{_BEST_SCHEMA}", _checked_maxima)
 TOPK = define_public(f"_box_topk{_TOPK_SCHEMA}", _checked_topk)

@@ -10,7 +10,7 @@ from fused_backend.ops._library import arithmetic_dtype, define_gathered
 from fused_backend.ops.gated import reference, stream
 from fused_backend.ops.gated.projections import accepts, aligned
 from fused_backend.ops.gated.signature import Gate, generated
-from fused_backend.ops.plan import Plan, Struct
+from fused_backend.ops.plan import Plan
 
 
 class Upstream(NamedTuple):
@@ -28,8 +28,9 @@ class Upstream(NamedTuple):
     kept: Tensor | None  # the mask of a dropout before the weight
     scale: float  # of the gates that it keeps
 
-    def gate_of(self, sides: Tensor) -> Gate:
-        return Gate([sides], self.constants, self.formula, 1)
+    @property
+    def gate(self) -> Gate:
+        return Gate([self.sides], self.constants, self.formula, 1)
 
     def empty_gates(self) -> Tensor:
         return self.sides.new_empty((self.sides.shape[0], self.sides.shape[1] // 2))
@@ -41,7 +42,7 @@ def _results(given: Upstream) -> list[Tensor]:
 
 
 def _reference(given: Upstream) -> list[Tensor]:
-    gate, wide = given.gate_of(given.sides), arithmetic_dtype(given.sides.dtype)
+    gate, wide = given.gate, arithmetic_dtype(given.sides.dtype)
     grad = given.grad if given.weight is None else given.grad @ given.weight
     factors = 1 if given.kept is None else given.kept.to(wide) * given.scale
     gates = [reference.forward(gate, wide) * factors] if given.gives_gates else []
@@ -54,18 +55,18 @@ def _steps(plan: Plan, out: list[Tensor], given: Upstream) -> None:
         return
     gates = out[1] if given.gives_gates else None
     kept = None if given.kept is None else plan.dense(given.kept)
-    behind: dict[str, Any] = dict(gates=gates, kept=kept, scale=given.scale)
+    projected = stream.Projected(gates, kept, float(given.scale))
     if weight is not None and plan.is_for_hopper and accepts(sides.dtype, len(grad), *weight.shape):
-        _in_the_epilogue(plan, out[0], given, weight, stream.projected(**behind))
+        _in_the_epilogue(plan, out[0], given, weight, projected)
         return
     if weight is not None:
         grad = given.empty_gates() if gates is None else gates
         plan.call(_multiply, grad, given.grad, weight)
-    stream.backward(plan, out[:1], given.gate_of(sides), grad, **behind)
+    stream.backward(plan, out[:1], given.gate, grad, projected)
 
 
 def _in_the_epilogue(
-    plan: Plan, out: Tensor, given: Upstream, weight: Tensor, projected: Struct
+    plan: Plan, out: Tensor, given: Upstream, weight: Tensor, projected: stream.Projected
 ) -> None:
     dtype, is_transposed = weight.dtype, weight.stride(0) != 1
     plan.may_launch(stream.kernel(given.formula, dtype, dtype, dtype))
@@ -78,7 +79,7 @@ def _in_the_epilogue(
         grad=aligned(plan, given.grad),
         weight=aligned(plan, weight if is_transposed else weight.mT),
         constants=None if given.constants is None else given.constants.contiguous(),
-        projected=projected,
+        projected=projected._asdict(),
     )
 
 

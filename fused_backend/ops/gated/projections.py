@@ -152,11 +152,11 @@ def _project(
     out: Tensor, x: Tensor, weight: Tensor, bias: Any, reduced: Any, expansion: Any
 ) -> None:
     """The adapter goes first: the large product hides the time that reading it back takes."""
-    first, matrix = (x, weight) if reduced is None else (reduced, expansion)
+    rows, factor = (x, weight) if reduced is None else (reduced, expansion)
     if bias is None:
-        torch.mm(first, matrix.mT, out=out)
+        torch.mm(rows, factor.mT, out=out)
     else:
-        torch.addmm(bias, first, matrix.mT, out=out)
+        torch.addmm(bias, rows, factor.mT, out=out)
     if reduced is not None:
         out.addmm_(x, weight.mT)
 

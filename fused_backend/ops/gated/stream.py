@@ -1,6 +1,6 @@
 """Launches csrc/gated/gate.cu."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,18 +23,25 @@ def forward(plan: Plan, out: Tensor, gate: Gate, dtype: torch.dtype) -> None:
     _launch(plan, made, "forward", dict(out=out), dict(first=first, second=second), gate.constants)
 
 
-def projected(gates: Tensor | None = None, kept: Tensor | None = None, scale: float = 1) -> Struct:
-    """The `Projected` of csrc/gated/formula.cuh."""
-    return dict(gates=gates, kept=kept, scale=float(scale))
+class Projected(NamedTuple):
+    """As in csrc/gated/formula.cuh. Its matrices lie like the gates' gradient, without gaps."""
+
+    gates: Tensor | None = None
+    kept: Tensor | None = None
+    scale: float = 1.0
 
 
-def backward(plan: Plan, out: list[Tensor], gate: Gate, grad: Tensor, **behind: Any) -> None:
-    """`behind` has the arguments of `projected`, for a `grad` that is a contiguous matrix."""
+_NOT_PROJECTED = Projected()
+
+
+def backward(
+    plan: Plan, out: list[Tensor], gate: Gate, grad: Tensor, projected: Projected = _NOT_PROJECTED
+) -> None:
     (first, second), (first_grad, second_grad) = gate.sides(gate.tensors), gate.sides(out)
     made = kernel(gate.formula, first.dtype, second.dtype, grad.dtype)
     outputs = dict(first_grad=first_grad, second_grad=second_grad)
     inputs = dict(upstream=grad, first=first, second=second)
-    _launch(plan, made, "backward", outputs, inputs, gate.constants, projected=projected(**behind))
+    _launch(plan, made, "backward", outputs, inputs, gate.constants, projected=projected._asdict())
 
 
 def _launch(

@@ -8,6 +8,7 @@
 // With kPaired, the right half of a tile holds the same columns of a second product, a second^T.
 // With kSkips, the schedule is cut on the device to the job's live rows.
 // With Format::kTf32 a stage holds one plane, so a step in the wide-range format takes two stages.
+// kStaticBytes of shared memory are the epilogue's own.
 #pragma once
 
 #include <climits>
@@ -37,6 +38,11 @@ struct Output {
   int buffer = 0;
   bool adds = false;  // to what the matrix holds
 
+  // This lane's address for moving the i-th 16 columns of a panel to or from its registers.
+  __device__ __forceinline__ static uint32_t square_row(uint32_t panel, int i) {
+    return panel + swizzled(Place::lane() % 16, 2 * i + Place::lane() / 16);
+  }
+
   __device__ __forceinline__ void store(const Panel& panel, int plane, int row, int column, int matrix = 0) {
     const int lane = Place::lane();
     const uint32_t address = staging + (Place::warp() * 2 + buffer) * kPanelBytes;
@@ -44,7 +50,7 @@ struct Output {
     if (lane == 0) wait_for_stores<1>();
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) store_matrices(address + swizzled(lane % 16, 2 * i + lane / 16), panel + 4 * i);
+    for (int i = 0; i < 4; ++i) store_matrices(square_row(address, i), panel + 4 * i);
     fence_for_copy_engine();
     __syncwarp();
     if (lane == 0 && adds) add_box(address, maps[matrix], plane, row, column);
@@ -57,6 +63,29 @@ struct Output {
 
   __device__ __forceinline__ void* scratch() const { return __cvta_shared_to_generic(staging); }
   __device__ __forceinline__ void sync() const { barrier_sync(3 + group, kWarpGroup); }
+};
+
+// The base of an epilogue whose `finish` only sets the tile aside, and leaves kPieces calls of
+// `take(piece, output)` to be made. Warpgroups that share a tile make them under their next products.
+struct InPieces : NeedsRegisters {};
+
+template <typename Epilogue, bool = std::is_base_of_v<InPieces, Epilogue>>
+struct Backlog {
+  __device__ __forceinline__ void refill() {}
+  __device__ __forceinline__ void take_share(Epilogue&, Output&, int = 1, int = 1) {}
+};
+
+template <typename Epilogue>
+struct Backlog<Epilogue, true> {
+  int piece = Epilogue::kPieces;
+
+  __device__ __forceinline__ void refill() { piece = 0; }
+
+  // Until so many `parts` of the `whole` are done.
+  __device__ __forceinline__ void take_share(Epilogue& epilogue, Output& output, int parts = 1, int whole = 1) {
+#pragma unroll 1
+    for (; piece * whole < parts * Epilogue::kPieces; ++piece) epilogue.take(piece, output);
+  }
 };
 
 template <typename Gemm, typename Epilogue>
@@ -73,7 +102,7 @@ __global__ __launch_bounds__(kSpecialisedThreads, 1) void gemm_kernel(
 }
 
 template <typename T, Format kFormat, typename TileType, bool kAlternate, int kCluster, bool kTransposeA = false,
-          bool kTransposeB = false, bool kPaired = false, bool kSkipsRows = false>
+          bool kTransposeB = false, bool kPaired = false, bool kSkipsRows = false, int kStaticBytes = 0>
 struct Gemm {
   using Tile = TileType;
 
@@ -85,7 +114,7 @@ struct Gemm {
   static constexpr int kWidth = Tile::kWidth / (1 + kPaired);  // of a tile, in the result
   static constexpr int kPlaneBytes = (kBoxesA + kBoxesB) * kBoxBytes, kStageBytes = kPlanes * kPlaneBytes;
   static constexpr int kOtherBytes = kConsumers * Output::kGroupBytes + 2 * kSwizzleBytes;
-  static constexpr int kStages = (kHopperSharedBytes - kOtherBytes) / kStageBytes;
+  static constexpr int kStages = (kHopperSharedBytes - kOtherBytes - kStaticBytes) / kStageBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes + kOtherBytes;
   static_assert(kStages >= 3);
   static_assert(kPlanes == 1 || (Tile::kSlabs == 1 && !kAlternate), "planes need a second accumulator");
@@ -199,6 +228,7 @@ struct Gemm {
     const auto a = SharedOperand<kTransposeA>::at(stages + own_rows * kBoxRowBytes);
     const auto b = SharedOperand<kTransposeB>::at(stages + kBoxesA * kBoxBytes);
     const int clusters = gridDim.x / kCluster;
+    Backlog<Epilogue> backlog;
     if (kPlanes == 2) turns.open();
     for (int index = blockIdx.x / kCluster, turn = 0; index < schedule.size(); index += clusters, ++turn) {
       const Work work = schedule[index];
@@ -224,14 +254,19 @@ struct Gemm {
       } else {
         if constexpr (std::is_base_of_v<NeedsRegisters, Epilogue>) tile = {}, tile.pin();
         if (kAlternate && turn > 0) turns.take();
-        const Barrier last = start_multiplying(tile, a, b, ring, work.steps);
+        const Barrier last = start_multiplying(tile, a, b, ring, work.steps, [&](int step) {
+          if (!kAlternate) backlog.take_share(epilogue, output, step + 1, work.steps);
+        });
         if (kAlternate && index + clusters < schedule.size()) turns.pass();
         wgmma_wait<0>();
         tile.pin();
         release(last);
       }
       epilogue.finish(tile, place, output);
+      backlog.refill();
+      if (kAlternate) backlog.take_share(epilogue, output);
     }
+    if (!kAlternate) backlog.take_share(epilogue, output);
     if (kPlanes == 2) turns.close();
   }
 
@@ -239,9 +274,9 @@ struct Gemm {
     if (Place::lane() < kCluster) kCluster > 1 ? empty.arrive_at(Place::lane()) : empty.arrive();
   }
 
-  // Leaves the last step in flight, and returns the barrier that frees its stage.
-  template <typename A, typename B>
-  __device__ __forceinline__ static Barrier start_multiplying(Tile& tile, A a, B b, Stages& ring, int steps) {
+  // Leaves the last step in flight, and returns the barrier that frees its stage. meanwhile(step) runs under each step.
+  template <typename A, typename B, typename Meanwhile>
+  __device__ __forceinline__ static Barrier start_multiplying(Tile& tile, A a, B b, Stages& ring, int steps, Meanwhile meanwhile) {
     Barrier previous{};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
@@ -259,6 +294,7 @@ struct Gemm {
       wgmma_wait<1>();
       if (step) release(previous);
       previous = ring.empty();
+      meanwhile(step);
     }
     return previous;
   }

@@ -38,7 +38,14 @@ __device__ __forceinline__ uint32_t pack_pair(float first, float second) {
   return pair;
 }
 
-// The same in float16, with its largest number in place of an infinity.
+// The inverse of pack_pair.
+template <typename T>
+__device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, float16>) return __half22float2(*reinterpret_cast<const __half2*>(&pair));
+  else return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+}
+
+// Two floats rounded to float16, with its largest number in place of an infinity.
 __device__ __forceinline__ uint32_t pack_finite_pair(float first, float second) {
   uint32_t pair;
   asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
@@ -47,7 +54,7 @@ __device__ __forceinline__ uint32_t pack_finite_pair(float first, float second) 
 
 // What rounding two floats to the float16 pair `high` left over, as another pair.
 __device__ __forceinline__ uint32_t pack_remainders(float first, float second, uint32_t high) {
-  const float2 rounded = __half22float2(*reinterpret_cast<const __half2*>(&high));
+  const float2 rounded = unpack_pair<float16>(high);
   return pack_pair<float16>(first - rounded.x, second - rounded.y);
 }
 

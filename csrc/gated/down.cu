@@ -4,127 +4,180 @@
 // writes their gradients, which may take their place, and forms the gates again for the gradient of
 // `down`.
 //
-// On an H200 it takes 1.65, 1.23 and 1.11 times cuBLAS's product alone, at inner dimensions of 896,
-// 2048 and 4096. Streaming cache hints, prefetching into L2, one shared tile and no cluster were all slower.
-//
 // Macros: T (a 16-bit type), TRANSPOSED (the weight lies inner dimension first), DROPS (a dropout
-// lies before the projection). generated.cuh holds the Formula.
-#include "common/gemm_sm90.cuh"
+// lies before the projection), and the main loop's HEIGHT, WIDTH, ALTERNATE and CLUSTER.
+// generated.cuh holds the Formula.
 #include "gated/formula.cuh"
+#include "gated/held.cuh"
 
 namespace fused {
 
 using T = FUSED_T;
-using Tile = Fragment<2, 128>;
+using Tile = Fragment<FUSED_HEIGHT / kBox, FUSED_WIDTH>;
+using Held = HeldTile<Tile>;
+using sm90::Output;
 
-// A warp turns each panel in shared memory, so that eight lanes have one row of it, in 16 bytes each.
-class StoreGradients : NeedsRegisters {
+// Where the copy engine leaves the next panel of both sides, for each warp.
+struct alignas(kSwizzleBytes) Inboxes {
+  static constexpr int kWarps = kConsumers * kWarpGroup / kWarp;
+
+  char panels[kWarps][2][Output::kPanelBytes];
+  uint64_t barriers[kWarps];
+};
+
+// Which gates of a panel a dropout has kept. Each lane loads half a row of the mask.
+class KeptGates {
+ public:
+  __device__ __forceinline__ void load(const uint8_t* kept, Held::Corner at, int rows, int columns) {
+    const uint8_t* row = kept + int64_t(min(at.row + Place::lane() / 2, rows - 1)) * columns;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      bytes_[i] = __ldg(reinterpret_cast<const uint2*>(row + min(at.column + Place::lane() % 2 * 32 + 8 * i, columns - 8)));
+    }
+  }
+
+  __device__ __forceinline__ void receive() {
+    const auto nibble = [](uint32_t bytes) { return bytes * 0x10204080u >> 28; };  // of bytes that are 0 or 1
+    bits_ = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) bits_ |= (nibble(bytes_[i].x) | nibble(bytes_[i].y) << 4) << 8 * i;
+  }
+
+  // In its two lowest bits: those of one word of this lane's panel.
+  __device__ __forceinline__ uint32_t pair(int word) const {
+    const int row = word % 2 * 8 + Place::lane() / 4;
+    return __shfl_sync(kFullWarp, bits_, 2 * row + word / 8) >> (word / 2 % 4 * 8 + Place::lane() % 4 * 2);
+  }
+
+ private:
+  uint2 bytes_[4];
+  uint32_t bits_;
+};
+
+class StoreGradients : sm90::InPieces {
  public:
   struct Params {
-    T* side_grads;   // like `sides`
-    const T* sides;  // [rows, 2, columns]
+    CUtensorMap sides;
     const float* constants;
     Projected<T> projected;
     int rows, columns;
   };
 
+  static constexpr int kPieces = kSquares * Held::kPanels;
+
   __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
-  __device__ __forceinline__ explicit StoreGradients(const Params& params) : params_(params), gate_(params.constants) {}
 
-  __device__ __forceinline__ void prepare(Place place) { load(place, 0); }
+  __device__ __forceinline__ explicit StoreGradients(const Params& params)
+      : params_(params), gate_(params.constants), scale_(params.projected.scale) {
+    if (Place::lane() == 0) arrival().init(1);
+    fence_for_copy_engine();
+    __syncwarp();
+  }
 
-  __device__ __forceinline__ void finish(Tile& tile, Place place, sm90::Output& output) {
-    Panels rounded;
-    store_tile<T>(tile, place, rounded, [](int, int, float sum) { return sum; });
-    const int lane = Place::lane();
-    const float scale = params_.projected.scale;
-    const uint32_t staging = output.staging + Place::warp() * sm90::Output::kPanelBytes;
-#pragma unroll 1  // or the formula's code would outgrow the instruction cache
-    for (int panel = 0; panel < kPanels; ++panel) {
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) store_matrices(staging + swizzled(lane % 16, 2 * i + lane / 16), rounded.at[0] + 4 * i);
-      rounded.drop_first();
-      __syncwarp();
-      const Sides sides = next_;
-      if (panel + 1 < kPanels) load(place, panel + 1);
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        const void* turned = __cvta_shared_to_generic(staging + swizzled(row_in_panel(step), lane % 8));
-        const auto found = gate_.backward(sides.first[step], sides.second[step], *static_cast<const Chunk*>(turned),
-                                          [&](int i) { return !FUSED_DROPS ? 1.f : sides.kept[step].at[i] ? scale : 0.f; });
-        const int2 at = position(place, panel, step);
-        if (at.y >= params_.rows || at.x >= params_.columns) continue;
-        store_vector(params_.side_grads + offset(at, 2), found.first);
-        store_vector(params_.side_grads + offset(at, 2) + params_.columns, found.second);
-        if (params_.projected.gates) store_vector(params_.projected.gates + offset(at, 1), found.gates);
-      }
+  __device__ __forceinline__ void prepare(Place place) {
+    next_ = place, has_next_ = is_loading_;
+    if (!is_loading_) load(place, 0);
+#ifdef PREFETCH
+    if (const int panel = Place::lane() / 2; panel < Held::kPanels) {
+      const auto at = Held::corner(place, panel);
+      asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&params_.sides), "r"(at.column), "r"(at.row), "r"(Place::lane() % 2) : "memory");
     }
+#endif
+  }
+
+  __device__ __forceinline__ void finish(Tile& tile, Place place, Output&) {
+    held_.hold<T>([&](int r, int c) { return tile.at(r, c); });
+    place_ = place;
+  }
+
+  // The sides turn into their gradients, and the gates' gradient into the gates.
+  __device__ __forceinline__ void take(int piece, Output& output) {
+    const int panel = piece / kSquares;
+    visit_square(piece, [&](auto square) {
+      if (square == 0) receive(panel);
+#pragma unroll
+      for (int word = 4 * square; word < 4 * square + 4; ++word) differentiate(word);
+      if (square < kSquares - 1) return;
+      const auto [row, column] = Held::corner(place_, panel);
+      if (params_.projected.gates) output.store(held_.first(), 0, row, column);
+      held_.drop_first();
+#pragma unroll
+      for (int side = 0; side < 2; ++side) output.store(sides_[side], side, row, column, 1);
+    });
   }
 
  private:
-  static constexpr int kChunk = 8, kSteps = 4;
-  static constexpr int kAcross = Tile::kWidth / kBox, kPanels = Tile::kSlabs * kAcross;
-  using Chunk = Vector<T, kChunk>;
-
-  struct Sides {
-    Chunk first[kSteps], second[kSteps];
-    Vector<uint8_t, kChunk> kept[kSteps];
-  };
-
-  // Takes the panels of store_tile, and keeps them in registers.
-  struct Panels {
-    static constexpr bool wide_range = false;
-
-    Panel at[kPanels];
-    int count = 0;
-
-    __device__ __forceinline__ void store(const Panel& panel, int, int, int) { copy(at[count++], panel); }
-
-    __device__ __forceinline__ void drop_first() {
-#pragma unroll
-      for (int i = 1; i < kPanels; ++i) copy(at[i - 1], at[i]);
-    }
-
-    __device__ __forceinline__ static void copy(Panel& to, const Panel& from) {
-#pragma unroll
-      for (int i = 0; i < 16; ++i) to[i] = from[i];
-    }
-  };
-
   const Params& params_;
   Gate gate_;
-  Sides next_;  // in flight while the panel before is computed
+  float scale_;
+  Held held_;
+  Panel sides_[2];
+  KeptGates kept_;
+  Place place_, next_;  // of the held tile, and of the one that is being multiplied
+  bool is_loading_ = false, has_next_ = false;
+  int parity_ = 0;
 
-  __device__ __forceinline__ static int row_in_panel(int step) { return 4 * step + Place::lane() / 8; }
-
-  // The column and the row of this lane's chunk.
-  __device__ __forceinline__ static int2 position(Place place, int panel, int step) {
-    return {place.left + panel % kAcross * kBox + Place::lane() % 8 * kChunk,
-            place.warp_row(panel / kAcross) + row_in_panel(step)};
+  __device__ __forceinline__ static Inboxes& inboxes() {
+    __shared__ Inboxes all;
+    return all;
   }
 
-  __device__ __forceinline__ int64_t offset(int2 at, int sides) const { return int64_t(at.y) * (sides * params_.columns) + at.x; }
+  __device__ __forceinline__ static uint32_t inbox(int side) { return shared_address(inboxes().panels[threadIdx.x / kWarp][side]); }
+  __device__ __forceinline__ static Barrier arrival() { return {shared_address(inboxes().barriers + threadIdx.x / kWarp)}; }
 
   __device__ __forceinline__ void load(Place place, int panel) {
+    const auto at = Held::corner(place, panel);
+    if (Place::lane() == 0) {
+      arrival().arrive_expecting(2 * Output::kPanelBytes);
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      int2 at = position(place, panel, step);
-      at = {min(at.x, params_.columns - kChunk), min(at.y, params_.rows - 1)};
-      next_.first[step] = load_vector<kChunk>(params_.sides + offset(at, 2));
-      next_.second[step] = load_vector<kChunk>(params_.sides + offset(at, 2) + params_.columns);
-      if (FUSED_DROPS) next_.kept[step] = load_vector<kChunk>(params_.projected.kept + offset(at, 1));
+      for (int side = 0; side < 2; ++side) load_box(inbox(side), params_.sides, side, at.row, at.column, arrival());
     }
+    if (FUSED_DROPS) kept_.load(params_.projected.kept, at, params_.rows, params_.columns);
+    is_loading_ = true;
+  }
+
+  // Empties the inbox, and asks for the panel after this one.
+  __device__ __forceinline__ void receive(int panel) {
+    arrival().wait(parity_);
+    parity_ ^= 1;
+#pragma unroll
+    for (int i = 0; i < 2 * kSquares; ++i) {
+      uint32_t square[4];
+      load_matrices<false>(square, Output::square_row(inbox(i / kSquares), i % kSquares));
+#pragma unroll
+      for (int word = 0; word < 4; ++word) sides_[i / kSquares][i % kSquares * 4 + word] = square[word];
+    }
+    if (FUSED_DROPS) kept_.receive();
+    fence_for_copy_engine();
+    __syncwarp();
+    is_loading_ = false;
+    if (panel + 1 < Held::kPanels) load(place_, panel + 1);
+    else if (has_next_) load(next_, 0), has_next_ = false;
+  }
+
+  __device__ __forceinline__ void differentiate(int word) {
+    const auto widened = [](uint32_t pair) {
+      const float2 numbers = unpack_pair<T>(pair);
+      return Vector<float, 2>{numbers.x, numbers.y};
+    };
+    const auto rounded = [](Vector<float, 2> pair) { return pack_pair<T>(pair.at[0], pair.at[1]); };
+    const uint32_t kept = FUSED_DROPS ? kept_.pair(word) : 0;
+    const auto found = gate_.backward(widened(sides_[0][word]), widened(sides_[1][word]), widened(held_.first()[word]),
+                                      [&](int i) { return !FUSED_DROPS ? 1.f : kept >> i & 1 ? scale_ : 0.f; });
+    sides_[0][word] = rounded(found.first), sides_[1][word] = rounded(found.second), held_.first()[word] = rounded(found.gates);
   }
 };
 
-// The warpgroups take tiles in turn, so that one's streams run under the other's products.
-using Gemm = sm90::Gemm<T, Format::k16Bit, Tile, true, 2, false, FUSED_TRANSPOSED>;
+using Gemm = sm90::Gemm<T, Format::k16Bit, Tile, FUSED_ALTERNATE, FUSED_CLUSTER, false, FUSED_TRANSPOSED, false, false, sizeof(Inboxes)>;
 
+// Both `side_grads` and `sides` are [rows, 2, columns].
 FUSED_DEFINE(down, cudaStream_t stream, T* side_grads, const T* sides, Matrix grad, Matrix weight,
              const float* constants, Projected<T> projected) {
-  const int columns = FUSED_TRANSPOSED ? weight.columns : weight.rows;
-  Gemm::launch<StoreGradients>(stream, {grad, weight}, {side_grads, sides, constants, projected, int(grad.rows), columns});
+  const int64_t columns = FUSED_TRANSPOSED ? weight.columns : weight.rows;
+  const auto planes = [&](const T* data, int count) { return Matrix{const_cast<T*>(data), grad.rows, columns, count * columns, columns}; };
+  StoreGradients::Params params{{}, constants, projected, int(grad.rows), int(columns)};
+  map_matrix(&params.sides, planes(sides, 2), 2, 16);
+  Gemm::launch<StoreGradients>(stream, {grad, weight, planes(projected.gates, 1), 1, {}, planes(side_grads, 2)}, params);
 }
 
 }  // namespace fused

@@ -6,36 +6,29 @@
 // Macros: T (a 16-bit type), TRANSPOSED (the weights lie inner dimension first), BIASED, KEEPS (both
 // projections are stored too, for backward), and the main loop's HEIGHT, WIDTH, ALTERNATE and
 // CLUSTER. generated.cuh holds the Formula.
-#include "common/gemm_sm90.cuh"
 #include "gated/formula.cuh"
+#include "gated/held.cuh"
 
 namespace fused {
 
 using T = FUSED_T;
 using Both = Fragment<FUSED_HEIGHT / kBox, FUSED_WIDTH>;
 using Gated = Fragment<Both::kSlabs, Both::kWidth / 2>;
+using Held = HeldTile<Gated>;
 
-// Takes a store_tile's panels to one plane of `job.sides`.
-struct SideOutput {
-  static constexpr bool wide_range = false;
-
-  sm90::Output& output;
-  int side;
-
-  __device__ __forceinline__ void store(const Panel& panel, int, int row, int column) {
-    output.store(panel, side, row, column, 1);
-  }
-};
-
-struct StoreGates {
+struct StoreGates : sm90::InPieces {
   struct Params {
     const T* bias[2];  // either may be null
     const float* constants;
     int64_t columns;
   };
 
+  static constexpr int kPieces = kSquares * Held::kPanels;
+
   const Params& params;
   Gate gate;
+  Held sides[2];
+  Place held_place;
 
   __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
   __device__ __forceinline__ explicit StoreGates(const Params& params) : params(params), gate(params.constants) {}
@@ -46,20 +39,31 @@ struct StoreGates {
     if (FUSED_BIASED && bias && column < params.columns) prefetch(bias + column);
   }
 
-  template <typename Output>
-  __device__ __forceinline__ void finish(Both& both, Place place, Output& output) {
-    Gated gated{};
-    const auto projection = [&](int side, int r, int c) {
-      const float product = both.at(r, c + side * Gated::kColumns);
-      return FUSED_BIASED ? product + bias(side, place, c) : product;
-    };
+  __device__ __forceinline__ void finish(Both& both, Place place, sm90::Output&) {
 #pragma unroll
-    for (int side = 0; side < 2 * FUSED_KEEPS; ++side) {
-      SideOutput kept{output, side};
-      store_tile<T>(gated, place, kept, [&](int r, int c, float) { return projection(side, r, c); });
+    for (int side = 0; side < 2; ++side) {
+      sides[side].hold<T>([&](int r, int c) {
+        const float product = both.at(r, c + side * Gated::kColumns);
+        return FUSED_BIASED ? product + bias(side, place, c) : product;
+      });
     }
-    store_tile<T>(gated, place, output,
-                     [&](int r, int c, float) { return gate.value(projection(0, r, c), projection(1, r, c)); });
+    held_place = place;
+  }
+
+  // The first side turns into the gates.
+  __device__ __forceinline__ void take(int piece, sm90::Output& output) {
+    const Held::Corner at = Held::corner(held_place, piece / kSquares);
+    visit_square(piece, [&](auto square) {
+      if (FUSED_KEEPS && square < 2) output.store(sides[square % 2].first(), square, at.row, at.column, 1);
+#pragma unroll
+      for (int word = 4 * square; word < 4 * square + 4; ++word) {
+        const float2 first = unpack_pair<T>(sides[0].first()[word]), second = unpack_pair<T>(sides[1].first()[word]);
+        sides[0].first()[word] = pack_pair<T>(gate.value(first.x, second.x), gate.value(first.y, second.y));
+      }
+      if (square < kSquares - 1) return;
+      output.store(sides[0].first(), 0, at.row, at.column);
+      sides[0].drop_first(), sides[1].drop_first();
+    });
   }
 
   __device__ __forceinline__ float bias(int side, Place place, int c) const {

@@ -12,6 +12,8 @@ from fused_backend.ops.gated.projections import accepts, aligned
 from fused_backend.ops.gated.signature import Gate, generated
 from fused_backend.ops.plan import Plan
 
+_TILE = {"HEIGHT": 64, "WIDTH": 192, "ALTERNATE": 0, "CLUSTER": 2}
+
 
 class Upstream(NamedTuple):
     """The gates' gradient is `grad @ weight`, or `grad` itself if there is no weight.
@@ -71,6 +73,7 @@ def _in_the_epilogue(
     dtype, is_transposed = weight.dtype, weight.stride(0) != 1
     plan.may_launch(stream.kernel(given.formula, dtype, dtype, dtype))
     macros: dict[str, Any] = dict(T=dtype, TRANSPOSED=is_transposed, DROPS=given.kept is not None)
+    macros |= _TILE
     plan.launch(
         Kernel.of("gated/down.cu", generated=generated(given.formula), hopper=True, **macros),
         "down",

@@ -122,6 +122,7 @@ SEARCHES = Vocabulary(
         "z.reshape(M, 3, -1).argmin(2)", "z.T.reshape(N, 2, -1).min(-1).values",
         "z.detach().reshape(M, 3, -1).amax(2)", "z.reshape(M, 3, -1).amax(2)",
         "z.T.reshape(N, 2, -1).amin(-1)", "z.max(1).values",
+        "z.amax(1)", "z.amin(0)", "z.softmax(1).reshape(M, 3, -1).max(2).values",
         "z.log_softmax(1).sort(stable=True, descending=True).values[:, :2]",
     ],
     totals=["z.sort(stable=True, descending=True).values[:, :2].mean()", "{r}.mean()"],

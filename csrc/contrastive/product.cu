@@ -11,12 +11,13 @@ struct StoreSums {
     float* sums;
     int64_t rows, width, add;
     Scaling scaling;
+    const int* only_if;
   };
 
   const Params& params;
   float factor;
 
-  __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
+  __device__ __forceinline__ static bool is_needed(const Params& params) { return !params.only_if || *params.only_if; }
 
   __device__ __forceinline__ explicit StoreSums(const Params& params) : params(params), factor(params.scaling.whole()) {}
 
@@ -41,12 +42,13 @@ struct StoreSums {
   }
 };
 
+// With `only_if`, it ends at once unless that flag on the device is set.
 FUSED_DEFINE(product, cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, float* sums, int64_t parts,
-             int64_t add, const int* wide_range, LiveRows live, Scaling by) {
+             int64_t add, const int* wide_range, LiveRows live, Scaling by, const int* only_if) {
   GemmJob job{dz, other, {}, parts};
   job.wide_range = wide_range, job.live = live;
-  if (transposed) return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add, by});
-  Gemm<false, true>::launch<StoreSums>(stream, job, {sums, dz.rows, other.columns, add, by});
+  if (transposed) return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add, by, only_if});
+  Gemm<false, true>::launch<StoreSums>(stream, job, {sums, dz.rows, other.columns, add, by, only_if});
 }
 
 }  // namespace fused::contrastive

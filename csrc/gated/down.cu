@@ -77,7 +77,7 @@ class StoreGradients : sm90::InPieces {
   __device__ __forceinline__ void prepare(Place place) {
     next_ = place, has_next_ = is_loading_;
     if (!is_loading_) load(place, 0);
-#ifdef PREFETCH
+#if FUSED_PREFETCH
     if (const int panel = Place::lane() / 2; panel < Held::kPanels) {
       const auto at = Held::corner(place, panel);
       asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&params_.sides), "r"(at.column), "r"(at.row), "r"(Place::lane() % 2) : "memory");

@@ -3,8 +3,8 @@
 // The epilogue of the product leaves a winner for each part of a segment that lies in its tile, and a
 // small kernel merges those. It is bound by the tensor cores, unless the operands are narrow.
 //
-// Macros: SCORES (the results are the winners' scores, and not their entries), TIES (in place of its
-// column, each has the number of entries that equal it).
+// Macros: SCORES (the results are the winners' scores, and not their entries), TIES (the entries
+// that equal each winner are counted).
 #include "ranking/rank.cuh"
 #include "search/entries.cuh"
 
@@ -114,7 +114,7 @@ struct KeepWinners : TileEntries {
     for (int r = 0; r < kRows; ++r) {
       const float best = across_lanes(race.keys[r], 1, 4, [](float x, float y) { return math::maximum(x, y); });
       const bool has_lost = differ(race.keys[r], best);
-      const int column = has_lost ? INT_MAX : place.column(0) + (kTies ? 0 : race.steps[r]);
+      const int column = has_lost ? INT_MAX : place.column(0) + race.steps[r];
       has_won[r] = column == across_lanes(column, 1, 4, [](int x, int y) { return min(x, y); });
       own[r] = {rank_of(best, column, true), kScores ? race.scores[r] : 0, kTies ? warp_sum(has_lost ? 0 : race.ties[r], 4) : 0};
     }
@@ -129,6 +129,7 @@ struct KeepWinners : TileEntries {
 struct Bests {
   float* numbers;    // [rows, stride]
   int64_t* columns;  // the same
+  float2* ties;      // the same: the best entry, and how many equal it
   int64_t stride;
 };
 
@@ -142,9 +143,10 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(Segments segments, int 
     if (order_in(later.rank) == order_in(best.rank)) best.ties += later.ties;
     else if (later.rank < best.rank) best = later;
   }
-  const float key = number_in(best.rank, true);
-  out.numbers[row * out.stride + segment] = kScores ? best.score : kLargest ? key : -key;
-  out.columns[row * out.stride + segment] = kTies ? best.ties : first_column + index_in(best.rank);
+  const float key = number_in(best.rank, true), entry = kLargest ? key : -key;
+  out.numbers[row * out.stride + segment] = kScores ? best.score : entry;
+  out.columns[row * out.stride + segment] = first_column + index_in(best.rank);
+  if (kTies) out.ties[row * out.stride + segment] = {entry, float(best.ties)};
 }
 
 // b holds whole segments.

@@ -1,7 +1,8 @@
-// The scores' gradient, where all entries that equal the best of their segment share its gradient.
+// The gradient of each entry, where all that equal the best of their segment share its gradient.
 //
 // The product and the entries have the bits that segments.cu has seen. The generated formula takes a
-// score, and its segment's best entry and share. It is bound by storing the gradient.
+// score, and its segment's best entry and share. It is bound by storing the gradient, and is left out
+// on the device if all shares are zero.
 #include "search/entries.cuh"
 
 namespace fused::search {
@@ -11,11 +12,31 @@ struct Shares {
   int64_t stride, count, length;
 };
 
+// Both start as zero.
+struct Flags {
+  int has_share, has_gradient;
+};
+
+__global__ void find_share_kernel(Shares shares, int rows, Flags* flags) {
+  const unsigned at = thread_index(), row = at / unsigned(shares.count);
+  if (row < rows && shares.numbers[row * shares.stride + (at - row * unsigned(shares.count))].y != 0) flags->has_share = 1;
+}
+
+// float32 is stored as wide_range.cuh has it, since nothing bounds a gradient beforehand.
+template <typename Output>
+struct WideOutput {
+  static constexpr bool wide_range = true;
+
+  Output& output;
+
+  __device__ __forceinline__ void store(const Panel& panel, int plane, int row, int column) { output.store(panel, plane, row, column); }
+};
+
 struct StoreGradient : TileEntries {
   struct Target {
     Shares shares;
     TileDivisor length;
-    Matrix out;  // in the operands' type
+    Flags* flags;
   };
 
   struct Params {
@@ -27,6 +48,7 @@ struct StoreGradient : TileEntries {
 
   const Target& target;
 
+  __device__ __forceinline__ static bool is_needed(const Params& params) { return params.target.flags->has_share; }
   __device__ __forceinline__ explicit StoreGradient(const Params& params) : TileEntries(params.inputs), target(params.target) {}
 
   template <typename Output>
@@ -49,26 +71,24 @@ struct StoreGradient : TileEntries {
   // share(r, c) gives the two numbers of an entry's segment.
   template <typename Output, typename Share>
   __device__ __forceinline__ void store(GemmTile& tile, Place place, Output& output, Share share) const {
-    const auto gradient = [&](int r, int c, float) {
+    bool has_gradient = false;
+    WideOutput<Output> wide{output};
+    store_tile<contrastive::Element, contrastive::kFormat>(tile, place, wide, [&](int r, int c, float) {
       const float2 own = share(r, c);
-      const float numbers[] = {score(tile, r, c), own.x, own.y};
-      return formula(place, r, c, numbers);
-    };
-    if constexpr (contrastive::kSplit) {
-      tile.for_each([&](int r, int c, float) {
-        if (place.row(r) >= inputs.m || !place.column_below(c, inputs.n)) return;
-        static_cast<float*>(target.out.data)[place.row(r) * target.out.stride + place.column(c)] = gradient(r, c, 0);
-      });
-    } else {
-      store_tile<contrastive::Element>(tile, place, output, gradient);
-    }
+      const float numbers[] = {score(tile, r, c), own.x, own.y}, gradient = formula(place, r, c, numbers);
+      has_gradient |= gradient != 0;
+      return gradient;
+    });
+    if (has_gradient) target.flags->has_gradient = 1;
   }
 };
 
 // b holds whole segments.
-FUSED_DEFINE(store_gradient, cudaStream_t stream, Problem problem, Operand a, Operand b, Sources x, Corner corner, Shares shares, Matrix out) {
-  const StoreGradient::Target target{shares, TileDivisor::of(shares.length), out};
-  multiply<StoreGradient>(stream, problem, a, b, x, corner, target, contrastive::kSplit ? Matrix{} : out);
+FUSED_DEFINE(store_gradient, cudaStream_t stream, Problem problem, Operand a, Operand b, Sources x, Corner corner, Shares shares, Matrix out,
+             Flags* flags) {
+  constexpr int kThreads = 256;
+  find_share_kernel<<<ceil_div(problem.m * shares.count, kThreads), kThreads, 0, stream>>>(shares, problem.m, flags);
+  multiply<StoreGradient>(stream, problem, a, b, x, corner, StoreGradient::Target{shares, TileDivisor::of(shares.length), flags}, out);
 }
 
 }  // namespace fused::search

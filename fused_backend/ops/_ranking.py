@@ -23,6 +23,13 @@ def best_columns(numbers: Tensor, k: int, largest: bool) -> Tensor:
     return numbers.argsort(stable=True, descending=largest)[..., :k]
 
 
+def best_of_segments(numbers: Tensor, count: int, largest: bool) -> Tensor:
+    """In plain PyTorch: a column for each of so many equal segments of a row."""
+    segments, n = numbers.unflatten(1, (count, -1)), numbers.shape[1]
+    best = segments.argmax(2) if largest else segments.argmin(2)
+    return best + torch.arange(0, n, n // count, device=best.device)
+
+
 def select(plan: Plan, numbers: Tensor, largest: bool, into: Sequence[Tensor]) -> None:
     """The best of each row of a stored float32 matrix, and their columns, for any k."""
     n, k = numbers.shape[1], into[1].shape[1]

@@ -18,6 +18,7 @@ from fused_backend.patterns.contrastive.infonce import whole_infonce
 from fused_backend.patterns.contrastive.losses import Loss, find_losses
 from fused_backend.patterns.contrastive.near_misses import near_misses, unfinished
 from fused_backend.patterns.contrastive.search_plan import search_plan
+from fused_backend.patterns.contrastive.single_entries import with_ties_searched
 from fused_backend.patterns.contrastive.terms import Refused
 from fused_backend.patterns.contrastive.tuned import tuned_plan
 from fused_backend.patterns.policy import decide
@@ -44,11 +45,9 @@ def _match(trace: Trace, loss: Loss) -> Match:
         return match
     if loss.has_unread_gradient:
         return loss.bare_match(root, "only some of the logits are trained, and others are detached")
+    returned_bytes = sum(x.value.bytes_hint for x in deferrals)
     try:
-        plan, others = search_plan(loss), loss.without_searches()
-        if others.results:
-            returned_bytes = sum(x.value.bytes_hint for x in deferrals)
-            plan = _joined(plan, _plan(batched(others), trace.policy, returned_bytes))
+        plan = _sparse_plan(loss, trace.policy) or _whole_plan(loss, trace.policy, returned_bytes)
     except Refused as refusal:
         return loss.bare_match(root, str(refusal))
     match = plan.loss.bare_match(root)
@@ -58,6 +57,22 @@ def _match(trace: Trace, loss: Loss) -> Match:
     if len(plan.costs) > 1:
         match.remainder = f"{len(plan.costs)} ops each compute logits of their own"
     return match
+
+
+def _sparse_plan(loss: Loss, policy: str) -> Plan | None:
+    """Only if it pays even where every row has ties, which the general op handles faster."""
+    if not (searched := with_ties_searched(loss)):
+        return None
+    with suppress(Refused):
+        plan = _whole_plan(searched, policy, 0)
+        if not decide(in_a_row(plan.costs), card_of(loss.reach.device), policy):
+            return plan
+    return None
+
+
+def _whole_plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
+    plan, others = search_plan(loss), loss.without_searches()
+    return _joined(plan, _plan(batched(others), policy, returned_bytes)) if others.results else plan
 
 
 def _joined(searches: Plan, others: Plan) -> Plan:

@@ -23,6 +23,7 @@ from fused_backend.patterns.contrastive.terms import (
     is_reduction,
     is_trained,
     own_scores,
+    ranking,
     row_index,
 )
 
@@ -52,7 +53,7 @@ class Evaluator:
             self.vector(term) if term.op in WITH_SEVERAL_RESULTS else self.vector(term).expand(rows)
             for term, rows in outcome.parts
         ]
-        rows = Call(torch.cat, parts) if len(parts) > 1 else parts[0]
+        rows = outcome.join(parts)
         return outcome.finish(rows.sum() if outcome.is_total else rows)
 
     def vector(self, term: Expr) -> Call:
@@ -119,7 +120,13 @@ class Evaluator:
         assert all(z.per_query for z in own_scores(reduction))
         if reduction.op == "gathered":
             term, columns = reduction.args
+            if columns.op == "top":
+                return self._all_entries(columns).gather(1, self.vector(columns))
             return self.matrix(term).gather(1, columns.payload.tensor)
+        if reduction.op == "top":
+            _, largest, _, _, like = reduction.args
+            entries, k = self._all_entries(reduction), Call("size", like.payload.tensor, 1)
+            return ranking(entries, bool(largest.payload)).narrow(1, 0, k)
         columns, term, *weights = reduction.args
         is_single = is_one(columns.payload.width)
         entries = self.matrix(term).float()
@@ -135,6 +142,11 @@ class Evaluator:
         if reduction.op in ("row_max", "row_argmax"):
             return entries.max(1).item_at(reduction.op == "row_argmax")
         return entries.amax(1) if reduction.op == "row_amax" else entries.sum(1)
+
+    def _all_entries(self, top: Expr) -> Call:
+        term, _, _, columns, like = top.args
+        rows = Call("size", like.payload.tensor, 0)
+        return self.matrix(term).float().expand(rows, columns.payload.width)
 
     def matrix(self, term: Expr) -> Call:
         """With two dimensions, of which either may have the size 1."""

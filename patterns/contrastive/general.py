@@ -196,7 +196,8 @@ class _Planner:
         # A formula that is spelled in two ways would be computed and differentiated twice.
         results = substituted(outputs, inputs | {own.columns: COLUMN})
         job = Job(roles, tuple(simplified(x, evaluated=()) for x in results))
-        ks = [x.args[-1].payload.tensor.args[-1] for x in own.outputs if x.op == "top"]
+        tops = (x for x in own.outputs if x.op == "top" and not x.args[2].payload)
+        ks = [x.args[-1].payload.tensor.args[-1] for x in tops]
         work = PairsCall(job, scores, dtype, tuple(trained), self._returned_bytes, ks)
         keeps = self._policy != "memory" and work.gains_from_keeping
         self._costs.append(work.cost(keeps))

@@ -103,7 +103,8 @@ class Loss:
 
     @property
     def searches(self) -> list[Value]:
-        return [value for value, outcome in self.results.items() if outcome.terms[0].op == "chosen"]
+        results = self.results.items()
+        return [value for value, own in results if any(x.op == "chosen" for x in own.terms)]
 
     def without_searches(self) -> "Loss":
         if not (searches := set(self.searches)):

@@ -103,6 +103,17 @@ class Reducer:
                 waiting[:0] = _parts(side, split, len(found) + len(waiting))
         return found
 
+    def bands(self, count: Size, read: Callable[[Side], Found]) -> list[tuple[Found, Size]]:
+        """What `read` finds in each run of rows that `cat` has joined, and the number of those."""
+        waiting, found = [Side(count)], list[tuple[Found, Size]]()
+        while waiting:
+            rows = waiting.pop(0)
+            try:
+                found.append((read(rows), rows.length))
+            except Split as split:
+                waiting[:0] = _parts(rows, split, len(found) + len(waiting))
+        return found
+
     def _searched(self, value: Value) -> Outcome:
         if not (found := selection(value)):
             raise Refused("only the first entries of a sort can be found without all the others")
@@ -134,13 +145,8 @@ class Reducer:
         return HANDLERS[value.name](self, value, dim, rows)
 
     def _outcome(self, value: Value, dim: int) -> Outcome:
-        waiting, parts = [Side(_row_count(value, dim))], list[tuple[Expr, Size]]()
-        while waiting:
-            rows = waiting.pop(0)
-            try:
-                parts.append((HANDLERS[value.name](self, value, dim, rows), rows.length))
-            except Split as split:
-                waiting[:0] = _parts(rows, split, len(parts) + len(waiting))
+        handler = functools.partial(HANDLERS[value.name], self, value, dim)
+        parts = self.bands(_row_count(value, dim), handler)
         if _is_total(value, dim):
             return Outcome(tuple(parts), True, functools.partial(_nan_if_empty, value, dim))
         return Outcome(tuple(parts), finish=functools.partial(_finish, value, dim))

@@ -34,9 +34,8 @@ class SearchCall:
     def __init__(self, reach: Reach, job: Job, z: Score, query: Query, op: Value) -> None:
         """`op` is the program's."""
         self._job, self._z, self._query, self._op = job, z, query, op
-        is_trained = query.gives_scores or query.counts_ties
         self._m, self._n, self._d, self._k = map(size_hint, (z.m, z.n, z.d, query.k))
-        self._gradients = [side for side in range(2) if is_trained and z.trains[side]]
+        self._gradients = [side for side in range(2) if query.gives_scores and z.trains[side]]
         self._tf32, hopper = matmul_allows_tf32(), card_of(reach.device).takes_hopper_kernels
         self._variant = Variant.bare(z.dtype, self._d, hopper, self._tf32)
         found = reach.products[z.source]
@@ -127,13 +126,15 @@ class SearchCall:
         stored = bests * segments.tiles_of(length, width) * segments.WINNER_BYTES
         each = length * _RACE_TERMS + _BOUNDARY_TERMS * (length % width != 0)
         yield from self._product(stored, bests * each)
+        if self._query.counts_ties:  # Long segments leave a piece few rows, and each reads b again.
+            bands = ceil_div(self._m * length * self._z.dtype.itemsize, pieces.COPIED_BYTES)
+            yield KernelWork((bands - 1) * self._n * self._row_bytes)
         yield KernelWork(stored + bests * ranking.RESULT_BYTES)
 
     def _backward(self) -> Iterator[KernelWork]:
-        if self._query.counts_ties:
+        if self._query.counts_ties:  # as if every piece had some
             yield from self._product(self._m * self._n * self._z.dtype.itemsize)
             yield from [self._library_product] * len(self._gradients)
-            return
         for side in self._gradients:
             is_counted = self._query.by_segments and self._n // self._k <= LONGEST_COUNTED
             sorting = side * _SORTING_BYTES[is_counted]

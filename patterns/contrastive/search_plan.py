@@ -1,6 +1,6 @@
 """Gives the searches among a loss's results to `fused::_search_pairs`."""
 
-from fused_backend.formula.expr import Input, leaf, substituted, walk
+from fused_backend.formula.expr import Expr, Input, leaf, substituted, walk
 from fused_backend.graph.call import Call
 from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
@@ -10,19 +10,25 @@ from fused_backend.ops.search.query import Query
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.search_cost import SearchCall
-from fused_backend.patterns.contrastive.searches import OTHER_BITS
 from fused_backend.patterns.contrastive.terms import Refused, before_increasing, is_trained
+
+# A search's scores are its own, and any other pass may round them differently.
+_OTHER_BITS = "a search cannot meet another reduction of the same scores"
 
 
 def search_plan(loss: Loss) -> Plan:
     """The values and the indices of a search come from one op."""
-    searches = {value: loss.results[value].terms[0] for value in loss.searches}
-    found = (x for x in loss.results if x in searches or loss.reducer.may_search(x))
+    searches, costs = loss.searches, dict[Call, Cost]()
+    found = (x for x in loss.results if _ranks(loss, x))
     if _reach_the_scores([x for x in found if x.dtype.is_floating_point], loss):
-        raise Refused(OTHER_BITS)
-    evaluator, costs, replacements = Evaluator(loss.reach.device), dict[Call, Cost](), {}
-    trained = {x.args for value, x in searches.items() if value in loss.trained}
-    for value, chosen in searches.items():
+        raise Refused(_OTHER_BITS)
+    trained = {
+        x.args for value in searches if value in loss.trained for x in loss.results[value].terms
+    }
+
+    def answer(chosen: Expr) -> Call | None:
+        if chosen.op != "chosen":
+            return None
         (columns, term), search = chosen.args, chosen.payload
         needs_gradient = chosen.args in trained and is_trained(term)
         is_shared = needs_gradient and search.is_shared
@@ -32,18 +38,26 @@ def search_plan(loss: Loss) -> Plan:
         roles = "".join(x.payload.role for x in leaves)
         job = Job(roles, (*substituted([entries], names | {columns: COLUMN}),))
         tensors = [y for x in leaves for y in x.payload.tensors or [x.payload.tensor]]
-        gives_scores = needs_gradient and not is_shared
-        query = Query(search.k, search.by_segments, search.largest, gives_scores, is_shared)
+        query = Query(search.k, search.by_segments, search.largest, needs_gradient, is_shared)
         op = Call(SEARCH_PAIRS, tensors, roles, job.formula, *query)
         z = leaves[roles.index("z")].payload
         costs[op] = SearchCall(loss.reach, job, z, query, search.ranking).cost()
         best = op.item_at(search.is_index)
-        if gives_scores and not search.is_index:
-            best = evaluator.at_columns(term, columns, op.item_at(1), best)
-        elif function and not search.is_index:
-            best = Call(function, best)
-        replacements[value] = loss.results[value].finish(best)
+        if search.is_index or not needs_gradient:
+            return Call(function, best) if function and not search.is_index else best
+        best = evaluator.at_columns(term, columns, op.item_at(1), best)
+        if not is_shared:
+            return best
+        tied, count = (op.item_at(2).select(2, x) for x in range(2))
+        return best.where(count.eq(1), tied)
+
+    evaluator = Evaluator(loss.reach.device, answer)
+    replacements = {value: evaluator.outcome(loss.results[value]) for value in searches}
     return Plan(loss, replacements, [*costs.values()])
+
+
+def _ranks(loss: Loss, result: Value) -> bool:
+    return any(x.op in ("chosen", "top") for x in walk(*loss.results[result].terms))
 
 
 def _reach_the_scores(found: list[Value], loss: Loss) -> bool:

@@ -1,18 +1,28 @@
 """The reductions that give one entry of each row, which a row of each operand gives as well."""
 
-from fused_backend.formula.expr import Expr, walk
+from collections.abc import Callable
+from dataclasses import replace
+
+from fused_backend.formula.expr import Expr, call, const, walk
 from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.ops.pairs.reductions import reduce
 from fused_backend.patterns.contrastive.evaluate import may_be_missing
 from fused_backend.patterns.contrastive.losses import Loss
+from fused_backend.patterns.contrastive.searches import as_one_segment
 from fused_backend.patterns.contrastive.terms import (
     as_pick,
     extent,
+    is_mask,
     is_scaled,
     is_trained,
     over_all_pairs,
 )
+
+_BOUNDED_SLOPES = (
+    "abs", "relu", "leaky_relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "maximum",
+    "minimum", "tanh", "sigmoid", "softplus", "logsigmoid",
+)  # fmt: skip
 
 
 def is_sparse(loss: Loss) -> bool:
@@ -21,9 +31,22 @@ def is_sparse(loss: Loss) -> bool:
     The sweeps then find only the columns, and backward touches only those entries.
     """
     outputs = over_all_pairs(*(term for x in loss.results.values() for term in x.terms))
-    maxima = [x for x in outputs if x.op in ("row_max", "row_argmax") and _is_plain(x.args[1])]
+    extremes = (x for x in outputs if x.op in ("row_max", "row_argmax"))
+    maxima = [x for x in extremes if _is_plain(x.args[1], _has_bounded_slopes)]
     others_are_picks = all(x in maxima or needs_no_sweep(x) for x in outputs)
     return others_are_picks and not loss.trained_parts.isdisjoint(maxima)
+
+
+def with_ties_searched(loss: Loss) -> Loss | None:
+    """If all else is single entries, a search takes its trained `amax` and `amin` of whole rows."""
+    results = dict(loss.results)
+    for value in loss.trained - {*loss.searches}:
+        found = as_one_segment(loss.reducer, value, results[value])
+        if found and _is_plain(found.terms[0].args[1], _has_bounded_slopes):
+            results[value] = found
+    others = (searched := replace(loss, results=results)).without_searches().results
+    outputs = over_all_pairs(*(term for x in others.values() for term in x.terms))
+    return searched if results != loss.results and all(map(needs_no_sweep, outputs)) else None
 
 
 def column_of(maximum: Expr) -> Expr:
@@ -33,19 +56,34 @@ def column_of(maximum: Expr) -> Expr:
 def needs_no_sweep(output: Expr) -> bool:
     """Whether it is a pick that a row of each operand gives."""
     pick = as_pick(output)
-    return bool(
-        pick and not may_be_missing(pick[1]) and not over_all_pairs(pick[1]) and _is_plain(pick[0])
-    )
+    if not pick or may_be_missing(pick[1]) or over_all_pairs(pick[1]):
+        return False
+    return _is_plain(pick[0], _has_constant_slopes)
 
 
-def _is_plain(entries: Expr) -> bool:
+def _is_plain(entries: Expr, is_safe: Callable[[Expr], bool]) -> bool:
     """Whether one can be computed without the others. Those get a gradient of zero, of which an
     infinite slope would make NaN.
     """
     trained = filter(is_trained, walk(entries, parts=differentiable_parts))
-    has_constant_slopes = all(_has_constant_slopes(x) for x in trained if extent(x) & COLUMNS)
-    return has_constant_slopes and not over_all_pairs(entries)
+    return all(is_safe(x) for x in trained if extent(x) & COLUMNS) and not over_all_pairs(entries)
 
 
 def _has_constant_slopes(term: Expr) -> bool:
     return term.op in ("leaf", "add", "sub", "neg", "where") or is_scaled(term)
+
+
+def _has_bounded_slopes(term: Expr) -> bool:
+    """But at NaN, which would be the row's maximum."""
+    if term.op == "mul" and any(map(is_mask, term.args)):
+        return True
+    if term.op == "sqrt":
+        return _has_positive_floor(term.args[0])
+    return term.op in _BOUNDED_SLOPES or _has_constant_slopes(term)
+
+
+def _has_positive_floor(term: Expr) -> bool:
+    """As programs give one to a squared distance, and as `cdist` is read."""
+    if term.op == "where":
+        return term.args[:2] == (call("le", term.args[2], 0), const(1))
+    return term.op == "clamp_min" and term.args[1].op == "const" and term.args[1].payload > 0

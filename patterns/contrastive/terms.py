@@ -87,12 +87,17 @@ class Columns:
     role, dtype, trained, tensors = "c", torch.int64, False, ()
 
 
+def concatenated(parts: list[Call]) -> Call:
+    return Call(torch.cat, parts) if len(parts) > 1 else parts[0]
+
+
 class Outcome(NamedTuple):
     """A reduction's result: a formula for the rows of each piece that lies above the next."""
 
     parts: tuple[tuple[Expr, Size], ...]
     is_total: bool = False  # it is the sum over all rows
     finish: Callable[[Call], Call] = lambda rows: rows
+    join: Callable[[list[Call]], Call] = concatenated  # A search also has pieces side by side.
 
     @property
     def terms(self) -> list[Expr]:
@@ -102,6 +107,12 @@ class Outcome(NamedTuple):
 def positions(count: Size, device: torch.device) -> Call:
     """`0, 1, 2, ...`. However the program has spelled them, they are this one call."""
     return Call(torch.arange, count, device=device)
+
+
+def ranking(entries: Call, largest: bool) -> Call:
+    """Each row's columns, the best first. CUDA's sort would go by the sign of a NaN."""
+    entries = entries.where(entries.eq(entries), math.nan)
+    return entries.argsort(dim=1, stable=True, descending=largest)
 
 
 def column_index(width: Size, device: torch.device) -> Expr:
@@ -218,6 +229,11 @@ def is_scaled(term: Expr) -> bool:
     return factor is not term and factor.op == "const" and 0 < abs(factor.payload) < math.inf
 
 
+def is_mask(term: Expr) -> bool:
+    """Whether it is a truth value, as 0 or 1."""
+    return term.op == "where" and term.args[1:] == (const(1), const(0))
+
+
 def is_finite(term: Expr) -> Expr:
     return call("lt", call("abs", term), math.inf)
 
@@ -229,8 +245,7 @@ def before_increasing(term: Expr) -> tuple[str, Expr] | None:
     Both keep zero, infinity and NaN as they are, so a factor of 0 or 1 may move inside.
     """
     for entries, mask in (term.args, term.args[::-1]) if term.op == "mul" else ():
-        is_mask = mask.op == "where" and mask.args[1:] == (const(1), const(0))
-        if is_mask and entries.op != "mul" and (inner := before_increasing(entries)):
+        if is_mask(mask) and entries.op != "mul" and (inner := before_increasing(entries)):
             return inner[0], inner[1] * mask
     if term.op not in ("sqrt", "log1p"):
         return None

@@ -174,7 +174,7 @@ BY_ROWS = {
     "formula in blocks": any_formula(BF16, 264),
     "top 3": Case(lambda a, b: ops.similarity_topk(a, b, 3)[0], lambda a, b: (a @ b.T).topk(3)[0], (64,), (70, 64)),
     "best of segments": Case(lambda a, b: SEARCH_PAIRS([a, b], "z", "results(x2)", 7, True, True, True)[0], lambda a, b: (a @ b.T).unflatten(1, (7, 10)).max(2)[0], (64,), (70, 64)),
-    "tied best of segments": Case(lambda a, b: SEARCH_PAIRS([a, b], "z", "results(x2)", 7, True, True, False, True)[0], lambda a, b: (a @ b.T).unflatten(1, (7, 10)).amax(2), (64,), (70, 64)),
+    "tied best of segments": Case(lambda a, b: SEARCH_PAIRS([a, b], "z", "results(x2)", 7, True, True, False, True)[2][..., 0], lambda a, b: (a @ b.T).unflatten(1, (7, 10)).amax(2), (64,), (70, 64)),
     "gate": Case(lambda a, b: ops.split_gate(a, "silu(x0) * x1"), lambda a, b: F.silu(a[:, :32]) * a[:, 32:], (64,), (1, 1), BF16),
     "gated layer": LAYER._replace(trained=False),
     "trained gated layer": LAYER,

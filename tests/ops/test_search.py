@@ -52,6 +52,11 @@ def assert_segments(a, b, count, largest=True):
     assert_equal(found, best_in_segments(scores(a, b), count, largest))
 
 
+def amax_of_segments(tensors, roles, formula, count):
+    """With all of its gradient through the ties, also where there is only one."""
+    return SEARCH_PAIRS(tensors, roles, formula, count, True, True, False, True)[2][..., 0]
+
+
 @pytest.fixture(params=top.DEPTHS, ids=lambda depth: f"groups of {2**depth}")
 def any_groups(request, monkeypatch):
     monkeypatch.setattr(top, "group_depth", lambda *_: request.param)
@@ -194,13 +199,36 @@ def test_gradients_of_segments(m, length, shares, dtype, device, either_path, sm
     a[1] = 0
 
     def op(a, b):
-        return SEARCH_PAIRS([a, b], "z", "results(x2)", 11, True, True, not shares, shares)[0]
+        best, _, *ties = SEARCH_PAIRS([a, b], "z", "results(x2)", 11, True, True, True, shares)
+        return best.where(ties[0][..., 1] == 1, ties[0][..., 0]) if shares else best
 
     def plain(a, b):
         segments = widened(a @ b.T).unflatten(1, (11, -1))
         return segments.amax(2) if shares else segments.max(2).values
 
     assert_same(op, plain, a.requires_grad_(), b.requires_grad_())
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "segments", [slice(None), slice(7, 8), slice(0)], ids=["all", "one", "none"]
+)
+def test_ties_train_vectors_and_numbers(segments, dtype, device, either_path, small_pieces):
+    """Pieces whose segments pass no gradient on are left out."""
+    shapes = (300, 13), (11 * 45, 13), (300,), (11 * 45,), ()
+    tensors = [whole_numbers(*x, dtype=dtype, device=device, bound=1) for x in shapes]
+    tensors[4] += 3
+    counts = torch.zeros(11, device=device)
+    counts[segments] = 1
+
+    def op(*tensors):
+        return amax_of_segments(tensors, "zrcs", "results((x2 + x4) * x5 + x3)", 11) * counts
+
+    def plain(a, b, row, column, factor):
+        entries = (widened(a @ b.T) + column) * factor + row[:, None]
+        return entries.unflatten(1, (11, -1)).amax(2) * counts
+
+    assert_same(op, plain, *(x.requires_grad_() for x in tensors))
 
 
 @pytest.mark.parametrize("number", [NAN, INF, -INF])
@@ -210,7 +238,7 @@ def test_ties_among_entries_that_are_not_finite(number, device):
     bias[40:83] = number
 
     def op(a, b):
-        return SEARCH_PAIRS([a, b, bias], "zc", "results(x2 + x3)", 10, True, True, False, True)[0]
+        return amax_of_segments([a, b, bias], "zc", "results(x2 + x3)", 10)
 
     assert_same(op, lambda a, b: (a @ b.T + bias).view(20, 10, 40).amax(2), a, b.requires_grad_())
 
@@ -221,7 +249,7 @@ def test_backward_finds_the_entries_that_forward_has_found(dtype, either_path):
     """Each segment hands on all of its gradient, which one entry with other bits would not."""
     a, b = (randn(x, 200, dtype=dtype, device="cuda") for x in (500, 30 * 70))
     a.data[:, 0] = 1
-    best, _ = SEARCH_PAIRS([a, b], "z", "results(tanh(x2 / 30))", 30, True, True, False, True)
+    best = amax_of_segments([a, b], "z", "results(tanh(x2 / 30))", 30)
     (of_b,) = torch.autograd.grad(best.atanh().sum() * 30, b)
     totals = of_b[:, 0].float().view(30, 70).sum(1)
     torch.testing.assert_close(totals, torch.full_like(totals, 500), rtol=0, atol=0.9)

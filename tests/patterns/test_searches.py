@@ -158,6 +158,57 @@ def hardest_negative(a, b, bias, seen):
     return F.relu(0.2 + hardest - z.diagonal()).mean(), which
 
 
+def hardest_positive(a, b, bias, seen):
+    squares = a.square().sum(1, keepdim=True) - 2 * a @ b.T + b.square().sum(1)
+    return tuple((squares.clamp(min=1e-12).sqrt() * (bias > 0)).max(1))
+
+
+def lexical_by_amax(a, b, bias, seen):
+    weights = F.linear(a.view(3, 10, D), b, bias).relu().log1p()
+    return (weights * seen[:, 0].view(3, 10, 1)).amax(1)
+
+
+def ties_train_every_input(a, b, bias, seen):
+    z = (a @ b.T + bias) * bias[0].exp() + a[:, :1]
+    return z.maximum(bias[1] + 2).view(len(a), -1, 10).amax(2)
+
+
+def hardest_by_amax(a, b, bias, seen):
+    z = a @ b[: N // 2].repeat(2, 1).T
+    return z.masked_fill(arange(a)[:, None] == arange(b), -2).amax(1) - z.diagonal()
+
+
+def nearest_by_amin(a, b, bias, seen):
+    return torch.cdist(a, b).amin(0, keepdim=True)
+
+
+def segments_of_probabilities(a, b, bias, seen):
+    return tuple((a @ b.T).softmax(1).view(len(a), -1, 10).max(2))
+
+
+def segments_of_two_products(a, b, bias, seen):
+    z = (a @ b.T + a.cos() @ b.T).view(len(a), -1, 10)
+    return z.min(2).values, z.detach().amax(2)
+
+
+def shards_of_a_corpus(a, b, bias, seen):
+    return tuple(torch.cat([a @ b[:3].T, a @ b[3:100].T * 2, a @ b[100:].T], 1).topk(5))
+
+
+def beside_the_best_so_far(a, b, bias, seen):
+    z = torch.cat([a[:, :2] * 3, a @ b.T, bias[:3].expand(len(a), 3)], 1)
+    return tuple(x[:, :4] for x in z.sort(stable=True))
+
+
+def joined_rows_and_columns(a, b, bias, seen):
+    upper = torch.cat([a[:9] @ b[:50].T, a[:9] @ b[50:].T], 1)
+    return tuple(torch.cat([upper, a[9:] @ b.T / 2]).topk(3))
+
+
+def best_of_joined_probabilities(a, b, bias, seen):
+    return tuple(torch.cat([a @ b[:50].T, a @ b[50:].T + 1], 1).log_softmax(1).detach().topk(3))
+
+
 SEARCHES = [
     both_results, along_the_first_dimension, with_leading_dimensions, unseen_items, cosines,
     hard_negatives, beside_a_loss, the_head_of_a_sort, neighbours_but_the_first, the_tail_of_a_sort,
@@ -165,7 +216,10 @@ SEARCHES = [
     distances_multiplied_out, prototypes, max_sim, max_sim_with_padding, max_sim_by_a_view,
     untrained_amax, sparse_lexical, max_sim_by_amax, segments_whose_entries_tie,
     best_log_probabilities, least_probable_by_a_sort, negatives_below_the_positive, above_the_mean,
-    two_products, hardest_negative,
+    two_products, hardest_negative, lexical_by_amax, ties_train_every_input, hardest_by_amax,
+    nearest_by_amin, segments_of_probabilities, segments_of_two_products, shards_of_a_corpus,
+    beside_the_best_so_far, joined_rows_and_columns, best_of_joined_probabilities,
+    hardest_positive,
 ]  # fmt: skip
 
 
@@ -253,21 +307,18 @@ def kept_above_the_kth(z):
     [
         ("cannot meet another reduction", kept_above_the_kth),
         ("cannot meet another reduction", lambda z: kept_above_the_kth(z.log_softmax(1))),
-        ("cannot meet another reduction", lambda z: z.softmax(1).view(M, 24, 10).max(2)[0]),
+        ("use max(dim)", lambda z: z.softmax(1).view(M, 24, 10).amax(2)),
         ("only the first entries of a sort", lambda z: z.sort().values.cumsum(1).amax(1)),
         ("only the first entries of a sort", lambda z: z.argsort(stable=True)[:, -3:]),
-        ("joined", lambda z: torch.cat([z, z[:, :5] * 2], 1).topk(3)[0]),
     ],
 )
 def test_what_cannot_be_proved_equal_is_declined(reason, use):
     assert_left_alone("contrastive", reason, lambda a, b: use(a @ b.T), *arguments()[:2])
 
 
-def test_ties_in_a_segment_train_no_bias():
-    def program(a, b, bias):
-        return F.linear(a, b, bias).view(M, 24, 10).amax(2)
-
-    assert_left_alone("contrastive", "only for the operands", program, *arguments()[:3])
+@pytest.mark.parametrize("program", [hardest_by_amax, nearest_by_amin])
+def test_a_trained_amax_of_whole_rows_is_a_search(program):
+    assert "fused._search_pairs" in rewritten(program, *arguments())
 
 
 @pytest.mark.parametrize(
@@ -277,10 +328,17 @@ def test_one_query(scores, device):
     assert_replaced("contrastive", lambda a, b: tuple(scores(a, b).topk(3)), *arguments(device)[:2])
 
 
-def test_the_backward_of_a_maximum_takes_no_sweep():
-    inputs = arguments()
-    loss, _ = torch.compile(hardest_negative, backend="fused", options=QUICK)(*inputs)
-    assert not ops_that_run(loss.backward)
+@pytest.mark.parametrize("end", [torch.amax, lambda z, dim: z.max(dim).values])
+def test_an_infinite_slope_beside_the_maximum_gives_eagers_nan(end, device):
+    a, b, bias, _ = arguments(device)
+    bias.data[3] = INF
+    assert_replaced("contrastive", lambda *x: end(-F.linear(*x).square(), 1), a, b, bias)
+
+
+@pytest.mark.parametrize("program", [hardest_negative, nearest_by_cdist, hardest_positive])
+def test_the_backward_of_a_maximum_takes_no_sweep(program):
+    found, _ = torch.compile(program, backend="fused", options=QUICK)(*arguments())
+    assert not ops_that_run(found.sum().backward)
 
 
 def test_the_head_of_a_long_sort_pays():

@@ -144,12 +144,18 @@ class Problem:
         return units
 
     def _operand(self, rows: Tensor, unit: Tensor | None) -> Operand:
-        if is_read_in_place(self.plan, rows):
-            self.plan.may_launch(kernels.plain("operand", self.variant))
-            return Operand(rows[None])
-        packed = Operand(self.new_planes(len(rows), self.width), unit)
-        source, out = strided(rows), packed.struct()
-        self.launch(
-            "operand", "pack", source=source, d=self.z.d, out=out, wide_range=self.wide_range
-        )
-        return packed
+        return as_operand(self.plan, self.variant, rows, unit, self.wide_range)
+
+
+def as_operand(
+    plan: Plan, variant: Variant, rows: Tensor, unit: Tensor | None, wide_range: Tensor | None
+) -> Operand:
+    if is_read_in_place(plan, rows):
+        plan.may_launch(kernels.plain("operand", variant))
+        return Operand(rows[None])
+    (count, d), kernel = rows.shape, kernels.plain("operand", variant)
+    packed = Operand(new_planes(rows, count, round_up(max(d, 1), 8)), unit)
+    plan.launch(
+        kernel, "pack", source=strided(rows), d=d, out=packed.struct(), wide_range=wide_range
+    )
+    return packed

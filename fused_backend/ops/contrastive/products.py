@@ -71,29 +71,48 @@ def multiply(
         sums = problem.z.new(1, rows, width, dtype=dtype) if onto is None else onto
         multiply_and_round(problem, dz, transposed, other, sums, scaling, onto is not None, live)
         return sums
-    steps = ceil_div(inner, kernels.BOX)
     if onto is not None:
         sums = onto
     else:
         slots = problem.plan.multiprocessors
         parts = kernels.product_cut(problem.variant, rows, width, inner, slots).parts
         if problem.variant.skips:  # two parts let a half-empty block end in half the time
-            parts = 1 if transposed else min(max(parts, 2), steps)
+            parts = 1 if transposed else min(max(parts, 2), ceil_div(inner, kernels.BOX))
         sums = problem.z.new(parts, rows, width)
-    problem.launch(
-        kernels.tiled("product", problem.variant),
+    launch_product(
+        problem.plan, problem.variant, dz, transposed, other, sums, onto is not None,
+        problem.wide_range, live, scaling,
+    )  # fmt: skip
+    return sums
+
+
+def launch_product(
+    plan: Plan,
+    variant: kernels.Variant,
+    dz: Tensor,
+    transposed: bool,
+    other: Tensor,
+    sums: Tensor,
+    add: bool,
+    wide_range: Tensor | None,
+    live: LiveRows = _ALL_ROWS,
+    scaling: Scaling = UNSCALED,
+    only_if: Tensor | None = None,
+) -> None:
+    plan.launch(
+        kernels.tiled("product", variant),
         "product",
         dz=matrix(dz),
         transposed=transposed,
         other=matrix(other),
         sums=sums,
-        parts=min(len(sums), steps),
-        add=onto is not None,
-        wide_range=problem.wide_range,
+        parts=min(len(sums), ceil_div(other.shape[1], kernels.BOX)),
+        add=add,
+        wide_range=wide_range,
         live=live,
         by=scaling._asdict(),
+        only_if=only_if,
     )
-    return sums
 
 
 def multiply_with_cublas(

@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_backend.build import Kernel
 from fused_backend.formula import Expr
 from fused_backend.ops._grid import ceil_div, even_slices
-from fused_backend.ops._ranking import select
+from fused_backend.ops._ranking import best_of_segments, select
 from fused_backend.ops._target import matmul_allows_tf32, setting
 from fused_backend.ops.contrastive.arguments import check_rows
 from fused_backend.ops.contrastive.kernels import block_rows, sums_in_float32
@@ -166,6 +166,11 @@ class Blocks:
             self._plan.call(_add_column_sums, target, matrix, rows.start == 0)
         elif result.op == "matrix":
             self._plan.call(Tensor.copy_, target[rows], matrix)
+        elif result.op == "top" and result.args[2].payload:
+            count, largest = target.shape[1], bool(result.args[1].payload)
+            self._plan.compute(
+                [target[rows]], lambda x: [best_of_segments(x, count, largest)], matrix
+            )
         elif result.op == "top":
             numbers = matrix.new_empty(target[rows].shape)
             select(self._plan, matrix, bool(result.args[1].payload), (numbers, target[rows]))

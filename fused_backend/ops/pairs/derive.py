@@ -118,11 +118,12 @@ def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) ->
     return Job(job.roles, (*job.results, *more)), places
 
 
-def score_gradient(job: Job, upstream: Expr) -> Expr:
-    """That of the first score, if the job's only result is a formula of each pair."""
-    stand_in, score = leaf(Input(FIRST_INPUT + len(job.roles))), (job.scores[0], 0)
-    found = _gradients(Job(job.roles + "t", job.results), {job.results[0]: stand_in}, [score])
-    return substituted([found[score].args[0]], {stand_in: upstream})[0]
+def entry_gradient(job: Job, x: Expr, upstream: Expr) -> Expr | None:
+    """Each pair's share in an input's gradient, if the only result is a formula of each pair."""
+    stand_in = leaf(Input(FIRST_INPUT + len(job.roles)))
+    as_matrices = Job("t" * (len(job.roles) + 1), job.results)
+    found = _gradients(as_matrices, {job.results[0]: stand_in}, [(x, 0)]).get((x, 0))
+    return found and substituted([found.args[0]], {stand_in: upstream})[0]
 
 
 def _gradients(

@@ -43,7 +43,9 @@ OUTPUTS = (
     "times_both",  # the sum of those two, where a is b
     "column_sum",  # f.sum(0) [N]
     "matrix",  # f [M, N], in the dtype of x
-    "top",  # f.topk(K, largest=the second argument).indices [M, K]. Ties go by their columns.
+    # f.topk(K, largest=the second argument).indices [M, K]. Ties go by their columns. If the third
+    # is true, they are the columns of the best in each of K equal segments. The fourth is x0.
+    "top",
     "gathered",  # f.gather(1, x) [M, K], where x may also be a `top` among the earlier results
     "kept",  # f [M, >= N], in the dtype of the score x, whose place it takes
     "total",  # f.sum(), where f does not vary along a row. Only the public op takes this.

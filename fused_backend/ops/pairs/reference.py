@@ -9,7 +9,7 @@ from fused_backend.formula.expr import Expr, Input, evaluate
 from fused_backend.formula.grammar import POINTWISE
 from fused_backend.ops._grid import slices
 from fused_backend.ops._library import arithmetic_dtype
-from fused_backend.ops._ranking import best_columns
+from fused_backend.ops._ranking import best_columns, best_of_segments
 from fused_backend.ops.pairs.derive import KEPT_UPSTREAM
 from fused_backend.ops.pairs.job import COLUMN, OUTPUTS, TIMES_A, WIDTH, Operands
 from fused_backend.ops.pairs.reductions import REDUCTIONS
@@ -34,7 +34,8 @@ def sweep(given: Operands) -> list[Tensor]:
             if result.op == "times_b":
                 out[rows] = value @ factors[x][1]
             elif result.op == "top":
-                out[rows] = best_columns(value, out.shape[1], bool(result.args[1].payload))
+                choose = best_of_segments if result.args[2].payload else best_columns
+                out[rows] = choose(value, out.shape[1], bool(result.args[1].payload))
             elif result.op == "gathered":
                 columns = outputs[results.index(x)][rows] if x.op == "top" else inputs[x.payload]
                 out[rows] = value.gather(1, columns)

@@ -38,7 +38,7 @@ def _steps(plan: Plan, out: Sequence[Tensor], given: Operands, tf32: bool, query
 
 
 _search = define_gathered(
-    f"_search({JOB_SCHEMA}, bool tf32, {QUERY_SCHEMA}) -> (Tensor, Tensor)",
+    f"_search({JOB_SCHEMA}, bool tf32, {QUERY_SCHEMA}) -> Tensor[]",
     lambda tensors, roles, formula, tf32, *query: (
         Job.parse(roles, formula).bind(tensors),
         tf32,
@@ -66,15 +66,15 @@ class _ChosenScores(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, a: Tensor, b: Tensor, search: Any, by_segments: bool
-    ) -> tuple[Tensor, Tensor]:
-        (scores, columns), ctx.by_segments = search(), by_segments
-        ctx.mark_non_differentiable(columns)
+    ) -> tuple[Tensor, ...]:
+        (scores, columns, *ties), ctx.by_segments = search(), by_segments
+        ctx.mark_non_differentiable(columns, *ties)
         ctx.save_for_backward(columns, a, b)
-        return scores, columns
+        return scores, columns, *ties
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, weights: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         for_a, for_b = (
             _gradient(weights, *saved, of_b, ctx.by_segments)
@@ -85,29 +85,35 @@ class _ChosenScores(torch.autograd.Function):
         return for_a, for_b, None, None
 
 
-def _search_pairs(tensors: list[Tensor], roles: str, formula: str, *asked: Any) -> Sequence[Tensor]:
+def _search_pairs(tensors: list[Tensor], roles: str, formula: str, *asked: Any) -> list[Tensor]:
     job, query = Job.parse(roles, formula), Query(*asked)
     check_tensors("_search_pairs", job, tensors)
-    a, b = job.bind(tensors).tensors[job.scores[0]]
+    a, b = (given := job.bind(tensors)).tensors[job.scores[0]]
     n, k = b.shape[0], query.k
     check_value(k >= 0, lambda: f"k must not be negative, but is {k}")
     check_value(k <= n, lambda: f"b has {n} rows, too few to pick {k}")
     if query.by_segments:
         check_value(n % torch.sym_max(k, 1) == 0, lambda: f"{n} rows are not {k} equal segments")
+    if query.counts_ties and needs_grad(
+        *(given.tensors[x][0] for x, role in job.inputs.items() if role == "t")
+    ):
+        raise ValueError("_search_pairs: ties cannot share their gradient with a matrix")
 
     def search() -> Sequence[Tensor]:
         return _search([x.detach() for x in tensors], roles, formula, matmul_allows_tf32(), *query)
 
-    if query.counts_ties and needs_grad(a, b):
-        return ties.TiedEntries.apply(job, search, *tensors)
     is_trained = query.gives_scores and needs_grad(a, b)
-    return _ChosenScores.apply(a, b, search, query.by_segments) if is_trained else search()
+    found = [*(_ChosenScores.apply(a, b, search, query.by_segments) if is_trained else search())]
+    if query.counts_ties and needs_grad(*tensors):
+        found[2] = ties.TiedEntries.apply(job, found[2], *tensors)
+    return found
 
 
-# The formula is `results(entry)`. Only the operands get a gradient: that of the scores, or with
-# `counts_ties` that of the entries, which equal ones share as in `amax`.
+# The formula is `results(entry)`, and the results are those of `Query.empty_results`. Scores pass
+# their gradient to the operands. The best entries among the ties pass theirs to all inputs, as in
+# `amax`, which takes whole products unless it is zero.
 SEARCH_PAIRS = define_public(
-    f"_search_pairs({JOB_SCHEMA}, {QUERY_SCHEMA}=False) -> (Tensor, Tensor)", _search_pairs
+    f"_search_pairs({JOB_SCHEMA}, {QUERY_SCHEMA}=False) -> Tensor[]", _search_pairs
 )
 
 

@@ -24,9 +24,7 @@ class Query(NamedTuple):
     by_segments: bool = False
     largest: bool = True
     gives_scores: bool = False  # in place of the entries that the formula makes of them
-    counts_ties: bool = (
-        False  # in place of each column, how many of the segment's entries are equal
-    )
+    counts_ties: bool = False  # in segments
 
     def has_kernels(self, n: int) -> bool:
         """Other searches take the reference, on a GPU too."""
@@ -34,7 +32,8 @@ class Query(NamedTuple):
             return self.k > 0 and n // self.k >= SHORTEST_SEGMENT
         return 0 < self.k <= MOST_K
 
-    def empty_results(self, given: Operands) -> tuple[Tensor, Tensor]:
-        """The numbers and their columns."""
+    def empty_results(self, given: Operands) -> list[Tensor]:
+        """The numbers, their columns, and perhaps each best entry with how many equal it."""
         shape, new = (given.shape[0], self.k), given.a.new_empty
-        return new(shape, dtype=given.dtype), new(shape, dtype=torch.int64)
+        ties = [new((*shape, 2), dtype=given.dtype)] if self.counts_ties else []
+        return [new(shape, dtype=given.dtype), new(shape, dtype=torch.int64), *ties]

@@ -1,32 +1,34 @@
 """A search in plain PyTorch, a block of rows at a time: the CPU kernel, and the oracle."""
 
+from collections.abc import Sequence
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fused_backend.formula.expr import evaluate
+from fused_backend.ops._grid import round_up
 from fused_backend.ops._library import arithmetic_dtype
-from fused_backend.ops._ranking import best_columns
+from fused_backend.ops._ranking import best_columns, best_of_segments
 from fused_backend.ops.pairs.job import Job, Operands
 from fused_backend.ops.pairs.reference import blocks_of_inputs, factors_of
 from fused_backend.ops.search.query import Query
 
 
-def search(given: Operands, query: Query) -> tuple[Tensor, Tensor]:
-    (numbers, columns), n = query.empty_results(given), given.shape[1]
+def search(given: Operands, query: Query) -> list[Tensor]:
+    numbers, columns, *ties = query.empty_results(given)
+    choose = best_of_segments if query.by_segments else best_columns
     for rows, inputs in blocks_of_inputs(given, factors_of(given)) if query.k else ():
         scores = inputs[given.job.scores[0].payload]
         (entries,) = evaluate(given.job.results, inputs, given.dtype)
         entries = entries.to(given.dtype).expand(scores.shape)
-        if query.by_segments:
-            segments = entries.unflatten(1, (query.k, -1))
-            best = segments.argmax(2) if query.largest else segments.argmin(2)
-            columns[rows] = best + torch.arange(0, n, n // query.k, device=best.device)
-        else:
-            columns[rows] = best_columns(entries, query.k, query.largest)
-        numbers[rows] = (scores if query.gives_scores else entries).gather(1, columns[rows])
+        columns[rows] = choose(entries, query.k, query.largest)
+        bests = entries.gather(1, columns[rows])
+        numbers[rows] = scores.gather(1, columns[rows]) if query.gives_scores else bests
         if query.counts_ties:
-            columns[rows] = (segments == numbers[rows, :, None]).sum(2)
-    return numbers, columns
+            counts = (entries.unflatten(1, (query.k, -1)) == bests[..., None]).sum(2)
+            ties[0][rows] = torch.stack([bests, counts.to(bests.dtype)], 2)
+    return [numbers, columns, *ties]
 
 
 def gradient(weights: Tensor, columns: Tensor, a: Tensor, b: Tensor, of_b: bool) -> Tensor:
@@ -41,15 +43,29 @@ def gradient(weights: Tensor, columns: Tensor, a: Tensor, b: Tensor, of_b: bool)
     return total.to(a.dtype)
 
 
-def tied_gradients(given: Operands, slopes: Job, shares: Tensor) -> list[Tensor]:
-    """Those of a and of b. `slopes` gives that of each score, from its segment's `shares`."""
-    factors, (_, *others) = factors_of(given), slopes.scores
-    (a, b), length = factors[given.job.scores[0]], given.shape[1] // max(shares.shape[1], 1)
-    of_a, of_b = torch.empty_like(a), torch.zeros_like(b)
-    for rows, inputs in blocks_of_inputs(given, factors):
+def tied_products(
+    given: Operands, slopes: Job, shares: Tensor, factors: Sequence[Tensor], sides: Sequence[int]
+) -> list[Tensor]:
+    """Takes the fields of `ties._Request`."""
+    (_, *others), length = slopes.scores, given.shape[1] // max(shares.shape[1], 1)
+    sums = empty_products(given, factors, sides)
+    padded = [F.pad(x.to(given.dtype), (0, -x.shape[1] % 8)) for x in factors]
+    for total in sums:
+        total.zero_()
+    for rows, inputs in blocks_of_inputs(given, factors_of(given)):
         spread = shares[rows].repeat_interleave(length, 1).unbind(2)
         inputs |= {x.payload: y for x, y in zip(others, spread, strict=True)}
-        (of_scores,) = evaluate(slopes.results, inputs, given.dtype)
-        of_a[rows] = of_scores @ b
-        of_b += of_scores.T @ a[rows]
-    return [x.to(given.a.dtype) for x in (of_a, of_b)]
+        (dz,) = evaluate(slopes.results, inputs, given.dtype)
+        for total, factor, side in zip(sums, padded, sides, strict=True):
+            own = total if side else total[rows]
+            own += dz.T @ factor[rows] if side else dz @ factor
+    return sums
+
+
+def empty_products(
+    given: Operands, factors: Sequence[Tensor], sides: Sequence[int]
+) -> list[Tensor]:
+    return [
+        x.new_empty((given.shape[side], round_up(x.shape[1], 8)), dtype=given.dtype)
+        for x, side in zip(factors, sides, strict=True)
+    ]

@@ -38,12 +38,12 @@ def search(plan: Plan, out: Sequence[Tensor], product: pieces.Pieces, query: Que
     parts = tiles_of(length, product.variant.tile.width)
     kernel = product.kernel("segments", SCORES=query.gives_scores, TIES=query.counts_ties)
     for rows, own in cuts(product, query):
-        numbers, columns = (x[rows, own] for x in out)
+        numbers, columns, *ties = (x[rows, own] for x in out)
         winners = numbers.new_empty((*numbers.shape, parts, WINNER_BYTES), dtype=torch.uint8)
         plan.launch(
             kernel,
             "search_segments",
             **product.product(rows, slice(own.start * length, own.stop * length)),
             segments=dict(winners=winners, count=numbers.shape[1], length=length, parts=parts),
-            out=dict(numbers=numbers, columns=columns, stride=query.k),
+            out=dict(numbers=numbers, columns=columns, ties=next(iter(ties), None), stride=query.k),
         )

@@ -1,20 +1,24 @@
 """The gradient of a segment's best entry, which all equal ones share: launches csrc/search/ties.cu.
 
-Padding makes whole segments tie, so it is a product with a stored piece of the scores' gradient.
+Padding makes whole segments tie, so it takes products with a stored piece of the entries' gradient.
+The device leaves out each piece in which that gradient is zero.
 """
 
 import functools
+from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fused_backend.formula.expr import as_number, call
+from fused_backend.formula.expr import Expr, as_number, call
 from fused_backend.ops._library import define_gathered, first_order_only
 from fused_backend.ops._target import matmul_allows_tf32
-from fused_backend.ops.contrastive.products import multiply_with_cublas
-from fused_backend.ops.pairs.derive import score_gradient
+from fused_backend.ops.contrastive.arguments import as_operand, new_planes
+from fused_backend.ops.contrastive.kernels import product_cut
+from fused_backend.ops.contrastive.products import launch_product
+from fused_backend.ops.pairs.derive import entry_gradient
 from fused_backend.ops.pairs.job import Job, Operands, padded_width
 from fused_backend.ops.plan import Plan, matrix
 from fused_backend.ops.search import reference, segments
@@ -22,94 +26,126 @@ from fused_backend.ops.search.pieces import Pieces
 from fused_backend.ops.search.query import JOB_SCHEMA, Query
 
 
+class _Request(NamedTuple):
+    given: Operands
+    slopes: Job  # the gradient dz of each entry
+    shares: Tensor  # [M, k, 2]: each segment's best entry, and the gradient of each that equals it
+    factors: Sequence[Tensor]
+    sides: Sequence[int]  # 0 for `dz @ factor`, and 1 for `dz.T @ factor`
+
+
 @functools.lru_cache(maxsize=1024)
-def _slopes(job: Job) -> Job:
-    """A score's gradient. Its segment's best entry and a tie's share come as two further scores."""
+def slopes_of(job: Job, x: Expr) -> Job | None:
+    """For one input. The segment's best entry and a tie's share come as two further scores."""
     extended = Job(job.roles + "zz", job.results)
     _, best, share = extended.scores
-    upstream = as_number(call("eq", job.results[0], best)) * share
-    return Job(extended.roles, (score_gradient(extended, upstream),))
+    gradient = entry_gradient(extended, x, as_number(call("eq", job.results[0], best)) * share)
+    return gradient and Job(extended.roles, (gradient,))
 
 
-def _in_pieces(
-    plan: Plan, out: dict[int, Tensor], product: Pieces, shares: Tensor, query: Query
-) -> None:
-    """`out` has that of a at 0, and that of b at 1. Forward's pieces give forward's bits."""
-    a, b, shares, length = product.a, product.b, plan.dense(shares), len(product.b) // query.k
-    cuts = [*segments.cuts(product, query)]
-    is_summed = cuts[0][1].stop < query.k, cuts[0][0].stop < len(a)
-    sums = {
-        side: x.new_empty(x.shape, dtype=torch.float32) if is_summed[side] and x.itemsize < 4 else x
-        for side, x in out.items()
-    }
-    for rows, own in cuts:
-        columns, count = slice(own.start * length, own.stop * length), own.stop - own.start
-        stored = a.new_empty((rows.stop - rows.start, padded_width(count * length)))
+def _in_pieces(plan: Plan, out: list[Tensor], asked: _Request, product: Pieces) -> None:
+    """Forward's pieces give forward's bits."""
+    shares, variant, shape = plan.dense(asked.shares), product.variant, asked.given.shape
+    length = shape[1] // (k := shares.shape[1])
+    cuts = [*segments.cuts(product, Query(k, by_segments=True, counts_ties=True))]
+    plan.call(Tensor.zero_, flags := shares.new_empty((len(cuts), 2), dtype=torch.int32))
+    wide = shares.new_empty((), dtype=torch.int32) if variant.split else None
+    if wide is not None:
+        plan.call(Tensor.fill_, wide, 1)
+    planes = [as_operand(plan, variant, x, None, wide).planes for x in asked.factors]
+    first, sums = (cuts[0][0].stop, cuts[0][1].stop * length), list[Tensor]()
+    for total, side in zip(out, asked.sides, strict=True):
+        parts = product_cut(variant, *total.shape, first[1 - side], plan.multiprocessors).parts
+        sums.append(total.new_empty((parts if first[side] == shape[side] else 1, *total.shape)))
+        plan.call(Tensor.zero_, sums[-1])
+    for number, (rows, own) in enumerate(cuts):
+        spans, count = (rows, slice(own.start * length, own.stop * length)), own.stop - own.start
+        stored = new_planes(product.a, rows.stop - rows.start, padded_width(count * length))
         plan.launch(
             product.kernel("ties"),
             "store_gradient",
-            **product.product(rows, columns),
-            shares=dict(numbers=shares[rows, own], stride=query.k, count=count, length=length),
-            out=matrix((dz := stored[:, : count * length])[None]),
+            **product.product(*spans),
+            shares=dict(numbers=shares[rows, own], stride=k, count=count, length=length),
+            out=matrix(dz := stored[..., : count * length]),
+            flags=flags[number],
         )
-        if 0 in sums:
-            multiply_with_cublas(plan, dz, b[columns], sums[0][rows], False, own.start > 0)
-        if 1 in sums:
-            multiply_with_cublas(plan, dz.mT, a[rows], sums[1][columns], True, rows.start > 0)
-    for side in (side for side, x in out.items() if sums[side] is not x):
-        plan.call(Tensor.copy_, out[side], sums[side])
+        for total, factor, side in zip(sums, planes, asked.sides, strict=True):
+            operands = dz, bool(side), factor[:, spans[1 - side]], total[:, spans[side]]
+            launch_product(plan, variant, *operands, True, wide, only_if=flags[number, 1:])
+    for parts_of_total, total in zip(sums, out, strict=True):
+        plan.add_up(parts_of_total, into=total)
 
 
-def _steps(
-    plan: Plan, out: list[Tensor], given: Operands, shares: Tensor, tf32: bool, sides: list[int]
-) -> None:
-    job, query = given.job, Query(shares.shape[1], by_segments=True, counts_ties=True)
-    if given.a.numel() and query.has_kernels(given.shape[1]):
-        product = Pieces(plan, given, True, tf32, instead=_slopes(job))
-        _in_pieces(plan, dict(zip(sides, out, strict=True)), product, shares, query)
-    else:
-        tensors = chain(*given.tensors.values())
-        plan.compute(out, lambda x, *y: _reference(job.bind(y), x, tf32, sides), shares, *tensors)
+def _steps(plan: Plan, out: list[Tensor], asked: _Request, tf32: bool) -> None:
+    given, slopes, shares, factors, sides = asked
+    if given.a.numel() and Query(shares.shape[1], by_segments=True).has_kernels(given.shape[1]):
+        _in_pieces(plan, out, asked, Pieces(plan, given, True, tf32, instead=slopes))
+        return
+
+    def plainly(shares: Tensor, *rest: Tensor) -> list[Tensor]:
+        own = given.job.bind(rest[len(sides) :])
+        return reference.tied_products(own, slopes, shares, rest[: len(sides)], sides)
+
+    plan.compute(out, plainly, shares, *factors, *chain(*given.tensors.values()))
 
 
-def _reference(given: Operands, shares: Tensor, _: bool, sides: list[int]) -> list[Tensor]:
-    found = reference.tied_gradients(given, _slopes(given.job), shares)
-    return [found[side] for side in sides]
+def _gathered(tensors: list[Tensor], roles: str, formula: str, slopes: str, *rest: Any) -> Any:
+    given = Job.parse(roles, formula).bind(tensors)
+    return _Request(given, Job.parse(roles + "zz", slopes), *rest[:-1]), rest[-1]
 
 
-def _empty(given: Operands, _: Tensor, __: bool, sides: list[int]) -> list[Tensor]:
-    operands = given.tensors[given.job.scores[0]]
-    return [operands[side].new_empty(operands[side].shape) for side in sides]
-
-
-# `shares` is [M, k, 2]: each segment's best entry, and the gradient of each entry that equals it.
-_tied_gradients = define_gathered(
-    f"_tied_gradients({JOB_SCHEMA}, Tensor shares, bool tf32, int[] sides) -> Tensor[]",
-    lambda tensors, roles, formula, *others: (Job.parse(roles, formula).bind(tensors), *others),
-    cpu=_reference,
-    results=_empty,
+# The products of `_Request`, in float32 and with their widths rounded up to a multiple of eight.
+_tied_products = define_gathered(
+    f"_tied_products({JOB_SCHEMA}, str slopes, Tensor shares, Tensor[] factors, int[] sides,"
+    " bool tf32) -> Tensor[]",
+    _gathered,
+    cpu=lambda asked, _: reference.tied_products(*asked),
+    results=lambda asked, _: reference.empty_products(asked.given, asked.factors, asked.sides),
     steps=_steps,
 )
 
 
+class _Wanted(NamedTuple):
+    """A gradient that is one product. A vector's or a number's is that with a column of ones."""
+
+    position: int  # among the op's tensors
+    side: int
+    factor: Tensor
+
+
+def _wanted(given: Operands, trained: Sequence[bool]) -> Iterator[tuple[Expr, _Wanted]]:
+    slots = ((x, side) for x, own in given.tensors.items() for side in range(len(own)))
+    for position, (x, side) in enumerate(slots):
+        if trained[position] and x in given.job.scores:
+            yield x, _Wanted(position, side, given.tensors[x][1 - side])
+        elif trained[position]:
+            side = int(given.job.inputs[x] == "c")
+            yield x, _Wanted(position, side, given.a.new_ones(given.shape[1 - side], 1))
+
+
 class TiedEntries(torch.autograd.Function):
-    """Takes the job, a function that runs the search, and the tensors."""
+    """Takes the job, the search's best entries with their counts, and the tensors."""
 
     @staticmethod
-    def forward(ctx: Any, job: Job, search: Any, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        bests, counts = search()
-        ctx.mark_non_differentiable(counts)
-        ctx.save_for_backward(bests, counts, *tensors)
+    def forward(ctx: Any, job: Job, ties: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(ties, *tensors)
         ctx.job, ctx.tf32 = job, matmul_allows_tf32()
-        return bests, counts
+        return ties.clone()
 
     @staticmethod
     @first_order_only
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        job, (bests, counts, *tensors) = ctx.job, ctx.saved_tensors
-        first = 2 + job.roles.index("z")  # Each input before the score has one tensor.
-        sides = [side for side in range(2) if ctx.needs_input_grad[first + side]]
-        shares = torch.stack([bests, grad / counts], 2)
-        made = _tied_gradients(tensors, job.roles, job.formula, shares, ctx.tf32, sides)
-        found = {first + side: x for side, x in zip(sides, made, strict=True)}
-        return tuple(map(found.get, range(2 + len(tensors))))
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        job, (ties, *tensors) = ctx.job, ctx.saved_tensors
+        shares = torch.stack([ties[..., 0], grad[..., 0] / ties[..., 1]], 2)
+        by_slopes: dict[str, list[_Wanted]] = {}  # A bias has those of the score.
+        for x, wanted in _wanted(job.bind(tensors), ctx.needs_input_grad[2:]):
+            if slopes := slopes_of(job, x):
+                by_slopes.setdefault(slopes.formula, []).append(wanted)
+        found: dict[int, Tensor] = {}
+        for formula, group in by_slopes.items():
+            asked = formula, shares, [x.factor for x in group], [x.side for x in group]
+            made = _tied_products(tensors, job.roles, job.formula, *asked, ctx.tf32)
+            for (position, _, factor), sums in zip(group, made, strict=True):
+                like, own = tensors[position], sums[:, : factor.shape[1]]
+                found[position] = (own.reshape(like.shape) if like.ndim else own.sum()).to(like)
+        return None, None, *map(found.get, range(len(tensors)))

@@ -7,6 +7,13 @@
 
 namespace fused {
 
+// Has a value computed here, and kept. The compiler would rather compute it again at each use,
+// which added half to the instructions of a 7x7 filter.
+__device__ __forceinline__ void keep(float& x) { asm volatile("" : "+f"(x)); }
+__device__ __forceinline__ void keep(int& x) { asm volatile("" : "+r"(x)); }
+template <typename U>
+__device__ __forceinline__ void keep(U*& x) { asm volatile("" : "+l"(x)); }
+
 template <int N>
 struct Packed {
   static constexpr int kBytes = N * sizeof(T), kWords = (kBytes + 3) / 4;

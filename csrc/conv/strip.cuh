@@ -21,13 +21,6 @@ constexpr int kThreads = 128;  // of a block
 static_assert(kChannelsLast ? kVector == 1 : kChannels == 1);
 static_assert(kVector == 1 || !kFolded);
 
-// Has a value computed here, and kept. The compiler would rather compute it again at each use,
-// which added half to the instructions of a 7x7 filter.
-__device__ __forceinline__ void keep(float& x) { asm volatile("" : "+f"(x)); }
-__device__ __forceinline__ void keep(int& x) { asm volatile("" : "+r"(x)); }
-template <typename U>
-__device__ __forceinline__ void keep(U*& x) { asm volatile("" : "+l"(x)); }
-
 // A row that does not exist is read as zeros through a mask. If its registers were cleared instead,
 // the compiler would move what it loads between registers, and so wait for each load at once.
 __device__ __forceinline__ int mask_of(bool exists) {

@@ -1,4 +1,4 @@
-"""Two-dimensional convolutions, with the neighbours that would cost a pass over memory."""
+"""Convolutions over images and over time, with neighbours that would cost a pass over memory."""
 
 from collections.abc import Iterator
 
@@ -12,14 +12,19 @@ from fused_backend.ops.conv import depthwise
 from fused_backend.patterns.conv import separable
 from fused_backend.patterns.conv.cost import costs_of
 from fused_backend.patterns.conv.layer import Layer
+from fused_backend.patterns.conv.sequences import sequence_matches
 from fused_backend.patterns.conv.stages import Stage
 from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
 
 
 def find(trace: Trace) -> Iterator[Match]:
-    values = [v for v in trace.named("convolution") if v.ndim == 4 and not v["transposed"]]
-    values = [value for value in values if not _is_degenerate(value)]
+    values = [v for v in trace.named("convolution") if not (v["transposed"] or _is_degenerate(v))]
+    yield from _image_matches(trace, [value for value in values if value.ndim == 4])
+    yield from sequence_matches([value for value in values if value.ndim == 3])
+
+
+def _image_matches(trace: Trace, values: list[Value]) -> Iterator[Match]:
     layers = {value: Layer.of(value, Assumptions()) for value in values if value.dtype in FLOATS}
     costs = costs_of(layers.values(), may_time=trace.policy != "always")
     _hand_over_stages(layers, {x for x, cost in costs.items() if decide(cost, card_of(x.device))})
@@ -40,7 +45,7 @@ def find(trace: Trace) -> Iterator[Match]:
 
 def near_misses(trace: Trace) -> Iterator[Match]:
     for value in trace.named("convolution"):
-        if (value["transposed"] or value.ndim != 4) and not _is_degenerate(value):
+        if (value["transposed"] or value.ndim > 4) and not _is_degenerate(value):
             kind = "transposed" if value["transposed"] else f"{value.ndim - 2}-D"
             shapes = describe(value["input"].shape, value["weight"].shape)
             yield Match(value, {value}, shapes, obstacle=f"there is no kernel for {kind} layers")

@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 import torch
 
+from fused_backend._torch import size_hint
 from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._target import assumed, convolution_allows_tf32
@@ -27,6 +28,7 @@ _CUDNN_PASSES, _CUDNN_TERMS = 4.1, 4.5
 # The calls whose time that must hide, by `training`. A graph's only convolution may run without
 # Inductor, and then goes through the op's checks if it is trained or its sizes change.
 _CALLS, _CALLS_WITH_CHECKS = {False: 1, True: 2}, {False: 3, True: 8}
+_SHORTEST_SIDE = 16
 _MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
 
 
@@ -42,6 +44,19 @@ def costs_of(layers: Collection[Layer], may_time: bool) -> dict[Value, Cost]:
         elif not _wins_on_an_h100(layer.problem, _saves_pass(layer)):
             costs[layer] = "cuDNN is as fast on this shape"
     return {layer.value: cost for layer, cost in costs.items()}
+
+
+def sequence_cost(layer: Value, streams: int) -> Cost:
+    """For a depthwise `conv1d` that reads so many tensors of its size."""
+    (channels, _, taps), steps = map(size_hint, layer["weight"].shape), size_hint(layer.shape[2])
+    if assumed().large_batch:
+        return None
+    if min(channels, steps) < _SHORTEST_SIDE:
+        return f"the kernel needs {_SHORTEST_SIDE} channels and as many steps to fill its warps"
+    traffic, terms = (streams + 1) * layer.bytes_hint, layer.numel_hint * taps
+    ours = Work([KernelWork(traffic, float_terms=terms)], _CALLS_WITH_CHECKS[layer.tracked])
+    theirs = KernelWork(_CUDNN_PASSES * 2 * layer.bytes_hint, float_terms=_CUDNN_TERMS * terms)
+    return Estimate(ours, Work([theirs]))
 
 
 def _saves_pass(layer: Layer) -> bool:

@@ -15,7 +15,7 @@ from fused_backend.graph.values import fill_of, is_cast, plain_number
 from fused_backend.graph.views import Load
 from fused_backend.ops.conv.stage import ELEMENT, IDENTITY
 
-_MAX_PARTS = 24  # of an activation
+MOST_PARTS = 24  # of an activation
 _NO_STATISTICS = None, None, 0.0
 
 
@@ -149,9 +149,9 @@ def _take_activation(stage: Stage) -> None:
     start, region = stage.end, [stage.end]
     for value in region:  # grows meanwhile, with each value after its arguments
         for user in value.users:
-            known = all(x in region or _is_constant(x) for x in user.inputs)
+            known = all(x in region or is_constant(x) for x in user.inputs)
             if known and user not in region and is_pointwise(user) and _continues(user, start):
-                region += [user] * (len(region) < _MAX_PARTS)
+                region += [user] * (len(region) < MOST_PARTS)
     for end in reversed(region[1:]):
         if end.dtype == start.dtype and (lifted := _formula(start, end)):
             formula, parts = lifted
@@ -163,7 +163,7 @@ def _take_activation(stage: Stage) -> None:
                 return
 
 
-def _is_constant(value: Value) -> bool:
+def is_constant(value: Value) -> bool:
     return fill_of(Load.whole(value).resolved().value) is not None
 
 

@@ -1,11 +1,14 @@
-"""Two-dimensional convolution."""
+"""Two-dimensional convolution, and depthwise filters over time."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from fused_backend.ops.conv.public import CONV2D
+from fused_backend.ops.conv.sequence_op import FILTER_SEQUENCES
 from fused_backend.ops.conv.stage import IDENTITY
+
+__all__ = ["FILTER_SEQUENCES", "conv2d"]
 
 
 def conv2d(

@@ -1,0 +1,163 @@
+"""Launches csrc/conv/sequence.cu."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fused_backend.build import Kernel, constant
+from fused_backend.formula import functor, gradients, parse
+from fused_backend.formula.expr import leaves
+from fused_backend.ops._grid import ceil_div, round_up
+from fused_backend.ops.conv.sequence import OPERANDS, Filter
+from fused_backend.ops.plan import Plan, Struct
+
+MOST_TAPS = 33  # Backward keeps four registers for each.
+MOST_STEPS = 2**28  # Times, and the bytes of a stride within a sequence, are 32-bit.
+_THREADS, _WARP = constant("conv/sequence_chunks.cuh", "kThreads"), 32
+_NO_SEQUENCES = dict(data=None, batch_stride=0, stride=0, length=0)
+
+
+class _Tuning(NamedTuple):
+    channels: int  # of a thread
+    steps: int  # that it loads at once
+    forward_blocks: int  # that an SM holds, which limits the registers of a thread
+    backward_blocks: int
+    ahead: int = 1
+
+
+def _tuning(given: Filter) -> _Tuning:
+    channels, taps = given.taps.shape
+    if not given.channels_last:
+        return _Tuning(1, 8, 4, 3 if taps <= 17 else 2)
+    most = 8 // given.taps.itemsize if taps <= 4 else 2 if taps <= 17 else 1
+    return _Tuning(math.gcd(channels, most), 4 if taps <= 17 else 8, 4, 3 if taps <= 9 else 2)
+
+
+@functools.lru_cache(maxsize=1024)
+def _generated(before: str, after: str, inputs: int, is_gated: bool) -> str:
+    slots = {name: name.operand for name in OPERANDS}
+    functors = (
+        f"namespace {name} {{\n{functor(parse(formula), slots, (0, 1))}}}\n"
+        for name, formula in (("before", before), ("after", after))
+    )
+    flags = f"kGated = {int(is_gated)}, kBackwardNeedsSums = {int(backward_needs_sums(after))}"
+    return f"{''.join(functors)}constexpr int kInputs = {inputs};\nconstexpr bool {flags};\n"
+
+
+def backward_needs_sums(after: str) -> bool:
+    return OPERANDS[0] in leaves(*gradients(parse(after), (0, 1)).values())
+
+
+def _kernel(given: Filter) -> Kernel:
+    count, is_gated = len(given.operands(given.inputs)), given.gate is not None
+    return Kernel.of(
+        "conv/sequence.cu",
+        generated=_generated(given.before, given.after, count, is_gated),
+        T=given.taps.dtype,
+        ROWS=1,
+        COLUMNS=given.taps.shape[1],
+        **dict.fromkeys(("STRIDE_Y", "STRIDE_X", "DILATION_Y", "DILATION_X"), 1),
+        BORDER="zeros",
+        CHANNELS_LAST=given.channels_last,
+        RAGGED=not given.channels_last and given.taps.shape[0] % _WARP != 0,
+        **{name.upper(): value for name, value in _tuning(given)._asdict().items()},
+    )
+
+
+def _readable(plan: Plan, given: Filter, tensor: Tensor) -> Tensor:
+    """The tensor, or a copy of it in the kernel's layout."""
+    width, strides = _tuning(given).channels, tensor.stride()
+    inner, outer = (1, 2) if given.channels_last else (2, 1)
+    is_dense = strides[inner] == 1 or tensor.shape[inner] == 1
+    in_vectors = width == 1 or (
+        plan.is_aligned(tensor) and not any(x % width for x in strides[::2])
+    )
+    if is_dense and in_vectors and strides[outer] <= MOST_STEPS:
+        return tensor
+    plan.call(Tensor.copy_, copy := given.empty(tensor.shape), tensor)
+    return copy
+
+
+def _sequences(given: Filter, tensor: Tensor | None) -> Struct:
+    """`Sequences`."""
+    if tensor is None:
+        return _NO_SEQUENCES
+    stride = tensor.stride(2 if given.channels_last else 1)
+    return dict(data=tensor, batch_stride=tensor.stride(0), stride=stride, length=tensor.shape[2])
+
+
+def _streams(given: Filter, tensors: Sequence[Tensor]) -> Struct:
+    """The inputs and the gate, or their gradients."""
+    first, second, *_ = *given.operands(tensors[: len(given.inputs)]), None
+    gate = None if given.gate is None else tensors[-1]
+    return dict(
+        inputs=[_sequences(given, x) for x in (first, second)], gate=_sequences(given, gate)
+    )
+
+
+def _filter(plan: Plan, given: Filter) -> Struct:
+    """`Filter`."""
+    if (steps := max(given.length, given.inputs[0].shape[2]) + abs(given.left)) > MOST_STEPS:
+        raise ValueError(f"a sequence may have {MOST_STEPS} steps at most, not {steps}")
+    bias, (batch, channels, _) = (
+        None if given.bias is None else given.bias.contiguous(),
+        given.shape,
+    )
+    streams = _streams(given, [_readable(plan, given, x) for x in given.streams])
+    sizes = dict(batch=batch, channels=channels, left=given.left)
+    return streams | dict(taps=given.taps.contiguous(), bias=bias) | sizes
+
+
+def _segments(plan: Plan, given: Filter, steps: range, blocks: int) -> Struct:
+    """`Segments`. Short ones fill the last wave of blocks, but each reads earlier steps again."""
+    (batch, channels, _), tuning, taps = given.shape, _tuning(given), given.taps.shape[1]
+    threads = channels // tuning.channels if given.channels_last else round_up(channels, _WARP)
+    wave, overhead = plan.multiprocessors * blocks * _THREADS, 2 * taps + 3 * tuning.steps
+
+    def time(size: int) -> int:
+        return ceil_div(batch * threads * ceil_div(len(steps), size), wave) * (size + overhead)
+
+    filling = (max(waves * wave // (batch * threads), 1) for waves in range(1, 9))
+    size = min((round_up(ceil_div(len(steps), x), tuning.steps) for x in filling), key=time)
+    return dict(first=steps.start, steps=size, count=ceil_div(len(steps), size))
+
+
+def _steps_of_results(given: Filter) -> range:
+    first = given.taps.shape[1] - 1 - given.left
+    return range(first, first + given.length)
+
+
+def forward(plan: Plan, out: Tensor, given: Filter) -> None:
+    if out.numel():
+        plan.launch(
+            _kernel(given),
+            "filter_sequences",
+            filter=_filter(plan, given),
+            segments=_segments(
+                plan, given, _steps_of_results(given), _tuning(given).forward_blocks
+            ),
+            out=_sequences(given, out),
+        )
+
+
+def backward(plan: Plan, out: list[Tensor], given: Filter, grad: Tensor) -> None:
+    if not grad.numel():
+        plan.call(Tensor.zero_, out[-1])
+        return
+    results, lag = _steps_of_results(given), given.taps.shape[1] - 1
+    steps = range(min(results.start, lag), max(results.stop, lag + given.inputs[0].shape[2]))
+    segments = _segments(plan, given, steps, _tuning(given).backward_blocks)
+    partials = grad.new_empty((len(grad) * segments["count"], *out[-1].shape), dtype=torch.float32)
+    plan.launch(
+        _kernel(given),
+        "sequence_gradients",
+        filter=_filter(plan, given),
+        segments=segments,
+        upstream=_sequences(given, _readable(plan, given, grad)),
+        out=_streams(given, out[:-1]) | dict(partials=partials),
+    )
+    plan.add_up(partials, into=out[-1])

@@ -63,6 +63,9 @@ PROGRAMS = {
         "p = F.pad(a, (1, 1, 1, 1), mode='reflect'); y = F.conv2d(p, b); s = c[:, None, None]; z = y + s; out = F.silu(z)",
         "w = b[:, :1]; y = F.conv2d(a, w, None, 1, 1, groups=4); m = c.detach(); z = F.batch_norm(y, m, m.exp(), c, c); out = z.clamp(0, 2)",
         "y = F.conv2d(a, b); z = y + c[:, None, None]; out = z * mask[:, None, None]",
+        "x = a[0].transpose(1, 2); y = F.conv1d(x, b[:, :1, 0], c, 1, 2, groups=4); s = y[..., 0:4]; h = F.silu(s); out = h.transpose(1, 2).contiguous()",
+        "u, v, g, _ = a.unbind(1); x = u * v; p = F.pad(x, (2, 0)); y = F.conv1d(p, b[:, :1, 1], groups=4); h = y.exp() + 0.125; out = g * h",
+        "x = F.glu(a.flatten(1, 2)[:, :8], 1); y = F.conv1d(x, b[:, :1, 2], None, 1, 1, groups=4); h = y * y.sigmoid(); out = F.conv1d(h, b[:, 1:2, 0], c, groups=4)",
     ]),
 }  # fmt: skip
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import assert_agrees, explain, on_fake_gpu, randn, replaced
+from support import assert_agrees, explain, on_fake_gpu, randn, replaced, rewritten
 
 TEXT = {
     "vocab_size": 99,
@@ -17,6 +17,13 @@ TEXT = {
     "num_attention_heads": 2,
 }
 DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 16}
+DELTA_NET = {
+    "layer_types": ["linear_attention"],
+    "mlp_only_layers": [0],
+    **{f"linear_{side}_head_dim": 8 for side in ("key", "value")},
+    **{f"linear_num_{side}_heads": 2 for side in ("key", "value")},
+}
+CONFORMER = {"conv_dim": [8] * 7, "conformer_conv_dropout": 0.0}
 T5 = {
     "vocab_size": 99,
     "d_model": 32,
@@ -97,6 +104,30 @@ def test_the_mlps_of_transformers_in_mixed_precision(name, config, adapters):
     # An adapter's dropout needs the gates too, so the down projection stays outside.
     assert match.saved_bytes == (0 if adapters else 2 * 9 * 48 * 2)
     assert replaced(assert_agrees(run.eval(), randn(2, 9, 32))) == ["gated"]
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "part", "neighbours"),
+    [
+        ("Mamba", dict(state_size=4, time_step_rank=2), "Mixer", "'x0', 'silu(x0)'"),
+        (
+            "Lfm2",
+            dict(num_key_value_heads=2, layer_types=["conv"]),
+            "ShortConv",
+            "'x0 * x1', 'x1 * x0'",
+        ),
+        ("Qwen3Next", DELTA_NET, "GatedDeltaNet", "'x0', 'silu(x0)'"),
+        ("Wav2Vec2Conformer", CONFORMER, "ConvolutionModule", "'sigmoid_gate(x0, x1)', 'x0'"),
+    ],
+    ids=lambda x: x if isinstance(x, str) and x.isalnum() else "",
+)
+def test_the_filters_over_time_of_transformers(name, config, part, neighbours):
+    transformers = pytest.importorskip("transformers")
+    settings = getattr(transformers, f"{name}Config")(**TEXT | config)
+    parts = getattr(transformers, f"{name}Model")(settings).modules()
+    layer = next(x for x in parts if type(x).__name__ == name + part)
+    assert neighbours in rewritten(layer, randn(2, 5, 32))
+    assert "conv" in replaced(assert_agrees(layer, randn(2, 5, 32)))
 
 
 def test_the_geglu_of_diffusers(device):

@@ -1,4 +1,4 @@
-// How the threads of sequence.cu read and write kSteps steps of time, in either layout.
+// How the threads of sequence_walk.cuh read and write kSteps steps of time, in either layout.
 //
 // A thread filters kChannels channels of its own. With channels last, it also loads and stores those.
 // Otherwise the lanes of a warp move runs of neighbouring steps, and a chunk is turned in shared
@@ -60,8 +60,8 @@ struct Mover {
 
   // The lanes share the work of asking for a later chunk.
   __device__ __forceinline__ void prefetch(const Sequences& from, int first) const {
-    const int step = first + (kChannelsLast ? FUSED_AHEAD * kSteps + lane() % kSteps : 32);
-    if (!FUSED_AHEAD || !within(step, from.length) || channel >= channels) return;
+    const int step = first + (kChannelsLast ? kSteps + lane() % kSteps : 2 * kSteps - 1);
+    if (!within(step, from.length) || channel >= channels) return;
     const T* row = moved(from.data + batch * from.batch_stride, from, kChannelsLast ? step : channel);
     prefetch_into_l2(row + (kChannelsLast ? channel : step));
   }

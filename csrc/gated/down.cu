@@ -2,28 +2,24 @@
 //
 // That product is the gradient of the gates, and never reaches memory. The epilogue reads both sides,
 // writes their gradients, which may take their place, and forms the gates again for the gradient of
-// `down`.
+// `down`. The warpgroups take tiles in turn, so that one's streams run under the other's products.
+//
+// It is bound by L2, where the operands wait behind the streams: docs/gated.md has the measurements.
 //
 // Macros: T (a 16-bit type), TRANSPOSED (the weight lies inner dimension first), DROPS (a dropout
-// lies before the projection), and the main loop's HEIGHT, WIDTH, ALTERNATE and CLUSTER.
-// generated.cuh holds the Formula.
+// lies before the projection), WIDTH (of a tile). generated.cuh holds the Formula.
 #include "gated/formula.cuh"
 #include "gated/held.cuh"
 
 namespace fused {
 
 using T = FUSED_T;
-using Tile = Fragment<FUSED_HEIGHT / kBox, FUSED_WIDTH>;
+using Tile = Fragment<2, FUSED_WIDTH>;
 using Held = HeldTile<Tile>;
 using sm90::Output;
 
-// Where the copy engine leaves the next panel of both sides, for each warp.
-struct alignas(kSwizzleBytes) Inboxes {
-  static constexpr int kWarps = kConsumers * kWarpGroup / kWarp;
-
-  char panels[kWarps][2][Output::kPanelBytes];
-  uint64_t barriers[kWarps];
-};
+// Where the next panel of both sides arrives, for each warp.
+using Inboxes = char[kConsumers * kWarpGroup / kWarp][2][Output::kPanelBytes];
 
 // Which gates of a panel a dropout has kept. Each lane loads half a row of the mask.
 class KeptGates {
@@ -57,7 +53,7 @@ class KeptGates {
 class StoreGradients : sm90::InPieces {
  public:
   struct Params {
-    CUtensorMap sides;
+    const T* sides;
     const float* constants;
     Projected<T> projected;
     int rows, columns;
@@ -68,22 +64,9 @@ class StoreGradients : sm90::InPieces {
   __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
 
   __device__ __forceinline__ explicit StoreGradients(const Params& params)
-      : params_(params), gate_(params.constants), scale_(params.projected.scale) {
-    if (Place::lane() == 0) arrival().init(1);
-    fence_for_copy_engine();
-    __syncwarp();
-  }
+      : params_(params), gate_(params.constants), scale_(params.projected.scale) {}
 
-  __device__ __forceinline__ void prepare(Place place) {
-    next_ = place, has_next_ = is_loading_;
-    if (!is_loading_) load(place, 0);
-#if FUSED_PREFETCH
-    if (const int panel = Place::lane() / 2; panel < Held::kPanels) {
-      const auto at = Held::corner(place, panel);
-      asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&params_.sides), "r"(at.column), "r"(at.row), "r"(Place::lane() % 2) : "memory");
-    }
-#endif
-  }
+  __device__ __forceinline__ void prepare(Place place) { load(place, 0); }
 
   __device__ __forceinline__ void finish(Tile& tile, Place place, Output&) {
     held_.hold<T>([&](int r, int c) { return tile.at(r, c); });
@@ -113,33 +96,32 @@ class StoreGradients : sm90::InPieces {
   Held held_;
   Panel sides_[2];
   KeptGates kept_;
-  Place place_, next_;  // of the held tile, and of the one that is being multiplied
-  bool is_loading_ = false, has_next_ = false;
-  int parity_ = 0;
+  Place place_;
 
-  __device__ __forceinline__ static Inboxes& inboxes() {
-    __shared__ Inboxes all;
-    return all;
+  __device__ __forceinline__ static uint32_t inbox(int side) {
+    __shared__ alignas(kSwizzleBytes) Inboxes all;
+    return shared_address(all[threadIdx.x / kWarp][side]);
   }
 
-  __device__ __forceinline__ static uint32_t inbox(int side) { return shared_address(inboxes().panels[threadIdx.x / kWarp][side]); }
-  __device__ __forceinline__ static Barrier arrival() { return {shared_address(inboxes().barriers + threadIdx.x / kWarp)}; }
-
+  // Eight lanes copy a row of a panel.
   __device__ __forceinline__ void load(Place place, int panel) {
     const auto at = Held::corner(place, panel);
-    if (Place::lane() == 0) {
-      arrival().arrive_expecting(2 * Output::kPanelBytes);
+    const int chunk = Place::lane() % 8, column = min(at.column + 8 * chunk, params_.columns - 8);
 #pragma unroll
-      for (int side = 0; side < 2; ++side) load_box(inbox(side), params_.sides, side, at.row, at.column, arrival());
+    for (int i = 0; i < 4; ++i) {
+      const int row = 4 * i + Place::lane() / 8;
+      const T* first = params_.sides + int64_t(min(at.row + row, params_.rows - 1)) * (2 * params_.columns) + column;
+#pragma unroll
+      for (int side = 0; side < 2; ++side) copy_async(inbox(side) + swizzled(row, chunk), first + side * params_.columns, 16);
     }
+    copy_commit();
     if (FUSED_DROPS) kept_.load(params_.projected.kept, at, params_.rows, params_.columns);
-    is_loading_ = true;
   }
 
   // Empties the inbox, and asks for the panel after this one.
   __device__ __forceinline__ void receive(int panel) {
-    arrival().wait(parity_);
-    parity_ ^= 1;
+    copy_wait<0>();
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2 * kSquares; ++i) {
       uint32_t square[4];
@@ -148,11 +130,8 @@ class StoreGradients : sm90::InPieces {
       for (int word = 0; word < 4; ++word) sides_[i / kSquares][i % kSquares * 4 + word] = square[word];
     }
     if (FUSED_DROPS) kept_.receive();
-    fence_for_copy_engine();
     __syncwarp();
-    is_loading_ = false;
     if (panel + 1 < Held::kPanels) load(place_, panel + 1);
-    else if (has_next_) load(next_, 0), has_next_ = false;
   }
 
   __device__ __forceinline__ void differentiate(int word) {
@@ -168,16 +147,15 @@ class StoreGradients : sm90::InPieces {
   }
 };
 
-using Gemm = sm90::Gemm<T, Format::k16Bit, Tile, FUSED_ALTERNATE, FUSED_CLUSTER, false, FUSED_TRANSPOSED, false, false, sizeof(Inboxes)>;
+using Gemm = sm90::Gemm<T, Format::k16Bit, Tile, true, 2, false, FUSED_TRANSPOSED, false, false, sizeof(Inboxes)>;
 
 // Both `side_grads` and `sides` are [rows, 2, columns].
 FUSED_DEFINE(down, cudaStream_t stream, T* side_grads, const T* sides, Matrix grad, Matrix weight,
              const float* constants, Projected<T> projected) {
   const int64_t columns = FUSED_TRANSPOSED ? weight.columns : weight.rows;
-  const auto planes = [&](const T* data, int count) { return Matrix{const_cast<T*>(data), grad.rows, columns, count * columns, columns}; };
-  StoreGradients::Params params{{}, constants, projected, int(grad.rows), int(columns)};
-  map_matrix(&params.sides, planes(sides, 2), 2, 16);
-  Gemm::launch<StoreGradients>(stream, {grad, weight, planes(projected.gates, 1), 1, {}, planes(side_grads, 2)}, params);
+  const auto planes = [&](T* data, int count) { return Matrix{data, grad.rows, columns, count * columns, columns}; };
+  const GemmJob job{grad, weight, planes(projected.gates, 1), 1, {}, planes(side_grads, 2)};
+  Gemm::launch<StoreGradients>(stream, job, {sides, constants, projected, int(grad.rows), int(columns)});
 }
 
 }  // namespace fused

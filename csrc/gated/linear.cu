@@ -1,18 +1,18 @@
 // out = formula(x first^T + first_bias, x second^T + second_bias), as the epilogue of one product.
 //
 // A tile holds the same columns of both projections side by side (gemm_sm90.cuh, kPaired), so each
-// thread has both sides of its gates in registers. Bound by the tensor cores.
+// thread has both sides of its gates in registers. It rounds them, and forms and stores the gates
+// under the next tile's products. Bound by the tensor cores.
 //
 // Macros: T (a 16-bit type), TRANSPOSED (the weights lie inner dimension first), BIASED, KEEPS (both
-// projections are stored too, for backward), and the main loop's HEIGHT, WIDTH, ALTERNATE and
-// CLUSTER. generated.cuh holds the Formula.
+// projections are stored too, for backward). generated.cuh holds the Formula.
 #include "gated/formula.cuh"
 #include "gated/held.cuh"
 
 namespace fused {
 
 using T = FUSED_T;
-using Both = Fragment<FUSED_HEIGHT / kBox, FUSED_WIDTH>;
+using Both = Fragment<1, 256>;
 using Gated = Fragment<Both::kSlabs, Both::kWidth / 2>;
 using Held = HeldTile<Gated>;
 
@@ -71,7 +71,7 @@ struct StoreGates : sm90::InPieces {
   }
 };
 
-using Gemm = sm90::Gemm<T, Format::k16Bit, Both, FUSED_ALTERNATE, FUSED_CLUSTER, false, FUSED_TRANSPOSED, true>;
+using Gemm = sm90::Gemm<T, Format::k16Bit, Both, false, 2, false, FUSED_TRANSPOSED, true>;
 
 FUSED_DEFINE(linear, cudaStream_t stream, Matrix out, Matrix x, Matrix first, Matrix second, Matrix sides,
              const T* first_bias, const T* second_bias, const float* constants) {

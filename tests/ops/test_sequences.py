@@ -100,6 +100,12 @@ def test_a_number_that_is_not_finite_reaches_only_what_sees_it(step, number, las
     assert_same(op, plain, x, randn(36, 4, device=device))
 
 
+@pytest.mark.gpu
+@layouts
+def test_a_batch_of_more_sequences_than_backward_has_threads_for(last):
+    assert_filters((4001, 256, 5), 4, 3, 5, last, dtype=BF16, device="cuda")
+
+
 @layouts
 def test_an_empty_batch(last, device):
     assert_filters((0, 36, 50), 4, 3, 50, last, device=device)

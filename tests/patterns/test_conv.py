@@ -193,7 +193,7 @@ def test_leaves_other_convolutions():
     assert_left_alone(
         "conv", "transposed", F.conv_transpose2d, randn(2, 3, 5, 5), randn(3, 4, 3, 3)
     )
-    assert_left_alone("conv", "1-D", F.conv1d, randn(2, 3, 5), randn(4, 3, 3))
+    assert_left_alone("conv", "3-D", F.conv3d, randn(2, 3, 5, 5, 5), randn(4, 3, 3, 3, 3))
     assert_left_alone(
         "conv",
         "float64",

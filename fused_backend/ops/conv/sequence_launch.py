@@ -1,4 +1,4 @@
-"""Launches csrc/conv/sequence.cu."""
+"""Launches csrc/conv/sequence.cu and sequence_gradient.cu."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_backend.build import Kernel, constant
 from fused_backend.formula import functor, gradients, parse
 from fused_backend.formula.expr import leaves
-from fused_backend.ops._grid import ceil_div, round_up
+from fused_backend.ops._grid import ceil_div, even_share, round_up
 from fused_backend.ops.conv.sequence import OPERANDS, Filter
 from fused_backend.ops.plan import Plan, Struct
 
@@ -24,17 +24,22 @@ _NO_SEQUENCES = dict(data=None, batch_stride=0, stride=0, length=0)
 class _Tuning(NamedTuple):
     channels: int  # of a thread
     steps: int  # that it loads at once
-    forward_blocks: int  # that an SM holds, which limits the registers of a thread
-    backward_blocks: int
-    ahead: int = 1
+    blocks: int  # that an SM holds, which limits the registers of a thread
 
 
-def _tuning(given: Filter) -> _Tuning:
+def _thread_channels(given: Filter) -> int:
     channels, taps = given.taps.shape
-    if not given.channels_last:
-        return _Tuning(1, 8, 4, 3 if taps <= 17 else 2)
     most = 8 // given.taps.itemsize if taps <= 4 else 2 if taps <= 17 else 1
-    return _Tuning(math.gcd(channels, most), 4 if taps <= 17 else 8, 4, 3 if taps <= 9 else 2)
+    return math.gcd(channels, most) if given.channels_last else 1
+
+
+def _tuning(given: Filter, backward: bool) -> _Tuning:
+    """Planar chunks are as long as registers allow. On an H100, 8 steps are up to 5x slower."""
+    taps = given.taps.shape[1]
+    if given.channels_last:
+        blocks = 4 if not backward else 3 if taps <= 9 else 2
+        return _Tuning(_thread_channels(given), 4 if taps <= 17 else 8, blocks)
+    return _Tuning(1, 16 if backward and taps > 9 else 32, 2 if backward else 3)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,10 +57,10 @@ def backward_needs_sums(after: str) -> bool:
     return OPERANDS[0] in leaves(*gradients(parse(after), (0, 1)).values())
 
 
-def _kernel(given: Filter) -> Kernel:
+def _kernel(source: str, given: Filter, tuning: _Tuning) -> Kernel:
     count, is_gated = len(given.operands(given.inputs)), given.gate is not None
     return Kernel.of(
-        "conv/sequence.cu",
+        f"conv/{source}.cu",
         generated=_generated(given.before, given.after, count, is_gated),
         T=given.taps.dtype,
         ROWS=1,
@@ -64,13 +69,13 @@ def _kernel(given: Filter) -> Kernel:
         BORDER="zeros",
         CHANNELS_LAST=given.channels_last,
         RAGGED=not given.channels_last and given.taps.shape[0] % _WARP != 0,
-        **{name.upper(): value for name, value in _tuning(given)._asdict().items()},
+        **{name.upper(): value for name, value in tuning._asdict().items()},
     )
 
 
 def _readable(plan: Plan, given: Filter, tensor: Tensor) -> Tensor:
     """The tensor, or a copy of it in the kernel's layout."""
-    width, strides = _tuning(given).channels, tensor.stride()
+    width, strides = _thread_channels(given), tensor.stride()
     inner, outer = (1, 2) if given.channels_last else (2, 1)
     is_dense = strides[inner] == 1 or tensor.shape[inner] == 1
     in_vectors = width == 1 or (
@@ -112,18 +117,23 @@ def _filter(plan: Plan, given: Filter) -> Struct:
     return streams | dict(taps=given.taps.contiguous(), bias=bias) | sizes
 
 
-def _segments(plan: Plan, given: Filter, steps: range, blocks: int) -> Struct:
-    """`Segments`. Short ones fill the last wave of blocks, but each reads earlier steps again."""
-    (batch, channels, _), tuning, taps = given.shape, _tuning(given), given.taps.shape[1]
+def _segments(plan: Plan, given: Filter, tuning: _Tuning, steps: range, loops: bool) -> Struct:
+    """`Segments`. Short ones fill the last wave of blocks, but each reads earlier steps again.
+
+    A thread that `loops` takes several sequences of a large batch, and so leaves fewer sums.
+    """
+    (batch, channels, _), taps = given.shape, given.taps.shape[1]
     threads = channels // tuning.channels if given.channels_last else round_up(channels, _WARP)
-    wave, overhead = plan.multiprocessors * blocks * _THREADS, 2 * taps + 3 * tuning.steps
+    wave, overhead = plan.multiprocessors * tuning.blocks * _THREADS, 2 * taps + 3 * tuning.steps
+    sequences = even_share(batch, 4 * wave // threads) if loops else batch
 
     def time(size: int) -> int:
-        return ceil_div(batch * threads * ceil_div(len(steps), size), wave) * (size + overhead)
+        return ceil_div(sequences * threads * ceil_div(len(steps), size), wave) * (size + overhead)
 
-    filling = (max(waves * wave // (batch * threads), 1) for waves in range(1, 9))
+    filling = (max(waves * wave // (sequences * threads), 1) for waves in range(1, 9))
     size = min((round_up(ceil_div(len(steps), x), tuning.steps) for x in filling), key=time)
-    return dict(first=steps.start, steps=size, count=ceil_div(len(steps), size))
+    count = ceil_div(len(steps), size)
+    return dict(first=steps.start, steps=size, count=count, sequences=sequences)
 
 
 def _steps_of_results(given: Filter) -> range:
@@ -133,13 +143,12 @@ def _steps_of_results(given: Filter) -> range:
 
 def forward(plan: Plan, out: Tensor, given: Filter) -> None:
     if out.numel():
+        tuning = _tuning(given, backward=False)
         plan.launch(
-            _kernel(given),
+            _kernel("sequence", given, tuning),
             "filter_sequences",
             filter=_filter(plan, given),
-            segments=_segments(
-                plan, given, _steps_of_results(given), _tuning(given).forward_blocks
-            ),
+            segments=_segments(plan, given, tuning, _steps_of_results(given), loops=False),
             out=_sequences(given, out),
         )
 
@@ -149,11 +158,14 @@ def backward(plan: Plan, out: list[Tensor], given: Filter, grad: Tensor) -> None
         plan.call(Tensor.zero_, out[-1])
         return
     results, lag = _steps_of_results(given), given.taps.shape[1] - 1
-    steps = range(min(results.start, lag), max(results.stop, lag + given.inputs[0].shape[2]))
-    segments = _segments(plan, given, steps, _tuning(given).backward_blocks)
-    partials = grad.new_empty((len(grad) * segments["count"], *out[-1].shape), dtype=torch.float32)
+    tuning, end = _tuning(given, backward=True), max(results.stop, lag + given.inputs[0].shape[2])
+    # One chunk begins with the inputs' first step, so that gradients are written in whole sectors.
+    first = lag - round_up(max(lag - results.start, 0), tuning.steps)
+    segments = _segments(plan, given, tuning, range(first, end), loops=True)
+    parts = segments["sequences"] * segments["count"]
+    partials = grad.new_empty((parts, *out[-1].shape), dtype=torch.float32)
     plan.launch(
-        _kernel(given),
+        _kernel("sequence_gradient", given, tuning),
         "sequence_gradients",
         filter=_filter(plan, given),
         segments=segments,

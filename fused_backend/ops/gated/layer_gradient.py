@@ -12,7 +12,9 @@ from fused_backend.ops.gated.projections import accepts, aligned
 from fused_backend.ops.gated.signature import Gate, generated
 from fused_backend.ops.plan import Plan
 
-_TILE = {"HEIGHT": 64, "WIDTH": 192, "ALTERNATE": 0, "CLUSTER": 2}
+# On an H100, tiles of 192 columns lose 3% to those of 128 at 896 outputs, and gain 5% at 2048.
+# They leave no registers for a dropout's mask.
+_MANY_OUTPUTS = 1536
 
 
 class Upstream(NamedTuple):
@@ -73,7 +75,7 @@ def _in_the_epilogue(
     dtype, is_transposed = weight.dtype, weight.stride(0) != 1
     plan.may_launch(stream.kernel(given.formula, dtype, dtype, dtype))
     macros: dict[str, Any] = dict(T=dtype, TRANSPOSED=is_transposed, DROPS=given.kept is not None)
-    macros |= _TILE
+    macros["WIDTH"] = 192 if len(weight) >= _MANY_OUTPUTS and given.kept is None else 128
     plan.launch(
         Kernel.of("gated/down.cu", generated=generated(given.formula), hopper=True, **macros),
         "down",

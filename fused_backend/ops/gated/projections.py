@@ -12,12 +12,6 @@ from fused_backend.ops.gated import reference, stream
 from fused_backend.ops.gated.signature import Gate, generated
 from fused_backend.ops.plan import Plan, Struct, matrix
 
-# Two warpgroups either take tiles in turn, which hides the gates behind the products, or share a
-# larger one, which loads less. On an H100 the first wins by 7% at 576 inputs, and loses at 2048.
-_IN_TURN = {"HEIGHT": 128, "WIDTH": 128, "ALTERNATE": 1, "CLUSTER": 2}
-_SHARED = {"HEIGHT": 64, "WIDTH": 256, "ALTERNATE": 0, "CLUSTER": 2}
-_LONG_INPUT = 1536
-
 # Without the Hopper kernel, cuBLAS projects this many elements at a time.
 _BLOCK_ELEMENTS = 2**25
 _ALIGNMENT = 8  # elements: the copy engine moves rows of whole 16 bytes
@@ -79,8 +73,8 @@ def _reference(layer: Layer) -> tuple[Tensor, Tensor]:
         base = F.linear(layer.x.to(wide), weight.to(wide), bias if bias is None else bias.to(wide))
         return base if reduced is None else base + F.linear(reduced.to(wide), expansion.to(wide))
 
-    sides = torch.cat([projected(*one) for one in layer.projections], -1)
-    return reference.forward(layer.gate_of(sides), dtype).contiguous(), sides.to(dtype).contiguous()
+    sides = torch.cat([projected(*one) for one in layer.projections], -1).to(dtype)
+    return reference.forward(layer.gate_of(sides), dtype).contiguous(), sides.contiguous()
 
 
 def _steps(plan: Plan, result: Tensor, layer: Layer, sides: Tensor | None = None) -> None:
@@ -106,7 +100,6 @@ def _in_the_epilogue(plan: Plan, out: Tensor, layer: Layer, sides: Tensor | None
     first, second = (w.mT if is_transposed else w for w in weights if w is not None)
     biased = any(bias is not None for bias in biases)
     macros: dict[str, Any] = dict(TRANSPOSED=is_transposed, BIASED=biased, KEEPS=sides is not None)
-    macros |= _SHARED if x.shape[1] >= _LONG_INPUT else _IN_TURN
     header = generated(layer.formula)
     first_bias, second_bias, constants = (
         None if vector is None else vector.contiguous() for vector in (*biases, layer.constants)

@@ -15,6 +15,8 @@ from fused_backend.ops.plan import Plan, Struct, by_size
 WORKSPACE_BYTES = 2**25
 # Of an operand that the tensor cores cannot read where it lies, as they cannot read float32.
 COPIED_BYTES = 2**27
+# Of the gradient that ties share. With half as much, its product with a leaves half an H100 idle.
+TIED_BYTES = 2**28
 BLOCK_HEIGHT = 128  # of every main loop. Hopper's pairs two blocks, unless one takes all rows.
 
 

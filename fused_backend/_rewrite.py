@@ -152,12 +152,16 @@ class Rewrite(AbstractContextManager["Rewrite"]):
             self._stage(body, first.modes, is_recomputed=name == _CHECKPOINT)
 
     def _judge(self, trace: Trace, families: list[Family]) -> Iterator[Verdict]:
-        claimed: set[Value] = set()
+        claimed, replaced = set[Value](), set[Value]()
         for family in families:
+            # To compute one of these again, a match would need the ops that were to be removed.
+            by_other_families = {*replaced}
             for match in family.find(trace):
-                if match.root in claimed or not claimed.isdisjoint(match.replacements):
+                is_claimed = match.root in claimed or not claimed.isdisjoint(match.replacements)
+                if is_claimed or not by_other_families.isdisjoint(match.covers):
                     continue
                 verdict = self._verdict(trace, family, match)
+                replaced.update(match.replacements if verdict.insertion else ())
                 if verdict.insertion or family.is_exclusive:
                     claimed |= match.covers
                 yield verdict

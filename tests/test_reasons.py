@@ -111,7 +111,12 @@ def test_what_is_no_match_gets_no_row(program):
     ("reason", "weight", "options", "dtype"),
     [
         ("grouped layers", (64, 8, 3, 3), {"groups": 8}, torch.bfloat16),
-        ("dilated depthwise", (64, 1, 3, 3), {"groups": 64, "dilation": 2}, torch.bfloat16),
+        (
+            "dilated depthwise",
+            (64, 1, 3, 3),
+            {"groups": 64, "dilation": 2, "stride": 2},
+            torch.bfloat16,
+        ),
         ("outputs of each channel", (2048, 1, 3, 3), {"groups": 64}, torch.bfloat16),
         ("3x3 filter over 512 channels", (64, 512, 3, 3), {}, torch.bfloat16),
         ("needs TF32", (64, 16, 3, 3), {}, torch.float32),

@@ -16,7 +16,7 @@ constexpr bool kTransposed = FUSED_TRANSPOSED, kResident = FUSED_RESIDENT;
 constexpr bool kSeparable = FUSED_SEPARABLE;
 static_assert(kChannels == 1 || (kResident && !kSeparable));
 static_assert(!kSeparable || (kResident && !kTransposed));
-static_assert(kDilationY == 1 && kDilationX == 1 && (!kTransposed || kWidth % kStrideX == 0));
+static_assert(!kTransposed || kWidth % kStrideX == 0);
 
 // In each step, kRead rows come in and kWritten go out, of the kOpen whose sums are incomplete.
 constexpr int kRead = kTransposed ? 1 : kStrideY, kWritten = kTransposed ? kStrideY : 1;
@@ -26,7 +26,8 @@ constexpr int floor_div(int a, int b) { return (a - (a % b + b) % b) / b; }
 constexpr int kLead = kTransposed ? floor_div(kColumns - 1 - kLeft, kStrideX) : kLeft;
 constexpr int kSpan = kTransposed ? std::max((kWidth - 1 + kLeft) / kStrideX + kLead + 1, 1)
                                   : (kWidth - 1) * kStrideX + kColumns;
-using Reader = RowReader<kSpan, kLead, kTransposed ? kWidth / kStrideX : kWidth * kStrideX>;
+using Reader = RowReader<kSpan, kLead + kTransposed * (kColumns - 1) * (kDilationX - 1),
+                         kTransposed ? kWidth / kStrideX : kWidth * kStrideX>;
 
 // The filter's row between a row that is read and an open one; kRows or more if there is none.
 __device__ constexpr int filter_row(int read, int open) {
@@ -65,10 +66,10 @@ constexpr int kWidestStore = std::min<int>(kWidth & -kWidth, 16 / sizeof(T));
 
 __device__ __forceinline__ void store_row(T* target, const float (&values)[kWidth][kChannels], int count, int pitch,
                                           int store_width) {
-  if constexpr (kChannelsLast) {
+  if constexpr (kChannelsLast || kDilationX > 1) {
 #pragma unroll
     for (int x = 0; x < kWidth; ++x)
-      if (x < count) store_rounded<kChannels>(target + x * pitch, values[x]);
+      if (x < count) store_rounded<kChannels>(target + x * kDilationX * pitch, values[x]);
   } else {
     float pixels[kWidth];
 #pragma unroll
@@ -84,11 +85,12 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   int64_t image = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (image >= strips.count) return;
   int channel = kChannelsLast ? strips.channels.divide(image) * kChannels : 0;
-  const int left = strips.across.divide(image) * kWidth;
-  const int first_row = strips.down.divide(image) * p.segment_rows;
+  const int left = strip_left(strips.across.divide(image));
+  const int segment = strips.down.divide(image), first_row = segment / kDilationY * p.segment_rows;
   if (!kChannelsLast) channel = strips.channels.divide(image);
-  const int end_row = min(first_row + p.segment_rows, p.out.size[2]);
-  const int top = p.top, height = p.in.size[2];
+  const Phase phase(p.out, p.in, p.top, segment % kDilationY, kTransposed);
+  const int end_row = min(first_row + p.segment_rows, phase.result.size[2]);
+  const int top = phase.top, height = phase.source.size[2];
   const int source_channel = kChannelsLast ? channel : channel / strips.multiplier;
 
   const int above = kFolded ? 0 : min(top / kStrideY, kOpen - 1);  // steps that would only read zeros
@@ -100,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   const auto row_of = [&](int step, int read) { return (kTransposed ? step : step * kStrideY - top) + read; };
   const auto exists = [&](int y) { return kFolded ? y < limit : within(y, limit); };
 
-  const Reader reader(p.in, image, source_channel, kTransposed ? left / kStrideX : left * kStrideX);
+  const Reader reader(phase.source, image, source_channel, kTransposed ? left / kStrideX : left * kStrideX);
   const int end_of_prefetch = max(min(limit, height), 0);
   const auto prefetch = [&](int y) {
     if (within(y, end_of_prefetch)) reader.prefetch(y);
@@ -142,8 +144,8 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
     after[c] = kTransposed ? Line{} : p.after[channel + c];
   }
 
-  const int pitch = pixel_pitch(p.out), row_pitch = p.out.stride[2], pixels = p.out.size[3] - left;
-  T* target = p.out.data + image * p.out.stride[0] + channel * p.out.stride[1] + left * pitch;
+  const int pitch = pixel_pitch(p.out), row_pitch = phase.result.stride[2], pixels = pixels_from(left, p.out.size[3]);
+  T* target = phase.result.data + image * p.out.stride[0] + channel * p.out.stride[1] + left * pitch;
   keep(target);
   float sums[kOpen][kWidth][kChannels] = {};
   const auto age = [&] {
@@ -241,7 +243,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
 
 FUSED_DEFINE(convolve, cudaStream_t stream, Problem p) {
   const int64_t channels = p.out.size[1] / kChannels, width = p.out.size[3];
-  const int64_t across = ceil_div(width, kWidth), down = ceil_div(p.out.size[2], p.segment_rows);
+  const int64_t across = strips_across(width), down = segments_down(p.out.size[2], p.segment_rows);
   const Strips strips{Divisor(channels), Divisor(across), Divisor(down), p.out.size[0] * channels * across * down,
                       int(p.out.size[1] / p.in.size[1]), int(std::min<int64_t>(width & -width, kWidestStore))};
   conv_depthwise<<<ceil_div(strips.count, kThreads), kThreads, 0, stream>>>(p, strips);

@@ -16,7 +16,7 @@ constexpr int kBand = FUSED_BAND, kBands = ceil_div(kRows, kBand), kLanes = FUSE
 constexpr int kTeams = kThreads / kLanes;
 constexpr int kOpen = ceil_div(kBand, kStrideY), kSpan = (kWidth - 1) * kStrideX + kColumns;
 constexpr int kSums = kBand * kColumns + 1;  // the last one is the bias's
-static_assert(kDilationY == 1 && kDilationX == 1 && !kFolded && kWarp % kLanes == 0);
+static_assert(!kFolded && kWarp % kLanes == 0);
 
 using InputReader = RowReader<kSpan, kLeft, kWidth * kStrideX>;
 using UpstreamReader = RowReader<kWidth, 0, kWidth>;
@@ -36,14 +36,18 @@ struct Strips {
 };
 
 __device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_t image, int channel, int left,
-                                            int first_row, int top) {
-  int rows = min(p.segment_rows, p.upstream.size[2] - first_row), pixels = p.upstream.size[3] - left;
+                                            int segment, int band) {
+  const Phase phase(p.upstream, p.in, p.top, segment % kDilationY, false);
+  const int top = phase.top - band * kBand;
+  int first_row = segment / kDilationY * p.segment_rows;
+  int rows = min(p.segment_rows, phase.result.size[2] - first_row), pixels = pixels_from(left, p.upstream.size[3]);
+  if (kDilationY * kDilationX > 1 && min(rows, pixels) <= 0) return;
   keep(rows), keep(pixels), keep(first_row);
   const int origin = first_row * kStrideY - top;
-  int limit = max(min(origin + (rows - 1) * kStrideY + kBand, int(p.in.size[2])), 0);
+  int limit = max(min(origin + (rows - 1) * kStrideY + kBand, int(phase.source.size[2])), 0);
   keep(limit);
-  const InputReader input(p.in, image, channel, left * kStrideX);
-  const UpstreamReader upstream(p.upstream, image, channel, left);
+  const InputReader input(phase.source, image, channel, left * kStrideX);
+  const UpstreamReader upstream(phase.result, image, channel, left);
   InputReader::Row next_input[kStrideY];
   UpstreamReader::Row next_upstream;
   const auto prefetch = [&](int step) {
@@ -116,8 +120,8 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise_gradien
   if (first_channel + own < channels) {
     for (int64_t strip = slice * kTeams + threadIdx.x / kLanes; strip < strips.count; strip += p.slices * kTeams) {
       int64_t image = strip;
-      const int left = strips.across.divide(image) * kWidth, first_row = strips.down.divide(image) * p.segment_rows;
-      add_segment(sums, p, image, first_channel + own, left, first_row, p.top - band * kBand);
+      const int left = strip_left(strips.across.divide(image)), segment = strips.down.divide(image);
+      add_segment(sums, p, image, first_channel + own, left, segment, band);
     }
   }
 
@@ -170,7 +174,7 @@ __global__ void __launch_bounds__(kAdders* kWarp) conv_depthwise_total(Problem p
 }
 
 FUSED_DEFINE(filter_gradient, cudaStream_t stream, Problem p) {
-  const int64_t across = ceil_div(p.upstream.size[3], kWidth), down = ceil_div(p.upstream.size[2], p.segment_rows);
+  const int64_t across = strips_across(p.upstream.size[3]), down = segments_down(p.upstream.size[2], p.segment_rows);
   const Strips strips{Divisor(across), Divisor(down), p.in.size[0] * across * down,
                       int(ceil_div(p.in.size[1], kLanes * kChannels))};
   conv_depthwise_gradient<<<kBands * strips.channel_groups * p.slices, kThreads, 0, stream>>>(p, strips);

@@ -1,6 +1,7 @@
 // What the depthwise kernels share. A thread owns a strip, WIDTH pixels wide and CHANNELS deep, and
 // walks down a segment of it. Neighbouring threads take what is next in memory: the next channels
 // with CHANNELS_LAST, and otherwise the next strip. L1 serves the overlap between strips.
+// With a dilation, the pixels and the rows of a strip lie so far apart, and the strips interleave.
 //
 // Macros: those of geometry.cuh, CHANNELS_LAST, CHANNELS (1 for planes), WIDTH, LEFT (the padding),
 // VECTOR (the pixels of a plane in one load), PITCH (with channels last, their number, or 0 if
@@ -20,6 +21,32 @@ constexpr int kPrefetch = 4;
 constexpr int kThreads = 128;  // of a block
 static_assert(kChannelsLast ? kVector == 1 : kChannels == 1);
 static_assert(kVector == 1 || !kFolded);
+static_assert(kDilationY * kDilationX == 1 || (kVector == 1 && kStrideY * kStrideX == 1 && !kFolded));
+
+// How many strips a row of that width has, where one begins, and how many pixels it may have.
+inline int64_t strips_across(int64_t width) { return kDilationX * ceil_div(width, kDilationX * kWidth); }
+__device__ __forceinline__ int strip_left(int strip) { return strip / kDilationX * (kDilationX * kWidth) + strip % kDilationX; }
+__device__ __forceinline__ int pixels_from(int left, int width) { return (width - left + kDilationX - 1) / kDilationX; }
+
+inline int64_t segments_down(int64_t height, int64_t rows) { return kDilationY * ceil_div(height, kDilationY * rows); }
+
+// Every kDilationY-th row of a result, and those of the source that they read: a layer with no dilation.
+struct Phase {
+  Tensor4 result, source;
+  int top;
+
+  __device__ __forceinline__ Phase(const Tensor4& whole_result, const Tensor4& whole_source, int whole_top, int phase, bool is_transposed)
+      : result(rows_from(whole_result, phase)) {
+    top = (is_transposed ? whole_top + phase : whole_top - phase + kDilationY - 1) / kDilationY;
+    source = rows_from(whole_source, phase + (is_transposed ? 1 : -1) * (whole_top - top * kDilationY));
+  }
+
+  __device__ __forceinline__ static Tensor4 rows_from(Tensor4 images, int first) {
+    images.data += first * images.stride[2];
+    images.size[2] = (int(images.size[2]) - first + kDilationY - 1) / kDilationY, images.stride[2] *= kDilationY;
+    return images;
+  }
+};
 
 // A row that does not exist is read as zeros through a mask. If its registers were cleared instead,
 // the compiler would move what it loads between registers, and so wait for each load at once.
@@ -57,13 +84,13 @@ class RowReader {
     source_ = tensor.data + image * tensor.stride[0] + channel * tensor.stride[1];
     if (!kFolded) source_ += first * pitch;
     // Several lanes share a sector, so one request of each covers all the pixels of the strip.
-    const int own = min(origin + (kChannelsLast ? int(threadIdx.x % kOwn) : 0), int(tensor.size[3]) - 1);
+    const int own = min(origin + (kChannelsLast ? int(threadIdx.x % kOwn) * kDilationX : 0), int(tensor.size[3]) - 1);
     own_ = (own - (kFolded ? 0 : first)) * pitch;
     keep(source_), keep(own_);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      inside_[i / 32] |= int(within(first + i * kVector, tensor.size[3])) << i % 32;
-      offset_[i] = (kFolded ? unpadded(first + i, tensor.size[3]) : i * kVector) * pitch;
+      inside_[i / 32] |= int(within(first + i * kVector * kDilationX, tensor.size[3])) << i % 32;
+      offset_[i] = (kFolded ? unpadded(first + i, tensor.size[3]) : i * kVector * kDilationX) * pitch;
       if (kFolded) keep(offset_[i]);
     }
     for (int& bits : inside_) keep(bits);

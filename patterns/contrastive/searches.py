@@ -25,6 +25,7 @@ from fused_backend.patterns.contrastive.terms import (
     concatenated,
     has_reduction,
     outer_parts,
+    over_all_pairs,
     ranking,
     scores_among,
     values_read_by,
@@ -57,9 +58,9 @@ def top_outcome(reducer: "Reducer", found: Selection) -> Outcome:
     if any(piece.side.skipped for piece in pieces):
         raise Refused("rows from which a column is cut out cannot be searched: mask it instead")
     _check_floats(found.source)
-    with_scores = [piece.term for piece in pieces if _has_all_pairs(piece.term)]
-    if not with_scores:
+    if not any(_has_all_pairs(piece.term) for piece in pieces):
         raise Refused(_NOT_ALL_PAIRS)
+    with_scores = (x.term for x in pieces if _has_all_pairs(x.term) or over_all_pairs(x.term))
     is_alone = all(_is_alone(reducer, term) for term in with_scores)
 
     def best(piece: Piece, rows: Size, k: Size, is_index: bool) -> Expr:
@@ -129,7 +130,7 @@ def as_one_segment(reducer: "Reducer", value: Value, whole: Outcome) -> Outcome 
     if piece.side.skipped or not (_is_alone(reducer, piece.term) and _can_share(piece.term)):
         return None
     search = Search(1, True, best.largest, False, True, value)
-    chosen = Expr("chosen", (piece.columns, piece.term), search)
+    chosen = _searched(search, piece.columns, piece.term, rows, is_alone=True)
     return Outcome(((chosen, rows),), finish=lambda bests: whole.finish(bests.squeeze(1)))
 
 

@@ -111,6 +111,8 @@ def _wins_on_an_h100(problem: Problem, saves_pass: bool) -> bool:
 def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:
     if problem.taps == 1:
         return False
+    if max(problem.window.dilation) > 1:  # the pixels of a plane's strip lie apart
+        return problem.channels_last and problem.dtype.itemsize == 2
     if problem.channels_last and problem.dtype == torch.float32 and problem.taps < 25:
         return saves_pass  # both kernels are at the limit of the memory
     if problem.channels_last and problem.images[3] < 14 and problem.taps <= 25:
@@ -143,8 +145,9 @@ def _lack_of_a_kernel(layer: Layer, is_alone: bool) -> str | None:
 
 
 def _why_not_depthwise(problem: Problem) -> str:
-    if max(problem.window.dilation) > 1:
-        return "there is no tuned kernel for dilated depthwise layers"
+    window = problem.window
+    if max(window.dilation) > 1 and (max(window.stride) > 1 or window.border != "zeros"):
+        return "a dilated depthwise layer must have no stride, and be padded with zeros"
     if problem.filters[0] > problem.window.groups:
         return "there is no tuned kernel for so many outputs of each channel in this layout"
     return "the filter, stride, padding or image is too large for the depthwise kernel"

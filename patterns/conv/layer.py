@@ -6,9 +6,10 @@ import torch.nn.functional as F
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
-from fused_backend.graph.sizes import Assumptions
+from fused_backend.graph.sizes import Assumptions, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import plain_number
+from fused_backend.graph.views import RESHAPES, is_rearrangement
 from fused_backend.ops.conv import depthwise
 from fused_backend.ops.conv.problem import Problem
 from fused_backend.ops.conv.public import CONV2D
@@ -54,7 +55,7 @@ class Layer:
 
     def is_only_reader(self) -> bool:
         """Whether nothing else needs the input, padded or not."""
-        return all(x.only_user for x in (self.input, self.value["input"]))
+        return all(x.only_user for x in (self.input, *_with_its_sources(self.value["input"])))
 
     def replacement(self) -> Call:
         weight, (bias, shift) = self.operand(self.value["weight"]), self._bias_and_shift()
@@ -103,17 +104,24 @@ def _geometry(value: Value, assumed: Assumptions) -> tuple[tuple[int, ...], Wind
     return filters, Window.of(stride, padding, dilation, assumed.pin(value["groups"]))
 
 
+def _with_its_sources(value: Value) -> list[Value]:
+    """The value, and those of which it is a view that changes nothing."""
+    is_idle = value.name in (*RESHAPES, "alias") and is_rearrangement(value)
+    is_idle = is_idle and same_shape(value.shape, value.args[0].shape)
+    return [value, *(_with_its_sources(value.args[0]) if is_idle else ())]
+
+
 def _unpadded(value: Value, window: Window, assumed: Assumptions) -> tuple[Value, Window]:
     """A backward pass needs the padded input, so only inference takes a padding in.
 
     One that changes, as with the image's size, stays outside: the op would need a graph for each.
     """
-    pad = value["input"]
+    given, *_, pad = value["input"], *_with_its_sources(value["input"])
     border = _BORDERS.get(pad.name)
     if border is None or value.tracked or (border != "zeros" and any(window.padding)):
-        return pad, window
+        return given, window
     if border == "zeros" and plain_number(pad["value"]) != 0:
-        return pad, window
+        return given, window
     sides = [*pad["pad" if border == "zeros" else "padding"], 0, 0]
     if (
         len(sides) > 6
@@ -121,7 +129,7 @@ def _unpadded(value: Value, window: Window, assumed: Assumptions) -> tuple[Value
         or min(map(size_hint, sides)) < 0
         or 0 in map(size_hint, pad["self"].shape[2:])
     ):
-        return pad, window
+        return given, window
     padding = tuple(
         assumed.pin(side) + own for side, own in zip(sides, window.padding, strict=False)
     )

@@ -19,6 +19,8 @@ def as_one(first: Layer, second: Layer) -> Call | None:
         return None
     if not all(depthwise.accepts(x.problem, backward=True) for x in (first, second)):
         return None
+    if max(*first.window.dilation, *second.window.dilation) > 1:
+        return None
     row, column = (first, second) if first.filters[2] == 1 == second.filters[3] else (second, first)
     window = _joint_window(row, column, is_row_first=row is first)
     if window is None:

@@ -24,7 +24,7 @@ from fused_backend.graph.sizes import is_one, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import Along, Axis, Load, view_map
 from fused_backend.ops.conv.sequence import OPERANDS
-from fused_backend.patterns.conv.stages import MOST_PARTS, is_constant
+from fused_backend.patterns.conv.stages import MOST_PARTS, is_constant, runs_with
 from fused_backend.patterns.neighbours import fusable_producer
 
 _FIRST, _SECOND = map(leaf, OPERANDS)
@@ -69,11 +69,11 @@ class Result:
 
 
 def result_of(sums: Value, taken: Collection[Value]) -> Result:
-    """A last transposition stays outside, since it costs nothing."""
+    """It ends in no view. A dense copy of a slice would alias what `contiguous` copies in eager."""
     found = last = Result(sums)
     while following := _through_view(found, taken) or _through_formula(found, taken):
         found = following
-        last = last if found.end.name in ("transpose", "permute", "alias") else found
+        last = found if is_pointwise(found.end) or found.end.name == "clone" else last
     return last
 
 
@@ -138,9 +138,9 @@ def _is_product(formula: Expr) -> bool:
 
 
 def _follows(value: Value, source: Value, taken: Collection[Value]) -> bool:
-    is_hidden = value.in_place and not value.storage.local
-    is_alike = value.step.modes == source.step.modes and value.device == source.device
-    return is_alike and not (is_hidden or value in taken or any(map(value.cuts, value.inputs)))
+    is_partial = value.in_place and value.numel_hint != value.storage.elements
+    is_cut = any(map(value.cuts, value.inputs))
+    return runs_with(value, source) and not (is_partial or is_cut or value in taken)
 
 
 def _is_private(value: Value, users: Collection[Value], taken: Collection[Value]) -> bool:

@@ -70,7 +70,7 @@ def _padded_by(value: Value, assumed: Assumptions) -> tuple[Value, int]:
     pad = value["input"]
     if pad.name != "constant_pad_nd" or plain_number(pad["value"]) != 0 or pad.cuts(pad["self"]):
         return value, 0
-    left, right, *others = sides = pad["pad"]
+    left, right, *others = sides = pad["pad"] or (0, 0)
     if not all(map(assumed.fixes, sides)) or min(map(size_hint, sides)) < 0:
         return value, 0
     if any(map(assumed.pin, others)) or pad["self"].numel_hint == 0 or not pad.only_user:

@@ -83,15 +83,16 @@ def stage_after(
     return stage
 
 
+def runs_with(value: Value, other: Value) -> bool:
+    """Whether one kernel may compute both."""
+    is_hidden = value.in_place and not value.storage.local
+    return value.step.modes == other.step.modes and value.device == other.device and not is_hidden
+
+
 def _continues(value: Value, start: Value) -> bool:
     """Whether a value may be computed with `start`, element by element, and without a gradient."""
-    is_hidden = value.in_place and not value.storage.local
-    is_alike = value.step.modes == start.step.modes and value.device == start.device
-    return (
-        is_alike
-        and not (value.tracked or start.tracked or is_hidden)
-        and same_shape(value.shape, start.shape)
-    )
+    is_trained = value.tracked or start.tracked
+    return runs_with(value, start) and not is_trained and same_shape(value.shape, start.shape)
 
 
 def _only_user(value: Value) -> Value | None:

@@ -14,6 +14,7 @@ from fused_backend.ops._target import assuming
 from fused_backend.ops.boxes.public import TOPK
 from fused_backend.ops.contrastive import kernels as losses
 from fused_backend.ops.contrastive.kernels import Variant
+from fused_backend.ops.conv import FILTER_SEQUENCES
 from fused_backend.ops.gated import GATED_MLP
 from fused_backend.ops.hamming import rows
 from fused_backend.ops.hamming.operands import Rule
@@ -64,6 +65,8 @@ def conv_kernels():
         for groups in (1, 2, 8):
             filters = torch.ones(8, 8 // groups, 3, 3, dtype=BF16, requires_grad=True)
             ops.conv2d(torch.ones(1, 8, 8, 8, dtype=BF16), filters, groups=groups)
+        x = torch.ones(1, 8, 8, dtype=BF16, requires_grad=True)
+        FILTER_SEQUENCES([x], x[0, :, :3], None, x, "x0", "silu(x0) * x1", 2, 8, False)
     return {k.source: k for k in sorted(found, key=repr)}.values()
 
 
@@ -95,7 +98,7 @@ def search_kernels():
             for by_segments in (False, True):
                 query = 2, by_segments, arch == "sm_80", True
                 SEARCH_PAIRS([x, x, x[:, 0]], "zc", "results(x2 + x3)", *query)
-            SEARCH_PAIRS([x, x, x[:, 0]], "zc", "results(x2 * x3)", 2, True, True, False, True)
+            SEARCH_PAIRS([x, x, x[:, 0]], "zc", "results(x2 * x3)", 2, True, True, True, True)
         yield from {k.source: k for k in sorted(found, key=repr) if "search" in k.source}.values()
 
 

@@ -42,6 +42,9 @@ def geometry(kind, draw):
     if kind == "depthwise":
         groups, depth, per_group = draw.choice([1, 3, 6, 16, 72]), 1, draw.choice([1, 1, 1, 1, 2])
         taps, stride, dilation = pair(1, 2, 3, 3, 3, 5, 7, 7, 11, 13), pair(1, 1, 2), [1, 1]
+    elif kind == "dilated":
+        groups, depth, per_group = draw.choice([3, 16, 72]), 1, 1
+        taps, stride, dilation = pair(1, 2, 3, 3, 5, 7, 13), [1, 1], pair(2, 3, 3, 6, 1)
     elif kind == "narrow":
         groups, depth, per_group = (
             1,
@@ -54,7 +57,8 @@ def geometry(kind, draw):
             draw.choice([1, 3, 8]),
             draw.choice([1, 2, 7, 20]),
         )
-    padding = [draw.choice([n // 2, draw.randint(0, n)]) for n in taps]
+    reach = [n * (d if kind == "dilated" else 1) for n, d in zip(taps, dilation, strict=True)]
+    padding = [draw.choice([n // 2, draw.randint(0, n)]) for n in reach]
     image = [
         d * n + draw.randint(1, draw.choice([4, 45])) for n, d in zip(taps, dilation, strict=True)
     ]
@@ -64,7 +68,7 @@ def geometry(kind, draw):
     return shapes, (stride, padding, dilation, groups)
 
 
-KINDS = pytest.mark.parametrize("kind", ["depthwise", "narrow", "any"])
+KINDS = pytest.mark.parametrize("kind", ["depthwise", "dilated", "narrow", "any"])
 
 
 @KINDS
@@ -80,6 +84,18 @@ def test_random_geometry_with_gradients(kind, seed, device):
         assert_same(
             lambda *xs: ops.conv2d(*xs, *window), lambda *xs: F.conv2d(*xs, *window), *tensors
         )
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("side", [1, 5, 14, 57])
+def test_a_dilation_that_may_exceed_the_image(side, channels_last, device):
+    shapes, window = ((2, 16, side, side + 1), (16, 1, 3, 3)), (1, 12, 12, 16)
+    tensors = [operand(shape, torch.bfloat16, device, channels_last, True) for shape in shapes]
+    assert_same(
+        lambda *xs: ops.conv2d(*xs, None, *window),
+        lambda *xs: F.conv2d(*xs, None, *window),
+        *tensors,
+    )
 
 
 @KINDS

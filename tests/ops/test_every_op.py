@@ -12,6 +12,7 @@ from fused_backend import ops
 from fused_backend._cli import demo
 from fused_backend.ops.boxes.public import TOPK
 from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.conv import FILTER_SEQUENCES
 from fused_backend.ops.gated import GATED_MLP, stream
 from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.plan import Pass
@@ -155,6 +156,10 @@ def conv_and_norm(a, b):
     return F.batch_norm(F.conv2d(a, b, groups=8), b[:, 0, 0, 0], b[:, 0, 1, 1].exp(), eps=0.1)
 
 
+def causal_filter(a, b):
+    return F.silu(F.conv1d(F.pad(a, (2, 0)), b[:, None], groups=8))
+
+
 LAYER = Case(
     lambda a, b: ops.gated_linear(a, b[:64], b[64:], "silu(x0) * x1"),
     lambda a, b: F.silu(a @ b[:64].T) * (a @ b[64:].T),
@@ -191,6 +196,8 @@ BY_ROWS = {
     "narrow conv": conv((3, 8, 8), (8, 3, 3, 3)),
     "depthwise conv": conv((8, 6, 6), (8, 1, 3, 3), groups=8),
     "grouped conv": conv((4, 4, 4), (4, 2, 3, 3), groups=2, dtype=torch.float32),
+    "filter over time": Case(lambda a, b: FILTER_SEQUENCES([a], b, None, None, "x0", "silu(x0)", 2, 12, True), causal_filter, (8, 12), (8, 3), BF16),
+    "planar filter over time": Case(lambda a, b: FILTER_SEQUENCES([a], b, None, None, "x0", "silu(x0)", 2, 12, False), causal_filter, (8, 12), (8, 3)),
     "normalised conv": Case(normalised_conv, conv_and_norm, (8, 6, 6), (8, 1, 3, 3), trained=False),
 }  # fmt: skip
 CASES = BY_ROWS | {

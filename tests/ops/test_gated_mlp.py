@@ -56,7 +56,16 @@ EVERYTHING = [
 
 @pytest.mark.parametrize(
     ("rows", "depth", "width"),
-    [(1, 8, 8), (300, 72, 200), (1100, 264, 2104), (300, 1544, 136), (0, 8, 8), (50, 13, 7)],
+    [
+        (1, 8, 8),
+        (300, 72, 200),
+        (1100, 264, 2104),
+        (300, 1544, 136),
+        (2100, 1536, 2104),
+        (4100, 8, 2104),
+        (0, 8, 8),
+        (50, 13, 7),
+    ],
 )
 @pytest.mark.parametrize("names", [PLAIN, ("x", "first", "down")], ids=["two", "packed"])
 def test_sizes(names, rows, depth, width, device):

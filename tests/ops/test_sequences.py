@@ -100,6 +100,15 @@ def test_a_number_that_is_not_finite_reaches_only_what_sees_it(step, number, las
     assert_same(op, plain, x, randn(36, 4, device=device))
 
 
+@layouts
+def test_an_infinite_tap_meets_the_zeros_of_the_padding(last, device):
+    x, taps = sequences(2, 36, 50, last, device=device).detach(), torch.ones(36, 4, device=device)
+    taps[5, 0] = torch.inf
+    out = FILTER_SEQUENCES([x], taps, None, None, "x0", "x0", 3, 50, last)
+    assert out[:, 5, :3].isnan().all() and out[:, 5, 3:].isinf().all()
+    assert out[:, :5].isfinite().all()
+
+
 @pytest.mark.gpu
 @layouts
 def test_a_batch_of_more_sequences_than_backward_has_threads_for(last):

@@ -124,6 +124,21 @@ def test_takes_in_padding(mode, sides, own, is_taken):
     ) == is_taken
 
 
+def test_a_view_that_changes_nothing_hides_no_padding():
+    def program(x, w):
+        padded = F.pad(x, (1, 1, 1, 1), "reflect")
+        return F.conv2d(padded.view(-1, len(w), *padded.shape[2:]), w, groups=len(w))
+
+    assert "fused.conv2d(x," in last_line(program, *frozen((2, 3, 9, 8), (3, 1, 3, 3)))
+
+
+def test_dilated_filters_in_a_row_stay_two_passes():
+    def program(x, row, column):
+        return F.conv2d(F.conv2d(x, row, dilation=2, groups=3), column, groups=3)
+
+    assert "separable" not in last_line(program, *frozen((2, 3, 9, 8), (3, 1, 1, 3), (3, 1, 3, 1)))
+
+
 def test_leaves_padding_with_other_values():
     line = last_line(
         lambda x, w: F.conv2d(F.pad(x, (1,) * 4, value=2), w), *frozen((2, 3, 9, 8), (4, 3, 3, 3))

@@ -200,6 +200,11 @@ def beside_the_best_so_far(a, b, bias, seen):
     return tuple(x[:, :4] for x in z.sort(stable=True))
 
 
+def beside_their_mean(a, b, bias, seen):
+    z = a @ b.T
+    return tuple(torch.cat([z.mean(1, keepdim=True) + 3, z], 1).topk(3))
+
+
 def joined_rows_and_columns(a, b, bias, seen):
     upper = torch.cat([a[:9] @ b[:50].T, a[:9] @ b[50:].T], 1)
     return tuple(torch.cat([upper, a[9:] @ b.T / 2]).topk(3))
@@ -219,7 +224,7 @@ SEARCHES = [
     two_products, hardest_negative, lexical_by_amax, ties_train_every_input, hardest_by_amax,
     nearest_by_amin, segments_of_probabilities, segments_of_two_products, shards_of_a_corpus,
     beside_the_best_so_far, joined_rows_and_columns, best_of_joined_probabilities,
-    hardest_positive,
+    hardest_positive, beside_their_mean,
 ]  # fmt: skip
 
 

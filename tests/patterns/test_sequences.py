@@ -130,6 +130,15 @@ def other_paddings(x, z, taps, bias):
     return [conv(signal, taps) for signal in signals]
 
 
+def a_slice_and_its_copy(x, z, taps, bias):
+    y = causal(x.mT, taps)
+    return y, y.contiguous().relu_()
+
+
+def written_in_a_slice(x, z, taps, bias):
+    return F.silu(causal(F.pad(x.mT, ()), taps), inplace=True)
+
+
 def under_autocast(x, z, taps, bias):
     with torch.autocast(x.device.type, torch.bfloat16):
         return F.silu(causal(x.mT, taps, bias))
@@ -138,6 +147,7 @@ def under_autocast(x, z, taps, bias):
 IN_PART = [
     with_a_residual, with_a_mask, needed_twice, with_detached_parts, without_a_gradient,
     overwritten_afterwards, other_slices, one_sequence, other_paddings, under_autocast,
+    a_slice_and_its_copy, written_in_a_slice,
 ]  # fmt: skip
 
 
@@ -155,6 +165,13 @@ def test_the_neighbours_are_taken_in(program):
     code = re.sub(r"'[^']*'", "", rewritten(program, *arguments()))
     assert "fused._filter_sequences" in code
     assert not re.search(r"groups|silu|gelu|relu|tanh|sigmoid|glu|pad| \* ", code), code
+
+
+def test_a_gate_that_follows_does_not_bring_the_layer_back():
+    def program(x, z, taps, bias):
+        return F.silu(causal(x.mT, taps)) * (x + z).mT
+
+    assert "groups" not in rewritten(program, *arguments())
 
 
 @pytest.mark.parametrize("program", [*WHOLE, other_slices])

@@ -29,14 +29,15 @@ class Tuning(NamedTuple):
 def accepts(problem: Problem, backward: bool = False) -> bool:
     window, (outputs, depth, rows, columns) = problem.window, problem.filters
     multiplier = 1 if backward or _is_last(problem) else _MAX_MULTIPLIER
+    dilation = max(window.dilation)
     return (
         depth == 1
         and outputs <= multiplier * window.groups
         and max(rows, columns) <= _MAX_TAPS
-        and max(window.padding) <= _MAX_TAPS
+        and max(window.padding) <= _MAX_TAPS * dilation
         and max(window.stride) <= _MAX_STRIDE
-        and max(window.dilation) == 1
-        and max(problem.images[2], problem.images[3] * outputs) < _MAX_SIDE
+        and (dilation == 1 or (max(window.stride) == 1 and window.border == "zeros"))
+        and dilation * max(problem.images[2], problem.images[3] * outputs) < _MAX_SIDE
     )
 
 
@@ -55,7 +56,8 @@ def interleaves_filters(channels_last: bool, taps: int) -> bool:
 def _tuning(problem: Problem, part: str) -> Tuning:
     """For the "result", or for the gradient of the "input" or the "weight"."""
     taps, strided = problem.taps, max(problem.window.stride) > 1
-    width = (problem.images if part == "input" else problem.result)[3]
+    dilation = problem.window.dilation[1]
+    width = ceil_div((problem.images if part == "input" else problem.result)[3], dilation)
     if problem.is_separable:
         return Tuning(1, 4, 4 if max(problem.filters[2:]) <= 11 and not strided else 2)
     if not _is_last(problem):
@@ -64,8 +66,10 @@ def _tuning(problem: Problem, part: str) -> Tuning:
         is_light = taps <= 25 and not strided
         return Tuning(1, 16 // problem.dtype.itemsize if is_light else 4, 4 if taps <= 49 else 2)
     # Strips of 7 leave no pixel idle in the images of 224 / 2^n that most networks have.
-    if 25 < taps <= 49 and not strided and (width % 7 == 0 or part == "weight"):
-        return Tuning(1, 7 if width % 7 == 0 else 8, 3)
+    # A dilation cuts those into parts of any width, so an eighth may be idle there.
+    in_sevens = -width % 7 <= (width // 8 if dilation > 1 else 0)
+    if 25 < taps <= 49 and not strided and (in_sevens or part == "weight"):
+        return Tuning(1, 7 if in_sevens else 8, 3)
     most = 8 // problem.dtype.itemsize if taps <= 9 else 2 if taps <= 49 else 1
     channels = math.gcd(problem.filters[0], most)
     if taps <= 9:
@@ -79,6 +83,7 @@ def _strip_macros(problem: Problem, tuning: Tuning, step: int) -> dict[str, Any]
     common = math.gcd(problem.images[3], problem.result[3])
     is_aligned = common % math.gcd(max(step, tuning.width), widest) == 0
     in_vectors = is_aligned and not last and problem.window.border == "zeros"
+    in_vectors &= max(problem.window.dilation) == 1
     return {
         "CHANNELS_LAST": last,
         "CHANNELS": tuning.channels,
@@ -91,9 +96,15 @@ def _strip_macros(problem: Problem, tuning: Tuning, step: int) -> dict[str, Any]
     }
 
 
+def _undilated(problem: Problem, shape: Ints) -> Ints:
+    """As many images as there are sets of pixels that a dilated filter keeps apart."""
+    (images, channels, height, width), (down, across) = shape, problem.window.dilation
+    return images * down * across, channels, ceil_div(height, down), ceil_div(width, across)
+
+
 def _segment_rows(problem: Problem, tuning: Tuning, shape: Ints, sms: int) -> int:
     """Short segments fill the last wave of blocks, but each reads the rows around it again."""
-    images, channels, height, width = shape
+    images, channels, height, width = _undilated(problem, shape)
     strips = images * channels // tuning.channels * ceil_div(width, tuning.width)
     overhead = ceil_div(problem.filters[2], problem.window.stride[0]) + 1
 
@@ -144,10 +155,11 @@ def filter_gradients(
         "depthwise_gradient",
         BAND=ceil_div(height, bands),
         LANES=lanes,
-        RAGGED=problem.result[3] % tuning.width != 0,
+        RAGGED=problem.result[3] % (tuning.width * problem.window.dilation[1]) != 0,
         **_strip_macros(problem, tuning, tuning.width),
     )
-    sms, (images, _, result_height, result_width) = plan.multiprocessors, problem.result
+    images, _, result_height, result_width = _undilated(problem, problem.result)
+    sms = plan.multiprocessors
     rows = _segment_rows(problem, tuning, problem.result, sms)
     strips = images * ceil_div(result_height, rows) * ceil_div(result_width, tuning.width)
     # A thread takes several strips if they are short, or the final sums would outweigh them.

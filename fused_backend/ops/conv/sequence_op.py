@@ -76,9 +76,9 @@ def _check(given: Filter) -> None:
     is_packed = len(given.inputs) == 1 and width == 2 * channels
     for x in given.inputs:
         check_shape(f"{_NAME}: an input", x, (batch, width if is_packed else channels, steps))
-    for name, x, shape in (("bias", given.bias, [channels]), ("gate", given.gate, given.shape)):
-        if x is not None:
-            check_shape(f"{_NAME}: {name}", x, shape)
+    for name, shape in (("bias", [channels]), ("gate", given.shape)):
+        if (tensor := getattr(given, name)) is not None:
+            check_shape(f"{_NAME}: {name}", tensor, shape)
     for size in (steps, length):
         check_value(size > 0, lambda: f"{_NAME}: the sequences are empty")
     counts = len(given.inputs) + is_packed, 1 + (given.gate is not None)

@@ -40,7 +40,7 @@ def slopes_of(job: Job, x: Expr) -> Job | None:
     extended = Job(job.roles + "zz", job.results)
     _, best, share = extended.scores
     gradient = entry_gradient(extended, x, as_number(call("eq", job.results[0], best)) * share)
-    return gradient and Job(extended.roles, (gradient,))
+    return Job(extended.roles, (gradient,)) if gradient else None
 
 
 def _in_pieces(plan: Plan, out: list[Tensor], asked: _Request, product: Pieces) -> None:
@@ -55,7 +55,8 @@ def _in_pieces(plan: Plan, out: list[Tensor], asked: _Request, product: Pieces) 
     planes = [as_operand(plan, variant, x, None, wide).planes for x in asked.factors]
     first, sums = (cuts[0][0].stop, cuts[0][1].stop * length), list[Tensor]()
     for total, side in zip(out, asked.sides, strict=True):
-        parts = product_cut(variant, *total.shape, first[1 - side], plan.multiprocessors).parts
+        sizes = shape[side], total.shape[1], first[1 - side]
+        parts = product_cut(variant, *sizes, plan.multiprocessors).parts
         sums.append(total.new_empty((parts if first[side] == shape[side] else 1, *total.shape)))
         plan.call(Tensor.zero_, sums[-1])
     for number, (rows, own) in enumerate(cuts):

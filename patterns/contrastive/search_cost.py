@@ -56,7 +56,7 @@ class SearchCall:
         workspace = min(top.workspace_bytes(m, self._k), 2 * m * n) + self._copied_bytes
         if self._query.counts_ties:  # a piece of the scores' gradient, and float32 sums
             stored = m * n * self._z.dtype.itemsize
-            workspace += min(pieces.TIED_BYTES, stored) + 4 * (m + n) * self._d
+            workspace += min(pieces.COPIED_BYTES, stored) + 4 * (m + n) * self._d
         return Estimate(
             Work(
                 kernels, 6 + 6 * bool(self._gradients), workspace + results + self._gradients_bytes
@@ -127,7 +127,7 @@ class SearchCall:
         each = length * _RACE_TERMS + _BOUNDARY_TERMS * (length % width != 0)
         yield from self._product(stored, bests * each)
         if self._query.counts_ties:  # Long segments leave a piece few rows, and each reads b again.
-            bands = ceil_div(self._m * length * self._z.dtype.itemsize, pieces.TIED_BYTES)
+            bands = ceil_div(self._m * length * self._z.dtype.itemsize, pieces.COPIED_BYTES)
             yield KernelWork((bands - 1) * self._n * self._row_bytes)
         yield KernelWork(stored + bests * ranking.RESULT_BYTES)
 

@@ -5,7 +5,7 @@ Nothing else may need what is taken in, and it may read only tensors that are in
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fused_backend.formula import Expr, FormulaError, gradients
@@ -18,7 +18,6 @@ from fused_backend.formula.expr import (
     replace_leaves,
     substituted,
 )
-from fused_backend.graph.call import Call
 from fused_backend.graph.lift import Lifter, is_pointwise
 from fused_backend.graph.sizes import is_one, same_shape
 from fused_backend.graph.trace import Value
@@ -33,11 +32,12 @@ _BATCH_CHANNELS_TIME = (0, 1, 2)
 
 
 class Signal(NamedTuple):
-    """`formula` of the `inputs`, or of the halves of one that has twice the channels."""
+    """`formula` of the `inputs`, or of the `parts` of one along its channels."""
 
     inputs: list[Load]
     formula: Expr
     covers: set[Value]
+    parts: tuple[int, ...] = ()
 
 
 def signal_of(value: Value, reader: Value, taken: Collection[Value]) -> Signal:
@@ -46,7 +46,7 @@ def signal_of(value: Value, reader: Value, taken: Collection[Value]) -> Signal:
     if value.name == "glu" and value["dim"] % 3 == 1 and _is_private(value, {reader}, taken):
         if not fusable_producer(value.inputs):
             formula = call("sigmoid_gate", _FIRST, _SECOND)
-            return Signal([Load.whole(value["self"])], formula, {value})
+            return Signal([Load.whole(value["self"])], formula, {value}, (0, 1))
     elif lifted := _lifted(value, region):
         term, loads, covers = lifted
         if len(loads) <= 2 and not fusable_producer(x.value for x in loads):
@@ -64,7 +64,7 @@ class Result:
     dims: tuple[int, ...] = _BATCH_CHANNELS_TIME  # where those three lie in `end`
     first: int = 0
     formula: Expr = _FIRST
-    gate: Call | None = None
+    gate: Load | None = None  # whose axes are the batch, the channels and time
     covers: frozenset[Value] = field(default_factory=frozenset)
 
 
@@ -122,9 +122,14 @@ def _through_formula(so_far: Result, taken: Collection[Value]) -> Result | None:
             continue
         if gates and not _is_gate(gates[0], formula, region):
             continue
-        gate = gates[0].arranged([*map(Axis, so_far.dims)]) if gates else so_far.gate
+        gate = _in_the_layers_axes(gates[0], so_far.dims) if gates else so_far.gate
         return Result(end, so_far.dims, so_far.first, formula, gate, so_far.covers | covers)
     return None
+
+
+def _in_the_layers_axes(load: Load, dims: tuple[int, ...]) -> Load:
+    index = (Axis(dims.index(x.number)) if isinstance(x, Axis) else x for x in load.index)
+    return replace(load, index=tuple(index))
 
 
 def _is_gate(load: Load, formula: Expr, after_the_sums: Collection[Value]) -> bool:

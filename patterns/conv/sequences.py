@@ -9,7 +9,7 @@ from fused_backend.graph.match import Match
 from fused_backend.graph.sizes import Assumptions, describe
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import plain_number
-from fused_backend.graph.views import Axis, Load
+from fused_backend.graph.views import Along, Axis, Load, view_map
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.conv import FILTER_SEQUENCES
 from fused_backend.ops.conv.sequence_launch import MOST_STEPS, MOST_TAPS
@@ -49,20 +49,25 @@ def _describe(match: Match, taken: set[Value]) -> None:
     signal = signal_of(reader.args[0], reader, taken)
     result = result_of(value, taken | signal.covers)
     channels_last = _has_channels_last(signal.inputs[0])
+    inputs, gate, parts = signal.inputs, result.gate, signal.parts
+    streams = [*inputs, *filter(None, [gate])]
+    if len(inputs) == 2 and (found := _as_parts(streams, assumed) or _as_parts(inputs, assumed)):
+        inputs, parts = [found[0]], found[1]
     filtered = Call(
         FILTER_SEQUENCES,
-        [x.arranged(_AXES) for x in signal.inputs],
+        [x.arranged(_AXES) for x in inputs],
         Call.of(value["weight"]).squeeze(1),
         value["bias"] and Call.of(value["bias"]),
-        result.gate,
+        gate.arranged(_AXES) if gate and len(parts) < 3 else None,
         *map(unparse, (signal.formula, result.formula)),
         left + assumed.pin(value["padding"][0]) - result.first,
         result.end.shape[result.dims[2]],
         channels_last,
+        [*parts],
     )
     match.replacements[result.end] = _laid_out_like(result.end, filtered, result.dims)
     match.covers |= {reader, *signal.covers, *result.covers}
-    match.cost = sequence_cost(value, len(signal.inputs) + bool(result.gate))
+    match.cost = sequence_cost(value, len(streams))
 
 
 def _padded_by(value: Value, assumed: Assumptions) -> tuple[Value, int]:
@@ -77,6 +82,31 @@ def _padded_by(value: Value, assumed: Assumptions) -> tuple[Value, int]:
         return value, 0
     assumed.pin(right)
     return pad, assumed.pin(left)
+
+
+def _as_parts(loads: list[Load], assumed: Assumptions) -> tuple[Load, tuple[int, ...]] | None:
+    """One tensor whose channels they share out, as after `chunk`, and which part each is."""
+    first, parts = loads[0], list[int]()
+    if _AXES[1] not in first.index or not all(view_map(x.value) for x in loads):
+        return None
+    whole, dim = first.value.args[0], first.index.index(_AXES[1])
+    size = first.value.shape[dim]
+    for load in loads:
+        runs = view_map(load.value) or []
+        is_alike = load.value.args[0] is whole and load.index == first.index
+        if not is_alike or load.value.cuts(whole) or len(runs) != 3:
+            return None
+        *others, cut = runs[:dim] + runs[dim + 1 :] + [runs[dim]]
+        if not isinstance(cut, Along) or (cut.dim, cut.step) != (dim, 1):
+            return None
+        parts.append(size_hint(cut.start) // size_hint(size))
+        are_whole = all(x == Along(n + (n >= dim)) for n, x in enumerate(others))
+        if not (are_whole and assumed.hold(cut.start == parts[-1] * size)):
+            return None
+    are_all = sorted(parts) == [*range(len(loads))]
+    if are_all and assumed.hold(whole.shape[dim] == len(loads) * size):
+        return Load(whole, first.index), tuple(parts)
+    return None
 
 
 def _has_channels_last(load: Load) -> bool:

@@ -66,7 +66,7 @@ def conv_kernels():
             filters = torch.ones(8, 8 // groups, 3, 3, dtype=BF16, requires_grad=True)
             ops.conv2d(torch.ones(1, 8, 8, 8, dtype=BF16), filters, groups=groups)
         x = torch.ones(1, 8, 8, dtype=BF16, requires_grad=True)
-        FILTER_SEQUENCES([x], x[0, :, :3], None, x, "x0", "silu(x0) * x1", 2, 8, False)
+        FILTER_SEQUENCES([x], x[0, :, :3], None, x, "x0", "silu(x0) * x1", 2, 8, False, [])
     return {k.source: k for k in sorted(found, key=repr)}.values()
 
 

@@ -55,7 +55,7 @@ def calls():
     yield fused._table_search, codes.byte(), *by_table, 2, False, True
     yield fused._masked_distance, *[codes.bool()[:, None], codes.bool()] * 2, torch.int16
     yield fused.hamming_within, codes, codes, bound, bound, True
-    yield fused._filter_sequences, [x(2, 8, 9)], x(8, 3), x(8), None, "x0", "x0", 2, 9, False
+    yield fused._filter_sequences, [x(2, 8, 9)], x(8, 3), x(8), None, "x0", "x0", 2, 9, False, []
     for groups in (1, 2, 8):
         yield (
             fused.conv2d,

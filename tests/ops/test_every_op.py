@@ -196,8 +196,8 @@ BY_ROWS = {
     "narrow conv": conv((3, 8, 8), (8, 3, 3, 3)),
     "depthwise conv": conv((8, 6, 6), (8, 1, 3, 3), groups=8),
     "grouped conv": conv((4, 4, 4), (4, 2, 3, 3), groups=2, dtype=torch.float32),
-    "filter over time": Case(lambda a, b: FILTER_SEQUENCES([a], b, None, None, "x0", "silu(x0)", 2, 12, True), causal_filter, (8, 12), (8, 3), BF16),
-    "planar filter over time": Case(lambda a, b: FILTER_SEQUENCES([a], b, None, None, "x0", "silu(x0)", 2, 12, False), causal_filter, (8, 12), (8, 3)),
+    "filter over time": Case(lambda a, b: FILTER_SEQUENCES([a], b, None, None, "x0", "silu(x0)", 2, 12, True, []), causal_filter, (8, 12), (8, 3), BF16),
+    "planar filter over time": Case(lambda a, b: FILTER_SEQUENCES([a], b, None, None, "x0", "silu(x0)", 2, 12, False, []), causal_filter, (8, 12), (8, 3)),
     "normalised conv": Case(normalised_conv, conv_and_norm, (8, 6, 6), (8, 1, 3, 3), trained=False),
 }  # fmt: skip
 CASES = BY_ROWS | {

@@ -66,7 +66,6 @@ def any_groups(request, monkeypatch):
 def small_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "WORKSPACE_BYTES", 2**15)
     monkeypatch.setattr(pieces, "COPIED_BYTES", 2**16)
-    monkeypatch.setattr(pieces, "TIED_BYTES", 2**16)
 
 
 @pytest.mark.parametrize("largest", [True, False])

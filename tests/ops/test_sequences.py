@@ -26,7 +26,7 @@ def filtered(signal, taps, bias, left, length):
 
 def assert_filters(shape, taps, left, length, last, **like):
     def op(x, taps, bias):
-        return FILTER_SEQUENCES([x], taps, bias, None, "x0", "silu(x0)", left, length, last)
+        return FILTER_SEQUENCES([x], taps, bias, None, "x0", "silu(x0)", left, length, last, [])
 
     def plain(x, taps, bias):
         return F.silu(filtered(x, taps, bias, left, length))
@@ -58,15 +58,17 @@ def test_any_window_of_time(left, length, last, device):
 
 @layouts
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
-def test_gates_on_both_sides_in_slices_of_one_tensor(dtype, last, device):
+@pytest.mark.parametrize("parts", [[], [2, 0, 1]], ids=["slices", "parts"])
+def test_gates_on_both_sides_in_one_tensor(parts, dtype, last, device):
     def op(x, taps):
-        first, second, gate = x.chunk(3, 1)
-        formulas = "x0 * x1", "tanh(x0) * x1"
-        return FILTER_SEQUENCES([first, second], taps, None, gate, *formulas, 2, 90, last)
+        second, gate, first = x.chunk(3, 1)
+        inputs, gate = ([x], None) if parts else ([first, second], gate)
+        formulas = "relu(x0) * x1", "tanh(x0) * x1"
+        return FILTER_SEQUENCES(inputs, taps, None, gate, *formulas, 2, 90, last, parts)
 
     def plain(x, taps):
-        first, second, gate = x.chunk(3, 1)
-        return filtered(first * second, taps, None, 2, 90).tanh() * gate
+        second, gate, first = x.chunk(3, 1)
+        return filtered(first.relu() * second, taps, None, 2, 90).tanh() * gate
 
     like = dict(dtype=dtype, device=device)
     assert_same(op, plain, sequences(2, 3 * 44, 90, last, **like), randn(44, 3, **like))
@@ -75,7 +77,9 @@ def test_gates_on_both_sides_in_slices_of_one_tensor(dtype, last, device):
 @layouts
 def test_the_halves_of_one_input(last, device):
     def op(x, taps):
-        return FILTER_SEQUENCES([x], taps, None, None, "sigmoid_gate(x0, x1)", "x0", 15, 750, last)
+        return FILTER_SEQUENCES(
+            [x], taps, None, None, "sigmoid_gate(x0, x1)", "x0", 15, 750, last, [0, 1]
+        )
 
     def plain(x, taps):
         return filtered(F.glu(x, 1), taps, None, 15, 750)
@@ -92,7 +96,7 @@ def test_a_number_that_is_not_finite_reaches_only_what_sees_it(step, number, las
     x.data[1, 5, step] = number
 
     def op(x, taps):
-        return FILTER_SEQUENCES([x], taps, None, None, "x0", "x0", 0, 47, last)
+        return FILTER_SEQUENCES([x], taps, None, None, "x0", "x0", 0, 47, last, [])
 
     def plain(x, taps):
         return (x.unfold(2, 4, 1) * taps[:, None]).sum(3)
@@ -104,7 +108,7 @@ def test_a_number_that_is_not_finite_reaches_only_what_sees_it(step, number, las
 def test_an_infinite_tap_meets_the_zeros_of_the_padding(last, device):
     x, taps = sequences(2, 36, 50, last, device=device).detach(), torch.ones(36, 4, device=device)
     taps[5, 0] = torch.inf
-    out = FILTER_SEQUENCES([x], taps, None, None, "x0", "x0", 3, 50, last)
+    out = FILTER_SEQUENCES([x], taps, None, None, "x0", "x0", 3, 50, last, [])
     assert out[:, 5, :3].isnan().all() and out[:, 5, 3:].isinf().all()
     assert out[:, :5].isfinite().all()
 
@@ -128,12 +132,13 @@ def test_an_empty_batch(last, device):
         (dict(bias=torch.ones(4).half()), TypeError, "one dtype"),
         (dict(gate=torch.ones(2, 4, 8)), ValueError, "gate must have shape"),
         (dict(after="x0 * x1"), FormulaError, "of 1 operands"),
+        (dict(parts=[0, 0]), ValueError, "each half or third"),
         (dict(length=0), ValueError, "empty"),
     ],
 )
 def test_bad_arguments(changed, error, message):
     good = dict(inputs=[torch.ones(2, 4, 9)], taps=torch.ones(4, 2), bias=None, gate=None)
-    good |= dict(before="x0", after="x0", left=1, length=9, channels_last=False)
+    good |= dict(before="x0", after="x0", left=1, length=9, channels_last=False, parts=[])
     with pytest.raises(error, match=message):
         FILTER_SEQUENCES(*(good | changed).values())
 
@@ -145,7 +150,7 @@ def test_beyond_two_billion_elements(last):
     shape = (1, 2**19 + 9, 4096) if last else (1, 4096, 2**19 + 9)
     x = torch.ones(shape, dtype=BF16, device="cuda")
     x, taps = (x.mT if last else x).requires_grad_(), x.new_ones(4096, 4)
-    out = FILTER_SEQUENCES([x], taps, None, None, "x0", "silu(x0)", 3, x.shape[2], last)
+    out = FILTER_SEQUENCES([x], taps, None, None, "x0", "silu(x0)", 3, x.shape[2], last, [])
     (of_x,) = torch.autograd.grad(out, x, x.detach())
     torch.testing.assert_close(out[0, -1, -9:], F.silu(x.new_full((9,), 4)))
     torch.testing.assert_close(of_x[0, -1, -9:], of_x[0, 0, -9:])

@@ -139,6 +139,16 @@ def written_in_a_slice(x, z, taps, bias):
     return F.silu(causal(F.pad(x.mT, ()), taps), inplace=True)
 
 
+def in_halves(x, z, taps, bias):
+    first, second = torch.matmul(x, z[0, : 2 * C].T).split(C, 2)
+    return causal((second * first.sigmoid()).mT, taps).tanh() * z.mT
+
+
+def in_overlapping_slices(x, z, taps, bias):
+    whole = torch.matmul(x, z[0, : 2 * C].T).mT
+    return causal(whole[:, :C] * whole[:, 3 : 3 + C], taps).tanh()
+
+
 def under_autocast(x, z, taps, bias):
     with torch.autocast(x.device.type, torch.bfloat16):
         return F.silu(causal(x.mT, taps, bias))
@@ -147,7 +157,7 @@ def under_autocast(x, z, taps, bias):
 IN_PART = [
     with_a_residual, with_a_mask, needed_twice, with_detached_parts, without_a_gradient,
     overwritten_afterwards, other_slices, one_sequence, other_paddings, under_autocast,
-    a_slice_and_its_copy, written_in_a_slice,
+    a_slice_and_its_copy, written_in_a_slice, in_halves, in_overlapping_slices,
 ]  # fmt: skip
 
 
@@ -167,6 +177,14 @@ def test_the_neighbours_are_taken_in(program):
     assert not re.search(r"groups|silu|gelu|relu|tanh|sigmoid|glu|pad| \* ", code), code
 
 
+@pytest.mark.parametrize(
+    ("program", "parts"),
+    [(gated_on_both_sides, "[0, 1, 2])"), (in_halves, "[1, 0])"), (in_overlapping_slices, "[])")],
+)
+def test_the_parts_of_one_tensor_get_their_gradient_in_one_piece(program, parts):
+    assert f"True, {parts}" in rewritten(program, *arguments())
+
+
 def test_a_gate_that_follows_does_not_bring_the_layer_back():
     def program(x, z, taps, bias):
         return F.silu(causal(x.mT, taps)) * (x + z).mT
@@ -174,7 +192,7 @@ def test_a_gate_that_follows_does_not_bring_the_layer_back():
     assert "groups" not in rewritten(program, *arguments())
 
 
-@pytest.mark.parametrize("program", [*WHOLE, other_slices])
+@pytest.mark.parametrize("program", [*WHOLE, other_slices, in_halves])
 def test_filters_with_symbolic_sizes(program):
     assert_replaced("conv", program, *arguments(), dynamic=True)
 

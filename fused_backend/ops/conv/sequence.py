@@ -14,7 +14,7 @@ from fused_backend.ops._library import arithmetic_dtype
 OPERANDS = (Input(0), Input(1))  # of either formula
 SCHEMA = (
     "Tensor[] inputs, Tensor taps, Tensor? bias, Tensor? gate, str before, str after, int left,"
-    " SymInt length, bool channels_last"
+    " SymInt length, bool channels_last, int[] parts"
 )
 
 
@@ -22,7 +22,6 @@ class Filter(NamedTuple):
     """`after(bias + sum(taps[k] * signal[t - left + k]), gate[t])`, for `length` steps t.
 
     The signal is `before(*inputs)`, and zero beyond their ends. All are [batch, channels, time].
-    A single input with twice the channels stands for its two halves.
     """
 
     inputs: Sequence[Tensor]
@@ -34,6 +33,9 @@ class Filter(NamedTuple):
     left: int
     length: int
     channels_last: bool  # the layout of the result, and of the gradients
+    # If there are any, the one input is cut along its channels, and gets its gradient in one piece.
+    # They say which of its parts are the two inputs, and perhaps the gate.
+    parts: Sequence[int]
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -44,10 +46,13 @@ class Filter(NamedTuple):
     def streams(self) -> list[Tensor]:
         return [*self.inputs, *([] if self.gate is None else [self.gate])]
 
-    def operands(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Those of `before`, from the inputs or from their gradients."""
-        size = self.taps.shape[0]
-        return [x.narrow(1, i * size, size) for x in inputs for i in range(x.shape[1] // size)]
+    def operands(self, streams: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor | None]:
+        """Those of `before`, and the gate: from the `streams`, or from their gradients."""
+        size, gate = self.taps.shape[0], None if self.gate is None else streams[-1]
+        if not self.parts:
+            return streams[: len(self.inputs)], gate
+        first, second, *third = (streams[0].narrow(1, i * size, size) for i in self.parts)
+        return (first, second), next(iter(third), gate)
 
     def empty(self, shape: Sequence[int]) -> Tensor:
         batch, channels, length = shape
@@ -83,34 +88,34 @@ def _padded(signal: Tensor, sides: tuple[int, int]) -> Tensor:
 
 def _windows_and_sums(given: Filter) -> tuple[Tensor, Tensor]:
     wide = arithmetic_dtype(given.taps.dtype)
-    (signal,) = evaluate([parse(given.before)], _named(given.operands(given.inputs)), wide)
+    (signal,) = evaluate([parse(given.before)], _named(given.operands(given.streams)[0]), wide)
     padded, taps = _padded(signal, _padding(given)), given.taps.to(wide)[:, None]
     bias = None if given.bias is None else given.bias.to(wide)
     return padded.unfold(2, given.length, 1), F.conv1d(padded, taps, bias, groups=len(taps))
 
 
 def reference(given: Filter) -> Tensor:
-    _, sums = _windows_and_sums(given)
-    (result,) = evaluate([parse(given.after)], _named([sums, given.gate]), sums.dtype)
+    (_, sums), (_, gate) = _windows_and_sums(given), given.operands(given.streams)
+    (result,) = evaluate([parse(given.after)], _named([sums, gate]), sums.dtype)
     return given.empty_result().copy_(result)
 
 
 def reference_gradients(given: Filter, grad: Tensor) -> list[Tensor]:
     (windows, sums), out = _windows_and_sums(given), given.empty_gradients()
+    (inputs, gate), (to_inputs, to_gate) = map(given.operands, (given.streams, out[:-1]))
 
     def through(formula: str, operands: Sequence[Tensor | None], upstream: Tensor) -> list[Tensor]:
         derived = gradients(parse(formula), (0, 1))
         formulas = (derived.get(name, const(0)) for name in OPERANDS)
         return evaluate(formulas, _named(operands) | {UPSTREAM: upstream}, sums.dtype)
 
-    of_sums, of_gate = (x.expand_as(sums) for x in through(given.after, [sums, given.gate], grad))
+    of_sums, of_gate = (x.expand_as(sums) for x in through(given.after, [sums, gate], grad))
     taps, (left, right) = given.taps.to(sums.dtype)[:, None], _padding(given)
     of_signal = _padded(F.conv_transpose1d(of_sums, taps, groups=len(taps)), (-left, -right))
-    of_inputs = through(given.before, given.operands(given.inputs), of_signal)
-    for target, value in zip(given.operands(out[: len(given.inputs)]), of_inputs, strict=False):
+    for target, value in zip(to_inputs, through(given.before, inputs, of_signal), strict=False):
         target.copy_(value)
-    if given.gate is not None:
-        out[-2].copy_(of_gate)
+    if to_gate is not None:
+        to_gate.copy_(of_gate)
     of_taps = (windows * of_sums[:, :, None]).sum((0, 3)).T
     torch.cat([of_taps, of_sums.sum((0, 2))[None]], out=out[-1])
     return out

@@ -49,19 +49,19 @@ def _generated(before: str, after: str, inputs: int, is_gated: bool) -> str:
         f"namespace {name} {{\n{functor(parse(formula), slots, (0, 1))}}}\n"
         for name, formula in (("before", before), ("after", after))
     )
-    flags = f"kGated = {int(is_gated)}, kBackwardNeedsSums = {int(backward_needs_sums(after))}"
+    flags = f"kGated = {int(is_gated)}, kBackwardNeedsSums = {int(_backward_needs_sums(after))}"
     return f"{''.join(functors)}constexpr int kInputs = {inputs};\nconstexpr bool {flags};\n"
 
 
-def backward_needs_sums(after: str) -> bool:
+def _backward_needs_sums(after: str) -> bool:
     return OPERANDS[0] in leaves(*gradients(parse(after), (0, 1)).values())
 
 
 def _kernel(source: str, given: Filter, tuning: _Tuning) -> Kernel:
-    count, is_gated = len(given.operands(given.inputs)), given.gate is not None
+    inputs, gate = given.operands(given.streams)
     return Kernel.of(
         f"conv/{source}.cu",
-        generated=_generated(given.before, given.after, count, is_gated),
+        generated=_generated(given.before, given.after, len(inputs), gate is not None),
         T=given.taps.dtype,
         ROWS=1,
         COLUMNS=given.taps.shape[1],
@@ -97,11 +97,9 @@ def _sequences(given: Filter, tensor: Tensor | None) -> Struct:
 
 def _streams(given: Filter, tensors: Sequence[Tensor]) -> Struct:
     """The inputs and the gate, or their gradients."""
-    first, second, *_ = *given.operands(tensors[: len(given.inputs)]), None
-    gate = None if given.gate is None else tensors[-1]
-    return dict(
-        inputs=[_sequences(given, x) for x in (first, second)], gate=_sequences(given, gate)
-    )
+    inputs, gate = given.operands(tensors)
+    both = [_sequences(given, x) for x in (*inputs, None)[:2]]
+    return dict(inputs=both, gate=_sequences(given, gate))
 
 
 def _filter(plan: Plan, given: Filter) -> Struct:

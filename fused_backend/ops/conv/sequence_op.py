@@ -39,7 +39,7 @@ _backward = define_gathered(
 
 
 class _Filtered(torch.autograd.Function):
-    """Takes the last five fields of a `Filter`, its taps, bias and gate, and its inputs."""
+    """Takes the last six fields of a `Filter`, its taps, bias and gate, and its inputs."""
 
     @staticmethod
     def forward(ctx: Any, settings: tuple[Any, ...], *tensors: Tensor | None) -> Tensor:
@@ -72,16 +72,21 @@ def _check(given: Filter) -> None:
         raise ValueError(f"{_NAME}: taps must be [channels, 1 to {MOST_TAPS}]")
     if len(given.inputs) not in (1, 2) or given.inputs[0].ndim != 3:
         raise ValueError(f"{_NAME}: it takes one or two inputs of [batch, channels, time]")
-    (batch, channels, length), (_, width, steps) = given.shape, given.inputs[0].shape
-    is_packed = len(given.inputs) == 1 and width == 2 * channels
+    (batch, channels, length), steps = given.shape, given.inputs[0].shape[2]
+    count, has_gate = len(given.parts), given.gate is not None
+    if count and (
+        sorted(given.parts) not in ([0, 1], [0, 1, 2])[: 2 - has_gate] or given.inputs[1:]
+    ):
+        raise ValueError(f"{_NAME}: parts must name each half or third of a single input once")
     for x in given.inputs:
-        check_shape(f"{_NAME}: an input", x, (batch, width if is_packed else channels, steps))
-    for name, shape in (("bias", [channels]), ("gate", given.shape)):
-        if (tensor := getattr(given, name)) is not None:
+        check_shape(f"{_NAME}: an input", x, (batch, max(count, 1) * channels, steps))
+    inputs, gate = given.operands(given.streams)
+    for name, tensor, shape in (("bias", given.bias, [channels]), ("gate", gate, given.shape)):
+        if tensor is not None:
             check_shape(f"{_NAME}: {name}", tensor, shape)
     for size in (steps, length):
         check_value(size > 0, lambda: f"{_NAME}: the sequences are empty")
-    counts = len(given.inputs) + is_packed, 1 + (given.gate is not None)
+    counts = len(inputs), 1 + (gate is not None)
     for formula, count in zip((given.before, given.after), counts, strict=True):
         if {*leaves(parse(formula))} != {*OPERANDS[:count]}:
             raise FormulaError(f"{_NAME}: {formula!r} must be a formula of {count} operands")

@@ -26,7 +26,7 @@ def cuts(product: pieces.Pieces, query: Query) -> Iterator[tuple[slice, slice]]:
     each = WINNER_BYTES * tiles_of(length, product.variant.tile.width)
     room = pieces.WORKSPACE_BYTES // each
     if query.counts_ties:
-        room = min(room, pieces.TIED_BYTES // (length * product.a.itemsize))
+        room = min(room, pieces.COPIED_BYTES // (length * product.a.itemsize))
     most_rows = min(_MOST_ROWS, room, product.most_rows(product.a))
     for rows in even_slices(len(product.a), most_rows, WIDEST_TILE):
         most = min(room // (rows.stop - rows.start), product.most_rows(product.b) // length)

@@ -79,7 +79,8 @@ def _estimate(layer: Layer, is_alone: bool) -> Estimate | None:
     problem, passes, terms = layer.problem, _CUDNN_PASSES, 0
     if depthwise.accepts(problem):
         terms = math.prod(problem.result) * problem.taps
-        if problem.channels_last and not _saves_pass(layer):  # where cuDNN is nearest to us
+        is_plain = max(problem.window.dilation) == 1 and not _saves_pass(layer)
+        if problem.channels_last and is_plain:  # where cuDNN is nearest to us
             passes /= 3
     ours = Work([KernelWork(problem.traffic, float_terms=terms)], _calls(layer, is_alone))
     theirs = KernelWork(passes * problem.traffic, float_terms=_CUDNN_TERMS * terms)

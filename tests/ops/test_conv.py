@@ -31,6 +31,11 @@ def tf32(allowed):
     return torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed)
 
 
+def safe_for_eager(dtype, kind, device):
+    """On the CPU, torch's own filter gradient of a dilated layer can be garbage in bfloat16."""
+    return torch.float32 if (kind, device) == ("dilated", "cpu") else dtype
+
+
 def geometry(kind, draw):
     """The shapes of the input and the weight, and the stride, padding, dilation and groups."""
 
@@ -76,7 +81,7 @@ KINDS = pytest.mark.parametrize("kind", ["depthwise", "dilated", "narrow", "any"
 def test_random_geometry_with_gradients(kind, seed, device):
     draw = random.Random(f"{kind} {seed}")
     shapes, window = geometry(kind, draw)
-    dtype, channels_last = draw.choice(FLOATS), draw.random() < 0.5
+    dtype, channels_last = safe_for_eager(draw.choice(FLOATS), kind, device), draw.random() < 0.5
     grad = kind != "narrow"  # which shares its backward kernels with "any"
     tensors = [operand(shape, dtype, device, channels_last, grad) for shape in shapes]
     tensors.append(operand(shapes[1][0], dtype, device, grad=grad) if seed % 3 else None)
@@ -90,7 +95,8 @@ def test_random_geometry_with_gradients(kind, seed, device):
 @pytest.mark.parametrize("side", [1, 5, 14, 57])
 def test_a_dilation_that_may_exceed_the_image(side, channels_last, device):
     shapes, window = ((2, 16, side, side + 1), (16, 1, 3, 3)), (1, 12, 12, 16)
-    tensors = [operand(shape, torch.bfloat16, device, channels_last, True) for shape in shapes]
+    dtype = safe_for_eager(torch.bfloat16, "dilated", device)
+    tensors = [operand(shape, dtype, device, channels_last, True) for shape in shapes]
     assert_same(
         lambda *xs: ops.conv2d(*xs, None, *window),
         lambda *xs: F.conv2d(*xs, None, *window),

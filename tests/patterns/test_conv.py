@@ -132,6 +132,18 @@ def test_a_view_that_changes_nothing_hides_no_padding():
     assert "fused.conv2d(x," in last_line(program, *frozen((2, 3, 9, 8), (3, 1, 3, 3)))
 
 
+def test_a_trained_dilated_layer_pays_where_a_plain_one_is_too_small():
+    def inputs():
+        images = torch.empty(32, 64, 64, 512, dtype=torch.bfloat16).permute(0, 3, 1, 2)
+        return images.requires_grad_(), images.new_empty(512, 1, 3, 3)
+
+    def pays(rate):
+        report = on_fake_gpu(lambda x, w: F.conv2d(x, w, None, 1, rate, rate, 512), inputs)
+        return report.matches[0].replaced
+
+    assert pays(6) and not pays(1)
+
+
 def test_dilated_filters_in_a_row_stay_two_passes():
     def program(x, row, column):
         return F.conv2d(F.conv2d(x, row, dilation=2, groups=3), column, groups=3)

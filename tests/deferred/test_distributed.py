@@ -104,3 +104,4 @@ if __name__ == "__main__":
             check(case, inside)
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # After FSDP on gloo, the interpreter's shutdown sometimes aborts in a C++ thread.

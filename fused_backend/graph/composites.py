@@ -65,6 +65,15 @@ def _fill_diagonal(self: Any, fill_value: Any, wrap: bool = False) -> Composite 
     return None if wrap else Composite("fill_diagonal", None, arguments, in_place=True)
 
 
+def _nonzero(input: Any, *, as_tuple: bool = False, out: Any = None) -> Composite | None:
+    """A vector of indices for each dimension."""
+    return Composite("nonzero_indices", None, {"self": input}) if as_tuple else None
+
+
+def _where(*args: Any, **kwargs: Any) -> Composite | None:
+    return _nonzero(args[0], as_tuple=True) if len(args) == 1 and not kwargs else None
+
+
 _READERS: dict[Any, Any] = {
     F.cosine_similarity: _cosine,
     torch.cosine_similarity: _cosine,
@@ -72,4 +81,7 @@ _READERS: dict[Any, Any] = {
     F.batch_norm: _batch_norm,
     F.dropout: _dropout,
     "fill_diagonal_": _fill_diagonal,
+    torch.nonzero: _nonzero,
+    "nonzero": _nonzero,
+    torch.where: _where,
 }

@@ -185,7 +185,9 @@ class _Recorder:
         result = call_target(node.target, args, kwargs)
         if composite.is_random:
             self.ledger.note_effect(tensors_in((args, kwargs)))
-        change(result, name=composite.name, op=composite.op, kwargs=arguments)
+        for number, tensor in enumerate(tensors_in(result)):
+            output = None if tensor is result else number
+            change(tensor, name=composite.name, op=composite.op, kwargs=arguments, output=output)
         return result
 
     def _keep(self, step: Step) -> None:
@@ -223,11 +225,14 @@ class _Recorder:
 
     def _with_dynamos_symbols(self, result: Any, examples: Any) -> Any:
         """A size that depends on data gets a new symbol in each run. Later nodes know Dynamo's."""
-        if not isinstance(result, Tensor):
-            return self._opaque(examples)
-        tensor = fresh(examples)
-        self.ledger.move(result, tensor)
-        return tensor
+        if isinstance(result, Tensor):
+            tensor = fresh(examples)
+            self.ledger.move(result, tensor)
+            return tensor
+        if all(self.ledger.read(x).op is None for x in tensors_in(result)):  # of a composite
+            return tuple(map(self._with_dynamos_symbols, result, examples))
+        self._keep(self.ledger.step)
+        return self._opaque(examples)
 
 
 def _has_new_symbol(result: Any, examples: Any) -> bool:

@@ -13,6 +13,7 @@ from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import reduced_dims
 from fused_backend.patterns.boxes.cost import overlap_cost, search_cost, slow_distances
+from fused_backend.patterns.boxes.marks import as_selections, only_marks
 from fused_backend.patterns.boxes.operands import BoxFormula, box_formula
 from fused_backend.patterns.boxes.region import (
     ends,
@@ -53,6 +54,9 @@ def _searched(trace: Trace, ratio: Value) -> Match | None:
         return None
     match = _bare_match(ratio, *(x.formula for x in searches))
     match.replacements = {x: y for search in searches for x, y in search.results.items()}
+    for indices in [*filter(only_marks, match.replacements)]:
+        match.replacements |= as_selections(indices, match.replacements.pop(indices))
+        match.covers |= {indices, *indices.users}
     match.covers |= {*match.replacements, *(x.matrix for x in searches)}
     match.covers |= {x.top.ranking for x in searches if x.top}
     match.saved_bytes = ratio.bytes_hint

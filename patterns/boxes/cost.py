@@ -7,14 +7,13 @@ from fused_backend._torch import largest_size
 from fused_backend.graph.match import Match
 from fused_backend.graph.sizes import without_ones
 from fused_backend.graph.trace import Trace, Value
-from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.boxes.pairs import FEWEST_COLUMNS, GROUP_DEPTH
 from fused_backend.patterns import ranking
 from fused_backend.patterns.boxes.lift import is_l1_distance
 from fused_backend.patterns.boxes.operands import BoxFormula
-from fused_backend.patterns.boxes.searches import Search
+from fused_backend.patterns.boxes.searches import Search, searched_dims
 from fused_backend.patterns.neighbours import (
     FEWEST_CDIST_PAIRS,
     extra_tensor,
@@ -94,7 +93,7 @@ def _inductors_launches(search: Search) -> int:
     """A maximum takes one for each side, and another if it splits a long reduction."""
     if search.top:
         return _LAUNCHES_OF_A_TOPK
-    dims = {dim for x in search.results for dim in reduced_dims(x)}
+    dims = {dim for x in search.results for dim in searched_dims(x)}
     return sum(1 + (largest_size(search.matrix.shape[dim]) > _LONGEST_UNSPLIT) for dim in dims)
 
 

@@ -20,6 +20,7 @@ from fused_backend.graph.views import Axis, Load
 from fused_backend.ops.boxes.public import MAXIMA, TOPK
 from fused_backend.ops.boxes.reference import WANTED
 from fused_backend.patterns.boxes.lift import is_triangle
+from fused_backend.patterns.boxes.marks import only_marks
 from fused_backend.patterns.boxes.operands import BoxFormula, box_formula, from_the_first_of
 from fused_backend.patterns.boxes.region import continues
 
@@ -50,7 +51,7 @@ def searches_around(ratio: Value) -> list[Search]:
     for matrix, own in users.items():
         sides = Load.whole(matrix).axes[-2:]
         along = [[axis.number] for axis in sides]
-        if len(sides) < 2 or not all(_dims(x) in along for x in own):
+        if len(sides) < 2 or not all(searched_dims(x) in along for x in own):
             return []
         found += [_top(matrix, x, top) for x in own if (top := selection(x))]
         extremes = {x: best for x in own if (best := _as_extreme(x))}
@@ -82,11 +83,15 @@ def _searched_matrices(ratio: Value) -> dict[Value, list[Value]]:
 def _as_extreme(user: Value) -> Extreme | None:
     if user.name in ("any", "all") and user.args[0].dtype == torch.bool:
         return Extreme(reduced_dims(user), user.name == "any", False, False)
+    if only_marks(user) and user["self"].dtype == torch.bool:
+        return Extreme([int(user.output == 0)], True, False, False)
     return extreme(user)
 
 
-def _dims(search: Value) -> list[int]:
-    return [best.dim] if (best := selection(search)) else reduced_dims(search)
+def searched_dims(search: Value) -> list[int]:
+    if best := _as_extreme(search):
+        return best.dims
+    return [top.dim] if (top := selection(search)) else []
 
 
 def _have_the_same_bits(ratio: Value, searches: list[Search]) -> bool:
@@ -142,18 +147,18 @@ def _in_one_op(first: Search, second: Search) -> list[Search] | None:
     if first.top or second.top or not same_shape(first.matrix.shape, second.matrix.shape):
         return None
     (marks, *others), axes = second.results, Load.whole(first.matrix).axes
-    dim = -1 if Axis(*_dims(marks)) == axes[-2] else -2  # along which the maximum runs
+    dim = -1 if Axis(*searched_dims(marks)) == axes[-2] else -2  # along which the maximum runs
     along, across = (axes[x].number for x in (dim, -3 - dim))
     is_larger = size_hint(first.matrix.shape[along]) >= size_hint(first.matrix.shape[across])
     is_plain = not (others or _band(first.matrix) or first.formula.tables)
-    if marks.name != "any" or not (is_larger and is_plain):
+    if marks.name not in ("any", "nonzero_indices") or not (is_larger and is_plain):
         return None
     maxima = (x for x in first.results if (extreme(x) or ())[:3] == ([along], True, False))
     sides = ([_term(first), leaf((_beside(first.matrix, x, along), None))] for x in maxima)
     ties = (as_number(call("eq", *x)) for own in sides for x in itertools.permutations(own))
     if _term(second) not in ties:
         return None
-    side = {x for x in first.results if _dims(x) == [along]}
+    side = {x for x in first.results if searched_dims(x) == [along]}
     unread = set() if any(x.use_outside(second.formula.covers) for x in side) else side
     extremes = {x: best for x in first.results if x not in unread and (best := _as_extreme(x))}
     merged = _best(first.matrix, extremes, True, dim)

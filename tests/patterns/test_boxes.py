@@ -1,12 +1,14 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from torchvision.models.detection._utils import Matcher
 
 from fused_backend._rewrite import Rewrite
 from fused_backend.ops._library import collecting_kernels
 from fused_backend.ops._target import assuming
 
 from support import (
+    ALWAYS,
     QUICK,
     assert_agrees,
     assert_left_alone,
@@ -419,6 +421,54 @@ def test_only_the_ties_with_a_maximum_share_its_op(ops, use, device):
     args = boxes(60, device=device), boxes(60, device=device)
     assert_replaced("boxes", program, *args)
     assert rewritten(program, *args).count("fused._box_maxima") == ops
+
+
+def by_torchvisions_matcher(quality):
+    return Matcher(0.5, 0.4, allow_low_quality_matches=True)(quality)
+
+
+def labels_of_the_best_anchors(quality):
+    labels = (quality.amax(0) > 0.7).to(torch.int8)
+    _, anchors = (quality == quality.amax(1, keepdim=True)).nonzero(as_tuple=True)
+    labels[anchors] = 2
+    return labels
+
+
+def rows_with_a_good_pair(quality):
+    scores = quality.amin(1)
+    scores[torch.where(quality > 0.4)[0]] = 3
+    return scores
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "use", [by_torchvisions_matcher, labels_of_the_best_anchors, rows_with_a_good_pair]
+)
+def test_the_pairs_that_mark_anchors_are_not_listed(use, dynamic, device):
+    def program(a, b):
+        return use(matrix(a, b))
+
+    args = boxes(20, device=device), boxes(300, device=device)
+    assert_replaced("boxes", program, *args, dynamic=dynamic, options=ALWAYS)
+    assert largest_tensor(program, args) < 20 * 300
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, rows, columns: x.index_put((columns,), x.new_ones(()), accumulate=True),
+        lambda x, rows, columns: x.index_put((rows,), x.new_ones(())),
+        lambda x, rows, columns: x.index_put((columns,), x.new_ones(())) + rows.sum(),
+        lambda x, rows, columns: x.index_put((columns,), (y := (-x)[columns])) + y.sum(),
+    ],
+)
+def test_pairs_that_do_more_than_mark_anchors_need_the_matrix(write):
+    def program(a, b):
+        overlap = matrix(a, b)
+        return write(overlap.amax(0), *torch.where(overlap > 0.3))
+
+    assert_replaced("boxes", program, boxes(20), boxes(300))
+    assert "box_overlap" in rewritten(program, boxes(20), boxes(300))
 
 
 def test_a_maximum_that_no_gradient_reaches_needs_no_matrix():

@@ -1,0 +1,42 @@
+"""Reads `labels[torch.where(mask)[1]] = ...`, with which detectors mark the anchors of some pairs.
+
+It needs only whether each column of the mask holds a True, and not the list of those pairs.
+"""
+
+from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import same_shape
+from fused_backend.graph.trace import Value
+
+
+def only_marks(indices: Value) -> bool:
+    """Whether they are a matrix's true rows or columns, and only index writes to vectors."""
+    if indices.name != "nonzero_indices" or indices.kept_by or indices["self"].ndim != 2:
+        return False
+    writes = [x for x in indices.users if x.name == "index_put"]
+    sources = [_source(write, indices) for write in writes]
+    reads = {x["values"] for x in writes if x["values"].only_user is x}
+    return all(sources) and {*indices.users} <= {*writes, *reads}
+
+
+def as_selections(indices: Value, is_marked: Call) -> dict[Value, Call]:
+    """Each of those writes, given a bool for each index."""
+    sources = {x: _source(x, indices) for x in indices.users if x.name == "index_put"}
+    return {
+        write: Call.of(source).where(is_marked.bool(), Call.of(write["self"]))
+        for write, source in sources.items()
+        if source
+    }
+
+
+def _source(write: Value, indices: Value) -> Value | None:
+    """One number, or the vector whose elements are copied. A repeated index must change nothing."""
+    target, source = write["self"], write["values"]
+    shape = [indices["self"].shape[indices.output or 0]]
+    if write["accumulate"] or write.tracked or [*write["indices"]] != [indices]:
+        return None
+    if source.name == "index" and [*source["indices"]] == [indices]:
+        source = source["self"]
+        fits = same_shape(source.shape, shape)
+    else:
+        fits = source.ndim == 0
+    return source if fits and same_shape(target.shape, shape) else None

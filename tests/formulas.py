@@ -124,6 +124,8 @@ SEARCHES = Vocabulary(
         "z.T.reshape(N, 2, -1).amin(-1)", "z.max(1).values",
         "z.amax(1)", "z.amin(0)", "z.softmax(1).reshape(M, 3, -1).max(2).values",
         "z.log_softmax(1).sort(stable=True, descending=True).values[:, :2]",
+        "z.softmax(1).reshape(M, 3, -1).amax(2)", "torch.cat([z, -z], 1).reshape(M, 2, -1).amin(2)",
+        "z[~torch.eye(M, N, dtype=torch.bool)].view(M, -1).argsort(stable=True)[:, :2]",
     ],
     totals=["z.sort(stable=True, descending=True).values[:, :2].mean()", "{r}.mean()"],
     products=[*PRODUCTS, *["-torch.cdist(a, b + 7, compute_mode='use_mm_for_euclid_dist') / 8"] * 3],

@@ -30,6 +30,13 @@ def best_of_segments(numbers: Tensor, count: int, largest: bool) -> Tensor:
     return best + torch.arange(0, n, n // count, device=best.device)
 
 
+def tied_bests(numbers: Tensor, count: int, largest: bool) -> Tensor:
+    """In plain PyTorch: the best number of each such segment, beside how many equal it."""
+    segments = numbers.unflatten(1, (count, -1))
+    best = (torch.amax if largest else torch.amin)(segments, 2, keepdim=True)
+    return torch.cat([best, (segments == best).sum(2, keepdim=True, dtype=best.dtype)], 2)
+
+
 def select(plan: Plan, numbers: Tensor, largest: bool, into: Sequence[Tensor]) -> None:
     """The best of each row of a stored float32 matrix, and their columns, for any k."""
     n, k = numbers.shape[1], into[1].shape[1]

@@ -158,12 +158,14 @@ class Evaluator:
 
         return self._by_column(term, read, self._as_column, {})
 
-    def at_columns(self, term: Expr, columns: Expr, chosen: Call, scores: Call) -> Call:
-        """Some entries of each row, given the `scores` in the `chosen` columns."""
+    def at_columns(
+        self, term: Expr, columns: Expr, chosen: Call, scores: Mapping[Score, Call]
+    ) -> Call:
+        """Some entries of each row, given each product's `scores` in the `chosen` columns."""
 
         def read(x: Expr) -> Call:
             if isinstance(x.payload, Score) or x is columns:
-                return chosen if x is columns else scores
+                return chosen if x is columns else scores[x.payload]
             tensor = x.payload.tensor
             return tensor.take(chosen) if x.payload.role == "c" else tensor.gather(1, chosen)
 

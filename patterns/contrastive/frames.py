@@ -74,6 +74,21 @@ class Side:
         selected = selection(_ALL)
         return self if selected is _ALL else replace(self, window=None, chosen=self.of(selected))
 
+    def piece_of(self, joined: Value, step: Size, along_rows: bool) -> tuple[Value, "Side"]:
+        """Behind a `cat` along a dimension of which each index holds `step` rows or columns."""
+        pieces = joined["tensors"]
+        if any(piece.numel_hint == 0 for piece in pieces):
+            raise Refused("one of the pieces is empty")
+        sizes = [piece.shape[joined["dim"]] * step for piece in pieces]
+        first, count = self.window or (0, sum(sizes))
+        starts = [sum(sizes[:number]) for number in range(len(sizes))]
+        for piece, start, size in zip(pieces, starts, sizes, strict=True):
+            if known(start <= first) and known(first + count <= start + size):
+                return piece, self.within(-start, count, size)
+        if not self.is_whole or self.skipped:
+            raise Refused("they are selected across the pieces that cat has joined")
+        raise Split(sizes, along_rows)
+
 
 class Retry(Exception):
     """Tells a reduction what its rows or its columns really are, so that it reads them again."""
@@ -133,25 +148,15 @@ class Frame:
 
     def piece_of(self, joined: Value) -> tuple[Value, "Frame"]:
         """The piece of a `cat` that holds all of these entries."""
-        dim, pieces = joined["dim"] % joined.ndim, joined["tensors"]
+        dim = joined["dim"] % joined.ndim
         along_rows = dim != self.dim
         side = self.rows if along_rows else self.columns
         row_shape, position = self.row_shape(joined), dim - (0 <= self.dim < dim)
         if side is None or (along_rows and without_ones(row_shape[:position])):
             raise Refused("the pieces lie neither side by side nor one above the other")
-        if any(piece.numel_hint == 0 for piece in pieces):
-            raise Refused("one of the pieces is empty")
         step = product(row_shape[position + 1 :]) if along_rows else 1
-        sizes = [piece.shape[dim] * step for piece in pieces]
-        first, count = side.window or (0, sum(sizes))
-        starts = [sum(sizes[:number]) for number in range(len(sizes))]
-        for piece, start, size in zip(pieces, starts, sizes, strict=True):
-            if known(start <= first) and known(first + count <= start + size):
-                own = side.within(-start, count, size)
-                return piece, replace(self, rows=own) if along_rows else replace(self, columns=own)
-        if not side.is_whole or side.skipped:
-            raise Refused("they are selected across the pieces that cat has joined")
-        raise Split(sizes, along_rows)
+        piece, own = side.piece_of(joined, step, along_rows)
+        return piece, replace(self, rows=own) if along_rows else replace(self, columns=own)
 
     def _behind(self, value: Value, source: Value, dims: ViewMap) -> "Frame":
         runs = [(n, x) for n, x in enumerate(dims) if isinstance(x, Along)]

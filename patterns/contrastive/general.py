@@ -17,11 +17,18 @@ from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.pairs.derive import Trained, differentiable_parts
 from fused_backend.ops.pairs.job import COLUMN, FIRST_INPUT, Job
+from fused_backend.ops.search import CHOSEN_SCORES
 from fused_backend.patterns.contrastive.cost import PER_QUERY
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan
 from fused_backend.patterns.contrastive.general_cost import PairsCall
 from fused_backend.patterns.contrastive.losses import Loss
-from fused_backend.patterns.contrastive.single_entries import column_of, is_sparse, needs_no_sweep
+from fused_backend.patterns.contrastive.single_entries import (
+    chosen_scores,
+    column_of,
+    is_sparse,
+    needs_no_sweep,
+    swept_for,
+)
 from fused_backend.patterns.contrastive.terms import (
     WITH_SEVERAL_RESULTS,
     Refused,
@@ -89,8 +96,8 @@ class _Planner:
         whole = dict.fromkeys(self._loss.trained, self.sole) if self.sole else {}
         for value, outcome in results.items():
             for output in [whole[value]] if value in whole else over_all_pairs(*outcome.terms):
-                if not (self._is_sparse and as_pick(output)):
-                    self._place(column_of(output) if self._is_sparse else output, value)
+                for swept in swept_for(output) if self._is_sparse else [output]:
+                    self._place(swept, value)
         self._refuse_split_gradients()
         replacements = {
             value: outcome.finish(self._evaluator.vector(whole[value]))
@@ -169,13 +176,26 @@ class _Planner:
         if self._is_sparse and term.op in ("row_sum", "row_max") and over_all_pairs(term) == [term]:
             entries, index = as_pick(term) or (term.args[1], column_of(term))
             return self._evaluator.entry(entries, term.args[0], index)
-        if not (home := self._homes.get(term)):
+        if not (home := self._homes.get(term)) and self._is_sparse and term.op == "gathered":
+            return self._chosen_entries(term)
+        if not home:
             return None
         if (pick := as_pick(term)) and all(map(needs_no_sweep, home.outputs)):
             return self._evaluator.entry(pick[0], home.columns, pick[1])
         if home not in self._ops:
             self._ops[home] = self._op(home)
         return self._ops[home].item_at(home.outputs.index(term))
+
+    def _chosen_entries(self, gathered: Expr) -> Call:
+        """Inductor computes their formula again, from scores whose backward reads no others."""
+        term, top = gathered.args
+        _, _, by_segments, columns, _ = top.args
+        chosen, scores = self._evaluator.vector(top), dict[Score, Call]()
+        for z, own in chosen_scores(gathered).items():
+            found = self._evaluator.vector(own)
+            arguments = found, chosen, z.a, z.b, bool(by_segments.payload)
+            scores[z] = Call(CHOSEN_SCORES, *arguments) if z.trained else found
+        return self._evaluator.at_columns(term, columns, chosen, scores)
 
     def _op(self, own: _Pass) -> Call:
         scores, outputs = own.scores(), [*map(self._output, own.outputs)]
@@ -207,8 +227,8 @@ class _Planner:
         """Detached, if nothing needs its gradient."""
         if not is_trained(output) or output in self._trained:
             return output
-        if output.op == "gathered":
-            return Expr(output.op, (detached(output.args[0]), output.args[1]))
+        if output.op in ("gathered", "tied_best"):
+            return Expr(output.op, (detached(output.args[0]), *output.args[1:]))
         return detached(output)
 
     def _input(self, part: Expr, dtype: torch.dtype) -> tuple[str, list[Call]]:

@@ -159,7 +159,7 @@ class PairsCall:
             yield from (self._product(number, self.dtype) for number in range(len(self.scores)))
         rounded, wide = blocks.matrices_of(job)
         entry_bytes = (len(self.scores) + len(rounded)) * self.dtype.itemsize
-        entry_bytes += 8 * (len(wide) + job.roles.count("g")) + 4 * job.roles.count("t")
+        entry_bytes += 8 * (len(wide) + len(job.expanded)) + 4 * job.roles.count("t")
         (m, n), sweeps = self._shape, [x for x in blocks.sweeps(job) if not x.takes_only_marks(job)]
         scores_bytes = len(self.scores) * self.dtype.itemsize
         unkept = max(n * scores_bytes - blocks.kept_bytes(self._is_on_hopper), 0)
@@ -183,7 +183,7 @@ class PairsCall:
         if rows != m and sums_in_float32(m, height, self.dtype):
             peak += sum(4 * n * self._widths[z] for z, side in self._gradients if side)
         wide = max(
-            (len(blocks.matrices_of(x)[1]) + x.roles.count("g")) * blocks.wide_rows(x, height, n)
+            (len(blocks.matrices_of(x)[1]) + len(x.expanded)) * blocks.wide_rows(x, height, n)
             for x in self._jobs(keeps)
         )
         return peak + 4 * wide * n + rows * n * len(self.scores) * self.dtype.itemsize

@@ -87,13 +87,17 @@ class Reducer:
 
     def pieces(self, value: Value, dim: int, rows: Side, body: _Body | None = None) -> list[Piece]:
         """Of the op's first argument, or of `body`, which is read in that argument's frames."""
-        source, found = value.inputs[0], list[Piece]()
-        body = body or functools.partial(self.entries.argument, value, source)
-        waiting = [Side(source.shape[dim])]
+        source = value.inputs[0]
+        read = body or functools.partial(self.entries.argument, value, source)
+        return self.side_by_side(source.shape[dim], lambda side: read(Frame(rows, side, dim)))
+
+    def side_by_side(self, width: Size, read: Callable[[Side], Expr]) -> list[Piece]:
+        """What `read` finds in each run of columns that `cat` has joined."""
+        waiting, found = [Side(width)], list[Piece]()
         while waiting:
             side = waiting.pop(0)
             try:
-                term = self._in_one_orientation(body(Frame(rows, side, dim)))
+                term = self._in_one_orientation(read(side))
                 found.append(Piece(side, column_index(side.length, self._reach.device), term))
             except Cut as cut:
                 waiting.insert(0, replace(side, length=cut.width, skipped=cut.skipped))

@@ -45,7 +45,7 @@ def search_plan(loss: Loss) -> Plan:
         best = op.item_at(search.is_index)
         if search.is_index or not needs_gradient:
             return Call(function, best) if function and not search.is_index else best
-        best = evaluator.at_columns(term, columns, op.item_at(1), best)
+        best = evaluator.at_columns(term, columns, op.item_at(1), {z: best})
         if not is_shared:
             return best
         tied, count = (op.item_at(2).select(2, x) for x in range(2))
@@ -57,7 +57,7 @@ def search_plan(loss: Loss) -> Plan:
 
 
 def _ranks(loss: Loss, result: Value) -> bool:
-    return any(x.op in ("chosen", "top") for x in walk(*loss.results[result].terms))
+    return any(x.op in ("chosen", "top", "tied_best") for x in walk(*loss.results[result].terms))
 
 
 def _reach_the_scores(found: list[Value], loss: Loss) -> bool:

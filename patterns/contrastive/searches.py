@@ -10,18 +10,18 @@ import torch
 from fused_backend.formula.expr import Expr, const, leaf, walk
 from fused_backend.graph.call import Call
 from fused_backend.graph.selections import Extreme, Selection, extreme
-from fused_backend.graph.sizes import Size, product
+from fused_backend.graph.sizes import Size, product, same
 from fused_backend.graph.trace import Value
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.pairs.derive import differentiable_parts
-from fused_backend.patterns.contrastive.frames import Retry, Side
+from fused_backend.patterns.contrastive.frames import Side
 from fused_backend.patterns.contrastive.pieces import Piece
 from fused_backend.patterns.contrastive.segments import Grid, SegmentEntries
 from fused_backend.patterns.contrastive.terms import (
+    WITH_SEVERAL_RESULTS,
     Given,
     Outcome,
     Refused,
-    column_index,
     concatenated,
     has_reduction,
     outer_parts,
@@ -55,23 +55,20 @@ def top_outcome(reducer: "Reducer", found: Selection) -> Outcome:
     read = functools.partial(reducer.pieces, found.ranking, found.dim)
     bands = reducer.bands(product(shape), read)
     pieces = [piece for own, _ in bands for piece in own]
-    if any(piece.side.skipped for piece in pieces):
-        raise Refused("rows from which a column is cut out cannot be searched: mask it instead")
     _check_floats(found.source)
     if not any(_has_all_pairs(piece.term) for piece in pieces):
         raise Refused(_NOT_ALL_PAIRS)
-    with_scores = (x.term for x in pieces if _has_all_pairs(x.term) or over_all_pairs(x.term))
-    is_alone = all(_is_alone(reducer, term) for term in with_scores)
-
-    def best(piece: Piece, rows: Size, k: Size, is_index: bool) -> Expr:
-        search = Search(k, False, found.largest, is_index, False, found.ranking)
-        return _searched(search, piece.columns, piece.term, rows, is_alone)
-
+    is_alone = _are_alone(reducer, pieces)
     parts = list[tuple[Expr, Size]]()
     for own, rows in bands:
-        k = [torch.sym_min(found.k, x.side.length) for x in own] if own[1:] else [found.k]
-        kinds = (False, True) if own[1:] and found.is_index else (found.is_index,)
-        parts += [(best(x, rows, y, z), rows) for z in kinds for x, y in zip(own, k, strict=True)]
+        for piece in own:
+            skipped, length = piece.side.skipped, piece.side.length
+            k = found.k + bool(skipped)
+            k = torch.sym_min(k, length) if own[1:] else k
+            for is_index in _kinds(found, own, piece):
+                search = Search(k, False, found.largest, is_index, False, found.ranking)
+                parts.append((_searched(search, piece.columns, piece.term, rows, is_alone), rows))
+            parts += [(skipped, rows)] if skipped else []
 
     def join(calls: list[Call]) -> Call:
         waiting = iter(calls)
@@ -83,49 +80,92 @@ def top_outcome(reducer: "Reducer", found: Selection) -> Outcome:
     return Outcome(tuple(parts), finish=finish, join=join)
 
 
+def _kinds(found: Selection, pieces: list[Piece], piece: Piece) -> list[bool]:
+    """What is needed of one piece: False for its best entries, and True for their columns."""
+    needs_entries = not found.is_index or len(pieces) > 1
+    return [False] * needs_entries + [True] * bool(found.is_index or piece.side.skipped)
+
+
 def _merged(found: Selection, pieces: list[Piece], results: Iterator[Call]) -> Call:
-    """Takes each piece's best entries, and then perhaps each one's columns."""
+    bests = list[dict[bool, Call]]()
+    for piece in pieces:
+        own = {is_index: next(results) for is_index in _kinds(found, pieces, piece)}
+        bests.append(_without_column(own, next(results)) if piece.side.skipped else own)
     if len(pieces) == 1:
-        return next(results)
-    entries = Call(torch.cat, [next(results) for _ in pieces], 1)
+        return bests[0][found.is_index]
+    entries = Call(torch.cat, [x[False] for x in bests], 1)
     order = ranking(entries, found.largest).narrow(1, 0, found.k)
     if not found.is_index:
         return entries.gather(1, order)
-    return Call(torch.cat, [next(results) + (x.side.start or 0) for x in pieces], 1).gather(
-        1, order
-    )
+    columns = [x[True] + (piece.side.start or 0) for x, piece in zip(bests, pieces, strict=True)]
+    return Call(torch.cat, columns, 1).gather(1, order)
+
+
+def _without_column(bests: dict[bool, Call], skipped: Call) -> dict[bool, Call]:
+    """Of the best k + 1, it drops the column that the program has cut out, or else the last.
+
+    A mask in its place could tie with an infinite entry.
+    """
+    columns, skipped = bests[True], skipped.unsqueeze(1)
+    k = Call("size", columns, 1) - 1
+    has_passed = columns.narrow(1, 0, k).eq(skipped).cumsum(1).gt(0)
+    renumbered = bests | {True: columns - columns.gt(skipped).long()}
+    return {
+        is_index: x.narrow(1, 1, k).where(has_passed, x.narrow(1, 0, k))
+        for is_index, x in renumbered.items()
+    }
 
 
 def segments_outcome(reducer: "Reducer", value: Value, best: Extreme) -> Outcome | None:
-    """None unless it runs along segments."""
+    """None unless it runs along segments. Each piece that `cat` has joined is searched alone."""
     source, dims = value.args[0], best.dims
     if len(dims) != 1 or not (grid := Grid.of(reducer.entries.reach, source, dims[0])):
         return None
-    try:
-        term = SegmentEntries(reducer.entries).argument(value, source, grid)  # type: ignore[arg-type]
-    except Retry:
-        raise Refused("segments that cat has joined cannot be searched") from None
+    entries, length = SegmentEntries(reducer.entries), grid.sizes[dims[0]]
+
+    def pieces_of(rows: Side) -> list[Piece]:
+        def read(columns: Side) -> Expr:
+            return entries.argument(value, source, grid.within(rows, columns))  # type: ignore[arg-type]
+
+        return reducer.side_by_side(grid.size(grid.columns), read)
+
+    bands = reducer.bands(grid.size(grid.rows), pieces_of)
+    pieces = [piece for own, _ in bands for piece in own]
     _check_floats(source)
-    if not _has_all_pairs(term):
+    if not all(_has_all_pairs(piece.term) for piece in pieces):
         raise Refused(_NOT_ALL_PAIRS)
-    is_shared, is_alone = best.is_shared and value.trained, _is_alone(reducer, term)
-    if is_shared and not (is_alone and _can_share(term)):
-        raise Refused(
-            "ties cannot share their gradient after a reduction, a second product or a trained"
-            " matrix: use max(dim)"
-        )
-    count, rows = grid.size(grid.columns[:-1]), grid.size(grid.rows)
-    search = Search(count, True, best.largest, best.is_index, is_shared, value)
-    columns = column_index(grid.size(grid.columns), value.device)
-    finish = functools.partial(_within_segments, grid) if best.is_index else grid.arranged
-    return Outcome(((_searched(search, columns, term, rows, is_alone), rows),), finish=finish)
+    joined = (piece for own, _ in bands for piece in own[:-1])
+    if any(x.side.skipped for x in pieces) or not all(
+        same(x.side.length % length, 0) for x in joined
+    ):
+        raise Refused("a segment must lie in one piece, from which no column is cut out")
+    is_shared, is_alone = best.is_shared and value.trained, _are_alone(reducer, pieces)
+    is_alone &= not is_shared or all(_can_share(piece.term) for piece in pieces)
+    parts = list[tuple[Expr, Size]]()
+    for own, rows in bands:
+        for piece in own:
+            count = piece.side.length // length if own[1:] else grid.size(grid.columns[:-1])
+            search = Search(count, True, best.largest, best.is_index, is_shared, value)
+            parts.append((_searched(search, piece.columns, piece.term, rows, is_alone), rows))
+
+    def join(calls: list[Call]) -> Call:
+        waiting = iter(calls)
+        return concatenated([concatenated([next(waiting) for _ in own], 1) for own, _ in bands])
+
+    def finish(found: Call) -> Call:
+        found = found.select(2, 0) if is_shared and not is_alone else found  # without the counts
+        return grid.arranged(found.remainder(length) if best.is_index else found)
+
+    return Outcome(tuple(parts), finish=finish, join=join)
 
 
 def as_one_segment(reducer: "Reducer", value: Value, whole: Outcome) -> Outcome | None:
     """A trained `amax` or `amin` of whole rows, as a search."""
     if not (best := extreme(value)) or not best.is_shared or best.dims[1:] or whole.parts[1:]:
         return None
-    rows = whole.parts[0][1]
+    term, rows = whole.parts[0]
+    if term.op in WITH_SEVERAL_RESULTS:
+        return None
     (piece,) = reducer.pieces(value, best.dims[0], Side(rows))
     if piece.side.skipped or not (_is_alone(reducer, piece.term) and _can_share(piece.term)):
         return None
@@ -140,12 +180,10 @@ def _searched(search: Search, columns: Expr, term: Expr, rows: Size, is_alone: b
         return Expr("chosen", (columns, term), search)
     nothing = Call(torch.zeros, (), dtype=torch.int64, device=search.ranking.device)
     like = leaf(Given("k", nothing.expand(rows, search.k), torch.int64))
-    top = Expr("top", (term, const(search.largest), const(search.by_segments), columns, like))
-    return top if search.is_index else Expr("gathered", (term, top))
-
-
-def _within_segments(grid: Grid, columns: Call) -> Call:
-    return grid.arranged(columns.remainder(grid.sizes[grid.columns[-1]]))
+    asked = term, const(search.largest), const(search.by_segments), columns, like
+    if search.is_shared:
+        return Expr("tied_best", asked)
+    return Expr("top", asked) if search.is_index else Expr("gathered", (term, Expr("top", asked)))
 
 
 def _check_floats(searched: Value) -> None:
@@ -155,6 +193,11 @@ def _check_floats(searched: Value) -> None:
 
 def _has_all_pairs(term: Expr) -> bool:
     return any(not z.per_query for z in scores_among(outer_parts(term)))
+
+
+def _are_alone(reducer: "Reducer", pieces: list[Piece]) -> bool:
+    with_scores = (x.term for x in pieces if _has_all_pairs(x.term) or over_all_pairs(x.term))
+    return all(_is_alone(reducer, term) for term in with_scores)
 
 
 def _is_alone(reducer: "Reducer", term: Expr) -> bool:

@@ -6,35 +6,39 @@ tokens. Going back to the product, a reshape merges them, and from there on a `F
 
 import functools
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from fused_backend.formula.expr import Expr, FormulaError
+import torch
+
+from fused_backend.formula.expr import Expr, FormulaError, as_bool, leaf
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Size, is_broadcast, is_one, product, same, without_ones
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import RESHAPES, Along, is_rearrangement, view_map
 from fused_backend.patterns.contrastive.constants import constant
 from fused_backend.patterns.contrastive.entries import Entries
-from fused_backend.patterns.contrastive.frames import Frame, Side
+from fused_backend.patterns.contrastive.frames import Frame, Retry, Side
 from fused_backend.patterns.contrastive.products import Reach
-from fused_backend.patterns.contrastive.terms import Refused, detached, is_trained
+from fused_backend.patterns.contrastive.terms import Given, Refused, detached, is_trained
 
 Axes = tuple[int, ...]  # dimensions of the searched tensor, the outermost first
 
 _MOST_STEPS = 80
 _CUT = "a view cuts their segments, or takes only some of them"
+_JOINED = "cat must join whole segments, along the outermost dimension of the rows or the columns"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Grid:
     """Which axes each dimension of a value holds. The last of `columns` runs along a segment."""
 
     dims: tuple[Axes, ...]
-    sizes: tuple[Size, ...] = field(compare=False)
+    sizes: tuple[Size, ...]
     rows: Axes = ()
     columns: Axes = ()
+    sides: tuple[Side, ...] = ()  # the rows and the columns that are read
 
     @staticmethod
     def of(reach: Reach, searched: Value, dim: int) -> "Grid | None":
@@ -43,18 +47,32 @@ class Grid:
         value, grid = searched, (whole := Grid(dims, searched.shape))
         while value not in reach.products:
             matrices = (x for x in value.inputs if x in reach.matrices)
-            source = next((x for x in matrices if x.numel_hint == value.numel_hint), None)
+            is_joined = value.name == "cat"
+            source = next(
+                (x for x in matrices if is_joined or x.numel_hint == value.numel_hint), None
+            )
             if not source or not (is_rearrangement(value) or source.ndim <= value.ndim):
                 return None
             try:
-                is_view = is_rearrangement(value)
-                grid = grid.behind_view(value) if is_view else grid.behind_broadcast(value, source)
+                if is_joined:
+                    grid = grid.behind_cat(value, source)
+                elif is_rearrangement(value):
+                    grid = grid.behind_view(value)
+                else:
+                    grid = grid.behind_broadcast(value, source)
             except Refused:
                 return None
             value = source
         columns = next((axes for axes in grid.dims if axes[-1:] == (dim,)), ())
         rows = tuple(axis for axis in chain(*grid.dims) if axis not in columns)
         return replace(whole, rows=rows, columns=columns) if columns[1:] else None
+
+    @property
+    def key(self) -> Hashable:
+        return self.dims, *(side.key for side in self.sides)
+
+    def within(self, rows: Side, columns: Side) -> "Grid":
+        return replace(self, sides=(rows, columns))
 
     def size(self, axes: Axes) -> Size:
         return product(self.sizes[axis] for axis in axes)
@@ -63,6 +81,28 @@ class Grid:
         skipped = value.ndim - argument.ndim
         dims = zip(argument.shape, value.shape[skipped:], self.dims[skipped:], strict=True)
         return replace(self, dims=tuple(() if is_broadcast(x, to) else y for x, to, y in dims))
+
+    def behind_cat(self, joined: Value, piece: Value) -> "Grid":
+        """The outermost axis of the joined dimension is shorter in the piece."""
+        if not (axes := self.dims[joined["dim"]]):
+            raise Refused(_JOINED)
+        size = piece.shape[joined["dim"]] // self.size(axes[1:])
+        return replace(self, sizes=(*self.sizes[: axes[0]], size, *self.sizes[axes[0] + 1 :]))
+
+    def piece_of(self, joined: Value) -> tuple[Value, "Grid"]:
+        """The piece of a `cat` that holds all of these entries."""
+        axes = self.dims[joined["dim"]]
+        along_rows = axes[:1] == self.rows[:1]
+        own = self.rows if along_rows else self.columns
+        inner, pieces = self.size(axes[1:]), joined["tensors"]
+        are_whole = all(same(x.shape[joined["dim"]] % inner, 0) for x in pieces)
+        if not axes or own[: len(axes)] != axes or not are_whole:
+            raise Refused(_JOINED)
+        rows, columns = self.sides
+        step = self.size(own[len(axes) :])
+        piece, side = (rows if along_rows else columns).piece_of(joined, step, along_rows)
+        grid = self.behind_cat(joined, piece)
+        return piece, grid.within(side, columns) if along_rows else grid.within(rows, side)
 
     def behind_view(self, view: Value) -> "Grid":
         source = view.args[0]
@@ -94,8 +134,7 @@ class Grid:
         others = chain(*(axes for axes in self.dims if axes != self.columns))
         if self.columns not in self.dims or tuple(others) != self.rows:
             return None
-        sides = Side(self.size(self.rows)), Side(self.size(self.columns))
-        return Frame(*sides, self.dims.index(self.columns))
+        return Frame(self.sides[0], self.sides[1], self.dims.index(self.columns))
 
     def spread(self, side: Axes, vector: Call) -> Call:
         """The flattened value, with an element for each of that side's rows or columns."""
@@ -125,26 +164,44 @@ class SegmentEntries(Entries):
             return super().term(value, frame)
         if plain := frame.as_frame():
             return super().term(value, plain)
-        if (term := self._in_grids.get((value, frame))) is None:
+        if (term := self._in_grids.get((value, frame.key))) is None:
             self._steps += 1
             if self._steps > _MOST_STEPS:
                 raise Refused("their formula has too many steps")
-            term = self._in_grids[value, frame] = self._in_grid(value, frame)
+            term = self._in_grids[value, frame.key] = self._in_grid(value, frame)
         return detached(term) if not value.tracked and is_trained(term) else term
 
     def _in_grid(self, value: Value, grid: Grid) -> Expr:
         own = {*chain(*grid.dims)}
         if not own or constant(value) is not None:
             return super().term(value, Frame(None))
-        for axes in (x for x in (grid.rows, grid.columns) if own <= {*x}):
-            side = Side(grid.size(axes)).after(functools.partial(grid.spread, axes))
-            return self._leaf(value, Frame(side) if axes == grid.rows else Frame(None, side, 0))
-        if not value.name:
-            raise Refused("beside segments, a tensor may vary along the rows or along the columns")
-        self.entered.add(value)
-        if is_rearrangement(value):
-            return self.argument(value, value.args[0], grid.behind_view(value))  # type: ignore[arg-type]
+        for axes, side in zip((grid.rows, grid.columns), grid.sides, strict=True):
+            if own <= {*axes}:
+                side = side.after(functools.partial(grid.spread, axes))
+                return self._leaf(value, Frame(side) if axes == grid.rows else Frame(None, side, 0))
         try:
-            return self._pointwise(value, grid)  # type: ignore[arg-type]
+            term = self._expand_in_grid(value, grid)
+        except (Refused, Retry):
+            if value in self.reach or value.dtype != torch.bool:
+                raise
+            return self._mask(value, grid)
+        self.entered.add(value)
+        return term
+
+    def _expand_in_grid(self, value: Value, grid: Any) -> Expr:
+        if not value.name:
+            raise Refused("beside segments, only a mask may vary along both rows and columns")
+        if is_rearrangement(value):
+            return self.argument(value, value.args[0], grid.behind_view(value))
+        if value.name == "cat":
+            return self.argument(value, *grid.piece_of(value))
+        try:
+            return self._pointwise(value, grid)
         except FormulaError as error:
             raise Refused(str(error)) from None
+
+    def _mask(self, value: Value, grid: Grid) -> Expr:
+        """It is copied into the product's order. Floats would take as much room as the scores."""
+        (rows, columns), shape = grid.sides, (grid.size(grid.rows), grid.size(grid.columns))
+        matrix = grid.spread((*grid.rows, *grid.columns), Call.of(value)).reshape(shape)
+        return as_bool(leaf(Given("t", columns.of(rows.of(matrix).t()).t(), torch.bool)))

@@ -11,12 +11,17 @@ from fused_backend.patterns.contrastive.evaluate import may_be_missing
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.searches import as_one_segment
 from fused_backend.patterns.contrastive.terms import (
+    Score,
     as_pick,
+    detached,
     extent,
+    has_reduction,
     is_mask,
     is_scaled,
     is_trained,
+    outer_parts,
     over_all_pairs,
+    own_scores,
 )
 
 _BOUNDED_SLOPES = (
@@ -26,13 +31,14 @@ _BOUNDED_SLOPES = (
 
 
 def is_sparse(loss: Loss) -> bool:
-    """Whether it trains a maximum, and takes nothing but single entries.
+    """Whether it trains a maximum or a search, and takes nothing but single entries.
 
     The sweeps then find only the columns, and backward touches only those entries.
     """
     outputs = over_all_pairs(*(term for x in loss.results.values() for term in x.terms))
     extremes = (x for x in outputs if x.op in ("row_max", "row_argmax"))
     maxima = [x for x in extremes if _is_plain(x.args[1], _has_bounded_slopes)]
+    maxima += [x for x in outputs if _is_plain_search(x)]
     others_are_picks = all(x in maxima or needs_no_sweep(x) for x in outputs)
     return others_are_picks and not loss.trained_parts.isdisjoint(maxima)
 
@@ -51,6 +57,28 @@ def with_ties_searched(loss: Loss) -> Loss | None:
 
 def column_of(maximum: Expr) -> Expr:
     return reduce("row_argmax", *maximum.args)
+
+
+def chosen_scores(entries: Expr) -> dict[Score, Expr]:
+    """For the `gathered` entries of a search: each product's scores there, without a gradient."""
+    term, top = entries.args
+    scores = (x for x in outer_parts(term) if isinstance(x.payload, Score))
+    return {x.payload: Expr("gathered", (detached(x), top)) for x in scores}
+
+
+def swept_for(output: Expr) -> list[Expr]:
+    """What the sweeps of a sparse loss find in its place."""
+    if output.op == "gathered":
+        return [*chosen_scores(output).values()]
+    return [] if as_pick(output) else [output if output.op == "top" else column_of(output)]
+
+
+def _is_plain_search(output: Expr) -> bool:
+    """Whether it is a search's columns or entries, whose formula has no reduction."""
+    top = output.args[1] if output.op == "gathered" else output
+    if top.op != "top" or has_reduction(top.args[0]):
+        return False
+    return not any(z.per_query for z in own_scores(top))
 
 
 def needs_no_sweep(output: Expr) -> bool:

@@ -22,7 +22,7 @@ from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS, EXTENTS, ROWS
 from fused_backend.ops.pairs.reductions import REDUCTIONS
 
-WITH_SEVERAL_RESULTS = ("gathered", "top", "chosen")  # in each row
+WITH_SEVERAL_RESULTS = ("gathered", "top", "tied_best", "chosen")  # in each row
 NO_SUCH_STEP = "the fused losses have no such step"
 # The transposed product may round a score differently, and a huge one would then no longer cancel
 # against its row's maximum.
@@ -87,8 +87,8 @@ class Columns:
     role, dtype, trained, tensors = "c", torch.int64, False, ()
 
 
-def concatenated(parts: list[Call]) -> Call:
-    return Call(torch.cat, parts) if len(parts) > 1 else parts[0]
+def concatenated(parts: list[Call], dim: int = 0) -> Call:
+    return Call(torch.cat, parts, dim) if len(parts) > 1 else parts[0]
 
 
 class Outcome(NamedTuple):

@@ -214,8 +214,53 @@ def best_of_joined_probabilities(a, b, bias, seen):
     return tuple(torch.cat([a @ b[:50].T, a @ b[50:].T + 1], 1).log_softmax(1).detach().topk(3))
 
 
+def without_the_diagonal(a, b, bias, seen):
+    z = b @ b.flip(0).T
+    return tuple(z[arange(b)[:, None] != arange(b)].view(len(b), -1).topk(3))
+
+
+def cut_rows_behind_a_positive(a, b, bias, seen):
+    z = b @ b.cos().T
+    others = z[~torch.eye(len(b), dtype=torch.bool, device=b.device)].view(len(b), -1)
+    return tuple(torch.cat([bias[:, None] + 3, others], 1).topk(4))
+
+
+def joined_passages(a, b, bias, seen):
+    queries, halves = a.view(6, 5, D), b.view(12, 20, D).split([5, 7])
+    z = torch.cat([torch.einsum("qsd,ptd->qpst", queries, x) for x in halves], 1)
+    return tuple((z + bias.view(1, 12, 1, 20)).max(3))
+
+
+def joined_queries(a, b, bias, seen):
+    parts = (torch.einsum("qsd,ptd->qpst", x, b.view(12, 20, D)) for x in a.view(6, 5, D).split(2))
+    return (torch.cat([*parts]) * a[:, 0].view(6, 1, 5, 1)).amax(3)
+
+
+def segments_of_shards(a, b, bias, seen):
+    z = torch.cat([a @ x.flatten(0, 1).T for x in b.view(24, 10, D).split([10, 14])], 1)
+    return z.view(len(a), 24, 10).amin(2)
+
+
+def a_mask_of_pairs_beside_segments(a, b, bias, seen):
+    z = torch.einsum("qsd,ptd->qpst", a.view(6, 5, D), b.view(12, 20, D))
+    is_own = torch.eye(6, 12, dtype=torch.bool, device=a.device)[:, :, None, None]
+    return tuple(z.masked_fill(seen.view(6, 12, 5, 20) | is_own, -9).max(3))
+
+
+def ties_among_probabilities(a, b, bias, seen):
+    return (a @ b.T).clamp(max=1).softmax(1).view(len(a), -1, 10).amax(2)
+
+
+def ties_of_two_products(a, b, bias, seen):
+    return (a @ b.T + a.cos() @ b.T).relu().view(len(a), -1, 10).amin(2)
+
+
+def ties_train_a_matrix(a, b, bias, seen):
+    return (a @ b.T + seen.to(a.dtype).cumsum(1) * bias).clamp(max=1).view(len(a), -1, 10).amax(2)
+
+
 SEARCHES = [
-    both_results, along_the_first_dimension, with_leading_dimensions, unseen_items, cosines,
+    both_results, along_the_first_dimension, with_leading_dimensions, cosines,
     hard_negatives, beside_a_loss, the_head_of_a_sort, neighbours_but_the_first, the_tail_of_a_sort,
     the_third_best, nearest_by_cdist, neighbours_by_cdist, neighbours_without_a_gradient,
     distances_multiplied_out, prototypes, max_sim, max_sim_with_padding, max_sim_by_a_view,
@@ -224,8 +269,11 @@ SEARCHES = [
     two_products, hardest_negative, lexical_by_amax, ties_train_every_input, hardest_by_amax,
     nearest_by_amin, segments_of_probabilities, segments_of_two_products, shards_of_a_corpus,
     beside_the_best_so_far, joined_rows_and_columns, best_of_joined_probabilities,
-    hardest_positive, beside_their_mean,
+    hardest_positive, beside_their_mean, without_the_diagonal, cut_rows_behind_a_positive,
+    joined_passages, joined_queries, segments_of_shards, ties_among_probabilities,
+    ties_of_two_products,
 ]  # fmt: skip
+WITH_MATRICES = [unseen_items, a_mask_of_pairs_beside_segments, ties_train_a_matrix]
 
 
 def arguments(device="cpu"):
@@ -233,17 +281,17 @@ def arguments(device="cpu"):
     return *floats, (torch.rand(M, N) < 0.3).to(device)
 
 
-@pytest.mark.parametrize("program", SEARCHES)
+@pytest.mark.parametrize("program", [*SEARCHES, *WITH_MATRICES])
 def test_searches(program, device):
     assert_replaced("contrastive", program, *arguments(device))
 
 
-@pytest.mark.parametrize("program", [x for x in SEARCHES if x is not unseen_items])
+@pytest.mark.parametrize("program", SEARCHES)
 def test_no_matrix_is_left(program):
     assert largest_tensor(program, arguments()) < M * N / 2
 
 
-@pytest.mark.parametrize("program", SEARCHES)
+@pytest.mark.parametrize("program", [*SEARCHES, *WITH_MATRICES])
 def test_searches_with_symbolic_sizes(program):
     assert_replaced("contrastive", program, *arguments(), dynamic=True)
 
@@ -312,7 +360,10 @@ def kept_above_the_kth(z):
     [
         ("cannot meet another reduction", kept_above_the_kth),
         ("cannot meet another reduction", lambda z: kept_above_the_kth(z.log_softmax(1))),
-        ("use max(dim)", lambda z: z.softmax(1).view(M, 24, 10).amax(2)),
+        (
+            "must lie in one piece",
+            lambda z: torch.cat([z + 1, -z], 1).view(M, 15, 32).amax(2),
+        ),
         ("only the first entries of a sort", lambda z: z.sort().values.cumsum(1).amax(1)),
         ("only the first entries of a sort", lambda z: z.argsort(stable=True)[:, -3:]),
     ],
@@ -344,6 +395,24 @@ def test_an_infinite_slope_beside_the_maximum_gives_eagers_nan(end, device):
 def test_the_backward_of_a_maximum_takes_no_sweep(program):
     found, _ = torch.compile(program, backend="fused", options=QUICK)(*arguments())
     assert not ops_that_run(found.sum().backward)
+
+
+def test_the_backward_of_a_search_of_two_products_reads_only_the_chosen_entries():
+    found, _ = torch.compile(two_products, backend="fused", options=QUICK)(*arguments())
+    assert ops_that_run(found.sum().backward) == {"fused::_chosen_gradient"}
+
+
+@pytest.mark.parametrize("largest", [False, True])
+@pytest.mark.parametrize("number", [torch.nan, INF, -INF])
+def test_a_column_that_is_cut_out_ties_with_no_other(number, largest, device):
+    def program(a, bias):
+        others = F.linear(a, a, bias)[arange(a)[:, None] != arange(a)].view(M, -1)
+        return others.argsort(stable=True, descending=largest)[:, : M - 3]
+
+    bias = torch.full((M,), number, device=device).index_fill(
+        0, torch.arange(5, 9, device=device), 0
+    )
+    assert_replaced("contrastive", program, randn(M, D, grad=False, device=device), bias)
 
 
 def test_the_head_of_a_long_sort_pays():

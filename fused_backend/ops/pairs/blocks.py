@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_backend.build import Kernel
 from fused_backend.formula import Expr
 from fused_backend.ops._grid import ceil_div, even_slices
-from fused_backend.ops._ranking import best_of_segments, select
+from fused_backend.ops._ranking import best_of_segments, select, tied_bests
 from fused_backend.ops._target import matmul_allows_tf32, setting
 from fused_backend.ops.contrastive.arguments import check_rows
 from fused_backend.ops.contrastive.kernels import block_rows, sums_in_float32
@@ -18,6 +18,7 @@ from fused_backend.ops.pairs import arguments
 from fused_backend.ops.pairs.derive import KEPT_UPSTREAM
 from fused_backend.ops.pairs.emit import Sweep, header, sweeps_of
 from fused_backend.ops.pairs.job import TIMES_A, TIMES_B, Job, Operands, padded_width
+from fused_backend.ops.pairs.reference import expand
 from fused_backend.ops.plan import Plan, Struct
 
 # By `hopper`: the threads of a block, and the bytes of a row that it keeps. A multiprocessor takes
@@ -25,7 +26,8 @@ from fused_backend.ops.plan import Plan, Struct
 # 1024 threads and from 0 to 208 KiB were at best 9% faster for a loss, and up to 37% slower.
 _THREADS, _SHARE_BYTES = {True: 256, False: 512}, {True: 52 * 1024, False: 46 * 1024}
 _LARGEST_CLUSTER = 8
-_PRODUCTS, _WIDE = (*TIMES_B, *TIMES_A), ("column_sum", "matrix", "top", "gathered")
+_PRODUCTS = (*TIMES_B, *TIMES_A)
+_WIDE = ("column_sum", "matrix", "top", "gathered", "tied_best")
 _WIDE_BYTES = 2**28  # of each float32 matrix that a sweep reads or writes
 
 Rounded = dict[tuple[Expr, ...], Tensor]  # a block of the first of `matrices_of`
@@ -56,7 +58,7 @@ def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> i
 
 def wide_rows(job: Job, height: int, n: int) -> int:
     """How many of a block's rows are swept at once."""
-    has_wide = matrices_of(job)[1] or "g" in job.roles
+    has_wide = matrices_of(job)[1] or job.expanded
     return min(height, max(_WIDE_BYTES // (4 * padded_width(max(n, 1))), 1)) if has_wide else height
 
 
@@ -122,15 +124,15 @@ class Blocks:
         plan, given, (height, stride) = self._plan, self._given, scores[0].shape
         new = functools.partial(given.a.new_empty, (height, stride), dtype=torch.float32)
         wide = {x: new() for x in self._wide}
-        scattered = {x: new() for x, role in given.job.inputs.items() if role == "g"}
-        for x, stored in scattered.items():
-            plan.call(_scatter, stored, *(y[rows] for y in given.tensors[x]))
+        expanded = {x: new() for x in given.job.expanded}
+        for x, stored in expanded.items():
+            plan.call(expand, stored[:, : given.shape[1]], *(y[rows] for y in given.tensors[x]))
         matrices: Sequence[Tensor | None] = [*rounded, *wide.values()] or [None]
         block = dict(first_row=rows.start, rows=height, stride=stride, scores=scores)
         plan.launch(
             self._kernel,
             "sweep_rows",
-            x=arguments.sources(given, scattered, rows.start),
+            x=arguments.sources(given, expanded, rows.start),
             block=block | dict(matrices=matrices) | _shares(plan, given, len(self._sweeps)),
             out=arguments.targets(given, self._out),
         )
@@ -166,11 +168,10 @@ class Blocks:
             self._plan.call(_add_column_sums, target, matrix, rows.start == 0)
         elif result.op == "matrix":
             self._plan.call(Tensor.copy_, target[rows], matrix)
-        elif result.op == "top" and result.args[2].payload:
+        elif result.op != "gathered" and result.args[2].payload:
             count, largest = target.shape[1], bool(result.args[1].payload)
-            self._plan.compute(
-                [target[rows]], lambda x: [best_of_segments(x, count, largest)], matrix
-            )
+            find = best_of_segments if result.op == "top" else tied_bests
+            self._plan.compute([target[rows]], lambda x: [find(x, count, largest)], matrix)
         elif result.op == "top":
             numbers = matrix.new_empty(target[rows].shape)
             select(self._plan, matrix, bool(result.args[1].payload), (numbers, target[rows]))
@@ -229,10 +230,6 @@ def _product(left: Tensor, right: Tensor, out: Tensor, tf32: bool) -> None:
         return
     with setting(torch.backends.cuda.matmul, "fp32_precision", "tf32" if tf32 else "ieee"):
         torch.mm(left, right, out=out)
-
-
-def _scatter(block: Tensor, columns: Tensor, values: Tensor) -> None:
-    block.zero_().scatter_add_(1, columns, values)
 
 
 def _gather(out: Tensor, matrix: Tensor, columns: Tensor) -> None:

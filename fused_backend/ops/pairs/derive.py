@@ -10,7 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from fused_backend.formula import UPSTREAM, Expr, Input, gradients
-from fused_backend.formula.expr import as_number, const, depending_on, leaf, substituted, walk
+from fused_backend.formula.expr import as_number, call, const, depending_on, leaf, substituted, walk
 from fused_backend.formula.grammar import POINTWISE
 from fused_backend.formula.simplify import simplified
 from fused_backend.ops.pairs.job import COLUMN, COLUMNS, FIRST_INPUT, WIDTH, Job, extents
@@ -23,6 +23,7 @@ Keeping = tuple[Job, dict[Trained, tuple[int, int]]]  # see `before_the_products
 # The upstream gradient for which a gradient is kept. That of a mean is about as small, and at 1 the
 # gradient at a mask of float32's least number could overflow where eager's does not.
 KEPT_UPSTREAM = 2.0**-24
+_UPSTREAM_ROLES = dict(gathered="g", tied_best="ee")  # each tie's share, and then the best entry
 
 
 class Passes(NamedTuple):
@@ -42,7 +43,7 @@ def differentiable_parts(expr: Expr) -> Sequence[Expr]:
     if expr.op in REDUCTIONS:
         summand = REDUCTIONS[expr.op].summand
         return [summand(*expr.args)] if summand else []
-    if expr.op in ("gathered", "total"):
+    if expr.op in ("gathered", "tied_best", "total"):
         return expr.args[:1]
     if expr.op == "chosen":
         return expr.args[1:]
@@ -68,8 +69,11 @@ def in_two_passes(job: Job, trained: tuple[Trained, ...], keeps: bool) -> Passes
     reached = reaching(job.results, {x for x, _ in trained})
     for result in (x for x in job.results if x in reached):
         upstream = leaf(Input(FIRST_INPUT + len(roles)))
+        roles += _UPSTREAM_ROLES.get(result.op, "r")
+        if result.op == "tied_best":
+            best = leaf(Input(FIRST_INPUT + len(roles) - 1))
+            upstream = shared_among_ties(result.args[0], best, upstream)
         seeds[result] = seeds[result] + upstream if result in seeds else upstream
-        roles += "g" if result.op == "gathered" else "r"
     results = _gradients(Job(roles, job.results), seeds, trained)
     upstreams = Job(roles, ()).inputs.keys() - job.inputs.keys()
     later = depending_on(results.values(), upstreams)
@@ -116,6 +120,11 @@ def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) ->
     more = [*dict.fromkeys(chain(*found.values()))]
     places = {x: (more.index(gradient), more.index(mask)) for x, (gradient, mask) in found.items()}
     return Job(job.roles, (*job.results, *more)), places
+
+
+def shared_among_ties(entries: Expr, best: Expr, share: Expr) -> Expr:
+    """The gradient of each entry, as in `amax`. A best entry of NaN has an infinite share."""
+    return as_number(call("eq", entries, best)) * share
 
 
 def entry_gradient(job: Job, x: Expr, upstream: Expr) -> Expr | None:

@@ -106,7 +106,7 @@ def sweep_of(reductions: list[Expr]) -> Sweep:
 
 def sources_of(job: Job) -> list[Expr]:
     """The inputs that the kernels read through `Sources`."""
-    return [x for x, role in job.inputs.items() if role in "rcstg"]
+    return [x for x, role in job.inputs.items() if role in "rcstge"]
 
 
 def row_results(job: Job) -> list[Expr]:

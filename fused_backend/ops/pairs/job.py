@@ -9,8 +9,9 @@ Each further input has a letter for its role, and takes one or more of the op's 
     c  [N]                  a number for each column
     s  []                   one number
     t  [M, N]               a matrix
-    k  [M, K]               the columns that `gathered` takes, or only the shape of `top`
+    k  [M, K]               the columns that `gathered` takes, or only a result's shape
     g  [M, K], [M, K]       a matrix of zeros, to which the second is added at the first's columns
+    e  [M, K]               a matrix with one number in each of a row's K equal segments
 
 A result is a formula that does not vary along a row, which gives [M], or a call of an output.
 """
@@ -32,7 +33,7 @@ from fused_backend.ops.pairs.reductions import REDUCTIONS
 
 COLUMN, WIDTH = leaf(Input(0)), leaf(Input(1))
 FIRST_INPUT = 2
-TENSORS = dict(z=2, y=3, r=1, c=1, s=1, t=1, k=1, g=2)
+TENSORS = dict(z=2, y=3, r=1, c=1, s=1, t=1, k=1, g=2, e=1)
 ROWS, COLUMNS = 1, 2  # the bits of an extent
 EXTENTS = dict(r=ROWS, c=COLUMNS, s=0)
 
@@ -47,6 +48,9 @@ OUTPUTS = (
     # is true, they are the columns of the best in each of K equal segments. The fourth is x0.
     "top",
     "gathered",  # f.gather(1, x) [M, K], where x may also be a `top` among the earlier results
+    # [M, K, 2]: f.amax() or f.amin() in each of K equal segments, and how many entries equal it.
+    # The other arguments are those of `top`.
+    "tied_best",
     "kept",  # f [M, >= N], in the dtype of the score x, whose place it takes
     "total",  # f.sum(), where f does not vary along a row. Only the public op takes this.
 )
@@ -89,6 +93,11 @@ class Job:
     def has_one_score(self) -> bool:
         """Beside which it reads only numbers and vectors."""
         return self.roles.count("z") == 1 and set(self.roles) <= set("zrcs")
+
+    @property
+    def expanded(self) -> list[Expr]:
+        """The inputs whose matrices are written out, a few rows at a time."""
+        return [x for x, role in self.inputs.items() if role in "ge"]
 
     def named(self, *outputs: str) -> list[Expr]:
         return [x for x in self.results if x.op in outputs]
@@ -134,6 +143,8 @@ class Operands:
         first, *others = self.tensors[x.args[-1] if x.op == "top" else x]
         if result.op in ("top", "gathered"):
             return new(first.shape, dtype=torch.int64 if result.op == "top" else self.dtype)
+        if result.op == "tied_best":
+            return new((*first.shape, 2), dtype=self.dtype)
         if result.op == "kept":
             return first.new_empty((m, padded_width(n)))
         like = others[0] if result.op == "times_a" else first

@@ -28,7 +28,7 @@ from fused_backend.ops.pairs.derive import (
     in_two_passes,
     reaching,
 )
-from fused_backend.ops.pairs.job import TENSORS, Job, Operands
+from fused_backend.ops.pairs.job import OUTPUTS, TENSORS, Job, Operands
 from fused_backend.ops.plan import Pass, Plan
 
 
@@ -100,7 +100,7 @@ class _InTwoPasses(torch.autograd.Function):
         ctx.has_gradient = [x in reached for x in job.results]
         pairs = zip(made[:count], ctx.has_gradient, strict=True)
         ctx.mark_non_differentiable(*(x for x, has_gradient in pairs if not has_gradient))
-        tops = (made[job.results.index(x)] for x in job.named("top"))
+        tops = (made[job.results.index(x)] for x in job.named("top", "tied_best"))
         ctx.save_for_backward(*tensors, *made[count:], *tops)
         ctx.keeps = keeps
         return tuple(made[:count])
@@ -111,12 +111,15 @@ class _InTwoPasses(torch.autograd.Function):
         job, backward, trained = ctx.job, ctx.passes.backward, ctx.passes.trained
         everything = list(ctx.saved_tensors)
         given, saved = job.bind(everything).tensors, everything[len(_slots(job)) :]
-        tops = {x: (saved.pop(),) for x in reversed(job.named("top"))}
+        tops = {x: (saved.pop(),) for x in reversed(job.named("top", "tied_best"))}
         for score in reversed(job.scores) if ctx.keeps else ():
             given[score] += (saved.pop(),)
         tensors, given = [*chain(*given.values())], given | tops
         for result, grad, has_gradient in zip(job.results, grads, ctx.has_gradient, strict=True):
-            if has_gradient:
+            if has_gradient and result.op == "tied_best":
+                best, count = given[result][0].unbind(2)
+                tensors += [grad[..., 0] / count, best]
+            elif has_gradient:
                 tensors += [*given[result.args[1]], grad] if result.op == "gathered" else [grad]
         gradients = _finished(job, trained, _run(backward, [*tensors, *saved], ctx.tf32))
         return _in_order(job, dict(zip(trained, gradients, strict=True)))
@@ -200,7 +203,7 @@ def takes_one_pass(
     result, is_by_rows = job.results[numbers[0]], all(job.inputs[x] in "zrs" for x, _ in trained)
     if result.op == "total":
         return numbers[0]
-    may_keep = keeps and is_by_rows and result.op != "gathered"
+    may_keep = keeps and is_by_rows and result.op not in OUTPUTS
     return numbers[0] if may_keep and before_the_products(job.by_rows, trained, result) else None
 
 

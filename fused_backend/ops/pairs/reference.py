@@ -9,7 +9,7 @@ from fused_backend.formula.expr import Expr, Input, evaluate
 from fused_backend.formula.grammar import POINTWISE
 from fused_backend.ops._grid import slices
 from fused_backend.ops._library import arithmetic_dtype
-from fused_backend.ops._ranking import best_columns, best_of_segments
+from fused_backend.ops._ranking import best_columns, best_of_segments, tied_bests
 from fused_backend.ops.pairs.derive import KEPT_UPSTREAM
 from fused_backend.ops.pairs.job import COLUMN, OUTPUTS, TIMES_A, WIDTH, Operands
 from fused_backend.ops.pairs.reductions import REDUCTIONS
@@ -33,8 +33,9 @@ def sweep(given: Operands) -> list[Tensor]:
             value, x = value.to(wide).expand(rows.stop - rows.start, n), result.args[-1]
             if result.op == "times_b":
                 out[rows] = value @ factors[x][1]
-            elif result.op == "top":
+            elif result.op in ("top", "tied_best"):
                 choose = best_of_segments if result.args[2].payload else best_columns
+                choose = choose if result.op == "top" else tied_bests
                 out[rows] = choose(value, out.shape[1], bool(result.args[1].payload))
             elif result.op == "gathered":
                 columns = outputs[results.index(x)][rows] if x.op == "top" else inputs[x.payload]
@@ -76,9 +77,17 @@ def multiply_kept(kept: Tensor, other: Tensor, like: Tensor, transposed: bool) -
     return (left.to(wide) @ other.to(wide) / (KEPT_UPSTREAM if transposed else 1)).to(like.dtype)
 
 
+def expand(out: Tensor, *tensors: Tensor) -> Tensor:
+    """Writes the matrix of an input whose role is g or e."""
+    if len(tensors) == 2:
+        return out.zero_().scatter_add_(1, *tensors)
+    out.unflatten(1, (tensors[0].shape[1], -1)).copy_(tensors[0].unsqueeze(2))
+    return out
+
+
 def _block(given: Operands, x: Expr, rows: slice) -> Tensor:
-    role, (tensor, *others) = given.job.inputs[x], given.tensors[x]
-    if role == "g":
-        zeros = others[0].new_zeros(len(tensor[rows]), given.shape[1])
-        return zeros.scatter_add_(1, tensor[rows], others[0][rows])
+    role, tensor = given.job.inputs[x], given.tensors[x][-1]
+    if x in given.job.expanded:
+        matrix = tensor.new_empty(len(tensor[rows]), given.shape[1])
+        return expand(matrix, *(y[rows] for y in given.tensors[x]))
     return tensor if role in "cs" else tensor[rows, None] if role == "r" else tensor[rows]

@@ -4,6 +4,6 @@ A search gives the best k of each row, or the best one of each segment of adjace
 formula is that of ops/pairs/job.py, with one score.
 """
 
-from fused_backend.ops.search.public import SEARCH_PAIRS, similarity_topk
+from fused_backend.ops.search.public import CHOSEN_SCORES, SEARCH_PAIRS, similarity_topk
 
-__all__ = ["SEARCH_PAIRS", "similarity_topk"]
+__all__ = ["CHOSEN_SCORES", "SEARCH_PAIRS", "similarity_topk"]

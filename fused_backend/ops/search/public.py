@@ -117,6 +117,19 @@ SEARCH_PAIRS = define_public(
 )
 
 
+def _with_gradient(
+    scores: Tensor, columns: Tensor, a: Tensor, b: Tensor, by_segments: bool
+) -> Tensor:
+    return _ChosenScores.apply(a, b, lambda: (scores.clone(), columns.clone()), by_segments)[0]
+
+
+# The scores `(a @ b.T).gather(1, columns)` that another op has found, with their gradient.
+CHOSEN_SCORES = define_public(
+    "_chosen_scores(Tensor scores, Tensor columns, Tensor a, Tensor b, bool by_segments) -> Tensor",
+    _with_gradient,
+)
+
+
 @public_op
 def similarity_topk(a: Tensor, b: Tensor, k: int, largest: bool = True) -> tuple[Tensor, Tensor]:
     """`(a @ b.T).topk(k, largest=largest)` for `a` [..., D] and `b` [N, D], without that product.

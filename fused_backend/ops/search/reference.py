@@ -9,7 +9,7 @@ from torch import Tensor
 from fused_backend.formula.expr import evaluate
 from fused_backend.ops._grid import round_up
 from fused_backend.ops._library import arithmetic_dtype
-from fused_backend.ops._ranking import best_columns, best_of_segments
+from fused_backend.ops._ranking import best_columns, best_of_segments, tied_bests
 from fused_backend.ops.pairs.job import Job, Operands
 from fused_backend.ops.pairs.reference import blocks_of_inputs, factors_of
 from fused_backend.ops.search.query import Query
@@ -23,11 +23,9 @@ def search(given: Operands, query: Query) -> list[Tensor]:
         (entries,) = evaluate(given.job.results, inputs, given.dtype)
         entries = entries.to(given.dtype).expand(scores.shape)
         columns[rows] = choose(entries, query.k, query.largest)
-        bests = entries.gather(1, columns[rows])
-        numbers[rows] = scores.gather(1, columns[rows]) if query.gives_scores else bests
+        numbers[rows] = (scores if query.gives_scores else entries).gather(1, columns[rows])
         if query.counts_ties:
-            counts = (entries.unflatten(1, (query.k, -1)) == bests[..., None]).sum(2)
-            ties[0][rows] = torch.stack([bests, counts.to(bests.dtype)], 2)
+            ties[0][rows] = tied_bests(entries, query.k, query.largest)
     return [numbers, columns, *ties]
 
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fused_backend.formula.expr import Expr, as_number, call
+from fused_backend.formula.expr import Expr
 from fused_backend.ops._library import define_gathered, first_order_only
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive.arguments import as_operand, new_planes
 from fused_backend.ops.contrastive.kernels import product_cut
 from fused_backend.ops.contrastive.products import launch_product
-from fused_backend.ops.pairs.derive import entry_gradient
+from fused_backend.ops.pairs.derive import entry_gradient, shared_among_ties
 from fused_backend.ops.pairs.job import Job, Operands, padded_width
 from fused_backend.ops.plan import Plan, matrix
 from fused_backend.ops.search import reference, segments
@@ -39,7 +39,7 @@ def slopes_of(job: Job, x: Expr) -> Job | None:
     """For one input. The segment's best entry and a tie's share come as two further scores."""
     extended = Job(job.roles + "zz", job.results)
     _, best, share = extended.scores
-    gradient = entry_gradient(extended, x, as_number(call("eq", job.results[0], best)) * share)
+    gradient = entry_gradient(extended, x, shared_among_ties(job.results[0], best, share))
     return Job(extended.roles, (gradient,)) if gradient else None
 
 

@@ -35,6 +35,7 @@ PROGRAMS = {
     "softmaxes": partial(formula, vocabulary=SOFTMAXES),
     "searches": partial(formula, vocabulary=SEARCHES),
 }
+OBJECTIONS = ("objection_in_inference", "objection_in_training")  # to whole gated layers
 WRONG, STATED = "a wrong result", "differs as stated"
 EAGERS_ERRORS = (RuntimeError, TypeError, IndexError, ValueError, NameError, AttributeError)
 
@@ -171,7 +172,7 @@ def check(seed, device="cpu", programs="mutants"):
     downstream = "inductor" if seed % 32 == 0 and device != "cpu" else "aot_eager"
 
     def rewriting(module, inputs):
-        verdicts = dict.fromkeys(["pays_in_inference", "pays_in_training"], lambda *_: seed % 3)
+        verdicts = dict.fromkeys(OBJECTIONS, lambda *_: None if seed % 3 else "the seed says so")
         layers_pay = mock.patch.multiple(cost, **verdicts)
         with layers_pay, Rewrite(Options("always", downstream=downstream), True) as rewrite:
             rewrite.stage(module)

@@ -101,8 +101,7 @@ def test_the_mlps_of_transformers_in_mixed_precision(name, config, adapters):
     run = InMixedPrecision(layer)
     (match,) = explain(run.train(), randn(2, 9, 32)).matches
     assert match.replaced and match.remainder == "both projections are stored for backward"
-    # An adapter's dropout needs the gates too, so the down projection stays outside.
-    assert match.saved_bytes == (0 if adapters else 2 * 9 * 48 * 2)
+    assert match.saved_bytes == 2 * 9 * 48 * 2
     assert replaced(assert_agrees(run.eval(), randn(2, 9, 32))) == ["gated"]
 
 

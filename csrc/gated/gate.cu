@@ -46,9 +46,9 @@ __global__ void __launch_bounds__(kThreads)
   const bool drops = kIsProjected && projected.kept;
   const auto kept = drops ? load_vector<V>(projected.kept + at[2]) : Vector<uint8_t, V>{};
   const float scale = projected.scale;
-  const auto found =
-      Gate(constants).backward(load_vector<V>(first + at[3]), load_vector<V>(second + at[4]),
-                               load_vector<V>(upstream + at[2]), [&](int i) { return !drops ? 1.f : kept.at[i] ? scale : 0.f; });
+  const auto factor = [&](int i) { return !drops ? 1.f : kept.at[i] ? scale : 0.f; };
+  const auto found = Gate(constants).backward(load_vector<V>(first + at[3]), load_vector<V>(second + at[4]),
+                                              load_vector<V>(upstream + at[2]), factor, projected.is_dropped);
   store_vector(first_grad + at[0], found.first);
   store_vector(second_grad + at[1], found.second);
   if (kIsProjected && projected.gates) store_vector(projected.gates + at[2], found.gates);

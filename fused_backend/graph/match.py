@@ -33,6 +33,7 @@ class Match:
     cost: Cost = None  # from which the policy tells whether replacing it pays
     saved_bytes: int = 0  # that Inductor stores, and a fused op need not
     remainder: str = ""  # what is still stored, or computed twice, once it is replaced
+    note: str = ""  # why a larger match is passed over, whether or not this one is replaced
     is_incidental: bool = False  # a reader would not call it that: it is reported only if replaced
     assumptions: Assumptions = field(default_factory=Assumptions)
 

@@ -23,7 +23,7 @@ def find(trace: Trace) -> Iterator[Match]:
     layers = Counter(gate.root.bytes_hint for gate in gates if gate.root.tracked)
     for gate in gates:
         whole = layer_match(trace, gate, layers[gate.root.bytes_hint])
-        yield whole or _streaming_match(trace, gate)
+        yield _streaming_match(trace, gate, whole) if isinstance(whole, str) else whole
 
 
 def _gates_in(trace: Trace) -> Iterator[Gate]:
@@ -37,7 +37,7 @@ def _gates_in(trace: Trace) -> Iterator[Gate]:
                 yield gate
 
 
-def _streaming_match(trace: Trace, gate: Gate) -> Match:
+def _streaming_match(trace: Trace, gate: Gate, why_alone: str) -> Match:
     tensors = [
         Call.of(x).detach() if x.tracked and x in gate.frozen else Call.of(x) for x in gate.operands
     ]
@@ -51,6 +51,7 @@ def _streaming_match(trace: Trace, gate: Gate) -> Match:
     match.cost = streaming_cost(trace, gate.covers, gate.operands, gate.root)
     if gate.root.tracked and any(x.needs_copy_for_backward(gate.covers) for x in gate.operands):
         match.cost = "it would need a copy of an input that eager does not keep for backward"
+    match.note = why_alone and f"its projections stay with Inductor, as {why_alone}"
     return match
 
 

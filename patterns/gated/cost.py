@@ -15,29 +15,34 @@ from fused_backend.patterns.probe import card_of
 _FEWEST_ROWS = 2048
 # With longer inputs, the pass that is saved is within the spread of the product's own time.
 _LONGEST_INPUT = 3072
+_FEW_ROWS = f"cuBLAS is faster below {_FEWEST_ROWS} rows"
 
 
-def pays_in_inference(x: Value, gates: Value) -> bool:
+def objection_in_inference(x: Value, gates: Value) -> str | None:
     rows, depth = map(size_hint, x.shape)
-    if not _takes_epilogue(x, gates, depth) or depth > _LONGEST_INPUT:
-        return False
+    if not _takes_epilogue(x, gates, depth):
+        return "the kernel needs Hopper, 16 bits, and widths that are multiples of 8"
+    if depth > _LONGEST_INPUT:
+        return f"beyond {_LONGEST_INPUT} inputs the gate's pass no longer shows beside them"
+    if assumed().large_batch:
+        return None
     # The projections are not read back, and that must save more than the op's call takes.
     saving = Estimate(Work(calls=1), Work([KernelWork(2 * gates.bytes_hint)]))
-    return (rows >= _FEWEST_ROWS and not decide(saving, card_of(x.device))) or assumed().large_batch
+    return _FEW_ROWS if rows < _FEWEST_ROWS else decide(saving, card_of(x.device))
 
 
-def pays_in_training(
+def objection_in_training(
     trace: Trace, gates: Value, up: list[Linear], down: DownProjection, layers: int
-) -> bool:
+) -> str | None:
     """The graph has so many `layers` of this size, which store their tensors at one time."""
     if trace.policy == "always":
-        return True
+        return None
     x, depth, width = up[0].x, up[0].depth, sum(layer.width for layer in down.layers)
     adapted = sum(2 // len(up) for layer in up if layer.adapter)  # of the two sides
     fuses_up = _takes_epilogue(x, gates, depth) and not adapted
-    fuses_down = _takes_epilogue(x, gates, width)
+    fuses_down = _takes_epilogue(x, gates, width) and not down.adapters_dropout
     if (fuses_up or fuses_down) and size_hint(x.shape[0]) < _FEWEST_ROWS:
-        return False
+        return _FEW_ROWS
     size = gates.numel_hint * x.dtype.itemsize
 
     def kernel(passes: float, cublas_depth: int = 0, own_depth: int = 0) -> KernelWork:
@@ -57,11 +62,14 @@ def pays_in_training(
     ours = [shared, kernel(2 * bool(down.dropout))]
     ours += [kernel(3, own_depth=2 * depth)] if fuses_up else [projections, kernel(3 + adapted)]
     ours += [kernel(streams, own_depth=width)] if fuses_down else [to_gates, kernel(1 + streams)]
+    if down.adapters_dropout:  # Inductor drops in the gate's kernels, and the op in two more
+        theirs.append(kernel(2))
+        ours.append(kernel(7.5))
     if not width and fusable_consumer(gates):  # it would have shared the gate's kernels, both ways
         ours.append(kernel(4))
     stored = 0 if trace.is_recomputed else layers * size
     cost = Estimate(Work(ours, 2, 2 * stored), Work(theirs, 0, (2 + down.is_trained) * stored))
-    return not decide(cost, card_of(x.device), trace.policy)
+    return decide(cost, card_of(x.device), trace.policy)
 
 
 def _takes_epilogue(x: Value, gates: Value, depth: int) -> bool:

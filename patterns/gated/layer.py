@@ -20,21 +20,25 @@ from fused_backend.patterns.gated.projections import (
     projection,
 )
 
+_OTHER_DTYPE = "the gate has another dtype than they have"
 
-def layer_match(trace: Trace, gate: Gate, layers: int) -> Match | None:
-    """None unless the fused layer is what pays: the gate alone may still.
 
-    The graph has so many `layers` with gates of this size.
+def layer_match(trace: Trace, gate: Gate, layers: int) -> Match | str:
+    """Or why the projections stay outside, which is empty if the sides are no projections.
+
+    The gate alone may still pay. The graph has so many `layers` with gates of this size.
     """
     if gate.obstacle or gate.dim not in (None, gate.root.ndim - 1):
-        return None
+        return ""
     found = [p for operand in gate.operands if (p := projection(operand)) is not None]
     if len(found) != len(gate.operands) or not is_same_input(found[0].x, found[-1].x):
-        return None
+        return ""
     x = found[0].x
     covers = gate.covers.union(*(p.covers for p in found))
-    if any(v.use_outside(covers) for v in covers - {gate.root}):
-        return None
+    uses = [use for v in covers - {gate.root} if (use := v.use_outside(covers))]
+    if first := min(uses, key=lambda step: step.position, default=None):
+        where = "returned" if first.node.op == "output" else f"needed at {first.source}"
+        return f"a step of the layer is also {where}"
     shapes = describe(x.shape, (2 * gate.root.shape[-1], x.shape[1]))
     match = Match(gate.product, covers, shapes, assumptions=gate.assumptions)
     if gate.root.tracked:
@@ -42,12 +46,14 @@ def layer_match(trace: Trace, gate: Gate, layers: int) -> Match | None:
     return _in_inference(gate, found, match)
 
 
-def _in_inference(gate: Gate, found: list[Linear], match: Match) -> Match | None:
+def _in_inference(gate: Gate, found: list[Linear], match: Match) -> Match | str:
     x, width = found[0].x, gate.root.shape[-1]
-    if x.dtype != gate.root.dtype or any(p.adapter for p in found):
-        return None
-    if not cost.pays_in_inference(x, gate.root):
-        return None
+    if x.dtype != gate.root.dtype:
+        return _OTHER_DTYPE
+    if any(p.adapter for p in found):
+        return "an adapter is only taken in training: merge it into the weight"
+    if objection := cost.objection_in_inference(x, gate.root):
+        return objection
     weights, biases = [p.weight for p in found], [p.bias for p in found]
     if gate.dim is not None:
         weights = [weights[0].narrow(0, start, width) for start in (0, width)]
@@ -59,27 +65,27 @@ def _in_inference(gate: Gate, found: list[Linear], match: Match) -> Match | None
 
 def _in_training(
     trace: Trace, gate: Gate, found: list[Linear], match: Match, layers: int
-) -> Match | None:
-    """The gradient must pass through both sides. A checkpoint's policy may want products saved."""
-    if gate.frozen or is_checkpointed_selectively(trace.module):
-        return None
-    if not all(_passes_gradients(p.covers) for p in found):
-        return None
+) -> Match | str:
+    if is_checkpointed_selectively(trace.module):
+        return "the policy of the selective checkpoint may want their products saved"
+    if gate.frozen or not all(_passes_gradients(p.covers) for p in found):
+        return "a detach or no_grad keeps the gradient from a part of them"
     first, second = found if gate.dim is None else (found[0], None)
     down = down_projection(gate.root, first.x.dtype)
     down = down if down and _passes_gradients(down.covers) else NO_DOWN
     # Gates that the projection rounds anyway may be rounded before a dropout, if no range is lost.
     is_rounded = down.layers and (first.x.dtype, gate.root.dtype) == (torch.bfloat16, torch.float32)
     if first.x.dtype != gate.root.dtype and not is_rounded:
-        return None
-    if not cost.pays_in_training(trace, gate.root, found, down, layers):
-        return None
+        return _OTHER_DTYPE
+    if objection := cost.objection_in_training(trace, gate.root, found, down, layers):
+        return objection
     last, adapter, *_ = *down.layers, None, None
     call = Call(
         GATED_MLP,
         *(Call.of(first.x), first.weight, second and second.weight, gate.formula),
         *(first.bias, second and second.bias, gate.constants, *_adapter(first), *_adapter(second)),
-        *(last and last.weight, last and last.bias, adapter and adapter.weight, down.dropout),
+        *(last and last.weight, last and last.bias, adapter and adapter.weight),
+        *(down.dropout, down.adapters_dropout),
     )
     results = [x.product for x in down.layers] or [gate.root]
     return replace(

@@ -37,6 +37,7 @@ class DownProjection(NamedTuple):
     layers: list[Linear]  # the projection, and then the first product of its adapter
     dropout: float  # the share of the gates that is dropped before them
     covers: set[Value]
+    adapters_dropout: float = 0.0  # and then before the adapter alone
 
     @property
     def is_trained(self) -> bool:
@@ -67,22 +68,49 @@ def projection(value: Value) -> Linear | None:
 
 def down_projection(gates: Value, dtype: torch.dtype) -> DownProjection | None:
     """None if anything else needs the gates. The products must be in `dtype`."""
-    covers, rate = set(), 0.0
-    if dropout := _dropout_of(gates):
-        gates, covers, rate = dropout, {dropout}, plain_number(dropout["p"]) or 1
-    later = list(_copies(gates, dtype))
-    copies, layers = {gates, *later}, []
-    for user in dict.fromkeys(x for copy in (gates, *later) for x in copy.users if x not in copies):
-        layer = _product(user, {user})
-        is_input = layer and [x for x in user.inputs if x in copies] == [layer.x]
-        if not (layer and is_input and user.dtype == dtype):
-            return None
-        layers.append(layer)
-    layers.sort(key=lambda layer: -layer.width)
-    is_layer = len(layers) == 1 or (len(layers) == 2 and layers[1].bias is None)
-    if not is_layer or rate >= 1 or any(x.kept_by for x in copies):
+    if not (first := _readers(gates, dtype)):
         return None
-    return DownProjection(layers, rate, covers.union(later, (x.product for x in layers)))
+    if not first.layers and len(first.dropouts) == 1:  # It lies before all that follows.
+        rate, before = first.dropouts[0]["p"], first.covers
+        shared = _readers(first.dropouts[0], dtype)
+    else:
+        rate, before, shared = 0.0, set(), first
+    if not shared or len(shared.dropouts) > 1:
+        return None
+    layers = sorted(shared.layers, key=lambda layer: -layer.width)
+    found = DownProjection(layers, rate, before | shared.covers)
+    for dropout in shared.dropouts:
+        own = _readers(dropout, dtype)
+        if not own or own.dropouts or len(own.layers) != 1 or len(layers) != 1 or found.is_trained:
+            return None
+        found = DownProjection(layers + own.layers, rate, found.covers | own.covers, dropout["p"])
+    count = len(found.layers)
+    return found if count == 1 or (count == 2 and found.layers[1].bias is None) else None
+
+
+class _Readers(NamedTuple):
+    """The products and the dropouts that take some rows. `covers` has them, and the way there."""
+
+    layers: list[Linear]
+    dropouts: list[Value]
+    covers: set[Value]
+
+
+def _readers(rows: Value, dtype: torch.dtype) -> _Readers | None:
+    """None if there are others."""
+    later = list(_copies(rows, dtype))
+    copies, found = {rows, *later}, _Readers([], [], {*later})
+    for user in dict.fromkeys(x for copy in (rows, *later) for x in copy.users if x not in copies):
+        layer = _product(user, {user})
+        if layer and [x for x in user.inputs if x in copies] == [layer.x] and user.dtype == dtype:
+            found.layers.append(layer)
+        elif _is_dropout(user):
+            found.dropouts.append(user)
+        else:
+            return None
+        found.covers.add(user)
+    allowed = {None, *(x.step for x in found.dropouts)}
+    return found if all(x.kept_by in allowed for x in copies) else None
 
 
 def is_same_input(a: Value, b: Value) -> bool:
@@ -99,12 +127,9 @@ def is_same_input(a: Value, b: Value) -> bool:
     return True
 
 
-def _dropout_of(value: Value) -> Value | None:
-    """If nothing else needs the value."""
-    if len(value.users) != 1 or (user := value.users[0]).name != "native_dropout":
-        return None
-    is_result = not user.output and user["train"]
-    return user if is_result and value.kept_by is user.step else None
+def _is_dropout(value: Value) -> bool:
+    is_result = value.name == "native_dropout" and not value.output and value["train"]
+    return is_result and isinstance(value["p"], float) and 0 < value["p"] < 1
 
 
 def _scaled_product(value: Value) -> Linear | None:

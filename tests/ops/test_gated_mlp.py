@@ -50,7 +50,7 @@ def tensors(names, rows=70, depth=24, width=40, dtype=BF16, device="cpu", traine
 
 
 EVERYTHING = [
-    x for x in Layer._fields + Down._fields if x not in ("formula", "constants", "dropout")
+    x for x in Layer._fields + Down._fields if not x.endswith(("formula", "constants", "dropout"))
 ]
 
 

@@ -165,7 +165,7 @@ def with_one_view_under_no_grad(x, gate, up):
 
 @pytest.fixture
 def _small_layers_pay(monkeypatch):
-    monkeypatch.setattr(cost, "pays_in_inference", lambda *_: True)
+    monkeypatch.setattr(cost, "objection_in_inference", lambda *_: None)
 
 
 @pytest.mark.usefixtures("_small_layers_pay")

@@ -17,6 +17,7 @@ from support import (
     QUICK,
     assert_agrees,
     assert_near,
+    explain,
     on_fake_gpu,
     outcome,
     randn,
@@ -87,7 +88,7 @@ def test_snapshot():
         rewritten(mlp, *inputs()[:4]),
         """\
 view = aten.view(x, [30, 16])
-_gated_mlp = fused._gated_mlp(view, gate, up, 'silu(x0) * x1', None, None, None, None, None, None, None, down, None, None, 0.0)
+_gated_mlp = fused._gated_mlp(view, gate, up, 'silu(x0) * x1', None, None, None, None, None, None, None, down, None, None, 0.0, 0.0)
 getitem = _gated_mlp[0]
 _unsafe_view = aten._unsafe_view(getitem, [2, 15, 16])
 return (_unsafe_view,)""",
@@ -179,21 +180,54 @@ def test_a_factor_that_takes_its_weight_to_the_end_of_float16():
     )
 
 
+def with_dropouts(x, gate, up, down, reduce, expand, rates):
+    hidden = F.dropout(gates(x, gate, up), rates[0])
+    if not rates[1]:
+        return F.linear(hidden, down)
+    result = F.linear(hidden, down.detach())
+    return result + F.linear(F.linear(F.dropout(hidden, rates[1]), expand.T), reduce.T)
+
+
+@pytest.mark.parametrize("rates", [(0.25, 0.0), (0.0, 0.25), (0.25, 0.5)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_dropout_draws_eagers_numbers_once(dtype, device):
-    def program(x, gate, up, down):
-        return F.linear(F.dropout(gates(x, gate, up), 0.25), down), torch.rand(3, device=x.device)
+def test_dropout_draws_eagers_numbers_once(dtype, rates, device):
+    def program(*xs):
+        return with_dropouts(*xs, rates), torch.rand(3, device=device)
 
     def seeded(call):
         return lambda *xs: (torch.manual_seed(1), call(*xs))[1]
 
-    given = inputs(device, dtype)[:4]
+    given = inputs(device, dtype)
     torch.compiler.reset()
     with listening() as report:
         got, _ = outcome(seeded(torch.compile(program, backend="fused", options=QUICK)), given)
     assert takes_down_projection(report)
     for ours, theirs in zip(got, outcome(seeded(program), given)[0], strict=True):
-        assert (ours - theirs).float().norm() <= 4 * torch.finfo(dtype).eps * theirs.float().norm()
+        assert (ours.float() - theirs.float()).norm() <= 4 * torch.finfo(
+            dtype
+        ).eps * theirs.float().norm()
+
+
+def test_an_adapters_dropout_beside_a_trained_down_weight():
+    """Their gradients would need the gates under two masks."""
+
+    def program(x, gate, up, down, reduce, expand):
+        hidden = gates(x, gate, up)
+        return F.linear(hidden, down) + F.dropout(hidden, 0.25) @ expand @ reduce
+
+    assert not takes_down_projection(explain(program, *inputs()))
+
+
+@pytest.mark.parametrize(
+    ("reason", "program"),
+    [
+        ("also returned", lambda x, g, u, *_: (F.silu(y := x @ g.T) * (x @ u.T), y)),
+        ("needs Hopper", lambda x, g, u, *_: gates(x.detach(), g.detach(), u.detach())),
+    ],
+)
+def test_a_layer_that_is_passed_over_has_its_reason(reason, program):
+    (match,) = explain(program, *inputs()).matches
+    assert "its projections stay with Inductor" in match.outcome and reason in match.outcome
 
 
 class TestUnderInductor:
@@ -300,7 +334,7 @@ class TestPolicy:
         with assuming(arch):
             matches = on_fake_gpu(stack, make).matches
         assert len(matches) == layers
-        return all(match.remainder for match in matches)
+        return all("both projections" in match.remainder for match in matches)
 
     def test_hopper_takes_a_layer_for_its_speed(self):
         assert self.is_taken("sm_90a", 1) and self.is_taken("sm_90a", 1, trains_down=False)

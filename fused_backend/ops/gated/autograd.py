@@ -1,5 +1,6 @@
 """A trained layer of gates, with or without its down projection. It stores the two sides alone."""
 
+import functools
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from fused_backend.ops.gated import layer_gradient, projections
 from fused_backend.ops.gated.projections import Layer
 
 _Gradients = dict[str, Tensor]  # by the names of the fields of `Layer` and `Down`
+_GatesGradient = tuple[Tensor, Tensor | None, Tensor | None, float]  # grad, weight, kept and scale
 
 
 class Down(NamedTuple):
@@ -23,6 +25,7 @@ class Down(NamedTuple):
     down_bias: Tensor | None = None
     down_reduction: Tensor | None = None
     dropout: float = 0  # the share of the gates that is dropped before both, below one
+    reduction_dropout: float = 0  # and then before the adapter alone, if `down` is frozen
 
 
 _FIELDS = (*Layer._fields, *Down._fields)
@@ -56,19 +59,22 @@ class _TrainedLayer(torch.autograd.Function):
         ctx.formula, ctx.projections = given["formula"], [x for x in _SIDES if x in given]
         weights = (name for name in (*_SIDES, *_DOWN_WEIGHTS) if name in given)
         ctx.transposed = {name for name in weights if size_hint(given[name].stride(0)) == 1}
-        read = {"constants", "kept", *_DOWN_WEIGHTS}
+        read = {"constants", "kept", "reduction_kept", *_DOWN_WEIGHTS}
         read |= {a for pair in _FACTORS for a, b in (pair, pair[::-1]) if b in ctx.trained}
 
         gates, sides = projections.forward_keeping(*fields[: len(Layer._fields)])
         if given["dropout"]:
             gates, given["kept"] = torch.native_dropout(gates, given["dropout"], True)
-        ctx.scale = 1 / (1 - given["dropout"])
+        inputs = dict.fromkeys((name for name in _DOWN_WEIGHTS if name in given), gates)
+        if rate := given["reduction_dropout"]:
+            dropped = torch.native_dropout(gates, rate, True)
+            inputs["down_reduction"], given["reduction_kept"] = dropped
+        ctx.scale, ctx.reduction_scale = 1 / (1 - given["dropout"]), 1 / (1 - rate)
         ctx.saved_names = [name for name in given if name in read]
         ctx.save_for_backward(sides, *(given[name] for name in ctx.saved_names))
         ctx.set_materialize_grads(False)
         with _without_autocast(gates):
-            weights = (name for name in _DOWN_WEIGHTS if name in given)
-            products = [F.linear(gates, given[x], given.get(f"{x}_bias")) for x in weights]
+            products = [F.linear(x, given[w], given.get(f"{w}_bias")) for w, x in inputs.items()]
         return *(products or [gates]), sides
 
     @staticmethod
@@ -89,17 +95,35 @@ def _through_the_gates(
     ctx: Any, saved: dict[str, Tensor], sides: Tensor, upstream: _Gradients
 ) -> tuple[Tensor, _Gradients]:
     """The gradient of the sides, and those of `Down`. `upstream` has each weight's product's."""
-    grad = (
-        torch.cat([*upstream.values()], 1) if len(upstream) > 1 else next(iter(upstream.values()))
-    )
-    weight = _joined([saved[name] for name in upstream], grad) if "down" in saved else None
     trained = [name for name in upstream if name in ctx.trained]
-    gate, dropout = (ctx.formula, saved.get("constants")), (saved.get("kept"), ctx.scale)
+    find = _with_its_own_dropout if "reduction_kept" in saved else _as_one_product
+    grad, weight, *dropout = find(ctx, saved, upstream)
+    gate = ctx.formula, saved.get("constants")
     to_sides, *gates = layer_gradient.backward(sides, grad, weight, *gate, bool(trained), *dropout)
     found = {x: _weight_gradient(upstream[x], gates[0], x in ctx.transposed) for x in trained}
     if "down_bias" in ctx.trained and "down" in upstream:
         found["down_bias"] = upstream["down"].sum(0)
     return to_sides, found
+
+
+def _as_one_product(ctx: Any, saved: dict[str, Tensor], upstream: _Gradients) -> _GatesGradient:
+    grads = [*upstream.values()]
+    grad = torch.cat(grads, 1) if len(grads) > 1 else grads[0]
+    weight = _joined([saved[name] for name in upstream], grad) if "down" in saved else None
+    return grad, weight, saved.get("kept"), ctx.scale
+
+
+def _with_its_own_dropout(
+    ctx: Any, saved: dict[str, Tensor], upstream: _Gradients
+) -> _GatesGradient:
+    """Only the adapter's share passes its dropout, so the two products cannot be joined."""
+    kept, shares = saved["reduction_kept"], {x: grad @ saved[x] for x, grad in upstream.items()}
+    if "down_reduction" in shares:
+        shares["down_reduction"] = shares["down_reduction"] * kept * ctx.reduction_scale
+    grad = functools.reduce(torch.add, shares.values())
+    if "kept" in saved:
+        grad, kept = grad * saved["kept"] * ctx.scale, kept & saved["kept"]
+    return grad, None, kept, ctx.scale * ctx.reduction_scale
 
 
 def _through_the_projections(ctx: Any, saved: dict[str, Tensor], to_sides: Tensor) -> _Gradients:

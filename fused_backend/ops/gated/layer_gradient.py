@@ -20,7 +20,7 @@ _MANY_OUTPUTS = 1536
 class Upstream(NamedTuple):
     """The gates' gradient is `grad @ weight`, or `grad` itself if there is no weight.
 
-    The last three fields come only with a weight.
+    In that case it has passed the dropout already, which is applied to the gates alone.
     """
 
     sides: Tensor  # [rows, 2 * width]
@@ -47,10 +47,10 @@ def _results(given: Upstream) -> list[Tensor]:
 
 def _reference(given: Upstream) -> list[Tensor]:
     gate, wide = given.gate, arithmetic_dtype(given.sides.dtype)
-    grad = given.grad if given.weight is None else given.grad @ given.weight
     factors = 1 if given.kept is None else given.kept.to(wide) * given.scale
+    grad = given.grad if given.weight is None else given.grad @ given.weight * factors
     gates = [reference.forward(gate, wide) * factors] if given.gives_gates else []
-    return [x.to(grad.dtype).contiguous() for x in reference.backward(gate, grad * factors) + gates]
+    return [x.to(given.grad.dtype).contiguous() for x in reference.backward(gate, grad) + gates]
 
 
 def _steps(plan: Plan, out: list[Tensor], given: Upstream) -> None:
@@ -59,13 +59,15 @@ def _steps(plan: Plan, out: list[Tensor], given: Upstream) -> None:
         return
     gates = out[1] if given.gives_gates else None
     kept = None if given.kept is None else plan.dense(given.kept)
-    projected = stream.Projected(gates, kept, float(given.scale))
+    projected = stream.Projected(gates, kept, float(given.scale), weight is None)
     if weight is not None and plan.is_for_hopper and accepts(sides.dtype, len(grad), *weight.shape):
         _in_the_epilogue(plan, out[0], given, weight, projected)
         return
     if weight is not None:
         grad = given.empty_gates() if gates is None else gates
         plan.call(_multiply, grad, given.grad, weight)
+    elif gates is not None:
+        grad = plan.dense(grad)
     stream.backward(plan, out[:1], given.gate, grad, projected)
 
 

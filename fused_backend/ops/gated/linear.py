@@ -66,7 +66,7 @@ def _gated_mlp(*fields: Any) -> list[Tensor]:
 # For the backend, which has checked the arguments.
 GATED_MLP = define_public(
     f"_gated_mlp({projections.SCHEMA}, Tensor? down, Tensor? down_bias, Tensor? down_reduction,"
-    " float dropout) -> Tensor[]",
+    " float dropout, float reduction_dropout=0.) -> Tensor[]",
     _gated_mlp,
     needs_inductor=True,
 )

@@ -123,7 +123,11 @@ class Rewrite(AbstractContextManager["Rewrite"]):
                 self._notes.append(f"A graph was left to Inductor because {reason}.")
             return
         self._notes += trace.notes if promising else []
-        trace.policy, trace.is_recomputed = self.options.policy, is_recomputed
+        trace.policy, trace.is_whole, trace.is_recomputed = (
+            self.options.policy,
+            is_whole,
+            is_recomputed,
+        )
         if is_whole:
             trace.why_not_deferred = self._deferring.obstacle
         likely = suspects(module, disabled)

@@ -33,7 +33,7 @@ _CLUES = {
         r"\b(ne|eq|not_equal|cdist|count_nonzero)\b|xor|__ne__|__eq__|(\b|_)and_?\b|__and__",
         "sum|mean|count_nonzero|cdist",
     ),
-    "conv": ("conv",),
+    "conv": ("conv|batch_norm",),
     "gated": (
         "mul|glu",
         r"glu|elu|silu|sigmoid|tanh|erf|clamp|clip|where|soft(?!max)|mish|hard|\b(max|exp(?!a)|gt)",

@@ -5,15 +5,20 @@
 // filters stay in registers, and the next row is on its way meanwhile, so there is no
 // shared memory and no barrier. Bound by memory up to 5x5, and by multiply-adds beyond.
 //
-// Macros: those of strip.cuh, TRANSPOSED, RESIDENT (whether a filter fits in registers),
+// Beside a batch norm in training, each thread also leaves the sums that the norm needs: the moments of
+// the result, or in backward those of the gradient once it has passed the prologue's activation.
+//
+// Macros: those of strip.cuh, TRANSPOSED, SUMS, RESIDENT (whether a filter fits in registers),
 // SEPARABLE (the filter is a row, which is applied first, and a column), BLOCKS (per SM).
+#include "conv/channel_sums.cuh"
 #include "conv/stage.cuh"
 #include "conv/strip.cuh"
 
 namespace fused {
 
 constexpr bool kTransposed = FUSED_TRANSPOSED, kResident = FUSED_RESIDENT;
-constexpr bool kSeparable = FUSED_SEPARABLE;
+constexpr bool kSeparable = FUSED_SEPARABLE, kSums = FUSED_SUMS;
+static_assert(!kTransposed || kSums == kHasPrologue);
 static_assert(kChannels == 1 || (kResident && !kSeparable));
 static_assert(!kSeparable || (kResident && !kTransposed));
 static_assert(!kTransposed || kWidth % kStrideX == 0);
@@ -46,6 +51,8 @@ struct Problem {
   Affine before, after;
   const T* column;  // of a separable filter, whose row is `filter`
   int64_t top, segment_rows;
+  const T* normalised;  // the prologue's input, which in backward is like `out`
+  ChannelSums sums;
 };
 
 struct Strips {
@@ -85,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   int64_t image = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (image >= strips.count) return;
   int channel = kChannelsLast ? strips.channels.divide(image) * kChannels : 0;
-  const int left = strip_left(strips.across.divide(image));
+  const int strip = strips.across.divide(image), left = strip_left(strip);
   const int segment = strips.down.divide(image), first_row = segment / kDilationY * p.segment_rows;
   if (!kChannelsLast) channel = strips.channels.divide(image);
   const Phase phase(p.out, p.in, p.top, segment % kDilationY, kTransposed);
@@ -167,16 +174,43 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
       }
     }
   };
+  const auto written_row = [&](int step, int open) { return kTransposed ? step * kStrideY - top + open : step - (kOpen - 1); };
+  Moments moments[kChannels];
+  GradientSums gradient_sums[kChannels];
+  Packed<kChannels> normalised[kWritten][kWidth] = {};
+  const auto load_normalised = [&](int step) {
+#pragma unroll
+    for (int open = 0; open < kWritten; ++open) {
+      const int y = written_row(step, open);
+      const T* source = p.normalised + (target - p.out.data) + int64_t(y) * row_pitch;
+      if (y + kPrefetch >= first_row && y + kPrefetch < end_row && threadIdx.x % kWidth < pixels) {
+        prefetch_into_l2(source + kPrefetch * row_pitch + threadIdx.x % kWidth * kDilationX * pitch);
+      }
+#pragma unroll
+      for (int x = 0; x < kWidth; ++x) {
+        if (y >= first_row && y < end_row && x < pixels) normalised[open][x].load(source + x * kDilationX * pitch);
+      }
+    }
+  };
   const auto write = [&](int step) {
 #pragma unroll
     for (int open = 0; open < kWritten; ++open) {
-      const int y = kTransposed ? step * kStrideY - top + open : step - (kOpen - 1);
+      const int y = written_row(step, open);
       if (y < first_row || y >= end_row) continue;
       float values[kWidth][kChannels];
 #pragma unroll
       for (int k = 0; k < kWidth * kChannels; ++k) {
-        const float sum = sums[open][k / kChannels][k % kChannels];
-        values[k / kChannels][k % kChannels] = kTransposed ? sum : epilogue(sum, after[k % kChannels]);
+        const int pixel = k / kChannels, c = k % kChannels;
+        float& value = values[pixel][c] = kTransposed ? sums[open][pixel][c] : epilogue(sums[open][pixel][c], after[c]);
+        if constexpr (kSums && kTransposed) {
+          const float input = normalised[open][pixel][c];
+          value = prologue_gradient(input, before[c], value);
+          if (pixel < pixels) gradient_sums[c].add(value, input + before[c].before);
+        } else if constexpr (kSums) {
+          const float stored = float(T(value));
+          if (pixel == 0 && y == first_row) moments[c].pivot = stored;
+          if (pixel < pixels) moments[c].add(stored);
+        }
       }
       store_row(target + int64_t(y) * row_pitch, values, pixels, pitch, strips.store_width);
     }
@@ -190,7 +224,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
 #pragma unroll
     for (int j = 0; j < kRead * kSpan * kChannels; ++j) {
       const int read = j / (kSpan * kChannels), pixel = j / kChannels % kSpan, c = j % kChannels;
-      if constexpr (kHasPrologue) {
+      if constexpr (kHasPrologue && !kTransposed) {
         const float value = prologue(next[read].at(pixel, c, -1), before[c]);
         x[read][pixel][c] = masks[read] && reader.inside(pixel) ? value : 0.f;
       } else {
@@ -206,6 +240,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   unpack_and_fetch(step);
 #pragma unroll 1
   for (; row_of(step, 0) < limit; ++step) {
+    if (kTransposed && kSums) load_normalised(step);
     age();  // costs nothing: the first product of each sum goes to the register of the row before
     if constexpr (!kResident) {  // adds zero: if the compiler knew, it would hoist the loads and spill
       int zero = step;
@@ -236,8 +271,17 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
   }
 #pragma unroll 1
   for (; step <= last_step; ++step) {  // below the image
+    if (kTransposed && kSums) load_normalised(step);
     age();
     write(step);
+  }
+  if constexpr (kSums) {
+    const int64_t part = (image * strips.down.value + segment) * strips.across.value + strip;
+    const int count = max(end_row - first_row, 0) * min(pixels, kWidth);
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+      p.sums.partials[part * p.sums.channels + channel + c] = kTransposed ? gradient_sums[c].widened() : moments[c].around_zero(count);
+    }
   }
 }
 
@@ -247,6 +291,7 @@ FUSED_DEFINE(convolve, cudaStream_t stream, Problem p) {
   const Strips strips{Divisor(channels), Divisor(across), Divisor(down), p.out.size[0] * channels * across * down,
                       int(p.out.size[1] / p.in.size[1]), int(std::min<int64_t>(width & -width, kWidestStore))};
   conv_depthwise<<<ceil_div(strips.count, kThreads), kThreads, 0, stream>>>(p, strips);
+  if (kSums) add_partials(stream, p.sums);
 }
 
 }  // namespace fused

@@ -8,6 +8,7 @@
 //
 // Macros: those of strip.cuh, BAND, LANES (neighbouring threads with different channels), RAGGED
 // (whether the last strip of a row is narrower), BLOCKS (per SM).
+#include "conv/stage.cuh"
 #include "conv/strip.cuh"
 
 namespace fused {
@@ -24,6 +25,7 @@ using Sums = float[kSums][kChannels];
 
 struct Problem {
   Tensor4 filter, upstream, in;  // the first, like the next two, is a result
+  Affine before;
   T* bias;
   float* partials;  // dense (slice, tap or bias, channel)
   int64_t top, segment_rows, slices;
@@ -36,7 +38,7 @@ struct Strips {
 };
 
 __device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_t image, int channel, int left,
-                                            int segment, int band) {
+                                            int segment, int band, const Line (&before)[kChannels]) {
   const Phase phase(p.upstream, p.in, p.top, segment % kDilationY, false);
   const int top = phase.top - band * kBand;
   int first_row = segment / kDilationY * p.segment_rows;
@@ -87,8 +89,11 @@ __device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_
         sums[kSums - 1][c] += recent[0][pixel][c];
       }
 #pragma unroll
-      for (int j = 0; j < kStrideY * kSpan; ++j)
-        keep(x[j / kSpan][j % kSpan][c] = next_input[j / kSpan].at(j % kSpan, c, has_input[j / kSpan]));
+      for (int j = 0; j < kStrideY * kSpan; ++j) {
+        const int read = j / kSpan, pixel = j % kSpan;
+        const float value = prologue(next_input[read].at(pixel, c, kHasPrologue ? -1 : has_input[read]), before[c]);
+        keep(x[read][pixel][c] = !kHasPrologue || input.inside(pixel) ? value : 0.f);
+      }
     }
     fetch(step + 1);
 
@@ -118,10 +123,13 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise_gradien
 
   Sums sums = {};
   if (first_channel + own < channels) {
+    Line before[kChannels];
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) before[c] = kHasPrologue ? p.before[first_channel + own + c] : Line{};
     for (int64_t strip = slice * kTeams + threadIdx.x / kLanes; strip < strips.count; strip += p.slices * kTeams) {
       int64_t image = strip;
       const int left = strip_left(strips.across.divide(image)), segment = strips.down.divide(image);
-      add_segment(sums, p, image, first_channel + own, left, segment, band);
+      add_segment(sums, p, image, first_channel + own, left, segment, band, before);
     }
   }
 

@@ -44,6 +44,14 @@ __device__ __forceinline__ float prologue(float x, Line line) {
   return before::Formula::value(&x);
 }
 
+// The gradient of the line's result, given that of the prologue's.
+__device__ __forceinline__ float prologue_gradient(float x, Line line, float upstream) {
+  float gradient = 0;
+  x = line(x);
+  before::Formula::gradient(&x, upstream, &gradient);
+  return gradient;
+}
+
 __device__ __forceinline__ float activation(float x) { return after::Formula::value(&x); }
 __device__ __forceinline__ float epilogue(float sum, Line line) { return activation(line(sum)); }
 

@@ -8,13 +8,13 @@
 
 namespace fused {
 
-// What the backward pass of a gate needs if a projection follows it. Both matrices are contiguous.
+// What the backward pass of a gate needs if a projection follows it. Its matrices are contiguous.
 template <typename T>
 struct Projected {
   T* gates;             // null unless that projection is trained
   const uint8_t* kept;  // by a dropout before it, or null
   Real scale;           // of the gates that are kept
-  int64_t is_dropped;   // the gates' gradient has passed that dropout already
+  const T* bypass;      // a further gradient of the gates, which does not pass that dropout, or null
 };
 
 template <typename First, typename Second, typename Out, int V>
@@ -39,13 +39,14 @@ class Gate {
   // Both sides' gradients, and the gates themselves. factor(i) is what dropout has multiplied a gate by.
   template <typename First, typename Second, typename Out, int V, typename Factor>
   __device__ __forceinline__ auto backward(Vector<First, V> first, Vector<Second, V> second, Vector<Out, V> upstream,
-                                           Factor factor, bool is_dropped = false) {
+                                           Factor factor, const Vector<Out, V>* bypass = nullptr) {
     Backward<First, Second, Out, V> found;
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       found.gates.at[i] = Out(value(float(first.at[i]), float(second.at[i])) * factor(i));
       float dx[2] = {};
-      Formula::gradient(x, float(upstream.at[i]) * (is_dropped ? 1.f : factor(i)), dx);
+      const float dropped = float(upstream.at[i]) * factor(i);
+      Formula::gradient(x, bypass ? dropped + float(bypass->at[i]) : dropped, dx);
       found.first.at[i] = First(dx[0]), found.second.at[i] = Second(dx[1]);
     }
     return found;

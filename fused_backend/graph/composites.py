@@ -18,6 +18,7 @@ class Composite(NamedTuple):
     arguments: dict[str, Any]  # by the names in the op's schema
     in_place: bool = False
     is_random: bool = False
+    updates: tuple[str, ...] = ()  # the arguments that it also writes to, from its `input`
 
 
 def as_composite(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Composite | None:
@@ -46,8 +47,10 @@ def _cross_entropy(*args: Any, **kwargs: Any) -> Composite | None:
 
 
 def _batch_norm(*args: Any, **kwargs: Any) -> Composite | None:
-    """With running statistics it writes nothing, which the schemas of its parts do not say."""
+    """It writes its running statistics only in training, which its parts' schemas do not say."""
     given = _by_name(F.batch_norm, args, kwargs)
+    if given["training"] is True:
+        return Composite("batch_norm", None, given, updates=("running_mean", "running_var"))
     return Composite("frozen_batch_norm", None, given) if given["training"] is False else None
 
 

@@ -76,8 +76,12 @@ class Insertion:
                     f"a tensor that its backward pass reads is written at {write.source}"
                 )
         with analysing(self._trace.fake_mode):
-            for value in sorted(self.match.replacements, key=lambda value: value.step.position):
+            made = *self.match.writes, *self.match.replacements
+            for value in sorted(made, key=lambda value: value.step.position):
                 with self._before(value.step):
+                    if value in self.match.writes:
+                        self._write(value)
+                        continue
                     for held in self._held_results(value):
                         self.results[held] = self._in_place_of(held, self._value(held))
             for one in self.match.deferrals:
@@ -98,6 +102,16 @@ class Insertion:
     def keep(self) -> None:
         """From now on the nodes are the graph's own."""
         self.nodes = {}
+
+    def _write(self, value: Value) -> None:
+        """What the tensor held is read right before, and so needs no copy."""
+        before = value.args[0]
+        self._made[before] = holder = next(
+            x for x in value.step.node.all_input_nodes if x in before.holders
+        )
+        self._stand_ins[holder] = before, fresh(before)
+        contents = self._argument(self.match.writes[value])
+        self.reads[self._node("copy_", (holder, contents), {})] = [before]
 
     def _returned_operand(self, call: Call) -> Slot[fx.Node]:
         """Autocast's cast of a weight is returned without a gradient, which the weight itself gets.

@@ -29,6 +29,8 @@ class Match:
     deferrals: list[Deferral] = field(default_factory=list)
     untrained: set[Value] = field(default_factory=set)  # whose gradient nothing that remains needs
     redrawn: set[Step] = field(default_factory=set)  # whose random numbers the replacement draws
+    # The contents that it gives to tensors in place of a covered op, which then gets None for them.
+    writes: dict[Value, Call] = field(default_factory=dict)
     obstacle: str | None = None  # why it cannot be replaced
     cost: Cost = None  # from which the policy tells whether replacing it pays
     saved_bytes: int = 0  # that Inductor stores, and a fused op need not

@@ -188,6 +188,8 @@ class _Recorder:
         for number, tensor in enumerate(tensors_in(result)):
             output = None if tensor is result else number
             change(tensor, name=composite.name, op=composite.op, kwargs=arguments, output=output)
+        for name in (x for x in composite.updates if arguments[x]):
+            self.ledger.write(composite.arguments[name], args=(arguments[name], arguments["input"]))
         return result
 
     def _keep(self, step: Step) -> None:

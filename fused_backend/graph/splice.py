@@ -22,6 +22,9 @@ def splice(trace: Trace, insertions: Sequence[Insertion]) -> None:
     graph = trace.module.graph
     try:
         _redirect(trace, insertions)
+        for insertion in insertions:
+            for value in insertion.match.writes:
+                _withdraw_write(value)
         graph.lint()
         dead = _dead_nodes(trace, insertions)
         if _count_in_masks(trace, set(dead)):
@@ -61,6 +64,15 @@ def _redirect(trace: Trace, insertions: Sequence[Insertion]) -> None:
             for user in list(holder.users):
                 if positions[user] > value.step.position:
                     user.replace_input_with(holder, results[value])
+
+
+def _withdraw_write(value: Value) -> None:
+    """The op may stay for the sake of its result's size, and must not write a second time."""
+    node, holders = value.step.node, value.args[0].holders
+    node.args, node.kwargs = fx.map_arg(
+        (node.args, node.kwargs), lambda x: None if x in holders else x
+    )
+    value.step.pure, value.in_place = True, False
 
 
 def _count_in_masks(trace: Trace, dead: set[fx.Node]) -> bool:

@@ -147,6 +147,7 @@ class Trace:
     values: list[Value]  # those that are needed, each after its inputs
     notes: list[str]  # about the parts that could not be read
     policy: str = "auto"
+    is_whole: bool = False  # it is Dynamo's graph, and no body of a higher-order op
     is_recomputed: bool = False  # it lies in a checkpoint, so nothing of it is stored for backward
     why_not_deferred: Callable[[Value], str | None] = lambda _: "they leave a region of the graph"
 

@@ -82,7 +82,8 @@ def define_gathered(
     """`define_raw`, for functions that take records in place of a schema's flat arguments.
 
     `gather` makes the former of the latter. `results` and `steps` are those of a `Pass`. An op that
-    `may_overwrite` runs in backward and gives a list, whose first tensor can be its first argument.
+    `may_overwrite` runs in backward and gives a list, whose first tensor can be its first argument,
+    if that is contiguous or channels-last.
     """
     cuda = Pass(
         lambda *args: results(*gather(*args)),

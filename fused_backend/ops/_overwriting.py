@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.profiler import record_function
 
@@ -20,7 +21,8 @@ def overwriting(op: OpOverload, cuda: Pass) -> Callable[..., list[Tensor]]:
     in_place = cuda.over_first_argument()
 
     def run(stored: Tensor, *others: Any) -> list[Tensor]:
-        is_like_result = stored.is_contiguous() and stored.data_ptr() % VECTOR_BYTES == 0
+        is_dense = stored.is_contiguous() or stored.is_contiguous(memory_format=torch.channels_last)
+        is_like_result = is_dense and stored.data_ptr() % VECTOR_BYTES == 0
         if backward_keeps_graph() or not is_like_result:
             return list(op(stored, *others))
         if stored.is_cpu:  # saves nothing, and shows that the caller is right about the aliases

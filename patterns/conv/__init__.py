@@ -10,8 +10,10 @@ from fused_backend.graph.trace import Trace, Value
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.conv import depthwise
 from fused_backend.patterns.conv import separable
+from fused_backend.patterns.conv.blurred_formulas import blur_matches
 from fused_backend.patterns.conv.cost import costs_of
 from fused_backend.patterns.conv.layer import Layer
+from fused_backend.patterns.conv.norm_chains import norm_matches
 from fused_backend.patterns.conv.sequences import sequence_matches
 from fused_backend.patterns.conv.stages import Stage
 from fused_backend.patterns.policy import decide
@@ -26,15 +28,27 @@ def find(trace: Trace) -> Iterator[Match]:
 
 def _image_matches(trace: Trace, values: list[Value]) -> Iterator[Match]:
     layers = {value: Layer.of(value, Assumptions()) for value in values if value.dtype in FLOATS}
+    taken = set[Value]()
+    for match in blur_matches(layers):
+        if not decide(match.cost, card_of(match.root.device), trace.policy):
+            taken |= match.covers
+            yield match
+    layers = {value: x for value, x in layers.items() if value not in taken}
     costs = costs_of(layers.values(), may_time=trace.policy != "always")
     _hand_over_stages(layers, {x for x, cost in costs.items() if decide(cost, card_of(x.device))})
     pairs = _separable_pairs(layers)
     firsts = {layers[second].input for second in pairs}
-    for value in (v for v in values if v not in firsts):
+    singles = (x for x in layers if x not in firsts and x not in pairs)
+    ours = {x: layers[x] for x in singles if not decide(costs[x], card_of(x.device), trace.policy)}
+    for match in norm_matches(trace, ours):
+        taken |= match.covers
+        yield match
+    for value in (v for v in values if v not in firsts and v not in taken):
         match = Match(value, {value}, describe(value["input"].shape, value["weight"].shape))
         if layer := layers.get(value):
             match.covers |= layer.after.covers
-            match.replacements[layer.after.end] = pairs.get(value) or layer.replacement()
+            in_two_passes = pairs.get(value) or separable.by_its_factors(layer)
+            match.replacements[layer.after.end] = in_two_passes or layer.replacement()
             if value in pairs:
                 match.covers.add(layer.input)
             match.cost, match.assumptions = costs[value], layer.assumed

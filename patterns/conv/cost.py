@@ -5,7 +5,7 @@ benchmarks/conv_sweep.py on an H100 decide: see docs/conv.md.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
@@ -15,6 +15,7 @@ from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._target import assumed, convolution_allows_tf32
 from fused_backend.ops.conv import depthwise, launch, narrow
 from fused_backend.ops.conv.problem import Problem
+from fused_backend.patterns.conv.blurs import Blurred
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.conv.timing import Times, Trial, times_of
 from fused_backend.patterns.neighbours import fusable_consumer
@@ -29,6 +30,8 @@ _CUDNN_PASSES, _CUDNN_TERMS = 4.1, 4.5
 # Inductor, and then goes through the op's checks if it is trained or its sizes change.
 _CALLS, _CALLS_WITH_CHECKS = {False: 1, True: 2}, {False: 3, True: 8}
 _SHORTEST_SIDE = 16
+_BLUR_TERMS = 3  # for each tap of a row or a column, with the staging and the formulas
+_MOST_INTERLEAVED = 4  # channels of a pixel, whose planes then share their sectors in L2
 _MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
 
 
@@ -57,6 +60,39 @@ def sequence_cost(layer: Value, streams: int) -> Cost:
     ours = Work([KernelWork(traffic, float_terms=terms)], _CALLS_WITH_CHECKS[layer.tracked])
     theirs = KernelWork(_CUDNN_PASSES * 2 * layer.bytes_hint, float_terms=_CUDNN_TERMS * terms)
     return Estimate(ours, Work([theirs]))
+
+
+def blur_cost(
+    maps: Sequence[Blurred],
+    inputs: Sequence[Value],
+    slopes: int,
+    gradients: int,
+    stores_result: bool,
+) -> Cost:
+    """For maps that feed one formula. Forward stores so many `slopes`, each in float32."""
+    if assumed().large_batch:
+        return None
+    like, layers = inputs[0], maps[0].layers
+    if (
+        size_hint(like.strides[3]) > _MOST_INTERLEAVED
+        or min(map(size_hint, like.shape[2:])) < _SHORTEST_SIDE
+    ):
+        return "the kernel takes large planes, one at a time"
+    pixels, size = maps[0].result.numel_hint, maps[0].result.bytes_hint
+    count = len(maps) + sum(x.result.tracked for x in maps)  # of the filterings, both ways
+    padded = len(inputs) * size * (maps[0].window.border != "zeros")
+    streams = (len(inputs) + 2 * stores_result) * (1 + bool(gradients)) + gradients
+    traffic = streams * size + 8 * slopes * pixels + 3 * padded
+    taps = sum(sum(x.filters[2:]) for x in layers)
+    ours = KernelWork(traffic, float_terms=count * pixels * _BLUR_TERMS * taps)
+    terms = count * pixels * sum(x.problem.taps for x in layers)
+    theirs = KernelWork(
+        _CUDNN_PASSES * count * len(layers) * size, float_terms=_CUDNN_TERMS * terms
+    )
+    return Estimate(
+        Work([ours], _CALLS_WITH_CHECKS[False], 4 * slopes * pixels + padded),
+        Work([theirs], peak_bytes=(len(maps) + 1) * size + padded),
+    )
 
 
 def _saves_pass(layer: Layer) -> bool:

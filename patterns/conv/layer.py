@@ -34,9 +34,11 @@ class Layer:
     feeder: "Layer | None" = None  # stays with cuDNN, and leaves its stage to this layer
 
     @staticmethod
-    def of(value: Value, assumed: Assumptions) -> "Layer":
-        filters, window = _geometry(value, assumed)
-        input, window = _unpadded(value, window, assumed)
+    def of(value: Value, assumed: Assumptions, keeps_padded_input: bool = True) -> "Layer":
+        """For an op that `keeps_padded_input` for backward, only inference takes a padding in."""
+        (filters, window), input = _geometry(value, assumed), value["input"]
+        if not (keeps_padded_input and value.tracked):
+            input, window = _unpadded(value, window, assumed)
         return Layer(
             value, input, filters, window, stage_after(value, filters[0], assumed), assumed
         )
@@ -55,7 +57,7 @@ class Layer:
 
     def is_only_reader(self) -> bool:
         """Whether nothing else needs the input, padded or not."""
-        return all(x.only_user for x in (self.input, *_with_its_sources(self.value["input"])))
+        return all(x.only_user for x in (self.input, *with_its_sources(self.value["input"])))
 
     def replacement(self) -> Call:
         weight, (bias, shift) = self.operand(self.value["weight"]), self._bias_and_shift()
@@ -104,21 +106,21 @@ def _geometry(value: Value, assumed: Assumptions) -> tuple[tuple[int, ...], Wind
     return filters, Window.of(stride, padding, dilation, assumed.pin(value["groups"]))
 
 
-def _with_its_sources(value: Value) -> list[Value]:
+def is_idle_view(value: Value) -> bool:
+    is_view = value.name in (*RESHAPES, "alias") and is_rearrangement(value)
+    return is_view and same_shape(value.shape, value.args[0].shape)
+
+
+def with_its_sources(value: Value) -> list[Value]:
     """The value, and those of which it is a view that changes nothing."""
-    is_idle = value.name in (*RESHAPES, "alias") and is_rearrangement(value)
-    is_idle = is_idle and same_shape(value.shape, value.args[0].shape)
-    return [value, *(_with_its_sources(value.args[0]) if is_idle else ())]
+    return [value, *(with_its_sources(value.args[0]) if is_idle_view(value) else ())]
 
 
 def _unpadded(value: Value, window: Window, assumed: Assumptions) -> tuple[Value, Window]:
-    """A backward pass needs the padded input, so only inference takes a padding in.
-
-    One that changes, as with the image's size, stays outside: the op would need a graph for each.
-    """
-    given, *_, pad = value["input"], *_with_its_sources(value["input"])
+    """A padding that changes, as with the image's size, stays outside: each would need a graph."""
+    given, *_, pad = value["input"], *with_its_sources(value["input"])
     border = _BORDERS.get(pad.name)
-    if border is None or value.tracked or (border != "zeros" and any(window.padding)):
+    if border is None or (border != "zeros" and any(window.padding)):
         return given, window
     if border == "zeros" and plain_number(pad["value"]) != 0:
         return given, window

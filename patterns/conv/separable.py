@@ -1,4 +1,4 @@
-"""Two depthwise layers in a row, of which one filters the rows and the other the columns.
+"""A depthwise filter along the rows and one down the columns: two layers, or one window's factors.
 
 The op may take them in the other order, and moves the second one's padding before the first. That
 needs finite taps: an infinite one would meet other zeros and other sums than in eager.
@@ -9,6 +9,9 @@ from fused_backend.ops.conv import depthwise
 from fused_backend.ops.conv.separable import SEPARABLE
 from fused_backend.ops.conv.window import Window
 from fused_backend.patterns.conv.layer import Layer
+from fused_backend.patterns.conv.windows import taps_of
+
+_FEWEST_TAPS = 6  # Up to 5x5, a whole window is bound by memory too.
 
 
 def as_one(first: Layer, second: Layer) -> Call | None:
@@ -22,21 +25,37 @@ def as_one(first: Layer, second: Layer) -> Call | None:
     if max(*first.window.dilation, *second.window.dilation) > 1:
         return None
     row, column = (first, second) if first.filters[2] == 1 == second.filters[3] else (second, first)
-    window = _joint_window(row, column, is_row_first=row is first)
+    window = joint_window(row, column, is_row_first=row is first)
     if window is None:
         return None
+    weights = (layer.operand(layer.value["weight"]) for layer in (row, column))
+    return _op(first, second, window, *weights)
+
+
+def by_its_factors(layer: Layer) -> Call | None:
+    """For a layer whose window is an outer product."""
+    is_plain = not (layer.feeder or layer.value.tracked) and max(layer.window.dilation) == 1
+    if not (is_plain and layer.has_tuned_backward) or min(layer.filters[2:]) < _FEWEST_TAPS:
+        return None
+    if not (taps := taps_of(layer.value, layer.assumed)):
+        return None
+    row, column = (x.to(layer.value.dtype).unsqueeze(1) for x in taps)
+    return _op(layer, layer, layer.window, row.unsqueeze(2), column.unsqueeze(3))
+
+
+def _op(first: Layer, last: Layer, window: Window, *weights: Call | None) -> Call:
     return Call(
         SEPARABLE,
         first.operand(first.input),
-        *(layer.operand(layer.value["weight"]) for layer in (row, column)),
-        second.operand(second.value["bias"]),
+        *weights,
+        last.operand(last.value["bias"]),
         *(window.stride, window.padding, window.border),
-        *(second.after.scale, second.after.shift, second.after.activation),
-        *second.after.statistics,
+        *(last.after.scale, last.after.shift, last.after.activation),
+        *last.after.statistics,
     )
 
 
-def _joint_window(row: Layer, column: Layer, is_row_first: bool) -> Window | None:
+def joint_window(row: Layer, column: Layer, is_row_first: bool) -> Window | None:
     along, down = row.window, column.window
     if (row.filters[2], column.filters[3], along.stride[0], down.stride[1]) != (1, 1, 1, 1):
         return None

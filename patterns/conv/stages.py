@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fused_backend.formula import FormulaError, unparse
+from fused_backend.formula import FormulaError, gradients, unparse
 from fused_backend.formula.expr import check_size, leaf, leaves, replace_leaves
 from fused_backend.graph.call import Call
 from fused_backend.graph.lift import Lifter, is_pointwise
@@ -83,16 +83,22 @@ def stage_after(
     return stage
 
 
+def activation_after(start: Value) -> Stage:
+    """For an op that also has the activation's gradient."""
+    _take_activation(stage := Stage(start), may_train=True)
+    return stage
+
+
 def runs_with(value: Value, other: Value) -> bool:
     """Whether one kernel may compute both."""
     is_hidden = value.in_place and not value.storage.local
     return value.step.modes == other.step.modes and value.device == other.device and not is_hidden
 
 
-def _continues(value: Value, start: Value) -> bool:
-    """Whether a value may be computed with `start`, element by element, and without a gradient."""
-    is_trained = value.tracked or start.tracked
-    return runs_with(value, start) and not is_trained and same_shape(value.shape, start.shape)
+def _continues(value: Value, start: Value, may_train: bool = False) -> bool:
+    """Whether a value may be computed with `start`, element by element."""
+    is_allowed = may_train or not (value.tracked or start.tracked)
+    return runs_with(value, start) and is_allowed and same_shape(value.shape, start.shape)
 
 
 def _only_user(value: Value) -> Value | None:
@@ -145,16 +151,23 @@ def _is_per_channel(value: Value, channels: int, assumed: Assumptions) -> bool:
     return all(map(is_one, (*batch, height, width))) and assumed.hold(size == channels)
 
 
-def _take_activation(stage: Stage) -> None:
+def _take_activation(stage: Stage, may_train: bool = False) -> None:
     """Extends the stage by the longest pointwise function of its end alone."""
     start, region = stage.end, [stage.end]
     for value in region:  # grows meanwhile, with each value after its arguments
         for user in value.users:
             known = all(x in region or is_constant(x) for x in user.inputs)
-            if known and user not in region and is_pointwise(user) and _continues(user, start):
+            if (
+                known
+                and user not in region
+                and is_pointwise(user)
+                and _continues(user, start, may_train)
+            ):
                 region += [user] * (len(region) < MOST_PARTS)
     for end in reversed(region[1:]):
-        if end.dtype == start.dtype and (lifted := _formula(start, end)):
+        if (end.dtype, end.tracked) == (start.dtype, start.tracked) and (
+            lifted := _formula(start, end)
+        ):
             formula, parts = lifted
             if not any(
                 x.use_outside(parts) for x in (start, *parts) if x in region and x is not end
@@ -173,8 +186,10 @@ def _formula(start: Value, end: Value) -> tuple[str, set[Value]] | None:
     term = lifter.term(Load.whole(end))
     if leaves(term) != [Load.whole(start)]:
         return None
+    formula = replace_leaves(term, lambda _: leaf(ELEMENT))
     try:
-        check_size(term)
+        check_size(formula)
+        gradients(formula, (0,) * start.tracked)
     except FormulaError:
         return None
-    return unparse(replace_leaves(term, lambda _: leaf(ELEMENT))), lifter.entered
+    return unparse(formula), lifter.entered

@@ -62,9 +62,9 @@ def objection_in_training(
     ours = [shared, kernel(2 * bool(down.dropout))]
     ours += [kernel(3, own_depth=2 * depth)] if fuses_up else [projections, kernel(3 + adapted)]
     ours += [kernel(streams, own_depth=width)] if fuses_down else [to_gates, kernel(1 + streams)]
-    if down.adapters_dropout:  # Inductor drops in the gate's kernels, and the op in two more
+    if down.adapters_dropout:  # Inductor drops in the gate's kernel, and the op in another
         theirs.append(kernel(2))
-        ours.append(kernel(7.5))
+        ours.append(kernel(5))
     if not width and fusable_consumer(gates):  # it would have shared the gate's kernels, both ways
         ours.append(kernel(4))
     stored = 0 if trace.is_recomputed else layers * size

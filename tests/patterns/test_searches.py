@@ -406,7 +406,7 @@ def test_the_backward_of_a_search_of_two_products_reads_only_the_chosen_entries(
 @pytest.mark.parametrize("number", [torch.nan, INF, -INF])
 def test_a_column_that_is_cut_out_ties_with_no_other(number, largest, device):
     def program(a, bias):
-        others = F.linear(a, a, bias)[arange(a)[:, None] != arange(a)].view(M, -1)
+        others = F.linear(a, a, bias)[arange(a)[:, None] != arange(a)].view(M, M - 1)
         return others.argsort(stable=True, descending=largest)[:, : M - 3]
 
     bias = torch.full((M,), number, device=device).index_fill(

@@ -1,14 +1,24 @@
-"""Two-dimensional convolution, and depthwise filters over time."""
+"""Two-dimensional convolution with its batch norms, filters over time, and blurred maps."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
+from fused_backend.ops.conv.blur_op import BLURRED_FORMULA
+from fused_backend.ops.conv.norm_op import BATCH_NORM, BATCH_STATISTICS
+from fused_backend.ops.conv.normed_depthwise import NORMED_DEPTHWISE
 from fused_backend.ops.conv.public import CONV2D
 from fused_backend.ops.conv.sequence_op import FILTER_SEQUENCES
 from fused_backend.ops.conv.stage import IDENTITY
 
-__all__ = ["FILTER_SEQUENCES", "conv2d"]
+__all__ = [
+    "BATCH_NORM",
+    "BATCH_STATISTICS",
+    "BLURRED_FORMULA",
+    "FILTER_SEQUENCES",
+    "NORMED_DEPTHWISE",
+    "conv2d",
+]
 
 
 def conv2d(

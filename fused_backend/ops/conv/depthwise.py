@@ -1,6 +1,7 @@
 """Launches csrc/conv/depthwise.cu and depthwise_gradient.cu."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 from fused_backend.build import constant
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.problem import Convolving, Problem, tensor4
-from fused_backend.ops.conv.window import memory_format
-from fused_backend.ops.plan import Plan
+from fused_backend.ops.conv.problem import Convolving, Problem, channel_sums, tensor4
+from fused_backend.ops.conv.stage import NO_AFFINE
+from fused_backend.ops.conv.window import Window, memory_format
+from fused_backend.ops.plan import Plan, Struct
 
 _THREADS = constant("conv/strip.cuh", "kThreads")
 _MAX_TAPS, _MAX_STRIDE = 33, 2  # in each direction
@@ -27,17 +29,20 @@ class Tuning(NamedTuple):
 
 
 def accepts(problem: Problem, backward: bool = False) -> bool:
-    window, (outputs, depth, rows, columns) = problem.window, problem.filters
+    window, (outputs, depth, *_) = problem.window, problem.filters
     multiplier = 1 if backward or _is_last(problem) else _MAX_MULTIPLIER
+    side = max(window.dilation) * max(problem.images[2], problem.images[3] * outputs)
+    is_depthwise = depth == 1 and outputs <= multiplier * window.groups
+    return is_depthwise and accepts_window(window, problem.filters) and side < _MAX_SIDE
+
+
+def accepts_window(window: Window, filters: Sequence[int]) -> bool:
     dilation = max(window.dilation)
     return (
-        depth == 1
-        and outputs <= multiplier * window.groups
-        and max(rows, columns) <= _MAX_TAPS
+        max(filters[2:]) <= _MAX_TAPS
         and max(window.padding) <= _MAX_TAPS * dilation
         and max(window.stride) <= _MAX_STRIDE
         and (dilation == 1 or (max(window.stride) == 1 and window.border == "zeros"))
-        and dilation * max(problem.images[2], problem.images[3] * outputs) < _MAX_SIDE
     )
 
 
@@ -124,13 +129,21 @@ def convolve(plan: Plan, problem: Problem, work: Convolving, transposed: bool = 
     interleaved = interleaves_filters(last, problem.taps) and not problem.is_separable
     kernel = problem.kernel(
         "depthwise",
+        is_trained=work.normalised is not None,
         TRANSPOSED=transposed,
+        SUMS=work.totals is not None,
         SEPARABLE=problem.is_separable,
         RESIDENT=problem.is_separable or problem.taps <= _RESIDENT_WEIGHTS,
         **_strip_macros(problem, tuning, step),
     )
     source = plan.dense(work.source, memory_format(last))
     weight = _dense_filters(plan, work.weight, interleaved)
+    rows, (down, across) = (
+        _segment_rows(problem, tuning, result, plan.multiprocessors),
+        problem.window.dilation,
+    )
+    segments = down * ceil_div(result[2], down * rows)
+    parts = result[0] * segments * across * ceil_div(result[3], across * tuning.width)
     plan.launch(
         kernel,
         "convolve",
@@ -139,12 +152,20 @@ def convolve(plan: Plan, problem: Problem, work: Convolving, transposed: bool = 
         after=work.after,
         column=None if work.column is None else _dense_filters(plan, work.column, False),
         top=problem.window.padding[2],
-        segment_rows=_segment_rows(problem, tuning, result, plan.multiprocessors),
+        segment_rows=rows,
+        normalised=work.normalised,
+        sums=channel_sums(work.totals, parts, 0 if transposed else math.prod(result) // result[1]),
     )
 
 
 def filter_gradients(
-    plan: Plan, problem: Problem, for_weight: Tensor, for_bias: Tensor, grad: Tensor, input: Tensor
+    plan: Plan,
+    problem: Problem,
+    for_weight: Tensor,
+    for_bias: Tensor,
+    grad: Tensor,
+    input: Tensor,
+    before: Struct = NO_AFFINE,
 ) -> None:
     tuning, (channels, _, height, width) = _tuning(problem, "weight"), problem.filters
     bands = ceil_div(height, max(_RESIDENT_WEIGHTS // (width * tuning.channels), 1))
@@ -173,6 +194,7 @@ def filter_gradients(
         filter=tensor4(for_weight),
         upstream=tensor4(plan.dense(grad, layout)),
         in_=tensor4(plan.dense(input, layout)),
+        before=before,
         bias=for_bias,
         partials=grad.new_empty(slices * (problem.taps + 1) * channels, dtype=torch.float32),
         top=problem.window.padding[2],

@@ -7,8 +7,9 @@ from torch import fx
 
 from fused_backend import _inductor
 from fused_backend._inductor import Operand
+from fused_backend.ops.conv import norm_op, normed_depthwise
 from fused_backend.ops.conv.depthwise import interleaves_filters
-from fused_backend.ops.conv.raw import FILTER_GRADIENTS, FORWARD, INPUT_GRADIENT
+from fused_backend.ops.conv.raw import FILTER_GRADIENTS, FORWARD, INPUT_GRADIENT, STEM_GRADIENT
 from fused_backend.ops.conv.window import LEAST_LAST_CHANNELS, is_channels_last
 
 _ORDERS = {False: (0, 1, 2, 3), True: (0, 2, 3, 1)}
@@ -20,6 +21,10 @@ def register() -> None:
     _inductor.constrain(FORWARD, _forward)
     _inductor.constrain(INPUT_GRADIENT, _input_gradient)
     _inductor.constrain(FILTER_GRADIENTS, _filter_gradients)
+    _inductor.constrain(STEM_GRADIENT, _stem_gradient)
+    # How many of their first arguments are images, which may be None.
+    for op, images in (*norm_op.IMAGES.items(), *normed_depthwise.IMAGES.items()):
+        _inductor.constrain(op, functools.partial(_like_the_first, images))
 
 
 def _is_depthwise(weight: Operand, groups: int) -> bool:
@@ -47,7 +52,8 @@ def _forward(node: fx.Node, input: Operand, weight: Operand, *others: Any) -> li
         input = _inductor.dense_in_order(input, _ORDERS[last])
         weight = _depthwise_filters(weight, last)
     else:  # the other kernels read any strides
-        last = last or (groups == 1 and _inductor.feeds_channels_last(node))
+        is_normalised = any(x.target in norm_op.IMAGES for x in node.users)
+        last = last or (groups == 1 and (is_normalised or _inductor.feeds_channels_last(node)))
         if _inductor.settled_channels_last(input) is None:
             eager = node.all_input_nodes[0].meta["val"]
             input = _inductor.dense_in_order(input, _ORDERS[is_channels_last(eager)])
@@ -73,3 +79,19 @@ def _filter_gradients(
         last = _depthwise_layout(last, groups, grad, input)
     grad, input = (_inductor.dense_in_order(x, _ORDERS[last]) for x in (grad, input))
     return [grad, input, weight, stride, padding, dilation, groups, border, last]
+
+
+def _stem_gradient(node: fx.Node, grad: Operand, *others: Any) -> list[Any]:
+    return [_inductor.dense_in_order(grad, _ORDERS[True]), *others]
+
+
+def _like_the_first(count: int, node: fx.Node, first: Operand, *others: Any) -> list[Any]:
+    """These ops take the layout of their first images, and give it to their results."""
+    if (last := _inductor.settled_channels_last(first)) is None:
+        last = (
+            is_channels_last(node.all_input_nodes[0].meta["val"])
+            or _inductor.is_graph_channels_last()
+        )
+    images = (first, *others[: count - 1])
+    dense = [None if x is None else _inductor.dense_in_order(x, _ORDERS[last]) for x in images]
+    return [*dense, *others[count - 1 :]]

@@ -43,12 +43,12 @@ class Problem(NamedTuple):
         top, left = self.window.top_left
         return dict(y=top, x=left)
 
-    def kernel(self, source: str, **macros: Any) -> Kernel:
+    def kernel(self, source: str, is_trained: bool = False, **macros: Any) -> Kernel:
         """With the macros of geometry.cuh and the header of stage.cuh."""
         window = self.window
         return Kernel.of(
             f"conv/{source}.cu",
-            generated=generated(self.before, self.after),
+            generated=generated(self.before, self.after, is_trained),
             T=self.dtype,
             ROWS=self.filters[2],
             COLUMNS=self.filters[3],
@@ -99,6 +99,10 @@ class Convolving(NamedTuple):
     before: Struct = NO_AFFINE
     after: Struct = NO_AFFINE
     column: Tensor | None = None  # of a separable filter, whose `weight` is its row
+    # [2, channels], for a batch norm: the result's statistics, or the sums of the transpose, which
+    # passes the activation of `before` at the images that were `normalised`.
+    totals: Tensor | None = None
+    normalised: Tensor | None = None
 
     def tensors(self) -> Struct:
         return dict(out=tensor4(self.out), in_=tensor4(self.source), filter=tensor4(self.weight))
@@ -107,3 +111,12 @@ class Convolving(NamedTuple):
 def tensor4(tensor: Tensor) -> Struct:
     """The `Tensor4` of geometry.cuh."""
     return dict(data=tensor, size=tensor.shape, stride=tensor.stride())
+
+
+def channel_sums(totals: Tensor | None, parts: int, count: int = 0) -> Struct:
+    """The `ChannelSums` of channel_sums.cuh, with room for the partial sums."""
+    if totals is None:
+        return dict(partials=None, totals=None, parts=0, channels=0, count=0)
+    channels = totals.shape[1]
+    partials = totals.new_empty((parts, channels, 2), dtype=torch.float64)
+    return dict(partials=partials, totals=totals, parts=parts, channels=channels, count=count)

@@ -42,8 +42,7 @@ def _conv2d(
         input_scale, input_shift, input_activation, input_mean, input_variance, input_eps
     )
     after = Stage(scale, shift, activation, mean, variance, eps)
-    _check_window(window)
-    _check_tensors(input, weight, bias, window)
+    check_layer(input, weight, bias, window)
     _check_stage("input_", before, input, input.shape[-3])
     _check_stage("", after, input, weight.shape[0])
 
@@ -73,7 +72,8 @@ def _check_window(window: Window) -> None:
         raise ValueError(f"conv2d: padding_mode must be one of {BORDERS}, not {window.border!r}")
 
 
-def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> None:
+def check_layer(input: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> None:
+    _check_window(window)
     others = {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
     check_floats("conv2d", None, input=input, **others)
     for name, tensor in others.items():

@@ -1,12 +1,13 @@
 """The raw ops, one for each pass, and the autograd that joins them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fused_backend.ops._library import arithmetic_dtype, define_gathered, first_order_only
-from fused_backend.ops.conv import launch, reference
+from fused_backend.ops.conv import launch, reference, stem
 from fused_backend.ops.conv.problem import Arguments
 from fused_backend.ops.conv.stage import STAGE_FIELDS, Stage, stage_schema
 from fused_backend.ops.conv.window import Window
@@ -51,6 +52,13 @@ FILTER_GRADIENTS = define_gathered(
     results=lambda given, grad: given.empty_filter_gradients(),
     steps=launch.filter_gradients,
 )
+STEM_GRADIENT = define_gathered(
+    f"_conv2d_stem_gradient({_BACKWARD}) -> Tensor",
+    _of_backward,
+    cpu=lambda given, grad: reference.filter_gradients(given, grad)[0],
+    results=lambda given, grad: given.empty_filter_gradients()[0],
+    steps=stem.filter_gradient,
+)
 
 
 class Convolution(torch.autograd.Function):
@@ -74,21 +82,35 @@ class Convolution(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wanted, tensors = ctx.needs_input_grad[:3], (grad, *ctx.saved_tensors)
-        if ctx.torch_backward:
+        if wanted[1] and stem.accepts(grad.dtype, tensors[2].shape, ctx.window):
+            found: Sequence[Tensor | None] = _of_a_stem(tensors, ctx.window, wanted)
+        elif ctx.torch_backward:
             found = ctx.window.gradients_by_torch(*tensors, wanted=wanted)
         else:
-            found = _by_our_kernels(tensors, ctx.window, ctx.channels_last, wanted)
+            found = by_our_kernels(tensors, ctx.window, ctx.channels_last, wanted)
         return *(x if w else None for x, w in zip(found, wanted, strict=True)), None, None, None
 
 
-def _by_our_kernels(
-    tensors: tuple[Tensor, ...], window: Window, channels_last: bool, wanted: tuple[bool, ...]
-) -> tuple[Tensor | None, ...]:
-    grad, arguments = tensors[0], (*tensors, *window, channels_last)
+def by_our_kernels(
+    tensors: Sequence[Tensor], window: Window, channels_last: bool, wanted: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    """The gradients of the input, the weight and the bias, given the result's and the first two."""
+    arguments = *tensors, *window, channels_last
     for_input = INPUT_GRADIENT(*arguments) if wanted[0] else None
     if wanted[1]:
         return for_input, *FILTER_GRADIENTS(*arguments)
-    if wanted[2]:
-        sums = grad.sum((0, 2, 3), dtype=arithmetic_dtype(grad.dtype))
-        return for_input, None, sums.to(grad.dtype)
-    return for_input, None, None
+    return for_input, None, _bias_gradient(tensors[0]) if wanted[2] else None
+
+
+def _of_a_stem(
+    tensors: Sequence[Tensor], window: Window, wanted: Sequence[bool]
+) -> Sequence[Tensor | None]:
+    for_input = None
+    if wanted[0]:
+        for_input = window.gradients_by_torch(*tensors, wanted=(True, False, False))[0]
+    for_bias = _bias_gradient(tensors[0]) if wanted[2] else None
+    return for_input, STEM_GRADIENT(*tensors, *window, True), for_bias
+
+
+def _bias_gradient(grad: Tensor) -> Tensor:
+    return grad.sum((0, 2, 3), dtype=arithmetic_dtype(grad.dtype)).to(grad.dtype)

@@ -76,10 +76,10 @@ def check_activation(formula: str) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def generated(before: str | None, after: str) -> str:
+def generated(before: str | None, after: str, is_trained: bool) -> str:
     """The header that stage.cuh includes."""
     functors = (
-        f"namespace {name} {{\n{functor(parse(formula), {ELEMENT: 0}, ())}}}\n"
+        f"namespace {name} {{\n{functor(parse(formula), {ELEMENT: 0}, (0,) * is_trained)}}}\n"
         for name, formula in (("before", before or IDENTITY), ("after", after))
     )
     return f"{''.join(functors)}constexpr bool kHasPrologue = {int(before is not None)};\n"

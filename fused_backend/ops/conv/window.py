@@ -86,9 +86,11 @@ def is_channels_last(tensor: Tensor) -> bool:
     return suggest_memory_format(tensor) == torch.channels_last
 
 
-def empty_images(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+def empty_images(
+    like: Tensor, shape: Sequence[int], channels_last: bool, dtype: torch.dtype | None = None
+) -> Tensor:
     if not channels_last:
-        return like.new_empty(shape)
+        return like.new_empty(shape, dtype=dtype)
     _, channels, height, width = shape
     strides = height * width * channels, 1, width * channels, channels
-    return like.new_empty_strided(shape, strides)
+    return like.new_empty_strided(shape, strides, dtype=dtype)

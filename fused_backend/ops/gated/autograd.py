@@ -1,6 +1,5 @@
 """A trained layer of gates, with or without its down projection. It stores the two sides alone."""
 
-import functools
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from fused_backend.ops.gated import layer_gradient, projections
 from fused_backend.ops.gated.projections import Layer
 
 _Gradients = dict[str, Tensor]  # by the names of the fields of `Layer` and `Down`
-_GatesGradient = tuple[Tensor, Tensor | None, Tensor | None, float]  # grad, weight, kept and scale
+_GatesGradient = tuple[Any, ...]  # grad, weight, kept, scale and bypass, as `Upstream` has them
 
 
 class Down(NamedTuple):
@@ -96,7 +95,11 @@ def _through_the_gates(
 ) -> tuple[Tensor, _Gradients]:
     """The gradient of the sides, and those of `Down`. `upstream` has each weight's product's."""
     trained = [name for name in upstream if name in ctx.trained]
-    find = _with_its_own_dropout if "reduction_kept" in saved else _as_one_product
+    find = (
+        _with_its_own_dropout
+        if "reduction_kept" in saved and "down_reduction" in upstream
+        else _as_one_product
+    )
     grad, weight, *dropout = find(ctx, saved, upstream)
     gate = ctx.formula, saved.get("constants")
     to_sides, *gates = layer_gradient.backward(sides, grad, weight, *gate, bool(trained), *dropout)
@@ -110,20 +113,21 @@ def _as_one_product(ctx: Any, saved: dict[str, Tensor], upstream: _Gradients) ->
     grads = [*upstream.values()]
     grad = torch.cat(grads, 1) if len(grads) > 1 else grads[0]
     weight = _joined([saved[name] for name in upstream], grad) if "down" in saved else None
-    return grad, weight, saved.get("kept"), ctx.scale
+    return grad, weight, saved.get("kept"), ctx.scale, None
 
 
 def _with_its_own_dropout(
     ctx: Any, saved: dict[str, Tensor], upstream: _Gradients
 ) -> _GatesGradient:
     """Only the adapter's share passes its dropout, so the two products cannot be joined."""
-    kept, shares = saved["reduction_kept"], {x: grad @ saved[x] for x, grad in upstream.items()}
-    if "down_reduction" in shares:
-        shares["down_reduction"] = shares["down_reduction"] * kept * ctx.reduction_scale
-    grad = functools.reduce(torch.add, shares.values())
+    kept, bypass = saved["reduction_kept"], None
+    if "down" in upstream:
+        bypass = upstream["down"] @ saved["down"]
     if "kept" in saved:
-        grad, kept = grad * saved["kept"] * ctx.scale, kept & saved["kept"]
-    return grad, None, kept, ctx.scale * ctx.reduction_scale
+        kept = kept & saved["kept"]
+        bypass = None if bypass is None else bypass * saved["kept"] * ctx.scale
+    scale = ctx.scale * ctx.reduction_scale
+    return upstream["down_reduction"], saved["down_reduction"], kept, scale, bypass
 
 
 def _through_the_projections(ctx: Any, saved: dict[str, Tensor], to_sides: Tensor) -> _Gradients:

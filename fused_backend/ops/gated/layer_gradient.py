@@ -20,7 +20,7 @@ _MANY_OUTPUTS = 1536
 class Upstream(NamedTuple):
     """The gates' gradient is `grad @ weight`, or `grad` itself if there is no weight.
 
-    In that case it has passed the dropout already, which is applied to the gates alone.
+    The last four fields come only with a weight.
     """
 
     sides: Tensor  # [rows, 2 * width]
@@ -31,6 +31,7 @@ class Upstream(NamedTuple):
     gives_gates: bool  # for the weight's gradient
     kept: Tensor | None  # the mask of a dropout before the weight
     scale: float  # of the gates that it keeps
+    bypass: Tensor | None  # a further gradient of the gates, which does not pass the dropout
 
     @property
     def gate(self) -> Gate:
@@ -49,6 +50,7 @@ def _reference(given: Upstream) -> list[Tensor]:
     gate, wide = given.gate, arithmetic_dtype(given.sides.dtype)
     factors = 1 if given.kept is None else given.kept.to(wide) * given.scale
     grad = given.grad if given.weight is None else given.grad @ given.weight * factors
+    grad = grad if given.bypass is None else grad + given.bypass
     gates = [reference.forward(gate, wide) * factors] if given.gives_gates else []
     return [x.to(given.grad.dtype).contiguous() for x in reference.backward(gate, grad) + gates]
 
@@ -58,16 +60,15 @@ def _steps(plan: Plan, out: list[Tensor], given: Upstream) -> None:
     if sides.numel() == 0:
         return
     gates = out[1] if given.gives_gates else None
-    kept = None if given.kept is None else plan.dense(given.kept)
-    projected = stream.Projected(gates, kept, float(given.scale), weight is None)
-    if weight is not None and plan.is_for_hopper and accepts(sides.dtype, len(grad), *weight.shape):
+    kept, bypass = (None if x is None else plan.dense(x) for x in (given.kept, given.bypass))
+    projected = stream.Projected(gates, kept, float(given.scale), bypass)
+    may_fuse = plan.is_for_hopper and bypass is None
+    if weight is not None and may_fuse and accepts(sides.dtype, len(grad), *weight.shape):
         _in_the_epilogue(plan, out[0], given, weight, projected)
         return
     if weight is not None:
         grad = given.empty_gates() if gates is None else gates
         plan.call(_multiply, grad, given.grad, weight)
-    elif gates is not None:
-        grad = plan.dense(grad)
     stream.backward(plan, out[:1], given.gate, grad, projected)
 
 
@@ -97,7 +98,7 @@ def _multiply(out: Tensor, grad: Tensor, weight: Tensor) -> None:
 # Gives the gradient of `sides`, and then the gates if they are asked for.
 backward = define_gathered(
     "_gated_layer_backward(Tensor sides, Tensor grad, Tensor? weight, str formula,"
-    " Tensor? constants, bool gives_gates, Tensor? kept, float scale) -> Tensor[]",
+    " Tensor? constants, bool gives_gates, Tensor? kept, float scale, Tensor? bypass) -> Tensor[]",
     lambda *fields: (Upstream(*fields),),
     cpu=_reference,
     results=_results,

@@ -29,7 +29,7 @@ class Projected(NamedTuple):
     gates: Tensor | None = None
     kept: Tensor | None = None
     scale: float = 1.0
-    is_dropped: bool = False
+    bypass: Tensor | None = None
 
 
 _NOT_PROJECTED = Projected()

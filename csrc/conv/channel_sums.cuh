@@ -1,0 +1,70 @@
+// Two sums for each channel of a batch norm: its statistics, or those that its backward pass needs.
+//
+// Threads leave partial sums in float64, and a small kernel adds them in a fixed order.
+#pragma once
+
+#include "common/entry.cuh"
+#include "common/numeric.cuh"
+
+namespace fused {
+
+// Of a few hundred numbers, around the first of them. Sums around zero would lose the variance of a
+// channel with a large mean in float32, and keep it in float64.
+struct Moments {
+  float pivot = 0, sum = 0, squares = 0;
+
+  __device__ __forceinline__ void add(float x) { sum += x - pivot, squares = fmaf(x - pivot, x - pivot, squares); }
+
+  __device__ __forceinline__ double2 around_zero(int count) const {
+    if (count <= 0) return {};
+    const double whole = double(pivot) * count + sum;
+    return {whole, squares + pivot * (whole + sum)};
+  }
+};
+
+// Of the gradient of the norm's result, and of that times its centred input.
+struct GradientSums {
+  float plain = 0, weighted = 0;
+
+  __device__ __forceinline__ void add(float gradient, float centred) { plain += gradient, weighted = fmaf(gradient, centred, weighted); }
+  __device__ __forceinline__ double2 widened() const { return {plain, weighted}; }
+};
+
+struct ChannelSums {
+  double2* partials;  // [parts, channels]
+  float* totals;      // [2, channels]
+  int64_t parts, channels;
+  int64_t count;  // If it is not zero, the totals are the mean and the variance of so many numbers.
+};
+
+constexpr int kTotalThreads = 512;
+
+// A block takes two channels, whose partial sums share a sector.
+__global__ void __launch_bounds__(kTotalThreads) conv_channel_totals(ChannelSums sums) {
+  __shared__ double2 of_warps[kTotalThreads / kWarp][2];
+  const int64_t channel = min(int64_t(2) * blockIdx.x + threadIdx.x % 2, sums.channels - 1);
+  double2 own = {};
+#pragma unroll 8
+  for (int64_t part = threadIdx.x / 2; part < sums.parts; part += kTotalThreads / 2) {
+    const double2 partial = sums.partials[part * sums.channels + channel];
+    own.x += partial.x, own.y += partial.y;
+  }
+  const auto add_lanes = [](double2 x) { return double2{across_lanes(x.x, 2, kWarp, std::plus<>()), across_lanes(x.y, 2, kWarp, std::plus<>())}; };
+  own = add_lanes(own);
+  if (threadIdx.x % kWarp < 2) of_warps[threadIdx.x / kWarp][threadIdx.x % 2] = own;
+  __syncthreads();
+  if (threadIdx.x >= kWarp) return;
+  own = add_lanes(of_warps[threadIdx.x / 2][threadIdx.x % 2]);
+  if (threadIdx.x >= 2) return;
+  if (sums.count) {
+    const double mean = own.x / sums.count, variance = own.y / sums.count - mean * mean;
+    own = {mean, variance < 0 ? 0 : variance};
+  }
+  sums.totals[channel] = own.x, sums.totals[sums.channels + channel] = own.y;
+}
+
+inline void add_partials(cudaStream_t stream, const ChannelSums& sums) {
+  conv_channel_totals<<<ceil_div(sums.channels, 2), kTotalThreads, 0, stream>>>(sums);
+}
+
+}  // namespace fused

@@ -1,0 +1,42 @@
+// The arithmetic of a batch norm in training, for a thread's channels. The norm is stage.cuh's prologue.
+#pragma once
+
+#include "conv/norm_walk.cuh"
+#include "conv/stage.cuh"
+
+namespace fused {
+
+struct Lines {
+  Line of[kOwn];
+
+  __device__ __forceinline__ Lines(const Affine& norm, int channel) {
+#pragma unroll
+    for (int c = 0; c < kOwn; ++c) of[c] = norm[channel + c];
+  }
+
+  __device__ __forceinline__ const Line& operator[](int element) const { return of[element % kOwn]; }
+};
+
+// The gradient of an input, given that of its activation. The statistics pass a part of it to all inputs.
+class InputGradient {
+ public:
+  __device__ __forceinline__ InputGradient(const Affine& norm, const float* totals, const Tensor4& in, int channel) : lines_(norm, channel) {
+    const float share = 1.f / float(in.size[0] * in.size[2] * in.size[3]);
+#pragma unroll
+    for (int c = 0; c < kOwn; ++c) {
+      offset_[c] = totals[channel + c] * share;
+      tilt_[c] = totals[in.size[1] + channel + c] * share / (norm.variance[channel + c] + float(norm.eps));
+    }
+  }
+
+  __device__ __forceinline__ float operator()(int k, float x, float upstream) const {
+    const float own = prologue_gradient(x, lines_[k], upstream) - offset_[k % kOwn];
+    return fmaf(-tilt_[k % kOwn], x + lines_[k].before, own) * lines_[k].slope;
+  }
+
+ private:
+  Lines lines_;
+  float offset_[kOwn], tilt_[kOwn];
+};
+
+}  // namespace fused

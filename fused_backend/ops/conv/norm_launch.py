@@ -1,0 +1,125 @@
+"""Launches csrc/conv/statistics.cu, norm.cu and norm_pooled.cu."""
+
+import math
+
+from torch import Tensor
+
+from fused_backend.build import Kernel, constant
+from fused_backend.ops._grid import ceil_div, even_share
+from fused_backend.ops.conv.norm import Norm, Pooling, Upstream
+from fused_backend.ops.conv.problem import Problem, channel_sums, tensor4
+from fused_backend.ops.conv.stage import IDENTITY
+from fused_backend.ops.conv.window import is_channels_last, memory_format
+from fused_backend.ops.plan import Plan, Struct
+
+_THREADS = constant("conv/norm_walk.cuh", "kThreads")
+_BLOCKS, _POOLING_BLOCKS = 3, 2  # that a multiprocessor holds
+_MOST_LANES = (
+    64  # With more, a block would leave a partial sum for every few numbers that it reads.
+)
+_FEWEST_VECTORS, _MOST_TERMS = 8, 512  # that a thread takes, and that it adds up in float32
+_NO_POOLING = Pooling()
+
+
+class _Walk:
+    """The kernels for some images, and how their threads share them out."""
+
+    def __init__(self, plan: Plan, images: Tensor, pooling: Pooling = _NO_POOLING) -> None:
+        self._plan, self._pooling, self._last = plan, pooling, is_channels_last(images)
+        self.images, (_, channels, height, width) = self.dense(images), images.shape
+        inner = channels if self._last else 1 if pooling.pools else height * width
+        self._vector = math.gcd(inner, 16 // images.itemsize)
+        self._blocks = _POOLING_BLOCKS if pooling.pools else _BLOCKS
+
+    def dense(self, images: Tensor) -> Tensor:
+        return self._plan.dense(images, memory_format(self._last))
+
+    def kernel(self, source: str, activation: str | None = None) -> Kernel:
+        pooling, images = self._pooling, self.images
+        problem = Problem(
+            images.dtype, (), (1, 1, *pooling.size), pooling.window, self._last, activation
+        )
+        layout = dict(CHANNELS_LAST=self._last, VECTOR=self._vector, BLOCKS=self._blocks)
+        return problem.kernel(source + "_pooled" * pooling.pools, is_trained=True, **layout)
+
+    def shares(self, images: Tensor) -> Struct:
+        """`Shares`, in whole waves of blocks."""
+        own, channels = self._vector if self._last else 1, images.shape[1]
+        lanes = even_share(channels // own, _MOST_LANES) if self._last else 1
+        groups, terms = ceil_div(channels, own * lanes), images.numel() // channels
+        terms = ceil_div(terms, _THREADS // lanes)  # of each thread, if there were one slice
+        wave = self._blocks * self._plan.multiprocessors
+        waves = ceil_div(groups * ceil_div(terms, _MOST_TERMS), wave)
+        most = ceil_div(terms * own, _FEWEST_VECTORS * self._vector)
+        return dict(lanes=lanes, slices=min(max(waves * wave // groups, 1), most))
+
+    def pooling(self, picked: Tensor | None = None, places: Tensor | None = None) -> Struct:
+        """The further argument of an entry point that pools."""
+        (top, left), picks = self._pooling.padding, dict(inputs=picked, places=places)
+        return (
+            {} if places is None else dict(pooling=dict(padding=dict(y=top, x=left), picks=picks))
+        )
+
+
+def statistics(plan: Plan, out: Tensor, images: Tensor) -> None:
+    walk = _Walk(plan, images)
+    shares = walk.shares(images)
+    sums = channel_sums(out, shares["slices"], images.numel() // images.shape[1])
+    plan.launch(
+        walk.kernel("statistics"), "statistics", in_=tensor4(walk.images), shares=shares, sums=sums
+    )
+
+
+def forward(plan: Plan, out: list[Tensor], images: Tensor, norm: Norm, pooling: Pooling) -> None:
+    walk = _Walk(plan, images, pooling)
+    plan.launch(
+        walk.kernel("norm", norm.activation),
+        "normalise",
+        out=tensor4(out[0]),
+        in_=tensor4(walk.images),
+        shares=walk.shares(out[0]),
+        norm=norm.stage.affine(None),
+        **walk.pooling(*out[1:]),
+    )
+
+
+def backward(plan: Plan, out: list[Tensor], given: Upstream, norm: Norm, pooling: Pooling) -> None:
+    walk = _Walk(plan, given.images, pooling)
+    grad = walk.dense(given.grad)
+    summed = _Walk(plan, walk.images if given.picked is None else walk.dense(given.picked))
+    shares = summed.shares(grad)
+    plan.launch(
+        summed.kernel("norm", norm.activation),
+        "gradient_sums",
+        upstream=grad,
+        in_=tensor4(summed.images),
+        shares=shares,
+        norm=norm.stage.affine(None),
+        sums=channel_sums(out[1], shares["slices"]),
+    )
+    _input_gradient(
+        plan, walk, out, grad, norm, None if given.places is None else walk.dense(given.places)
+    )
+
+
+def finish_gradient(plan: Plan, out: list[Tensor], images: Tensor, norm: Norm) -> None:
+    """In place, given the gradient that has passed the activation, and its sums."""
+    _input_gradient(
+        plan, _Walk(plan, images), out, out[0], norm._replace(activation=IDENTITY), None
+    )
+
+
+def _input_gradient(
+    plan: Plan, walk: _Walk, out: list[Tensor], grad: Tensor, norm: Norm, places: Tensor | None
+) -> None:
+    plan.launch(
+        walk.kernel("norm", norm.activation),
+        "input_gradient",
+        out=out[0],
+        upstream=tensor4(grad),
+        in_=tensor4(walk.images),
+        shares=walk.shares(grad),
+        norm=norm.stage.affine(None),
+        totals=out[1],
+        **walk.pooling(places=places),
+    )

@@ -1,0 +1,58 @@
+"""When a batch norm in training pays, and which of its work a depthwise layer takes over.
+
+Traffic is counted in passes: reads or writes of all of the norm's input.
+"""
+
+from fused_backend.formula import parse
+from fused_backend.formula.expr import walk
+from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
+from fused_backend.ops._target import assumed
+from fused_backend.patterns.conv.layer import Layer
+from fused_backend.patterns.conv.norms import TrainedNorm
+from fused_backend.patterns.neighbours import fusable_consumer, fusable_producer
+
+# Each of these takes an instruction or two, in the function and in its gradient.
+_CHEAP = {
+    "leaf", "const", "add", "sub", "mul", "relu", "hardtanh", "leaky_relu", "clamp", "clamp_min",
+    "clamp_max", "maximum", "minimum",
+}  # fmt: skip
+# What Inductor's kernels take for an element on an H200, forward and backward, in terms of the
+# float32 units: with a cheap activation, with another one, and for a max pooling.
+_CHEAP_TERMS, _DEAR_TERMS, _POOLING_TERMS = 130, 220, 220
+
+
+def takes_statistics(layer: Layer) -> bool:
+    """Whether the layer's kernel should, for the norm after it."""
+    return True
+
+
+def is_applied_on_loading(norm: TrainedNorm, layer: Layer) -> bool:
+    """Whether the layer after it should apply the norm."""
+    return True
+
+
+def norm_cost(norm: TrainedNorm, follows_layer: bool, feeds_layer: bool) -> Cost:
+    """The flags say which depthwise layers take over a part of the work."""
+    if assumed().large_batch:
+        return None
+    value, end = norm.value, norm.after.end
+    size, share = value.bytes_hint, end.numel_hint / value.numel_hint
+    # Forward reads twice and writes once. Backward reads two tensors twice, and writes one.
+    theirs, terms = 3 + 5 * value.tracked, _CHEAP_TERMS if _is_cheap(norm) else _DEAR_TERMS
+    ours = theirs - follows_layer - feeds_layer * (2 + value.tracked)
+    if norm.pooling:
+        ours, terms = 2 + 2.5 * share + (2 + 3.5 * share) * value.tracked, terms + _POOLING_TERMS
+        theirs += (1 + 1.5 * share) * (1 + value.tracked)
+    # A pointwise neighbour would share Inductor's kernels, and spare a write and a read each way.
+    neighbours = bool(fusable_consumer(end)) * share + bool(fusable_producer([norm.input])) / 2
+    ours += 2 * neighbours * (1 + value.tracked)
+    terms *= value.numel_hint * (1 if value.tracked else 3 / 8)
+    return Estimate(
+        Work([KernelWork(ours * size, launches=1)], 2 + value.tracked),
+        Work([KernelWork(theirs * size, float_terms=terms)]),
+        if_slower="Inductor is as fast on this norm, with its neighbours",
+    )
+
+
+def _is_cheap(norm: TrainedNorm) -> bool:
+    return all(x.op in _CHEAP for x in walk(parse(norm.after.activation)))

@@ -129,6 +129,49 @@ def test_the_filters_over_time_of_transformers(name, config, part, neighbours):
     assert "conv" in replaced(assert_agrees(layer, randn(2, 5, 32)))
 
 
+def vision_block(library, name):
+    if library == "timm":
+        blocks = pytest.importorskip("timm.models._efficientnet_blocks")
+        return getattr(blocks, name)(
+            8, 8, exp_ratio=2, act_layer=nn.SiLU, se_layer=blocks.SqueezeExcite
+        )
+    models = pytest.importorskip("torchvision.models")
+    if name == "MBConv":
+        settings = models.efficientnet.MBConvConfig(2, 3, 1, 8, 8, 1)
+        return models.efficientnet.MBConv(settings, 0.0, nn.BatchNorm2d)
+    return models.mobilenetv2.InvertedResidual(8, 8, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("library", "name"),
+    [("timm", "InvertedResidual"), ("torchvision", "MBConv"), ("torchvision", "InvertedResidual")],
+)
+def test_the_norms_of_an_inverted_residual_block(library, name):
+    block, x = vision_block(library, name), randn(3, 8, 9, 9)
+    code = rewritten(block, x)
+    assert code.count("fused._normed_depthwise(") == 1 and "functional.batch_norm" not in code
+    assert "conv" in replaced(assert_agrees(block, x))
+
+
+@pytest.mark.parametrize("library", ["timm.models", "torchvision.models"])
+def test_the_stem_of_a_resnet(library):
+    stem = nn.Sequential(*[*pytest.importorskip(library).resnet18().children()][:4])
+    assert "'relu(x0)', [3, 3, 2, 2, 1, 1])" in rewritten(stem, randn(2, 3, 20, 20))
+    assert replaced(assert_agrees(stem, randn(2, 3, 20, 20))) == ["conv"] * 2
+
+
+@pytest.mark.parametrize("library", ["torchmetrics", "kornia"])
+def test_ssim(library, device):
+    def loss(x, y):
+        if library == "kornia":
+            return found.losses.ssim_loss(x, y, 11)
+        return found.functional.image.structural_similarity_index_measure(x, y, data_range=1.0)
+
+    found = pytest.importorskip(library)
+    x, y = (torch.rand(2, 3, 30, 40, device=device) for _ in range(2))
+    assert replaced(assert_agrees(loss, x.requires_grad_(), y)) == ["conv"]
+
+
 def test_the_geglu_of_diffusers(device):
     layer = pytest.importorskip("diffusers.models.attention").FeedForward(16).to(device)
     (match,) = assert_agrees(layer, randn(2, 9, 16, device=device)).matches

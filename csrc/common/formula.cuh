@@ -24,7 +24,13 @@ FUSED_MATH float exp(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(mul(x, .72134752044448170f)));
   return mul(root, root);
 }
-FUSED_MATH float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
+// Neither step has a subnormal number that matters, and guarding against those would double the instructions.
+FUSED_MATH float sigmoid(float x) {
+  float power, inverse;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(mul(x, -1.4426950408889634f)));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(1.f + power));
+  return inverse;
+}
 
 // fmaxf and fminf drop a NaN; torch keeps it.
 FUSED_MATH float maximum(float a, float b) {

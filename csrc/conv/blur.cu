@@ -6,9 +6,9 @@
 //
 // Macros: those of geometry.cuh, SUMS (the first result is added up over each tile). generated.cuh
 // defines kSources, kSignals, kCentres, kResults, `signals(sources, out)`, and
-// `results(filtered, centres, constants, out)`. The centres are read at the result's own pixel.
+// `results(filtered, centres, constants, out, divide)`. The centres are read at the result's own pixel.
 #include "common/formula.cuh"
-#include "conv/geometry.cuh"
+#include "conv/packed.cuh"
 #include "generated.cuh"
 
 namespace fused {
@@ -18,14 +18,25 @@ constexpr int kRun = kSide * kSide / kThreads;  // the results that a thread tak
 constexpr int kPatchRows = kSide + kRows - 1, kPatchColumns = kSide + kColumns - 1, kPitch = ceil_div(kPatchColumns, 4) * 4;
 constexpr int kLoads = ceil_div(kPatchRows * kPatchColumns, kThreads);
 
-// Of the type that the generated formulas know for it, with any strides.
+// Of the type that the generated formulas know for them, with any strides.
 struct Planes {
   void* data;
   int64_t stride[4];
+};
 
-  template <typename Item>
-  __device__ __forceinline__ Item* plane(int64_t image, int channel) const { return static_cast<Item*>(data) + image * stride[0] + channel * stride[1]; }
-  __device__ __forceinline__ int step(int y, int x) const { return y * int(stride[2]) + x * int(stride[3]); }
+template <typename Item>
+class Plane {
+ public:
+  __device__ __forceinline__ Plane(const Planes& all, int64_t image, int channel)
+      : data_(static_cast<Item*>(all.data) + image * all.stride[0] + channel * all.stride[1]), down_(all.stride[2]), across_(all.stride[3]) {
+    keep(data_);
+  }
+
+  __device__ __forceinline__ Item& at(int y, int x) const { return data_[y * down_ + x * across_]; }
+
+ private:
+  Item* data_;
+  int down_, across_;
 };
 
 struct Extent {
@@ -44,28 +55,31 @@ struct Tiles {
   Divisor across, down, channels;
 };
 
-__global__ void __launch_bounds__(kThreads, 2) conv_blur(const __grid_constant__ Problem p, Tiles tiles) {
+__global__ void __launch_bounds__(kThreads, kTaps <= 169 ? 3 : 2) conv_blur(const __grid_constant__ Problem p, Tiles tiles) {
   __shared__ alignas(16) float patch[kPatchRows][kPitch];
   __shared__ alignas(16) float across[kPatchRows][kSide];
   int64_t image = blockIdx.x;
   const int left = tiles.across.divide(image) * kSide, top = tiles.down.divide(image) * kSide, channel = tiles.channels.divide(image);
 
-  float sources[kLoads][kSources] = {};
+  // Pixels outside the image are read at its edge, and then replaced by zero.
+  float sources[kLoads][kSources];
   bool is_inside[kLoads];
+  for_each_source([&](auto item, int n) {
+    const Plane<const decltype(item)> plane(p.sources[n], image, channel);
 #pragma unroll
-  for (int i = 0; i < kLoads; ++i) {
-    const int number = threadIdx.x + i * kThreads;
-    const int y = top - int(p.padding.y) + number / kPatchColumns, x = left - int(p.padding.x) + number % kPatchColumns;
-    is_inside[i] = number < kPatchRows * kPatchColumns && within(y, p.in.height) && within(x, p.in.width);
-    for_each_source([&](auto item, int n) {
-      if (is_inside[i]) sources[i][n] = float(p.sources[n].template plane<const decltype(item)>(image, channel)[p.sources[n].step(y, x)]);
-    });
-  }
+    for (int i = 0; i < kLoads; ++i) {
+      const unsigned number = threadIdx.x + i * kThreads;
+      const int y = top - int(p.padding.y) + number / kPatchColumns, x = left - int(p.padding.x) + number % kPatchColumns;
+      is_inside[i] = within(y, p.in.height) & within(x, p.in.width);
+      sources[i][n] = float(__ldg(&plane.at(min(unsigned(y), unsigned(p.in.height) - 1), min(unsigned(x), unsigned(p.in.width) - 1))));
+    }
+  });
+  const float *own_row_taps = p.row + channel * kColumns, *own_column_taps = p.column + channel * kRows;
   float row[kColumns], column[kRows];
 #pragma unroll
-  for (int k = 0; k < kColumns; ++k) row[k] = p.row[channel * kColumns + k];
+  for (int k = 0; k < kColumns; ++k) row[k] = __ldg(own_row_taps + k);
 #pragma unroll
-  for (int k = 0; k < kRows; ++k) column[k] = p.column[channel * kRows + k];
+  for (int k = 0; k < kRows; ++k) column[k] = __ldg(own_column_taps + k);
 
   const int own_column = threadIdx.x % kSide, own_row = threadIdx.x / kSide * kRun;
   float filtered[kRun][kSignals] = {};
@@ -73,14 +87,14 @@ __global__ void __launch_bounds__(kThreads, 2) conv_blur(const __grid_constant__
   for (int signal = 0; signal < kSignals; ++signal) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int number = threadIdx.x + i * kThreads;
+      const unsigned number = threadIdx.x + i * kThreads;
       float all[kSignals];
       signals(sources[i], all);
       if (number < kPatchRows * kPatchColumns) patch[number / kPatchColumns][number % kPatchColumns] = is_inside[i] ? all[signal] : 0.f;
     }
     __syncthreads();
 #pragma unroll 1
-    for (int run = threadIdx.x; run < kPatchRows * kSide / 4; run += kThreads) {
+    for (unsigned run = threadIdx.x; run < kPatchRows * kSide / 4; run += kThreads) {
       const int y = run / (kSide / 4), x = run % (kSide / 4) * 4;
       Vector<float, 4> span[ceil_div(kColumns + 3, 4)], sums{};
 #pragma unroll
@@ -100,21 +114,29 @@ __global__ void __launch_bounds__(kThreads, 2) conv_blur(const __grid_constant__
     }
   }
 
-  float total = 0;
+  const int x = left + own_column, first = top + own_row, rows = x < int(p.out.width) ? int(p.out.height) - first : 0;
+  float centres[kRun][kCentres + 1], found[kRun][kResults], total = 0;
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    const int y = top + own_row + i, x = left + own_column;
-    if (y >= p.out.height || x >= p.out.width) break;
-    float centres[kCentres + 1], found[kResults];
+  for (int n = 0; n < kCentres; ++n) {
+    const Plane<const T> plane(p.centres[n], image, channel);
 #pragma unroll
-    for (int n = 0; n < kCentres; ++n) centres[n] = float(p.centres[n].template plane<const T>(image, channel)[p.centres[n].step(y, x)]);
-    results(filtered[i], centres, p.constants, found);
-    total += found[0];
-    for_each_result([&](auto item, int n) {
-      using Item = decltype(item);
-      if (n >= FUSED_SUMS) p.results[n].template plane<Item>(image, channel)[p.results[n].step(y, x)] = Item(found[n]);
-    });
+    for (int i = 0; i < kRun; ++i) centres[i][n] = i < rows ? float(__ldg(&plane.at(first + i, x))) : 0.f;
   }
+  math::QuickDivide quick;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) results(filtered[i], centres[i], p.constants, found[i], quick);
+  if (!quick.in_range) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) results(filtered[i], centres[i], p.constants, found[i], math::CarefulDivide());
+  }
+  for_each_result([&](auto item, int n) {
+    const Plane<decltype(item)> plane(p.results[n], image, channel);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (i < rows && n < FUSED_SUMS) total += found[i][n];
+      else if (i < rows) plane.at(first + i, x) = decltype(item)(found[i][n]);
+    }
+  });
   if constexpr (FUSED_SUMS) {
     total = block_sum(total);
     if (threadIdx.x == 0) static_cast<float*>(p.results[0].data)[blockIdx.x] = total;

@@ -39,13 +39,14 @@ struct ChannelSums {
 
 constexpr int kTotalThreads = 512;
 
-// A block takes two channels, whose partial sums share a sector.
+// A block takes two channels, whose partial sums share a sector. In a grid of several rows, it takes
+// only every so many parts, and leaves their sum in the first of them.
 __global__ void __launch_bounds__(kTotalThreads) conv_channel_totals(ChannelSums sums) {
   __shared__ double2 of_warps[kTotalThreads / kWarp][2];
   const int64_t channel = min(int64_t(2) * blockIdx.x + threadIdx.x % 2, sums.channels - 1);
   double2 own = {};
 #pragma unroll 8
-  for (int64_t part = threadIdx.x / 2; part < sums.parts; part += kTotalThreads / 2) {
+  for (int64_t part = blockIdx.y + threadIdx.x / 2 * gridDim.y; part < sums.parts; part += kTotalThreads / 2 * gridDim.y) {
     const double2 partial = sums.partials[part * sums.channels + channel];
     own.x += partial.x, own.y += partial.y;
   }
@@ -56,6 +57,10 @@ __global__ void __launch_bounds__(kTotalThreads) conv_channel_totals(ChannelSums
   if (threadIdx.x >= kWarp) return;
   own = add_lanes(of_warps[threadIdx.x / 2][threadIdx.x % 2]);
   if (threadIdx.x >= 2) return;
+  if (gridDim.y > 1) {
+    sums.partials[blockIdx.y * sums.channels + channel] = own;
+    return;
+  }
   if (sums.count) {
     const double mean = own.x / sums.count, variance = own.y / sums.count - mean * mean;
     own = {mean, variance < 0 ? 0 : variance};
@@ -63,8 +68,14 @@ __global__ void __launch_bounds__(kTotalThreads) conv_channel_totals(ChannelSums
   sums.totals[channel] = own.x, sums.totals[sums.channels + channel] = own.y;
 }
 
-inline void add_partials(cudaStream_t stream, const ChannelSums& sums) {
-  conv_channel_totals<<<ceil_div(sums.channels, 2), kTotalThreads, 0, stream>>>(sums);
+inline void add_partials(cudaStream_t stream, ChannelSums sums) {
+  const int64_t pairs = ceil_div(sums.channels, 2);
+  // Few blocks with many parts would wait for their loads: 45 us for 32 channels on an H200.
+  if (const int64_t rows = std::min(sums.parts / (4 * kTotalThreads), 4 * multiprocessor_count() / pairs); rows > 1) {
+    conv_channel_totals<<<dim3(pairs, rows), kTotalThreads, 0, stream>>>(sums);
+    sums.parts = rows;
+  }
+  conv_channel_totals<<<pairs, kTotalThreads, 0, stream>>>(sums);
 }
 
 }  // namespace fused

@@ -13,6 +13,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_sequence(const __
     if (step < walk.begin) continue;
     Chunk values;
     walk.sum(values);
+    if (FUSED_ADDS) walk.mover.add(out, walk.result_time(step), values);
     for_each_element([&](int i, int c) {
       const float x[] = {values[i][c], gate.at[i][c]};
       values[i][c] = after::Formula::value(x);

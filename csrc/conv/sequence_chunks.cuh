@@ -58,6 +58,11 @@ struct Mover {
     return found;
   }
 
+  __device__ __forceinline__ void add(const Sequences& from, int first, Chunk& to) const {
+    const Loaded found = load(from, first);
+    for_each_element([&](int i, int c) { to[i][c] += found.at[i][c]; });
+  }
+
   // The lanes share the work of asking for a later chunk.
   __device__ __forceinline__ void prefetch(const Sequences& from, int first) const {
     const int step = first + (kChannelsLast ? kSteps + lane() % kSteps : 2 * kSteps - 1);

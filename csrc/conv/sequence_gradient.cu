@@ -67,7 +67,10 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_sequence_gradient
       of_inputs[0][i][c] = dx[0], of_inputs[1][i][c] = dx[1];
     });
 #pragma unroll
-    for (int n = 0; n < kInputs; ++n) mover.store(out.inputs[n], oldest, of_inputs[n]);
+    for (int n = 0; n < kInputs; ++n) {
+      if (FUSED_ADDS) mover.add(out.inputs[n], oldest, of_inputs[n]);
+      mover.store(out.inputs[n], oldest, of_inputs[n]);
+    }
   }
   if (mover.channel >= mover.channels) return;
 #pragma unroll

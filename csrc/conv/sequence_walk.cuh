@@ -6,7 +6,8 @@
 // A thread walks along a segment of time, with the taps and the last steps of the signal in registers.
 // Both passes are bound by memory for a few taps, and by multiply-adds for tens of them.
 //
-// Macros: those of sequence_chunks.cuh, and BLOCKS (per SM). generated.cuh defines `before::Formula`,
+// Macros: those of sequence_chunks.cuh, BLOCKS (per SM), and ADDS (to what other taps of a long filter
+// have left in the result, or in the inputs' gradients). generated.cuh defines `before::Formula`,
 // `after::Formula`, kInputs, kGated and kBackwardNeedsSums.
 #pragma once
 

@@ -14,7 +14,7 @@ from fused_backend.patterns.conv.blurred_formulas import blur_matches
 from fused_backend.patterns.conv.cost import costs_of
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.conv.norm_chains import norm_matches
-from fused_backend.patterns.conv.sequences import sequence_matches
+from fused_backend.patterns.conv.sequences import sequence_matches, skips_steps
 from fused_backend.patterns.conv.stages import Stage
 from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
@@ -22,23 +22,24 @@ from fused_backend.patterns.probe import card_of
 
 def find(trace: Trace) -> Iterator[Match]:
     values = [v for v in trace.named("convolution") if not (v["transposed"] or _is_degenerate(v))]
-    yield from _image_matches(trace, [value for value in values if value.ndim == 4])
-    yield from sequence_matches([value for value in values if value.ndim == 3])
+    images = [x for x in values if x.ndim == 4 or (x.ndim == 3 and skips_steps(x))]
+    yield from _image_matches(trace, images)
+    yield from sequence_matches([x for x in values if x.ndim == 3 and not skips_steps(x)])
 
 
 def _image_matches(trace: Trace, values: list[Value]) -> Iterator[Match]:
     layers = {value: Layer.of(value, Assumptions()) for value in values if value.dtype in FLOATS}
     taken = set[Value]()
-    for match in blur_matches(layers):
+    for match in blur_matches(_of_images(layers)):
         if not decide(match.cost, card_of(match.root.device), trace.policy):
             taken |= match.covers
             yield match
     layers = {value: x for value, x in layers.items() if value not in taken}
     costs = costs_of(layers.values(), may_time=trace.policy != "always")
     _hand_over_stages(layers, {x for x, cost in costs.items() if decide(cost, card_of(x.device))})
-    pairs = _separable_pairs(layers)
+    pairs = _separable_pairs(_of_images(layers))
     firsts = {layers[second].input for second in pairs}
-    singles = (x for x in layers if x not in firsts and x not in pairs)
+    singles = (x for x in _of_images(layers) if x not in firsts and x not in pairs)
     ours = {x: layers[x] for x in singles if not decide(costs[x], card_of(x.device), trace.policy)}
     for match in norm_matches(trace, ours):
         taken |= match.covers
@@ -55,6 +56,10 @@ def _image_matches(trace: Trace, values: list[Value]) -> Iterator[Match]:
         else:
             match.obstacle = f"the kernels do not compute in {value.dtype}"
         yield match
+
+
+def _of_images(layers: dict[Value, Layer]) -> dict[Value, Layer]:
+    return {value: x for value, x in layers.items() if value.ndim == 4}
 
 
 def near_misses(trace: Trace) -> Iterator[Match]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fused_backend._torch import size_hint
 from fused_backend.graph.sizes import Assumptions, same, same_shape
 from fused_backend.graph.trace import Value
-from fused_backend.graph.views import Along, view_map
+from fused_backend.graph.views import Along, At, view_map
 from fused_backend.ops.conv.blur_launch import MOST_PIXELS, MOST_TAPS
 from fused_backend.ops.conv.window import Window
 from fused_backend.patterns.conv.layer import Layer, with_its_sources
@@ -40,7 +40,7 @@ class Blurred(NamedTuple):
             return []
         size = signals[0].shape[0]
         for part in self.result.users:
-            cut, *others = view_map(part) or [None]
+            cut, *others = view_map(part) or [At(0)]
             if not isinstance(cut, Along) or others != [*map(Along, (1, 2, 3))] or cut.step != 1:
                 return []
             number = size_hint(cut.start) // size_hint(size)

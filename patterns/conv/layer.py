@@ -1,4 +1,7 @@
-"""One convolution of a trace, with the padding before it and the stage after it."""
+"""One convolution of a trace, with the padding before it and the stage after it.
+
+A `conv1d` stands for a layer over images of one row, and takes in no neighbour.
+"""
 
 from dataclasses import dataclass
 
@@ -37,6 +40,8 @@ class Layer:
     def of(value: Value, assumed: Assumptions, keeps_padded_input: bool = True) -> "Layer":
         """For an op that `keeps_padded_input` for backward, only inference takes a padding in."""
         (filters, window), input = _geometry(value, assumed), value["input"]
+        if value.ndim == 3:
+            return Layer(value, input, filters, window, Stage(value), assumed)
         if not (keeps_padded_input and value.tracked):
             input, window = _unpadded(value, window, assumed)
         return Layer(
@@ -46,8 +51,8 @@ class Layer:
     @property
     def problem(self) -> Problem:
         """With the sizes of the call being compiled, and eager's layout."""
-        images = tuple(map(size_hint, self.input.shape))
-        channels_last = size_hint(self.value.strides[1]) == 1 != size_hint(self.value.strides[3])
+        images = _with_a_height([*map(size_hint, self.input.shape)])
+        channels_last = size_hint(self.value.strides[1]) == 1 != size_hint(self.value.strides[-1])
         shapes = images, self.filters, self.window, channels_last
         return Problem(self.value.dtype, *shapes, after=self.after.activation)
 
@@ -62,6 +67,8 @@ class Layer:
     def replacement(self) -> Call:
         weight, (bias, shift) = self.operand(self.value["weight"]), self._bias_and_shift()
         input, before = self._staged_input()
+        if input and weight and self.value.ndim == 3:
+            input, weight = input.unsqueeze(2), weight.unsqueeze(2)
         return Call(
             CONV2D,
             *(input, weight, bias, *self.window),
@@ -98,12 +105,17 @@ class Layer:
 
 
 def _geometry(value: Value, assumed: Assumptions) -> tuple[tuple[int, ...], Window]:
-    stride, padding, dilation = (
-        ([assumed.pin(n) for n in value[name]] * 2)[:2]
-        for name in ("stride", "padding", "dilation")
-    )
-    filters = tuple(map(assumed.pin, value["weight"].shape))
-    return filters, Window.of(stride, padding, dilation, assumed.pin(value["groups"]))
+    def pair(name: str, of_one_row: int) -> list[int]:
+        numbers = [*map(assumed.pin, value[name])]
+        return [of_one_row, numbers[0]] if value.ndim == 3 else (numbers * 2)[:2]
+
+    window = pair("stride", 1), pair("padding", 0), pair("dilation", 1)
+    filters = _with_a_height([*map(assumed.pin, value["weight"].shape)])
+    return filters, Window.of(*window, assumed.pin(value["groups"]))
+
+
+def _with_a_height(shape: list[int]) -> tuple[int, ...]:
+    return (*shape[:2], 1, shape[2]) if len(shape) == 3 else (*shape,)
 
 
 def is_idle_view(value: Value) -> bool:

@@ -16,6 +16,8 @@ _CHEAP = {
     "leaf", "const", "add", "sub", "mul", "relu", "hardtanh", "leaky_relu", "clamp", "clamp_min",
     "clamp_max", "maximum", "minimum",
 }  # fmt: skip
+_AFFORDABLE, _MOST_STEPS = {"sigmoid", "silu", "hardsigmoid", "hardswish"}, 3
+_MOST_TAPS = 25  # A larger filter leaves its kernel neither registers nor idle cycles for a norm.
 # What Inductor's kernels take for an element on an H200, forward and backward, in terms of the
 # float32 units: with a cheap activation, with another one, and for a max pooling.
 _CHEAP_TERMS, _DEAR_TERMS, _POOLING_TERMS = 130, 220, 220
@@ -23,12 +25,14 @@ _CHEAP_TERMS, _DEAR_TERMS, _POOLING_TERMS = 130, 220, 220
 
 def takes_statistics(layer: Layer) -> bool:
     """Whether the layer's kernel should, for the norm after it."""
-    return True
+    return layer.problem.taps <= _MOST_TAPS
 
 
 def is_applied_on_loading(norm: TrainedNorm, layer: Layer) -> bool:
-    """Whether the layer after it should apply the norm."""
-    return True
+    """Whether the layer after it should apply the norm, which it does about twice to each pixel."""
+    steps = [x.op for x in walk(parse(norm.after.activation)) if x.args]
+    is_short = len(steps) <= _MOST_STEPS and {*steps} <= _CHEAP | _AFFORDABLE
+    return is_short and layer.problem.taps <= _MOST_TAPS
 
 
 def norm_cost(norm: TrainedNorm, follows_layer: bool, feeds_layer: bool) -> Cost:
@@ -38,7 +42,7 @@ def norm_cost(norm: TrainedNorm, follows_layer: bool, feeds_layer: bool) -> Cost
     value, end = norm.value, norm.after.end
     size, share = value.bytes_hint, end.numel_hint / value.numel_hint
     # Forward reads twice and writes once. Backward reads two tensors twice, and writes one.
-    theirs, terms = 3 + 5 * value.tracked, _CHEAP_TERMS if _is_cheap(norm) else _DEAR_TERMS
+    theirs, terms = 3.0 + 5 * value.tracked, float(_CHEAP_TERMS if _is_cheap(norm) else _DEAR_TERMS)
     ours = theirs - follows_layer - feeds_layer * (2 + value.tracked)
     if norm.pooling:
         ours, terms = 2 + 2.5 * share + (2 + 3.5 * share) * value.tracked, terms + _POOLING_TERMS

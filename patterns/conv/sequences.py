@@ -12,11 +12,17 @@ from fused_backend.graph.values import plain_number
 from fused_backend.graph.views import Along, Axis, Load, view_map
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.conv import FILTER_SEQUENCES
-from fused_backend.ops.conv.sequence_launch import MOST_STEPS, MOST_TAPS
+from fused_backend.ops.conv.sequence_launch import MOST_STEPS, MOST_TAPS, TAPS_AT_ONCE
 from fused_backend.patterns.conv.cost import sequence_cost
-from fused_backend.patterns.conv.sequence_sides import result_of, signal_of
+from fused_backend.patterns.conv.sequence_sides import Result, result_of, signal_of
 
 _AXES = [Axis(0), Axis(1), Axis(2)]
+
+
+def skips_steps(layer: Value) -> bool:
+    """Whether a depthwise layer has a stride or a dilation. It then runs as images of one row."""
+    is_depthwise = size_hint(layer["weight"].shape[1]) == 1 < size_hint(layer["groups"])
+    return is_depthwise and max(map(size_hint, (*layer["stride"], *layer["dilation"]))) > 1
 
 
 def sequence_matches(layers: list[Value]) -> Iterator[Match]:
@@ -37,7 +43,7 @@ def _obstacle(value: Value, assumed: Assumptions) -> str | None:
     if depth != 1 or assumed.pin(value["groups"]) != channels:
         return "among 1-D layers, only those with one filter for each channel have a kernel"
     if max(map(assumed.pin, (*value["stride"], *value["dilation"]))) > 1:
-        return "there is no kernel for 1-D layers with a stride or a dilation"
+        return "there is no kernel for a single channel with a stride or a dilation"
     if taps > MOST_TAPS or size_hint(value.shape[2]) > MOST_STEPS // 2:
         return f"a filter over time may have {MOST_TAPS} taps and {MOST_STEPS // 2} steps at most"
     return None
@@ -47,7 +53,8 @@ def _describe(match: Match, taken: set[Value]) -> None:
     value, assumed = match.root, match.assumptions
     reader, left = _padded_by(value, assumed)
     signal = signal_of(reader.args[0], reader, taken)
-    result = result_of(value, taken | signal.covers)
+    is_long = assumed.pin(value["weight"].shape[2]) > TAPS_AT_ONCE
+    result = Result(value) if is_long else result_of(value, taken | signal.covers)
     channels_last = _has_channels_last(signal.inputs[0])
     inputs, gate, parts = signal.inputs, result.gate, signal.parts
     streams = [*inputs, *filter(None, [gate])]

@@ -14,7 +14,13 @@ from fused_backend.ops._target import assuming
 from fused_backend.ops.boxes.public import TOPK
 from fused_backend.ops.contrastive import kernels as losses
 from fused_backend.ops.contrastive.kernels import Variant
-from fused_backend.ops.conv import FILTER_SEQUENCES
+from fused_backend.ops.conv import (
+    BATCH_NORM,
+    BATCH_STATISTICS,
+    BLURRED_FORMULA,
+    FILTER_SEQUENCES,
+    NORMED_DEPTHWISE,
+)
 from fused_backend.ops.gated import GATED_MLP
 from fused_backend.ops.hamming import rows
 from fused_backend.ops.hamming.operands import Rule
@@ -67,7 +73,16 @@ def conv_kernels():
             ops.conv2d(torch.ones(1, 8, 8, 8, dtype=BF16), filters, groups=groups)
         x = torch.ones(1, 8, 8, dtype=BF16, requires_grad=True)
         FILTER_SEQUENCES([x], x[0, :, :3], None, x, "x0", "silu(x0) * x1", 2, 8, False, [])
-    return {k.source: k for k in sorted(found, key=repr)}.values()
+        ops.conv2d(torch.ones(1, 3, 8, 8, dtype=BF16), filters.expand(8, 3, 3, 3))
+        taps, formula = torch.ones(8, 3), "results(blurred(x0) / blurred(x0 * x0))"
+        BLURRED_FORMULA([x[..., None]], taps, taps, [1] * 4, formula, None, True)
+        norm = BATCH_STATISTICS(x[..., None]), None, None, 0.1, "silu(x0)"
+        BATCH_NORM(x[..., None], *norm, [3, 3, 2, 2, 1, 1])
+        NORMED_DEPTHWISE(x[..., None], filters, None, *norm, [1, 1], [1, 1], [1, 1], True)
+    variants = {
+        (k.source, *(x for x in k.macros if x[0] == "SUMS")): k for k in sorted(found, key=repr)
+    }
+    return variants.values()
 
 
 def hamming_kernels():

@@ -56,6 +56,22 @@ def calls():
     yield fused._masked_distance, *[codes.bool()[:, None], codes.bool()] * 2, torch.int16
     yield fused.hamming_within, codes, codes, bound, bound, True
     yield fused._filter_sequences, [x(2, 8, 9)], x(8, 3), x(8), None, "x0", "x0", 2, 9, False, []
+    images, vector = x(2, 8, 9, 9), x(8, 3, dtype=torch.float32, trained=False)
+    norm = x(2, 8, dtype=torch.float32, trained=False), None, None, 0.1, "relu(x0)"
+    yield fused._batch_statistics, images
+    yield from ((fused._batch_norm, images, *norm, x) for x in ([], [2, 2, 2, 2, 0, 0]))
+    yield fused._normed_depthwise, images, x(8, 1, 3, 3), None, *norm, [1, 1], [0, 0], [1, 1], True
+    yield (
+        fused._blurred_formula,
+        [images],
+        vector,
+        vector,
+        [0] * 4,
+        "results(blurred(x0 * x0))",
+        None,
+        True,
+    )
+    yield fused.conv2d, x(2, 3, 9, 9), x(8, 3, 3, 3)
     for groups in (1, 2, 8):
         yield (
             fused.conv2d,

@@ -12,7 +12,13 @@ from fused_backend import ops
 from fused_backend._cli import demo
 from fused_backend.ops.boxes.public import TOPK
 from fused_backend.ops.contrastive import kernels
-from fused_backend.ops.conv import FILTER_SEQUENCES
+from fused_backend.ops.conv import (
+    BATCH_NORM,
+    BATCH_STATISTICS,
+    BLURRED_FORMULA,
+    FILTER_SEQUENCES,
+    NORMED_DEPTHWISE,
+)
 from fused_backend.ops.gated import GATED_MLP, stream
 from fused_backend.ops.pairs import REDUCE_PAIRS
 from fused_backend.ops.plan import Pass
@@ -59,6 +65,7 @@ class Case(NamedTuple):
     b: tuple
     dtype: torch.dtype = torch.float32
     trained: bool = True
+    needs_rows: bool = False
 
     def arguments(self, rows, device):
         if self.dtype.is_floating_point:
@@ -160,6 +167,37 @@ def causal_filter(a, b):
     return F.silu(F.conv1d(F.pad(a, (2, 0)), b[:, None], groups=8))
 
 
+def blurred_square(a, b):
+    taps = b.detach()
+    found = BLURRED_FORMULA([a], taps, taps, [1] * 4, "results(blurred(x0 * x0))", None, False)
+    return found * b[0, 0]
+
+
+def square_and_blur(a, b):
+    window = (b[:, None, :, None] * b[:, None, None]).detach()
+    return F.conv2d(a * a, window, padding=1, groups=len(b)) * b[0, 0]
+
+
+def normed(pooling):
+    def plain(a, b):
+        found = F.silu(F.batch_norm(a, None, None, b, None, True))
+        return F.max_pool2d(found, 3, 2, 1) if pooling else found
+
+    def op(a, b):
+        return BATCH_NORM(a, BATCH_STATISTICS(a), b, None, 1e-5, "silu(x0)", pooling)
+
+    return Case(op, plain, (8, 6, 6), (8,), needs_rows=True)
+
+
+def normed_depthwise(a, b):
+    norm = BATCH_STATISTICS(a), None, None, 1e-5, "silu(x0)"
+    return NORMED_DEPTHWISE(a, b, None, *norm, [1, 1], [1, 1], [1, 1], True)[0]
+
+
+def norm_and_depthwise(a, b):
+    return F.conv2d(F.silu(F.batch_norm(a, None, None, training=True)), b, padding=1, groups=8)
+
+
 LAYER = Case(
     lambda a, b: ops.gated_linear(a, b[:64], b[64:], "silu(x0) * x1"),
     lambda a, b: F.silu(a @ b[:64].T) * (a @ b[64:].T),
@@ -198,6 +236,7 @@ BY_ROWS = {
     "grouped conv": conv((4, 4, 4), (4, 2, 3, 3), groups=2, dtype=torch.float32),
     "filter over time": Case(lambda a, b: FILTER_SEQUENCES([a], b, None, None, "x0", "silu(x0)", 2, 12, True, []), causal_filter, (8, 12), (8, 3), BF16),
     "planar filter over time": Case(lambda a, b: FILTER_SEQUENCES([a], b, None, None, "x0", "silu(x0)", 2, 12, False, []), causal_filter, (8, 12), (8, 3)),
+    "blurred map": Case(blurred_square, square_and_blur, (2, 9, 40), (2, 3)),
     "normalised conv": Case(normalised_conv, conv_and_norm, (8, 6, 6), (8, 1, 3, 3), trained=False),
 }  # fmt: skip
 CASES = BY_ROWS | {
@@ -205,6 +244,9 @@ CASES = BY_ROWS | {
     "mean loss in float16": mean_loss(torch.float16),
     "mean loss in float32": mean_loss(torch.float32),
     "total of a formula": any_formula(torch.float32, 192, is_total=True),
+    "batch norm": normed([]),
+    "pooled batch norm": normed([3, 3, 2, 2, 1, 1]),
+    "depthwise between norms": Case(normed_depthwise, norm_and_depthwise, (8, 6, 6), (8, 1, 3, 3), needs_rows=True),
     "symmetric loss": SYMMETRIC,
     "kept loss": SYMMETRIC._replace(row=(648,), b=(1, 648), dtype=BF16),
     "infonce": Case(lambda a, b: ops.infonce(a, a.flip(0), b, 1), infonce, (64,), (64, 64), trained=False),
@@ -267,6 +309,9 @@ def test_a_second_derivative_is_an_error_and_not_zero(case, device, monkeypatch)
         torch.autograd.grad(grad.square().sum() + a.sum(), a)
 
 
+@pytest.mark.parametrize(
+    "case", [name for name, x in CASES.items() if not x.needs_rows], indirect=True
+)
 def test_no_rows(case, device):
     assert_same(case.op, case.plain, *case.arguments(0, device))
 

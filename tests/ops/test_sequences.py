@@ -120,6 +120,17 @@ def test_a_batch_of_more_sequences_than_backward_has_threads_for(last):
 
 
 @layouts
+@pytest.mark.parametrize(("taps", "dtype"), [(34, torch.float32), (264, BF16)])
+def test_a_long_filter_goes_in_parts(taps, dtype, last, device):
+    def op(x, taps, bias):
+        return FILTER_SEQUENCES([x], taps, bias, None, "tanh(x0)", "x0", 30, 280, last, [])
+
+    weights = randn(36, taps, dtype=dtype, device=device), randn(36, dtype=dtype, device=device)
+    x = sequences(2, 36, 300, last, dtype=dtype, device=device)
+    assert_same(op, lambda x, *others: filtered(x.tanh(), *others, 30, 280), x, *weights)
+
+
+@layouts
 def test_an_empty_batch(last, device):
     assert_filters((0, 36, 50), 4, 3, 50, last, device=device)
 
@@ -127,7 +138,8 @@ def test_an_empty_batch(last, device):
 @pytest.mark.parametrize(
     ("changed", "error", "message"),
     [
-        (dict(taps=torch.ones(4, 34)), ValueError, "1 to 33"),
+        (dict(taps=torch.ones(4, 265)), ValueError, "1 to 264"),
+        (dict(taps=torch.ones(4, 34), after="-x0"), ValueError, "no formula may follow"),
         (dict(taps=torch.ones(3, 2)), ValueError, "an input must have shape"),
         (dict(bias=torch.ones(4).half()), TypeError, "one dtype"),
         (dict(gate=torch.ones(2, 4, 8)), ValueError, "gate must have shape"),

@@ -214,14 +214,25 @@ def test_one_graph_serves_every_length():
         torch.testing.assert_close(got, padded_and_cut(x, z, taps, bias))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("taps", "settings"),
+    [(3, dict(stride=2, padding=1)), (5, dict(dilation=8, padding=16)), (75, dict(padding=37))],
+)
+def test_strides_dilations_and_long_filters(taps, settings, dynamic, device):
+    def program(x, taps, bias):
+        return F.silu(F.conv1d(F.glu(x, 1), taps, bias, groups=C, **settings))
+
+    given = (randn(*shape, device=device) for shape in ((B, 2 * C, 50), (C, 1, taps), (C,)))
+    assert_replaced("conv", program, *given, dynamic=dynamic)
+
+
 @pytest.mark.parametrize(
     ("reason", "filters", "settings"),
     [
         ("one filter for each channel", (C, C, 3), {}),
         ("one filter for each channel", (2 * C, 1, 3), dict(groups=C)),
-        ("a stride or a dilation", (C, 1, 3), dict(groups=C, stride=2)),
-        ("a stride or a dilation", (C, 1, 3), dict(groups=C, dilation=2)),
-        ("33 taps", (C, 1, 34), dict(groups=C)),
+        ("264 taps", (C, 1, 265), dict(groups=C, padding=120)),
     ],
 )
 def test_other_layers_stay_with_cudnn(reason, filters, settings):

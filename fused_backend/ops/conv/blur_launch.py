@@ -21,9 +21,12 @@ _NO_PLANES = dict(data=None, stride=(0, 0, 0, 0))
 _Dtypes = tuple[torch.dtype, ...]
 
 
-def _function(signature: str, results: Sequence[Expr], sources: dict[Expr, str]) -> str:
+def _function(name: str, parameters: str, results: Sequence[Expr], sources: dict[Expr, str]) -> str:
     lines = statements({f"out[{i}] =": x for i, x in enumerate(results)}, sources)
-    start = f"FUSED_MATH void {signature} {{\n  [[maybe_unused]] fused::math::Divide div;"
+    start = (
+        f"template <typename Divide = fused::math::Divide>\n__device__ __forceinline__ void {name}"
+    )
+    start += f"({parameters}, float* out, Divide&& div = {{}}) {{"
     return "\n".join([start, *lines, "}"])
 
 
@@ -52,13 +55,14 @@ def _generated(formula: str, sources: _Dtypes, centres: int, results: _Dtypes) -
             _for_each("source", sources),
             _for_each("result", results),
             _function(
-                "signals(const float* sources, float* out)",
+                "signals",
+                "const float* sources",
                 found.signals,
                 {leaf(x): f"sources[{x.operand}]" for x in leaves(*found.signals)},
             ),
             _function(
-                "results(const float* filtered, const float* centres, const float* constants,"
-                " float* out)",
+                "results",
+                "const float* filtered, const float* centres, const float* constants",
                 found.results,
                 {leaf(x): spelled(x) for x in leaves(*found.results)},
             ),

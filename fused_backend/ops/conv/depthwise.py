@@ -123,6 +123,8 @@ def _segment_rows(problem: Problem, tuning: Tuning, shape: Ints, sms: int) -> in
 
 def convolve(plan: Plan, problem: Problem, work: Convolving, transposed: bool = False) -> None:
     tuning, stride = _tuning(problem, "input" if transposed else "result"), problem.window.stride[1]
+    if work.totals is not None and _is_last(problem):  # whose registers would not fit otherwise
+        tuning = tuning._replace(blocks=min(tuning.blocks, 3))
     result = problem.images if transposed else problem.result
     step = tuning.width // stride if transposed else tuning.width * stride
     last = _is_last(problem)

@@ -112,7 +112,7 @@ def statistics(images: Tensor) -> Tensor:
 def forward(images: Tensor, norm: Norm, pooling: Pooling) -> list[Tensor]:
     found = [norm.stage.apply(images).to(images.dtype)]
     if pooling.pools:
-        pooled, at = F.max_pool2d_with_indices(found[0], *pooling)
+        pooled, at = F.max_pool2d_with_indices(found[0], *map(list, pooling))  # type: ignore[arg-type]
         (top, left), width = pooling.corners(pooled), images.shape[3]
         picked = images.flatten(2).gather(2, at.flatten(2)).view(at.shape)
         found = [pooled, picked, (at // width - top) * pooling.size[1] + at % width - left]

@@ -62,7 +62,7 @@ class _Normalised(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        images, *others = *ctx.saved_tensors, *ctx.settings
+        images, *others = ctx.saved_tensors + ctx.settings
         for_images, sums = _backward(images, grad, *others)
         found = for_images, None, *Norm(*others[2:-1]).vector_gradients(sums), None, None, None
         return tuple(x if y else None for x, y in zip(found, ctx.needs_input_grad, strict=True))

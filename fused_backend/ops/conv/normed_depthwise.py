@@ -117,7 +117,7 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        images, weight, *others = *ctx.saved_tensors, *ctx.settings
+        images, weight, *others = ctx.saved_tensors + ctx.settings
         (given, before), wanted = _gathered(images, weight, None, *others), ctx.needs_input_grad
         found: Sequence[Tensor | None]
         if given.before.is_empty:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,11 +11,12 @@ from torch import Tensor
 from fused_backend.build import Kernel, constant
 from fused_backend.formula import functor, gradients, parse
 from fused_backend.formula.expr import leaves
-from fused_backend.ops._grid import ceil_div, even_share, round_up
+from fused_backend.ops._grid import ceil_div, even_share, even_slices, round_up
 from fused_backend.ops.conv.sequence import OPERANDS, Filter
 from fused_backend.ops.plan import Plan, Struct
 
-MOST_TAPS = 33  # Backward keeps four registers for each.
+TAPS_AT_ONCE = 33  # Backward keeps four registers for each.
+MOST_TAPS = 8 * TAPS_AT_ONCE  # A longer filter goes in parts, and its sums are rounded after each.
 MOST_STEPS = 2**28  # Times, and the bytes of a stride within a sequence, are 32-bit.
 _THREADS, _WARP = constant("conv/sequence_chunks.cuh", "kThreads"), 32
 _NO_SEQUENCES = dict(data=None, batch_stride=0, stride=0, length=0)
@@ -57,7 +58,7 @@ def _backward_needs_sums(after: str) -> bool:
     return OPERANDS[0] in leaves(*gradients(parse(after), (0, 1)).values())
 
 
-def _kernel(source: str, given: Filter, tuning: _Tuning) -> Kernel:
+def _kernel(source: str, given: Filter, tuning: _Tuning, adds: bool) -> Kernel:
     inputs, gate = given.operands(given.streams)
     return Kernel.of(
         f"conv/{source}.cu",
@@ -67,6 +68,7 @@ def _kernel(source: str, given: Filter, tuning: _Tuning) -> Kernel:
         COLUMNS=given.taps.shape[1],
         **dict.fromkeys(("STRIDE_Y", "STRIDE_X", "DILATION_Y", "DILATION_X"), 1),
         BORDER="zeros",
+        ADDS=adds,
         CHANNELS_LAST=given.channels_last,
         RAGGED=not given.channels_last and given.taps.shape[0] % _WARP != 0,
         **{name.upper(): value for name, value in tuning._asdict().items()},
@@ -139,11 +141,21 @@ def _steps_of_results(given: Filter) -> range:
     return range(first, first + given.length)
 
 
-def forward(plan: Plan, out: Tensor, given: Filter) -> None:
-    if out.numel():
+def _parts(given: Filter) -> Iterator[tuple[int, Filter]]:
+    """Each with the number of its first tap."""
+    for own in even_slices(given.taps.shape[1], TAPS_AT_ONCE):
+        bias = None if own.start else given.bias
+        yield (
+            own.start,
+            given._replace(taps=given.taps[:, own], bias=bias, left=given.left - own.start),
+        )
+
+
+def forward(plan: Plan, out: Tensor, whole: Filter) -> None:
+    for first, given in _parts(whole) if out.numel() else ():
         tuning = _tuning(given, backward=False)
         plan.launch(
-            _kernel("sequence", given, tuning),
+            _kernel("sequence", given, tuning, adds=first > 0),
             "filter_sequences",
             filter=_filter(plan, given),
             segments=_segments(plan, given, tuning, _steps_of_results(given), loops=False),
@@ -151,10 +163,17 @@ def forward(plan: Plan, out: Tensor, given: Filter) -> None:
         )
 
 
-def backward(plan: Plan, out: list[Tensor], given: Filter, grad: Tensor) -> None:
+def backward(plan: Plan, out: list[Tensor], whole: Filter, grad: Tensor) -> None:
+    """Each part also gives the bias's gradient, which the next overwrites with its first tap's."""
     if not grad.numel():
         plan.call(Tensor.zero_, out[-1])
         return
+    for first, given in _parts(whole):
+        sums = out[-1][first : first + given.taps.shape[1] + 1]
+        _gradients(plan, [*out[:-1], sums], given, grad, adds=first > 0)
+
+
+def _gradients(plan: Plan, out: list[Tensor], given: Filter, grad: Tensor, adds: bool) -> None:
     results, lag = _steps_of_results(given), given.taps.shape[1] - 1
     tuning, end = _tuning(given, backward=True), max(results.stop, lag + given.inputs[0].shape[2])
     # One chunk begins with the inputs' first step, so that gradients are written in whole sectors.
@@ -163,7 +182,7 @@ def backward(plan: Plan, out: list[Tensor], given: Filter, grad: Tensor) -> None
     parts = segments["sequences"] * segments["count"]
     partials = grad.new_empty((parts, *out[-1].shape), dtype=torch.float32)
     plan.launch(
-        _kernel("sequence_gradient", given, tuning),
+        _kernel("sequence_gradient", given, tuning, adds),
         "sequence_gradients",
         filter=_filter(plan, given),
         segments=segments,

@@ -18,7 +18,8 @@ from fused_backend.ops._library import (
 )
 from fused_backend.ops.conv import sequence, sequence_launch
 from fused_backend.ops.conv.sequence import OPERANDS, SCHEMA, Filter
-from fused_backend.ops.conv.sequence_launch import MOST_TAPS
+from fused_backend.ops.conv.sequence_launch import MOST_TAPS, TAPS_AT_ONCE
+from fused_backend.ops.conv.stage import IDENTITY
 
 _NAME = "_filter_sequences"
 
@@ -70,6 +71,8 @@ def _check(given: Filter) -> None:
         raise TypeError(f"{_NAME}: all tensors must have one dtype")
     if given.taps.ndim != 2 or not (given.taps.shape[0] and 0 < given.taps.shape[1] <= MOST_TAPS):
         raise ValueError(f"{_NAME}: taps must be [channels, 1 to {MOST_TAPS}]")
+    if given.taps.shape[1] > TAPS_AT_ONCE and given.after != IDENTITY:
+        raise ValueError(f"{_NAME}: no formula may follow more than {TAPS_AT_ONCE} taps")
     if len(given.inputs) not in (1, 2) or given.inputs[0].ndim != 3:
         raise ValueError(f"{_NAME}: it takes one or two inputs of [batch, channels, time]")
     (batch, channels, length), steps = given.shape, given.inputs[0].shape[2]

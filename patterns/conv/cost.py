@@ -30,7 +30,9 @@ _CUDNN_PASSES, _CUDNN_TERMS = 4.1, 4.5
 # Inductor, and then goes through the op's checks if it is trained or its sizes change.
 _CALLS, _CALLS_WITH_CHECKS = {False: 1, True: 2}, {False: 3, True: 8}
 _SHORTEST_SIDE = 16
-_BLUR_TERMS = 3  # for each tap of a row or a column, with the staging and the formulas
+# Of the float32 units, on an H200: for each pixel of a pass, and for each tap of a row or a column.
+_BLUR_TERMS, _BLUR_TAP_TERMS = 60, 4
+_FEWEST_BLURRED_TAPS = 20  # of a single map's row and column together
 _MOST_INTERLEAVED = 4  # channels of a pixel, whose planes then share their sectors in L2
 _MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
 
@@ -78,13 +80,16 @@ def blur_cost(
         or min(map(size_hint, like.shape[2:])) < _SHORTEST_SIDE
     ):
         return "the kernel takes large planes, one at a time"
+    taps = sum(max(x.filters[dim] for x in layers) for dim in (2, 3))
+    if len(maps) == 1 and taps < _FEWEST_BLURRED_TAPS:
+        return "the depthwise kernel is faster on one map under so small a window"
     pixels, size = maps[0].result.numel_hint, maps[0].result.bytes_hint
     count = len(maps) + sum(x.result.tracked for x in maps)  # of the filterings, both ways
     padded = len(inputs) * size * (maps[0].window.border != "zeros")
     streams = (len(inputs) + 2 * stores_result) * (1 + bool(gradients)) + gradients
     traffic = streams * size + 8 * slopes * pixels + 3 * padded
-    taps = sum(sum(x.filters[2:]) for x in layers)
-    ours = KernelWork(traffic, float_terms=count * pixels * _BLUR_TERMS * taps)
+    each = _BLUR_TERMS * (1 + bool(gradients)) + count * taps * _BLUR_TAP_TERMS
+    ours = KernelWork(traffic, float_terms=pixels * each)
     terms = count * pixels * sum(x.problem.taps for x in layers)
     theirs = KernelWork(
         _CUDNN_PASSES * count * len(layers) * size, float_terms=_CUDNN_TERMS * terms
@@ -116,6 +121,7 @@ def _estimate(layer: Layer, is_alone: bool) -> Estimate | None:
     if depthwise.accepts(problem):
         terms = math.prod(problem.result) * problem.taps
         is_plain = max(problem.window.dilation) == 1 and not _saves_pass(layer)
+        is_plain &= not layer.value.tracked or max(problem.window.stride) == 1
         if problem.channels_last and is_plain:  # where cuDNN is nearest to us
             passes /= 3
     ours = Work([KernelWork(problem.traffic, float_terms=terms)], _calls(layer, is_alone))
@@ -149,7 +155,7 @@ def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:
     if problem.taps == 1:
         return False
     if max(problem.window.dilation) > 1:  # the pixels of a plane's strip lie apart
-        return problem.channels_last and problem.dtype.itemsize == 2
+        return (problem.channels_last or problem.images[2] == 1) and problem.dtype.itemsize == 2
     if problem.channels_last and problem.dtype == torch.float32 and problem.taps < 25:
         return saves_pass  # both kernels are at the limit of the memory
     if problem.channels_last and problem.images[3] < 14 and problem.taps <= 25:

@@ -103,7 +103,7 @@ class Case(NamedTuple):
         sizes, card = (self.m, self.n, self.d), card_of(torch.device("cuda", 0))
         if self.loss == "infonce" and cost.is_bound_by_launches(*sizes):
             return True
-        problem = cost.Problem(
+        problem = cost.LossShape(
             *sizes,
             DTYPES[self.precision],
             training=self.training,

@@ -26,7 +26,7 @@ from fused_backend import ops
 from fused_backend._options import Options
 from fused_backend._rewrite import Rewrite
 from fused_backend.ops.conv import depthwise, narrow
-from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops.conv.geometry import ConvGeometry
 from fused_backend.ops.conv.window import Window, memory_format
 
 MODELS = ("resnet50", "mobilenet_v2", "efficientnet_b0", "convnext_tiny")
@@ -39,7 +39,7 @@ CASES_IN_A_JOB = 16
 
 class Case(NamedTuple):
     source: str
-    problem: Problem
+    problem: ConvGeometry
     train: bool = False
 
     def __str__(self) -> str:
@@ -54,10 +54,10 @@ class Case(NamedTuple):
 
 def layer(
     images: tuple[int, ...], filters: tuple[int, ...], stride: int, dtype: torch.dtype, last: bool
-) -> Problem:
+) -> ConvGeometry:
     padding = [0 if taps == stride else taps // 2 for taps in filters[2:]]
     window = Window.of((stride, stride), padding, (1, 1), images[1] // filters[1])
-    return Problem(dtype, images, filters, window, last)
+    return ConvGeometry(dtype, images, filters, window, last)
 
 
 def layers_of(name: str) -> list[tuple[tuple[int, ...], tuple[int, ...], int]]:

@@ -15,7 +15,8 @@ namespace fused {
 
 constexpr int kSide = 32, kThreads = 256;
 constexpr int kRun = kSide * kSide / kThreads;  // the results that a thread takes side by side
-constexpr int kPatchRows = kSide + kRows - 1, kPatchColumns = kSide + kColumns - 1, kPitch = ceil_div(kPatchColumns, 4) * 4;
+constexpr int kPatchRows = kSide + kRows - 1, kPatchColumns = kSide + kColumns - 1,
+              kPitch = ceil_div(kPatchColumns, 4) * 4;
 constexpr int kLoads = ceil_div(kPatchRows * kPatchColumns, kThreads);
 
 // Of the type that the generated formulas know for them, with any strides.
@@ -28,7 +29,9 @@ template <typename Item>
 class Plane {
  public:
   __device__ __forceinline__ Plane(const Planes& all, int64_t image, int channel)
-      : data_(static_cast<Item*>(all.data) + image * all.stride[0] + channel * all.stride[1]), down_(all.stride[2]), across_(all.stride[3]) {
+      : data_(static_cast<Item*>(all.data) + image * all.stride[0] + channel * all.stride[1]),
+        down_(all.stride[2]),
+        across_(all.stride[3]) {
     keep(data_);
   }
 
@@ -43,7 +46,7 @@ struct Extent {
   int64_t height, width;
 };
 
-struct Problem {
+struct BlurArguments {
   Planes sources[kSources], centres[kCentres + 1], results[kResults];  // There may be no centre.
   const float *row, *column, *constants;                               // [channels, taps] twice, and a vector
   int64_t images, channels;
@@ -55,11 +58,13 @@ struct Tiles {
   Divisor across, down, channels;
 };
 
-__global__ void __launch_bounds__(kThreads, kTaps <= 169 ? 3 : 2) conv_blur(const __grid_constant__ Problem p, Tiles tiles) {
+__global__ void __launch_bounds__(kThreads, kTaps <= 169 ? 3 : 2)
+    conv_blur(const __grid_constant__ BlurArguments p, Tiles tiles) {
   __shared__ alignas(16) float patch[kPatchRows][kPitch];
   __shared__ alignas(16) float across[kPatchRows][kSide];
   int64_t image = blockIdx.x;
-  const int left = tiles.across.divide(image) * kSide, top = tiles.down.divide(image) * kSide, channel = tiles.channels.divide(image);
+  const int left = tiles.across.divide(image) * kSide, top = tiles.down.divide(image) * kSide,
+            channel = tiles.channels.divide(image);
 
   // Pixels outside the image are read at its edge, and then replaced by zero.
   float sources[kLoads][kSources];
@@ -69,9 +74,11 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 169 ? 3 : 2) conv_blur(cons
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const unsigned number = threadIdx.x + i * kThreads;
-      const int y = top - int(p.padding.y) + number / kPatchColumns, x = left - int(p.padding.x) + number % kPatchColumns;
+      const int y = top - int(p.padding.y) + number / kPatchColumns,
+                x = left - int(p.padding.x) + number % kPatchColumns;
       is_inside[i] = within(y, p.in.height) & within(x, p.in.width);
-      sources[i][n] = float(__ldg(&plane.at(min(unsigned(y), unsigned(p.in.height) - 1), min(unsigned(x), unsigned(p.in.width) - 1))));
+      sources[i][n] = float(
+          __ldg(&plane.at(min(unsigned(y), unsigned(p.in.height) - 1), min(unsigned(x), unsigned(p.in.width) - 1))));
     }
   });
   const float *own_row_taps = p.row + channel * kColumns, *own_column_taps = p.column + channel * kRows;
@@ -90,7 +97,8 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 169 ? 3 : 2) conv_blur(cons
       const unsigned number = threadIdx.x + i * kThreads;
       float all[kSignals];
       signals(sources[i], all);
-      if (number < kPatchRows * kPatchColumns) patch[number / kPatchColumns][number % kPatchColumns] = is_inside[i] ? all[signal] : 0.f;
+      if (number < kPatchRows * kPatchColumns)
+        patch[number / kPatchColumns][number % kPatchColumns] = is_inside[i] ? all[signal] : 0.f;
     }
     __syncthreads();
 #pragma unroll 1
@@ -100,7 +108,8 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 169 ? 3 : 2) conv_blur(cons
 #pragma unroll
       for (int i = 0; i < ceil_div(kColumns + 3, 4); ++i) span[i] = load_vector<4>(&patch[y][x + 4 * i]);
 #pragma unroll
-      for (int i = 0; i < 4 * kColumns; ++i) sums.at[i % 4] = fmaf(row[i / 4], span[(i / 4 + i % 4) / 4].at[(i / 4 + i % 4) % 4], sums.at[i % 4]);
+      for (int i = 0; i < 4 * kColumns; ++i)
+        sums.at[i % 4] = fmaf(row[i / 4], span[(i / 4 + i % 4) / 4].at[(i / 4 + i % 4) % 4], sums.at[i % 4]);
       store_vector(&across[y][x], sums);
     }
     __syncthreads();
@@ -109,7 +118,8 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 169 ? 3 : 2) conv_blur(cons
       const float value = across[own_row + y][own_column];
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        if (within(y - i, kRows)) filtered[i][signal] = fmaf(column[(y - i + kRun * kRows) % kRows], value, filtered[i][signal]);
+        if (within(y - i, kRows))
+          filtered[i][signal] = fmaf(column[(y - i + kRun * kRows) % kRows], value, filtered[i][signal]);
       }
     }
   }
@@ -143,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 169 ? 3 : 2) conv_blur(cons
   }
 }
 
-FUSED_DEFINE(blur, cudaStream_t stream, Problem p) {
+FUSED_DEFINE(blur, cudaStream_t stream, BlurArguments p) {
   const Tiles tiles{Divisor(ceil_div(p.out.width, kSide)), Divisor(ceil_div(p.out.height, kSide)), Divisor(p.channels)};
   conv_blur<<<p.images * p.channels * tiles.down.value * tiles.across.value, kThreads, 0, stream>>>(p, tiles);
 }

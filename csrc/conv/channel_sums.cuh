@@ -26,7 +26,9 @@ struct Moments {
 struct GradientSums {
   float plain = 0, weighted = 0;
 
-  __device__ __forceinline__ void add(float gradient, float centred) { plain += gradient, weighted = fmaf(gradient, centred, weighted); }
+  __device__ __forceinline__ void add(float gradient, float centred) {
+    plain += gradient, weighted = fmaf(gradient, centred, weighted);
+  }
   __device__ __forceinline__ double2 widened() const { return {plain, weighted}; }
 };
 
@@ -46,11 +48,14 @@ __global__ void __launch_bounds__(kTotalThreads) conv_channel_totals(ChannelSums
   const int64_t channel = min(int64_t(2) * blockIdx.x + threadIdx.x % 2, sums.channels - 1);
   double2 own = {};
 #pragma unroll 8
-  for (int64_t part = blockIdx.y + threadIdx.x / 2 * gridDim.y; part < sums.parts; part += kTotalThreads / 2 * gridDim.y) {
+  for (int64_t part = blockIdx.y + threadIdx.x / 2 * gridDim.y; part < sums.parts;
+       part += kTotalThreads / 2 * gridDim.y) {
     const double2 partial = sums.partials[part * sums.channels + channel];
     own.x += partial.x, own.y += partial.y;
   }
-  const auto add_lanes = [](double2 x) { return double2{across_lanes(x.x, 2, kWarp, std::plus<>()), across_lanes(x.y, 2, kWarp, std::plus<>())}; };
+  const auto add_lanes = [](double2 x) {
+    return double2{across_lanes(x.x, 2, kWarp, std::plus<>()), across_lanes(x.y, 2, kWarp, std::plus<>())};
+  };
   own = add_lanes(own);
   if (threadIdx.x % kWarp < 2) of_warps[threadIdx.x / kWarp][threadIdx.x % 2] = own;
   __syncthreads();

@@ -46,7 +46,7 @@ __device__ constexpr int tapped(int pixel, int column) {
   return spread % kStrideX ? -1 : spread / kStrideX + kLead;
 }
 
-struct Problem {
+struct DepthwiseArguments {
   Tensor4 out, in, filter;  // with channels last, so are filters that are not resident
   Affine before, after;
   const T* column;  // of a separable filter, whose row is `filter`
@@ -88,7 +88,7 @@ __device__ __forceinline__ void store_row(T* target, const float (&values)[kWidt
   }
 }
 
-__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem p, Strips strips) {
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(DepthwiseArguments p, Strips strips) {
   int64_t image = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (image >= strips.count) return;
   int channel = kChannelsLast ? strips.channels.divide(image) * kChannels : 0;
@@ -174,7 +174,9 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
       }
     }
   };
-  const auto written_row = [&](int step, int open) { return kTransposed ? step * kStrideY - top + open : step - (kOpen - 1); };
+  const auto written_row = [&](int step, int open) {
+    return kTransposed ? step * kStrideY - top + open : step - (kOpen - 1);
+  };
   Moments moments[kChannels];
   GradientSums gradient_sums[kChannels];
   Packed<kChannels> normalised[kWritten][kWidth] = {};
@@ -280,12 +282,13 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Problem
     const int count = max(end_row - first_row, 0) * min(pixels, kWidth);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
-      p.sums.partials[part * p.sums.channels + channel + c] = kTransposed ? gradient_sums[c].widened() : moments[c].around_zero(count);
+      p.sums.partials[part * p.sums.channels + channel + c] =
+          kTransposed ? gradient_sums[c].widened() : moments[c].around_zero(count);
     }
   }
 }
 
-FUSED_DEFINE(convolve, cudaStream_t stream, Problem p) {
+FUSED_DEFINE(convolve, cudaStream_t stream, DepthwiseArguments p) {
   const int64_t channels = p.out.size[1] / kChannels, width = p.out.size[3];
   const int64_t across = strips_across(width), down = segments_down(p.out.size[2], p.segment_rows);
   const Strips strips{Divisor(channels), Divisor(across), Divisor(down), p.out.size[0] * channels * across * down,

@@ -23,7 +23,7 @@ using InputReader = RowReader<kSpan, kLeft, kWidth * kStrideX>;
 using UpstreamReader = RowReader<kWidth, 0, kWidth>;
 using Sums = float[kSums][kChannels];
 
-struct Problem {
+struct FilterGradientArguments {
   Tensor4 filter, upstream, in;  // the first, like the next two, is a result
   Affine before;
   T* bias;
@@ -37,8 +37,8 @@ struct Strips {
   int channel_groups;
 };
 
-__device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_t image, int channel, int left,
-                                            int segment, int band, const Line (&before)[kChannels]) {
+__device__ __forceinline__ void add_segment(Sums& sums, const FilterGradientArguments& p, int64_t image, int channel,
+                                            int left, int segment, int band, const Line (&before)[kChannels]) {
   const Phase phase(p.upstream, p.in, p.top, segment % kDilationY, false);
   const int top = phase.top - band * kBand;
   int first_row = segment / kDilationY * p.segment_rows;
@@ -115,7 +115,8 @@ __device__ __forceinline__ void add_segment(Sums& sums, const Problem& p, int64_
   }
 }
 
-__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise_gradient(Problem p, Strips strips) {
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
+    conv_depthwise_gradient(FilterGradientArguments p, Strips strips) {
   const int band = blockIdx.x % kBands, group = blockIdx.x / kBands % strips.channel_groups;
   const int64_t slice = blockIdx.x / kBands / strips.channel_groups;
   const int channels = p.in.size[1], first_channel = group * kLanes * kChannels;
@@ -161,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise_gradien
 
 constexpr int kAdders = 16;  // threads that share the slices of one element
 
-__global__ void __launch_bounds__(kAdders* kWarp) conv_depthwise_total(Problem p) {
+__global__ void __launch_bounds__(kAdders* kWarp) conv_depthwise_total(FilterGradientArguments p) {
   __shared__ float parts[kAdders][kWarp];
   const int lane = threadIdx.x % kWarp, adder = threadIdx.x / kWarp;
   const int64_t channels = p.in.size[1], count = (kTaps + 1) * channels;
@@ -181,7 +182,7 @@ __global__ void __launch_bounds__(kAdders* kWarp) conv_depthwise_total(Problem p
   else p.filter.data[channel * stride[0] + tap / kColumns * stride[2] + tap % kColumns * stride[3]] = T(sum);
 }
 
-FUSED_DEFINE(filter_gradient, cudaStream_t stream, Problem p) {
+FUSED_DEFINE(filter_gradient, cudaStream_t stream, FilterGradientArguments p) {
   const int64_t across = strips_across(p.upstream.size[3]), down = segments_down(p.upstream.size[2], p.segment_rows);
   const Strips strips{Divisor(across), Divisor(down), p.in.size[0] * across * down,
                       int(ceil_div(p.in.size[1], kLanes * kChannels))};

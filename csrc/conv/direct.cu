@@ -17,7 +17,7 @@ constexpr bool kStaged = kChannels > 1;
 constexpr int kStagedDepth = kStaged ? std::max(1, 2048 / (kTaps * kChannels)) : 1 << 30;
 constexpr int kUnrolledRows = kTaps <= 49 ? kRows : 1, kUnrolledColumns = std::min(kColumns, 16);
 
-struct Problem {
+struct DirectArguments {
   Tensor4 out, in, filter;
   Affine before, after;
   Padding padding;
@@ -36,7 +36,7 @@ struct Problem {
 // `Planar` says that neighbouring pixels of the input are neighbours in memory.
 template <bool Planar>
 __global__ void __launch_bounds__(kThreads)
-    conv_direct(Problem p, Pixels pixels, Divisor channel_tiles, Divisor groups) {
+    conv_direct(DirectArguments p, Pixels pixels, Divisor channel_tiles, Divisor groups) {
   __shared__ __align__(16) float staged[kStaged ? kStagedDepth * kTaps : 1][kChannels];
   int64_t block = blockIdx.x;
   const int first_channel = channel_tiles.divide(block) * kChannels, group = groups.divide(block);
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-FUSED_DEFINE(convolve, cudaStream_t stream, Problem p) {
+FUSED_DEFINE(convolve, cudaStream_t stream, DirectArguments p) {
   const Pixels pixels(p.out);
   const int64_t channel_tiles = ceil_div(p.produced(), kChannels);
   const int64_t blocks = ceil_div(pixels.count, kThreads * kPixels) * channel_tiles * p.groups;

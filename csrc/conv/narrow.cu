@@ -60,7 +60,7 @@ struct Box {
   }
 };
 
-struct Problem {
+struct NarrowArguments {
   Tensor4 out, in, filter;
   Affine after;
   Padding padding;
@@ -122,7 +122,7 @@ __device__ __forceinline__ uint32_t filter_word(const Tensor4& filter, int outpu
 }
 
 // Gives whether some channel still has a shift before its slope.
-__device__ __forceinline__ bool prepare(Shared& shared, const Problem& p, const Tiling& tiling) {
+__device__ __forceinline__ bool prepare(Shared& shared, const NarrowArguments& p, const Tiling& tiling) {
 #pragma unroll 4
   for (int i = threadIdx.x; i < kChunks * kSteps * kChannelTiles * kWarp; i += kThreads) {
     const int lane = i % kWarp, tile = i / kWarp % kChannelTiles;
@@ -146,7 +146,7 @@ __device__ __forceinline__ bool prepare(Shared& shared, const Problem& p, const 
 }
 
 template <int kWidth>
-__device__ __forceinline__ void load_patch(uint32_t* patch, const Problem& p, const Tiling& tiling, Corner corner) {
+__device__ __forceinline__ void load_patch(uint32_t* patch, const NarrowArguments& p, const Tiling& tiling, Corner corner) {
   constexpr int kLoads = kInputs / kWidth;
   constexpr int kBatch = std::clamp(FUSED_IN_FLIGHT / (kLoads * Packed<kWidth>::kWords), 1, 8);
   const int top = corner.y * kStrideY - p.padding.y, left = corner.x * kStrideX - p.padding.x;
@@ -209,7 +209,7 @@ __device__ __forceinline__ void multiply(Sums& sums, const Shared& shared, const
 }
 
 // Where the first channel of a tile's pixel goes, or null if the pixel is beyond the result.
-__device__ __forceinline__ T* target_of(const Problem& p, const Tiling& tiling, Corner corner, int number) {
+__device__ __forceinline__ T* target_of(const NarrowArguments& p, const Tiling& tiling, Corner corner, int number) {
   const Position at = tiling.tile[number];
   const int64_t image = corner.image + at.image;
   const int y = corner.y + at.y, x = corner.x + at.x;
@@ -220,7 +220,7 @@ __device__ __forceinline__ T* target_of(const Problem& p, const Tiling& tiling, 
 }
 
 // Apart from `activate`, because it is rare: there it cost a 7x7 stem a sixth of its speed.
-__device__ __forceinline__ void shift_first(Sums& sums, const Problem& p, int chunk) {
+__device__ __forceinline__ void shift_first(Sums& sums, const NarrowArguments& p, int chunk) {
 #pragma unroll
   for (int n = 0; n < kChannelTiles; ++n) {
 #pragma unroll
@@ -246,7 +246,7 @@ __device__ __forceinline__ void activate(Sums& sums, const Shared& shared, int c
 }
 
 // Straight from the registers: four lanes write up to 64 neighbouring bytes.
-__device__ __forceinline__ void store_channels_last(const Sums& sums, const Problem& p, const Tiling& tiling,
+__device__ __forceinline__ void store_channels_last(const Sums& sums, const NarrowArguments& p, const Tiling& tiling,
                                                     Corner corner, int run, int chunk) {
   constexpr int kWidth = std::min(2 * kJoined, kOutputs & -kOutputs);
   const int lane = threadIdx.x % kWarp;
@@ -270,7 +270,7 @@ __device__ __forceinline__ void store_channels_last(const Sums& sums, const Prob
 
 // Through shared memory, eight channels at a time, so that a warp writes whole runs of a plane.
 template <int kWidth>
-__device__ __forceinline__ void store_planes(const Sums& sums, Shared& shared, const Problem& p,
+__device__ __forceinline__ void store_planes(const Sums& sums, Shared& shared, const NarrowArguments& p,
                                              const Tiling& tiling, Corner corner, int run, int chunk) {
   constexpr int kLanes = std::min(kRun / kWidth, kWarp), kParts = kRun / (kWidth * kLanes);
   const int lane = threadIdx.x % kWarp, pixel = lane % kLanes * kWidth;
@@ -303,7 +303,7 @@ __device__ __forceinline__ void store_planes(const Sums& sums, Shared& shared, c
   }
 }
 
-__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(Problem p, Tiling tiling) {
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(NarrowArguments p, Tiling tiling) {
   extern __shared__ uint4 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   uint32_t* patch = reinterpret_cast<uint32_t*>(&shared + 1);
@@ -342,7 +342,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(Problem p,
   }
 }
 
-Tiling tiling_of(const Problem& p) {
+Tiling tiling_of(const NarrowArguments& p) {
   const int64_t height = p.out.size[2], width = p.out.size[3];
   const int64_t across = ceil_div(width, p.columns), down = ceil_div(height, p.rows);
   const Box patch(p.images, (p.rows - 1) * kStrideY + (kRows - 1) * kDilationY + 1,
@@ -358,7 +358,7 @@ Tiling tiling_of(const Problem& p) {
           wide_loads, wide_stores};
 }
 
-FUSED_DEFINE(convolve, cudaStream_t stream, Problem p) {
+FUSED_DEFINE(convolve, cudaStream_t stream, NarrowArguments p) {
   const Tiling tiling = tiling_of(p);
   const int bytes = sizeof(Shared) + 4 * kPlanes * tiling.plane;
   int resident = 0;

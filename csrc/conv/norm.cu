@@ -6,7 +6,8 @@
 
 namespace fused {
 
-__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_norm(T* out, const T* in, Images images, Shares shares, Affine norm) {
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
+    conv_norm(T* out, const T* in, Images images, Shares shares, Affine norm) {
   const Walk walk(shares, images.channels);
   const Lines lines(norm, walk.channel);
   const auto load = [&](int64_t number) { return elements_at(in + images.offset(number, walk.channel)); };
@@ -37,20 +38,23 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
   };
   walk.for_each<4, true>(images.count, load, [&](int64_t, const WithUpstream& given) {
 #pragma unroll
-    for (int k = 0; k < kVector; ++k) own[k % kOwn].add(prologue_gradient(given.x[k], lines[k], given.upstream[k]), given.x[k] + lines[k].before);
+    for (int k = 0; k < kVector; ++k)
+      own[k % kOwn].add(prologue_gradient(given.x[k], lines[k], given.upstream[k]), given.x[k] + lines[k].before);
   });
   walk.leave(sums, [&](int c) { return own[c].widened(); });
 }
 
 // After a pooling, `in` holds the picked inputs.
-FUSED_DEFINE(gradient_sums, cudaStream_t stream, const T* upstream, Tensor4 in, Shares shares, Affine norm, ChannelSums sums) {
+FUSED_DEFINE(gradient_sums, cudaStream_t stream, const T* upstream, Tensor4 in, Shares shares, Affine norm,
+             ChannelSums sums) {
   conv_norm_sums<<<blocks_for(in, shares), kThreads, 0, stream>>>(upstream, in.data, Images(in), shares, norm, sums);
   add_partials(stream, sums);
 }
 
 // `out` may be either of the other images.
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
-    conv_norm_gradient(T* out, const T* upstream, Tensor4 in, Images images, Shares shares, Affine norm, const float* totals) {
+    conv_norm_gradient(T* out, const T* upstream, Tensor4 in, Images images, Shares shares, Affine norm,
+                       const float* totals) {
   const Walk walk(shares, images.channels);
   const InputGradient gradient(norm, totals, in, walk.channel);
   const auto load = [&](int64_t number) {
@@ -65,8 +69,10 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
   });
 }
 
-FUSED_DEFINE(input_gradient, cudaStream_t stream, T* out, Tensor4 upstream, Tensor4 in, Shares shares, Affine norm, const float* totals) {
-  conv_norm_gradient<<<blocks_for(in, shares), kThreads, 0, stream>>>(out, upstream.data, in, Images(in), shares, norm, totals);
+FUSED_DEFINE(input_gradient, cudaStream_t stream, T* out, Tensor4 upstream, Tensor4 in, Shares shares, Affine norm,
+             const float* totals) {
+  conv_norm_gradient<<<blocks_for(in, shares), kThreads, 0, stream>>>(out, upstream.data, in, Images(in), shares, norm,
+                                                                      totals);
 }
 
 }  // namespace fused

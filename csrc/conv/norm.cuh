@@ -20,7 +20,8 @@ struct Lines {
 // The gradient of an input, given that of its activation. The statistics pass a part of it to all inputs.
 class InputGradient {
  public:
-  __device__ __forceinline__ InputGradient(const Affine& norm, const float* totals, const Tensor4& in, int channel) : lines_(norm, channel) {
+  __device__ __forceinline__ InputGradient(const Affine& norm, const float* totals, const Tensor4& in, int channel)
+      : lines_(norm, channel) {
     const float share = 1.f / float(in.size[0] * in.size[2] * in.size[3]);
 #pragma unroll
     for (int c = 0; c < kOwn; ++c) {

@@ -24,7 +24,9 @@ struct Images {
   int64_t count, channels;
 
   explicit Images(const Tensor4& t)
-      : vectors(t.size[2] * t.size[3] / (kChannelsLast ? 1 : kVector)), count(t.size[0] * vectors.value), channels(t.size[1]) {}
+      : vectors(t.size[2] * t.size[3] / (kChannelsLast ? 1 : kVector)),
+        count(t.size[0] * vectors.value),
+        channels(t.size[1]) {}
 
   __device__ __forceinline__ int64_t offset(int64_t number, int channel) const {
     if constexpr (kChannelsLast) return number * channels + channel;
@@ -33,7 +35,9 @@ struct Images {
   }
 };
 
-inline int64_t blocks_for(const Tensor4& images, Shares shares) { return ceil_div(images.size[1], kOwn * shares.lanes) * shares.slices; }
+inline int64_t blocks_for(const Tensor4& images, Shares shares) {
+  return ceil_div(images.size[1], kOwn * shares.lanes) * shares.slices;
+}
 
 class Walk {
  public:

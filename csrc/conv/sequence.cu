@@ -3,7 +3,8 @@
 
 namespace fused {
 
-__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_sequence(const __grid_constant__ Filter filter, Segments segments, Sequences out) {
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
+    conv_sequence(const __grid_constant__ Filter filter, Segments segments, Sequences out) {
   Walk walk(filter, segments);
   if (walk.mover.batch >= segments.sequences) return;
 #pragma unroll 1

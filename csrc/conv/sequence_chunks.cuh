@@ -17,7 +17,8 @@ constexpr int kChannels = FUSED_CHANNELS, kSteps = FUSED_STEPS;
 constexpr int kThreads = 128;
 static_assert(kChannelsLast || (kChannels == 1 && kWarp % kSteps == 0));
 
-// [batch, channels, time]. `stride` is that of time if channels are last, and else that of the channels. The other is 1.
+// [batch, channels, time]. `stride` is that of time if channels are last, and else that of the channels. The other
+// is 1.
 struct Sequences {
   T* data;
   int64_t batch_stride, stride, length;
@@ -87,7 +88,8 @@ struct Mover {
     if constexpr (!kChannelsLast) {
       __shared__ float tiles[kThreads / kWarp][kWarp][kSteps + 1];
       const auto place = [&](bool is_filtered, int i) -> float& {
-        return tiles[threadIdx.x / kWarp][is_filtered ? lane() : i * kRuns + lane() / kSteps][is_filtered ? i : lane() % kSteps];
+        return tiles[threadIdx.x / kWarp][is_filtered ? lane() : i * kRuns + lane() / kSteps]
+                    [is_filtered ? i : lane() % kSteps];
       };
       __syncwarp();
       for_each_element([&](int i, int) { place(!kToFilter, i) = values[i][0]; });
@@ -98,10 +100,15 @@ struct Mover {
 
  private:
   __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
-  __device__ __forceinline__ int first_moved_channel() const { return kChannelsLast ? channel : channel - lane() + lane() / kSteps; }
-  __device__ __forceinline__ bool has_channel(int i) const { return !FUSED_RAGGED || first_moved_channel() < channels - i * kRuns; }
+  __device__ __forceinline__ int first_moved_channel() const {
+    return kChannelsLast ? channel : channel - lane() + lane() / kSteps;
+  }
+  __device__ __forceinline__ bool has_channel(int i) const {
+    return !FUSED_RAGGED || first_moved_channel() < channels - i * kRuns;
+  }
 
-  // From here, the elements of a chunk lie whole strides apart. Without `keep`, each would hold two registers throughout.
+  // From here, the elements of a chunk lie whole strides apart. Without `keep`, each would hold two registers
+  // throughout.
   __device__ __forceinline__ T* origin(const Sequences& tensor, int step) const {
     T* start = tensor.data + batch * tensor.batch_stride;
     T* found = kChannelsLast ? start + channel : moved(start, tensor, first_moved_channel()) + step;

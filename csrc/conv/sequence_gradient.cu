@@ -10,8 +10,9 @@ struct Gradients {
 };
 
 // A step also completes the gradient of the oldest element that it reads.
-__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_sequence_gradient(const __grid_constant__ Filter filter, Segments segments,
-                                                                                 Sequences upstream, const __grid_constant__ Gradients out) {
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
+    conv_sequence_gradient(const __grid_constant__ Filter filter, Segments segments, Sequences upstream,
+                           const __grid_constant__ Gradients out) {
   Walk walk(filter, segments);
   if (walk.mover.batch >= segments.sequences) return;
   Mover& mover = walk.mover;
@@ -41,7 +42,8 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_sequence_gradient
     Chunk of_signal;
     for_each_element([&](int i, int c) {
 #pragma unroll
-      for (int k = 0; k < kTaps; ++k) of_window[k][c] = fmaf(walk.taps[k][c], of_sums[i][c], k + 1 < kTaps ? of_window[k + 1][c] : 0.f);
+      for (int k = 0; k < kTaps; ++k)
+        of_window[k][c] = fmaf(walk.taps[k][c], of_sums[i][c], k + 1 < kTaps ? of_window[k + 1][c] : 0.f);
       of_signal[i][c] = of_window[0][c];
     });
     if (!is_own) continue;
@@ -75,11 +77,13 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_sequence_gradient
   if (mover.channel >= mover.channels) return;
 #pragma unroll
   for (int k = 0; k < (kTaps + 1) * kChannels; ++k) {
-    out.partials[(walk.segment * (kTaps + 1) + k / kChannels) * mover.channels + mover.channel + k % kChannels] = of_taps[k / kChannels][k % kChannels];
+    out.partials[(walk.segment * (kTaps + 1) + k / kChannels) * mover.channels + mover.channel + k % kChannels] =
+        of_taps[k / kChannels][k % kChannels];
   }
 }
 
-FUSED_DEFINE(sequence_gradients, cudaStream_t stream, Filter filter, Segments segments, Sequences upstream, Gradients out) {
+FUSED_DEFINE(sequence_gradients, cudaStream_t stream, Filter filter, Segments segments, Sequences upstream,
+             Gradients out) {
   conv_sequence_gradient<<<blocks_for(filter, segments), kThreads, 0, stream>>>(filter, segments, upstream, out);
 }
 

@@ -66,7 +66,9 @@ struct Walk {
     to[1] = kInputs == 2 ? mover.load(filter.inputs[1], step) : Loaded{};
   }
 
-  __device__ __forceinline__ Loaded load_gate(int step) const { return kGated ? mover.load(filter.gate, result_time(step)) : Loaded{}; }
+  __device__ __forceinline__ Loaded load_gate(int step) const {
+    return kGated ? mover.load(filter.gate, result_time(step)) : Loaded{};
+  }
 
   __device__ __forceinline__ void advance(int step) {
     Loaded inputs[2];
@@ -81,7 +83,8 @@ struct Walk {
     });
     Mover::turn<true>(signal);
 #pragma unroll
-    for (int k = 0; k < (kTaps - 1) * kChannels; ++k) window[k / kChannels][k % kChannels] = window[k / kChannels + kSteps][k % kChannels];
+    for (int k = 0; k < (kTaps - 1) * kChannels; ++k)
+      window[k / kChannels][k % kChannels] = window[k / kChannels + kSteps][k % kChannels];
     for_each_element([&](int i, int c) { window[kTaps - 1 + i][c] = signal[i][c]; });
   }
 

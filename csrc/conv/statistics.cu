@@ -3,7 +3,8 @@
 
 namespace fused {
 
-__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_statistics(const T* in, Images images, Shares shares, ChannelSums sums) {
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
+    conv_statistics(const T* in, Images images, Shares shares, ChannelSums sums) {
   const Walk walk(shares, images.channels);
   Moments moments[kOwn];
   int count = 0;

@@ -15,12 +15,13 @@ namespace fused {
 constexpr int kInputs = FUSED_INPUTS, kOutputTiles = FUSED_OUTPUT_TILES, kWarpsAcross = FUSED_WARPS_ACROSS;
 constexpr int kThreads = 128, kTeams = kThreads / kWarp / kWarpsAcross;
 constexpr int kTilePixels = 256, kPatchEntries = 2048;  // at most
-constexpr int kPairsInRow = ceil_div(kColumns, 2), kPairs = kRows * kPairsInRow, kOwnPairs = ceil_div(kPairs, kWarpsAcross);
+constexpr int kPairsInRow = ceil_div(kColumns, 2), kPairs = kRows * kPairsInRow,
+              kOwnPairs = ceil_div(kPairs, kWarpsAcross);
 constexpr int kEntryStep = kStrideX % 2 ? 1 : 2;  // the columns from one entry to the next
 constexpr int kPixelBytes = 128;                  // of the upstream gradient in shared memory
 static_assert(sizeof(T) == 2 && kInputs <= 4 && kOutputTiles <= 4 && kDilationY * kDilationX == 1 && !kFolded);
 
-struct Problem {
+struct StemGradientArguments {
   Tensor4 upstream, in;
   float* partials;  // [slices, teams, outputs, pairs, 2 taps, 4 channels]
   Padding padding;
@@ -35,9 +36,12 @@ struct Tiling {
 };
 
 // Eight neighbouring pixels have each 16 bytes of their channels in different banks.
-__device__ __forceinline__ uint32_t staged(uint32_t tile, int pixel, int chunk) { return tile + pixel * kPixelBytes + (chunk ^ pixel % 8) * 16; }
+__device__ __forceinline__ uint32_t staged(uint32_t tile, int pixel, int chunk) {
+  return tile + pixel * kPixelBytes + (chunk ^ pixel % 8) * 16;
+}
 
-__device__ __forceinline__ void load_patch(uint4* patch, const Problem& p, const Tiling& tiling, int64_t image, int top, int left) {
+__device__ __forceinline__ void load_patch(uint4* patch, const StemGradientArguments& p, const Tiling& tiling,
+                                           int64_t image, int top, int left) {
   constexpr int kBatch = 4;
   const int count = tiling.patch_rows * tiling.patch_columns;
   const float inverse = 1.f / tiling.patch_columns;
@@ -60,11 +64,12 @@ __device__ __forceinline__ void load_patch(uint4* patch, const Problem& p, const
   }
 }
 
-__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_stem_gradient(Problem p, Tiling tiling) {
+__global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_stem_gradient(StemGradientArguments p, Tiling tiling) {
   extern __shared__ uint4 memory[];  // the tile, an entry of zeros, and the patch
   uint4* zeros = memory + kTilePixels * kPixelBytes / 16;
   const uint32_t tile = shared_address(memory);
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, team = warp / kWarpsAcross, first_pair = warp % kWarpsAcross * kOwnPairs;
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, team = warp / kWarpsAcross,
+            first_pair = warp % kWarpsAcross * kOwnPairs;
   const int outputs = p.upstream.size[1], first_output = blockIdx.y * 16 * kOutputTiles;
   if (threadIdx.x == 0) *zeros = {};
 
@@ -80,10 +85,12 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_stem_gradient(Pro
   for (int64_t number = blockIdx.x; number < tiling.count; number += gridDim.x) {
     int64_t image = number;
     const int left = tiling.across.divide(image) * p.columns, top = tiling.down.divide(image) * p.rows;
-    const int columns = min(p.columns, p.upstream.size[3] - left), pixels = min(p.rows, p.upstream.size[2] - top) * columns;
+    const int columns = min(p.columns, p.upstream.size[3] - left),
+              pixels = min(p.rows, p.upstream.size[2] - top) * columns;
     const float inverse = 1.f / columns;
     const auto row_of = [&](int pixel) { return int((pixel + .5f) * inverse); };
-    const T* corner = p.upstream.data + ((image * p.upstream.size[2] + top) * p.upstream.size[3] + left) * outputs + first_output;
+    const T* corner =
+        p.upstream.data + ((image * p.upstream.size[2] + top) * p.upstream.size[3] + left) * outputs + first_output;
     __syncthreads();
     for (int i = threadIdx.x; i < ceil_div(pixels, 16) * 16 * 2 * kOutputTiles; i += kThreads) {
       const int pixel = i / (2 * kOutputTiles), chunk = i % (2 * kOutputTiles);
@@ -100,10 +107,13 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_stem_gradient(Pro
     for (int first = 16 * team; first < pixels; first += 16 * kTeams) {
       uint32_t a[kOutputTiles][4];
 #pragma unroll
-      for (int m = 0; m < kOutputTiles; ++m) load_matrices<true>(a[m], staged(tile, first + lane / 16 * 8 + lane % 8, 2 * m + lane / 8 % 2));
+      for (int m = 0; m < kOutputTiles; ++m)
+        load_matrices<true>(a[m], staged(tile, first + lane / 16 * 8 + lane % 8, 2 * m + lane / 8 % 2));
       // Beyond the tile it reads the zeros, since zero times an infinite input would be NaN.
       const int pixel = first + lane % 16, row = row_of(pixel), exists = pixel < pixels;
-      const uint32_t own = shared_address(zeros) + exists * 16 * (row * kStrideY * tiling.patch_columns + (pixel - row * columns) * (kStrideX / kEntryStep));
+      const uint32_t own =
+          shared_address(zeros) +
+          exists * 16 * (row * kStrideY * tiling.patch_columns + (pixel - row * columns) * (kStrideX / kEntryStep));
 #pragma unroll
       for (int n = 0; n < kOwnPairs; n += 2) {
         uint32_t b[4];
@@ -119,19 +129,24 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_stem_gradient(Pro
 
 #pragma unroll
   for (int i = 0; i < 2 * kOutputTiles * kOwnPairs; ++i) {
-    const int half = i % 2, m = i / 2 / kOwnPairs, n = i / 2 % kOwnPairs, output = first_output + 16 * m + 8 * half + lane / 4;
+    const int half = i % 2, m = i / 2 / kOwnPairs, n = i / 2 % kOwnPairs,
+              output = first_output + 16 * m + 8 * half + lane / 4;
     if (output >= outputs || first_pair + n >= kPairs) continue;
-    float* target = p.partials + ((int64_t(blockIdx.x * kTeams + team) * outputs + output) * kPairs + first_pair + n) * 8 + lane % 4 * 2;
+    float* target = p.partials +
+                    ((int64_t(blockIdx.x * kTeams + team) * outputs + output) * kPairs + first_pair + n) * 8 +
+                    lane % 4 * 2;
     store_vector(target, Vector<float, 2>{sums[m][n][2 * half], sums[m][n][2 * half + 1]});
   }
 }
 
-FUSED_DEFINE(stem_gradient, cudaStream_t stream, Problem p) {
+FUSED_DEFINE(stem_gradient, cudaStream_t stream, StemGradientArguments p) {
   const int64_t across = ceil_div(p.upstream.size[3], p.columns), down = ceil_div(p.upstream.size[2], p.rows);
-  const Tiling tiling{Divisor(across), Divisor(down), p.upstream.size[0] * across * down, int((p.rows - 1) * kStrideY + kRows),
+  const Tiling tiling{Divisor(across), Divisor(down), p.upstream.size[0] * across * down,
+                      int((p.rows - 1) * kStrideY + kRows),
                       int(((p.columns - 1) * kStrideX + 2 * (kPairsInRow - 1)) / kEntryStep + 1)};
   const auto bytes = [](int entries) { return kTilePixels * kPixelBytes + 16 * (1 + entries); };
-  if (p.rows * p.columns > kTilePixels || tiling.patch_rows * tiling.patch_columns > kPatchEntries) throw cudaErrorInvalidValue;
+  if (p.rows * p.columns > kTilePixels || tiling.patch_rows * tiling.patch_columns > kPatchEntries)
+    throw cudaErrorInvalidValue;
   check(cudaFuncSetAttribute(conv_stem_gradient, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes(kPatchEntries)));
   const dim3 grid(p.slices, ceil_div(p.upstream.size[1], 16 * kOutputTiles));
   conv_stem_gradient<<<grid, kThreads, bytes(tiling.patch_rows * tiling.patch_columns), stream>>>(p, tiling);

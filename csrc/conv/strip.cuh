@@ -25,7 +25,9 @@ static_assert(kDilationY * kDilationX == 1 || (kVector == 1 && kStrideY * kStrid
 
 // How many strips a row of that width has, where one begins, and how many pixels it may have.
 inline int64_t strips_across(int64_t width) { return kDilationX * ceil_div(width, kDilationX * kWidth); }
-__device__ __forceinline__ int strip_left(int strip) { return strip / kDilationX * (kDilationX * kWidth) + strip % kDilationX; }
+__device__ __forceinline__ int strip_left(int strip) {
+  return strip / kDilationX * (kDilationX * kWidth) + strip % kDilationX;
+}
 __device__ __forceinline__ int pixels_from(int left, int width) { return (width - left + kDilationX - 1) / kDilationX; }
 
 inline int64_t segments_down(int64_t height, int64_t rows) { return kDilationY * ceil_div(height, kDilationY * rows); }
@@ -35,7 +37,8 @@ struct Phase {
   Tensor4 result, source;
   int top;
 
-  __device__ __forceinline__ Phase(const Tensor4& whole_result, const Tensor4& whole_source, int whole_top, int phase, bool is_transposed)
+  __device__ __forceinline__ Phase(const Tensor4& whole_result, const Tensor4& whole_source, int whole_top, int phase,
+                                   bool is_transposed)
       : result(rows_from(whole_result, phase)) {
     top = (is_transposed ? whole_top + phase : whole_top - phase + kDilationY - 1) / kDilationY;
     source = rows_from(whole_source, phase + (is_transposed ? 1 : -1) * (whole_top - top * kDilationY));

@@ -42,7 +42,7 @@ def is_bound_by_launches(m: int, n: int, d: int) -> bool:
     return is_small and not assumed().large_batch
 
 
-class Problem(NamedTuple):
+class LossShape(NamedTuple):
     """A loss over `m` by `n` logits of width `d`."""
 
     m: int
@@ -75,15 +75,15 @@ class Problem(NamedTuple):
 
 
 def of_softmax(z: Score, training: bool, columns: bool, reduced: bool, returned: int) -> Cost:
-    """`returned` is the `Problem`'s `returned_bytes`."""
+    """`returned` is the `LossShape`'s `returned_bytes`."""
     sizes = size_hint(z.m), size_hint(z.n), size_hint(z.d)
-    problem = Problem(
+    problem = LossShape(
         *sizes, z.dtype, training, columns, z.per_query, reduced, z.trains[1], returned
     )
     return estimate(problem, card_of(z.source.device))
 
 
-def estimate(problem: Problem, card: Card) -> Cost:
+def estimate(problem: LossShape, card: Card) -> Cost:
     m, n, d, dtype, *_ = problem
     if problem.per_query:
         return PER_QUERY
@@ -158,7 +158,7 @@ def _with_each_product_once(theirs: Work, loss: Loss) -> Work:
     return Work(scaled, theirs.calls, int(share * theirs.peak_bytes))
 
 
-def _inductors_work(problem: Problem, tf32: bool) -> Work:
+def _inductors_work(problem: LossShape, tf32: bool) -> Work:
     product, logits = product_under_inductor(*problem[:4], tf32), problem.logits_bytes
     # Forward reads the logits, and backward reads them and writes their gradient. With a softmax
     # down the columns too, forward takes three such passes and backward four.
@@ -172,16 +172,16 @@ def _inductors_work(problem: Problem, tf32: bool) -> Work:
     return Work(all_kernels, peak_bytes=problem.gradients_bytes + stored)
 
 
-def _is_early(problem: Problem, variant: Variant) -> bool:
+def _is_early(problem: LossShape, variant: Variant) -> bool:
     """Whether the product that gives the softmax gives the logits' gradient too."""
     return problem.training and problem.reduced and variant.takes_early
 
 
-def _adds_in_16_bits(problem: Problem, variant: Variant) -> bool:
+def _adds_in_16_bits(problem: LossShape, variant: Variant) -> bool:
     return _is_early(problem, variant) and variant.adds_in_16_bits
 
 
-def _our_products(problem: Problem, variant: Variant) -> Iterator[KernelWork]:
+def _our_products(problem: LossShape, variant: Variant) -> Iterator[KernelWork]:
     """The ways of docs/contrastive-kernels.md."""
     (m, n, d, *_), tile = problem, variant.tile
     logits = max(round_up(m, tile.block_height) * round_up(n, tile.width), _ONE_WAVE)
@@ -210,7 +210,7 @@ def _our_products(problem: Problem, variant: Variant) -> Iterator[KernelWork]:
         yield from [product] * problem.gradients
 
 
-def _our_traffic(problem: Problem, variant: Variant) -> int:
+def _our_traffic(problem: LossShape, variant: Variant) -> int:
     """The bytes of the passes over the operands and their gradients. Deferring copies them."""
     m, n, d, _, training, *_ = problem
     for_b = problem.trains_b * (
@@ -221,7 +221,7 @@ def _our_traffic(problem: Problem, variant: Variant) -> int:
     return traffic + 2 * problem.operands_bytes * bool(problem.returned_bytes)
 
 
-def _our_peak_bytes(problem: Problem, variant: Variant) -> int:
+def _our_peak_bytes(problem: LossShape, variant: Variant) -> int:
     m, n, d, dtype, *_ = problem
     copies = variant.split + bool(problem.returned_bytes)  # the planes, and those for deferring
     peak = problem.gradients_bytes + problem.operands_bytes * copies

@@ -14,7 +14,7 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._target import assumed, convolution_allows_tf32
 from fused_backend.ops.conv import depthwise, launch, narrow
-from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops.conv.geometry import ConvGeometry
 from fused_backend.patterns.conv.blurs import Blurred
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.conv.timing import Times, Trial, times_of
@@ -144,14 +144,14 @@ def _measured(layer: Layer, times: Times, is_alone: bool) -> Estimate:
     )
 
 
-def _wins_on_an_h100(problem: Problem, saves_pass: bool) -> bool:
+def _wins_on_an_h100(problem: ConvGeometry, saves_pass: bool) -> bool:
     if depthwise.accepts(problem):
         return _depthwise_wins(problem, saves_pass)
     takes_tensor_cores = launch.takes_tensor_cores(problem, convolution_allows_tf32())
     return not takes_tensor_cores or _tensor_cores_win(problem, saves_pass)
 
 
-def _depthwise_wins(problem: Problem, saves_pass: bool) -> bool:
+def _depthwise_wins(problem: ConvGeometry, saves_pass: bool) -> bool:
     if problem.taps == 1:
         return False
     if max(problem.window.dilation) > 1:  # the pixels of a plane's strip lie apart
@@ -187,7 +187,7 @@ def _lack_of_a_kernel(layer: Layer, is_alone: bool) -> str | None:
     return f"there is no tuned kernel for a {size} filter over {inputs} channels of this image"
 
 
-def _why_not_depthwise(problem: Problem) -> str:
+def _why_not_depthwise(problem: ConvGeometry) -> str:
     window = problem.window
     if max(window.dilation) > 1 and (max(window.stride) > 1 or window.border != "zeros"):
         return "a dilated depthwise layer must have no stride, and be padded with zeros"
@@ -196,7 +196,7 @@ def _why_not_depthwise(problem: Problem) -> str:
     return "the filter, stride, padding or image is too large for the depthwise kernel"
 
 
-def _tensor_cores_win(problem: Problem, saves_pass: bool) -> bool:
+def _tensor_cores_win(problem: ConvGeometry, saves_pass: bool) -> bool:
     outputs, inputs, *_ = problem.filters
     if problem.taps == 1:
         pixels = math.prod(problem.result) // outputs

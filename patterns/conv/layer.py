@@ -14,7 +14,7 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.values import plain_number
 from fused_backend.graph.views import RESHAPES, is_rearrangement
 from fused_backend.ops.conv import depthwise
-from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops.conv.geometry import ConvGeometry
 from fused_backend.ops.conv.public import CONV2D
 from fused_backend.ops.conv.window import Window
 from fused_backend.patterns.conv.stages import Stage, stage_after, uncast
@@ -49,12 +49,12 @@ class Layer:
         )
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> ConvGeometry:
         """With the sizes of the call being compiled, and eager's layout."""
         images = _with_a_height([*map(size_hint, self.input.shape)])
         channels_last = size_hint(self.value.strides[1]) == 1 != size_hint(self.value.strides[-1])
         shapes = images, self.filters, self.window, channels_last
-        return Problem(self.value.dtype, *shapes, after=self.after.activation)
+        return ConvGeometry(self.value.dtype, *shapes, after=self.after.activation)
 
     @property
     def has_tuned_backward(self) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fused_backend._torch import is_inductor_deterministic
 from fused_backend.build import BuildError
 from fused_backend.ops._target import assumed, convolution_allows_tf32, exists
-from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops.conv.geometry import ConvGeometry
 from fused_backend.ops.conv.public import CONV2D
 from fused_backend.ops.conv.window import memory_format
 from fused_backend.ops.plan.listing import OpCall, load_kernels_of
@@ -26,7 +26,7 @@ _MOST_BYTES = 2**28  # of images and results. A larger batch is timed in part, a
 class Trial(NamedTuple):
     """All that a layer's time depends on, but for torch's settings."""
 
-    problem: Problem
+    problem: ConvGeometry
     device: torch.device
     # Whether our kernels would form the gradients of the images and of the filters.
     gradients: tuple[bool, bool]

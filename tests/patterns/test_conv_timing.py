@@ -8,7 +8,7 @@ from fused_backend import explain
 from fused_backend._isolation import in_isolation
 from fused_backend.build import BuildError
 from fused_backend.ops._target import assuming
-from fused_backend.ops.conv.problem import Problem
+from fused_backend.ops.conv.geometry import ConvGeometry
 from fused_backend.ops.conv.window import Window
 from fused_backend.patterns import probe
 from fused_backend.patterns.conv import timing
@@ -79,7 +79,7 @@ def test_the_gradients_that_our_kernels_would_form_are_timed_too(trained):
 def is_timed(monkeypatch):
     """Whether a layer is, on a stand-in for a GPU."""
     window = Window.of((1, 1), (0,), (1, 1), 1)
-    trial = Trial(Problem(torch.bfloat16, *STEM, window, True), GPU, (False, False))
+    trial = Trial(ConvGeometry(torch.bfloat16, *STEM, window, True), GPU, (False, False))
     monkeypatch.setattr(timing, "exists", lambda _: True)
     monkeypatch.setattr(timing, "load_kernels_of", lambda _: None)
     monkeypatch.setattr(timing, "_time", lambda *_: Times(1, 2))

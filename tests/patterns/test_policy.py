@@ -77,7 +77,7 @@ def test_ops_in_a_row_are_judged_together():
 
 
 def policies_for(card, *problem, **others):
-    given = cost.estimate(cost.Problem(*problem, **others), card)
+    given = cost.estimate(cost.LossShape(*problem, **others), card)
     return [policy for policy in ("auto", "memory") if not decide(given, card, policy)]
 
 
@@ -109,7 +109,7 @@ def test_a_head_is_taken_on_hopper_wherever_the_probe_is_rounded(width, trains_b
 @pytest.mark.parametrize("tokens", [8192, 32768, 100_000])
 @pytest.mark.parametrize("width", [5120, 8192])
 def test_the_widest_heads_need_no_float32_sum(width, tokens):
-    problem = cost.Problem(tokens, 128256, width, BF16, training=True, reduced=True)
+    problem = cost.LossShape(tokens, 128256, width, BF16, training=True, reduced=True)
     found = cost.estimate(problem, H100)
     assert decide(found, H100) is None
     assert found.ours.peak_bytes - problem.gradients_bytes <= problem.logits_bytes / 4

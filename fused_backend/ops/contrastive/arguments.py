@@ -64,8 +64,8 @@ class Operand(NamedTuple):
         return dict(matrix=matrix(self.planes), unit=self.unit)
 
 
-class Problem:
-    """One pass over logits on a GPU, while it is planned. `struct` is its `Problem`."""
+class LogitsPass:
+    """One pass over logits on a GPU, while it is planned. `struct` is the kernels' `Problem`."""
 
     def __init__(self, plan: Plan, z: Logits, wanted: Wanted) -> None:
         check_rows(z.m, z.n)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops.contrastive import kernels
-from fused_backend.ops.contrastive.arguments import Problem
+from fused_backend.ops.contrastive.arguments import LogitsPass
 from fused_backend.ops.contrastive.logits import Needs, Results
 from fused_backend.ops.contrastive.products import (
     UNSCALED,
@@ -39,7 +39,7 @@ class Gradients:
     """
 
     def __init__(
-        self, problem: Problem, needs: Needs, dtype: torch.dtype, b_scale: Tensor | None = None
+        self, problem: LogitsPass, needs: Needs, dtype: torch.dtype, b_scale: Tensor | None = None
     ) -> None:
         z, is_scaled = problem.z, b_scale is not None
         self.problem, self.needs, self.dtype, self._b_scale = problem, needs, dtype, b_scale

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops.contrastive import kernels
-from fused_backend.ops.contrastive.arguments import WIDEST_TILE, Problem, sequence, smoothing
+from fused_backend.ops.contrastive.arguments import WIDEST_TILE, LogitsPass, sequence, smoothing
 from fused_backend.ops.contrastive.gradients import Block, Gradients
 from fused_backend.ops.contrastive.launch_forward import Kept
 from fused_backend.ops.contrastive.logits import Needs, Results, Saved, Upstream, Wanted
@@ -24,7 +24,7 @@ from fused_backend.ops.plan import matrix
 
 
 def backward(
-    problem: Problem, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs
+    problem: LogitsPass, wanted: Wanted, saved: Saved, upstream: Upstream, needs: Needs
 ) -> Results:
     # A saved-tensor hook may give the same values back in any layout.
     dense: Any = (None if x is None else problem.plan.dense(x) for x in saved)
@@ -39,7 +39,7 @@ class Backward(Gradients):
 
     def __init__(
         self,
-        problem: Problem,
+        problem: LogitsPass,
         wanted: Wanted,
         saved: Saved,
         upstream: Upstream,

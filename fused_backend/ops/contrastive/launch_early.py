@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.contrastive import kernels, launch_forward
-from fused_backend.ops.contrastive.arguments import Problem, strided
+from fused_backend.ops.contrastive.arguments import LogitsPass, strided
 from fused_backend.ops.contrastive.gradients import Block, Gradients
 from fused_backend.ops.contrastive.launch_backward import Backward
 from fused_backend.ops.contrastive.launch_forward import Rows
@@ -23,7 +23,7 @@ from fused_backend.ops.contrastive.products import LiveRows
 from fused_backend.ops.plan import Plan, matrix
 
 
-def early(problem: Problem, wanted: Wanted, needs: Needs, b_scale: Tensor | None) -> Results:
+def early(problem: LogitsPass, wanted: Wanted, needs: Needs, b_scale: Tensor | None) -> Results:
     """The results of `reference.early`."""
     if kernels.skips_ignored_rows(problem.z, problem.variant):
         return _without_ignored_rows(problem, wanted, needs, b_scale)
@@ -54,7 +54,7 @@ def rescale(plan: Plan, out: Tensor, gradient: Tensor, upstream: Tensor, share: 
 
 
 def _without_ignored_rows(
-    problem: Problem, wanted: Wanted, needs: Needs, b_scale: Tensor | None
+    problem: LogitsPass, wanted: Wanted, needs: Needs, b_scale: Tensor | None
 ) -> Results:
     z, plan = problem.z, problem.plan
     order, places = (z.new(z.m, dtype=torch.int64) for _ in range(2))
@@ -76,7 +76,7 @@ def _without_ignored_rows(
             shares = name == "a" and da is not None
             in_order[name] = plan.borrow(da, rows) if shares else rows.new_empty(rows.shape)
             plan.call(_select_rows, in_order[name], rows, order)
-    problem = Problem(plan, z._replace(**in_order), wanted)
+    problem = LogitsPass(plan, z._replace(**in_order), wanted)
     results = _from_exponentials(problem, wanted, needs, b_scale, count)
     loss, argmax, share, sorted_da, *others = results
     if da is not None:
@@ -89,7 +89,7 @@ def _select_rows(out: Tensor, rows: Tensor, index: Tensor) -> None:
 
 
 def _from_exponentials(
-    problem: Problem,
+    problem: LogitsPass,
     wanted: Wanted,
     needs: Needs,
     b_scale: Tensor | None,

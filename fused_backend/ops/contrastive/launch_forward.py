@@ -8,7 +8,7 @@ from torch import Tensor
 from fused_backend.build import Kernel
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.contrastive import kernels, reference
-from fused_backend.ops.contrastive.arguments import Problem, smoothing
+from fused_backend.ops.contrastive.arguments import LogitsPass, smoothing
 from fused_backend.ops.contrastive.logits import Forward, Logits, Wanted, empty_forward
 from fused_backend.ops.contrastive.products import LiveRows
 from fused_backend.ops.plan import Struct, matrix
@@ -24,7 +24,7 @@ class Kept(NamedTuple):
 class Rows:
     """The rows' results, merged from parts of the columns, up to `step` rows at a time."""
 
-    def __init__(self, problem: Problem, wanted: Wanted, parts: int, step: int) -> None:
+    def __init__(self, problem: LogitsPass, wanted: Wanted, parts: int, step: int) -> None:
         z, variant = problem.z, problem.variant
         self._problem, self._wanted = problem, wanted
         self.out = empty_forward(z, wanted)
@@ -71,7 +71,7 @@ class Rows:
             )
 
 
-def forward(problem: Problem, wanted: Wanted) -> Forward:
+def forward(problem: LogitsPass, wanted: Wanted) -> Forward:
     if problem.variant.streams_forward:
         return _streamed(problem, wanted)
     z, others = problem.z, wanted._replace(expected=False)
@@ -82,14 +82,14 @@ def forward(problem: Problem, wanted: Wanted) -> Forward:
     return out
 
 
-def forward_keeping(problem: Problem, wanted: Wanted) -> tuple[Forward, Kept]:
+def forward_keeping(problem: LogitsPass, wanted: Wanted) -> tuple[Forward, Kept]:
     z = problem.z
     block = problem.new_block(kernels.gradient_rows(problem.variant, z.m, z.n, z.d))
     rows = _tiled(problem, wanted, block)
     return rows.out, Kept(block, rows.sums)
 
 
-def _streamed(problem: Problem, wanted: Wanted) -> Forward:
+def _streamed(problem: LogitsPass, wanted: Wanted) -> Forward:
     z, variant = problem.z, problem.variant
     parts = kernels.stream_parts(variant, z.m, z.n, problem.plan.multiprocessors)
     rows = Rows(problem, wanted, parts, z.m)
@@ -112,7 +112,7 @@ def _streamed(problem: Problem, wanted: Wanted) -> Forward:
     return rows.out
 
 
-def _tiled(problem: Problem, wanted: Wanted, block: Tensor | None = None) -> Rows:
+def _tiled(problem: LogitsPass, wanted: Wanted, block: Tensor | None = None) -> Rows:
     """The first rows, if they are kept in a `block`, come last."""
     z, variant, tile = problem.z, problem.variant, problem.variant.tile
     kept = 0 if block is None else block.shape[1]
@@ -146,7 +146,7 @@ def _tiled(problem: Problem, wanted: Wanted, block: Tensor | None = None) -> Row
     return rows
 
 
-def _per_query(problem: Problem, wanted: Wanted) -> Forward:
+def _per_query(problem: LogitsPass, wanted: Wanted) -> Forward:
     rows = Rows(problem, wanted, 1, problem.z.m)
     arguments = dict(problem=problem.struct, all=problem.candidates, out=rows.parts)
     problem.launch("per_query", "per_query_forward", **arguments)

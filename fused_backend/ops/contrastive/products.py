@@ -8,7 +8,7 @@ from torch import Tensor
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._target import setting
 from fused_backend.ops.contrastive import kernels
-from fused_backend.ops.contrastive.arguments import Problem, strided
+from fused_backend.ops.contrastive.arguments import LogitsPass, strided
 from fused_backend.ops.plan import Plan, matrix
 
 
@@ -44,7 +44,7 @@ class Unscaled(NamedTuple):
 
 
 def multiply(
-    problem: Problem,
+    problem: LogitsPass,
     dz: Tensor,
     other: Tensor,
     *,
@@ -149,7 +149,7 @@ def _product(left: Tensor, right: Tensor, out: Tensor, add: bool, factor: float)
 
 
 def multiply_and_round(
-    problem: Problem,
+    problem: LogitsPass,
     dz: Tensor,
     transposed: bool,
     other: Tensor,
@@ -166,12 +166,12 @@ def multiply_and_round(
     problem.launch(kernel, "rounded_product", **operands, **results, x=x, dots=dots)
 
 
-def add_up(problem: Problem, parts: Tensor) -> Tensor:
+def add_up(problem: LogitsPass, parts: Tensor) -> Tensor:
     return problem.plan.add_up(parts, into=problem.z.new(*parts.shape[1:]))
 
 
 def finish(
-    problem: Problem, gradient: Unscaled, x: Tensor, out: Tensor | None, dots: Tensor | None
+    problem: LogitsPass, gradient: Unscaled, x: Tensor, out: Tensor | None, dots: Tensor | None
 ) -> None:
     """Writes the gradient of the rows `x`, and each row's share in the gradient of the scale."""
     if out is None and dots is None:

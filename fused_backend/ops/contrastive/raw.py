@@ -14,7 +14,7 @@ from fused_backend.ops.contrastive import (
     launch_infonce,
     reference,
 )
-from fused_backend.ops.contrastive.arguments import Problem
+from fused_backend.ops.contrastive.arguments import LogitsPass
 from fused_backend.ops.contrastive.logits import (
     LOGITS_SCHEMA,
     Logits,
@@ -43,7 +43,7 @@ def _define(
 ) -> OpOverload:
     """An op that takes `Logits`, and then what `gathered` turns into `Wanted` and the like.
 
-    `steps` takes a `Problem` in place of the logits, and gives temporaries that hold the results.
+    `steps` takes a `LogitsPass` in place of the logits. It gives temporaries with the results.
     """
 
     def flat(function: Callable[..., Results]) -> Callable[..., Results]:
@@ -54,7 +54,9 @@ def _define(
         if z.m == 0 or z.n == 0:
             plan.compute(out, flat(cpu), *args)
             return
-        for made, result in zip(steps(Problem(plan, z, wanted), wanted, *others), out, strict=True):
+        for made, result in zip(
+            steps(LogitsPass(plan, z, wanted), wanted, *others), out, strict=True
+        ):
             if result is not None:
                 plan.move(made, into=result)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from fused_backend.build import constant
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.problem import Convolving, Problem, channel_sums, tensor4
+from fused_backend.ops.conv.geometry import ConvGeometry, Convolving, channel_sums, tensor4
 from fused_backend.ops.conv.stage import NO_AFFINE
 from fused_backend.ops.conv.window import Window, memory_format
 from fused_backend.ops.plan import Plan, Struct
@@ -28,7 +28,7 @@ class Tuning(NamedTuple):
     blocks: int  # that an SM holds, which limits the registers of a thread
 
 
-def accepts(problem: Problem, backward: bool = False) -> bool:
+def accepts(problem: ConvGeometry, backward: bool = False) -> bool:
     window, (outputs, depth, *_) = problem.window, problem.filters
     multiplier = 1 if backward or _is_last(problem) else _MAX_MULTIPLIER
     side = max(window.dilation) * max(problem.images[2], problem.images[3] * outputs)
@@ -46,7 +46,7 @@ def accepts_window(window: Window, filters: Sequence[int]) -> bool:
     )
 
 
-def _is_last(problem: Problem) -> bool:
+def _is_last(problem: ConvGeometry) -> bool:
     return problem.channels_last and problem.filters[0] > 1
 
 
@@ -58,7 +58,7 @@ def interleaves_filters(channels_last: bool, taps: int) -> bool:
     return channels_last and taps > _RESIDENT_WEIGHTS
 
 
-def _tuning(problem: Problem, part: str) -> Tuning:
+def _tuning(problem: ConvGeometry, part: str) -> Tuning:
     """For the "result", or for the gradient of the "input" or the "weight"."""
     taps, strided = problem.taps, max(problem.window.stride) > 1
     dilation = problem.window.dilation[1]
@@ -82,7 +82,7 @@ def _tuning(problem: Problem, part: str) -> Tuning:
     return Tuning(channels, 2 if strided else 4, 3 if taps <= 25 else 2)
 
 
-def _strip_macros(problem: Problem, tuning: Tuning, step: int) -> dict[str, Any]:
+def _strip_macros(problem: ConvGeometry, tuning: Tuning, step: int) -> dict[str, Any]:
     """For a kernel that reads its strips `step` pixels apart."""
     last, widest = _is_last(problem), 16 // problem.dtype.itemsize
     common = math.gcd(problem.images[3], problem.result[3])
@@ -101,13 +101,13 @@ def _strip_macros(problem: Problem, tuning: Tuning, step: int) -> dict[str, Any]
     }
 
 
-def _undilated(problem: Problem, shape: Ints) -> Ints:
+def _undilated(problem: ConvGeometry, shape: Ints) -> Ints:
     """As many images as there are sets of pixels that a dilated filter keeps apart."""
     (images, channels, height, width), (down, across) = shape, problem.window.dilation
     return images * down * across, channels, ceil_div(height, down), ceil_div(width, across)
 
 
-def _segment_rows(problem: Problem, tuning: Tuning, shape: Ints, sms: int) -> int:
+def _segment_rows(problem: ConvGeometry, tuning: Tuning, shape: Ints, sms: int) -> int:
     """Short segments fill the last wave of blocks, but each reads the rows around it again."""
     images, channels, height, width = _undilated(problem, shape)
     strips = images * channels // tuning.channels * ceil_div(width, tuning.width)
@@ -121,7 +121,7 @@ def _segment_rows(problem: Problem, tuning: Tuning, shape: Ints, sms: int) -> in
     return min((ceil_div(height, count) for count in counts), key=steps)
 
 
-def convolve(plan: Plan, problem: Problem, work: Convolving, transposed: bool = False) -> None:
+def convolve(plan: Plan, problem: ConvGeometry, work: Convolving, transposed: bool = False) -> None:
     tuning, stride = _tuning(problem, "input" if transposed else "result"), problem.window.stride[1]
     if work.totals is not None and _is_last(problem):  # whose registers would not fit otherwise
         tuning = tuning._replace(blocks=min(tuning.blocks, 3))
@@ -162,7 +162,7 @@ def convolve(plan: Plan, problem: Problem, work: Convolving, transposed: bool = 
 
 def filter_gradients(
     plan: Plan,
-    problem: Problem,
+    problem: ConvGeometry,
     for_weight: Tensor,
     for_bias: Tensor,
     grad: Tensor,

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from fused_backend.ops._target import convolution_allows_tf32, setting
 from fused_backend.ops.conv import depthwise, direct, narrow
-from fused_backend.ops.conv.problem import Arguments, Convolving, Problem
+from fused_backend.ops.conv.geometry import Arguments, ConvGeometry, Convolving
 from fused_backend.ops.plan import Plan
 
 
-def takes_tensor_cores(problem: Problem, tf32: bool) -> bool:
+def takes_tensor_cores(problem: ConvGeometry, tf32: bool) -> bool:
     is_allowed = problem.dtype != torch.float32 or tf32
     return is_allowed and not depthwise.accepts(problem) and narrow.accepts(problem)
 

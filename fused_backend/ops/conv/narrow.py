@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.problem import Convolving, Problem
+from fused_backend.ops.conv.geometry import ConvGeometry, Convolving
 from fused_backend.ops.plan import Plan
 
 _SHARED_BYTES = 99 * 1024  # what a block can have on every GPU from sm_80 on
@@ -21,7 +21,7 @@ class Tuning(NamedTuple):
     pixels: int  # of a tile, at most
 
 
-def _tuning(problem: Problem) -> Tuning:
+def _tuning(problem: ConvGeometry) -> Tuning:
     """Times are an H100's, for the best tiles and for 4 x 4."""
     most = 1 << (ceil_div(problem.filters[0], 8) - 1).bit_length()
     if problem.channels_last and most >= 8:  # 3 to 64 channels, 7x7: 315 us against 366
@@ -34,11 +34,11 @@ def _tuning(problem: Problem) -> Tuning:
     return Tuning(4, min(most, 4), 1280)
 
 
-def _planes(problem: Problem) -> int:
+def _planes(problem: ConvGeometry) -> int:
     return ceil_div(problem.filters[1] * problem.dtype.itemsize, 4)
 
 
-def _patch_room(problem: Problem, tuning: Tuning) -> int:
+def _patch_room(problem: ConvGeometry, tuning: Tuning) -> int:
     """The pixels of a patch that fit beside the kernel's `Shared`."""
     steps, width = ceil_div(_planes(problem) * problem.taps, 8), 8 * tuning.channel_tiles
     outputs = round_up(problem.filters[0], width)
@@ -47,14 +47,14 @@ def _patch_room(problem: Problem, tuning: Tuning) -> int:
     return (_SHARED_BYTES - taken) // (4 * _planes(problem)) - 31
 
 
-def _patch_side(problem: Problem, dim: int, size: int) -> int:
+def _patch_side(problem: ConvGeometry, dim: int, size: int) -> int:
     window = problem.window
     return (
         (size - 1) * window.stride[dim] + (problem.filters[2 + dim] - 1) * window.dilation[dim] + 1
     )
 
 
-def accepts(problem: Problem) -> bool:
+def accepts(problem: ConvGeometry) -> bool:
     if problem.window.groups > 1 or problem.filters[1] > _MAX_INPUTS or problem.before:
         return False
     rows, columns = (_patch_side(problem, *side) for side in enumerate(_LEAST_TILE))
@@ -62,7 +62,7 @@ def accepts(problem: Problem) -> bool:
     return fits and max(problem.images[2:]) < _MAX_SIDE
 
 
-def _tile(problem: Problem, tuning: Tuning, sms: int) -> Ints:
+def _tile(problem: ConvGeometry, tuning: Tuning, sms: int) -> Ints:
     """The images, rows and columns of a tile."""
     images, _, height, width = problem.result
     room, at_once = _patch_room(problem, tuning), _THREADS // 2 * tuning.pixel_tiles
@@ -90,7 +90,7 @@ def _tile(problem: Problem, tuning: Tuning, sms: int) -> Ints:
     return 1, *min(tiles, key=cost)
 
 
-def convolve(plan: Plan, problem: Problem, work: Convolving) -> None:
+def convolve(plan: Plan, problem: ConvGeometry, work: Convolving) -> None:
     tuning = _tuning(problem)
     kernel = problem.kernel(
         "narrow",

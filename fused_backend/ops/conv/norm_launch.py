@@ -6,8 +6,8 @@ from torch import Tensor
 
 from fused_backend.build import Kernel, constant
 from fused_backend.ops._grid import ceil_div, even_share
+from fused_backend.ops.conv.geometry import ConvGeometry, channel_sums, tensor4
 from fused_backend.ops.conv.norm import Norm, Pooling, Upstream
-from fused_backend.ops.conv.problem import Problem, channel_sums, tensor4
 from fused_backend.ops.conv.stage import IDENTITY
 from fused_backend.ops.conv.window import is_channels_last, memory_format
 from fused_backend.ops.plan import Plan, Struct
@@ -36,7 +36,7 @@ class _Walk:
 
     def kernel(self, source: str, activation: str | None = None) -> Kernel:
         pooling, images = self._pooling, self.images
-        problem = Problem(
+        problem = ConvGeometry(
             images.dtype, (), (1, 1, *pooling.size), pooling.window, self._last, activation
         )
         layout = dict(CHANNELS_LAST=self._last, VECTOR=self._vector, BLOCKS=self._blocks)

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from fused_backend.ops._library import check_shape, define_gathered, define_public, first_order_only
 from fused_backend.ops.conv import depthwise, norm, norm_launch, reference
+from fused_backend.ops.conv.geometry import Arguments, Convolving
 from fused_backend.ops.conv.norm import Norm, empty_sums
 from fused_backend.ops.conv.norm_op import checked
-from fused_backend.ops.conv.problem import Arguments, Convolving
 from fused_backend.ops.conv.public import check_layer
 from fused_backend.ops.conv.raw import by_our_kernels
 from fused_backend.ops.conv.stage import Stage

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fused_backend.ops._library import arithmetic_dtype, define_gathered, first_order_only
 from fused_backend.ops.conv import launch, reference, stem
-from fused_backend.ops.conv.problem import Arguments
+from fused_backend.ops.conv.geometry import Arguments
 from fused_backend.ops.conv.stage import STAGE_FIELDS, Stage, stage_schema
 from fused_backend.ops.conv.window import Window
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 from fused_backend.ops._library import arithmetic_dtype
-from fused_backend.ops.conv.problem import Arguments
+from fused_backend.ops.conv.geometry import Arguments
 
 
 def _wide(tensor: Tensor) -> Tensor:

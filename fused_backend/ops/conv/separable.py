@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fused_backend.ops._library import arithmetic_dtype, define_gathered
 from fused_backend.ops.conv import depthwise, reference
-from fused_backend.ops.conv.problem import Arguments, Convolving
+from fused_backend.ops.conv.geometry import Arguments, Convolving
 from fused_backend.ops.conv.stage import Stage, stage_schema
 from fused_backend.ops.conv.window import Window, is_channels_last
 from fused_backend.ops.plan import Plan

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fused_backend.build import constant
 from fused_backend.ops._grid import ceil_div, even_share
-from fused_backend.ops.conv.problem import Arguments, tensor4
+from fused_backend.ops.conv.geometry import Arguments, tensor4
 from fused_backend.ops.conv.window import Window
 from fused_backend.ops.plan import Plan
 

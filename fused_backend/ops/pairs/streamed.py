@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fused_backend.formula.expr import const
 from fused_backend.ops.contrastive import kernels
-from fused_backend.ops.contrastive.arguments import Problem, strided
+from fused_backend.ops.contrastive.arguments import LogitsPass, strided
 from fused_backend.ops.contrastive.logits import Logits, Wanted
 from fused_backend.ops.contrastive.products import Unscaled, finish
 from fused_backend.ops.pairs import arguments
@@ -58,7 +58,7 @@ def sweep(plan: Plan, out: list[Tensor], given: Operands) -> None:
     )
     a, b = given.tensors[job.scores[0]]
     z = Logits(a, a if is_symmetric else b)
-    problem = Problem(plan, z, Wanted())
+    problem = LogitsPass(plan, z, Wanted())
     generated = header(job, own_sweeps, arguments.source_dtypes(given))
     sides: list[Struct] = []
     for transposed, (rows, others) in enumerate([(z.m, z.n), (z.n, z.m)]):

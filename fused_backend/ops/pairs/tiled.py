@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops.contrastive import kernels
-from fused_backend.ops.contrastive.arguments import Problem
+from fused_backend.ops.contrastive.arguments import LogitsPass
 from fused_backend.ops.contrastive.logits import Logits, Wanted
 from fused_backend.ops.pairs import arguments, blocks
 from fused_backend.ops.pairs.emit import header
@@ -29,7 +29,7 @@ class Tiles(blocks.Blocks):
         super().__init__(plan, out, given, tf32=False)
         a, b = self._factors[given.job.scores[0]]
         self._z = Logits(a, b)
-        self._problem = Problem(plan, self._z, Wanted())
+        self._problem = LogitsPass(plan, self._z, Wanted())
         self._header = header(given.job, self._sweeps, arguments.source_dtypes(given))
         self._records = arguments.records(given, self._header)
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fused_backend.build import Kernel
 from fused_backend.ops.contrastive import kernels
-from fused_backend.ops.contrastive.arguments import Problem, check_rows, is_read_in_place
+from fused_backend.ops.contrastive.arguments import LogitsPass, check_rows, is_read_in_place
 from fused_backend.ops.contrastive.logits import Logits, Wanted
 from fused_backend.ops.pairs import arguments
 from fused_backend.ops.pairs.emit import Sweep, header
@@ -51,5 +51,7 @@ class Pieces:
         corner = dict(row=rows.start, column=columns.start)
         return self._problem(rows, columns).operands | dict(x=self.sources, corner=corner)
 
-    def _problem(self, rows: slice, columns: slice) -> Problem:
-        return Problem(self._plan, Logits(self.a[rows], self.b[columns], tf32=self._tf32), Wanted())
+    def _problem(self, rows: slice, columns: slice) -> LogitsPass:
+        return LogitsPass(
+            self._plan, Logits(self.a[rows], self.b[columns], tf32=self._tf32), Wanted()
+        )

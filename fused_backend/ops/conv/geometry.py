@@ -13,7 +13,7 @@ from fused_backend.ops.conv.window import Window, empty_images, is_channels_last
 from fused_backend.ops.plan import Struct
 
 
-class Problem(NamedTuple):
+class ConvGeometry(NamedTuple):
     dtype: torch.dtype
     images: Ints
     filters: Ints
@@ -73,10 +73,12 @@ class Arguments(NamedTuple):
     after: Stage = Stage()
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> ConvGeometry:
         input, weight, _, window, channels_last, before, after = self
         activations = None if before.is_empty else before.activation, after.activation
-        return Problem(input.dtype, input.shape, weight.shape, window, channels_last, *activations)
+        return ConvGeometry(
+            input.dtype, input.shape, weight.shape, window, channels_last, *activations
+        )
 
     def empty_result(self) -> Tensor:
         return empty_images(self.input, self.problem.result, self.channels_last)

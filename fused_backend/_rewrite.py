@@ -156,7 +156,7 @@ class Rewrite(AbstractContextManager["Rewrite"]):
             self._stage(body, first.modes, is_recomputed=name == _CHECKPOINT)
 
     def _judge(self, trace: Trace, families: list[Family]) -> Iterator[Verdict]:
-        claimed, replaced = set[Value](), set[Value]()
+        claimed, replaced = trace.claimed, set[Value]()
         for family in families:
             # To compute one of these again, a match would need the ops that were to be removed.
             by_other_families = {*replaced}

@@ -150,6 +150,7 @@ class Trace:
     is_whole: bool = False  # it is Dynamo's graph, and no body of a higher-order op
     is_recomputed: bool = False  # it lies in a checkpoint, so nothing of it is stored for backward
     why_not_deferred: Callable[[Value], str | None] = lambda _: "they leave a region of the graph"
+    claimed: set[Value] = field(default_factory=set)  # by the matches that were accepted so far
 
     def named(self, *names: str) -> list[Value]:
         return [value for value in self.values if value.name in names]

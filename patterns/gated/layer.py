@@ -72,7 +72,9 @@ def _in_training(
         return "a detach or no_grad keeps the gradient from a part of them"
     first, second = found if gate.dim is None else (found[0], None)
     down = down_projection(gate.root, first.x.dtype)
-    down = down if down and _passes_gradients(down.covers) else NO_DOWN
+    # The projection that follows may be the head of a loss, which has taken it already.
+    if not down or not _passes_gradients(down.covers) or down.covers & trace.claimed:
+        down = NO_DOWN
     # Gates that the projection rounds anyway may be rounded before a dropout, if no range is lost.
     is_rounded = down.layers and (first.x.dtype, gate.root.dtype) == (torch.bfloat16, torch.float32)
     if first.x.dtype != gate.root.dtype and not is_rounded:

@@ -348,3 +348,12 @@ class TestPolicy:
         assert not self.is_taken(
             "sm_80", 1, rows=40000, wrap=partial(checkpoint, use_reentrant=False)
         )
+
+
+def test_a_down_projection_that_is_the_head_of_a_loss():
+    def program(x, gate, up, head, labels):
+        return F.cross_entropy(mlp(x, gate, up, head), labels)
+
+    weights = randn(WIDTH, DEPTH), randn(WIDTH, DEPTH), randn(90, WIDTH)
+    report = assert_agrees(program, randn(ROWS, DEPTH), *weights, torch.arange(ROWS))
+    assert {match.family for match in report.matches if match.replaced} == {"gated", "contrastive"}

@@ -54,6 +54,7 @@ class Insertion:
         self.reads: dict[fx.Node, list[Value]] = {}
         self.results: dict[Value, fx.Node] = {}  # for values that Dynamo's nodes hold
         self.deferred: dict[Deferral, list[Slot[fx.Node] | None]] = {}  # the operands of each
+        self.writes: list[fx.Node] = []  # each `copy_` that stands in for a covered op's write
         self.calls: set[OpCall] = set()  # of our ops
         self._trace = trace
         self._graph = trace.module.graph
@@ -111,7 +112,8 @@ class Insertion:
         )
         self._stand_ins[holder] = before, fresh(before)
         contents = self._argument(self.match.writes[value])
-        self.reads[self._node("copy_", (holder, contents), {})] = [before]
+        self.writes.append(write := self._node("copy_", (holder, contents), {}))
+        self.reads[write] = [before]
 
     def _returned_operand(self, call: Call) -> Slot[fx.Node]:
         """Autocast's cast of a weight is returned without a gradient, which the weight itself gets.

@@ -68,6 +68,7 @@ class Entries:
 
     def __init__(self, reach: Reach, reducer: "Reducer") -> None:
         self.reach, self.reducer, self.entered = reach, reducer, set[Value]()
+        self.before_cuts = set[Expr]()  # the entries of each matrix from which a column is cut out
         self._terms: dict[Hashable, Expr | Refused] = {}
         self._depth = self._reads = 0
 

@@ -40,6 +40,11 @@ class Side:
         return None if self.chosen is not _ALL else self.window[0] if self.window else 0
 
     @property
+    def offset(self) -> Size:
+        """Of a piece in its joined row. A size that depends on data has no truth value."""
+        return 0 if self.start is None else self.start
+
+    @property
     def is_whole(self) -> bool:
         return self.of(_ALL) is _ALL
 

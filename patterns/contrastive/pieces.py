@@ -1,18 +1,30 @@
 """The pieces of a row that `cat` has joined, and the sum or one entry of the whole row."""
 
 import functools
+import math
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 
-from fused_backend.formula.expr import Expr, as_number, call, const
+from fused_backend.formula.expr import Expr, as_number, call, const, substituted, walk
 from fused_backend.formula.grammar import NO_INDEX
 from fused_backend.formula.simplify import simplified
+from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.ops.pairs.reductions import picked, reduce
 from fused_backend.patterns.contrastive.frames import Side
+from fused_backend.patterns.contrastive.slopes import has_bounded_slopes
 from fused_backend.patterns.contrastive.softmax import sum_below_maximum
-from fused_backend.patterns.contrastive.terms import extent, has_reduction, is_scaled, size_term
+from fused_backend.patterns.contrastive.terms import (
+    detached,
+    extent,
+    has_reduction,
+    is_reduction,
+    is_scaled,
+    is_trained,
+    size_term,
+)
 
 
 class Piece(NamedTuple):
@@ -26,6 +38,34 @@ class Piece(NamedTuple):
         if self.side.skipped is None:
             return self.term
         return call("where", call("int_eq", self.columns, self.side.skipped), filler, self.term)
+
+    def with_cut_gradient(self, before_cuts: Collection[Expr]) -> "Piece":
+        """Eager applies nothing to an entry once it is cut out, and the sweeps apply all of `term`.
+
+        Where a later step has an infinite slope there, as a root has on the diagonal of distances,
+        that entry's zero gradient would become NaN. So it is dropped at the inputs of those steps.
+        """
+        if self.side.skipped is None:
+            return self
+
+        def arguments(x: Expr) -> Sequence[Expr]:
+            return () if x in before_cuts or is_reduction(x) else differentiable_parts(x)
+
+        parts = [*filter(is_trained, walk(self.term, parts=arguments))]
+        steps = [x for x in parts if arguments(x) and extent(x) & COLUMNS]
+        is_masked = any(x.op == "const" and not math.isfinite(x.payload) for x in walk(self.term))
+        if all(has_bounded_slopes(x) or (_is_scaled_by_row(x) and not is_masked) for x in steps):
+            return self
+        is_cut = call("int_eq", self.columns, self.side.skipped)
+        inputs = {x for step in steps for x in arguments(step) if x in parts and x not in steps}
+        guarded = {x: call("where", is_cut, detached(x), x) for x in inputs}
+        return self._replace(term=substituted([self.term], guarded)[0])
+
+
+def _is_scaled_by_row(term: Expr) -> bool:
+    """Whether it multiplies or divides by what a whole row shares, such as a temperature."""
+    factors = {"mul": term.args, "div": term.args[1:]}.get(term.op, ())
+    return any(not extent(x) & COLUMNS for x in factors)
 
 
 def row_sum(pieces: list[Piece]) -> Expr:

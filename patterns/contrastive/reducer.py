@@ -98,7 +98,8 @@ class Reducer:
             side = waiting.pop(0)
             try:
                 term = self._in_one_orientation(read(side))
-                found.append(Piece(side, column_index(side.length, self._reach.device), term))
+                piece = Piece(side, column_index(side.length, self._reach.device), term)
+                found.append(piece.with_cut_gradient(self.entries.before_cuts))
             except Cut as cut:
                 waiting.insert(0, replace(side, length=cut.width, skipped=cut.skipped))
             except Split as split:
@@ -170,7 +171,7 @@ class Reducer:
 def _parts(side: Side, split: Split, others: int) -> Iterator[Side]:
     if others + len(split.sizes) > _MOST_PIECES:
         raise Refused(f"they are joined from more than {_MOST_PIECES} pieces")
-    start = side.start or 0
+    start = side.offset
     for size in split.sizes:
         yield Side(size, (start, size))
         start += size

@@ -108,7 +108,7 @@ def _extreme(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
         at = reduce("row_argmax", piece.columns, term)
         if piece.side.skipped:
             at = call("int_sub", at, call("int_lt", piece.side.skipped, at))
-        at = call("int_add", at, size_term(piece.side.start or 0, value.device))
+        at = call("int_add", at, size_term(piece.side.offset, value.device))
         stays = (
             call("logical_or", call("le", own, best), call("ne", best, best)) if number else FALSE
         )

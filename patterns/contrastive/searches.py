@@ -97,7 +97,7 @@ def _merged(found: Selection, pieces: list[Piece], results: Iterator[Call]) -> C
     order = ranking(entries, found.largest).narrow(1, 0, found.k)
     if not found.is_index:
         return entries.gather(1, order)
-    columns = [x[True] + (piece.side.start or 0) for x, piece in zip(bests, pieces, strict=True)]
+    columns = [x[True] + piece.side.offset for x, piece in zip(bests, pieces, strict=True)]
     return Call(torch.cat, columns, 1).gather(1, order)
 
 

@@ -95,7 +95,7 @@ class Grid:
         along_rows = axes[:1] == self.rows[:1]
         own = self.rows if along_rows else self.columns
         inner, pieces = self.size(axes[1:]), joined["tensors"]
-        are_whole = all(same(x.shape[joined["dim"]] % inner, 0) for x in pieces)
+        are_whole = all(x.numel_hint and same(x.shape[joined["dim"]] % inner, 0) for x in pieces)
         if not axes or own[: len(axes)] != axes or not are_whole:
             raise Refused(_JOINED)
         rows, columns = self.sides

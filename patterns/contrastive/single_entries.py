@@ -3,31 +3,25 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from fused_backend.formula.expr import Expr, call, const, walk
+from fused_backend.formula.expr import Expr, walk
 from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.ops.pairs.reductions import reduce
 from fused_backend.patterns.contrastive.evaluate import may_be_missing
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.searches import as_one_segment
+from fused_backend.patterns.contrastive.slopes import has_bounded_slopes, has_constant_slopes
 from fused_backend.patterns.contrastive.terms import (
     Score,
     as_pick,
     detached,
     extent,
     has_reduction,
-    is_mask,
-    is_scaled,
     is_trained,
     outer_parts,
     over_all_pairs,
     own_scores,
 )
-
-_BOUNDED_SLOPES = (
-    "abs", "relu", "leaky_relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "maximum",
-    "minimum", "tanh", "sigmoid", "softplus", "logsigmoid",
-)  # fmt: skip
 
 
 def is_sparse(loss: Loss) -> bool:
@@ -37,7 +31,7 @@ def is_sparse(loss: Loss) -> bool:
     """
     outputs = over_all_pairs(*(term for x in loss.results.values() for term in x.terms))
     extremes = (x for x in outputs if x.op in ("row_max", "row_argmax"))
-    maxima = [x for x in extremes if _is_plain(x.args[1], _has_bounded_slopes)]
+    maxima = [x for x in extremes if _is_plain(x.args[1], has_bounded_slopes)]
     maxima += [x for x in outputs if _is_plain_search(x)]
     others_are_picks = all(x in maxima or needs_no_sweep(x) for x in outputs)
     return others_are_picks and not loss.trained_parts.isdisjoint(maxima)
@@ -48,7 +42,7 @@ def with_ties_searched(loss: Loss) -> Loss | None:
     results = dict(loss.results)
     for value in loss.trained - {*loss.searches}:
         found = as_one_segment(loss.reducer, value, results[value])
-        if found and _is_plain(found.terms[0].args[1], _has_bounded_slopes):
+        if found and _is_plain(found.terms[0].args[1], has_bounded_slopes):
             results[value] = found
     others = (searched := replace(loss, results=results)).without_searches().results
     outputs = over_all_pairs(*(term for x in others.values() for term in x.terms))
@@ -86,7 +80,7 @@ def needs_no_sweep(output: Expr) -> bool:
     pick = as_pick(output)
     if not pick or may_be_missing(pick[1]) or over_all_pairs(pick[1]):
         return False
-    return _is_plain(pick[0], _has_constant_slopes)
+    return _is_plain(pick[0], has_constant_slopes)
 
 
 def _is_plain(entries: Expr, is_safe: Callable[[Expr], bool]) -> bool:
@@ -95,23 +89,3 @@ def _is_plain(entries: Expr, is_safe: Callable[[Expr], bool]) -> bool:
     """
     trained = filter(is_trained, walk(entries, parts=differentiable_parts))
     return all(is_safe(x) for x in trained if extent(x) & COLUMNS) and not over_all_pairs(entries)
-
-
-def _has_constant_slopes(term: Expr) -> bool:
-    return term.op in ("leaf", "add", "sub", "neg", "where") or is_scaled(term)
-
-
-def _has_bounded_slopes(term: Expr) -> bool:
-    """But at NaN, which would be the row's maximum."""
-    if term.op == "mul" and any(map(is_mask, term.args)):
-        return True
-    if term.op == "sqrt":
-        return _has_positive_floor(term.args[0])
-    return term.op in _BOUNDED_SLOPES or _has_constant_slopes(term)
-
-
-def _has_positive_floor(term: Expr) -> bool:
-    """As programs give one to a squared distance, and as `cdist` is read."""
-    if term.op == "where":
-        return term.args[:2] == (call("le", term.args[2], 0), const(1))
-    return term.op == "clamp_min" and term.args[1].op == "const" and term.args[1].payload > 0

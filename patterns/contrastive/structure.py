@@ -232,7 +232,9 @@ def _without_marked(entries: "Entries", value: Value, frame: Frame) -> Expr | No
     if frame.columns.skipped is not skipped:
         raise Refused("only one column can be cut out of each row, and before any selection")
     entries.entered.add(flat)
-    return entries.argument(value, source, Frame(frame.rows, Side(source.shape[1]), 1))
+    term = entries.argument(value, source, Frame(frame.rows, Side(source.shape[1]), 1))
+    entries.before_cuts.add(term)
+    return term
 
 
 def _moved(

@@ -1,10 +1,13 @@
 """Convolutions over images and over time, with neighbours that would cost a pass over memory."""
 
+import re
 from collections.abc import Iterator
+from itertools import chain
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Family, Match
+from fused_backend.graph.nodes import target_name
 from fused_backend.graph.sizes import Assumptions, describe
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.ops._library import FLOATS
@@ -19,12 +22,27 @@ from fused_backend.patterns.conv.stages import Stage
 from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
 
+_NEED_NO_OLD_CONTENTS = "relu|add|sub|copy|fill|zero|setitem"  # for their gradient
+
 
 def find(trace: Trace) -> Iterator[Match]:
     values = [v for v in trace.named("convolution") if not (v["transposed"] or _is_degenerate(v))]
     images = [x for x in values if x.ndim == 4 or (x.ndim == 3 and skips_steps(x))]
-    yield from _image_matches(trace, images)
-    yield from sequence_matches([x for x in values if x.ndim == 3 and not skips_steps(x)])
+    sequences = [x for x in values if x.ndim == 3 and not skips_steps(x)]
+    obstacle = _overwritten_input(trace) if values else None
+    for match in chain(_image_matches(trace, images), sequence_matches(sequences)):
+        match.obstacle = match.obstacle or obstacle
+        yield match
+
+
+def _overwritten_input(trace: Trace) -> str | None:
+    """After `F.silu(x, inplace=True)` on a graph's input, AOTAutograd's backward reads the input's
+    old contents, and raises. Inductor escapes that by the copy that it makes for its convolutions.
+    """
+    for value in (x for x in trace.values if x.in_place and x.trained and not x.storage.local):
+        if not re.search(_NEED_NO_OLD_CONTENTS, target_name(value.step.node)):
+            return f"a trained input of the graph is overwritten at {value.step.source}"
+    return None
 
 
 def _image_matches(trace: Trace, values: list[Value]) -> Iterator[Match]:

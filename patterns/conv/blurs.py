@@ -1,6 +1,7 @@
 """The maps that a fixed, separable window makes of some images."""
 
 from collections.abc import Hashable, Iterator, Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from fused_backend._torch import size_hint
@@ -44,16 +45,18 @@ class Blurred(NamedTuple):
             if not isinstance(cut, Along) or others != [*map(Along, (1, 2, 3))] or cut.step != 1:
                 return []
             number = size_hint(cut.start) // size_hint(size)
-            if not (same(cut.start, number * size) and same(part.shape[0], size)) or part.cuts(
-                self.result
-            ):
+            is_a_piece = same(cut.start, number * size) and same(part.shape[0], size)
+            if not is_a_piece or part.cuts(self.result):
                 return []
             found.append(
                 self._replace(
                     result=part, signal=signals[number], covers={*self.covers, joined, part}
                 )
             )
-        return [] if any(map(joined.cuts, signals)) else found
+        # Eager gives zeros to a part whose map is unused, where an op without it would give None.
+        unused = {x for x in signals if x.trained} - {x.signal for x in found if x.result.trained}
+        is_cut = self.result.step.modes.grad and any(map(joined.cuts, signals))
+        return [] if unused or is_cut else found
 
 
 def blurred_maps(layers: Mapping[Value, Layer]) -> Iterator[Blurred]:
@@ -83,7 +86,8 @@ def _bare(value: Value, seen: Layer) -> Blurred | None:
     between = with_its_sources(value["input"])
     between += with_its_sources(layer.input) if layer.input not in between else []
     *covers, signal = between
-    if any(map(value.cuts, [signal])) or not (taps := taps_of(value, layer.assumed)):
+    is_cut = value.step.modes.grad and any(a.cuts(b) for a, b in pairwise([value, *between]))
+    if is_cut or not (taps := taps_of(value, layer.assumed)):
         return None
     covered = {value, *covers}
     if any(x.use_outside(covered) for x in covers):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Match
 from fused_backend.graph.sizes import describe
-from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.ops.conv import BATCH_NORM, BATCH_STATISTICS, NORMED_DEPTHWISE
 from fused_backend.ops.conv.stage import IDENTITY
 from fused_backend.patterns.conv.layer import Layer
@@ -22,8 +22,10 @@ def norm_matches(trace: Trace, layers: Mapping[Value, Layer]) -> Iterator[Match]
     """`layers` are those that will be replaced. A match that covers one takes its place."""
     depthwise = {value: x for value, x in layers.items() if _may_join(x)}
     chains: dict[Value, list[_Link]] = {}  # by the value that each ends in
+    replaced = set[Step]()
     for value in (x for x in trace.named("batch_norm") if x.ndim > 2):
-        match = Match(value, {value}, describe(value.shape), obstacle=norm_obstacle(trace, value))
+        obstacle = norm_obstacle(trace, value, replaced)
+        match = Match(value, {value}, describe(value.shape), obstacle=obstacle)
         if match.obstacle:
             yield match
             continue
@@ -33,6 +35,7 @@ def norm_matches(trace: Trace, layers: Mapping[Value, Layer]) -> Iterator[Match]
         if decide(match.cost, card_of(value.device), trace.policy):
             yield _described(match, [norm])
             continue
+        replaced.add(value.step)
         chain: list[_Link] = chains.pop(norm.input, [before]) if before else []
         chain += [norm, after] if after else [norm]
         chains[after.value if after else norm.after.end] = chain

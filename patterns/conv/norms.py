@@ -1,11 +1,12 @@
 """Batch norms in training, with the activation and the max pooling that follow them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions, product
-from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.values import plain_number
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.conv.norm import Pooling
@@ -94,7 +95,8 @@ class TrainedNorm:
         return bool(self.pooling)
 
 
-def norm_obstacle(trace: Trace, value: Value) -> str | None:
+def norm_obstacle(trace: Trace, value: Value, replaced: Collection[Step]) -> str | None:
+    """`replaced` has the steps of the earlier norms that are."""
     given = [value[x] for x in ("running_mean", "running_var", "input", "weight", "bias")]
     if other := next((x.dtype for x in given if x and x.dtype not in FLOATS), None):
         return f"the kernels do not compute in {other}"
@@ -108,6 +110,11 @@ def norm_obstacle(trace: Trace, value: Value) -> str | None:
     is_shared = any(sum(y.storage is x.storage for y in given if y) > 1 for x in running)
     if len(running) == 1 or is_shared or any(x.tracked or not x.holders for x in running):
         return "the running statistics must be two tensors of their own, without a gradient"
+    # Our write to them is one that autograd sees, unlike that of torch's own norm.
+    storages = {x.storage for x in running}
+    for step in (x for x in trace.steps.values() if x.position < value.step.position):
+        if step.saves & storages and step not in replaced:
+            return f"{step.source} has saved the running statistics for its backward pass"
     return None
 
 

@@ -86,7 +86,8 @@ def _in_training(
         GATED_MLP,
         *(Call.of(first.x), first.weight, second and second.weight, gate.formula),
         *(first.bias, second and second.bias, gate.constants, *_adapter(first), *_adapter(second)),
-        *(last and last.weight, last and last.bias, adapter and adapter.weight),
+        *_parameters(last),
+        _parameters(adapter)[0],
         *(down.dropout, down.adapters_dropout),
     )
     results = [x.product for x in down.layers] or [gate.root]
@@ -98,6 +99,13 @@ def _in_training(
         saved_bytes=gate.root.numel_hint * first.x.dtype.itemsize * down.is_trained,
         remainder="both projections are stored for backward",
     )
+
+
+def _parameters(layer: Linear | None) -> list[Call | None]:
+    """The weight and the bias. Those of a product that is detached later get no gradient."""
+    if layer is None:
+        return [None, None]
+    return [x if layer.product.trained else x and x.detach() for x in (layer.weight, layer.bias)]
 
 
 def _adapter(layer: Linear | None) -> tuple[Call | None, Call | None]:

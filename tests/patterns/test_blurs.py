@@ -131,6 +131,14 @@ def test_a_nan_reaches_the_pixels_that_see_it(device):
     assert_replaced("conv", ssim_map, x, y)
 
 
+def test_taps_at_the_ends_of_float32(device):
+    def program(x):
+        filters = torch.outer(bell(x, 9) * 1e30, bell(x) * 1e-30).expand(3, 1, 9, 7)
+        return blur(x, filters) * blur(x * x, filters)
+
+    assert_replaced("conv", program, images(device)[0])
+
+
 def test_without_a_gradient_one_window_takes_two_passes(device):
     def program(x):
         return F.conv2d(x, window(x), stride=2, groups=3).relu()
@@ -169,3 +177,32 @@ def test_the_default_policy(side, pays):
         return [torch.empty(2, 3, side, side, requires_grad=x) for x in (True, False)]
 
     assert replaced(on_fake_gpu(AS_ONE_OP["a loss"], inputs)) == ["conv"] * pays
+
+
+@pytest.mark.parametrize("step", [lambda x: F.pad(x, [0] * 4), lambda x: x.view(x.shape)])
+def test_no_gradient_passes_a_step_under_no_grad(step):
+    def program(x):
+        filters = window(x)
+        with torch.no_grad():
+            frozen = step(x)
+        return blur(frozen, filters) * blur(step(x), filters)
+
+    assert_agrees(program, torch.rand(2, 3, 20, 20, requires_grad=True))
+
+
+def test_a_part_of_the_batch_whose_map_is_detached_gets_zeros():
+    def program(x, y):
+        first, second = blur(torch.cat([x, y])).chunk(2)
+        return first * second.detach()
+
+    assert_agrees(program, *(torch.rand(2, 3, 20, 20, requires_grad=True) for _ in range(2)))
+
+
+@pytest.mark.parametrize("metric", [ssim_map, in_one_batch])
+def test_a_metric_of_a_trained_prediction(metric):
+    def program(x, y):
+        with torch.no_grad():
+            return metric(x, y)
+
+    images = torch.rand(2, 3, 20, 20, requires_grad=True), torch.rand(2, 3, 20, 20)
+    assert len(assert_replaced("conv", program, *images).matches) == 1

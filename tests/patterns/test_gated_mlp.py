@@ -357,3 +357,12 @@ def test_a_down_projection_that_is_the_head_of_a_loss():
     weights = randn(WIDTH, DEPTH), randn(WIDTH, DEPTH), randn(90, WIDTH)
     report = assert_agrees(program, randn(ROWS, DEPTH), *weights, torch.arange(ROWS))
     assert {match.family for match in report.matches if match.replaced} == {"gated", "contrastive"}
+
+
+def test_an_adapter_whose_product_is_detached_gets_no_gradient():
+    def program(x, gate, up, down, reduce):
+        hidden = gates(x, gate, up)
+        return F.linear(hidden, down), F.linear(hidden, reduce).detach()
+
+    weights = randn(WIDTH, DEPTH), randn(WIDTH, DEPTH), randn(DEPTH, WIDTH), randn(RANK, WIDTH)
+    assert_agrees(program, randn(ROWS, DEPTH), *weights)

@@ -1,6 +1,7 @@
 """Batch norms in training: alone, before a pooling, and between depthwise layers."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fused_backend._observers import listening
 from fused_backend.ops.conv import norm_op
+from fused_backend.patterns.conv import norm_chains, norms
 
 from support import (
     ALWAYS,
@@ -163,6 +166,15 @@ def test_a_nan_spoils_only_its_channel(name, device):
     assert_replaced("conv", Block(STEPS[name]).to(device), x)
 
 
+def test_an_infinite_input_leaves_no_finite_statistics(device):
+    block, x = Block(STEPS["alone"]).to(device), images(device).detach()
+    x[1, 2, 3, 4] = torch.inf
+    torch.compiler.reset()
+    found = torch.compile(block, backend="fused", options=QUICK)(x)
+    assert found[:, 2].isnan().all() and block.first.running_var[2].isnan()
+    assert block.first.running_mean.isfinite().tolist() == [c != 2 for c in range(C)]
+
+
 def test_a_checkpoint_keeps_its_norm():
     def step(m, x):
         return checkpoint(lambda y: m.first(y).relu(), x, use_reentrant=False)
@@ -239,3 +251,42 @@ def test_a_network_trains_as_in_eager():
     assert wanted[-20:].mean() < wanted[0] / 2 and error(found, wanted) < 1e-2
     for mine, theirs in zip(ours.buffers(), eager.buffers(), strict=True):
         assert error(mine, theirs) < 1e-2
+
+
+def reads_the_statistics_first(m, x):
+    with torch.no_grad():
+        norm = m.first
+        before = F.batch_norm(m.depthwise(x), norm.running_mean, norm.running_var)
+        return norm(x), before.relu()
+
+
+def test_another_match_reads_the_running_statistics_as_they_were(device):
+    report = assert_agrees(Block(reads_the_statistics_first).to(device), images().to(device))
+    assert replaced(report) == ["conv", "conv"]
+
+
+def test_running_statistics_that_are_saved_for_backward():
+    def step(m, x):
+        return x * m.first.running_var[:, None, None] + m.first(x)
+
+    with listening() as report:  # Eager's gradient reads the new statistics, and torch's the old.
+        torch.compile(Block(step), backend="fused", options=QUICK)(images()).sum().backward()
+    assert "has saved the running statistics" in report.matches[0].reason
+
+
+def test_a_norm_whose_first_call_stays_with_inductor():
+    def step(m, x):
+        return m.first(x[:, :, :2]).relu(), m.first(x).relu()
+
+    def decline_the_small_one(trace, value, others):
+        return "it is small" if value.shape[2] == 2 else norms.norm_obstacle(trace, value, others)
+
+    with mock.patch.object(norm_chains, "norm_obstacle", decline_the_small_one):
+        assert len(assert_agrees(Block(step), images()).matches) == 2
+
+
+def test_an_activation_that_overwrites_the_input_of_the_graph():
+    layers = nn.Sequential(nn.SiLU(inplace=True), nn.Conv2d(C, C, 3, groups=C))
+    with listening() as report:
+        torch.compile(layers, backend="fused", options=QUICK)(images() * 2)
+    assert "input of the graph is overwritten" in report.matches[0].reason

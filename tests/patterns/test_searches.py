@@ -443,3 +443,44 @@ def test_the_default_policy(m, n, k, pays):
 
     report = on_fake_gpu(lambda a, b: (a @ b.T).topk(k).indices, inputs)
     assert bool(replaced(report)) == pays, str(report)
+
+
+def off_diagonal(matrix):
+    return matrix[arange(matrix)[:, None] != arange(matrix)].view(M, M - 1)
+
+
+@pytest.mark.parametrize("step", [torch.sqrt, torch.log, torch.reciprocal])
+@pytest.mark.parametrize(
+    "reduce", [lambda x: x.topk(3, largest=False)[0], lambda x: x.min(1)[0], lambda x: x.sum(1)]
+)
+def test_a_pole_on_the_diagonal_that_is_cut_out(step, reduce, device):
+    def program(points):
+        norms = (points * points).sum(1)
+        return reduce(step(off_diagonal(norms[:, None] + norms - 2 * points @ points.T)))
+
+    points = torch.randint(-99, 99, (M, D), device=device) / 8  # whose distances are exact
+    assert_replaced("contrastive", program, points.requires_grad_())
+
+
+def test_a_temperature_does_not_see_the_infinity_that_is_cut_out():
+    def program(a, temperature):
+        scores = (a @ a.T).masked_fill(arange(a)[:, None] == arange(a), -INF)
+        return (off_diagonal(scores) / temperature).logsumexp(1)
+
+    assert_replaced("contrastive", program, randn(M, D), torch.tensor(2.0, requires_grad=True))
+
+
+def test_a_piece_that_starts_at_a_size_that_depends_on_data():
+    def program(a, b):
+        others = (a @ a.cos().T)[arange(a)[:, None] != arange(a)].view(len(a), -1)
+        return tuple(torch.cat([others, a @ b.T], 1).topk(5))
+
+    assert_agrees(program, randn(M, D), randn(N, D), fullgraph=True, dynamic=True)
+
+
+def test_segments_that_are_joined_to_an_empty_vector():
+    def program(queries, passages):
+        scores = torch.einsum("qsd,ptd->qpst", queries, passages)
+        return torch.cat([torch.empty(0), scores], 1).max(3)[0]
+
+    assert_agrees(program, randn(5, 6, D), randn(7, 8, D))

@@ -1,7 +1,7 @@
 """Says yes or no, for every family and every policy."""
 
 from fused_backend._report import format_bytes
-from fused_backend.graph.work import Cost, Estimate
+from fused_backend.graph.work import Cost, Estimate, Work
 from fused_backend.patterns.card import CALL_TIME, Card
 
 # Times over Inductor's: what "auto" accepts for much less memory, and what "memory" does for any.
@@ -21,7 +21,7 @@ def decide(cost: Cost, card: Card, policy: str = "auto") -> str | None:
     if -saved > leeway:
         return f"it would take {format_bytes(-saved)} more memory than Inductor"
     slowdown, reason = _slowdown(cost, card)
-    saves_much = saved >= max(_MUCH_MEMORY, cost.theirs.peak_bytes / 3)
+    saves_much = is_much_leaner(cost.ours, cost.theirs)
     if (slowdown <= 1 and not cost.is_for_memory) or (slowdown <= _AS_FAST and saves_much):
         return None
     if saved <= 0:
@@ -32,6 +32,10 @@ def decide(cost: Cost, card: Card, policy: str = "auto") -> str | None:
         return f"{reason}; replacing it would save {format_bytes(saved)}"
     cure = f'replacing it would save {format_bytes(saved)}, and fused.policy="memory" does so'
     return None if policy == "memory" else f"{reason}; {cure}"
+
+
+def is_much_leaner(work: Work, other: Work) -> bool:
+    return other.peak_bytes - work.peak_bytes >= max(_MUCH_MEMORY, other.peak_bytes / 3)
 
 
 def _slowdown(estimate: Estimate, card: Card) -> tuple[float, str]:

@@ -21,7 +21,7 @@ from fused_backend.patterns.contrastive.search_plan import search_plan
 from fused_backend.patterns.contrastive.single_entries import with_ties_searched
 from fused_backend.patterns.contrastive.terms import Refused
 from fused_backend.patterns.contrastive.tuned import tuned_plan
-from fused_backend.patterns.policy import decide
+from fused_backend.patterns.policy import decide, is_much_leaner
 from fused_backend.patterns.probe import card_of
 
 # The microseconds that the general op must save, since each formula has to be compiled.
@@ -89,7 +89,8 @@ def _joined(searches: Plan, others: Plan) -> Plan:
 def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
     """The hand-written kernels, unless the general op is faster or the only one worth taking.
 
-    It may be where they repeat a product, or where their main loop is slower than cuBLAS.
+    It may be where they repeat a product, or where their main loop is slower than cuBLAS. The
+    policy "memory" also takes it where it stores much less.
     """
     tuned, card = tuned_plan(loss, returned_bytes), card_of(loss.reach.device)
     if not tuned:
@@ -109,9 +110,18 @@ def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
     if is_declined or not is_at_its_best:
         with suppress(Refused):
             general = general_plan(loss, policy, returned_bytes)
+            if policy == "memory" and not rank(general)[0] and _is_much_leaner(general, tuned):
+                return general
             if rank(general, margin) < (is_declined, time):
                 return general
     return tuned
+
+
+def _is_much_leaner(plan: Plan, other: Plan) -> bool:
+    ours, theirs = in_a_row(plan.costs), in_a_row(other.costs)
+    if isinstance(ours, Estimate) and isinstance(theirs, Estimate):
+        return is_much_leaner(ours.ours, theirs.ours)
+    return False
 
 
 def _returned_head(trace: Trace, loss: Loss) -> Match | None:

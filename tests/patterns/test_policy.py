@@ -4,9 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fused_backend import _rewrite
 from fused_backend._cli import programs
 from fused_backend.graph.work import Estimate, KernelWork, Work, in_a_row
-from fused_backend.patterns import probe
+from fused_backend.patterns import contrastive, probe
 from fused_backend.patterns.card import CALL_TIME, H100, Card
 from fused_backend.patterns.contrastive import cost
 from fused_backend.patterns.policy import decide
@@ -145,3 +146,26 @@ def test_a_gate_stays_with_its_neighbours_however_slow_the_card(rows, monkeypatc
         lambda x, y: (F.silu(x) * y).sum(-1), lambda: [torch.empty(rows, 1024) for _ in range(2)]
     ).matches
     assert "Inductor fuses it with sum" in match.reason
+
+
+@pytest.mark.parametrize("card", [H100, H200], ids=lambda card: card.name)
+def test_the_policy_memory_takes_the_leaner_of_two_ways(card, monkeypatch):
+    def log_probabilities(hidden, weight, tokens):
+        return F.linear(hidden, weight).float().log_softmax(-1).gather(1, tokens)
+
+    def inputs():
+        operands = (torch.empty(n, 2304, dtype=BF16, requires_grad=True) for n in (9000, 140_000))
+        return *operands, torch.empty(9000, 1, dtype=torch.int64)
+
+    peaks = []
+
+    def noting(cost, *others):
+        peaks.append(cost.ours.peak_bytes)
+        return decide(cost, *others)
+
+    for module in (contrastive, _rewrite):
+        monkeypatch.setattr(module, "card_of", lambda _: card)
+        monkeypatch.setattr(module, "decide", noting)
+    assert on_fake_gpu(log_probabilities, inputs, {"policy": "memory"}).matches[0].replaced
+    *weighed, chosen = peaks
+    assert chosen == min(weighed) < max(weighed)

@@ -121,6 +121,36 @@ def _channels_last(trained: int, *shapes: tuple[int, ...]) -> list[Tensor]:
     return [tensor.requires_grad_(number < trained) for number, tensor in enumerate(tensors)]
 
 
+def _top_ten(queries: Tensor, corpus: Tensor) -> Tensor:
+    return (queries @ corpus.T).topk(10).values
+
+
+def _swiglu_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return _swiglu_layer(x, gate, up) @ down.T
+
+
+def _causal_filter(tokens: Tensor, taps: Tensor) -> Tensor:
+    filtered = F.conv1d(tokens.mT, taps, padding=taps.shape[2] - 1, groups=len(taps))
+    return F.silu(filtered[..., : tokens.shape[1]]).mT.contiguous()
+
+
+def _pooled_stem(weight: Tensor, images: Tensor) -> Tensor:
+    normalised = F.batch_norm(_conv(images, weight, stride=2), None, None, training=True)
+    return F.max_pool2d(normalised.relu(), 3, 2, 1)
+
+
+def _ssim(x: Tensor, y: Tensor) -> Tensor:
+    taps = torch.linspace(-2.4, 2.4, 11, device=x.device).square().neg().softmax(0)
+    window = torch.outer(taps, taps).expand(x.shape[1], 1, -1, -1)
+    mx, my, xx, yy, xy = (_conv(t, window) for t in (x, y, x * x, y * y, x * y))
+    means, product = mx * mx + my * my, mx * my
+    return (
+        (2 * product + 1e-4)
+        * (2 * (xy - product) + 9e-4)
+        / ((means + 1e-4) * (xx + yy - means + 9e-4))
+    ).mean()
+
+
 WORKLOADS = [
     Workload(
         "InfoNCE float32, training",
@@ -171,6 +201,13 @@ WORKLOADS = [
         partial(_randn, BF16, 2, (24576, 256), (24576, 256)),
         6 * 24576**2 * 256,
     ),
+    Workload(
+        "top 10 of a corpus",
+        "contrastive",
+        _top_ten,
+        partial(_randn, BF16, 0, (1024, 256), (2_000_000, 256)),
+        2 * 1024 * 2_000_000 * 256,
+    ),
     Workload("GEGLU, training", "gated", _geglu, partial(_randn, BF16, 1, (49152, 10240))),
     Workload(
         "SwiGLU layer",
@@ -185,6 +222,13 @@ WORKLOADS = [
         _swiglu_layer,
         partial(_randn, BF16, 3, (32768, 1024), (2816, 1024), (2816, 1024)),
         12 * 32768 * 1024 * 2816,
+    ),
+    Workload(
+        "SwiGLU MLP, training",
+        "gated",
+        _swiglu_mlp,
+        partial(_randn, BF16, 4, (24576, 768), (3072, 768), (3072, 768), (768, 3072)),
+        18 * 24576 * 768 * 3072,
     ),
     Workload(
         "IoU loss, training",
@@ -209,5 +253,24 @@ WORKLOADS = [
         "conv",
         _conv,
         partial(_channels_last, 2, (128, 128, 56, 56), (128, 1, 7, 7)),
+    ),
+    Workload(
+        "pooled stem, training",
+        "conv",
+        _pooled_stem,
+        partial(_channels_last, 1, (64, 3, 7, 7), (128, 3, 256, 256)),
+        4 * 128**3 * 64 * 147,
+    ),
+    Workload(
+        "causal filter, training",
+        "conv",
+        _causal_filter,
+        partial(_randn, BF16, 2, (16, 2048, 3072), (3072, 1, 4)),
+    ),
+    Workload(
+        "SSIM, training",
+        "conv",
+        _ssim,
+        partial(_randn, FP32, 1, (16, 3, 512, 512), (16, 3, 512, 512)),
     ),
 ]

@@ -25,7 +25,7 @@ __device__ __forceinline__ Strided strided(const Matrix& matrix) {
   return {static_cast<const T*>(matrix.data), matrix.stride, 1};
 }
 
-__global__ void guess_shift_kernel(const __grid_constant__ Problem problem, Matrix a, Matrix b, float* shift,
+__global__ void guess_shift_kernel(const __grid_constant__ LogitsArguments problem, Matrix a, Matrix b, float* shift,
                                    int* again) {
   const int64_t row = warp_index();
   if (row >= problem.m) return;
@@ -43,8 +43,8 @@ __global__ void guess_shift_kernel(const __grid_constant__ Problem problem, Matr
   if (row == 0) *again = 0;
 }
 
-__global__ void check_shift_kernel(const __grid_constant__ Problem problem, const RowState* states, float* shift,
-                                   int* again) {
+__global__ void check_shift_kernel(const __grid_constant__ LogitsArguments problem, const RowState* states,
+                                   float* shift, int* again) {
   const int64_t row = thread_index();
   if (row >= problem.m || problem.label(row) < 0) return;
   const float distance = fabsf(states[row].top - shift[row]) * (kLog2e / kLogitUnit);
@@ -59,7 +59,7 @@ struct Weighed {
   int64_t scaled;  // `a` takes the logits' scale too
 };
 
-__global__ void weigh_kernel(const __grid_constant__ Problem problem, Matrix a, const RowState* states,
+__global__ void weigh_kernel(const __grid_constant__ LogitsArguments problem, Matrix a, const RowState* states,
                              const float* shift, Matrix kept, LiveRows live, Weighed out) {
   const int64_t row = warp_index();
   if (row >= problem.m) return;
@@ -84,7 +84,7 @@ __global__ void weigh_kernel(const __grid_constant__ Problem problem, Matrix a, 
 }
 
 // Stores the block under a guess of its shifts, and clears `*block.only_if`.
-void keep(cudaStream_t stream, Problem problem, Operand a, Operand b, Block block) {
+void keep(cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Block block) {
   guess_shift_kernel<<<ceil_div(block.rows * kWarp, kThreads), kThreads, 0, stream>>>(
       problem.slice(block.live.first, block.rows), a.matrix.slice(block.live.first, block.rows), b.matrix, block.shift,
       std::exchange(block.only_if, nullptr));
@@ -92,9 +92,9 @@ void keep(cudaStream_t stream, Problem problem, Operand a, Operand b, Block bloc
 }
 
 // After the block's rows have been merged into `states`.
-FUSED_DEFINE(weigh, cudaStream_t stream, Problem problem, Operand a, Operand b, Block block, const RowState* states,
-             Weighed out) {
-  const Problem own = problem.slice(block.live.first, block.rows);
+FUSED_DEFINE(weigh, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Block block,
+             const RowState* states, Weighed out) {
+  const LogitsArguments own = problem.slice(block.live.first, block.rows);
   states += block.live.first;
   check_shift_kernel<<<ceil_div(own.m, kThreads), kThreads, 0, stream>>>(own, states, block.shift, block.only_if);
   statistics<true>(stream, problem, a, b, block);

@@ -27,7 +27,7 @@ __device__ __forceinline__ bool is_small(const Strided& operand, int64_t row, in
   return __all_sync(kFullWarp, small);
 }
 
-__global__ void find_idle_rows_kernel(const __grid_constant__ Problem problem, Strided a, bool* is_idle,
+__global__ void find_idle_rows_kernel(const __grid_constant__ LogitsArguments problem, Strided a, bool* is_idle,
                                       Findings* findings) {
   const int64_t row = thread_index() / kWarp;
   if (row >= problem.m) return;
@@ -37,7 +37,8 @@ __global__ void find_idle_rows_kernel(const __grid_constant__ Problem problem, S
   if (idle) findings->has_idle_row = 1;
 }
 
-__global__ void find_large_columns_kernel(const __grid_constant__ Problem problem, Strided b, Findings* findings) {
+__global__ void find_large_columns_kernel(const __grid_constant__ LogitsArguments problem, Strided b,
+                                          Findings* findings) {
   if (!findings->has_idle_row) return;
   for (int64_t row = thread_index() / kWarp; row < problem.n; row += gridDim.x * (kThreads / kWarp)) {
     const bool bias_is_small = !problem.bias || problem.bias[row] < kLargestBias;
@@ -52,8 +53,8 @@ struct Sorted {
 };
 
 // By one block. The needed rows keep their order, and the others fill up from the end.
-__global__ void sort_rows_kernel(const __grid_constant__ Problem problem, const bool* is_idle, const Findings* findings,
-                                 Sorted out) {
+__global__ void sort_rows_kernel(const __grid_constant__ LogitsArguments problem, const bool* is_idle,
+                                 const Findings* findings, Sorted out) {
   __shared__ int of_warp[kWarp];
   const bool all_are_needed = findings->has_large_column || !(fabs(problem.multiplier()) < kLargestScale);
   const int lane = Place::lane(), warp = threadIdx.x / kWarp;
@@ -74,8 +75,8 @@ __global__ void sort_rows_kernel(const __grid_constant__ Problem problem, const 
   if (threadIdx.x == 0) *out.count = max(count, 1);
 }
 
-FUSED_DEFINE(sort_rows, cudaStream_t stream, Problem problem, Strided a, Strided b, bool* is_idle, Findings* findings,
-             Sorted out) {
+FUSED_DEFINE(sort_rows, cudaStream_t stream, LogitsArguments problem, Strided a, Strided b, bool* is_idle,
+             Findings* findings, Sorted out) {
   check(cudaMemsetAsync(findings, 0, sizeof(Findings), stream));
   find_idle_rows_kernel<<<ceil_div(problem.m * kWarp, kThreads), kThreads, 0, stream>>>(problem, a, is_idle, findings);
   find_large_columns_kernel<<<8 * multiprocessor_count(), kThreads, 0, stream>>>(problem, b, findings);

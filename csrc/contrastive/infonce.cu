@@ -95,7 +95,7 @@ FUSED_DEFINE(infonce, cudaStream_t queue, Triples in, int64_t d, double temperat
   normalise_kernel<<<ceil_div((a.rows + b.rows) * lanes, kThreads), kThreads, 0, queue>>>(
       in, d, lanes, eps, positive_eps, 1 / temperature, a, b, losses, finished);
 
-  Problem problem{a.rows, b.rows, d};
+  LogitsArguments problem{a.rows, b.rows, d};
   const double factor = 1 / temperature / (kSplit ? kHeadroom * kHeadroom : 1);
   std::memcpy(&problem.factor, &factor, sizeof factor);
   const RowParts found{parts, sums};

@@ -13,7 +13,7 @@ constexpr bool kFactored = kColumns && !kSplit;
 
 struct StoreGradient {
   struct Params {
-    Problem problem;
+    LogitsArguments problem;
     const float *a_unit, *b_unit;
     Terms terms;
     const int* only_if;
@@ -90,8 +90,8 @@ struct StoreGradient {
   }
 };
 
-FUSED_DEFINE(logit_gradient, cudaStream_t stream, Problem problem, Operand a, Operand b, int64_t first, Terms terms,
-             Matrix out, const int* only_if) {
+FUSED_DEFINE(logit_gradient, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, int64_t first,
+             Terms terms, Matrix out, const int* only_if) {
   GemmJob job{a.matrix.slice(first, out.rows), b.matrix, out};
   job.wide_range = problem.wide_range;
   Gemm<>::launch<StoreGradient>(stream, job,

@@ -53,7 +53,7 @@ struct LogitGradient {
   int4 other_marks[Tile::kWidth / kBox];
 
   // When the rows change.
-  __device__ __forceinline__ void load_rows(const Problem& problem, const Terms& terms, Place place) {
+  __device__ __forceinline__ void load_rows(const LogitsArguments& problem, const Terms& terms, Place place) {
     if constexpr (kOwnSoftmax) {
       const int last = int(kTransposed ? problem.n : problem.m) - 1;
       const TermPair* pairs = kTransposed ? terms.columns : terms.rows;
@@ -97,7 +97,7 @@ struct LogitGradient {
   }
 
   // Replaces logits by their gradients.
-  __device__ __forceinline__ void apply(Tile& tile, Place place, const Problem& problem, const Terms& terms,
+  __device__ __forceinline__ void apply(Tile& tile, Place place, const LogitsArguments& problem, const Terms& terms,
                                         const LogitMap& map) const {
     tile.for_each([&](int r, int c, float& value) { value = unmarked(r, c, value, place, terms, map); });
     const int end = kTransposed ? problem.m : problem.n;

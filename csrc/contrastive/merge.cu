@@ -19,7 +19,7 @@ struct RowResults {
   int64_t maxima;  // `rows` gets the maximum in place of the logsumexp
 };
 
-__global__ void merge_rows_kernel(const __grid_constant__ Problem problem, RowParts parts, RowResults out,
+__global__ void merge_rows_kernel(const __grid_constant__ LogitsArguments problem, RowParts parts, RowResults out,
                                   int64_t first) {
   const int64_t row = thread_index(), m = problem.m;
   ExpSum whole = merge_sums(parts.sums, parts.parts, m, row);
@@ -63,8 +63,9 @@ __global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t 
 }
 
 // products[parts, m, width] hold exp(z - top of the part) @ b. A warp takes a row.
-__global__ void merge_expected_kernel(const __grid_constant__ Problem problem, RowParts parts, const RowState* state,
-                                      const float* products, int64_t width, const float* b_unit, float* out) {
+__global__ void merge_expected_kernel(const __grid_constant__ LogitsArguments problem, RowParts parts,
+                                      const RowState* state, const float* products, int64_t width, const float* b_unit,
+                                      float* out) {
   const int64_t row = thread_index() / kWarp;
   if (row >= problem.m) return;
   const float unit = float(or_one(b_unit)), share = 1 / (kHeadroom * state[row].sum), top = state[row].top;
@@ -93,8 +94,8 @@ struct Losses {
 };
 
 // By one block. As in eager, a mean over no rows is NaN, and its gradients are zero.
-__global__ void reduce_losses_kernel(const __grid_constant__ Problem problem, Losses losses, bool mean, float* out,
-                                     float* share) {
+__global__ void reduce_losses_kernel(const __grid_constant__ LogitsArguments problem, Losses losses, bool mean,
+                                     float* out, float* share) {
   const auto is_counted = [&](int64_t i) { return !problem.is_ignored(problem.labels.data[i * problem.labels.stride]); };
   double sum, count = mean ? problem.m : 1;
   if (losses.column_states) {
@@ -108,12 +109,12 @@ __global__ void reduce_losses_kernel(const __grid_constant__ Problem problem, Lo
   if (threadIdx.x == 0) *out = float(sum / count), *share = float(1 / max(count, 1.0));
 }
 
-FUSED_DEFINE(reduce_losses, cudaStream_t stream, Problem problem, Losses losses, int64_t mean, float* out,
+FUSED_DEFINE(reduce_losses, cudaStream_t stream, LogitsArguments problem, Losses losses, int64_t mean, float* out,
              float* share) {
   reduce_losses_kernel<<<1, 1024, 0, stream>>>(problem, losses, mean, out, share);
 }
 
-FUSED_DEFINE(merge_rows, cudaStream_t stream, Problem problem, int64_t first, int64_t count, RowParts parts,
+FUSED_DEFINE(merge_rows, cudaStream_t stream, LogitsArguments problem, int64_t first, int64_t count, RowParts parts,
              RowResults out) {
   const dim3 block = merge_block(parts.parts);
   merge_rows_kernel<<<ceil_div(count, block.x), block, 0, stream>>>(problem.slice(first, count), parts, out, first);
@@ -125,7 +126,7 @@ FUSED_DEFINE(merge_columns, cudaStream_t stream, const ExpSum* sums, int64_t par
   merge_columns_kernel<<<ceil_div(n, block.x), block, 0, stream>>>(sums, parts, n, add, is_loss, maxima, state, out);
 }
 
-FUSED_DEFINE(merge_expected, cudaStream_t stream, Problem problem, RowParts parts, const RowState* state,
+FUSED_DEFINE(merge_expected, cudaStream_t stream, LogitsArguments problem, RowParts parts, const RowState* state,
              const float* products, int64_t width, const float* b_unit, float* out) {
   merge_expected_kernel<<<ceil_div(problem.m, 8), 8 * kWarp, 0, stream>>>(
       problem, parts, state, products, width, b_unit, out);

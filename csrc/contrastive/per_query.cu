@@ -18,12 +18,12 @@ struct Candidates {
 };
 
 struct Query {
-  const Problem& problem;
+  const LogitsArguments& problem;
   Strided a, b;
   LogitMap map;
   int lanes;
 
-  __device__ Query(const Problem& problem, const Candidates& all, int lanes)
+  __device__ Query(const LogitsArguments& problem, const Candidates& all, int lanes)
       : problem(problem), a(all.a), b(all.b), map(problem), lanes(lanes) {
     b.data += blockIdx.x * all.query_stride;
   }
@@ -48,8 +48,8 @@ struct Query {
   }
 };
 
-__global__ __launch_bounds__(kThreads) void forward_kernel(const __grid_constant__ Problem problem, Candidates all,
-                                                           int lanes, RowParts out) {
+__global__ __launch_bounds__(kThreads) void forward_kernel(const __grid_constant__ LogitsArguments problem,
+                                                           Candidates all, int lanes, RowParts out) {
   __shared__ ExpSum sums[kThreads];
   __shared__ Rank ranks[kThreads];
   const int row = blockIdx.x, label = problem.label(row), excluded = problem.exclusion(row);
@@ -82,8 +82,8 @@ struct Gradients {
   float* logits;  // [m, n], whose sums are the bias's
 };
 
-__global__ __launch_bounds__(kThreads) void backward_kernel(const __grid_constant__ Problem problem, Candidates all,
-                                                            int lanes, Terms terms, Gradients out) {
+__global__ __launch_bounds__(kThreads) void backward_kernel(const __grid_constant__ LogitsArguments problem,
+                                                            Candidates all, int lanes, Terms terms, Gradients out) {
   __shared__ float dz[kBatch];
   const int64_t row = blockIdx.x, n = problem.n, d = problem.d;
   const Query query(problem, all, lanes);
@@ -117,11 +117,12 @@ __global__ __launch_bounds__(kThreads) void backward_kernel(const __grid_constan
   }
 }
 
-FUSED_DEFINE(per_query_forward, cudaStream_t stream, Problem problem, Candidates all, RowParts out) {
+FUSED_DEFINE(per_query_forward, cudaStream_t stream, LogitsArguments problem, Candidates all, RowParts out) {
   forward_kernel<<<problem.m, kThreads, 0, stream>>>(problem, all, lanes_for(ceil_div(problem.d, 8)), out);
 }
 
-FUSED_DEFINE(per_query_backward, cudaStream_t stream, Problem problem, Candidates all, Terms terms, Gradients out) {
+FUSED_DEFINE(per_query_backward, cudaStream_t stream, LogitsArguments problem, Candidates all, Terms terms,
+             Gradients out) {
   backward_kernel<<<problem.m, kThreads, 0, stream>>>(problem, all, lanes_for(ceil_div(problem.d, 8)), terms, out);
 }
 

@@ -15,9 +15,9 @@ constexpr int kThreads = 256, kChunksEach = 4;
 constexpr int kSpan = 8 * kWarp * kChunksEach;  // the columns that a warp takes at once
 
 // A warp takes a row. The last columns come first, because the product has left them in L2.
-__global__ __launch_bounds__(kThreads) void normalise_kernel(const __grid_constant__ Problem problem, LiveRows live,
-                                                             Matrix block, const ExpSum* tiles, const RowState* states,
-                                                             float* unit) {
+__global__ __launch_bounds__(kThreads) void normalise_kernel(const __grid_constant__ LogitsArguments problem,
+                                                             LiveRows live, Matrix block, const ExpSum* tiles,
+                                                             const RowState* states, float* unit) {
   const int64_t row = thread_index() / kWarp;
   if (thread_index() == 0 && blockIdx.y == 0) *unit = 1 / kHeadroom;
   // The products that follow read the live rows in whole boxes.
@@ -55,7 +55,7 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(const __grid_consta
 }
 
 // After the block's rows have been merged into `states`. dz is the block times `*unit`.
-void normalise(cudaStream_t stream, Problem problem, Block block, const RowState* states, float* unit) {
+void normalise(cudaStream_t stream, LogitsArguments problem, Block block, const RowState* states, float* unit) {
   const dim3 grid(ceil_div(block.rows * kWarp, kThreads), std::min<int64_t>(ceil_div(problem.n, kSpan), 65535));
   normalise_kernel<<<grid, kThreads, 0, stream>>>(problem.slice(block.live.first, block.rows), block.live, block.kept,
                                                   block.parts.sums, states + block.live.first, unit);

@@ -83,7 +83,7 @@ __device__ __forceinline__ double or_one(const float* number) { return number ? 
 
 // All about the logits but the operands. Kernels take it as a __grid_constant__: at this size nvcc 13
 // otherwise emits over twice the instructions for some of them.
-struct Problem {
+struct LogitsArguments {
   int64_t m, n, d;
   Sequence<int64_t> labels, excluded;
   int64_t ignores, ignore_index;
@@ -93,8 +93,8 @@ struct Problem {
   const float* softcap_scale;
   int* wide_range;  // survey.cu's verdict on float32 operands
 
-  Problem slice(int64_t first, int64_t count) const {
-    Problem block = *this;
+  LogitsArguments slice(int64_t first, int64_t count) const {
+    LogitsArguments block = *this;
     block.m = count, block.labels = labels.from(first), block.excluded = excluded.from(first);
     return block;
   }
@@ -139,7 +139,7 @@ struct Scaling {
 struct LogitMap {
   float multiplier, cap, inverse_cap;
 
-  __device__ __forceinline__ LogitMap(const Problem& problem, const float* a_unit = nullptr,
+  __device__ __forceinline__ LogitMap(const LogitsArguments& problem, const float* a_unit = nullptr,
                                       const float* b_unit = nullptr)
       : multiplier(float(problem.multiplier() * or_one(a_unit) * or_one(b_unit) * kLogitUnit)),
         cap(float(problem.softcap * or_one(problem.softcap_scale)) * kLogitUnit),
@@ -161,7 +161,7 @@ struct LogitMap {
 
   // A whole tile. With kTransposed its rows are z's columns.
   template <bool kTransposed = false, typename Tile>
-  __device__ __forceinline__ void apply(Tile& tile, Place place, const Problem& problem) const {
+  __device__ __forceinline__ void apply(Tile& tile, Place place, const LogitsArguments& problem) const {
     const float* bias = problem.bias;
     tile.for_each([&](int r, int c, float& value) {
       float own = 0;

@@ -60,14 +60,14 @@ struct RowSoftmax {
   Rank best[kRows];
 
   // Takes the entries of the lane's Place::lane_row.
-  __device__ __forceinline__ void start(const Problem& problem, Problem::Entries entries) {
+  __device__ __forceinline__ void start(const LogitsArguments& problem, LogitsArguments::Entries entries) {
     labels.column = problem.label(entries), excluded.column = problem.column(entries.excluded);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) top[r] = -FLT_MAX, sum[r] = 0, best[r] = 0;
   }
 
   // Sets what is excluded or beyond the edge to -inf, and notes all that needs the logits themselves.
-  __device__ __forceinline__ void mask(Tile& logits, Place place, const Problem& problem, float* picked) {
+  __device__ __forceinline__ void mask(Tile& logits, Place place, const LogitsArguments& problem, float* picked) {
     const int m = problem.m, n = problem.n;
     const bool reaches_below = kColumns && place.top + Tile::kHeight > m;
     if (reaches_below | reaches_beyond<Tile>(place, n) | excluded.touch(place) | labels.touch(place)) {
@@ -109,7 +109,8 @@ struct RowSoftmax {
 
   // The sums of one tile's logits, after `raise`. What they share is added in float64, since a huge
   // bias on every class would otherwise round their differences away.
-  __device__ __forceinline__ void write_totals(Tile& logits, Place place, const Problem& problem, double* out) const {
+  __device__ __forceinline__ void write_totals(Tile& logits, Place place, const LogitsArguments& problem,
+                                               double* out) const {
     const int n = problem.n;
     float below[kRows] = {};
     logits.for_each([&](int r, int c, float& x) { below[r] += place.column_below(c, n) ? x - top[r] : 0.f; });

@@ -23,14 +23,14 @@ struct Statistics {
   using Tile = GemmTile;
 
   struct Params {
-    Problem problem;
+    LogitsArguments problem;
     const float *a_unit, *b_unit;
     Block block;
   };
 
   const Params& params;
   LogitMap map;
-  Problem::Entries entries;
+  LogitsArguments::Entries entries;
   float shift[Tile::kRows];
 
   __device__ __forceinline__ static bool is_needed(const Params& params) { return !params.block.only_if || *params.block.only_if; }
@@ -87,7 +87,7 @@ struct Statistics {
 };
 
 template <bool kKeep>
-void statistics(cudaStream_t stream, Problem problem, Operand a, Operand b, Block block) {
+void statistics(cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Block block) {
   GemmJob job{a.matrix.slice(block.live.first, block.rows), b.matrix, block.kept};
   job.wide_range = problem.wide_range, job.live = block.live;
   Gemm<>::launch<Statistics<kKeep>>(stream, job, {problem.slice(block.live.first, block.rows), a.unit, b.unit, block});

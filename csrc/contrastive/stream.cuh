@@ -38,7 +38,7 @@ struct Forward {
   static constexpr bool kMultiplies = kExpects, kTransposed = false, kUnbounded = false;
 
   struct Params {
-    Problem problem;
+    LogitsArguments problem;
     const float *a_unit, *b_unit;
     RowParts rows;
     float* products;

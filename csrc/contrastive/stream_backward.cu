@@ -11,7 +11,7 @@ struct Backward {
   static constexpr bool kUnbounded = false;
 
   struct Params {
-    Problem problem;
+    LogitsArguments problem;
     const float *a_unit, *b_unit;
     Terms terms;
     float* sums;       // [parts, rows, width]
@@ -55,8 +55,8 @@ struct Backward {
   }
 };
 
-FUSED_DEFINE(stream_backward, cudaStream_t queue, Problem problem, Operand a, Operand b, Terms terms, int64_t parts,
-             float* sums, float* bias_sums) {
+FUSED_DEFINE(stream_backward, cudaStream_t queue, LogitsArguments problem, Operand a, Operand b, Terms terms,
+             int64_t parts, float* sums, float* bias_sums) {
   const Matrix &x = (Backward::kTransposed ? b : a).matrix, &y = (Backward::kTransposed ? a : b).matrix;
   launch<Backward>(queue, x, y, parts, {problem, a.unit, b.unit, terms, sums, bias_sums, x.rows, x.columns});
 }

@@ -4,7 +4,7 @@
 
 namespace fused::contrastive {
 
-FUSED_DEFINE(stream_forward, cudaStream_t queue, Problem problem, Operand a, Operand b, RowParts rows,
+FUSED_DEFINE(stream_forward, cudaStream_t queue, LogitsArguments problem, Operand a, Operand b, RowParts rows,
              float* products) {
   stream::launch<stream::Forward<FUSED_EXPECTS>>(queue, a.matrix, b.matrix, rows.parts,
                                                  {problem, a.unit, b.unit, rows, products, b.matrix.columns});

@@ -77,7 +77,7 @@ __global__ __launch_bounds__(kThreads, 2) void survey_kernel(const __grid_consta
   if (threadIdx.x == 0) operand.blocks[blockIdx.x] = found;
 }
 
-__global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant__ Problem problem,
+__global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant__ LogitsArguments problem,
                                                           const __grid_constant__ Pair pair, int blocks,
                                                           const int* forced) {
   Exponents found[2];
@@ -101,7 +101,7 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant_
 }
 
 // Each operand's `blocks` has room for kMostBlocks results. `forced` may be null.
-FUSED_DEFINE(survey, cudaStream_t stream, Problem problem, Pair pair, const int* forced) {
+FUSED_DEFINE(survey, cudaStream_t stream, LogitsArguments problem, Pair pair, const int* forced) {
   const int64_t chunks = std::max<int64_t>(ceil_div(problem.d, 8), 1), strips = ceil_div(chunks, kWarp);
   const int64_t tiles = strips * ceil_div(std::max(problem.m, problem.n), kLeastTileRows);
   const int blocks = std::min<int64_t>(kMostBlocks, tiles);

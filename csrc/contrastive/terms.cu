@@ -26,7 +26,7 @@ struct Upstream {
   __device__ __forceinline__ bool has_columns() const { return symmetric || columns.data; }
   __device__ __forceinline__ float of_column(int64_t j) const { return symmetric ? of_loss(j) : columns.get(j); }
 
-  __device__ __forceinline__ RowUpstream of_row(const Problem& problem, int64_t i) const {
+  __device__ __forceinline__ RowUpstream of_row(const LogitsArguments& problem, int64_t i) const {
     const float smoothed = float(smoothing);
     if (smoothed < 0) return {rows.get(i), picked.get(i), 0};
     const float loss = problem.label(i) >= 0 ? of_loss(i) : 0;
@@ -41,7 +41,7 @@ constexpr int kUpstreamGap = 16 + kSpareBits;
 // float16 has little range, and a loss scale may put the gradients anywhere. This finds the unit
 // that brings a bound on dz to the top of that range. It also sets `*lopsided`, if given, where a
 // few rows would leave the others too few bits.
-__global__ void find_unit_kernel(const __grid_constant__ Problem problem, Upstream upstream, float* unit,
+__global__ void find_unit_kernel(const __grid_constant__ LogitsArguments problem, Upstream upstream, float* unit,
                                  int* lopsided) {
   float rows = 0, columns = 0;
   Exponents exponents{};
@@ -74,7 +74,7 @@ __device__ __forceinline__ float factor_of(float top, float weight, float refere
 }
 
 // Also writes the gradient of each row's logsumexp to `weights`, if given.
-__global__ void prepare_terms_kernel(const __grid_constant__ Problem problem, const RowState* row_states,
+__global__ void prepare_terms_kernel(const __grid_constant__ LogitsArguments problem, const RowState* row_states,
                                      const ExpSum* column_states, Upstream upstream, Terms terms, float* weights,
                                      int64_t padded_m, int64_t padded_n) {
   const int64_t i = thread_index();
@@ -137,8 +137,8 @@ __device__ __forceinline__ Vector<float, kWidth> piece_of(const Strided& matrix,
 
 // Also writes dots[i], the share of row i of the operand `x` in the gradient of the scale.
 template <typename Out, int kWidth>
-__global__ void finish_gradient_kernel(const __grid_constant__ Problem problem, Unscaled in, Strided x, int lanes,
-                                       Out* out, float* dots) {
+__global__ void finish_gradient_kernel(const __grid_constant__ LogitsArguments problem, Unscaled in, Strided x,
+                                       int lanes, Out* out, float* dots) {
   const int64_t row = thread_index() / lanes;
   const double unit = or_one(in.first_unit) * or_one(in.second_unit);
   float dot = 0;
@@ -182,7 +182,7 @@ FUSED_DEFINE(add_dots, cudaStream_t stream, const float* dots, int64_t count, fl
   add_dots_kernel<<<1, 1024, 0, stream>>>(dots, count, out);
 }
 
-FUSED_DEFINE(prepare_terms, cudaStream_t stream, Problem problem, const RowState* rows, const ExpSum* columns,
+FUSED_DEFINE(prepare_terms, cudaStream_t stream, LogitsArguments problem, const RowState* rows, const ExpSum* columns,
              Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n, int* lopsided) {
   if (terms.unit) find_unit_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.unit, lopsided);
   prepare_terms_kernel<<<ceil_div(std::max(padded_m, padded_n), kThreads), kThreads, 0, stream>>>(
@@ -190,7 +190,7 @@ FUSED_DEFINE(prepare_terms, cudaStream_t stream, Problem problem, const RowState
 }
 
 template <typename Out>
-void finish_gradient(cudaStream_t stream, Problem problem, Unscaled in, Strided x, Out* out, float* dots) {
+void finish_gradient(cudaStream_t stream, LogitsArguments problem, Unscaled in, Strided x, Out* out, float* dots) {
   const bool wide = problem.d % 8 == 0;
   const int lanes = lanes_for(wide ? problem.d / 8 : problem.d);
   const auto kernel = wide ? finish_gradient_kernel<Out, 8> : finish_gradient_kernel<Out, 1>;

@@ -7,7 +7,7 @@
 
 namespace fused::pairs {
 
-using contrastive::Problem;
+using contrastive::LogitsArguments;
 using contrastive::stream::Logits;
 using contrastive::stream::Sums;
 
@@ -26,7 +26,7 @@ struct Workspace {
 };
 
 struct PassParams {
-  Problem problem;
+  LogitsArguments problem;
   const float *a_unit, *b_unit;
   Sources x;
   Workspace room;

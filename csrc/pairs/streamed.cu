@@ -123,7 +123,8 @@ struct Launches {
   }
 };
 
-FUSED_DEFINE(sweep_streamed, cudaStream_t queue, Problem problem, Operand a, Operand b, Strided plain_b, Sources x, Workspace room, Targets out) {
+FUSED_DEFINE(sweep_streamed, cudaStream_t queue, LogitsArguments problem, Operand a, Operand b, Strided plain_b,
+             Sources x, Workspace room, Targets out) {
   Launches{queue, {problem, a.unit, b.unit, x, room, a.matrix.columns}, a.matrix, b.matrix, plain_b, out}.run<void>(AllSweeps{});
 }
 

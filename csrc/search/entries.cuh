@@ -11,7 +11,7 @@ namespace fused::search {
 
 using contrastive::GemmTile;
 using contrastive::Operand;
-using contrastive::Problem;
+using contrastive::LogitsArguments;
 using pairs::Sources;
 using Formula = pairs::Sweep0;
 
@@ -81,8 +81,8 @@ struct TileEntries : NeedsRegisters {
 };
 
 template <typename Epilogue, typename Target>
-void multiply(cudaStream_t stream, const Problem& problem, Operand a, Operand b, const Sources& x, Corner corner, Target target,
-              Matrix out = {}) {
+void multiply(cudaStream_t stream, const LogitsArguments& problem, Operand a, Operand b, const Sources& x,
+              Corner corner, Target target, Matrix out = {}) {
   GemmJob job{a.matrix, b.matrix, out};
   job.wide_range = problem.wide_range;
   contrastive::Gemm<>::launch<Epilogue>(stream, job, {{x, corner, problem.m, problem.n, a.unit, b.unit}, target});

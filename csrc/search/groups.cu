@@ -80,7 +80,8 @@ struct KeepGroupBests : TileEntries {
 };
 
 // `groups` has room for whole tiles.
-FUSED_DEFINE(scan, cudaStream_t stream, Problem problem, Operand a, Operand b, Sources x, Corner corner, Groups groups) {
+FUSED_DEFINE(scan, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Sources x, Corner corner,
+             Groups groups) {
   multiply<KeepGroupBests>(stream, problem, a, b, x, corner, groups);
 }
 

@@ -150,7 +150,8 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(Segments segments, int 
 }
 
 // b holds whole segments.
-FUSED_DEFINE(search_segments, cudaStream_t stream, Problem problem, Operand a, Operand b, Sources x, Corner corner, Segments segments, Bests out) {
+FUSED_DEFINE(search_segments, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Sources x,
+             Corner corner, Segments segments, Bests out) {
   if (segments.length < kShortestSegment) throw cudaErrorInvalidValue;
   multiply<KeepWinners>(stream, problem, a, b, x, corner, segments);
   merge_kernel<<<ceil_div(problem.m * segments.count, kThreads), kThreads, 0, stream>>>(segments, problem.m, corner.column, out);

@@ -84,8 +84,8 @@ struct StoreGradient : TileEntries {
 };
 
 // b holds whole segments.
-FUSED_DEFINE(store_gradient, cudaStream_t stream, Problem problem, Operand a, Operand b, Sources x, Corner corner, Shares shares, Matrix out,
-             Flags* flags) {
+FUSED_DEFINE(store_gradient, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Sources x,
+             Corner corner, Shares shares, Matrix out, Flags* flags) {
   constexpr int kThreads = 256;
   find_share_kernel<<<ceil_div(problem.m * shares.count, kThreads), kThreads, 0, stream>>>(shares, problem.m, flags);
   multiply<StoreGradient>(stream, problem, a, b, x, corner, StoreGradient::Target{shares, TileDivisor::of(shares.length), flags}, out);

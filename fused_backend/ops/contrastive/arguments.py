@@ -65,7 +65,7 @@ class Operand(NamedTuple):
 
 
 class LogitsPass:
-    """One pass over logits on a GPU, while it is planned. `struct` is the kernels' `Problem`."""
+    """One pass over logits on a GPU, while it is planned. `struct` is its `LogitsArguments`."""
 
     def __init__(self, plan: Plan, z: Logits, wanted: Wanted) -> None:
         check_rows(z.m, z.n)

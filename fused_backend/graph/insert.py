@@ -140,7 +140,7 @@ class Insertion:
         for result in held:
             if is_rearrangement(result) and result.overwritten_by and is_rearrangement(value):
                 raise Obstacle("its result is a view of a tensor that is written later")
-            if result.in_place and not _is_only_alias(result):
+            if result.in_place and not is_only_alias(result):
                 raise Obstacle("its result is written into a tensor that is seen elsewhere")
         return held
 
@@ -334,7 +334,7 @@ def _plain(number: torch.SymInt | torch.SymFloat) -> float:
     return (int if isinstance(number, torch.SymInt) else float)(symbolic_expression(number))
 
 
-def _is_only_alias(written: Value) -> bool:
+def is_only_alias(written: Value) -> bool:
     """Whether the write is seen only through the tensor that it was made to."""
     is_whole = written.storage.local and written.numel_hint == written.storage.elements
     return is_whole and all(user.name for user in written.users if not user.in_place)

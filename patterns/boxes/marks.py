@@ -4,6 +4,7 @@ It needs only whether each column of the mask holds a True, and not the list of 
 """
 
 from fused_backend.graph.call import Call
+from fused_backend.graph.insert import is_only_alias
 from fused_backend.graph.sizes import same_shape
 from fused_backend.graph.trace import Value
 
@@ -33,6 +34,8 @@ def _source(write: Value, indices: Value) -> Value | None:
     target, source = write["self"], write["values"]
     shape = [indices["self"].shape[indices.output or 0]]
     if write["accumulate"] or write.tracked or [*write["indices"]] != [indices]:
+        return None
+    if write.in_place and not is_only_alias(write):
         return None
     if source.name == "index" and [*source["indices"]] == [indices]:
         source = source["self"]

@@ -471,6 +471,14 @@ def test_pairs_that_do_more_than_mark_anchors_need_the_matrix(write):
     assert "box_overlap" in rewritten(program, boxes(20), boxes(300))
 
 
+def test_marks_in_a_tensor_of_the_callers_leave_the_overlaps_replaced():
+    def program(a, b, labels):
+        labels[torch.where(matrix(a, b) > 0.3)[1]] = 5
+        return labels + 1
+
+    assert_replaced("boxes", program, boxes(20), boxes(300), torch.zeros(300))
+
+
 def test_a_maximum_that_no_gradient_reaches_needs_no_matrix():
     def program(a, b):
         return ((m := matrix(a, b)) == m.amax(1, keepdim=True)).any(0)

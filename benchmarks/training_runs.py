@@ -39,7 +39,8 @@ _STEPS_TO_FIT = 3  # The optimizer's state exists from the second on.
 
 
 def _train(name: str, variant: str, batch: int, steps: int, device: str) -> Row:
-    counts, losses, resident, times = [], [], [], {}
+    counts, losses = list[Tensor](), list[Tensor]()
+    resident, times = list[int](), dict[int, float]()
     first_timed = steps // 3
 
     def after_step(count: Tensor, loss: Tensor) -> None:

@@ -207,7 +207,8 @@ def _ranking(settings: Settings) -> None:
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     model = _network(_MINILM, settings.device).eval()  # Dropout would differ between the variants.
-    ranking: Any = MultipleNegativesRankingLoss(nn.Sequential(nn.Identity()))
+    no_encoder: Any = nn.Sequential(nn.Identity())
+    ranking: Any = MultipleNegativesRankingLoss(no_encoder)
 
     def loss_of(*columns: Tensor) -> Tensor:
         embeddings = [model(input_ids=x).last_hidden_state.mean(1) for x in columns]
@@ -225,7 +226,8 @@ def _classifier(settings: Settings) -> None:
     name, side = (
         ("efficientnet_b0", 224) if settings.device == "cuda" else ("test_efficientnet", 32)
     )
-    model = timm.create_model(name).to(settings.device, memory_format=torch.channels_last)
+    model: Any = timm.create_model(name)
+    model.to(settings.device, memory_format=torch.channels_last)
 
     def draw() -> list[Tensor]:
         images = torch.randn(settings.batch, side, side, 3).permute(0, 3, 1, 2)

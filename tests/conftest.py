@@ -10,7 +10,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def _repeats_a_reference(item):
+    """The CPU runs the same references, whichever kernels a GPU would take."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    return given.get("device") == "cpu" and given.get("either_path")
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _repeats_a_reference(item)]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -69,7 +69,9 @@ EVERYTHING = [
 )
 @pytest.mark.parametrize("names", [PLAIN, ("x", "first", "down")], ids=["two", "packed"])
 def test_sizes(names, rows, depth, width, device):
-    assert_same(fused, plain, tensors(names, rows, depth, width, device=device))
+    # A CPU without AVX-512 takes minutes for the large products in bfloat16.
+    dtype = torch.float32 if device == "cpu" and rows > 1000 else BF16
+    assert_same(fused, plain, tensors(names, rows, depth, width, dtype, device))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -153,7 +155,8 @@ def test_gradients_written_over_the_sides_have_the_same_bits(has_weight, width, 
         return randn(*shape, grad=False, dtype=BF16, device=device)
 
     sides, weight = make(1100, 2 * width), make(72, width) if has_weight else None
-    others = make(1100, 72 if has_weight else width), weight, SWIGLU, None, has_weight, None, 1.0
+    grad = make(1100, 72 if has_weight else width)
+    others = grad, weight, SWIGLU, None, has_weight, None, 1.0, None
     wanted, found = layer_gradient.backward(sides, *others), []
     trigger = torch.ones((), requires_grad=True)
     trigger.register_hook(

@@ -286,3 +286,16 @@ def new_graphs():
 
 def explain(program, *args):
     return fused_backend.explain(program, *args, options=ALWAYS)
+
+
+def overwrites_by(op, monkeypatch):
+    """For each call that Inductor's code lets overwrite the op's first argument, whether it has."""
+    found, original = [], op.overwriting
+
+    def noted(stored, *others):
+        results = original(stored, *others)
+        found.append(results[0] is stored)
+        return results
+
+    monkeypatch.setattr(op, "overwriting", noted)
+    return found

@@ -25,9 +25,8 @@ def splice(trace: Trace, insertions: Sequence[Insertion]) -> None:
         for insertion in insertions:
             for value in insertion.match.writes:
                 _withdraw_write(value)
-            for (
-                write
-            ) in insertion.writes:  # A later match may have added a copy of the old contents.
+            # A later match may have added a copy of the old contents, which must come first.
+            for write in insertion.writes:
                 insertion.nodes[write].node.prepend(write)
         graph.lint()
         dead = _dead_nodes(trace, insertions)

@@ -20,6 +20,7 @@ from support import (
     explain,
     on_fake_gpu,
     outcome,
+    overwrites_by,
     randn,
     rewritten,
     widened,
@@ -233,16 +234,7 @@ def test_a_layer_that_is_passed_over_has_its_reason(reason, program):
 class TestUnderInductor:
     @pytest.fixture
     def overwrites(self, monkeypatch):
-        """For each call that Inductor's code lets overwrite the sides, whether it has."""
-        found, original = [], layer_gradient.backward.overwriting
-
-        def noted(sides, *others):
-            results = original(sides, *others)
-            found.append(results[0] is sides)
-            return results
-
-        monkeypatch.setattr(layer_gradient.backward, "overwriting", noted)
-        return found
+        return overwrites_by(layer_gradient.backward, monkeypatch)
 
     @pytest.mark.parametrize(
         ("name", "wanted"),

@@ -21,6 +21,7 @@ from support import (
     assert_replaced,
     error,
     on_fake_gpu,
+    overwrites_by,
     randn,
     replaced,
     rewritten,
@@ -191,14 +192,7 @@ def test_float64_is_left_alone():
 
 
 def test_backward_overwrites_the_input_that_only_it_reads(monkeypatch, device):
-    found, original = [], norm_op._backward.overwriting
-
-    def noted(stored, *others):
-        results = original(stored, *others)
-        found.append(results[0] is stored)
-        return results
-
-    monkeypatch.setattr(norm_op._backward, "overwriting", noted)
+    found = overwrites_by(norm_op._backward, monkeypatch)
     block = Block(lambda m, x: m.second(m.first(x).relu()).relu()).to(device)
     assert_replaced("conv", block, images(device, True), options=ALWAYS)
     assert found == [True]  # and the first norm's input is the program's

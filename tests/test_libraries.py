@@ -149,7 +149,7 @@ def vision_block(library, name):
 def test_the_norms_of_an_inverted_residual_block(library, name):
     block, x = vision_block(library, name), randn(3, 8, 9, 9)
     code = rewritten(block, x)
-    assert code.count("fused._normed_depthwise(") == 1 and "functional.batch_norm" not in code
+    assert code.count("fused._normed_layer(") == 1 and "functional.batch_norm" not in code
     assert "conv" in replaced(assert_agrees(block, x))
 
 
@@ -158,6 +158,9 @@ def test_the_stem_of_a_resnet(library):
     stem = nn.Sequential(*[*pytest.importorskip(library).resnet18().children()][:4])
     assert "'relu(x0)', [3, 3, 2, 2, 1, 1])" in rewritten(stem, randn(2, 3, 20, 20))
     assert replaced(assert_agrees(stem, randn(2, 3, 20, 20))) == ["conv"] * 2
+    in_16_bits = stem.bfloat16(), randn(2, 3, 20, 20, dtype=torch.bfloat16)
+    assert "_batch_statistics" not in rewritten(*in_16_bits)  # The layer's kernel takes them.
+    assert replaced(assert_agrees(*in_16_bits)) == ["conv"]
 
 
 @pytest.mark.parametrize("library", ["torchmetrics", "kornia"])

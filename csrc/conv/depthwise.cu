@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Depthwi
           value = prologue_gradient(input, before[c], value);
           if (pixel < pixels) gradient_sums[c].add(value, input + before[c].before);
         } else if constexpr (kSums) {
-          const float stored = float(T(value));
+          const float twice[] = {value, value}, stored = rounded_pair(twice)[0];  // faster than a single conversion
           if (pixel == 0 && y == first_row) moments[c].pivot = stored;
           if (pixel < pixels) moments[c].add(stored);
         }

@@ -8,14 +8,16 @@
 //
 // Macros: those of geometry.cuh, INPUTS and OUTPUTS (channels), CHANNELS_LAST (the result's
 // layout), PIXEL_TILES and CHANNEL_TILES (a warp's sums, in 16s and 8s), THREADS, BLOCKS (per SM),
-// IN_FLIGHT (words that a thread loads before it waits for them), SHARED_BYTES (at most).
+// IN_FLIGHT (words that a thread loads before it waits for them), SHARED_BYTES (at most), SUMS (each
+// warp also leaves the moments of a channels-last result, for a batch norm).
+#include "conv/channel_sums.cuh"
 #include "conv/packed.cuh"
 #include "conv/stage.cuh"
 
 namespace fused {
 
 constexpr int kInputs = FUSED_INPUTS, kOutputs = FUSED_OUTPUTS;
-constexpr bool kChannelsLast = FUSED_CHANNELS_LAST;
+constexpr bool kChannelsLast = FUSED_CHANNELS_LAST, kMoments = FUSED_SUMS;
 constexpr int kPixelTiles = FUSED_PIXEL_TILES, kChannelTiles = FUSED_CHANNEL_TILES;
 constexpr int kThreads = FUSED_THREADS, kWarps = kThreads / kWarp;
 
@@ -27,7 +29,7 @@ constexpr int kRun = 16 * kPixelTiles, kChunks = ceil_div(kOutputs, 8 * kChannel
 constexpr int kJoined = kChannelsLast ? std::min(kChannelTiles, 2 * kPerWord) : 1;
 // The channels in a pixel that one load takes, where they are aligned neighbours.
 constexpr int kLoadWidth = std::min(kInputs & -kInputs, 4 * kPerWord);
-static_assert(!kHasPrologue && kChannelTiles % kJoined == 0 && kRun % kWarp == 0);
+static_assert(!kHasPrologue && kChannelTiles % kJoined == 0 && kRun % kWarp == 0 && (kChannelsLast || !kMoments));
 
 // Division of numbers below 2^16.
 struct SmallDivisor {
@@ -65,6 +67,7 @@ struct NarrowArguments {
   Affine after;
   Padding padding;
   int64_t images, rows, columns;  // of a tile
+  ChannelSums moments;
 };
 
 struct Tiling {
@@ -268,6 +271,63 @@ __device__ __forceinline__ void store_channels_last(const Sums& sums, const Narr
   }
 }
 
+// Eight lanes hold the same N channels of different pixels. Lane g of them gets the sum of channel g % N.
+template <int N>
+__device__ __forceinline__ float add_across_pixels(float (&x)[N]) {
+#pragma unroll
+  for (int step = 1; step < 8; step *= 2) {
+    const bool is_odd = threadIdx.x / 4 & step;
+#pragma unroll
+    for (int i = 0; i < N; i += 2 * step) {
+      const float even = x[i], odd = x[(i + step) % N];
+      x[i] = (is_odd ? odd : even) + __shfl_xor_sync(kFullWarp, is_odd ? even : odd, 4 * step);
+    }
+  }
+  return x[0];
+}
+
+// A lane's share of a chunk: the moments of one channel in each kJoined channel tiles.
+using OwnMoments = double2[kChannelTiles / kJoined];
+__device__ __forceinline__ int own_channel() { return threadIdx.x % kWarp / 4 % (2 * kJoined); }
+
+// Of the rounded results, around the first pixel of the run.
+__device__ __forceinline__ void add_moments(OwnMoments& own, const Sums& sums, const NarrowArguments& p,
+                                            const Tiling& tiling, Corner corner, int run) {
+  const int lane = threadIdx.x % kWarp;
+  bool exists[2 * kPixelTiles];
+  int count = 0;
+#pragma unroll
+  for (int row = 0; row < 2 * kPixelTiles; ++row) {
+    exists[row] = target_of(p, tiling, corner, run + 8 * row + lane / 4);
+    count += __popc(__ballot_sync(kFullWarp, exists[row])) / 4;
+  }
+#pragma unroll
+  for (int n = 0; n < kChannelTiles; n += kJoined) {
+    float pivot = 0, plain[2 * kJoined], squares[2 * kJoined];
+#pragma unroll
+    for (int i = 0; i < 2 * kJoined; ++i) {
+      const auto stored = [&](int row) { return rounded_pair(sums[row / 2][n + i / 2] + row % 2 * 2)[i % 2]; };
+      Moments moments{__shfl_sync(kFullWarp, stored(0), lane % 4)};
+#pragma unroll
+      for (int row = 0; row < 2 * kPixelTiles; ++row)
+        if (exists[row]) moments.add(stored(row));
+      plain[i] = moments.sum, squares[i] = moments.squares, pivot = i == own_channel() ? moments.pivot : pivot;
+    }
+    const double2 found = Moments{pivot, add_across_pixels(plain), add_across_pixels(squares)}.around_zero(count);
+    own[n / kJoined].x += found.x, own[n / kJoined].y += found.y;
+  }
+}
+
+__device__ __forceinline__ void leave_moments(const OwnMoments (&own)[kChunks], const ChannelSums& moments) {
+  double2* partials = moments.partials + int64_t(blockIdx.x * kWarps + threadIdx.x / kWarp) * kOutputs;
+#pragma unroll
+  for (int n = 0; n < kChunks * kChannelTiles; n += kJoined) {
+    const int channel = channel_of(n, threadIdx.x % 4 * 2) + own_channel();
+    if (channel < kOutputs && threadIdx.x % kWarp / 4 < 2 * kJoined)
+      partials[channel] = own[n / kChannelTiles][n % kChannelTiles / kJoined];
+  }
+}
+
 // Through shared memory, eight channels at a time, so that a warp writes whole runs of a plane.
 template <int kWidth>
 __device__ __forceinline__ void store_planes(const Sums& sums, Shared& shared, const NarrowArguments& p,
@@ -308,6 +368,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(NarrowArgu
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   uint32_t* patch = reinterpret_cast<uint32_t*>(&shared + 1);
   const bool shifts_first = prepare(shared, p, tiling);
+  OwnMoments moments[kChunks] = {};
 
   for (int64_t tile = blockIdx.x; tile < tiling.count; tile += gridDim.x) {
     int64_t rest = tile;
@@ -325,7 +386,9 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(NarrowArgu
       for (int row = 0; row < 2 * kPixelTiles; ++row) {
         const Position at = tiling.tile[min(run + 8 * row + int(threadIdx.x % kWarp / 4), count - 1)];
         const int down = at.image * tiling.patch.rows.value + at.y * kStrideY;
-        pixels[row / 2][row % 2] = 4 * (down * tiling.patch.columns.value + at.x * kStrideX);
+        // The pivot of the moments must be a result, so a pixel beyond the edge repeats the last one.
+        const int across = kMoments ? min(at.x, int(p.out.size[3]) - 1 - x) : at.x;
+        pixels[row / 2][row % 2] = 4 * (down * tiling.patch.columns.value + across * kStrideX);
       }
 #pragma unroll 1
       for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -336,10 +399,12 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(NarrowArgu
         if constexpr (kChannelsLast) store_channels_last(sums, p, tiling, corner, run, chunk);
         else if (tiling.wide_stores) store_planes<4>(sums, shared, p, tiling, corner, run, chunk);
         else store_planes<1>(sums, shared, p, tiling, corner, run, chunk);
+        if constexpr (kMoments) add_moments(moments[kChunks > 1 ? chunk : 0], sums, p, tiling, corner, run);
       }
     }
     __syncthreads();
   }
+  if constexpr (kMoments) leave_moments(moments, p.moments);
 }
 
 Tiling tiling_of(const NarrowArguments& p) {
@@ -364,8 +429,10 @@ FUSED_DEFINE(convolve, cudaStream_t stream, NarrowArguments p) {
   int resident = 0;
   check(cudaFuncSetAttribute(conv_narrow, cudaFuncAttributeMaxDynamicSharedMemorySize, FUSED_SHARED_BYTES));
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, conv_narrow, kThreads, bytes));
-  const int blocks = std::min<int64_t>(tiling.count, resident * multiprocessor_count());
+  int64_t blocks = std::min<int64_t>(tiling.count, resident * multiprocessor_count());
+  if (kMoments) blocks = std::min(blocks, p.moments.parts / kWarps), p.moments.parts = blocks * kWarps;
   conv_narrow<<<blocks, kThreads, bytes, stream>>>(p, tiling);
+  if (kMoments) add_partials(stream, p.moments);
 }
 
 }  // namespace fused

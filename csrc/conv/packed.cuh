@@ -49,6 +49,20 @@ struct Packed {
   }
 };
 
+template <typename U = T>
+__device__ __forceinline__ uint32_t rounded_word(const float* values, int word) {
+  if constexpr (sizeof(U) == 4) return __float_as_uint(values[word]);
+  else return pack_pair<U>(values[2 * word], values[2 * word + 1]);
+}
+
+// Two floats as `store_rounded` leaves them.
+__device__ __forceinline__ Packed<2> rounded_pair(const float* values) {
+  Packed<2> pair;
+#pragma unroll
+  for (int i = 0; i < Packed<2>::kWords; ++i) pair.word[i] = rounded_word(values, i);
+  return pair;
+}
+
 // Rounds N floats, and stores them in one access.
 template <int N>
 __device__ __forceinline__ void store_rounded(T* target, const float* values) {
@@ -57,10 +71,7 @@ __device__ __forceinline__ void store_rounded(T* target, const float* values) {
   } else {
     uint32_t word[Packed<N>::kWords];
 #pragma unroll
-    for (int i = 0; i < Packed<N>::kWords; ++i) {
-      if constexpr (sizeof(T) == 4) word[i] = __float_as_uint(values[i]);
-      else word[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-    }
+    for (int i = 0; i < Packed<N>::kWords; ++i) word[i] = rounded_word(values, i);
     if constexpr (sizeof(word) == 16) __stwb(reinterpret_cast<uint4*>(target), {word[0], word[1], word[2], word[3]});
     else if constexpr (sizeof(word) == 8) __stwb(reinterpret_cast<uint2*>(target), {word[0], word[1]});
     else *reinterpret_cast<uint32_t*>(target) = word[0];

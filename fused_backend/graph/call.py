@@ -44,6 +44,11 @@ class Call:
     def of(value: Value) -> "Call":
         return Call(_held, value)
 
+    @staticmethod
+    def read_by(reader: Value, value: Value) -> "Call":
+        """The value, detached if no gradient reaches it from `reader`."""
+        return Call.of(value).detach() if reader.cuts(value) else Call.of(value)
+
     @property
     def value(self) -> Value | None:
         """The recorded value, if the call stands for nothing else."""
@@ -80,6 +85,10 @@ class Call:
     def item_at(self, position: int) -> "Call":
         """One of the results of an op that has several."""
         return Call(operator.getitem, self, int(position))
+
+    def unpacked(self, count: int) -> list["Call"]:
+        """The first `count` results of an op that has several. Only those in use get a node."""
+        return [self.item_at(position) for position in range(count)]
 
     def __add__(self, other: Any) -> "Call":
         return Call(operator.add, self, other)

@@ -79,9 +79,7 @@ class Layer:
         )
 
     def operand(self, value: Value | None) -> Call | None:
-        if value is None:
-            return None
-        return Call.of(value).detach() if self.value.cuts(value) else Call.of(value)
+        return Call.read_by(self.value, value) if value else None
 
     def _bias_and_shift(self) -> tuple[Call | None, Call | None]:
         """A shift is float32, so as one the bias needs no launch for autocast's cast."""

@@ -1,4 +1,4 @@
-"""Joins batch norms with the depthwise layers between them, which then do a part of their work."""
+"""Joins batch norms with the layers beside them, which then do a part of their work."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,8 +6,8 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.match import Match
 from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Step, Trace, Value
-from fused_backend.ops.conv import BATCH_NORM, BATCH_STATISTICS, NORMED_DEPTHWISE
-from fused_backend.ops.conv.stage import IDENTITY
+from fused_backend.ops.conv import BATCH_NORM, BATCH_STATISTICS, NORMED_LAYER
+from fused_backend.ops.conv.normed_layer import NO_NORM
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.conv.norm_cost import is_applied_on_loading, norm_cost, takes_statistics
 from fused_backend.patterns.conv.norms import TrainedNorm, norm_obstacle
@@ -15,12 +15,11 @@ from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
 
 _Link = TrainedNorm | Layer
-_NO_NORM = None, None, None, 0.0, IDENTITY
 
 
 def norm_matches(trace: Trace, layers: Mapping[Value, Layer]) -> Iterator[Match]:
     """`layers` are those that will be replaced. A match that covers one takes its place."""
-    depthwise = {value: x for value, x in layers.items() if _may_join(x)}
+    bare = {value: x for value, x in layers.items() if _is_bare(x)}
     chains: dict[Value, list[_Link]] = {}  # by the value that each ends in
     replaced = set[Step]()
     for value in (x for x in trace.named("batch_norm") if x.ndim > 2):
@@ -30,7 +29,7 @@ def norm_matches(trace: Trace, layers: Mapping[Value, Layer]) -> Iterator[Match]
             yield match
             continue
         norm = TrainedNorm.of(value)
-        before, after = _layer_before(norm, depthwise), _layer_after(norm, depthwise)
+        before, after = _layer_before(norm, bare), _layer_after(norm, bare)
         match.cost = norm_cost(norm, bool(before), bool(after))
         if decide(match.cost, card_of(value.device), trace.policy):
             yield _described(match, [norm])
@@ -45,9 +44,8 @@ def norm_matches(trace: Trace, layers: Mapping[Value, Layer]) -> Iterator[Match]
         yield _described(Match(layer or chain[0].value, set(), describe(*shapes)), chain)
 
 
-def _may_join(layer: Layer) -> bool:
-    is_bare = not (layer.feeder or layer.after.covers) and layer.input is layer.value["input"]
-    return is_bare and layer.has_tuned_backward
+def _is_bare(layer: Layer) -> bool:
+    return not (layer.feeder or layer.after.covers) and layer.input is layer.value["input"]
 
 
 def _layer_before(norm: TrainedNorm, layers: Mapping[Value, Layer]) -> Layer | None:
@@ -71,7 +69,7 @@ def _described(match: Match, chain: list[_Link]) -> Match:
     first, last = chain[0], chain[-1]
     images = first.images() if isinstance(first, TrainedNorm) else first.operand(first.input)
     statistics = Call(BATCH_STATISTICS, images)
-    arguments: tuple[object, ...] = _NO_NORM
+    arguments: tuple[object, ...] = NO_NORM
     for link in chain:
         match.assumptions.add(link.assumed)
         if isinstance(link, TrainedNorm):
@@ -83,8 +81,8 @@ def _described(match: Match, chain: list[_Link]) -> Match:
         match.saved_bytes += link.input.bytes_hint * (link is not first and link.value.tracked)
         operands = (link.operand(link.value[name]) for name in ("weight", "bias"))
         window = link.window.plain()[:3]
-        op = Call(NORMED_DEPTHWISE, images, *operands, *arguments, *window, link is not last)
-        images, statistics = op.item_at(0), op.item_at(1)
+        op = Call(NORMED_LAYER, images, *operands, *arguments, *window, link is not last)
+        images, statistics = op.unpacked(2)
     if isinstance(last, TrainedNorm):
         images = Call(BATCH_NORM, images, *arguments, last.pooling)
     assert images

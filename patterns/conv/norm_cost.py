@@ -1,4 +1,4 @@
-"""When a batch norm in training pays, and which of its work a depthwise layer takes over.
+"""When a batch norm in training pays, and which of its work a layer beside it takes over.
 
 Traffic is counted in passes: reads or writes of all of the norm's input.
 """
@@ -6,7 +6,8 @@ Traffic is counted in passes: reads or writes of all of the norm's input.
 from fused_backend.formula import parse
 from fused_backend.formula.expr import walk
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
-from fused_backend.ops._target import assumed
+from fused_backend.ops._target import assumed, convolution_allows_tf32
+from fused_backend.ops.conv import depthwise, launch
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.conv.norms import TrainedNorm
 from fused_backend.patterns.neighbours import fusable_consumer, fusable_producer
@@ -25,18 +26,25 @@ _CHEAP_TERMS, _DEAR_TERMS, _POOLING_TERMS = 130, 220, 220
 
 def takes_statistics(layer: Layer) -> bool:
     """Whether the layer's kernel should, for the norm after it."""
-    return layer.problem.taps <= _MOST_TAPS
+    problem = layer.problem
+    if depthwise.accepts(problem):
+        return _has_room_for_a_norm(layer)
+    return launch.takes_tensor_cores(problem, convolution_allows_tf32())
 
 
 def is_applied_on_loading(norm: TrainedNorm, layer: Layer) -> bool:
     """Whether the layer after it should apply the norm, which it does about twice to each pixel."""
     steps = [x.op for x in walk(parse(norm.after.activation)) if x.args]
     is_short = len(steps) <= _MOST_STEPS and {*steps} <= _CHEAP | _AFFORDABLE
-    return is_short and layer.problem.taps <= _MOST_TAPS
+    return is_short and _has_room_for_a_norm(layer)
+
+
+def _has_room_for_a_norm(layer: Layer) -> bool:
+    return layer.has_tuned_backward and layer.problem.taps <= _MOST_TAPS
 
 
 def norm_cost(norm: TrainedNorm, follows_layer: bool, feeds_layer: bool) -> Cost:
-    """The flags say which depthwise layers take over a part of the work."""
+    """The flags say which layers take over a part of the work."""
     if assumed().large_batch:
         return None
     value, end = norm.value, norm.after.end

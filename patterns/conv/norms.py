@@ -42,7 +42,7 @@ class TrainedNorm:
 
     def images(self) -> Call:
         """The input, with four dimensions."""
-        images = self._operand(self.input)
+        images = Call.read_by(self.value, self.input)
         return (
             images.unsqueeze(2)
             if self.value.ndim == 3
@@ -54,7 +54,8 @@ class TrainedNorm:
     def arguments(self, statistics: Call) -> tuple[object, ...]:
         """The fields of a `Norm`."""
         vectors = (
-            x and self._operand(x).float() for x in (self.value["weight"], self.value["bias"])
+            x and Call.read_by(self.value, x).float()
+            for x in (self.value["weight"], self.value["bias"])
         )
         return (
             statistics,
@@ -73,9 +74,6 @@ class TrainedNorm:
             new: Call.of(new.args[0]).float() * (1 - momentum) + own * momentum
             for new, own in zip(_updates(self.value), found, strict=False)
         }
-
-    def _operand(self, value: Value) -> Call:
-        return Call.of(value).detach() if self.value.cuts(value) else Call.of(value)
 
     def _takes_pooling(self, pool: Value) -> bool:
         if pool.name != "max_pool2d_with_indices" or pool.output or pool["ceil_mode"]:

@@ -19,7 +19,7 @@ from fused_backend.ops.conv import (
     BATCH_STATISTICS,
     BLURRED_FORMULA,
     FILTER_SEQUENCES,
-    NORMED_DEPTHWISE,
+    NORMED_LAYER,
 )
 from fused_backend.ops.gated import GATED_MLP
 from fused_backend.ops.hamming import rows
@@ -74,11 +74,13 @@ def conv_kernels():
         x = torch.ones(1, 8, 8, dtype=BF16, requires_grad=True)
         FILTER_SEQUENCES([x], x[0, :, :3], None, x, "x0", "silu(x0) * x1", 2, 8, False, [])
         ops.conv2d(torch.ones(1, 3, 8, 8, dtype=BF16), filters.expand(8, 3, 3, 3))
+        stem = torch.ones(1, 3, 8, 8, dtype=BF16), filters.expand(8, 3, 3, 3), None
+        NORMED_LAYER(*stem, None, None, None, 0, "x0", [1, 1], [1, 1], [1, 1], True)
         taps, formula = torch.ones(8, 3), "results(blurred(x0) / blurred(x0 * x0))"
         BLURRED_FORMULA([x[..., None]], taps, taps, [1] * 4, formula, None, True)
         norm = BATCH_STATISTICS(x[..., None]), None, None, 0.1, "silu(x0)"
         BATCH_NORM(x[..., None], *norm, [3, 3, 2, 2, 1, 1])
-        NORMED_DEPTHWISE(x[..., None], filters, None, *norm, [1, 1], [1, 1], [1, 1], True)
+        NORMED_LAYER(x[..., None], filters, None, *norm, [1, 1], [1, 1], [1, 1], True)
     variants = {
         (k.source, *(x for x in k.macros if x[0] == "SUMS")): k for k in sorted(found, key=repr)
     }

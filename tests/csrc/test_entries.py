@@ -60,7 +60,7 @@ def calls():
     norm = x(2, 8, dtype=torch.float32, trained=False), None, None, 0.1, "relu(x0)"
     yield fused._batch_statistics, images
     yield from ((fused._batch_norm, images, *norm, x) for x in ([], [2, 2, 2, 2, 0, 0]))
-    yield fused._normed_depthwise, images, x(8, 1, 3, 3), None, *norm, [1, 1], [0, 0], [1, 1], True
+    yield fused._normed_layer, images, x(8, 1, 3, 3), None, *norm, [1, 1], [0, 0], [1, 1], True
     yield (
         fused._blurred_formula,
         [images],

@@ -17,7 +17,7 @@ from fused_backend.ops.conv import (
     BATCH_STATISTICS,
     BLURRED_FORMULA,
     FILTER_SEQUENCES,
-    NORMED_DEPTHWISE,
+    NORMED_LAYER,
 )
 from fused_backend.ops.gated import GATED_MLP, stream
 from fused_backend.ops.pairs import REDUCE_PAIRS
@@ -189,9 +189,9 @@ def normed(pooling):
     return Case(op, plain, (8, 6, 6), (8,), needs_rows=True)
 
 
-def normed_depthwise(a, b):
+def normed_layer(a, b):
     norm = BATCH_STATISTICS(a), None, None, 1e-5, "silu(x0)"
-    return NORMED_DEPTHWISE(a, b, None, *norm, [1, 1], [1, 1], [1, 1], True)[0]
+    return NORMED_LAYER(a, b, None, *norm, [1, 1], [1, 1], [1, 1], True)[0]
 
 
 def norm_and_depthwise(a, b):
@@ -246,7 +246,7 @@ CASES = BY_ROWS | {
     "total of a formula": any_formula(torch.float32, 192, is_total=True),
     "batch norm": normed([]),
     "pooled batch norm": normed([3, 3, 2, 2, 1, 1]),
-    "depthwise between norms": Case(normed_depthwise, norm_and_depthwise, (8, 6, 6), (8, 1, 3, 3), needs_rows=True),
+    "depthwise between norms": Case(normed_layer, norm_and_depthwise, (8, 6, 6), (8, 1, 3, 3), needs_rows=True),
     "symmetric loss": SYMMETRIC,
     "kept loss": SYMMETRIC._replace(row=(648,), b=(1, 648), dtype=BF16),
     "infonce": Case(lambda a, b: ops.infonce(a, a.flip(0), b, 1), infonce, (64,), (64, 64), trained=False),

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fused_backend import ops
-from fused_backend.ops.conv import BATCH_NORM, BATCH_STATISTICS, NORMED_DEPTHWISE
+from fused_backend.ops.conv import BATCH_NORM, BATCH_STATISTICS, NORMED_LAYER
+from fused_backend.ops.conv.normed_layer import NO_NORM
 
 from support import assert_same, error, misaligned, needs_gpu_memory, randn, widened
 
@@ -23,6 +24,11 @@ def normalised(x, scale, shift, activation):
     """Rounded once, as the ops and Inductor do."""
     found = F.batch_norm(widened(x), None, None, scale, shift, True, eps=EPS)
     return ACTIVATIONS[activation](found).to(x.dtype)
+
+
+def assert_statistics(statistics, images):
+    variance, mean = torch.var_mean(images.double(), (0, 2, 3), correction=0)
+    assert error(statistics[0], mean) < 1e-5 and error(statistics[1], variance) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -68,9 +74,8 @@ def test_layers_between_norms(shape, dtype, last, taps, stride, padding, dilatio
 
     def op(x, scale, shift, weight, bias):
         norm = BATCH_STATISTICS(x), scale, shift, EPS, "silu(x0)"
-        found, statistics = NORMED_DEPTHWISE(x, weight, bias, *norm, *window, True)
-        variance, mean = torch.var_mean(found.double(), (0, 2, 3), correction=0)
-        assert error(statistics[0], mean) < 1e-5 and error(statistics[1], variance) < 1e-5
+        found, statistics = NORMED_LAYER(x, weight, bias, *norm, *window, True)
+        assert_statistics(statistics, found)
         return found
 
     def plain(x, scale, shift, weight, bias):
@@ -100,6 +105,28 @@ def test_the_gradient_of_a_stems_filters(shape, filters, stride, padding, dtype,
         weight,
         bias,
     )
+
+
+@pytest.mark.parametrize("mean", [0, 300])
+@pytest.mark.parametrize(
+    ("shape", "filters", "stride", "dtype", "last"),
+    [
+        ((3, 3, 50, 1100), (64, 3, 7, 7), 2, BF16, True),
+        ((70, 3, 33, 31), (24, 3, 3, 3), 2, FP16, True),
+        ((900, 2, 6, 7), (5, 2, 3, 3), 1, BF16, True),
+        ((2, 16, 30, 21), (150, 16, 1, 1), 1, BF16, True),
+        ((2, 4, 90, 75), (12, 4, 3, 3), 1, FP32, True),
+        ((2, 3, 20, 20), (16, 3, 3, 3), 1, BF16, False),
+    ],
+)
+def test_the_statistics_of_a_dense_layer(shape, filters, stride, dtype, last, mean, device):
+    x = operands(shape, dtype, last, device)[0].detach() + mean
+    weight = (torch.rand(filters) / filters[2] ** 2).to(device, dtype)
+    window = [stride] * 2, [0, 0], [1, 1]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        found, statistics = NORMED_LAYER(x, weight, None, *NO_NORM, *window, True)
+        assert torch.equal(found, ops.conv2d(x, weight, None, stride))
+    assert_statistics(statistics, found)
 
 
 def test_an_infinite_pixel_reaches_only_the_taps_that_see_it(device):

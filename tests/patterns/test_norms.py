@@ -131,10 +131,19 @@ def test_a_model_in_16_bits(device):
     assert_replaced("conv", block, images(device, True, torch.bfloat16))
 
 
+@pytest.mark.parametrize(("last", "options"), [(False, QUICK), (False, ALWAYS), (True, ALWAYS)])
+def test_a_stem_takes_the_statistics_for_its_norm(last, options, device):
+    block, x = (
+        Block(STEPS["a stem"]).to(device, torch.bfloat16),
+        images(device, last, torch.bfloat16),
+    )
+    assert len(assert_replaced("conv", block, x, options=options).matches) == 1
+
+
 def test_a_chain_is_three_ops_and_one_pass_for_statistics():
     code = rewritten(Block(between_layers), images())
     counts = [
-        code.count(f"fused._{x}(") for x in ("batch_statistics", "normed_depthwise", "batch_norm")
+        code.count(f"fused._{x}(") for x in ("batch_statistics", "normed_layer", "batch_norm")
     ]
     assert counts == [1, 2, 1] and "functional.batch_norm" not in code
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fused_backend.ops.conv.blur_op import BLURRED_FORMULA
 from fused_backend.ops.conv.norm_op import BATCH_NORM, BATCH_STATISTICS
-from fused_backend.ops.conv.normed_depthwise import NORMED_DEPTHWISE
+from fused_backend.ops.conv.normed_layer import NORMED_LAYER
 from fused_backend.ops.conv.public import CONV2D
 from fused_backend.ops.conv.sequence_op import FILTER_SEQUENCES
 from fused_backend.ops.conv.stage import IDENTITY
@@ -16,7 +16,7 @@ __all__ = [
     "BATCH_STATISTICS",
     "BLURRED_FORMULA",
     "FILTER_SEQUENCES",
-    "NORMED_DEPTHWISE",
+    "NORMED_LAYER",
     "conv2d",
 ]
 

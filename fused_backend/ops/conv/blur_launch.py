@@ -85,11 +85,12 @@ def _planes(tensor: Tensor) -> Struct:
 
 def steps(plan: Plan, out: list[Tensor], given: Blur) -> None:
     (images, channels, height, width), results = given.shape, [*out]
-    if not out[0].numel():
+    first, *_ = out  # It is the one that may be summed over each image.
+    if not first.numel():
         return
     if given.sums:
         tiles = ceil_div(height, _SIDE) * ceil_div(width, _SIDE)
-        results[0] = out[0].new_empty((images, channels, 1, tiles))
+        results[0] = first.new_empty((images, channels, 1, tiles))
     dtypes = (tuple(x.dtype for x in group) for group in (given.sources, out))
     kernel = Kernel.of(
         "conv/blur.cu",
@@ -117,4 +118,4 @@ def steps(plan: Plan, out: list[Tensor], given: Blur) -> None:
         padding=dict(y=given.padding[2], x=given.padding[0]),
     )
     if given.sums:
-        plan.add_up(results[0], into=out[0][..., None, None])
+        plan.add_up(results[0], into=first[..., None, None])

@@ -58,6 +58,12 @@ def interleaves_filters(channels_last: bool, taps: int) -> bool:
     return channels_last and taps > _RESIDENT_WEIGHTS
 
 
+def _has_a_costly_prologue(problem: ConvGeometry) -> bool:
+    """Whether a prologue makes instructions the bound of a kernel that memory would bound."""
+    is_dense = max(*problem.window.stride, *problem.window.dilation) == 1
+    return problem.before is not None and is_dense and 9 < problem.taps <= 25
+
+
 def _tuning(problem: ConvGeometry, part: str) -> Tuning:
     """For the "result", or for the gradient of the "input" or the "weight"."""
     taps, strided = problem.taps, max(problem.window.stride) > 1
@@ -71,10 +77,15 @@ def _tuning(problem: ConvGeometry, part: str) -> Tuning:
         is_light = taps <= 25 and not strided
         return Tuning(1, 16 // problem.dtype.itemsize if is_light else 4, 4 if taps <= 49 else 2)
     # Strips of 7 leave no pixel idle in the images of 224 / 2^n that most networks have.
-    # A dilation cuts those into parts of any width, so an eighth may be idle there.
+    # A dilation cuts those into parts of any width, so an eighth may be idle there. On an H100 they
+    # are then up to 5% faster, at widths of 19 and 27, and 6 to 10% slower at 22.
     in_sevens = -width % 7 <= (width // 8 if dilation > 1 else 0)
     if 25 < taps <= 49 and not strided and (in_sevens or part == "weight"):
         return Tuning(1, 7 if in_sevens else 8, 3)
+    # Fewer pixels lie in two strips, which both apply the prologue. At 5x5 on an H100, a wide strip
+    # takes 11% less time on images of 28 pixels, and 22% less on those of 14.
+    if _has_a_costly_prologue(problem) and width % 14 == 0:
+        return Tuning(1, 14, 2)
     most = 8 // problem.dtype.itemsize if taps <= 9 else 2 if taps <= 49 else 1
     channels = math.gcd(problem.filters[0], most)
     if taps <= 9:
@@ -89,6 +100,7 @@ def _strip_macros(problem: ConvGeometry, tuning: Tuning, step: int) -> dict[str,
     is_aligned = common % math.gcd(max(step, tuning.width), widest) == 0
     in_vectors = is_aligned and not last and problem.window.border == "zeros"
     in_vectors &= max(problem.window.dilation) == 1
+    is_bound_by_instructions = problem.taps > 25 or _has_a_costly_prologue(problem)
     return {
         "CHANNELS_LAST": last,
         "CHANNELS": tuning.channels,
@@ -96,7 +108,7 @@ def _strip_macros(problem: ConvGeometry, tuning: Tuning, step: int) -> dict[str,
         "LEFT": problem.window.padding[0],
         "VECTOR": math.gcd(step, widest) if in_vectors else 1,
         # Only where instructions are the bound is a constant worth a build for each layer.
-        "PITCH": problem.filters[0] if last and problem.taps > 25 else 0,
+        "PITCH": problem.filters[0] if last and is_bound_by_instructions else 0,
         "BLOCKS": tuning.blocks,
     }
 
@@ -144,8 +156,9 @@ def convolve(plan: Plan, problem: ConvGeometry, work: Convolving, transposed: bo
         _segment_rows(problem, tuning, result, plan.multiprocessors),
         problem.window.dilation,
     )
-    segments = down * ceil_div(result[2], down * rows)
-    parts = result[0] * segments * across * ceil_div(result[3], across * tuning.width)
+    batch, _, height, width = result
+    segments = down * ceil_div(height, down * rows)
+    parts = batch * segments * across * ceil_div(width, across * tuning.width)
     plan.launch(
         kernel,
         "convolve",
@@ -156,7 +169,7 @@ def convolve(plan: Plan, problem: ConvGeometry, work: Convolving, transposed: bo
         top=problem.window.padding[2],
         segment_rows=rows,
         normalised=work.normalised,
-        sums=channel_sums(work.totals, parts, 0 if transposed else math.prod(result) // result[1]),
+        sums=channel_sums(work.totals, parts, 0 if transposed else batch * height * width),
     )
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops._target import convolution_allows_tf32, setting
-from fused_backend.ops.conv import depthwise, direct, narrow
+from fused_backend.ops.conv import depthwise, direct, narrow, norm_launch
 from fused_backend.ops.conv.geometry import Arguments, ConvGeometry, Convolving
 from fused_backend.ops.plan import Plan
 
@@ -16,19 +16,23 @@ def takes_tensor_cores(problem: ConvGeometry, tf32: bool) -> bool:
     return is_allowed and not depthwise.accepts(problem) and narrow.accepts(problem)
 
 
-def forward(plan: Plan, out: Tensor, given: Arguments) -> None:
+def forward(plan: Plan, out: Tensor, given: Arguments, statistics: Tensor | None = None) -> None:
+    """The result's `statistics` take a pass of their own where the kernel cannot leave them."""
     if out.numel() == 0:
         return
     problem, input = given.problem, given.input
     affines = given.before.affine(None), given.after.affine(given.bias)
     work = Convolving(out, input, given.weight, *affines)
     if depthwise.accepts(problem):
-        depthwise.convolve(plan, problem, work)
+        depthwise.convolve(plan, problem, work := work._replace(totals=statistics))
     # As cuDNN does, it follows the setting of each call.
     elif takes_tensor_cores(problem, input.itemsize == 4 and plan.asks(convolution_allows_tf32)):
+        work = work._replace(totals=statistics) if problem.channels_last else work
         narrow.convolve(plan, problem, work)
     else:
         direct.convolve(plan, problem, work)
+    if statistics is not None and work.totals is None:
+        norm_launch.statistics(plan, statistics, out)
 
 
 def input_gradient(plan: Plan, out: Tensor, given: Arguments, grad: Tensor) -> None:
@@ -40,7 +44,8 @@ def input_gradient(plan: Plan, out: Tensor, given: Arguments, grad: Tensor) -> N
 
 def filter_gradients(plan: Plan, out: Sequence[Tensor], given: Arguments, grad: Tensor) -> None:
     if grad.numel() and depthwise.accepts(given.problem, backward=True):
-        depthwise.filter_gradients(plan, given.problem, out[0], out[1], grad, given.input)
+        for_weight, for_bias = out
+        depthwise.filter_gradients(plan, given.problem, for_weight, for_bias, grad, given.input)
     else:
         _by_cudnn(plan, (None, *out), given, grad)
 

@@ -7,9 +7,15 @@ from torch import fx
 
 from fused_backend import _inductor
 from fused_backend._inductor import Operand
-from fused_backend.ops.conv import norm_op, normed_depthwise
+from fused_backend.ops.conv import norm_op, normed_layer
 from fused_backend.ops.conv.depthwise import interleaves_filters
-from fused_backend.ops.conv.raw import FILTER_GRADIENTS, FORWARD, INPUT_GRADIENT, STEM_GRADIENT
+from fused_backend.ops.conv.raw import (
+    FILTER_GRADIENTS,
+    FORWARD,
+    INPUT_GRADIENT,
+    STEM_GRADIENT,
+    WITH_STATISTICS,
+)
 from fused_backend.ops.conv.window import LEAST_LAST_CHANNELS, is_channels_last
 
 _ORDERS = {False: (0, 1, 2, 3), True: (0, 2, 3, 1)}
@@ -19,11 +25,12 @@ _TAPS_OUTERMOST = (1, 2, 3, 0)
 @functools.cache
 def register() -> None:
     _inductor.constrain(FORWARD, _forward)
+    _inductor.constrain(WITH_STATISTICS, _forward)
     _inductor.constrain(INPUT_GRADIENT, _input_gradient)
     _inductor.constrain(FILTER_GRADIENTS, _filter_gradients)
     _inductor.constrain(STEM_GRADIENT, _stem_gradient)
     # How many of their first arguments are images, which may be None.
-    for op, images in (*norm_op.IMAGES.items(), *normed_depthwise.IMAGES.items()):
+    for op, images in (*norm_op.IMAGES.items(), *normed_layer.IMAGES.items()):
         _inductor.constrain(op, functools.partial(_like_the_first, images))
 
 
@@ -52,7 +59,7 @@ def _forward(node: fx.Node, input: Operand, weight: Operand, *others: Any) -> li
         input = _inductor.dense_in_order(input, _ORDERS[last])
         weight = _depthwise_filters(weight, last)
     else:  # the other kernels read any strides
-        is_normalised = any(x.target in norm_op.IMAGES for x in node.users)
+        is_normalised = node.target is WITH_STATISTICS
         last = last or (groups == 1 and (is_normalised or _inductor.feeds_channels_last(node)))
         if _inductor.settled_channels_last(input) is None:
             eager = node.all_input_nodes[0].meta["val"]

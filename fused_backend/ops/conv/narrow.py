@@ -1,10 +1,11 @@
 """Launches csrc/conv/narrow.cu, for convolutions of few input channels."""
 
+import math
 from typing import NamedTuple
 
 from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops._layout import Ints
-from fused_backend.ops.conv.geometry import ConvGeometry, Convolving
+from fused_backend.ops.conv.geometry import ConvGeometry, Convolving, channel_sums
 from fused_backend.ops.plan import Plan
 
 _SHARED_BYTES = 99 * 1024  # what a block can have on every GPU from sm_80 on
@@ -12,6 +13,7 @@ _MAX_INPUTS = 64
 _MAX_SIDE = 2**30  # positions are 32-bit
 _LEAST_TILE = 8, 16
 _THREADS, _BLOCKS = 256, 2  # of a block, and of a multiprocessor
+_MOST_WARPS = 32  # of a multiprocessor, where each leaves sums for a batch norm
 _IN_FLIGHT = 32  # words that a thread loads before it waits for them
 
 
@@ -103,9 +105,18 @@ def convolve(plan: Plan, problem: ConvGeometry, work: Convolving) -> None:
         BLOCKS=_BLOCKS,
         IN_FLIGHT=_IN_FLIGHT,
         SHARED_BYTES=_SHARED_BYTES,
+        SUMS=work.totals is not None,
     )
     images, rows, columns = _tile(problem, tuning, plan.multiprocessors)
-    tile = dict(images=images, rows=rows, columns=columns)
+    pixels = math.prod(problem.result) // problem.filters[0]
     plan.launch(
-        kernel, "convolve", **work.tensors(), after=work.after, padding=problem.padding, **tile
+        kernel,
+        "convolve",
+        **work.tensors(),
+        after=work.after,
+        padding=problem.padding,
+        images=images,
+        rows=rows,
+        columns=columns,
+        moments=channel_sums(work.totals, _MOST_WARPS * plan.multiprocessors, pixels),
     )

@@ -71,20 +71,20 @@ def statistics(plan: Plan, out: Tensor, images: Tensor) -> None:
 
 
 def forward(plan: Plan, out: list[Tensor], images: Tensor, norm: Norm, pooling: Pooling) -> None:
-    walk = _Walk(plan, images, pooling)
+    walk, (result, *picks) = _Walk(plan, images, pooling), out
     plan.launch(
         walk.kernel("norm", norm.activation),
         "normalise",
-        out=tensor4(out[0]),
+        out=tensor4(result),
         in_=tensor4(walk.images),
-        shares=walk.shares(out[0]),
+        shares=walk.shares(result),
         norm=norm.stage.affine(None),
-        **walk.pooling(*out[1:]),
+        **walk.pooling(*picks),
     )
 
 
 def backward(plan: Plan, out: list[Tensor], given: Upstream, norm: Norm, pooling: Pooling) -> None:
-    walk = _Walk(plan, given.images, pooling)
+    walk, (for_images, sums) = _Walk(plan, given.images, pooling), out
     grad = walk.dense(given.grad)
     summed = _Walk(plan, walk.images if given.picked is None else walk.dense(given.picked))
     shares = summed.shares(grad)
@@ -95,31 +95,34 @@ def backward(plan: Plan, out: list[Tensor], given: Upstream, norm: Norm, pooling
         in_=tensor4(summed.images),
         shares=shares,
         norm=norm.stage.affine(None),
-        sums=channel_sums(out[1], shares["slices"]),
+        sums=channel_sums(sums, shares["slices"]),
     )
-    _input_gradient(
-        plan, walk, out, grad, norm, None if given.places is None else walk.dense(given.places)
-    )
+    places = None if given.places is None else walk.dense(given.places)
+    _input_gradient(plan, walk, for_images, grad, sums, norm, places)
 
 
-def finish_gradient(plan: Plan, out: list[Tensor], images: Tensor, norm: Norm) -> None:
-    """In place, given the gradient that has passed the activation, and its sums."""
-    _input_gradient(
-        plan, _Walk(plan, images), out, out[0], norm._replace(activation=IDENTITY), None
-    )
+def finish_gradient(plan: Plan, grad: Tensor, sums: Tensor, images: Tensor, norm: Norm) -> None:
+    """Turns the gradient that has passed the activation into that of the images, in place."""
+    _input_gradient(plan, _Walk(plan, images), grad, grad, sums, norm._replace(activation=IDENTITY))
 
 
 def _input_gradient(
-    plan: Plan, walk: _Walk, out: list[Tensor], grad: Tensor, norm: Norm, places: Tensor | None
+    plan: Plan,
+    walk: _Walk,
+    out: Tensor,
+    grad: Tensor,
+    sums: Tensor,
+    norm: Norm,
+    places: Tensor | None = None,
 ) -> None:
     plan.launch(
         walk.kernel("norm", norm.activation),
         "input_gradient",
-        out=out[0],
+        out=out,
         upstream=tensor4(grad),
         in_=tensor4(walk.images),
         shares=walk.shares(grad),
         norm=norm.stage.affine(None),
-        totals=out[1],
+        totals=sums,
         **walk.pooling(places=places),
     )

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops._library import arithmetic_dtype, define_gathered, first_order_only
-from fused_backend.ops.conv import launch, reference, stem
+from fused_backend.ops.conv import launch, norm, reference, stem
 from fused_backend.ops.conv.geometry import Arguments
 from fused_backend.ops.conv.stage import STAGE_FIELDS, Stage, stage_schema
 from fused_backend.ops.conv.window import Window
+from fused_backend.ops.plan import Plan
 
 _GEOMETRY = (
     "int[2] stride, int[4] padding, int[2] dilation, int groups, str border, bool channels_last"
 )
 _STAGES = f"{stage_schema('input_')}, {stage_schema()}"
+_FORWARD = f"Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, {_STAGES}"
 _BACKWARD = f"Tensor grad, Tensor input, Tensor weight, {_GEOMETRY}"
 
 
@@ -31,12 +33,25 @@ def _of_backward(*args: Any) -> tuple[Arguments, Tensor]:
     return Arguments(input, weight, None, Window.of(*window), channels_last), grad
 
 
+def _steps_with_statistics(plan: Plan, out: tuple[Tensor, Tensor], given: Arguments) -> None:
+    result, statistics = out
+    launch.forward(plan, result, given, statistics)
+
+
 FORWARD = define_gathered(
-    f"_conv2d(Tensor input, Tensor weight, Tensor? bias, {_GEOMETRY}, {_STAGES}) -> Tensor",
+    f"_conv2d({_FORWARD}) -> Tensor",
     _of_forward,
     cpu=reference.forward,
     results=Arguments.empty_result,
     steps=launch.forward,
+)
+# It also gives the mean and the biased variance of each channel of the result.
+WITH_STATISTICS = define_gathered(
+    f"_conv2d_and_statistics({_FORWARD}) -> (Tensor, Tensor)",
+    _of_forward,
+    cpu=lambda given: (result := reference.forward(given), norm.statistics(result)),
+    results=lambda given: (result := given.empty_result(), norm.empty_sums(result)),
+    steps=_steps_with_statistics,
 )
 INPUT_GRADIENT = define_gathered(
     f"_conv2d_input_gradient({_BACKWARD}) -> Tensor",
@@ -82,19 +97,22 @@ class Convolution(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wanted, tensors = ctx.needs_input_grad[:3], (grad, *ctx.saved_tensors)
-        if wanted[1] and stem.accepts(grad.dtype, tensors[2].shape, ctx.window):
-            found: Sequence[Tensor | None] = _of_a_stem(tensors, ctx.window, wanted)
-        elif ctx.torch_backward:
-            found = ctx.window.gradients_by_torch(*tensors, wanted=wanted)
-        else:
-            found = by_our_kernels(tensors, ctx.window, ctx.channels_last, wanted)
+        found = layer_gradients(tensors, ctx.window, ctx.channels_last, ctx.torch_backward, wanted)
         return *(x if w else None for x, w in zip(found, wanted, strict=True)), None, None, None
 
 
-def by_our_kernels(
-    tensors: Sequence[Tensor], window: Window, channels_last: bool, wanted: Sequence[bool]
+def layer_gradients(
+    tensors: Sequence[Tensor],
+    window: Window,
+    channels_last: bool,
+    torch_backward: bool,
+    wanted: Sequence[bool],
 ) -> Sequence[Tensor | None]:
     """The gradients of the input, the weight and the bias, given the result's and the first two."""
+    if wanted[1] and stem.accepts(tensors[0].dtype, tensors[2].shape, window):
+        return _of_a_stem(tensors, window, wanted)
+    if torch_backward:
+        return window.gradients_by_torch(*tensors, wanted=wanted)
     arguments = *tensors, *window, channels_last
     for_input = INPUT_GRADIENT(*arguments) if wanted[0] else None
     if wanted[1]:

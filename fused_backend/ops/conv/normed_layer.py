@@ -1,8 +1,9 @@
-"""A depthwise layer between batch norms in training.
+"""A convolution beside batch norms in training.
 
-It applies the norm and the activation before it as it loads, in forward and for the filters'
-gradient, so their result is never stored. The kernel for its input's gradient goes back through the
-activation, and takes that norm's sums. Forward also takes the statistics for the norm after it.
+Forward takes the statistics for the norm after it. A depthwise layer also applies the norm and the
+activation before it as it loads, in forward and for the filters' gradient, so their result is never
+stored. The kernel for its input's gradient goes back through the activation, and takes that norm's
+sums.
 """
 
 from collections.abc import Sequence
@@ -11,19 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_backend.ops._library import check_shape, define_gathered, define_public, first_order_only
+from fused_backend.ops._library import define_gathered, define_public, first_order_only
 from fused_backend.ops.conv import depthwise, norm, norm_launch, reference
 from fused_backend.ops.conv.geometry import Arguments, Convolving
 from fused_backend.ops.conv.norm import Norm, empty_sums
 from fused_backend.ops.conv.norm_op import checked
 from fused_backend.ops.conv.public import check_layer
-from fused_backend.ops.conv.raw import by_our_kernels
-from fused_backend.ops.conv.stage import Stage
+from fused_backend.ops.conv.raw import FORWARD, WITH_STATISTICS, layer_gradients
+from fused_backend.ops.conv.stage import IDENTITY, Stage
 from fused_backend.ops.conv.window import Window, is_channels_last, memory_format
-from fused_backend.ops.plan import Plan
+from fused_backend.ops.plan import Plan, either
 
-_NAME = "_normed_depthwise"
-# With no statistics, there is no norm before the layer.
+_NAME = "_normed_layer"
+NO_NORM = None, None, None, 0.0, IDENTITY  # the arguments of a layer with no norm before it
 _LAYER = (
     f"Tensor weight, Tensor? bias, {norm.SCHEMA.replace('Tensor ', 'Tensor? ')},"
     " int[2] stride, int[2] padding, int[2] dilation"
@@ -33,26 +34,17 @@ _LAYER = (
 def _gathered(
     images: Tensor, weight: Tensor, bias: Tensor | None, *others: Any
 ) -> tuple[Arguments, Norm]:
-    before, window = Norm(*others[:5]), Window.of(*others[5:8], int(weight.shape[0]))  # type: ignore[call-arg]
-    stage = Stage() if others[0] is None else before.stage
-    return Arguments(images, weight, bias, window, is_channels_last(images), stage), before
+    before, groups = Norm(*others[:5]), int(images.shape[1]) // int(weight.shape[1])
+    window = Window.of(*others[5:8], groups)  # type: ignore[call-arg]
+    stage, last = Stage() if others[0] is None else before.stage, is_channels_last(images)
+    if not _is_depthwise(images, weight):
+        # Inductor's code asks for channels-last, if eager does not.
+        last = last or is_channels_last(weight) or (images.is_meta and either("stem last", False))
+    return Arguments(images, weight, bias, window, last, stage), before
 
 
-def _empty_results(given: Arguments, gives_statistics: bool) -> list[Tensor]:
-    return [given.empty_result(), *([empty_sums(given.input)] if gives_statistics else [])]
-
-
-def _reference(given: Arguments, gives_statistics: bool) -> list[Tensor]:
-    result = reference.forward(given)
-    return [result, *([norm.statistics(result)] if gives_statistics else [])]
-
-
-def _steps(plan: Plan, out: list[Tensor], given: Arguments, gives_statistics: bool) -> None:
-    affines = given.before.affine(None), given.after.affine(given.bias)
-    work = Convolving(out[0], given.input, given.weight, *affines)
-    depthwise.convolve(
-        plan, given.problem, work._replace(totals=out[1] if gives_statistics else None)
-    )
+def _is_depthwise(images: Tensor, weight: Tensor) -> bool:
+    return bool(weight.shape[0] == images.shape[1] and weight.shape[1] == 1)
 
 
 def _empty_gradients(given: Arguments, _: Norm, grad: Tensor, for_filters: bool) -> list[Tensor]:
@@ -76,20 +68,15 @@ def _gradient_steps(
 ) -> None:
     problem, affine = given.problem, given.before.affine(None)
     images, grad = (plan.dense(x, memory_format(given.channels_last)) for x in (given.input, grad))
+    for_images, sums, *of_filters = out
     if for_filters:
-        depthwise.filter_gradients(plan, problem, out[2], out[3], grad, images, affine)
-    work = Convolving(out[0], grad, given.weight, affine, totals=out[1], normalised=images)
+        for_weight, for_bias = of_filters
+        depthwise.filter_gradients(plan, problem, for_weight, for_bias, grad, images, affine)
+    work = Convolving(for_images, grad, given.weight, affine, totals=sums, normalised=images)
     depthwise.convolve(plan, problem, work, transposed=True)
-    norm_launch.finish_gradient(plan, out, images, before)
+    norm_launch.finish_gradient(plan, for_images, sums, images, before)
 
 
-_forward = define_gathered(
-    f"_depthwise_beside_norms(Tensor images, {_LAYER}, bool gives_statistics) -> Tensor[]",
-    lambda *args: (_gathered(*args)[0], args[-1]),
-    cpu=_reference,
-    results=_empty_results,
-    steps=_steps,
-)
 _backward = define_gathered(
     f"_depthwise_and_norm_gradients(Tensor images, Tensor grad, {_LAYER}, bool for_filters)"
     " -> Tensor[]",
@@ -98,7 +85,7 @@ _backward = define_gathered(
     results=_empty_gradients,
     steps=_gradient_steps,
 )
-IMAGES = {_forward: 1, _backward: 2}  # how many of their first arguments are
+IMAGES = {_backward: 2}  # how many of their first arguments are
 
 
 class _Layer(torch.autograd.Function):
@@ -110,9 +97,13 @@ class _Layer(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.save_for_backward(images, weight, *others[:3])
         ctx.settings = others[3:-1]
-        result, *statistics = _forward(images, weight, bias, *others)
-        ctx.mark_non_differentiable(*statistics)
-        return result, *statistics
+        given, _ = _gathered(images, weight, bias, *others)
+        arguments = *given[:3], *given.window, given.channels_last, *given.before, *Stage()
+        if not others[-1]:
+            return (FORWARD(*arguments),)
+        result, statistics = WITH_STATISTICS(*arguments)
+        ctx.mark_non_differentiable(statistics)
+        return result, statistics
 
     @staticmethod
     @first_order_only
@@ -121,8 +112,9 @@ class _Layer(torch.autograd.Function):
         (given, before), wanted = _gathered(images, weight, None, *others), ctx.needs_input_grad
         found: Sequence[Tensor | None]
         if given.before.is_empty:
-            found = by_our_kernels(
-                (grad, images, weight), given.window, given.channels_last, wanted
+            tensors, is_dense = (grad, images, weight), not _is_depthwise(images, weight)
+            found = layer_gradients(
+                tensors, given.window, given.channels_last, is_dense, wanted[:3]
             )
         else:
             for_images, sums, *filters = _backward(
@@ -132,19 +124,19 @@ class _Layer(torch.autograd.Function):
         return tuple(found[i] if is_wanted else None for i, is_wanted in enumerate(wanted))
 
 
-def _normed_depthwise(
+def _normed_layer(
     images: Tensor, weight: Tensor, bias: Tensor | None, *others: Any
 ) -> list[Tensor]:
     images = checked(_NAME, images, None if others[0] is None else Norm(*others[:5]))
     given, _ = _gathered(images, weight, bias, *others)
     check_layer(images, weight, bias, given.window)
-    check_shape(f"{_NAME}: weight", weight, (images.shape[1], 1, *weight.shape[2:]))
-    if not depthwise.accepts_window(given.window, weight.shape):
-        raise ValueError(f"{_NAME}: there is no kernel for this filter, stride and padding")
+    fits = depthwise.accepts_window(given.window, weight.shape)
+    if others[0] is not None and not (fits and _is_depthwise(images, weight)):
+        raise ValueError(f"{_NAME}: no kernel applies a norm under this filter, stride and padding")
     return [*_Layer.apply(images, weight, bias, *others)]
 
 
 # It gives the layer's result, and then its statistics if they are asked for.
-NORMED_DEPTHWISE = define_public(
-    f"{_NAME}(Tensor images, {_LAYER}, bool gives_statistics) -> Tensor[]", _normed_depthwise
+NORMED_LAYER = define_public(
+    f"{_NAME}(Tensor images, {_LAYER}, bool gives_statistics) -> Tensor[]", _normed_layer
 )

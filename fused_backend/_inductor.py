@@ -21,12 +21,13 @@ Operand = Any  # a tensor in Inductor's IR
 def call_undispatched(op: OpOverload) -> None:
     """Has generated code call the op's implementation, which saves a third of the host's time."""
 
-    def generate(node: Any, _: Callable[[str], None]) -> None:
+    def generate(node: Any, write_line: Callable[[str], None]) -> None:
         define, device = V.graph.wrapper_code.add_import_once, node.inputs[0].get_device().type
         # A process that loads this code from torch's precompile cache has not registered the ops.
         define("import fused_backend.ops")
         layouts = [(x.get_dtype(), x.get_size(), x.get_stride()) for x in node.inputs]
-        if hasattr(op, "overwriting") and _is_last_use_of_first_argument(node):
+        overwrites = hasattr(op, "overwriting") and _is_last_use_of_first_argument(node)
+        if overwrites:
             V.graph.never_reuse_buffers.add(node.inputs[0].get_name())  # the result may be in it
             node.python_kernel_name += ".overwriting"
         elif not _has_symbols((layouts, node.constant_args)):
@@ -36,6 +37,8 @@ def call_undispatched(op: OpOverload) -> None:
         else:
             node.python_kernel_name += f".undispatched[{device!r}]"
         V.graph.wrapper_code.generate_fallback_kernel(node)
+        if overwrites and (name := node.inputs[0].get_name()) not in V.graph.graph_inputs:
+            write_line(f"del {name}")  # Inductor frees no intermediate that it may not reuse.
         # A pass allocates its results by the function that its fake kernel calls, so asserting
         # their layouts would only cost the host a microsecond for each.
         for result in filter(None, tree_leaves([node, node.outputs])) if device == "cuda" else ():

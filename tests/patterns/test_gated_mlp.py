@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from fused_backend._observers import listening
@@ -248,6 +249,23 @@ class TestUnderInductor:
     def test_backward_overwrites_what_it_alone_reads(self, name, wanted, overwrites, device):
         assert_agrees(WHOLE[name], *inputs(device, torch.bfloat16), options=ALWAYS, fullgraph=True)
         assert overwrites == wanted
+
+    def test_recomputed_projections_are_freed_layer_by_layer(self, monkeypatch, device):
+        original, seen, still_held = layer_gradient.backward.overwriting, [], []
+
+        def noted(sides, *others):
+            still_held.append(sum(not x.expired() for x in seen))
+            seen.append(StorageWeakRef(sides.untyped_storage()))
+            return original(sides, *others)
+
+        def layers(x, *weights):
+            for _ in range(4):
+                x = x + checkpoint(mlp, x, *weights, use_reentrant=False) / 8
+            return x
+
+        monkeypatch.setattr(layer_gradient.backward, "overwriting", noted)
+        assert_agrees(layers, *inputs(device)[:4], options=ALWAYS, fullgraph=True)
+        assert still_held == [0] * 4
 
     def test_a_layer_that_is_the_whole_graph(self, overwrites, device):
         x, gate, up, *_ = inputs(device)

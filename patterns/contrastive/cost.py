@@ -172,13 +172,13 @@ def _inductors_work(problem: LossShape, tf32: bool) -> Work:
     return Work(all_kernels, peak_bytes=problem.gradients_bytes + stored)
 
 
-def _is_early(problem: LossShape, variant: Variant) -> bool:
+def _stores_exponentials(problem: LossShape, variant: Variant) -> bool:
     """Whether the product that gives the softmax gives the logits' gradient too."""
-    return problem.training and problem.reduced and variant.takes_early
+    return problem.training and problem.reduced and variant.stores_exponentials
 
 
 def _adds_in_16_bits(problem: LossShape, variant: Variant) -> bool:
-    return _is_early(problem, variant) and variant.adds_in_16_bits
+    return _stores_exponentials(problem, variant) and variant.adds_in_16_bits
 
 
 def _our_products(problem: LossShape, variant: Variant) -> Iterator[KernelWork]:
@@ -201,7 +201,7 @@ def _our_products(problem: LossShape, variant: Variant) -> Iterator[KernelWork]:
         is_kept = problem.reduced and kernels.keeps_first_block(variant, d)
         if is_kept and m and kernels.gradient_rows(variant, m, max(n, 1), d) == m:
             yield KernelWork(2 * block)  # the exponentials become the logits' gradient
-        elif not _is_early(problem, variant):
+        elif not _stores_exponentials(problem, variant):
             yield sweep
         elif problem.dtype != torch.bfloat16:
             yield KernelWork(2 * block)  # likewise
@@ -226,11 +226,11 @@ def _our_peak_bytes(problem: LossShape, variant: Variant) -> int:
     copies = variant.split + bool(problem.returned_bytes)  # the planes, and those for deferring
     peak = problem.gradients_bytes + problem.operands_bytes * copies
     if problem.training and m and n:
-        is_early = _is_early(problem, variant)
-        rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b, is_early)
+        stores_exponentials = _stores_exponentials(problem, variant)
+        rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b, stores_exponentials)
         is_wider = kernels.sums_in_float32(m, rows, dtype)
         sums_in_16_bits = _adds_in_16_bits(problem, variant) and not is_wider
-        sums_in_place = is_early and d % 8 == 0 and (sums_in_16_bits or variant.split)
+        sums_in_place = stores_exponentials and d % 8 == 0 and (sums_in_16_bits or variant.split)
         peak += rows * n * dtype.itemsize * (not variant.stream_width)
         peak += 4 * n * d * (problem.trains_b and not sums_in_place)
     return peak

@@ -61,8 +61,8 @@ def loss_kernels():
         yield losses.streaming(
             "stream_backward", Variant(FP16, hopper, 64, bias=True), TRANSPOSED=True
         )
-    yield losses.early(Variant(FP16, False))
-    yield losses.early(Variant(FP32, True, skips=True, tf32=True))
+    yield losses.exponentials(Variant(FP16, False))
+    yield losses.exponentials(Variant(FP32, True, skips=True, tf32=True))
     yield losses.tiled("rounded_product", Variant(BF16, True, skips=True, thinner=True))
 
 

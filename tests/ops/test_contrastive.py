@@ -323,13 +323,13 @@ def test_blocks_summed_in_16_bits(device, dtype, scale, rows, skips, skipping, m
 
 
 @pytest.fixture
-def early(skipping, monkeypatch):
+def in_forward(skipping, monkeypatch):
     """Gradients are formed during forward on the CPU too."""
     monkeypatch.setattr(kernels, "stands_for_gpu", lambda _: True)
 
 
 @pytest.mark.parametrize(("size", "factor"), [(2.0**-12, 1), (0.999, 1), (2.0**13, 1), (1, 100)])
-def test_float16_sums_that_reach_their_bound(device, size, factor, early):
+def test_float16_sums_that_reach_their_bound(device, size, factor, in_forward):
     """Every row adds all of itself to the gradient of one class, whose probability is 0."""
     a = torch.full((2048, 264), size, dtype=torch.float16, device=device, requires_grad=True)
     b = torch.zeros(300, 264, dtype=torch.float16, device=device, requires_grad=True)
@@ -339,7 +339,7 @@ def test_float16_sums_that_reach_their_bound(device, size, factor, early):
 
 
 @pytest.mark.parametrize("loss_scale", [2**10, 2**16])
-def test_float16_keeps_the_gradients_of_rare_classes(device, loss_scale, early):
+def test_float16_keeps_the_gradients_of_rare_classes(device, loss_scale, in_forward):
     """Their probabilities are near 1e-7, so that eager holds them best under a large loss scale."""
     arguments = problem(device, 2048, 300, 264, torch.float16)
     arguments["labels"] %= 100
@@ -350,7 +350,7 @@ def test_float16_keeps_the_gradients_of_rare_classes(device, loss_scale, early):
     assert error(got, exact) <= error(eager, exact)
 
 
-def test_an_infinity_under_a_cap_spoils_one_feature_in_float16(device, early):
+def test_an_infinity_under_a_cap_spoils_one_feature_in_float16(device, in_forward):
     arguments = problem(device, 70, 300, 264, torch.float16)
     arguments["a"].data[3, 5] = INF
     assert_agrees(CROSS_ENTROPY, **arguments, softcap=5.0, loss_scale=1024)

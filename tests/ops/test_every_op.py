@@ -215,6 +215,7 @@ BY_ROWS = {
     "streamed formula": any_formula(BF16, 64),
     "streamed formula in float32": any_formula(torch.float32, 96),
     "formula in blocks": any_formula(BF16, 264),
+    "formula in blocks of float32": any_formula(torch.float32, 264),
     "top 3": Case(lambda a, b: ops.similarity_topk(a, b, 3)[0], lambda a, b: (a @ b.T).topk(3)[0], (64,), (70, 64)),
     "best of segments": Case(lambda a, b: SEARCH_PAIRS([a, b], "z", "results(x2)", 7, True, True, True)[0], lambda a, b: (a @ b.T).unflatten(1, (7, 10)).max(2)[0], (64,), (70, 64)),
     "tied best of segments": Case(lambda a, b: SEARCH_PAIRS([a, b], "z", "results(x2)", 7, True, True, False, True)[2][..., 0], lambda a, b: (a @ b.T).unflatten(1, (7, 10)).amax(2), (64,), (70, 64)),
@@ -287,10 +288,10 @@ def test_layouts(case, layout, device):
 
 @trained
 @pytest.mark.usefixtures("either_path")
-@pytest.mark.parametrize("early", [False, True])
-def test_saved_tensors_that_come_back_in_another_layout(case, early, device, monkeypatch):
-    if not early:
-        monkeypatch.setattr(kernels, "forms_gradients_early", lambda *_: False)
+@pytest.mark.parametrize("in_forward", [False, True])
+def test_saved_tensors_that_come_back_in_another_layout(case, in_forward, device, monkeypatch):
+    if not in_forward:
+        monkeypatch.setattr(kernels, "forms_gradients_in_forward", lambda *_: False)
 
     def under_hooks(*args):
         with torch.autograd.graph.saved_tensors_hooks(in_another_layout, lambda x: x):
@@ -302,7 +303,9 @@ def test_saved_tensors_that_come_back_in_another_layout(case, early, device, mon
 @trained
 def test_a_second_derivative_is_an_error_and_not_zero(case, device, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(kernels, "forms_gradients_early", lambda _, wanted, __: wanted.reduced)
+        monkeypatch.setattr(
+            kernels, "forms_gradients_in_forward", lambda _, wanted, __: wanted.reduced
+        )
     a, b = case.arguments(3, device)
     (grad,) = torch.autograd.grad(case.op(a, b.detach()).sum(), a, create_graph=True)
     with pytest.raises(RuntimeError, match="double backward"):

@@ -16,10 +16,12 @@ CLASSES = 50
 @pytest.fixture(autouse=True)
 def rows_seen(monkeypatch):
     """Small heads are padded too, and also on the CPU. Gives the rows that the op has got."""
-    seen, early = [], raw.early
+    seen, original = [], raw.loss_and_gradients
     monkeypatch.setattr(padding, "_FEWEST_CLASSES", CLASSES)
     monkeypatch.setattr(kernels, "stands_for_gpu", lambda _: True)
-    monkeypatch.setattr(raw, "early", lambda a, *x: (seen.append(a.shape[0]), early(a, *x))[1])
+    monkeypatch.setattr(
+        raw, "loss_and_gradients", lambda a, *x: (seen.append(a.shape[0]), original(a, *x))[1]
+    )
     return seen
 
 

@@ -85,7 +85,7 @@ def _as_logsumexp(state: Any, grad: Tensor | None) -> tuple[Any, Tensor | None]:
     return torch.cat([state[:, :1], sums, state[:, 2:]], 1), grad * sums[:, 0]
 
 
-class EarlyCrossEntropy(torch.autograd.Function):
+class CrossEntropyWithGradients(torch.autograd.Function):
     """A reduced cross-entropy, whose gradients forward forms as if the upstream one were 1.
 
     They cannot overflow until that one arrives, so any loss scale is safe. Between the loss and the
@@ -98,7 +98,7 @@ class EarlyCrossEntropy(torch.autograd.Function):
         padded = z if wanted.columns else with_rounded_rows(z)
         b_scale = safe_scale(z) if kernels.scales_b(z, wanted, needs) else None
         options = wanted.reduction, wanted.columns, wanted.argmax, needs, b_scale
-        loss, best, share, da, *others = raw.early(*padded, *options)
+        loss, best, share, da, *others = raw.loss_and_gradients(*padded, *options)
         if padded is not z:
             best, da = (None if x is None else x.narrow(0, 0, z.m) for x in (best, da))
         ctx.save_for_backward(share, b_scale, da, *others)

@@ -123,7 +123,9 @@ class Variant(NamedTuple):
 
     @property
     def adds_in_16_bits(self) -> bool:
-        """Whether early blocks add to b's gradient itself. float16 needs our own products."""
+        """Whether stored exponentials are multiplied straight into the 16-bit gradient of b, with
+        no float32 sum beside it. float16 needs our own products for that.
+        """
         return self.dtype == torch.bfloat16 or (self.skips and not self.split)
 
     @property
@@ -147,8 +149,10 @@ class Variant(NamedTuple):
         return self.stream_width > 0 and not self.columns
 
     @property
-    def takes_early(self) -> bool:
-        """Whether the product that gives a block's sums can give its dz too."""
+    def stores_exponentials(self) -> bool:
+        """Whether forward can store a block's exponentials, and form the logits' gradient from them
+        without computing the logits again.
+        """
         return not (self.stream_width or self.totals or self.columns)
 
 
@@ -194,7 +198,7 @@ def streaming(name: str, variant: Variant, symmetric: bool = False, **macros: An
     )
 
 
-def early(variant: Variant) -> Kernel:
+def exponentials(variant: Variant) -> Kernel:
     return tiled("early" if variant.dtype == torch.bfloat16 else "probabilities", variant)
 
 
@@ -217,20 +221,26 @@ def keeps_expected(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     return sides(needs)[0] and stands_for_gpu(z.a) and _variant(z, wanted).streams_forward
 
 
-def forms_gradients_early(z: Logits, wanted: Wanted, needs: Needs) -> bool:
+def forms_gradients_in_forward(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     """Whether forward forms the gradients too. Either answer is right at any size."""
     if not (any(needs) and wanted.reduced and stands_for_gpu(z.a)) or z.per_query:
         return False
-    if wanted.symmetric:  # its gradients wait in the operands' dtype, which must have the range
+    if wanted.symmetric:
+        # The gradients are stored in the operands' dtype until backward scales them, and float16
+        # could underflow.
         return z.a.dtype != torch.float16
     variant = _variant(z, wanted)
     # float32 then brings its operands into planes once, and not again in backward.
-    return variant.takes_early or variant.streams_forward or (variant.split and not variant.totals)
+    return (
+        variant.stores_exponentials
+        or variant.streams_forward
+        or (variant.split and not variant.totals)
+    )
 
 
 def scales_b(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     """Whether forward, if it forms the gradient of b, leaves it in float16: see `safe_scale`."""
-    return needs.b and z.a.dtype == torch.float16 and _variant(z, wanted).takes_early
+    return needs.b and z.a.dtype == torch.float16 and _variant(z, wanted).stores_exponentials
 
 
 def is_worth_sorting(m: int, n: int, d: int) -> bool:
@@ -241,7 +251,12 @@ def skips_ignored_rows(z: Logits, variant: Variant) -> bool:
     """Whether ignored.cu comes first."""
     has_idle_rows = z.ignore_index is not None and not variant.argmax  # which needs every row
     is_large = is_worth_sorting(z.m, z.n, z.d)
-    return has_idle_rows and variant.hopper and variant.takes_early and by_size("skips", is_large)
+    return (
+        has_idle_rows
+        and variant.hopper
+        and variant.stores_exponentials
+        and by_size("skips", is_large)
+    )
 
 
 def keeps_first_block(variant: Variant, d: int) -> bool:
@@ -296,19 +311,25 @@ def statistics_rows(variant: Variant, m: int, n: int) -> int:
 
 
 def gradient_rows(
-    variant: Variant, m: int, n: int, d: int, trains_b: bool = True, is_early: bool = False
+    variant: Variant,
+    m: int,
+    n: int,
+    d: int,
+    trains_b: bool = True,
+    stores_exponentials: bool = False,
 ) -> int:
     """How many rows of dz are stored at once: 128 MiB, or beyond that a multiple of b at most.
 
     Each block reads and writes the sums for b. With fewer than 2048 rows that costs more than its
-    product hides. The early way only reads a frozen b, and half as many rows will do. Its blocks
-    grow until they need no float32 sum for b, if that takes less memory than the sum would.
+    product hides. With stored exponentials a frozen b is only read, and half as many rows will do.
+    Their blocks grow until a trained b needs no float32 sum, if that takes less memory.
     """
-    most, least = 4 * d if variant.split else 8 * d, 2048 if trains_b or not is_early else 1024
+    most = 4 * d if variant.split else 8 * d
+    least = 1024 if stores_exponentials and not trains_b else 2048
     rows = block_rows(m, n * variant.dtype.itemsize, most, least)
     enough = round_up(ceil_div(m, BLOCKS_IN_16_BITS), 256)
-    grows = is_early and trains_b and variant.adds_in_16_bits and rows < enough <= rows + 2 * d
-    return _even_blocks(m, enough) if grows else rows
+    may_grow = stores_exponentials and trains_b and variant.adds_in_16_bits
+    return _even_blocks(m, enough) if may_grow and rows < enough <= rows + 2 * d else rows
 
 
 def block_rows(m: int, row_bytes: int, most: int, least: int) -> int:
@@ -324,7 +345,7 @@ def sums_in_float32(m: int, height: int, dtype: torch.dtype) -> bool:
     return dtype.itemsize == 2 and m > height * BLOCKS_IN_16_BITS
 
 
-def early_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, slots: int) -> int:
+def exponential_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, slots: int) -> int:
     """`gradient_rows`, or for a frozen b up to a quarter fewer if those fill whole waves better."""
     most = gradient_rows(variant, m, n, d, trains_b, True)
     if trains_b or most == m or not variant.has_own_products:

@@ -159,7 +159,7 @@ class Backward(Gradients):
             yield Block(LiveRows(count=None, first=first), dz)
 
     def _whole(self, dz: Tensor) -> None:
-        """All of dz at once, in few launches: at such sizes the host bounds a step."""
+        """All of dz at once, in few launches: at such sizes a step is CPU-bound."""
         z, problem = self.problem.z, self.problem
         assert self.da is not None
         self.db = z.new(z.n, z.d, dtype=self.dtype)

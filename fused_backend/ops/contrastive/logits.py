@@ -130,7 +130,7 @@ class Needs(NamedTuple):
 Results = Sequence[Tensor | None]
 
 
-def early_dtype(z: Logits) -> torch.dtype:
+def stored_gradient_dtype(z: Logits) -> torch.dtype:
     """That of the operands' gradients, if forward forms them. float16 would lack the range."""
     return torch.float32 if z.a.dtype == torch.float16 else z.a.dtype
 

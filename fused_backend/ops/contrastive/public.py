@@ -10,7 +10,7 @@ from fused_backend.ops._library import define_public, needs_grad, public_op
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels, raw, reference
 from fused_backend.ops.contrastive.autograd import (
-    EarlyCrossEntropy,
+    CrossEntropyWithGradients,
     ExpSums,
     LogSumExp,
     exp_sums,
@@ -75,8 +75,8 @@ def _exp_sums(z: Logits, columns: bool, argmax: bool) -> tuple[Tensor, ...]:
 def _loss(z: Logits, wanted: Wanted) -> tuple[Tensor, Tensor]:
     """A cross-entropy, and the argmax."""
     z, wanted, needs = _prepared(z, wanted)
-    if any(needs) and kernels.forms_gradients_early(z, wanted, needs):
-        loss, _, best = EarlyCrossEntropy.apply(wanted, needs, *z)
+    if any(needs) and kernels.forms_gradients_in_forward(z, wanted, needs):
+        loss, _, best = CrossEntropyWithGradients.apply(wanted, needs, *z)
     else:
         loss, _, _, best = _softmax(z, wanted, needs)
     return loss, _or_empty(z, best, torch.int64)

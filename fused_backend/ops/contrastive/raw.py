@@ -9,9 +9,9 @@ from fused_backend._torch import OpOverload
 from fused_backend.ops._library import arithmetic_dtype, define_raw
 from fused_backend.ops.contrastive import (
     launch_backward,
-    launch_early,
     launch_forward,
     launch_infonce,
+    launch_with_gradients,
     reference,
 )
 from fused_backend.ops.contrastive.arguments import LogitsPass
@@ -23,8 +23,8 @@ from fused_backend.ops.contrastive.logits import (
     Saved,
     Upstream,
     Wanted,
-    early_dtype,
     empty_forward,
+    stored_gradient_dtype,
 )
 from fused_backend.ops.plan import Pass, Plan
 
@@ -100,9 +100,12 @@ backward = _define(
 )
 
 
-def _empty_early(z: Logits, wanted: Wanted, needs: Needs, b_scale: Tensor | None) -> Results:
+def _empty_loss_and_gradients(
+    z: Logits, wanted: Wanted, needs: Needs, b_scale: Tensor | None
+) -> Results:
     out = empty_forward(z, wanted)
-    dtypes = early_dtype(z), early_dtype(z) if b_scale is None else z.b.dtype, None, None
+    stored = stored_gradient_dtype(z)
+    dtypes = stored, stored if b_scale is None else z.b.dtype, None, None
     gradients = (
         z.new(*t.shape, dtype=dtype) if needed and t is not None else None
         for t, needed, dtype in zip(z.trainable, needs, dtypes, strict=True)
@@ -110,14 +113,14 @@ def _empty_early(z: Logits, wanted: Wanted, needs: Needs, b_scale: Tensor | None
     return out.rows, out.argmax, out.share, *gradients
 
 
-early = _define(
+loss_and_gradients = _define(
     f"_cross_entropy_with_gradients({_LOGITS}, str reduction, bool columns, bool argmax,"
     " bool[] needs, Tensor? b_scale)"
     " -> (Tensor, Tensor?, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     lambda *fields: (Wanted(0.0, *fields[:-2]), Needs(*fields[-2]), fields[-1]),
-    cpu=reference.early,
-    results=_empty_early,
-    steps=launch_early.early,
+    cpu=reference.loss_and_gradients,
+    results=_empty_loss_and_gradients,
+    steps=launch_with_gradients.loss_and_gradients,
 )
 
 rescale = define_raw(
@@ -125,13 +128,15 @@ rescale = define_raw(
     cpu=reference.rescale,
     cuda=Pass(
         lambda gradient, upstream, share, dtype: gradient.new_empty(gradient.shape, dtype=dtype),
-        lambda plan, out, *args: launch_early.rescale(plan, out, *args[:-1]),
+        lambda plan, out, *args: launch_with_gradients.rescale(plan, out, *args[:-1]),
     ),
 )
 # No op, since it overwrites a contiguous gradient on a GPU. It takes the same three tensors.
 rescale_in_place = Pass(
     lambda *_: (),
-    lambda plan, _, gradient, *others: launch_early.rescale(plan, gradient, gradient, *others),
+    lambda plan, _, gradient, *others: launch_with_gradients.rescale(
+        plan, gradient, gradient, *others
+    ),
 )
 
 

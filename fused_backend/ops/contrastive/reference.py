@@ -15,8 +15,8 @@ from fused_backend.ops.contrastive.logits import (
     Saved,
     Upstream,
     Wanted,
-    early_dtype,
     empty_forward,
+    stored_gradient_dtype,
 )
 
 _BLOCK_LOGITS = 2**24
@@ -118,14 +118,14 @@ def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs:
     return [g if needed else None for g, needed in zip(gradients, needs, strict=True)]
 
 
-def early(z: Logits, wanted: Wanted, needs: Needs, b_scale: Tensor | None) -> Results:
+def loss_and_gradients(z: Logits, wanted: Wanted, needs: Needs, b_scale: Tensor | None) -> Results:
     """The loss, the argmax, each row's share, and the gradients of the losses' sum.
 
     With a `b_scale`, the gradient of b is multiplied by that, and has the dtype of b.
     """
     out, ones = forward(z, wanted), Upstream(z.new(z.m).fill_(1))
     da, db, *others = backward(z, wanted, out.saved._replace(share=None), ones, needs)
-    da, db = (None if g is None else g.to(early_dtype(z)) for g in (da, db))
+    da, db = (None if g is None else g.to(stored_gradient_dtype(z)) for g in (da, db))
     if db is not None and b_scale is not None:
         db = (db * b_scale).to(z.b.dtype)
     return [out.rows, out.argmax, out.share, da, db, *others]

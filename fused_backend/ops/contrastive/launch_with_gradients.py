@@ -1,9 +1,10 @@
 """A reduced cross-entropy and its gradients in one call on a GPU.
 
-Wide operands save a product: bfloat16 by early.cu, and the other dtypes by probabilities.cu. Narrow
-ones and symmetric losses take forward and backward in a row: the host often bounds their step, and
-a call costs it less here than in autograd's thread. That also lets a wide symmetric loss pass a
-block between them (kept.cu).
+Wide operands save a product by storing their exponentials: early.cu does so for bfloat16, and
+probabilities.cu for the other dtypes. Narrow operands and symmetric losses launch forward and
+backward in a row. Their steps are often CPU-bound, and a launch costs less here than in autograd's
+thread. A wide symmetric loss can then also pass one block of exponentials from forward to backward
+(kept.cu).
 """
 
 from collections.abc import Iterator
@@ -18,16 +19,24 @@ from fused_backend.ops.contrastive.arguments import LogitsPass, strided
 from fused_backend.ops.contrastive.gradients import Block, Gradients
 from fused_backend.ops.contrastive.launch_backward import Backward
 from fused_backend.ops.contrastive.launch_forward import Rows
-from fused_backend.ops.contrastive.logits import Needs, Results, Upstream, Wanted, early_dtype
+from fused_backend.ops.contrastive.logits import (
+    Needs,
+    Results,
+    Upstream,
+    Wanted,
+    stored_gradient_dtype,
+)
 from fused_backend.ops.contrastive.products import LiveRows
 from fused_backend.ops.plan import Plan, matrix
 
 
-def early(problem: LogitsPass, wanted: Wanted, needs: Needs, b_scale: Tensor | None) -> Results:
-    """The results of `reference.early`."""
+def loss_and_gradients(
+    problem: LogitsPass, wanted: Wanted, needs: Needs, b_scale: Tensor | None
+) -> Results:
+    """The results of `reference.loss_and_gradients`."""
     if kernels.skips_ignored_rows(problem.z, problem.variant):
         return _without_ignored_rows(problem, wanted, needs, b_scale)
-    if problem.variant.takes_early:
+    if problem.variant.stores_exponentials:
         return _from_exponentials(problem, wanted, needs, b_scale)
     if kernels.keeps_first_block(problem.variant, problem.z.d):
         out, kept = launch_forward.forward_keeping(problem, wanted)
@@ -35,7 +44,7 @@ def early(problem: LogitsPass, wanted: Wanted, needs: Needs, b_scale: Tensor | N
         expected = problem.variant.streams_forward and kernels.sides(needs)[0]
         out, kept = launch_forward.forward(problem, wanted._replace(expected=expected)), None
     problem.variant = problem.variant._replace(argmax=False)
-    saved, dtype = out.saved._replace(share=None), early_dtype(problem.z)
+    saved, dtype = out.saved._replace(share=None), stored_gradient_dtype(problem.z)
     gradients = Backward(problem, wanted, saved, Upstream(), needs, dtype, b_scale).run(kept)
     return out.rows, out.argmax, out.share, *gradients
 
@@ -68,7 +77,7 @@ def _without_ignored_rows(
         findings=z.new(2, dtype=torch.int32),
         out=dict(order=order, places=places, count=(count := z.new(1, dtype=torch.int32))),
     )
-    da = z.new(z.m, z.d, dtype=early_dtype(z)) if needs.a else None
+    da = z.new(z.m, z.d, dtype=stored_gradient_dtype(z)) if needs.a else None
     in_order: dict[str, Any] = {}
     for name in ("a", "labels", "excluded"):
         if (rows := getattr(z, name)) is not None:
@@ -97,10 +106,12 @@ def _from_exponentials(
 ) -> Results:
     """The rows from number `live_rows` on, if it is given, are ignored and need no product."""
     problem.variant = problem.variant._replace(skips=live_rows is not None)
-    z, slots, kernel = problem.z, problem.plan.multiprocessors, kernels.early(problem.variant)
-    step = kernels.early_rows(problem.variant, z.m, z.n, z.d, needs.b, slots)
+    z, slots = problem.z, problem.plan.multiprocessors
+    kernel = kernels.exponentials(problem.variant)
+    step = kernels.exponential_rows(problem.variant, z.m, z.n, z.d, needs.b, slots)
     rows = Rows(problem, wanted, ceil_div(z.n, problem.variant.tile.width), step)
-    gradients, stored = Gradients(problem, needs, early_dtype(z), b_scale), problem.new_block(step)
+    gradients = Gradients(problem, needs, stored_gradient_dtype(z), b_scale)
+    stored = problem.new_block(step)
     are_weighed, states = z.a.dtype == torch.bfloat16, rows.out.row_state
 
     def blocks() -> Iterator[Block]:

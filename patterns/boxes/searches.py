@@ -26,6 +26,7 @@ from fused_backend.patterns.boxes.region import continues
 
 _MOST_MATRICES = 4
 _FAR = 2**31  # beyond any diagonal
+_TIES = -1  # among the results of the op for maxima
 
 
 @dataclass
@@ -118,7 +119,8 @@ def _top(matrix: Value, search: Value, best: Selection) -> Search:
     query = best.k, best.largest, _floats(matrix)
     op = Call(TOPK, _operands(formula), formula.text, formula.tables, *query)
     shape = [size for dim, size in enumerate(matrix.shape) if dim != best.dim]
-    found = op.item_at(best.is_index).reshape([*shape, best.k]).movedim(-1, best.dim)
+    values, indices = op.unpacked(2)
+    found = (indices if best.is_index else values).reshape([*shape, best.k]).movedim(-1, best.dim)
     return Search(matrix, formula, op, {search: best.of(found)}, best)
 
 
@@ -163,7 +165,7 @@ def _in_one_op(first: Search, second: Search) -> list[Search] | None:
     extremes = {x: best for x in first.results if x not in unread and (best := _as_extreme(x))}
     merged = _best(first.matrix, extremes, True, dim)
     merged.formula.covers |= unread
-    return [merged, replace(second, op=merged.op, results={marks: merged.op.item_at(-1)})]
+    return [merged, replace(second, op=merged.op, results={marks: merged.op.item_at(_TIES)})]
 
 
 def _term(search: Search) -> Expr:

@@ -110,9 +110,9 @@ def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
     if is_declined or not is_at_its_best:
         with suppress(Refused):
             general = general_plan(loss, policy, returned_bytes)
-            if policy == "memory" and not rank(general)[0] and _is_much_leaner(general, tuned):
-                return general
-            if rank(general, margin) < (is_declined, time):
+            own = rank(general, margin)
+            is_leaner = policy == "memory" and not own[0] and _is_much_leaner(general, tuned)
+            if is_leaner or own < (is_declined, time):
                 return general
     return tuned
 

@@ -140,7 +140,8 @@ class Evaluator:
             entries = (entries - top).exp()
             entries = entries if weights[0] is const(1) else entries * self.matrix(weights[0])
         if reduction.op in ("row_max", "row_argmax"):
-            return entries.max(1).item_at(reduction.op == "row_argmax")
+            values, indices = entries.max(1).unpacked(2)
+            return values if reduction.op == "row_max" else indices
         return entries.amax(1) if reduction.op == "row_amax" else entries.sum(1)
 
     def _all_entries(self, top: Expr) -> Call:

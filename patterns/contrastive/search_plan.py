@@ -42,13 +42,15 @@ def search_plan(loss: Loss) -> Plan:
         op = Call(SEARCH_PAIRS, tensors, roles, job.formula, *query)
         z = leaves[roles.index("z")].payload
         costs[op] = SearchCall(loss.reach, job, z, query, search.ranking).cost()
-        best = op.item_at(search.is_index)
-        if search.is_index or not needs_gradient:
-            return Call(function, best) if function and not search.is_index else best
-        best = evaluator.at_columns(term, columns, op.item_at(1), {z: best})
+        best, indices, ties = op.unpacked(3)
+        if search.is_index:
+            return indices
+        if not needs_gradient:
+            return Call(function, best) if function else best
+        best = evaluator.at_columns(term, columns, indices, {z: best})
         if not is_shared:
             return best
-        tied, count = (op.item_at(2).select(2, x) for x in range(2))
+        tied, count = (ties.select(2, x) for x in range(2))
         return best.where(count.eq(1), tied)
 
     evaluator = Evaluator(loss.reach.device, answer)

@@ -30,7 +30,7 @@ from fused_backend.patterns.contrastive.terms import (
 
 _OPS = torch.ops.fused
 _PRIVATE = (_OPS._similarity_exp_sums, _OPS._cross_entropy_with_changing_cap)
-_PICKED, _ARGMAX = -2, -1  # among the results of an op
+_LOSS, _PICKED, _ARGMAX = 0, -2, -1  # among the results of an op
 
 
 def tuned_plan(loss: Loss, returned_bytes: int) -> Plan | None:
@@ -54,12 +54,12 @@ class _Planner:
     def plan(self) -> Plan:
         replacements = {}
         if both := self._asked.symmetric:
-            replacements[both.total] = both.weight.times(self._both_sides().item_at(0))
+            replacements[both.total] = both.weight.times(self._both_sides().item_at(_LOSS))
         for value, outcome in self._loss.results.items():
             if value not in self._asked.whole:
                 replacements[value] = self._evaluator.outcome(outcome)
             elif not both:
-                replacements[value] = self._cross_entropy(value).item_at(0)
+                replacements[value] = self._cross_entropy(value).item_at(_LOSS)
         is_whole = not any(x.is_trained for x in self._asked.softmaxes.values())
         return Plan(self._loss, replacements, [*self._costs.values()], is_whole)
 
@@ -91,14 +91,15 @@ class _Planner:
         if not ((top := ExpSum.top_of_logsumexp(term)) and own_scores(top)):
             return None
         softmax = self._asked.softmaxes[form := self._asked.row_of(top).form]
-        return (
-            self._softmax(softmax).item_at(form != softmax.form) if softmax.as_logsumexp else None
-        )
+        if not softmax.as_logsumexp:
+            return None
+        of_rows, of_columns = self._softmax(softmax).unpacked(2)
+        return of_rows if form == softmax.form else of_columns
 
     def _exp_sum(self, form: Form) -> tuple[Call, Call]:
         softmax = self._asked.softmaxes[form]
-        op, first = self._softmax(softmax), 2 * (form != softmax.form)
-        return op.item_at(first), op.item_at(first + 1)
+        row_max, row_sum, column_max, column_sum = self._softmax(softmax).unpacked(4)
+        return (row_max, row_sum) if form == softmax.form else (column_max, column_sum)
 
     def _own_entry(self, row: Row, if_none: float) -> Call:
         """That of the excluded column."""

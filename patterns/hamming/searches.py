@@ -121,7 +121,8 @@ class _Search:
         return self._result(found, is_index)
 
     def _result(self, found: Call, is_index: bool) -> Call:
-        return found.item_at(1) if is_index else self.score.of(found.item_at(0))
+        distances, indices = found.unpacked(2)
+        return indices if is_index else self.score.of(distances)
 
 
 def _answer(end: Value, search: _Search, path: _Path, assumptions: Assumptions) -> Call | None:

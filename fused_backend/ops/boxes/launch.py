@@ -58,7 +58,8 @@ def best(plan: Plan, out: Maxima, operands: Operands, wanted: Wanted) -> None:
 def topk(
     plan: Plan, out: Sequence[Tensor], operands: Operands, k: int, largest: bool, dtype: torch.dtype
 ) -> None:
-    if not out[0].numel():
+    values, _ = out
+    if not values.numel():
         return
     into, tiling = [x.view(-1, k) for x in out], pairs.Tiling.of(operands)
     if tiling and by_size("all pairs", k <= MOST_K):

@@ -164,9 +164,10 @@ def topk(
 ) -> None:
     """`out` has a row for each row of all pairs."""
     kernel, n = tiling.kernel("top", dtype, LARGEST=largest), tiling.operands.shape[-1]
-    bests = out[0].new_empty((len(out[0]), ceil_div(n, 2**GROUP_DEPTH)))
+    values, _ = out
+    bests = values.new_empty((len(values), ceil_div(n, 2**GROUP_DEPTH)))
     plan.launch(kernel, "scan", bests=bests, p=tiling.pairs)
-    chosen = Best(plan, out[0].shape[1], largest)
+    chosen = Best(plan, values.shape[1], largest)
     groups, numbers = chosen.best_groups(bests, GROUP_DEPTH)
     measured = dict(numbers=numbers, count=numbers.shape[1], groups=groups.struct)
     plan.launch(kernel, "measure", **measured, p=tiling.pairs)

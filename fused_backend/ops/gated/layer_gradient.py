@@ -12,8 +12,9 @@ from fused_backend.ops.gated.projections import accepts, aligned
 from fused_backend.ops.gated.signature import Gate, generated
 from fused_backend.ops.plan import Plan
 
-# On an H100, tiles of 192 columns lose 3% to those of 128 at 896 outputs, and gain 5% at 2048.
-# They leave no registers for a dropout's mask.
+# On an H100, tiles of 192 columns lose 8% to those of 128 at 640 outputs and 3% at 896. They are
+# within 2% from 1024 to 1792, and gain 3 to 5% at 2048 and 3072. They leave no registers for a
+# dropout's mask.
 _MANY_OUTPUTS = 1536
 
 
@@ -59,17 +60,18 @@ def _steps(plan: Plan, out: list[Tensor], given: Upstream) -> None:
     sides, grad, weight = given.sides, given.grad, given.weight
     if sides.numel() == 0:
         return
-    gates = out[1] if given.gives_gates else None
+    side_grads, *if_asked = out
+    gates = next(iter(if_asked), None)
     kept, bypass = (None if x is None else plan.dense(x) for x in (given.kept, given.bypass))
     projected = stream.Projected(gates, kept, float(given.scale), bypass)
     may_fuse = plan.is_for_hopper and bypass is None
     if weight is not None and may_fuse and accepts(sides.dtype, len(grad), *weight.shape):
-        _in_the_epilogue(plan, out[0], given, weight, projected)
+        _in_the_epilogue(plan, side_grads, given, weight, projected)
         return
     if weight is not None:
         grad = given.empty_gates() if gates is None else gates
         plan.call(_multiply, grad, given.grad, weight)
-    stream.backward(plan, out[:1], given.gate, grad, projected)
+    stream.backward(plan, [side_grads], given.gate, grad, projected)
 
 
 def _in_the_epilogue(

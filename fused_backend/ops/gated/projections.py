@@ -154,6 +154,11 @@ def _project(
         out.addmm_(x, weight.mT)
 
 
+def _steps_with_sides(plan: Plan, out: tuple[Tensor, Tensor], layer: Layer) -> None:
+    gates, sides = out
+    _steps(plan, gates, layer, sides=sides)
+
+
 _PLAIN_SCHEMA = (
     "Tensor x, Tensor first, Tensor? second, str formula, Tensor? first_bias, Tensor? second_bias,"
     " Tensor? constants"
@@ -175,5 +180,5 @@ forward_keeping = define_gathered(
     lambda *fields: (Layer(*fields),),
     cpu=_reference,
     results=lambda layer: (layer.empty_result(), layer.empty_result(2)),
-    steps=lambda plan, out, layer: _steps(plan, out[0], layer, sides=out[1]),
+    steps=_steps_with_sides,
 )

@@ -33,13 +33,14 @@ def nearest(
     if not (packer := _packer(plan, a, b, rule)):
         _through_matrix(plan, out, a, b, rule, partial(reference.nearest, largest=largest))
         return
-    indices = out[1].view(-1)
+    values, shaped_indices = out
+    indices = shaped_indices.view(-1)
     distances = indices.new_empty(len(indices))
     for piece in packer.pieces():
         found = dict(distances=distances[piece.first_query :], indices=indices[piece.first_query :])
         flags = dict(largest=largest, is_last=piece.is_last)
         plan.launch(packer.sweeping("nearest"), "search", pairs=piece.pairs, **found, **flags)
-    plan.move(distances, into=out[0])
+    plan.move(distances, into=values)
     if rule.by_difference:
         _redo_with_nans(packer, *out, k=1, largest=largest, nan_wins=True, by_index=False)
 
@@ -73,13 +74,14 @@ def topk(
 def ranking(
     plan: Plan, out: Sequence[Tensor], a: Tensor, b: Tensor, k: int, largest: bool, rule: Rule
 ) -> None:
+    values, _ = out
     if packer := _packer(plan, a, b, rule, k):
         found = _top_by_groups(packer, out, rule, largest, by_index=False)
         for made, target in zip(found, out, strict=True):
             plan.move(made, into=target)
-    elif rule.positions(a) <= 2**24 and k and out[0].numel():  # so that float32 holds the distances
+    elif rule.positions(a) <= 2**24 and k and values.numel():  # so that float32 holds the distances
         for distances, own in _blocks(plan, out, a, b, rule, torch.float32):
-            found = _room(own[1])
+            found = _in_float32(*own)
             select(plan, distances.view(-1, distances.shape[-1]), largest, found)
             for made, target in zip(found, own, strict=True):
                 plan.call(Tensor.copy_, target, made.view(target.shape))
@@ -87,16 +89,17 @@ def ranking(
         _through_matrix(plan, out, a, b, rule, partial(reference.ranking, k=k, largest=largest))
 
 
-def _room(indices: Tensor) -> list[Tensor]:
-    """For as many float32 distances and their indices, with a row for each query."""
-    shape = indices.numel() // indices.shape[-1], indices.shape[-1]
-    return [indices.new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int64)]
+def _in_float32(values: Tensor, indices: Tensor) -> list[Tensor]:
+    """Unwritten tensors for as many float32 distances and their indices, a row for each query."""
+    shape = values.numel() // values.shape[-1], values.shape[-1]
+    return [values.new_empty(shape, dtype=torch.float32), indices.new_empty(shape)]
 
 
 def _top_by_groups(
     packer: packing.Packer, out: Sequence[Tensor], rule: Rule, largest: bool, by_index: bool
 ) -> list[Tensor]:
-    plan, k, found = packer.plan, out[1].shape[-1], _room(out[1])
+    values, _ = found = _in_float32(*out)
+    plan, k = packer.plan, values.shape[1]
     kernel, depth = (
         packer.sweeping("topk", LARGEST=largest),
         _group_depth(packer.columns_at_once, k),
@@ -107,7 +110,7 @@ def _top_by_groups(
         pairs, first = piece.pairs, piece.first_column
         best = lists.setdefault(piece.first_query, Best(plan, k, largest))
         queries, count = pairs["batches"] * pairs["rows"], ceil_div(pairs["columns"], 2**depth)
-        bests = found[0].new_empty((queries, count))
+        bests = values.new_empty((queries, count))
         scanned = dict(bests=bests, stride=count, depth=depth - _LEAST_DEPTH)
         plan.launch(kernel, "scan", pairs=pairs, groups=scanned)
         groups, distances = best.best_groups(bests, depth)

@@ -86,8 +86,9 @@ def _best(plan: Plan, out: Sequence[Tensor], a: Tensor, b: Tensor, *others: Any)
         search.ranking(plan, out, a, b, k, largest, _RULE)
     else:
         search.topk(plan, out, a, b, k, largest, True, _RULE)
-    if out[0].numel():
-        found = dict(sums=out[0], indices=out[1], k=k, largest=largest)
+    sums, indices = out
+    if sums.numel():
+        found = dict(sums=sums, indices=indices, k=k, largest=largest)
         _redo(
             plan, "redo_search", Pairing.of_search(a.shape, b.shape), (a, b, table, dtype), **found
         )

@@ -105,7 +105,8 @@ def _search_pairs(tensors: list[Tensor], roles: str, formula: str, *asked: Any) 
     is_trained = query.gives_scores and needs_grad(a, b)
     found = [*(_ChosenScores.apply(a, b, search, query.by_segments) if is_trained else search())]
     if query.counts_ties and needs_grad(*tensors):
-        found[2] = ties.TiedEntries.apply(job, found[2], *tensors)
+        scores, indices, tied = found
+        return [scores, indices, ties.TiedEntries.apply(job, tied, *tensors)]
     return found
 
 

@@ -39,7 +39,7 @@ def test_demo(capsys):
     torch.compiler.reset()
     assert main(["demo"]) == 0
     output = capsys.readouterr().out
-    assert output.count(" replaced ") == 5 and "All agree with eager." in output
+    assert output.count(" replaced ") == 8 and "All agree with eager." in output
     assert ("There is no GPU" in output) != torch.cuda.is_available()
 
 
@@ -48,7 +48,7 @@ def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(
         demo,
         "programs_and_inputs",
-        lambda on_gpu, all_five=demo.programs_and_inputs: list(all_five(on_gpu))[3:4],
+        lambda on_gpu, every=demo.programs_and_inputs: list(every(on_gpu))[5:6],
     )
     torch.compiler.reset()
     assert main(["demo"]) == 1
@@ -181,6 +181,9 @@ def test_build_without_a_script_covers_every_family(arch, monkeypatch):
     assert main(["build", "--arch", arch]) == 0
     assert {kernel.source.split("/")[0] for kernel in built} == {
         "contrastive",
+        "pairs",
+        "search",
+        "ranking",
         "gated",
         "boxes",
         "hamming",

@@ -1,4 +1,4 @@
-"""Compile a program of each family, check it against eager and, on a GPU, time it."""
+"""Compile programs of every family, check them against eager and, on a GPU, time them."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -54,8 +54,12 @@ def programs_and_inputs(on_gpu: bool) -> Iterator[tuple[Callable[..., Tensor], l
 
     pairs = [randn(64 * scale, 128, trained=True) for _ in range(2)]
     yield programs.infonce, [*pairs, randn(512 * scale, 128)]
+    yield programs.siglip, [randn(256 * scale, 128, trained=True) for _ in range(2)]
+    yield programs.top_ten, [randn(16 * scale, 128), randn(8192 * scale, 128)]
     yield programs.reglu, [randn(256 * scale, 4096, trained=True)]
     boxes = [programs.random_boxes(1024 * scale**2, device) for _ in range(2)]
     yield programs.iou_loss, [boxes[0].requires_grad_(), boxes[1]]
     yield programs.hamming, [torch.randint(2, (4096 * scale, 64), device=device) for _ in range(2)]
     yield programs.conv, [randn(max(scale // 2, 1), 3, 224, 224), randn(32, 3, 3, 3), randn(32)]
+    tokens = randn(8, 32 * scale, 32 * scale, trained=True)
+    yield programs.causal_filter, [tokens, randn(32 * scale, 1, 4, trained=True)]

@@ -33,7 +33,7 @@ def step_of(program: Callable[..., Any], inputs: Sequence[Tensor]) -> Step:
 
 
 def seconds(step: Callable[[], object]) -> float:
-    """The median time of a call in a loop, on the clock: the host's share counts too."""
+    """The median wall-clock time of a call in a loop, so launch overhead counts too."""
     # On a virtual machine, waking autograd's thread has added 1 to 2 ms of noise to every step.
     with torch.autograd.set_multithreading_enabled(False):
         seconds_in_loop(step, 2)

@@ -1,4 +1,4 @@
-"""A reference program for each family, in plain PyTorch."""
+"""The demo's programs, in plain PyTorch. `fused-backend bench` times most of them too."""
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,16 @@ def infonce(
     own = F.cosine_similarity(query, positive) / temperature
     others = F.normalize(query) @ F.normalize(negatives).T / temperature
     return (torch.cat([own[:, None], others], dim=1).logsumexp(dim=1) - own).mean()
+
+
+def siglip(images: Tensor, texts: Tensor) -> Tensor:
+    logits = (F.normalize(images) @ F.normalize(texts).T).float() * 10 - 10
+    is_pair = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
+    return -F.logsigmoid(logits.where(is_pair, -logits)).sum(1).mean()
+
+
+def top_ten(queries: Tensor, corpus: Tensor) -> Tensor:
+    return (queries @ corpus.T).topk(10).values
 
 
 def reglu(x: Tensor) -> Tensor:
@@ -34,6 +44,11 @@ def hamming(a: Tensor, b: Tensor) -> Tensor:
 
 def conv(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.conv2d(images, weight, bias)
+
+
+def causal_filter(tokens: Tensor, taps: Tensor) -> Tensor:
+    filtered = F.conv1d(tokens.mT, taps, padding=taps.shape[2] - 1, groups=len(taps))
+    return F.silu(filtered[..., : tokens.shape[1]]).mT.contiguous()
 
 
 def random_boxes(count: int, device: str) -> Tensor:

@@ -69,12 +69,6 @@ def _distillation_inputs(tokens: int, words: int) -> list[Tensor]:
     return [*student, *_randn(BF16, 0, (tokens, 2048), (words, 2048))]
 
 
-def _siglip(images: Tensor, texts: Tensor) -> Tensor:
-    logits = (F.normalize(images) @ F.normalize(texts).T).float() * 10 - 10
-    is_pair = torch.eye(len(logits), dtype=torch.bool, device=logits.device)
-    return -F.logsigmoid(logits.where(is_pair, -logits)).sum(1).mean()
-
-
 def _geglu(x: Tensor) -> Tensor:
     value, gate = x.chunk(2, dim=-1)
     return value * F.gelu(gate)
@@ -121,17 +115,8 @@ def _channels_last(trained: int, *shapes: tuple[int, ...]) -> list[Tensor]:
     return [tensor.requires_grad_(number < trained) for number, tensor in enumerate(tensors)]
 
 
-def _top_ten(queries: Tensor, corpus: Tensor) -> Tensor:
-    return (queries @ corpus.T).topk(10).values
-
-
 def _swiglu_mlp(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return _swiglu_layer(x, gate, up) @ down.T
-
-
-def _causal_filter(tokens: Tensor, taps: Tensor) -> Tensor:
-    filtered = F.conv1d(tokens.mT, taps, padding=taps.shape[2] - 1, groups=len(taps))
-    return F.silu(filtered[..., : tokens.shape[1]]).mT.contiguous()
 
 
 def _pooled_stem(weight: Tensor, images: Tensor) -> Tensor:
@@ -197,14 +182,14 @@ WORKLOADS = [
     Workload(
         "SigLIP, training",
         "contrastive",
-        _siglip,
+        programs.siglip,
         partial(_randn, BF16, 2, (24576, 256), (24576, 256)),
         6 * 24576**2 * 256,
     ),
     Workload(
         "top 10 of a corpus",
         "contrastive",
-        _top_ten,
+        programs.top_ten,
         partial(_randn, BF16, 0, (1024, 256), (2_000_000, 256)),
         2 * 1024 * 2_000_000 * 256,
     ),
@@ -264,7 +249,7 @@ WORKLOADS = [
     Workload(
         "causal filter, training",
         "conv",
-        _causal_filter,
+        programs.causal_filter,
         partial(_randn, BF16, 2, (16, 2048, 3072), (3072, 1, 4)),
     ),
     Workload(

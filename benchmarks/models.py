@@ -5,7 +5,7 @@
 Needs torchvision, timm, transformers and sentence-transformers. Weights are random, so nothing is
 downloaded. `--cpu` checks small batches against eager through the references, untimed.
 
-Where the host bounds a model, the same graph timed twice can differ by more than the 3% allowed. So
+Where a model is CPU-bound, the same graph timed twice can differ by more than the 3% allowed. So
 one that comes out slower is compiled and timed once more, by itself.
 """
 

@@ -123,6 +123,11 @@ def _in_the_trainer(
             settings.after_step(trainer.tokens, trainer.last_loss)
 
     backend, uses_liger = VARIANTS[settings.variant]
+    if backend and uses_liger:  # Dynamo in torch 2.11 fails inside the loss of Liger 0.8.7.
+        from liger_kernel.transformers import functional
+
+        loss = torch.compiler.disable(functional.liger_fused_linear_cross_entropy)
+        functional.liger_fused_linear_cross_entropy = loss
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -208,7 +213,10 @@ def _ranking(settings: Settings) -> None:
 
     model = _network(_MINILM, settings.device).eval()  # Dropout would differ between the variants.
     no_encoder: Any = nn.Sequential(nn.Identity())
-    ranking: Any = MultipleNegativesRankingLoss(no_encoder)
+    # The default cosine calls `to_dense`, where Inductor loses the gradient under torch 2.11.
+    ranking: Any = MultipleNegativesRankingLoss(
+        no_encoder, similarity_fct=lambda a, b: F.normalize(a) @ F.normalize(b).T
+    )
 
     def loss_of(*columns: Tensor) -> Tensor:
         embeddings = [model(input_ids=x).last_hidden_state.mean(1) for x in columns]

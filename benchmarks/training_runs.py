@@ -3,8 +3,8 @@
     python benchmarks/training_runs.py [--only REGEX] [--steps 30] [--largest] [--cpu]
 
 Each variant of a job trains twice, in processes of its own. The first starts from empty caches, and
-gives the cold time to the first step. The second gives the warm one, the throughput of its last two
-thirds, the peak of all memory, and the losses. With `--steps 300` those show whether a variant
+gives the cold time to the first step. The second gives the warm one, the losses, and the throughput
+and the peak of all memory in its last two thirds. With `--steps 300` those show whether a variant
 follows eager, and whether memory grows. Rows that `--json` holds are kept, so a run can be resumed.
 
 Needs transformers, accelerate, peft, sentence-transformers, timm and liger-kernel. Nothing is
@@ -48,6 +48,8 @@ def _train(name: str, variant: str, batch: int, steps: int, device: str) -> Row:
             loss.item()  # waits for the GPU, which has the optimizer's step before it
             times[len(losses)] = time.perf_counter()
             resident.append(torch.cuda.memory_allocated())
+        if len(losses) == first_timed and device == "cuda":  # Compiling and autotuning are over.
+            torch.cuda.reset_peak_memory_stats()
         counts.append(count)
         losses.append(loss)
 

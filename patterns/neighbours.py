@@ -31,7 +31,7 @@ def fusable_producer(operands: Iterable[Value]) -> Value | None:
     for operand in operands:
         while _is_view(operand):
             operand = operand.args[0]
-        if _is_generated(operand) and not operand.kept_by and fill_of(operand) is None:
+        if _is_generated(operand) and not operand.escapes_at and fill_of(operand) is None:
             return operand
     return None
 

@@ -22,8 +22,8 @@ class Loss(NamedTuple):
     formula: str
     plain: Callable
 
-    def op(self, *tensors, keeps=False, a_is_b=False):
-        return REDUCE_PAIRS(list(tensors), self.roles, self.formula, keeps, a_is_b)
+    def op(self, *tensors, saves_scores=False, a_is_b=False):
+        return REDUCE_PAIRS(list(tensors), self.roles, self.formula, saves_scores, a_is_b)
 
     def arguments(self, m=37, n=75, d=NARROW, dtype=FP32, device="cpu"):
         def operand(rows, width):
@@ -213,6 +213,6 @@ def device(request, monkeypatch):
     return "cuda"
 
 
-def call_of(loss, d, dtype, keeps=False):
-    arguments = loss.arguments(d=d, dtype=dtype), loss.roles, loss.formula, keeps
+def call_of(loss, d, dtype, saves_scores=False):
+    arguments = loss.arguments(d=d, dtype=dtype), loss.roles, loss.formula, saves_scores
     return OpCall.of(REDUCE_PAIRS, arguments, {})

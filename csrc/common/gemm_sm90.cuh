@@ -72,7 +72,7 @@ struct InPieces : NeedsRegisters {};
 template <typename Epilogue, bool = std::is_base_of_v<InPieces, Epilogue>>
 struct Backlog {
   __device__ __forceinline__ void refill() {}
-  __device__ __forceinline__ void take_share(Epilogue&, Output&, int = 1, int = 1) {}
+  __device__ __forceinline__ void take_pieces(Epilogue&, Output&, int = 1, int = 1) {}
 };
 
 template <typename Epilogue>
@@ -82,7 +82,7 @@ struct Backlog<Epilogue, true> {
   __device__ __forceinline__ void refill() { piece = 0; }
 
   // Until so many `parts` of the `whole` are done.
-  __device__ __forceinline__ void take_share(Epilogue& epilogue, Output& output, int parts = 1, int whole = 1) {
+  __device__ __forceinline__ void take_pieces(Epilogue& epilogue, Output& output, int parts = 1, int whole = 1) {
 #pragma unroll 1
     for (; piece * whole < parts * Epilogue::kPieces; ++piece) epilogue.take(piece, output);
   }
@@ -209,8 +209,8 @@ struct Gemm {
             load<kTransposeA, 1>(boxes + i * kBoxBytes, maps.a, plane, top(work) + i * kBox, step * kBox, ring.full());
           }
 #pragma unroll
-          for (int share = 0; share < kBoxesB; share += kCluster) {
-            const int i = share + rank();
+          for (int first = 0; first < kBoxesB; first += kCluster) {
+            const int i = first + rank();
             if (kBoxesB % kCluster && i >= kBoxesB) break;
             load<kTransposeB, kCluster>(boxes + (kBoxesA + i) * kBoxBytes, i * kBox < kWidth ? maps.b : maps.second,
                                         plane, work.column * kWidth + i * kBox % kWidth, step * kBox, ring.full());
@@ -255,7 +255,7 @@ struct Gemm {
         if constexpr (std::is_base_of_v<NeedsRegisters, Epilogue>) tile = {}, tile.pin();
         if (kAlternate && turn > 0) turns.take();
         const Barrier last = start_multiplying(tile, a, b, ring, work.steps, [&](int step) {
-          if (!kAlternate) backlog.take_share(epilogue, output, step + 1, work.steps);
+          if (!kAlternate) backlog.take_pieces(epilogue, output, step + 1, work.steps);
         });
         if (kAlternate && index + clusters < schedule.size()) turns.pass();
         wgmma_wait<0>();
@@ -264,9 +264,9 @@ struct Gemm {
       }
       epilogue.finish(tile, place, output);
       backlog.refill();
-      if (kAlternate) backlog.take_share(epilogue, output);
+      if (kAlternate) backlog.take_pieces(epilogue, output);
     }
-    if (!kAlternate) backlog.take_share(epilogue, output);
+    if (!kAlternate) backlog.take_pieces(epilogue, output);
     if (kPlanes == 2) turns.close();
   }
 

@@ -53,7 +53,7 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(Triples in, int64_t
     for (int i = 0; i < 8; ++i) cosine = fmaf(x.at[i] * x_factor, y.at[i] * y_factor, cosine);
   }
   cosine = warp_sum(cosine, lanes);
-  if (is_query && first == 0) own_logits[row] = cosine * inverse_temperature * kLogitUnit;
+  if (is_query && first == 0) own_logits[row] = cosine * inverse_temperature * kBaseChange;
   if (blockIdx.x == 0 && threadIdx.x == 0) *finished = 0;
 }
 

@@ -14,7 +14,7 @@ constexpr bool kFactored = kColumns && !kSplit;
 struct StoreGradient {
   struct Params {
     LogitsArguments problem;
-    const float *a_unit, *b_unit;
+    const float *a_dequant, *b_dequant;
     Terms terms;
     const int* only_if;
   };
@@ -27,7 +27,7 @@ struct StoreGradient {
   __device__ __forceinline__ static bool is_needed(const Params& params) { return !params.only_if || *params.only_if; }
 
   __device__ __forceinline__ explicit StoreGradient(const Params& params)
-      : params(params), map(params.problem, params.a_unit, params.b_unit),
+      : params(params), map(params.problem, params.a_dequant, params.b_dequant),
         reference(kFactored ? *params.terms.factors.reference : 0) {}
 
   __device__ __forceinline__ void prepare(Place place) {
@@ -60,7 +60,7 @@ struct StoreGradient {
   __device__ __forceinline__ void store_marked(GemmTile& tile, Place place, Output& output) const {
     int labels[GemmTile::kRows], excluded[GemmTile::kRows];
     float at_label[GemmTile::kRows];
-    gradient.labels.share(labels), gradient.excluded.share(excluded);
+    gradient.labels.broadcast(labels), gradient.excluded.broadcast(excluded);
 #pragma unroll
     for (int r = 0; r < GemmTile::kRows; ++r) at_label[r] = params.terms.at_label[row(place, r)];
     store_tile<Element, kFormat>(tile, place, output, [&](int r, int c, float logit) {
@@ -95,7 +95,7 @@ FUSED_DEFINE(logit_gradient, cudaStream_t stream, LogitsArguments problem, Opera
   GemmJob job{a.matrix.slice(first, out.rows), b.matrix, out};
   job.wide_range = problem.wide_range;
   Gemm<>::launch<StoreGradient>(stream, job,
-                                {problem.slice(first, out.rows), a.unit, b.unit, terms.from(first), only_if});
+                                {problem.slice(first, out.rows), a.dequant_scale, b.dequant_scale, terms.from(first), only_if});
 }
 
 }  // namespace fused::contrastive

@@ -28,16 +28,16 @@ struct Factors {
   float *rows, *columns;
 };
 
-// Pairs and factors are padded to whole tiles. Every gradient here is divided by `*unit`, if there is one.
+// Pairs and factors are padded to whole tiles. Every gradient here is divided by `*dequant_scale`, if there is one.
 struct Terms {
   TermPair *rows, *columns;
   float *at_label, *totals;
-  float* unit;
+  float* dequant_scale;
   Factors factors;
 
   Terms from(int64_t even_row) const {
     const auto shifted = [&](float* values) { return values ? values + even_row : nullptr; };
-    return {rows + even_row / 2, columns, shifted(at_label), shifted(totals), unit,
+    return {rows + even_row / 2, columns, shifted(at_label), shifted(totals), dequant_scale,
             {factors.reference, shifted(factors.rows), factors.columns}};
   }
 };

@@ -35,7 +35,7 @@ __global__ void merge_rows_kernel(const __grid_constant__ LogitsArguments proble
     assert(label_is_in_range);
   }
   const float picked = labelled ? parts.picked[row] : 0, smoothing = float(out.smoothing);
-  float result = out.maxima ? whole.top / kLogitUnit : whole.log_over(0);
+  float result = out.maxima ? whole.top / kBaseChange : whole.log_over(0);
   if (smoothing >= 0) {
     if (whole.sum == INFINITY) whole.sum = NAN;  // as log_softmax has it, unlike logsumexp
     result = whole.log_over(picked);
@@ -47,7 +47,7 @@ __global__ void merge_rows_kernel(const __grid_constant__ LogitsArguments proble
   }
   out.rows[first + row] = result;
   out.state[first + row] = {whole.top, whole.sum, picked};
-  if (out.picked) out.picked[first + row] = picked / kLogitUnit;
+  if (out.picked) out.picked[first + row] = picked / kBaseChange;
   if (out.argmax) out.argmax[first + row] = column_of(best);
 }
 
@@ -59,16 +59,16 @@ __global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t 
   if (add) whole.add(state[column]);
   if (is_loss && whole.sum == INFINITY) whole.sum = NAN;
   state[column] = whole;
-  out[column] = maxima ? whole.top / kLogitUnit : whole.log_over(0);
+  out[column] = maxima ? whole.top / kBaseChange : whole.log_over(0);
 }
 
 // products[parts, m, width] hold exp(z - top of the part) @ b. A warp takes a row.
 __global__ void merge_expected_kernel(const __grid_constant__ LogitsArguments problem, RowParts parts,
-                                      const RowState* state, const float* products, int64_t width, const float* b_unit,
+                                      const RowState* state, const float* products, int64_t width, const float* b_dequant,
                                       float* out) {
   const int64_t row = thread_index() / kWarp;
   if (row >= problem.m) return;
-  const float unit = float(or_one(b_unit)), share = 1 / (kHeadroom * state[row].sum), top = state[row].top;
+  const float dequant_scale = float(or_one(b_dequant)), inverse_sum = 1 / (kHeadroom * state[row].sum), top = state[row].top;
   for (int64_t column = 4 * Place::lane(); column < problem.d; column += 4 * kWarp) {
     float sums[4] = {};
 #pragma unroll 4
@@ -81,7 +81,7 @@ __global__ void merge_expected_kernel(const __grid_constant__ LogitsArguments pr
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (column + i < problem.d) out[row * problem.d + column + i] = sums[i] * share * unit;
+      if (column + i < problem.d) out[row * problem.d + column + i] = sums[i] * inverse_sum * dequant_scale;
     }
   }
 }
@@ -95,7 +95,7 @@ struct Losses {
 
 // By one block. As in eager, a mean over no rows is NaN, and its gradients are zero.
 __global__ void reduce_losses_kernel(const __grid_constant__ LogitsArguments problem, Losses losses, bool mean,
-                                     float* out, float* share) {
+                                     float* out, float* mean_factor) {
   const auto is_counted = [&](int64_t i) { return !problem.is_ignored(problem.labels.data[i * problem.labels.stride]); };
   double sum, count = mean ? problem.m : 1;
   if (losses.column_states) {
@@ -106,12 +106,12 @@ __global__ void reduce_losses_kernel(const __grid_constant__ LogitsArguments pro
     sum = block_sum(problem.m, [&](int64_t i) { return losses.rows[i]; });
     if (mean) count = block_sum(problem.m, is_counted);
   }
-  if (threadIdx.x == 0) *out = float(sum / count), *share = float(1 / max(count, 1.0));
+  if (threadIdx.x == 0) *out = float(sum / count), *mean_factor = float(1 / max(count, 1.0));
 }
 
 FUSED_DEFINE(reduce_losses, cudaStream_t stream, LogitsArguments problem, Losses losses, int64_t mean, float* out,
-             float* share) {
-  reduce_losses_kernel<<<1, 1024, 0, stream>>>(problem, losses, mean, out, share);
+             float* mean_factor) {
+  reduce_losses_kernel<<<1, 1024, 0, stream>>>(problem, losses, mean, out, mean_factor);
 }
 
 FUSED_DEFINE(merge_rows, cudaStream_t stream, LogitsArguments problem, int64_t first, int64_t count, RowParts parts,
@@ -127,9 +127,9 @@ FUSED_DEFINE(merge_columns, cudaStream_t stream, const ExpSum* sums, int64_t par
 }
 
 FUSED_DEFINE(merge_expected, cudaStream_t stream, LogitsArguments problem, RowParts parts, const RowState* state,
-             const float* products, int64_t width, const float* b_unit, float* out) {
+             const float* products, int64_t width, const float* b_dequant, float* out) {
   merge_expected_kernel<<<ceil_div(problem.m, 8), 8 * kWarp, 0, stream>>>(
-      problem, parts, state, products, width, b_unit, out);
+      problem, parts, state, products, width, b_dequant, out);
 }
 
 }  // namespace fused::contrastive

@@ -10,7 +10,7 @@ constexpr int kThreads = 512, kMostBlocks = 512;
 
 // Neighbouring threads follow the smaller stride.
 __global__ __launch_bounds__(kThreads) void pack_kernel(Strided source, int64_t d, Operand out, const int* wide_range) {
-  const float factor = float(1 / or_one(out.unit));
+  const float factor = float(1 / or_one(out.dequant_scale));
   const bool is_wide = is_set(wide_range), by_rows = source.column_stride <= max(source.row_stride, int64_t(1));
   const uint32_t chunks = out.matrix.columns / 8, rows = out.matrix.rows, fast = by_rows ? chunks : rows;
   const uint32_t own = blockIdx.x * kThreads + threadIdx.x, step = gridDim.x * kThreads;

@@ -48,7 +48,7 @@ struct Exponents {
 };
 
 // The power of two that brings `largest` into [2^14, 2^15). Both it and its inverse are normal.
-__device__ __forceinline__ float unit_for(float largest) {
+__device__ __forceinline__ float dequant_scale_for(float largest) {
   const int exponent = __float_as_int(largest) >> 23;
   return largest > 0 ? __int_as_float(max(exponent - 14, 1) << 23) : 1.f;
 }

@@ -1,4 +1,4 @@
-// What early.cu does for bfloat16, for planes of float16: a block of dz from a single product.
+// What exponentials.cu does for bfloat16, for planes of float16: a block of dz from a single product.
 //
 // float16 lacks the range to hold exp(z - shift) before a row's maximum is known. So the product
 // stores exp(z - the row's maximum within its tile), which is at most 1. Once the rows' sums are
@@ -17,9 +17,9 @@ constexpr int kSpan = 8 * kWarp * kChunksEach;  // the columns that a warp takes
 // A warp takes a row. The last columns come first, because the product has left them in L2.
 __global__ __launch_bounds__(kThreads) void normalise_kernel(const __grid_constant__ LogitsArguments problem,
                                                              LiveRows live, Matrix block, const ExpSum* tiles,
-                                                             const RowState* states, float* unit) {
+                                                             const RowState* states, float* dequant_scale) {
   const int64_t row = thread_index() / kWarp;
-  if (thread_index() == 0 && blockIdx.y == 0) *unit = 1 / kHeadroom;
+  if (thread_index() == 0 && blockIdx.y == 0) *dequant_scale = 1 / kHeadroom;
   // The products that follow read the live rows in whole boxes.
   if (row >= problem.m || row / kBox * kBox >= live.of(problem.m)) return;
   const bool wide_range = kSplit && is_set(problem.wide_range);
@@ -54,11 +54,11 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(const __grid_consta
   }
 }
 
-// After the block's rows have been merged into `states`. dz is the block times `*unit`.
-void normalise(cudaStream_t stream, LogitsArguments problem, Block block, const RowState* states, float* unit) {
+// After the block's rows have been merged into `states`. dz is the block times `*dequant_scale`.
+void normalise(cudaStream_t stream, LogitsArguments problem, Block block, const RowState* states, float* dequant_scale) {
   const dim3 grid(ceil_div(block.rows * kWarp, kThreads), std::min<int64_t>(ceil_div(problem.n, kSpan), 65535));
-  normalise_kernel<<<grid, kThreads, 0, stream>>>(problem.slice(block.live.first, block.rows), block.live, block.kept,
-                                                  block.parts.sums, states + block.live.first, unit);
+  normalise_kernel<<<grid, kThreads, 0, stream>>>(problem.slice(block.live.first, block.rows), block.live, block.exponentials,
+                                                  block.parts.sums, states + block.live.first, dequant_scale);
 }
 
 }  // namespace fused::contrastive

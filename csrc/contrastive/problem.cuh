@@ -30,15 +30,15 @@ using Element = std::conditional_t<kSplit, float16, T>;
 constexpr bool kNarrow = std::is_same_v<Element, float16>;
 constexpr float kHeadroom = kNarrow ? 16384.f : 1.f;
 
-// Kernels keep a logit multiplied by kLogitUnit. For 16-bit operands that folds the exponential's
+// Kernels keep a logit multiplied by kBaseChange. For 16-bit operands that folds the exponential's
 // change of base into the scale. float32 subtracts the maximum first, which is exact. So do
 // kernels with a bias, which may be a mask of -FLT_MAX that the unit would overflow.
-constexpr bool kNaturalUnit = kSplit || kBias;
+constexpr bool kKeepsBaseE = kSplit || kBias;
 constexpr float kLog2e = 1.4426950408889634f;
-constexpr float kLogitUnit = kNaturalUnit ? 1.f : kLog2e;
+constexpr float kBaseChange = kKeepsBaseE ? 1.f : kLog2e;
 
 __device__ __forceinline__ float exp_logit(float difference) {
-  return fast_exp2(kNaturalUnit ? difference * kLog2e : difference);
+  return fast_exp2(kKeepsBaseE ? difference * kLog2e : difference);
 }
 
 // A vector with any stride; null if absent.
@@ -119,18 +119,18 @@ struct LogitsArguments {
   __device__ __forceinline__ double multiplier() const { return factor * or_one(scale); }
 };
 
-// An operand as the tensor cores read it: its values are the matrix's times `*unit`, if there is one.
+// An operand as the tensor cores read it: its values are the matrix's times `*dequant_scale`, if there is one.
 struct Operand {
   Matrix matrix;
-  const float* unit;
+  const float* dequant_scale;
 };
 
 // The factors of a product with dz. A null pointer counts as 1.
 struct Scaling {
-  const float *first_unit, *second_unit, *scale;
+  const float *first_dequant, *second_dequant, *scale;
   Real factor;
 
-  __device__ __forceinline__ double before_scale() const { return or_one(first_unit) * or_one(second_unit) * factor; }
+  __device__ __forceinline__ double before_scale() const { return or_one(first_dequant) * or_one(second_dequant) * factor; }
   __device__ __forceinline__ double whole() const { return before_scale() * or_one(scale); }
 };
 
@@ -139,10 +139,10 @@ struct Scaling {
 struct LogitMap {
   float multiplier, cap, inverse_cap;
 
-  __device__ __forceinline__ LogitMap(const LogitsArguments& problem, const float* a_unit = nullptr,
-                                      const float* b_unit = nullptr)
-      : multiplier(float(problem.multiplier() * or_one(a_unit) * or_one(b_unit) * kLogitUnit)),
-        cap(float(problem.softcap * or_one(problem.softcap_scale)) * kLogitUnit),
+  __device__ __forceinline__ LogitMap(const LogitsArguments& problem, const float* a_dequant = nullptr,
+                                      const float* b_dequant = nullptr)
+      : multiplier(float(problem.multiplier() * or_one(a_dequant) * or_one(b_dequant) * kBaseChange)),
+        cap(float(problem.softcap * or_one(problem.softcap_scale)) * kBaseChange),
         inverse_cap(cap ? 1 / cap : 0) {}
 
   __device__ __forceinline__ float operator()(float product, float bias, bool biased = kBias,
@@ -186,7 +186,7 @@ struct Marks {
   }
 
   // Those of this thread's rows. By the whole warp.
-  __device__ __forceinline__ void share(int (&columns)[Tile::kRows]) const {
+  __device__ __forceinline__ void broadcast(int (&columns)[Tile::kRows]) const {
 #pragma unroll
     for (int r = 0; r < Tile::kRows; ++r) columns[r] = __shfl_sync(kFullWarp, column, 8 * r + Place::lane() / 4);
   }
@@ -197,7 +197,7 @@ struct Marks {
     if (!touch(place)) return;
     int columns[Tile::kRows];
     float values[Tile::kRows];
-    share(columns);
+    broadcast(columns);
 #pragma unroll
     for (int r = 0; r < Tile::kRows; ++r) values[r] = value(r);
     tile.for_each([&](int r, int c, float& x) { x = place.column_is(c, columns[r]) ? values[r] : x; });

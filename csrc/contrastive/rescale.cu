@@ -8,9 +8,9 @@ namespace fused::contrastive {
 constexpr int kThreads = 256, kEach = 8;
 
 template <typename In>
-__global__ void rescale_kernel(const In* values, int64_t count, const float* upstream, const float* share, T* out) {
+__global__ void rescale_kernel(const In* values, int64_t count, const float* upstream, const float* mean_factor, T* out) {
   const int64_t first = thread_index() * kEach;
-  const float factor = *upstream * *share;
+  const float factor = *upstream * *mean_factor;
   if (first + kEach <= count && reinterpret_cast<uintptr_t>(values) % 16 == 0) {
     const auto own = load_vector<kEach>(values + first);
     Vector<T, kEach> rounded;
@@ -23,10 +23,10 @@ __global__ void rescale_kernel(const In* values, int64_t count, const float* ups
 }
 
 template <typename In>
-void rescale(cudaStream_t stream, const In* values, int64_t count, const float* upstream, const float* share,
+void rescale(cudaStream_t stream, const In* values, int64_t count, const float* upstream, const float* mean_factor,
              T* out) {
   if (count) {
-    rescale_kernel<<<ceil_div(count, kThreads * kEach), kThreads, 0, stream>>>(values, count, upstream, share, out);
+    rescale_kernel<<<ceil_div(count, kThreads * kEach), kThreads, 0, stream>>>(values, count, upstream, mean_factor, out);
   }
 }
 

@@ -24,7 +24,7 @@ struct alignas(8) ExpSum {
   }
 
   // logsumexp minus a logit, in natural units.
-  __device__ __forceinline__ float log_over(float logit) const { return (top - logit) / kLogitUnit + logf(sum); }
+  __device__ __forceinline__ float log_over(float logit) const { return (top - logit) / kBaseChange + logf(sum); }
 };
 
 // A logit and its column, ordered as argmax orders them: NaN first, then the value, then the lower column.
@@ -137,7 +137,7 @@ struct RowSoftmax {
   __device__ __forceinline__ void pick(Tile& logits, Place place, float* picked) const {
     float found[kRows] = {};
     int columns[kRows];
-    labels.share(columns);
+    labels.broadcast(columns);
     logits.for_each([&](int r, int c, float& x) { found[r] = place.column_is(c, columns[r]) ? x : found[r]; });
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -212,8 +212,8 @@ struct ColumnSoftmax {
     const bool upper = Place::lane() & lanes;
 #pragma unroll
     for (int i = 0; i < kHalf; ++i) {
-      const float kept = upper ? sum[kHalf + i] : sum[i], given = upper ? sum[i] : sum[kHalf + i];
-      sum[i] = kept + __shfl_xor_sync(kFullWarp, given, lanes);
+      const float own = upper ? sum[kHalf + i] : sum[i], given = upper ? sum[i] : sum[kHalf + i];
+      sum[i] = own + __shfl_xor_sync(kFullWarp, given, lanes);
     }
   }
 

@@ -12,19 +12,19 @@ struct Block {
   int64_t rows;
   RowParts parts;
   ExpSum* columns;  // [rows of tiles, n]
-  Matrix kept;      // the exponentials
+  Matrix exponentials;      // the exponentials
   float* shift;     // of each row's exponentials
   int* only_if;
 };
 
-// With kKeep it also stores exponentials: see early.cu, probabilities.cu, or with kColumns kept.cu.
-template <bool kKeep>
+// With kStores it also stores exponentials: see exponentials.cu, probabilities.cu, or with kColumns first_block.cu.
+template <bool kStores>
 struct Statistics {
   using Tile = GemmTile;
 
   struct Params {
     LogitsArguments problem;
-    const float *a_unit, *b_unit;
+    const float *a_dequant, *b_dequant;
     Block block;
   };
 
@@ -36,11 +36,11 @@ struct Statistics {
   __device__ __forceinline__ static bool is_needed(const Params& params) { return !params.block.only_if || *params.block.only_if; }
 
   __device__ __forceinline__ explicit Statistics(const Params& params)
-      : params(params), map(params.problem, params.a_unit, params.b_unit) {}
+      : params(params), map(params.problem, params.a_dequant, params.b_dequant) {}
 
   __device__ __forceinline__ void prepare(Place place) {
     entries = params.problem.entries(place.lane_row(Tile::kSlabs));
-    if constexpr (kKeep && !kColumns && !kNarrow) {
+    if constexpr (kStores && !kColumns && !kNarrow) {
 #pragma unroll
       for (int r = 0; r < Tile::kRows; ++r) shift[r] = params.block.shift[min(place.row(r), int(params.problem.m) - 1)];
     }
@@ -59,7 +59,7 @@ struct Statistics {
     if constexpr (kTotals) rows.write_totals(tile, place, params.problem, params.block.parts.totals);
     if constexpr (kColumns) {
       ColumnSoftmax<Tile> columns(rows.top);
-      if constexpr (kKeep) {
+      if constexpr (kStores) {
         output.sync();  // the scratch of the tile before may still be read
         store_tile<Element, kFormat>(tile, place, output, [&](int r, int c, float logit) {
           const float power = exp_logit(logit - rows.top[r]);
@@ -71,7 +71,7 @@ struct Statistics {
         rows.accumulate(tile, [&](int r, int c, float&, float power) { columns.add(r, c, power); });
       }
       columns.write(tile, place, n, params.block.columns + int64_t(place.top / Tile::kHeight) * n, output);
-    } else if constexpr (kKeep) {
+    } else if constexpr (kStores) {
 #pragma unroll
       for (int r = 0; r < Tile::kRows; ++r) factor[r] = kNarrow ? kHeadroom : exp_logit(rows.top[r] - shift[r]);
       store_tile<Element, kFormat>(tile, place, output, [&](int r, int, float logit) {
@@ -86,11 +86,11 @@ struct Statistics {
   }
 };
 
-template <bool kKeep>
+template <bool kStores>
 void statistics(cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Block block) {
-  GemmJob job{a.matrix.slice(block.live.first, block.rows), b.matrix, block.kept};
+  GemmJob job{a.matrix.slice(block.live.first, block.rows), b.matrix, block.exponentials};
   job.wide_range = problem.wide_range, job.live = block.live;
-  Gemm<>::launch<Statistics<kKeep>>(stream, job, {problem.slice(block.live.first, block.rows), a.unit, b.unit, block});
+  Gemm<>::launch<Statistics<kStores>>(stream, job, {problem.slice(block.live.first, block.rows), a.dequant_scale, b.dequant_scale, block});
 }
 
 }  // namespace fused::contrastive

@@ -39,7 +39,7 @@ struct Forward {
 
   struct Params {
     LogitsArguments problem;
-    const float *a_unit, *b_unit;
+    const float *a_dequant, *b_dequant;
     RowParts rows;
     float* products;
     int64_t width;
@@ -50,7 +50,7 @@ struct Forward {
   RowSoftmax<Logits> rows;
 
   __device__ __forceinline__ Forward(const Params& params, Place place)
-      : params(params), map(params.problem, params.a_unit, params.b_unit) {
+      : params(params), map(params.problem, params.a_dequant, params.b_dequant) {
     rows.start(params.problem, params.problem.entries(place.lane_row(Logits::kSlabs)));
   }
 

@@ -12,7 +12,7 @@ struct Backward {
 
   struct Params {
     LogitsArguments problem;
-    const float *a_unit, *b_unit;
+    const float *a_dequant, *b_dequant;
     Terms terms;
     float* sums;       // [parts, rows, width]
     float* bias_sums;  // [parts, rows]
@@ -25,7 +25,7 @@ struct Backward {
   float bias_sum[2] = {};
 
   __device__ __forceinline__ Backward(const Params& params, Place place)
-      : params(params), map(params.problem, params.a_unit, params.b_unit) {
+      : params(params), map(params.problem, params.a_dequant, params.b_dequant) {
     gradient.load_rows(params.problem, params.terms, place);
   }
 
@@ -58,7 +58,7 @@ struct Backward {
 FUSED_DEFINE(stream_backward, cudaStream_t queue, LogitsArguments problem, Operand a, Operand b, Terms terms,
              int64_t parts, float* sums, float* bias_sums) {
   const Matrix &x = (Backward::kTransposed ? b : a).matrix, &y = (Backward::kTransposed ? a : b).matrix;
-  launch<Backward>(queue, x, y, parts, {problem, a.unit, b.unit, terms, sums, bias_sums, x.rows, x.columns});
+  launch<Backward>(queue, x, y, parts, {problem, a.dequant_scale, b.dequant_scale, terms, sums, bias_sums, x.rows, x.columns});
 }
 
 }  // namespace fused::contrastive::stream

@@ -7,7 +7,7 @@ namespace fused::contrastive {
 FUSED_DEFINE(stream_forward, cudaStream_t queue, LogitsArguments problem, Operand a, Operand b, RowParts rows,
              float* products) {
   stream::launch<stream::Forward<FUSED_EXPECTS>>(queue, a.matrix, b.matrix, rows.parts,
-                                                 {problem, a.unit, b.unit, rows, products, b.matrix.columns});
+                                                 {problem, a.dequant_scale, b.dequant_scale, rows, products, b.matrix.columns});
 }
 
 }  // namespace fused::contrastive

@@ -107,7 +107,7 @@ __global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(const __gri
         add_wide_product(sums, logits, stage(tile));
       } else {
         multiply<true, Order::kPlain>(sums.slab[0], Weights<Pass::kUnbounded>(logits).planes, stage(tile), [&](int i, float term) {
-          if constexpr (Pass::kUnbounded) sums.slab[0][i] = fmaf(term, pass.unit(i / 2 % 2), sums.slab[0][i]);
+          if constexpr (Pass::kUnbounded) sums.slab[0][i] = fmaf(term, pass.dequant_scale(i / 2 % 2), sums.slab[0][i]);
           else sums.slab[0][i] += term;
         });
       }

@@ -147,7 +147,7 @@ __device__ __forceinline__ void consume(const typename Pass::Params& params, uin
         own.pin();
         release(ring.empty());
         sums.for_each([&](int r, int c, float& sum) {
-          if constexpr (Pass::kUnbounded) sum = fmaf(own.at(r, c), pass.unit(r), sum);
+          if constexpr (Pass::kUnbounded) sum = fmaf(own.at(r, c), pass.dequant_scale(r), sum);
           else sum += own.at(r, c);
         });
       }

@@ -29,7 +29,7 @@ struct Surveyed {
   Strided source;
   int64_t rows;  // 0 for an operand that is the other one
   Exponents* blocks;
-  float* unit;
+  float* dequant_scale;
 };
 
 struct Pair {
@@ -96,7 +96,7 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant_
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const float largest = power_of_two(found[i].largest);
-    *pair.operands[i].unit = wide ? fmaxf(1, largest * (2 / kWideRangeLimit)) : unit_for(largest);
+    *pair.operands[i].dequant_scale = wide ? fmaxf(1, largest * (2 / kWideRangeLimit)) : dequant_scale_for(largest);
   }
 }
 

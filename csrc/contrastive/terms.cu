@@ -19,10 +19,10 @@ struct RowUpstream {
 struct Upstream {
   Sequence<float> rows, columns, picked;
   Real smoothing;      // negative for a logsumexp; otherwise `rows` is that of a cross-entropy, or absent for 1
-  const float* share;  // of each row in a reduced cross-entropy
+  const float* mean_factor;  // of each row in a reduced cross-entropy
   int64_t symmetric;   // the cross-entropy of column i is added to that of row i, and both have the label i
 
-  __device__ __forceinline__ float of_loss(int64_t i) const { return rows.get(i, 1) * (share ? *share : 1); }
+  __device__ __forceinline__ float of_loss(int64_t i) const { return rows.get(i, 1) * (mean_factor ? *mean_factor : 1); }
   __device__ __forceinline__ bool has_columns() const { return symmetric || columns.data; }
   __device__ __forceinline__ float of_column(int64_t j) const { return symmetric ? of_loss(j) : columns.get(j); }
 
@@ -41,7 +41,7 @@ constexpr int kUpstreamGap = 16 + kSpareBits;
 // float16 has little range, and a loss scale may put the gradients anywhere. This finds the unit
 // that brings a bound on dz to the top of that range. It also sets `*lopsided`, if given, where a
 // few rows would leave the others too few bits.
-__global__ void find_unit_kernel(const __grid_constant__ LogitsArguments problem, Upstream upstream, float* unit,
+__global__ void find_dequant_scale_kernel(const __grid_constant__ LogitsArguments problem, Upstream upstream, float* dequant_scale,
                                  int* lopsided) {
   float rows = 0, columns = 0;
   Exponents exponents{};
@@ -60,7 +60,7 @@ __global__ void find_unit_kernel(const __grid_constant__ LogitsArguments problem
     note(columns, upstream.of_column(j));
   }
   const float bound = block_max(rows) + block_max(columns);
-  if (threadIdx.x == 0) *unit = unit_for(bound);
+  if (threadIdx.x == 0) *dequant_scale = dequant_scale_for(bound);
   if (!lopsided) return;
   exponents = exponents.across_block();
   if (threadIdx.x == 0) *lopsided = exponents.has_mean_below_largest_by(kUpstreamGap);
@@ -70,7 +70,7 @@ __global__ void find_unit_kernel(const __grid_constant__ LogitsArguments problem
 __device__ __forceinline__ float factor_of(float top, float weight, float reference) {
   const float factor = weight * exp_logit(reference - top);
   const bool is_normal = weight == 0 || (fabsf(factor) > 0x1p-120f && fabsf(factor) < 0x1p120f);
-  return fabsf(reference - top) * (kLog2e / kLogitUnit) <= 60 && is_normal ? factor : NAN;
+  return fabsf(reference - top) * (kLog2e / kBaseChange) <= 60 && is_normal ? factor : NAN;
 }
 
 // Also writes the gradient of each row's logsumexp to `weights`, if given.
@@ -78,12 +78,12 @@ __global__ void prepare_terms_kernel(const __grid_constant__ LogitsArguments pro
                                      const ExpSum* column_states, Upstream upstream, Terms terms, float* weights,
                                      int64_t padded_m, int64_t padded_n) {
   const int64_t i = thread_index();
-  const float per_unit = float(1 / or_one(terms.unit));
+  const float quant_scale = float(1 / or_one(terms.dequant_scale));
   const Factors& factors = terms.factors;
   if (i < padded_n) {
     float top = FLT_MAX, weight = 0;
     if (i < problem.n) top = column_states[i].top;
-    if (i < problem.n && upstream.has_columns()) weight = upstream.of_column(i) * per_unit / column_states[i].sum;
+    if (i < problem.n && upstream.has_columns()) weight = upstream.of_column(i) * quant_scale / column_states[i].sum;
     terms.columns[i / 2].softmax[i % 2] = {upstream.has_columns() ? top : FLT_MAX, weight};
     if (factors.reference) {
       const float factor = i < problem.n ? factor_of(top, weight, *factors.reference) : 0;
@@ -100,7 +100,7 @@ __global__ void prepare_terms_kernel(const __grid_constant__ LogitsArguments pro
   const RowUpstream own = upstream.of_row(problem, i);
   float weight = 0, at_label = 0;
   if (upstream.rows.data || upstream.smoothing >= 0) {
-    weight = own.softmax * per_unit / row.sum;
+    weight = own.softmax * quant_scale / row.sum;
     terms.rows[i / 2].softmax[i % 2] = {row.top, weight};
     at_label = own.softmax * (exp_logit(row.picked - row.top) / row.sum);
   }
@@ -109,8 +109,8 @@ __global__ void prepare_terms_kernel(const __grid_constant__ LogitsArguments pro
     at_label += upstream.of_column(label) * (exp_logit(row.picked - column.top) / column.sum);
   }
   at_label = (at_label + own.picked + own.total) * LogitMap(problem).slope(row.picked, true);
-  terms.at_label[i] = label >= 0 && label != excluded ? at_label * per_unit : 0;
-  if (terms.totals) terms.totals[i] = own.total * per_unit;
+  terms.at_label[i] = label >= 0 && label != excluded ? at_label * quant_scale : 0;
+  if (terms.totals) terms.totals[i] = own.total * quant_scale;
   if (factors.reference) factors.rows[i] = factor_of(row.top, weight, *factors.reference);
   if (weights) weights[i] = own.softmax;
 }
@@ -120,8 +120,8 @@ __global__ void prepare_terms_kernel(const __grid_constant__ LogitsArguments pro
 struct Unscaled {
   const float* sums;  // [parts, rows, width]
   int64_t parts, rows, width;
-  const float *first_unit, *second_unit;
-  const float *weights, *at_label, *label_unit;
+  const float *first_dequant, *second_dequant;
+  const float *weights, *at_label, *label_dequant;
   LiveRows live;  // the others have no sums
   Strided b;
 };
@@ -140,13 +140,13 @@ template <typename Out, int kWidth>
 __global__ void finish_gradient_kernel(const __grid_constant__ LogitsArguments problem, Unscaled in, Strided x,
                                        int lanes, Out* out, float* dots) {
   const int64_t row = thread_index() / lanes;
-  const double unit = or_one(in.first_unit) * or_one(in.second_unit);
+  const double dequant_scale = or_one(in.first_dequant) * or_one(in.second_dequant);
   float dot = 0;
   if (row < in.rows) {
-    const float multiplier = float(unit * problem.multiplier()), weight = in.weights ? in.weights[row] : 1;
+    const float multiplier = float(dequant_scale * problem.multiplier()), weight = in.weights ? in.weights[row] : 1;
     const int64_t parts = row < in.live.of(in.rows) ? in.parts : 0;
     const int label = in.at_label ? problem.label(row) : -1;
-    const float at_label = label >= 0 ? in.at_label[row] * float(or_one(in.label_unit)) : 0;
+    const float at_label = label >= 0 ? in.at_label[row] * float(or_one(in.label_dequant)) : 0;
 #pragma unroll 2
     for (int64_t column = threadIdx.x % lanes * kWidth; column < problem.d; column += lanes * kWidth) {
       Vector<float, kWidth> labelled{}, own{};
@@ -169,7 +169,7 @@ __global__ void finish_gradient_kernel(const __grid_constant__ LogitsArguments p
     }
   }
   dot = warp_sum(dot, lanes);
-  if (dots && row < in.rows && threadIdx.x % lanes == 0) dots[row] = float(dot * unit * problem.factor);
+  if (dots && row < in.rows && threadIdx.x % lanes == 0) dots[row] = float(dot * dequant_scale * problem.factor);
 }
 
 // By one block.
@@ -184,7 +184,7 @@ FUSED_DEFINE(add_dots, cudaStream_t stream, const float* dots, int64_t count, fl
 
 FUSED_DEFINE(prepare_terms, cudaStream_t stream, LogitsArguments problem, const RowState* rows, const ExpSum* columns,
              Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n, int* lopsided) {
-  if (terms.unit) find_unit_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.unit, lopsided);
+  if (terms.dequant_scale) find_dequant_scale_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.dequant_scale, lopsided);
   prepare_terms_kernel<<<ceil_div(std::max(padded_m, padded_n), kThreads), kThreads, 0, stream>>>(
       problem, rows, columns, upstream, terms, weights, padded_m, padded_n);
 }

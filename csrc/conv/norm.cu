@@ -7,8 +7,8 @@
 namespace fused {
 
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
-    conv_norm(T* out, const T* in, Images images, Shares shares, Affine norm) {
-  const Walk walk(shares, images.channels);
+    conv_norm(T* out, const T* in, Images images, Partition partition, Affine norm) {
+  const Walk walk(partition, images.channels);
   const Lines lines(norm, walk.channel);
   const auto load = [&](int64_t number) { return elements_at(in + images.offset(number, walk.channel)); };
   walk.for_each<4, false>(images.count, load, [&](int64_t number, const Elements& x) {
@@ -19,8 +19,8 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
   });
 }
 
-FUSED_DEFINE(normalise, cudaStream_t stream, Tensor4 out, Tensor4 in, Shares shares, Affine norm) {
-  conv_norm<<<blocks_for(in, shares), kThreads, 0, stream>>>(out.data, in.data, Images(in), shares, norm);
+FUSED_DEFINE(normalise, cudaStream_t stream, Tensor4 out, Tensor4 in, Partition partition, Affine norm) {
+  conv_norm<<<blocks_for(in, partition), kThreads, 0, stream>>>(out.data, in.data, Images(in), partition, norm);
 }
 
 struct WithUpstream {
@@ -28,8 +28,8 @@ struct WithUpstream {
 };
 
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
-    conv_norm_sums(const T* upstream, const T* in, Images images, Shares shares, Affine norm, ChannelSums sums) {
-  const Walk walk(shares, images.channels);
+    conv_norm_sums(const T* upstream, const T* in, Images images, Partition partition, Affine norm, ChannelSums sums) {
+  const Walk walk(partition, images.channels);
   const Lines lines(norm, walk.channel);
   GradientSums own[kOwn];
   const auto load = [&](int64_t number) {
@@ -45,17 +45,17 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
 }
 
 // After a pooling, `in` holds the picked inputs.
-FUSED_DEFINE(gradient_sums, cudaStream_t stream, const T* upstream, Tensor4 in, Shares shares, Affine norm,
+FUSED_DEFINE(gradient_sums, cudaStream_t stream, const T* upstream, Tensor4 in, Partition partition, Affine norm,
              ChannelSums sums) {
-  conv_norm_sums<<<blocks_for(in, shares), kThreads, 0, stream>>>(upstream, in.data, Images(in), shares, norm, sums);
+  conv_norm_sums<<<blocks_for(in, partition), kThreads, 0, stream>>>(upstream, in.data, Images(in), partition, norm, sums);
   add_partials(stream, sums);
 }
 
 // `out` may be either of the other images.
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
-    conv_norm_gradient(T* out, const T* upstream, Tensor4 in, Images images, Shares shares, Affine norm,
+    conv_norm_gradient(T* out, const T* upstream, Tensor4 in, Images images, Partition partition, Affine norm,
                        const float* totals) {
-  const Walk walk(shares, images.channels);
+  const Walk walk(partition, images.channels);
   const InputGradient gradient(norm, totals, in, walk.channel);
   const auto load = [&](int64_t number) {
     const int64_t at = images.offset(number, walk.channel);
@@ -69,9 +69,9 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
   });
 }
 
-FUSED_DEFINE(input_gradient, cudaStream_t stream, T* out, Tensor4 upstream, Tensor4 in, Shares shares, Affine norm,
+FUSED_DEFINE(input_gradient, cudaStream_t stream, T* out, Tensor4 upstream, Tensor4 in, Partition partition, Affine norm,
              const float* totals) {
-  conv_norm_gradient<<<blocks_for(in, shares), kThreads, 0, stream>>>(out, upstream.data, in, Images(in), shares, norm,
+  conv_norm_gradient<<<blocks_for(in, partition), kThreads, 0, stream>>>(out, upstream.data, in, Images(in), partition, norm,
                                                                       totals);
 }
 

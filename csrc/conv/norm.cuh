@@ -22,11 +22,11 @@ class InputGradient {
  public:
   __device__ __forceinline__ InputGradient(const Affine& norm, const float* totals, const Tensor4& in, int channel)
       : lines_(norm, channel) {
-    const float share = 1.f / float(in.size[0] * in.size[2] * in.size[3]);
+    const float inverse_count = 1.f / float(in.size[0] * in.size[2] * in.size[3]);
 #pragma unroll
     for (int c = 0; c < kOwn; ++c) {
-      offset_[c] = totals[channel + c] * share;
-      tilt_[c] = totals[in.size[1] + channel + c] * share / (norm.variance[channel + c] + float(norm.eps));
+      offset_[c] = totals[channel + c] * inverse_count;
+      tilt_[c] = totals[in.size[1] + channel + c] * inverse_count / (norm.variance[channel + c] + float(norm.eps));
     }
   }
 

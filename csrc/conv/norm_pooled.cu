@@ -31,8 +31,8 @@ __device__ __forceinline__ int64_t step_to(const Tensor4& images, int y, int x) 
 
 // As in torch, it compares rounded numbers, and takes the first of equal ones or the last NaN.
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
-    conv_norm_pooled(Tensor4 out, Tensor4 in, Pixels pixels, Shares shares, Affine norm, Pooling pooling) {
-  const Walk walk(shares, in.size[1]);
+    conv_norm_pooled(Tensor4 out, Tensor4 in, Pixels pixels, Partition partition, Affine norm, Pooling pooling) {
+  const Walk walk(partition, in.size[1]);
   const Lines lines(norm, walk.channel);
   walk.for_each<1, false>(
       pixels.count, [&](int64_t number) { return pixels[number]; },
@@ -72,8 +72,8 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
       });
 }
 
-FUSED_DEFINE(normalise, cudaStream_t stream, Tensor4 out, Tensor4 in, Shares shares, Affine norm, Pooling pooling) {
-  conv_norm_pooled<<<blocks_for(in, shares), kThreads, 0, stream>>>(out, in, Pixels(out), shares, norm, pooling);
+FUSED_DEFINE(normalise, cudaStream_t stream, Tensor4 out, Tensor4 in, Partition partition, Affine norm, Pooling pooling) {
+  conv_norm_pooled<<<blocks_for(in, partition), kThreads, 0, stream>>>(out, in, Pixels(out), partition, norm, pooling);
 }
 
 // A thread takes one stride's pixels in both directions. The same few windows hold them all, at places that are
@@ -81,9 +81,9 @@ FUSED_DEFINE(normalise, cudaStream_t stream, Tensor4 out, Tensor4 in, Shares sha
 constexpr int kDown = ceil_div(kRows, kStrideY), kAcross = ceil_div(kColumns, kStrideX);
 
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
-    conv_norm_pooled_gradient(T* out, Tensor4 upstream, Tensor4 in, Pixels cells, Shares shares, Affine norm,
+    conv_norm_pooled_gradient(T* out, Tensor4 upstream, Tensor4 in, Pixels cells, Partition partition, Affine norm,
                               const float* totals, Pooling pooling) {
-  const Walk walk(shares, in.size[1]);
+  const Walk walk(partition, in.size[1]);
   const InputGradient gradient(norm, totals, in, walk.channel);
   walk.for_each<1, false>(
       cells.count, [&](int64_t number) { return cells[number]; },
@@ -124,12 +124,12 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
 }
 
 // `out` may be `in`.
-FUSED_DEFINE(input_gradient, cudaStream_t stream, T* out, Tensor4 upstream, Tensor4 in, Shares shares, Affine norm,
+FUSED_DEFINE(input_gradient, cudaStream_t stream, T* out, Tensor4 upstream, Tensor4 in, Partition partition, Affine norm,
              const float* totals, Pooling pooling) {
   Tensor4 cells = in;
   cells.size[2] = ceil_div(in.size[2] + pooling.padding.y, kStrideY),
   cells.size[3] = ceil_div(in.size[3] + pooling.padding.x, kStrideX);
-  conv_norm_pooled_gradient<<<blocks_for(in, shares), kThreads, 0, stream>>>(out, upstream, in, Pixels(cells), shares,
+  conv_norm_pooled_gradient<<<blocks_for(in, partition), kThreads, 0, stream>>>(out, upstream, in, Pixels(cells), partition,
                                                                              norm, totals, pooling);
 }
 

@@ -14,7 +14,7 @@ constexpr int kVector = FUSED_VECTOR, kOwn = kChannelsLast ? kVector : 1;  // a 
 constexpr int kThreads = 256;
 
 // A block has `lanes` threads with different channels, and `slices` blocks share those channels.
-struct Shares {
+struct Partition {
   int64_t lanes, slices;
 };
 
@@ -35,17 +35,17 @@ struct Images {
   }
 };
 
-inline int64_t blocks_for(const Tensor4& images, Shares shares) {
-  return ceil_div(images.size[1], kOwn * shares.lanes) * shares.slices;
+inline int64_t blocks_for(const Tensor4& images, Partition partition) {
+  return ceil_div(images.size[1], kOwn * partition.lanes) * partition.slices;
 }
 
 class Walk {
  public:
   int channel;  // An idle thread has the first.
 
-  __device__ __forceinline__ Walk(Shares shares, int channels) : lanes_(shares.lanes), teams_(kThreads / lanes_) {
-    const int groups = gridDim.x / int(shares.slices);
-    slice_ = blockIdx.x / groups, team_ = threadIdx.x / lanes_, step_ = shares.slices * teams_;
+  __device__ __forceinline__ Walk(Partition partition, int channels) : lanes_(partition.lanes), teams_(kThreads / lanes_) {
+    const int groups = gridDim.x / int(partition.slices);
+    slice_ = blockIdx.x / groups, team_ = threadIdx.x / lanes_, step_ = partition.slices * teams_;
     channel = (blockIdx.x % groups * lanes_ + threadIdx.x % lanes_) * kOwn;
     is_idle_ = team_ >= teams_ || channel >= channels;
     if (is_idle_) channel = 0;

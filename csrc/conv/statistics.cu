@@ -4,8 +4,8 @@
 namespace fused {
 
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
-    conv_statistics(const T* in, Images images, Shares shares, ChannelSums sums) {
-  const Walk walk(shares, images.channels);
+    conv_statistics(const T* in, Images images, Partition partition, ChannelSums sums) {
+  const Walk walk(partition, images.channels);
   Moments moments[kOwn];
   int count = 0;
   const auto load = [&](int64_t number) { return elements_at(in + images.offset(number, walk.channel)); };
@@ -20,8 +20,8 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
   walk.leave(sums, [&](int c) { return moments[c].around_zero(count); });
 }
 
-FUSED_DEFINE(statistics, cudaStream_t stream, Tensor4 in, Shares shares, ChannelSums sums) {
-  conv_statistics<<<blocks_for(in, shares), kThreads, 0, stream>>>(in.data, Images(in), shares, sums);
+FUSED_DEFINE(statistics, cudaStream_t stream, Tensor4 in, Partition partition, ChannelSums sums) {
+  conv_statistics<<<blocks_for(in, partition), kThreads, 0, stream>>>(in.data, Images(in), partition, sums);
   add_partials(stream, sums);
 }
 

@@ -22,10 +22,10 @@ using sm90::Output;
 using Inboxes = char[kConsumers * kWarpGroup / kWarp][2][Output::kPanelBytes];
 
 // Which gates of a panel a dropout has kept. Each lane loads half a row of the mask.
-class KeptGates {
+class KeepMask {
  public:
-  __device__ __forceinline__ void load(const uint8_t* kept, Held::Corner at, int rows, int columns) {
-    const uint8_t* row = kept + int64_t(min(at.row + Place::lane() / 2, rows - 1)) * columns;
+  __device__ __forceinline__ void load(const uint8_t* keep_mask, Held::Corner at, int rows, int columns) {
+    const uint8_t* row = keep_mask + int64_t(min(at.row + Place::lane() / 2, rows - 1)) * columns;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       bytes_[i] = __ldg(reinterpret_cast<const uint2*>(row + min(at.column + Place::lane() % 2 * 32 + 8 * i, columns - 8)));
@@ -95,7 +95,7 @@ class StoreGradients : sm90::InPieces {
   float scale_;
   Held held_;
   Panel sides_[2];
-  KeptGates kept_;
+  KeepMask keep_mask_;
   Place place_;
 
   __device__ __forceinline__ static uint32_t inbox(int side) {
@@ -115,7 +115,7 @@ class StoreGradients : sm90::InPieces {
       for (int side = 0; side < 2; ++side) copy_async(inbox(side) + swizzled(row, chunk), first + side * params_.columns, 16);
     }
     copy_commit();
-    if (FUSED_DROPS) kept_.load(params_.projected.kept, at, params_.rows, params_.columns);
+    if (FUSED_DROPS) keep_mask_.load(params_.projected.keep_mask, at, params_.rows, params_.columns);
   }
 
   // Empties the inbox, and asks for the panel after this one.
@@ -129,7 +129,7 @@ class StoreGradients : sm90::InPieces {
 #pragma unroll
       for (int word = 0; word < 4; ++word) sides_[i / kSquares][i % kSquares * 4 + word] = square[word];
     }
-    if (FUSED_DROPS) kept_.receive();
+    if (FUSED_DROPS) keep_mask_.receive();
     __syncwarp();
     if (panel + 1 < Held::kPanels) load(place_, panel + 1);
   }
@@ -140,9 +140,9 @@ class StoreGradients : sm90::InPieces {
       return Vector<float, 2>{numbers.x, numbers.y};
     };
     const auto rounded = [](Vector<float, 2> pair) { return pack_pair<T>(pair.at[0], pair.at[1]); };
-    const uint32_t kept = FUSED_DROPS ? kept_.pair(word) : 0;
+    const uint32_t keep_mask = FUSED_DROPS ? keep_mask_.pair(word) : 0;
     const auto found = gate_.backward(widened(sides_[0][word]), widened(sides_[1][word]), widened(held_.first()[word]),
-                                      [&](int i) { return !FUSED_DROPS ? 1.f : kept >> i & 1 ? scale_ : 0.f; });
+                                      [&](int i) { return !FUSED_DROPS ? 1.f : keep_mask >> i & 1 ? scale_ : 0.f; });
     sides_[0][word] = rounded(found.first), sides_[1][word] = rounded(found.second), held_.first()[word] = rounded(found.gates);
   }
 };

@@ -12,7 +12,7 @@ namespace fused {
 template <typename T>
 struct Projected {
   T* gates;             // null unless that projection is trained
-  const uint8_t* kept;  // by a dropout before it, or null
+  const uint8_t* keep_mask;  // by a dropout before it, or null
   Real scale;           // of the gates that are kept
   const T* bypass;      // a further gradient of the gates, which does not pass that dropout, or null
 };

@@ -43,11 +43,11 @@ __global__ void __launch_bounds__(kThreads)
   if (thread_index() >= vectors) return;
   int64_t at[5];
   indexer.offsets(thread_index() * V, at);
-  const bool drops = kIsProjected && projected.kept;
-  const auto kept = drops ? load_vector<V>(projected.kept + at[2]) : Vector<uint8_t, V>{};
+  const bool drops = kIsProjected && projected.keep_mask;
+  const auto keep_mask = drops ? load_vector<V>(projected.keep_mask + at[2]) : Vector<uint8_t, V>{};
   const auto bypass = kIsProjected && projected.bypass ? load_vector<V>(projected.bypass + at[2]) : Vector<Out, V>{};
   const float scale = projected.scale;
-  const auto factor = [&](int i) { return !drops ? 1.f : kept.at[i] ? scale : 0.f; };
+  const auto factor = [&](int i) { return !drops ? 1.f : keep_mask.at[i] ? scale : 0.f; };
   const auto found = Gate(constants).backward(load_vector<V>(first + at[3]), load_vector<V>(second + at[4]),
                                               load_vector<V>(upstream + at[2]), factor, kIsProjected ? &bypass : nullptr);
   store_vector(first_grad + at[0], found.first);
@@ -74,11 +74,11 @@ FUSED_DEFINE(forward, cudaStream_t stream, Out* out, const First* first, const S
 FUSED_DEFINE(backward, cudaStream_t stream, First* first_grad, Second* second_grad, const Out* upstream,
              const First* first, const Second* second, const float* constants, Layout<5> layout,
              Projected<Out> projected) {
-  const int width = width_for(layout, first_grad, second_grad, upstream, first, second, projected.gates, projected.kept, projected.bypass);
+  const int width = width_for(layout, first_grad, second_grad, upstream, first, second, projected.gates, projected.keep_mask, projected.bypass);
   const int64_t vectors = layout.count() / width;
   const auto plain = width > 1 ? gate_backward<kWide, false> : gate_backward<1, false>;
   const auto general = width > 1 ? gate_backward<kWide, true> : gate_backward<1, true>;
-  const auto kernel = projected.gates || projected.kept || projected.bypass ? general : plain;
+  const auto kernel = projected.gates || projected.keep_mask || projected.bypass ? general : plain;
   kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(first_grad, second_grad, upstream, first, second, constants,
                                                               Indexer(layout), vectors, projected);
 }

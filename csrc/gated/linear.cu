@@ -4,7 +4,7 @@
 // thread has both sides of its gates in registers. It rounds them, and forms and stores the gates
 // under the next tile's products. Bound by the tensor cores.
 //
-// Macros: T (a 16-bit type), TRANSPOSED (the weights lie inner dimension first), BIASED, KEEPS (both
+// Macros: T (a 16-bit type), TRANSPOSED (the weights lie inner dimension first), BIASED, SAVES_SIDES (both
 // projections are stored too, for backward). generated.cuh holds the Formula.
 #include "gated/formula.cuh"
 #include "gated/held.cuh"
@@ -54,7 +54,7 @@ struct StoreGates : sm90::InPieces {
   __device__ __forceinline__ void take(int piece, sm90::Output& output) {
     const Held::Corner at = Held::corner(held_place, piece / kSquares);
     visit_square(piece, [&](auto square) {
-      if (FUSED_KEEPS && square < 2) output.store(sides[square % 2].first(), square, at.row, at.column, 1);
+      if (FUSED_SAVES_SIDES && square < 2) output.store(sides[square % 2].first(), square, at.row, at.column, 1);
 #pragma unroll
       for (int word = 4 * square; word < 4 * square + 4; ++word) {
         const float2 first = unpack_pair<T>(sides[0].first()[word]), second = unpack_pair<T>(sides[1].first()[word]);

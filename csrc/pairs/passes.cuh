@@ -21,13 +21,13 @@ struct Side {
 
 struct Workspace {
   void* results;
-  int* needs_last_sweep;  // see `Early`
+  int* needs_last_sweep;  // see `Online`
   Side sides[2];
 };
 
 struct PassParams {
   LogitsArguments problem;
-  const float *a_unit, *b_unit;
+  const float *a_dequant, *b_dequant;
   Sources x;
   Workspace room;
   int64_t width;
@@ -52,12 +52,12 @@ struct Pass {
 
   const Params& params;
   TileSweep<Sweep, Logits> sweep;
-  float multiplier, units[Logits::kRows];
+  float multiplier, dequant_scales[Logits::kRows];
   bool has_planes_of_float16;
 
   __device__ __forceinline__ Pass(const Params& params, Place place)
       : params(params), sweep(params.x, side().records, kTransposed ? params.problem.m : params.problem.n, place),
-        multiplier(contrastive::or_one(params.a_unit) * contrastive::or_one(params.b_unit)),
+        multiplier(contrastive::or_one(params.a_dequant) * contrastive::or_one(params.b_dequant)),
         has_planes_of_float16(contrastive::kSplit && !is_set(params.problem.wide_range)) {}
 
   __device__ __forceinline__ void prepare(Place place) { sweep.prefetch_columns(side().records, place); }
@@ -72,7 +72,7 @@ struct Pass {
     if (kMultiplies && has_planes_of_float16) bring_into_range(tile);
   }
 
-  __device__ __forceinline__ float unit(int r) const { return units[r]; }
+  __device__ __forceinline__ float dequant_scale(int r) const { return dequant_scales[r]; }
 
   __device__ __forceinline__ void finish(Sums& sums, Place place) {
     const int64_t rows = kTransposed ? params.problem.n : params.problem.m;
@@ -89,16 +89,16 @@ struct Pass {
 
   // Nothing bounds a formula's gradient, so each row of each tile gets a power of two of its own.
   // This gives its inverse. `largest` is the magnitude of this thread's largest element.
-  __device__ __forceinline__ float choose_unit(int r, float largest) {
-    units[r] = contrastive::unit_for(max_across(largest, 1, 4));
-    return contrastive::power_of_two(254 - (__float_as_int(units[r]) >> 23));
+  __device__ __forceinline__ float choose_dequant_scale(int r, float largest) {
+    dequant_scales[r] = contrastive::dequant_scale_for(max_across(largest, 1, 4));
+    return contrastive::power_of_two(254 - (__float_as_int(dequant_scales[r]) >> 23));
   }
 
   __device__ __forceinline__ void bring_into_range(Logits& tile) {
     float largest[Logits::kRows] = {}, factors[Logits::kRows];
     tile.for_each([&](int r, int, float& x) { largest[r] = fmaxf(largest[r], fabsf(x)); });
 #pragma unroll
-    for (int r = 0; r < Logits::kRows; ++r) factors[r] = choose_unit(r, largest[r]);
+    for (int r = 0; r < Logits::kRows; ++r) factors[r] = choose_dequant_scale(r, largest[r]);
     tile.for_each([&](int r, int, float& x) { x *= factors[r]; });
   }
 };
@@ -142,16 +142,16 @@ struct BothWays : Pass<Sweep> {
 
 // A sweep that multiplies `weights * exp(entries - top)` by b while it still looks for that top, as
 // flash attention does. Its two matrices are the weights and the entries, and its state kSoftmax has
-// the top. See fused_backend/ops/pairs/early.py.
+// the top. See fused_backend/ops/pairs/online.py.
 //
 // Each thread's top rises chunk by chunk. A tile and the sums are then brought below the row's.
 template <typename Sweep>
-struct Early : Pass<Sweep> {
+struct Online : Pass<Sweep> {
   static constexpr int kChunks = Logits::kColumns / kChunk;
 
   float row_tops[Logits::kRows] = {-FLT_MAX, -FLT_MAX};
 
-  __device__ __forceinline__ Early(const PassParams& params, Place place) : Pass<Sweep>(params, place) {}
+  __device__ __forceinline__ Online(const PassParams& params, Place place) : Pass<Sweep>(params, place) {}
 
   __device__ __forceinline__ void transform(Logits& tile, Place place, Sums& sums) {
     auto& sweep = this->sweep;
@@ -175,7 +175,7 @@ struct Early : Pass<Sweep> {
       float whole = 0;
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) whole = fmaxf(whole, largest[r][c] * (factors[r][c] = math::exp(tops[r][c] - top)));
-      const float inverse = this->has_planes_of_float16 ? this->choose_unit(r, whole) : 1;
+      const float inverse = this->has_planes_of_float16 ? this->choose_dequant_scale(r, whole) : 1;
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) factors[r][c] *= inverse;
     }

@@ -23,7 +23,7 @@ struct Block {
   int64_t first_row, rows, stride;
   const T* scores[kScores];
   void* matrices[kMostMatrices];
-  int64_t cluster, share, capacity;  // blocks of threads for a row; the chunks that one takes, and keeps
+  int64_t cluster, chunks_each, capacity;  // blocks of threads for a row; the chunks that one takes, and keeps
 };
 
 // A block of threads may write to another's shared memory only once that one has started.
@@ -92,17 +92,17 @@ struct Share {
 
   const Block& block;
   int64_t row, offset;  // in the block
-  int first, first_kept, end;
+  int first, first_cached, end;
 
   __device__ __forceinline__ Share(const Block& block, int64_t row, int columns)
       : block(block), row(row), offset(row * block.stride) {
-    const int start = blockIdx.x * int(block.share);
-    first = start + threadIdx.x, end = min(start + int(block.share), int(ceil_div(columns, kChunk)));
-    first_kept = max(start, end - int(block.capacity));
-    for (int chunk = first + (first_kept - start) / kThreads * kThreads; chunk < end; chunk += kThreads) {
+    const int start = blockIdx.x * int(block.chunks_each);
+    first = start + threadIdx.x, end = min(start + int(block.chunks_each), int(ceil_div(columns, kChunk)));
+    first_cached = max(start, end - int(block.capacity));
+    for (int chunk = first + (first_cached - start) / kThreads * kThreads; chunk < end; chunk += kThreads) {
 #pragma unroll
       for (int s = 0; s < kScores; ++s) {
-        if (chunk >= first_kept) copy_async(shared_address(kept(s, chunk)), stored(s, chunk), 16);
+        if (chunk >= first_cached) copy_async(shared_address(cached(s, chunk)), stored(s, chunk), 16);
       }
     }
     copy_commit();
@@ -115,25 +115,25 @@ struct Share {
 #pragma unroll 1
     for (int chunk = first; chunk < end; chunk += kThreads) {
       if (kSkipsPlain && is_plain(chunk)) continue;
-      if (!kSkipsPlain && chunk < first_kept) {
+      if (!kSkipsPlain && chunk < first_cached) {
         Chunks next = load(chunk, false);
 #pragma unroll 1
-        for (; chunk < first_kept && is_plain(chunk); chunk += kThreads) {
+        for (; chunk < first_cached && is_plain(chunk); chunk += kThreads) {
           const Chunks own = next;
-          if (chunk + kThreads < first_kept) next = load(chunk + kThreads, false);
+          if (chunk + kThreads < first_cached) next = load(chunk + kThreads, false);
 #pragma unroll
           for (int s = 0; s < kScores; ++s) {
-            if (chunk + kAhead < first_kept) prefetch_into_l2(stored(s, chunk + kAhead));
+            if (chunk + kAhead < first_cached) prefetch_into_l2(stored(s, chunk + kAhead));
           }
           take(chunk, own, std::true_type{});
         }
       }
-      if (chunk >= first_kept) copy_wait<0>();
-      if (!kSkipsPlain && chunk >= first_kept) {
+      if (chunk >= first_cached) copy_wait<0>();
+      if (!kSkipsPlain && chunk >= first_cached) {
 #pragma unroll 1
         for (; chunk < end && is_plain(chunk); chunk += kThreads) take(chunk, load(chunk, true), std::true_type{});
       }
-      if (chunk < end) take(chunk, load(chunk, chunk >= first_kept), std::false_type{});
+      if (chunk < end) take(chunk, load(chunk, chunk >= first_cached), std::false_type{});
     }
     copy_wait<0>();
   }
@@ -143,29 +143,29 @@ struct Share {
     return reinterpret_cast<const uint32_t*>(block.scores[score] + offset) + 4 * int64_t(chunk);
   }
 
-  __device__ __forceinline__ const uint32_t* kept(int score, int chunk) const {
+  __device__ __forceinline__ const uint32_t* cached(int score, int chunk) const {
     extern __shared__ uint4 chunks[];
-    return reinterpret_cast<const uint32_t*>(chunks + (score * int(block.capacity) + chunk - first_kept));
+    return reinterpret_cast<const uint32_t*>(chunks + (score * int(block.capacity) + chunk - first_cached));
   }
 
-  __device__ __forceinline__ Chunks load(int chunk, bool is_kept) const {
+  __device__ __forceinline__ Chunks load(int chunk, bool is_cached) const {
     Chunks found;
 #pragma unroll
-    for (int s = 0; s < kScores; ++s) found.words[s] = is_kept ? load_vector<4>(kept(s, chunk)) : load_vector<4>(stored(s, chunk));
+    for (int s = 0; s < kScores; ++s) found.words[s] = is_cached ? load_vector<4>(cached(s, chunk)) : load_vector<4>(stored(s, chunk));
     return found;
   }
 };
 
 template <typename Sweep>
-__device__ __forceinline__ void sweep(const Sources& x, const Share& share, Results& results, bool is_first) {
-  const Block& block = share.block;
+__device__ __forceinline__ void sweep(const Sources& x, const Share& chunks_each, Results& results, bool is_first) {
+  const Block& block = chunks_each.block;
   const int n = x.width;
-  const int64_t i = block.first_row + share.row;
+  const int64_t i = block.first_row + chunks_each.row;
   const auto scalars = Sweep::scalars(x);
   const auto row = Sweep::row(x, results, i);
   States<Sweep> states;
   const auto is_plain = [&](int chunk) { return chunk < n / kChunk && !Sweep::has_mark(row, chunk * kChunk, kChunk); };
-  share.for_each<Sweep::kOnlyMarks>(is_plain, [&](int chunk, const Share::Chunks& stored, auto plain) {
+  chunks_each.for_each<Sweep::kOnlyMarks>(is_plain, [&](int chunk, const Share::Chunks& stored, auto plain) {
     constexpr bool kPlain = decltype(plain)::value;
     int columns[kChunk];
 #pragma unroll
@@ -181,8 +181,8 @@ __device__ __forceinline__ void sweep(const Sources& x, const Share& share, Resu
     states.add(columns, exists, terms, matrices);
 #pragma unroll
     for (int m = 0; m < Sweep::kMatrices; ++m) {
-      if (m < FUSED_ROUNDED) store_chunk<T>(block.matrices[m], share.offset + chunk * kChunk, matrices[m]);
-      else store_chunk<float>(block.matrices[m], share.offset + chunk * kChunk, matrices[m]);
+      if (m < FUSED_ROUNDED) store_chunk<T>(block.matrices[m], chunks_each.offset + chunk * kChunk, matrices[m]);
+      else store_chunk<float>(block.matrices[m], chunks_each.offset + chunk * kChunk, matrices[m]);
     }
   });
   if constexpr (Sweep::kStates > 0) {
@@ -201,9 +201,9 @@ __global__ __launch_bounds__(kThreads, 1024 / kThreads) void rows_kernel(
   if ((0 + ... + Sweeps::kStates) > 0) announce_start();
   Results results;
   if constexpr (sizeof...(Sweeps) > 0) {
-    const Share share(block, row, x.width);
+    const Share chunks_each(block, row, x.width);
     int number = 0;  // only the last sweep may lack states
-    (sweep<Sweeps>(x, share, results, number++ == 0), ...);
+    (sweep<Sweeps>(x, chunks_each, results, number++ == 0), ...);
   }
   if (threadIdx.x == 0 && blockIdx.x == 0) write_row(x, results, block.first_row + row, out);
 }

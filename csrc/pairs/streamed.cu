@@ -34,7 +34,7 @@ __global__ void between_kernel(const __grid_constant__ Sources x, int64_t m, con
   }
 }
 
-// Turns the sums of an `Early` pass into those that the `Last` sweep would leave: it scales them by the
+// Turns the sums of an `Online` pass into those that the `Last` sweep would leave: it scales them by the
 // row's factor, and adds the marked columns in float32. If any is not finite, it asks for that sweep,
 // which alone puts infinities and NaNs where the formula has them. A thread takes eight of a row's.
 template <typename First, typename Last>
@@ -43,31 +43,31 @@ __global__ void complete_kernel(const __grid_constant__ PassParams params, Strid
   const int64_t m = params.problem.m, pieces = params.width / 8, i = thread_index() / pieces, left = thread_index() % pieces * 8;
   if (i >= m) return;
   const Results& results = static_cast<const Results*>(params.room.results)[i];
-  const auto early = First::early(params.x, results, i);
+  const auto correction = First::correction(params.x, results, i);
   Vector<float, 8> whole{};
   for (int64_t part = 0; part < side.parts; ++part) {
     float* sums = side.sums + (part * m + i) * params.width + left;
-    const float shrink = math::exp(ExpSum::value(side.states[(part * First::kStates + First::kSoftmax) * m + i]) - early.top);
+    const float shrink = math::exp(ExpSum::value(side.states[(part * First::kStates + First::kSoftmax) * m + i]) - correction.top);
     const auto own = load_vector<8>(sums);
 #pragma unroll
     for (int k = 0; k < 8; ++k) whole.at[k] = fmaf(own.at[k], shrink, whole.at[k]);
     if (part) store_vector(sums, Vector<float, 8>{});
   }
 #pragma unroll
-  for (int k = 0; k < 8; ++k) whole.at[k] *= early.factor;
-  const float per_unit = float(1 / contrastive::or_one(params.b_unit));
+  for (int k = 0; k < 8; ++k) whole.at[k] *= correction.factor;
+  const float quant_scale = float(1 / contrastive::or_one(params.b_dequant));
 #pragma unroll
   for (int mark = 0; mark < First::kMarks; ++mark) {
-    const int64_t j = early.columns[mark];
+    const int64_t j = correction.columns[mark];
     bool counts = 0 <= j && j < params.problem.n;
-    for (int before = 0; before < mark; ++before) counts &= early.columns[before] != j;
+    for (int before = 0; before < mark; ++before) counts &= correction.columns[before] != j;
     if (!counts) continue;
     float gradient;
     Last::terms(params.x, Last::scalars(params.x), static_cast<const typename Last::Row*>(side.records.rows)[i],
-                static_cast<const typename Last::Column*>(side.records.columns)[j], i, j, early.scores + mark, &gradient);
+                static_cast<const typename Last::Column*>(side.records.columns)[j], i, j, correction.scores + mark, &gradient);
     const auto row = b.chunk(j, left, params.problem.d);
 #pragma unroll
-    for (int k = 0; k < 8; ++k) whole.at[k] = fmaf(gradient, row.at[k] * per_unit, whole.at[k]);
+    for (int k = 0; k < 8; ++k) whole.at[k] = fmaf(gradient, row.at[k] * quant_scale, whole.at[k]);
   }
   store_vector(side.sums + i * params.width + left, whole);
 #pragma unroll
@@ -77,10 +77,10 @@ __global__ void complete_kernel(const __grid_constant__ PassParams params, Strid
 }
 
 template <typename Sweep, typename = void>
-constexpr bool kIsEarly = false;
+constexpr bool kIsOnline = false;
 
 template <typename Sweep>
-constexpr bool kIsEarly<Sweep, std::void_t<decltype(Sweep::kSoftmax)>> = true;
+constexpr bool kIsOnline<Sweep, std::void_t<decltype(Sweep::kSoftmax)>> = true;
 
 struct Launches {
   cudaStream_t queue;
@@ -114,10 +114,10 @@ struct Launches {
       pass<BothWays<Next, Rest...>>();
       between<Next, void>();
     } else {
-      if constexpr (kIsEarly<Before>) {
+      if constexpr (kIsOnline<Before>) {
         complete_kernel<Before, Next><<<ceil_div(a.rows * params.width / 8, kThreads), kThreads, 0, queue>>>(params, plain_b);
       }
-      pass<std::conditional_t<kIsEarly<Next>, Early<Next>, Pass<Next>>>(kIsEarly<Before> ? params.room.needs_last_sweep : nullptr);
+      pass<std::conditional_t<kIsOnline<Next>, Online<Next>, Pass<Next>>>(kIsOnline<Before> ? params.room.needs_last_sweep : nullptr);
       run<Next>(List<Rest...>{});
     }
   }
@@ -125,7 +125,7 @@ struct Launches {
 
 FUSED_DEFINE(sweep_streamed, cudaStream_t queue, LogitsArguments problem, Operand a, Operand b, Strided plain_b,
              Sources x, Workspace room, Targets out) {
-  Launches{queue, {problem, a.unit, b.unit, x, room, a.matrix.columns}, a.matrix, b.matrix, plain_b, out}.run<void>(AllSweeps{});
+  Launches{queue, {problem, a.dequant_scale, b.dequant_scale, x, room, a.matrix.columns}, a.matrix, b.matrix, plain_b, out}.run<void>(AllSweeps{});
 }
 
 }  // namespace fused::pairs

@@ -32,20 +32,20 @@ struct TileEntries : NeedsRegisters {
     Sources x;
     Corner corner;
     int64_t m, n;
-    const float *a_unit, *b_unit;
+    const float *a_dequant, *b_dequant;
   };
 
   const Inputs& inputs;
   Formula::Scalars scalars;
   Formula::Row rows[GemmTile::kRows];
-  float unit;
+  float dequant_scale;
 
   template <typename Params>
   __device__ __forceinline__ static bool is_needed(const Params&) { return true; }
 
   __device__ __forceinline__ explicit TileEntries(const Inputs& inputs)
       : inputs(inputs), scalars(Formula::scalars(inputs.x)),
-        unit(contrastive::or_one(inputs.a_unit) * contrastive::or_one(inputs.b_unit)) {}
+        dequant_scale(contrastive::or_one(inputs.a_dequant) * contrastive::or_one(inputs.b_dequant)) {}
 
   __device__ __forceinline__ void prepare(Place place) {
 #pragma unroll
@@ -53,7 +53,7 @@ struct TileEntries : NeedsRegisters {
   }
 
   __device__ __forceinline__ float score(GemmTile& tile, int r, int c) const {
-    return contrastive::kSplit ? math::mul(tile.at(r, c), unit) : tile.at(r, c);
+    return contrastive::kSplit ? math::mul(tile.at(r, c), dequant_scale) : tile.at(r, c);
   }
 
   // For this thread's row r and column c. Past the edges, it is arbitrary.
@@ -85,7 +85,7 @@ void multiply(cudaStream_t stream, const LogitsArguments& problem, Operand a, Op
               Corner corner, Target target, Matrix out = {}) {
   GemmJob job{a.matrix, b.matrix, out};
   job.wide_range = problem.wide_range;
-  contrastive::Gemm<>::launch<Epilogue>(stream, job, {{x, corner, problem.m, problem.n, a.unit, b.unit}, target});
+  contrastive::Gemm<>::launch<Epilogue>(stream, job, {{x, corner, problem.m, problem.n, a.dequant_scale, b.dequant_scale}, target});
 }
 
 }  // namespace fused::search

@@ -7,7 +7,7 @@
 
 namespace fused::search {
 
-struct Shares {
+struct TieGradients {
   const float2* numbers;  // [rows, stride]
   int64_t stride, count, length;
 };
@@ -17,9 +17,9 @@ struct Flags {
   int has_share, has_gradient;
 };
 
-__global__ void find_share_kernel(Shares shares, int rows, Flags* flags) {
-  const unsigned at = thread_index(), row = at / unsigned(shares.count);
-  if (row < rows && shares.numbers[row * shares.stride + (at - row * unsigned(shares.count))].y != 0) flags->has_share = 1;
+__global__ void find_share_kernel(TieGradients tie_gradients, int rows, Flags* flags) {
+  const unsigned at = thread_index(), row = at / unsigned(tie_gradients.count);
+  if (row < rows && tie_gradients.numbers[row * tie_gradients.stride + (at - row * unsigned(tie_gradients.count))].y != 0) flags->has_share = 1;
 }
 
 // float32 is stored as wide_range.cuh has it, since nothing bounds a gradient beforehand.
@@ -34,7 +34,7 @@ struct WideOutput {
 
 struct StoreGradient : TileEntries {
   struct Target {
-    Shares shares;
+    TieGradients tie_gradients;
     TileDivisor length;
     Flags* flags;
   };
@@ -53,10 +53,10 @@ struct StoreGradient : TileEntries {
 
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output& output) {
-    const Shares& shares = target.shares;
-    const int length = shares.length, first = place.left / length, end = (first + 1) * length;
+    const TieGradients& tie_gradients = target.tie_gradients;
+    const int length = tie_gradients.length, first = place.left / length, end = (first + 1) * length;
     const auto load = [&](int r, int segment) {
-      return shares.numbers[min(place.row(r), int(inputs.m) - 1) * shares.stride + min(segment, int(shares.count) - 1)];
+      return tie_gradients.numbers[min(place.row(r), int(inputs.m) - 1) * tie_gradients.stride + min(segment, int(tie_gradients.count) - 1)];
     };
     if (end + length >= place.left + GemmTile::kWidth) {  // The tile has two segments at most.
       float2 two[kRows][2];
@@ -85,10 +85,10 @@ struct StoreGradient : TileEntries {
 
 // b holds whole segments.
 FUSED_DEFINE(store_gradient, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Sources x,
-             Corner corner, Shares shares, Matrix out, Flags* flags) {
+             Corner corner, TieGradients tie_gradients, Matrix out, Flags* flags) {
   constexpr int kThreads = 256;
-  find_share_kernel<<<ceil_div(problem.m * shares.count, kThreads), kThreads, 0, stream>>>(shares, problem.m, flags);
-  multiply<StoreGradient>(stream, problem, a, b, x, corner, StoreGradient::Target{shares, TileDivisor::of(shares.length), flags}, out);
+  find_share_kernel<<<ceil_div(problem.m * tie_gradients.count, kThreads), kThreads, 0, stream>>>(tie_gradients, problem.m, flags);
+  multiply<StoreGradient>(stream, problem, a, b, x, corner, StoreGradient::Target{tie_gradients, TileDivisor::of(tie_gradients.length), flags}, out);
 }
 
 }  // namespace fused::search

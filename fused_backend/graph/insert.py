@@ -66,7 +66,7 @@ class Insertion:
         self._snapshots: dict[fx.Node, fx.Node] = {}
         returned = [x.value for x in match.deferrals]
         self._tracked = any(value.tracked for value in (*match.replacements, *returned))
-        ends = [*(x.step for x in match.replacements), *(x.kept_by for x in returned if x.kept_by)]
+        ends = [*(x.step for x in match.replacements), *(x.escapes_at for x in returned if x.escapes_at)]
         self._end = max(step.position for step in ends)
         self._point: Step
 
@@ -86,8 +86,8 @@ class Insertion:
                     for held in self._held_results(value):
                         self.results[held] = self._in_place_of(held, self._value(held))
             for one in self.match.deferrals:
-                assert one.value.kept_by
-                with self._before(one.value.kept_by):
+                assert one.value.escapes_at
+                with self._before(one.value.escapes_at):
                     slots = [self._returned_operand(x) if x else None for x in one.operands]
                 self.deferred[one] = slots
 
@@ -134,7 +134,7 @@ class Insertion:
         """`value`, or if it lies inside one of Dynamo's nodes, what that node makes from it."""
         affected = {value}
         for later in value.step.makes:
-            if (later.users or later.kept_by) and not affected.isdisjoint(later.inputs):
+            if (later.users or later.escapes_at) and not affected.isdisjoint(later.inputs):
                 affected.add(later)
         held = [v for v in value.step.makes if v in affected and v.holders]
         for result in held:

@@ -84,7 +84,7 @@ class Ledger(TorchDispatchMode):
         storage.writes.append(value)
         if not storage.local or storage.saved:
             self.step.pure = False
-            value.kept_by = self.step
+            value.escapes_at = self.step
         return value
 
     def relabel(self, tensor: Tensor, **how: Any) -> Value:
@@ -112,12 +112,12 @@ class Ledger(TorchDispatchMode):
         """The step does more than compute its results, so it runs even if they are not needed."""
         self.step.pure = False
         for tensor in operands:
-            self.read(tensor).kept_by = self.step
+            self.read(tensor).escapes_at = self.step
 
     def fence(self, tensors: list[Tensor], step: Step) -> None:
         """No match reaches across `step`, after which these tensors are still in use."""
         for tensor in tensors:
-            (before := self.read(tensor)).kept_by = step
+            (before := self.read(tensor)).escapes_at = step
             self.make(tensor, step, args=(before,))
 
     def settle(self) -> None:

@@ -107,7 +107,7 @@ class _Recorder:
         if node.op in ("placeholder", "get_attr"):
             result = self._opaque(result)
         elif node.op == "output":
-            self._keep(step)
+            self._mark_escaped(step)
         elif name in SWITCHES:
             result = self._switchboard.switch(node, args, kwargs)
         elif kind := self._unreadable_kind((args, kwargs), result):
@@ -117,7 +117,7 @@ class _Recorder:
         elif not tensors_in(result) and node.target is not operator.setitem:
             step.pure = name in _SHAPE_READERS
             if name == "item":
-                self._keep(step)
+                self._mark_escaped(step)
             elif not step.pure:
                 self._unknown(step, given)
         else:
@@ -192,13 +192,13 @@ class _Recorder:
             self.ledger.write(composite.arguments[name], args=(arguments[name], arguments["input"]))
         return result
 
-    def _keep(self, step: Step) -> None:
+    def _mark_escaped(self, step: Step) -> None:
         for value in step.reads:
-            value.kept_by, value.storage.exposed = step, True
+            value.escapes_at, value.storage.exposed = step, True
 
     def _unknown(self, step: Step, given: list[Tensor]) -> None:
         """Assumes that a node reads all that it is given, and writes it unless known not to."""
-        self._keep(step)
+        self._mark_escaped(step)
         if target_name(step.node) != "flex_attention":
             for tensor in given:
                 self.ledger.write(tensor, args=(self.ledger.read(tensor),))
@@ -206,7 +206,7 @@ class _Recorder:
 
     def _autograd_barrier(self, step: Step, given: list[Tensor], result: Any) -> Any:
         """A hook or a change of `requires_grad`: no match may reach through this tensor."""
-        self._keep(step)
+        self._mark_escaped(step)
         step.reads[0].name, step.reads[0].overwritten_by = "", step
         result = self._opaque(result)
         self.ledger.make(given[0], args=(step.reads[0],))
@@ -233,7 +233,7 @@ class _Recorder:
             return tensor
         if all(self.ledger.read(x).op is None for x in tensors_in(result)):  # of a composite
             return tuple(map(self._with_dynamos_symbols, result, examples))
-        self._keep(self.ledger.step)
+        self._mark_escaped(self.ledger.step)
         return self._opaque(examples)
 
 
@@ -254,9 +254,9 @@ def _needed(values: list[Value]) -> list[Value]:
     """Drops what nothing depends on, such as the aliases that autograd saves, and links users."""
     needed = []
     for value in reversed(values):
-        if value.users or value.kept_by:
+        if value.users or value.escapes_at:
             needed.append(value)
-            reached = bool(value.kept_by) or any(user.trained for user in value.users)
+            reached = bool(value.escapes_at) or any(user.trained for user in value.users)
             value.trained = value.tracked and reached
             for argument in dict.fromkeys(value.inputs):
                 argument.users.insert(0, value)

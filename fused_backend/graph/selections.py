@@ -93,7 +93,7 @@ def _heads_of(sort: Value) -> list[Value]:
         whole += filter(_changes_nothing, value.users)
         heads += [x for x in value.users if not _changes_nothing(x)]
     are_heads = ((x := selection(head)) and x.taken and x.ranking is sort for head in heads)
-    return heads if all(are_heads) and not any(x.kept_by for x in whole) else []
+    return heads if all(are_heads) and not any(x.escapes_at for x in whole) else []
 
 
 def _changes_nothing(value: Value) -> bool:

@@ -71,7 +71,7 @@ class Value:
     in_place: bool = False
     holders: list[fx.Node] = field(default_factory=list)  # Dynamo's nodes for this very tensor
     overwritten_by: Step | None = None
-    kept_by: Step | None = None  # the graph's output, or a node that analysis cannot see into
+    escapes_at: Step | None = None  # the graph's output, or a node that analysis cannot see into
     users: list["Value"] = field(default_factory=list)  # that read its contents, and are needed
 
     def __repr__(self) -> str:
@@ -114,12 +114,12 @@ class Value:
 
     @property
     def is_returned(self) -> bool:
-        return self.kept_by is not None and self.kept_by.node.op == "output"
+        return self.escapes_at is not None and self.escapes_at.node.op == "output"
 
     @property
     def only_user(self) -> "Value | None":
         """The one value that needs this one, if nothing else does."""
-        return self.users[0] if len(self.users) == 1 and not self.kept_by else None
+        return self.users[0] if len(self.users) == 1 and not self.escapes_at else None
 
     def cuts(self, argument: "Value") -> bool:
         """Whether a `detach` or `no_grad` keeps this value's gradient from `argument`."""
@@ -136,7 +136,7 @@ class Value:
 
     def use_outside(self, region: Collection["Value"]) -> Step | None:
         """Where something that is not in `region` needs this value."""
-        return self.kept_by or next((u.step for u in self.users if u not in region), None)
+        return self.escapes_at or next((u.step for u in self.users if u not in region), None)
 
 
 @dataclass

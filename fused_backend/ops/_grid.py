@@ -9,7 +9,7 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
-def even_share(count: int, most: int, multiple: int = 1) -> int:
+def even_piece_size(count: int, most: int, multiple: int = 1) -> int:
     """The size of the fewest pieces, of nearly one size, that start at a `multiple`.
 
     It exceeds `most` only if that `multiple` does.
@@ -23,4 +23,4 @@ def slices(count: int, step: int) -> list[slice]:
 
 
 def even_slices(count: int, most: int, multiple: int = 1) -> list[slice]:
-    return slices(count, even_share(count, most, multiple))
+    return slices(count, even_piece_size(count, most, multiple))

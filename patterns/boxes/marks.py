@@ -11,7 +11,7 @@ from fused_backend.graph.trace import Value
 
 def only_marks(indices: Value) -> bool:
     """Whether they are a matrix's true rows or columns, and only index writes to vectors."""
-    if indices.name != "nonzero_indices" or indices.kept_by or indices["self"].ndim != 2:
+    if indices.name != "nonzero_indices" or indices.escapes_at or indices["self"].ndim != 2:
         return False
     writes = [x for x in indices.users if x.name == "index_put"]
     sources = [_source(write, indices) for write in writes]

@@ -126,7 +126,7 @@ def ends(ratio: Value) -> list[Value]:
     """
     found, open_values, done = [ratio], {ratio}, {ratio}
     waiting = list(ratio.users)
-    while waiting and len(done) < MAX_OPERATIONS and not any(x.kept_by for x in open_values):
+    while waiting and len(done) < MAX_OPERATIONS and not any(x.escapes_at for x in open_values):
         value = min(waiting, key=lambda x: (x.step.position, x.step.makes.index(x)))
         if not continues(value, done):
             break

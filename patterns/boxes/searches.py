@@ -69,7 +69,7 @@ def _searched_matrices(ratio: Value) -> dict[Value, list[Value]]:
     found: dict[Value, list[Value]] = {}
     matrices = [ratio]
     for matrix in matrices:
-        if matrix.kept_by or len(matrices) > MAX_OPERATIONS:
+        if matrix.escapes_at or len(matrices) > MAX_OPERATIONS:
             return {}
         for user in matrix.users:
             if searches := [user] if _as_extreme(user) else searches_in(user):

@@ -153,9 +153,9 @@ def _with_each_product_once(theirs: Work, loss: Loss) -> Work:
         m, n, d = map(size_hint, (z.m, z.n, z.d))
         product = product_under_inductor(m, n, d, z.dtype, matmul_allows_tf32())
         needed += terms(product) * (1 + sum(z.trains) * bool(loss.trained))
-    share = min(needed / max(sum(map(terms, theirs.kernels)), 1), 1)
-    scaled = [KernelWork(*(share * x for x in k)) if terms(k) else k for k in theirs.kernels]
-    return Work(scaled, theirs.calls, int(share * theirs.peak_bytes))
+    fraction = min(needed / max(sum(map(terms, theirs.kernels)), 1), 1)
+    scaled = [KernelWork(*(fraction * x for x in k)) if terms(k) else k for k in theirs.kernels]
+    return Work(scaled, theirs.calls, int(fraction * theirs.peak_bytes))
 
 
 def _inductors_work(problem: LossShape, tf32: bool) -> Work:
@@ -198,8 +198,8 @@ def _our_products(problem: LossShape, variant: Variant) -> Iterator[KernelWork]:
     else:
         block = problem.logits_bytes
         yield sweep._replace(bytes=block + problem.operands_bytes)
-        is_kept = problem.reduced and kernels.keeps_first_block(variant, d)
-        if is_kept and m and kernels.gradient_rows(variant, m, max(n, 1), d) == m:
+        is_stored = problem.reduced and kernels.stores_first_block(variant, d)
+        if is_stored and m and kernels.gradient_rows(variant, m, max(n, 1), d) == m:
             yield KernelWork(2 * block)  # the exponentials become the logits' gradient
         elif not _stores_exponentials(problem, variant):
             yield sweep

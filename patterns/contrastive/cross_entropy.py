@@ -71,18 +71,18 @@ def cross_entropy(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Exp
     pieces = reducer.pieces(value, dim, rows, log_probability)
     loss = call("neg", pick(pieces, index, value.device))
     given = Call.of(target).reshape(-1).to(value.device)
-    shares = given.ne(value["ignore_index"])
+    row_weights = given.ne(value["ignore_index"])
     if weight:
-        weights = Call.of(weight).detach().index_select(0, given.where(shares, 0))
-        shares = weights.float().where(shares, 0)
-        loss = loss * leaf(Given("r", rows.of(shares, product(target.shape))))
+        weights = Call.of(weight).detach().index_select(0, given.where(row_weights, 0))
+        row_weights = weights.float().where(row_weights, 0)
+        loss = loss * leaf(Given("r", rows.of(row_weights, product(target.shape))))
     if smoothing:
         spread = row_sum(reducer.pieces(value, dim, rows, weighed))
         loss = loss * (1 - smoothing) - spread * (const(smoothing) / classes)
     loss = simplified(call("where", is_ignored, 0, loss))
     if reduction == "mean":  # of no rows it is NaN, and its gradients are zero
         is_whole = is_ignored is FALSE and not weight
-        loss = loss / (count if is_whole else leaf(Given("s", shares.sum().float())))
+        loss = loss / (count if is_whole else leaf(Given("s", row_weights.sum().float())))
     piece, *others = pieces
     logits = ExpSum.before_log_softmax(piece.columns, piece.term)
     if logits and not (others or weight or piece.side.skipped):

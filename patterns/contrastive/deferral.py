@@ -34,10 +34,10 @@ def obstacle(trace: Trace, loss: Loss) -> str | None:
     """Why logits that are only returned cannot be deferred, if they cannot."""
     returned = [value for value, _ in loss.escapes]
     for value in returned:
-        assert value.kept_by
+        assert value.escapes_at
         if not value.tracked:
             return "logits without a gradient are not deferred"
-        if any(x.storage is value.storage and x is not value for x in value.kept_by.reads):
+        if any(x.storage is value.storage and x is not value for x in value.escapes_at.reads):
             return "a view of them is returned too"
         if not head_of(loss, value) or not _is_contiguous(value):
             return "only a scaled, biased or capped product is deferred, with its classes last"

@@ -219,9 +219,9 @@ class _Planner:
         tops = (x for x in own.outputs if x.op == "top" and not x.args[2].payload)
         ks = [x.args[-1].payload.tensor.args[-1] for x in tops]
         work = PairsCall(job, scores, dtype, tuple(trained), self._returned_bytes, ks)
-        keeps = self._policy != "memory" and work.gains_from_keeping
-        self._costs.append(work.cost(keeps))
-        return Call(REDUCE_PAIRS, tensors, roles, job.formula, keeps, work.a_is_b)
+        saves_scores = self._policy != "memory" and work.gains_from_saving_scores
+        self._costs.append(work.cost(saves_scores))
+        return Call(REDUCE_PAIRS, tensors, roles, job.formula, saves_scores, work.a_is_b)
 
     def _output(self, output: Expr) -> Expr:
         """Detached, if nothing needs its gradient."""

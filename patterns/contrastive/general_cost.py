@@ -48,18 +48,18 @@ class PairsCall:
         return self.scores[0].a == self.scores[0].b and all(self.scores[0].trains)
 
     @property
-    def gains_from_keeping(self) -> bool:
+    def gains_from_saving_scores(self) -> bool:
         """Whether storing the scores for backward saves a product that costs more than that."""
         fits = self._pairs * len(self.scores) * self.dtype.itemsize <= self._card.room
         has_backward = bool(self.trained) and self._sole_result(False) is None
         return fits and has_backward and not self._is_streamed
 
-    def cost(self, keeps: bool) -> Cost:
-        (m, n), jobs = self._shape, self._jobs(keeps)
+    def cost(self, saves_scores: bool) -> Cost:
+        (m, n), jobs = self._shape, self._jobs(saves_scores)
         if objection := next(filter(None, map(ranking.objection, self.ks)), None):
             return objection
         work = self._streamed if self._is_streamed else self._by_blocks
-        is_alone = len(jobs) == 1 and not keeps
+        is_alone = len(jobs) == 1 and not saves_scores
         if is_alone and not self._is_streamed and tiled.takes(jobs[0], *self._operands):
             work = self._tiled
         kernels = [kernel for job in jobs for kernel in work(job)]
@@ -68,7 +68,7 @@ class PairsCall:
         calls, launches = calls_and_launches(self.dtype, bool(self.trained))
         kernels.append(KernelWork(2 * moved, launches=launches))
         return Estimate(
-            Work(kernels, calls, self._peak_bytes(keeps)),
+            Work(kernels, calls, self._peak_bytes(saves_scores)),
             self._inductors_work(),
             if_slower=f"storing {m} x {n} scores is faster than avoiding them",
             if_small=f"{m} x {n} scores are too few to pay for the extra launches",
@@ -86,8 +86,8 @@ class PairsCall:
     def _pairs(self) -> int:
         return self._shape[0] * self._shape[1]
 
-    def _sole_result(self, keeps: bool) -> int | None:
-        return takes_one_pass(self.job, self.trained, {self.dtype}, keeps)
+    def _sole_result(self, saves_scores: bool) -> int | None:
+        return takes_one_pass(self.job, self.trained, {self.dtype}, saves_scores)
 
     @property
     def _card(self) -> Card:
@@ -122,11 +122,11 @@ class PairsCall:
         copied = [z for z in self.scores if self.returned_bytes or z.dtype != self.dtype]
         return sum(self._shape) * sum(size_hint(z.d) for z in copied) * self.dtype.itemsize
 
-    def _jobs(self, keeps: bool) -> list[Job]:
+    def _jobs(self, saves_scores: bool) -> list[Job]:
         job = self.job.by_rows
-        if (number := self._sole_result(keeps)) is not None:  # kept or not, it is the same work
+        if (number := self._sole_result(saves_scores)) is not None:  # kept or not, it is the same work
             return [in_one_pass(job, self.trained, job.results[number], self.a_is_b)[0]]
-        return [*in_two_passes(job, self.trained, keeps)[:2]] if self.trained else [job]
+        return [*in_two_passes(job, self.trained, saves_scores)[:2]] if self.trained else [job]
 
     def _product(self, number: int, dtype: torch.dtype) -> KernelWork:
         return product_under_inductor(
@@ -162,10 +162,10 @@ class PairsCall:
         entry_bytes += 8 * (len(wide) + len(job.expanded)) + 4 * job.roles.count("t")
         (m, n), sweeps = self._shape, [x for x in blocks.sweeps(job) if not x.takes_only_marks(job)]
         scores_bytes = len(self.scores) * self.dtype.itemsize
-        unkept = max(n * scores_bytes - blocks.kept_bytes(self._is_on_hopper), 0)
+        uncached = max(n * scores_bytes - blocks.cached_bytes(self._is_on_hopper), 0)
         formulas = sum(arithmetic(job, x) for x in sweeps)
         yield KernelWork(
-            self._pairs * entry_bytes + m * unkept * max(len(sweeps) - 1, 0),
+            self._pairs * entry_bytes + m * uncached * max(len(sweeps) - 1, 0),
             exponentials=m * (n + _COLUMNS_OF_A_MERGE) * formulas,
         )
         yield from self._products_with_gradients(job)
@@ -174,17 +174,17 @@ class PairsCall:
         for result in (*job.named(*TIMES_B), *job.named(*TIMES_A)):
             yield self._product(job.scores.index(result.args[1]), self.dtype)
 
-    def _peak_bytes(self, keeps: bool) -> int:
+    def _peak_bytes(self, saves_scores: bool) -> int:
         (m, n), peak = self._shape, self._gradients_bytes + self._copied_bytes
         if self._is_streamed:  # float32 sums, and the operands' planes
             return peak + 8 * (m + n) * self._widths[0]
         height = blocks.rows_at_once(m, n, self._widths, self.dtype)
-        rows = m if keeps and self._sole_result(keeps) is not None else height + keeps * m
+        rows = m if saves_scores and self._sole_result(saves_scores) is not None else height + saves_scores * m
         if rows != m and sums_in_float32(m, height, self.dtype):
             peak += sum(4 * n * self._widths[z] for z, side in self._gradients if side)
         wide = max(
             (len(blocks.matrices_of(x)[1]) + len(x.expanded)) * blocks.wide_rows(x, height, n)
-            for x in self._jobs(keeps)
+            for x in self._jobs(saves_scores)
         )
         return peak + 4 * wide * n + rows * n * len(self.scores) * self.dtype.itemsize
 

@@ -197,7 +197,7 @@ def what_is_needed(reach: Reach, reducer: Reducer, given: Mapping[Value, Outcome
 
 
 def _outside_users(reach: Reach, value: Value) -> Iterator[Value | Step]:
-    yield from [value.kept_by] if value.kept_by else ()
+    yield from [value.escapes_at] if value.escapes_at else ()
     yield from (user for user in value.users if user not in reach)
 
 

@@ -48,15 +48,15 @@ def norm_cost(norm: TrainedNorm, follows_layer: bool, feeds_layer: bool) -> Cost
     if assumed().large_batch:
         return None
     value, end = norm.value, norm.after.end
-    size, share = value.bytes_hint, end.numel_hint / value.numel_hint
+    size, fraction = value.bytes_hint, end.numel_hint / value.numel_hint
     # Forward reads twice and writes once. Backward reads two tensors twice, and writes one.
     theirs, terms = 3.0 + 5 * value.tracked, float(_CHEAP_TERMS if _is_cheap(norm) else _DEAR_TERMS)
     ours = theirs - follows_layer - feeds_layer * (2 + value.tracked)
     if norm.pooling:
-        ours, terms = 2 + 2.5 * share + (2 + 3.5 * share) * value.tracked, terms + _POOLING_TERMS
-        theirs += (1 + 1.5 * share) * (1 + value.tracked)
+        ours, terms = 2 + 2.5 * fraction + (2 + 3.5 * fraction) * value.tracked, terms + _POOLING_TERMS
+        theirs += (1 + 1.5 * fraction) * (1 + value.tracked)
     # A pointwise neighbour would share Inductor's kernels, and spare a write and a read each way.
-    neighbours = bool(fusable_consumer(end)) * share + bool(fusable_producer([norm.input])) / 2
+    neighbours = bool(fusable_consumer(end)) * fraction + bool(fusable_producer([norm.input])) / 2
     ours += 2 * neighbours * (1 + value.tracked)
     terms *= value.numel_hint * (1 if value.tracked else 3 / 8)
     return Estimate(

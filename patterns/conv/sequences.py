@@ -59,7 +59,8 @@ def _describe(match: Match, taken: set[Value]) -> None:
     inputs, gate, parts = signal.inputs, result.gate, signal.parts
     streams = [*inputs, *filter(None, [gate])]
     if len(inputs) == 2 and (found := _as_parts(streams, assumed) or _as_parts(inputs, assumed)):
-        inputs, parts = [found[0]], found[1]
+        whole, parts = found
+        inputs = [whole]
     filtered = Call(
         FILTER_SEQUENCES,
         [x.arranged(_AXES) for x in inputs],

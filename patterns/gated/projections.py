@@ -110,7 +110,7 @@ def _readers(rows: Value, dtype: torch.dtype) -> _Readers | None:
             return None
         found.covers.add(user)
     allowed = {None, *(x.step for x in found.dropouts)}
-    return found if all(x.kept_by in allowed for x in copies) else None
+    return found if all(x.escapes_at in allowed for x in copies) else None
 
 
 def is_same_input(a: Value, b: Value) -> bool:

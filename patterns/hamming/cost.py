@@ -22,7 +22,7 @@ _TOO_FEW_PAIRS = "there are too few pairs to pay for packing the codes"
 _INDUCTOR_COMPARES = {1: 11, 2: 17.5, 4: 25, 8: 37.5}
 _BIT_PLANES = 0.58
 _PACKING_BYTES = 2.8  # that move for each byte that is packed
-_BOOL_SHARE = 0.2  # of those two, for bools, which always go to the tensor cores
+_BOOL_FRACTION = 0.2  # of those two, for bools, which always go to the tensor cores
 
 # Below this, the row kernel is done before the next launch, whatever the layout.
 _FEW_BYTES = 2**22
@@ -69,7 +69,7 @@ def _packing_cost(found: Comparison, pairing: Pairing) -> Cost:
     (rows, columns), element = sorted((pairing.rows, pairing.columns)), _element(found)
     compared = pairing.batches * rows * columns * pairing.length
     tiled = round_up(rows, 16 if rows <= 32 else 128) * round_up(columns, 128)
-    size = _BOOL_SHARE if element == torch.bool or found.packed else element.itemsize
+    size = _BOOL_FRACTION if element == torch.bool or found.packed else element.itemsize
     row_bytes = pairing.batches * size * round_up(size_hint(found.length), 32)
     packing = KernelWork(_PACKING_BYTES * (rows + columns) * row_bytes * (1 + bool(found.masked)))
     sweep = KernelWork(float_terms=_BIT_PLANES * tiled * row_bytes)

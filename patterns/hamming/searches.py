@@ -57,7 +57,7 @@ def search_match(count: Value, found: Comparison) -> Match | None:
 def _ends(path: _Path, length: Size) -> Iterator[tuple[Value | None, _Path]]:
     """Each search, and the values that lead to it from the count. None for any other use."""
     value = path[-1]
-    if value.kept_by:
+    if value.escapes_at:
         yield None, path
     is_mask = any(x.name in _THRESHOLDS for x in path)
     for user in value.users:

@@ -53,8 +53,8 @@ def loss_kernels():
             "statistics", Variant(FP16, hopper, columns=True, argmax=True, bias=True)
         )
         yield losses.tiled("logit_gradient", Variant(BF16, hopper, deep=hopper, columns=True))
-        yield losses.tiled("kept", Variant(BF16, hopper, columns=True))
-        yield losses.tiled("early", Variant(BF16, hopper, softcap=True))
+        yield losses.tiled("first_block", Variant(BF16, hopper, columns=True))
+        yield losses.tiled("exponentials", Variant(BF16, hopper, softcap=True))
         yield losses.tiled("product", Variant(FP32, hopper))
         yield losses.infonce(FP32, 128, hopper, tf32=False)[1]
         yield losses.streaming("stream_forward", Variant(BF16, hopper, 128 << hopper), EXPECTS=True)

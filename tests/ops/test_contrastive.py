@@ -264,31 +264,31 @@ def skipping(monkeypatch):
     monkeypatch.setattr(kernels, "gradient_rows", lambda _, m, *__: min(m, 512))
 
 
-def with_ignored_rows(device, shape, share, grad=(True, True), dtype=torch.bfloat16):
+def with_ignored_rows(device, shape, fraction, grad=(True, True), dtype=torch.bfloat16):
     arguments = problem(device, *shape, dtype, grad)
-    arguments["labels"][torch.rand(shape[0]) < share] = -100
+    arguments["labels"][torch.rand(shape[0]) < fraction] = -100
     # What is left unwritten in the workspace must not reach a result.
     torch.full((2**26,), NAN, device=device)
     return arguments
 
 
 @on_gpu
-@pytest.mark.parametrize("share", [0, 0.3, 0.85, 0.999, 1])
+@pytest.mark.parametrize("fraction", [0, 0.3, 0.85, 0.999, 1])
 @pytest.mark.parametrize(
     "shape", [(3, 9, 264), (1301, 2051, 333), (4096, 3001, 1544), (5000, 700, 264)], ids=str
 )
-def test_ignored_rows_are_left_out(device, shape, share, skipping):
-    assert_agrees(CROSS_ENTROPY, **with_ignored_rows(device, shape, share), reduction="sum")
-    frozen = with_ignored_rows(device, shape, share, grad=(True, False))
+def test_ignored_rows_are_left_out(device, shape, fraction, skipping):
+    assert_agrees(CROSS_ENTROPY, **with_ignored_rows(device, shape, fraction), reduction="sum")
+    frozen = with_ignored_rows(device, shape, fraction, grad=(True, False))
     assert_agrees(CROSS_ENTROPY, **frozen, factor=2.5)
 
 
 @on_gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("share", [0.3, 0.999, 1])
+@pytest.mark.parametrize("fraction", [0.3, 0.999, 1])
 @pytest.mark.parametrize("shape", [(1301, 2051, 333), (4096, 3001, 1544)], ids=str)
-def test_ignored_rows_are_left_out_of_probabilities(device, dtype, shape, share, skipping):
-    arguments = with_ignored_rows(device, shape, share, dtype=dtype)
+def test_ignored_rows_are_left_out_of_probabilities(device, dtype, shape, fraction, skipping):
+    arguments = with_ignored_rows(device, shape, fraction, dtype=dtype)
     assert_agrees(CROSS_ENTROPY, **arguments, reduction="sum")
     arguments["b"].requires_grad_(False)
     assert_agrees(CROSS_ENTROPY, **arguments, factor=2.5, loss_scale=1024)

@@ -249,7 +249,7 @@ CASES = BY_ROWS | {
     "pooled batch norm": normed([3, 3, 2, 2, 1, 1]),
     "depthwise between norms": Case(normed_layer, norm_and_depthwise, (8, 6, 6), (8, 1, 3, 3), needs_rows=True),
     "symmetric loss": SYMMETRIC,
-    "kept loss": SYMMETRIC._replace(row=(648,), b=(1, 648), dtype=BF16),
+    "first_block loss": SYMMETRIC._replace(row=(648,), b=(1, 648), dtype=BF16),
     "infonce": Case(lambda a, b: ops.infonce(a, a.flip(0), b, 1), infonce, (64,), (64, 64), trained=False),
 }  # fmt: skip
 by_rows = pytest.mark.parametrize("case", BY_ROWS, indirect=True)

@@ -93,7 +93,7 @@ def products(loss, a_is_b=False, others=()):
     return sum(1 + bool(sweeps[0].matrices) for sweeps in streamed.passes(whole))
 
 
-class TestEarlyProduct:
+class TestOnlineProduct:
     @pytest.mark.parametrize("loss", [BIASED, MASKED, TWO_MARKS])
     def test_a_softmax_takes_four_products(self, loss):
         assert products(loss) == 4

@@ -77,14 +77,14 @@ def test_one_or_two_trained_tensors(loss, device):
 def test_scores_or_their_gradients_that_are_kept_for_backward(loss, dtype, device):
     for sizes in ((37, 75, NARROW), (3, 7, 5), (0, 5, 8), (5, 9, 0)):
         arguments = loss.arguments(*sizes, dtype, device)
-        assert_same(lambda *x: loss.op(*x, keeps=True), loss.plain, *arguments)
+        assert_same(lambda *x: loss.op(*x, saves_scores=True), loss.plain, *arguments)
 
 
 def test_kept_gradients_of_a_student_alone_serve_two_backward_passes(device):
     loss = LOSSES["distillation"]
     arguments = loss.arguments(device=device)
     trained, frozen = arguments[:2], [x.detach() for x in arguments[2:]]
-    (ours,), eager = loss.op(*trained, *frozen, keeps=True), loss.plain(*trained, *frozen)
+    (ours,), eager = loss.op(*trained, *frozen, saves_scores=True), loss.plain(*trained, *frozen)
     for upstream in torch.randn(2, len(eager), device=device):
         got, wanted = (
             torch.autograd.grad(x, trained, upstream, retain_graph=True) for x in (ours, eager)
@@ -92,12 +92,12 @@ def test_kept_gradients_of_a_student_alone_serve_two_backward_passes(device):
         torch.testing.assert_close(got, wanted)
 
 
-@pytest.mark.parametrize("keeps", [False, True])
-def test_backward_saves_the_scores_only_if_they_are_kept(keeps, device):
+@pytest.mark.parametrize("saves_scores", [False, True])
+def test_backward_saves_the_scores_only_if_they_are_kept(saves_scores, device):
     loss, sizes = LOSSES["entropy"], []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda x: x):
-        loss.op(*loss.arguments(100, 200, 8, device=device), keeps=keeps)
-    assert (max(sizes) >= 100 * 200) == keeps
+        loss.op(*loss.arguments(100, 200, 8, device=device), saves_scores=saves_scores)
+    assert (max(sizes) >= 100 * 200) == saves_scores
 
 
 @some("picks", "siglip", "gather", "vectors")
@@ -119,18 +119,18 @@ def test_no_columns(loss, device):
 @pytest.mark.parametrize("n", [20001, 70003, 200005])
 def test_rows_that_one_block_of_threads_cannot_hold(loss, n, device):
     """Two scores are never streamed, and neither is one that is kept."""
-    keeps, arguments = loss.roles.count("z") == 1, loss.arguments(3, n, 4, device=device)
-    assert_same(lambda *x: loss.op(*x, keeps=keeps), loss.plain, *arguments)
+    saves_scores, arguments = loss.roles.count("z") == 1, loss.arguments(3, n, 4, device=device)
+    assert_same(lambda *x: loss.op(*x, saves_scores=saves_scores), loss.plain, *arguments)
 
 
 @some("distillation", "gather", "matrices", "vectors", "total")
-@pytest.mark.parametrize(("rows", "keeps"), [(4, False), (16, False), (16, True)])
+@pytest.mark.parametrize(("rows", "saves_scores"), [(4, False), (16, False), (16, True)])
 @pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_several_blocks_of_rows(loss, rows, keeps, dtype, device, monkeypatch):
+def test_several_blocks_of_rows(loss, rows, saves_scores, dtype, device, monkeypatch):
     monkeypatch.setattr(blocks, "rows_at_once", lambda *_: rows)
     monkeypatch.setattr(reference, "_BLOCK_PAIRS", rows * 75)
     arguments = loss.arguments(37, 75, WIDE, dtype, device)
-    assert_same(lambda *x: loss.op(*x, keeps=keeps), loss.plain, *arguments)
+    assert_same(lambda *x: loss.op(*x, saves_scores=saves_scores), loss.plain, *arguments)
 
 
 @some("vectors", "matrices", "gather")
@@ -211,7 +211,7 @@ def test_a_masked_row_drops_a_nan_although_its_gradient_was_kept(device):
         softmax_of("x2") + "results(where(gt(x3, 0), lse, 0))",
         lambda a, b, counts: scores(a, b).logsumexp(1).where(counts > 0, 0),
     )
-    ours, plain = map(mean_of_counted, (lambda *x: loss.op(*x, keeps=True)[0], loss.plain))
+    ours, plain = map(mean_of_counted, (lambda *x: loss.op(*x, saves_scores=True)[0], loss.plain))
     assert_same(ours, plain, *loss.arguments(device=device), torch.arange(37.0, device=device) % 3)
 
 
@@ -225,7 +225,7 @@ def test_a_row_without_a_gradient_keeps_a_nan_from_upstream(device):
     weights = torch.arange(37.0, device=device) % 3
     upstream = torch.ones_like(weights).masked_fill(weights == 0, torch.nan)
     arguments = *loss.arguments(device=device), weights
-    ours, plain = lambda *x: loss.op(*x, keeps=True)[0], loss.plain
+    ours, plain = lambda *x: loss.op(*x, saves_scores=True)[0], loss.plain
     assert_same(lambda *x: ours(*x) * upstream, lambda *x: plain(*x) * upstream, *arguments)
 
 
@@ -237,7 +237,7 @@ def test_masked_entries_drop_a_nan_from_upstream(device):
         "results(row_sum(x0, where(int_eq(x3, 1099511627776), 0, sin(x2))))",
         lambda a, b, ids: scores(a, b).sin().masked_fill(ids == 2**40, 0).sum(1),
     )
-    ours, plain = lambda *x: loss.op(*x, keeps=True)[0], loss.plain
+    ours, plain = lambda *x: loss.op(*x, saves_scores=True)[0], loss.plain
     arguments = loss.arguments(device=device)
     assert_same(lambda *x: ours(*x) * torch.nan, lambda *x: plain(*x) * torch.nan, *arguments)
 
@@ -252,7 +252,7 @@ def test_a_kept_gradient_does_not_overflow_before_its_mean_is_taken(dtype, devic
         lambda a, b, scale, mask: ((scores(a, b) + mask) * scale).sum(1),
     )
     mask = torch.zeros(75, device=device).index_fill(0, torch.arange(4, device=device), -3e38)
-    ours, plain = lambda *x: loss.op(*x, keeps=True)[0], loss.plain
+    ours, plain = lambda *x: loss.op(*x, saves_scores=True)[0], loss.plain
     arguments = *loss.arguments(dtype=dtype, device=device), mask
     assert_same(lambda *x: ours(*x) / 2775, lambda *x: plain(*x) / 2775, *arguments)
 
@@ -403,10 +403,10 @@ def assert_compiles_to_the_same(loss, arguments, op=None, **options):
     )
 
 
-@pytest.mark.parametrize("keeps", [False, True])
-def test_one_graph_serves_all_sizes(loss, keeps, device):
+@pytest.mark.parametrize("saves_scores", [False, True])
+def test_one_graph_serves_all_sizes(loss, saves_scores, device):
     def op(*tensors):
-        return loss.op(*tensors, keeps=keeps)
+        return loss.op(*tensors, saves_scores=saves_scores)
 
     torch.compiler.reset()
     with new_graphs() as count:
@@ -439,7 +439,7 @@ def test_fake_gpu_tensors_give_the_real_shapes_and_dtypes(loss):
 
 
 @pytest.mark.parametrize(
-    ("name", "d", "dtype", "keeps", "arch", "sources"),
+    ("name", "d", "dtype", "saves_scores", "arch", "sources"),
     [
         ("picks", NARROW, FP32, False, "sm_90a", ["streamed", "streamed"]),
         ("picks", NARROW, FP32, True, "sm_90a", ["rows", "rows"]),
@@ -457,9 +457,9 @@ def test_fake_gpu_tensors_give_the_real_shapes_and_dtypes(loss):
         ("siglip", WIDE, FP16, False, "sm_90a", ["rows", "rows"]),
     ],
 )
-def test_the_passes_of_a_training_step(name, d, dtype, keeps, arch, sources):
+def test_the_passes_of_a_training_step(name, d, dtype, saves_scores, arch, sources):
     with assuming(arch):
-        run = next(runs_of(call_of(LOSSES[name], d, dtype, keeps)))
+        run = next(runs_of(call_of(LOSSES[name], d, dtype, saves_scores)))
     planned = [kernel.name for each in run.passes for kernel in each.plan.kernels]
     assert [x.removeprefix("pairs_") for x in planned if x.startswith("pairs_")] == sources
 

@@ -527,14 +527,14 @@ class TestPolicy:
         assert "so short a sum" in self.match(program, 20000, 20000, 3).reason
 
     @pytest.mark.parametrize(
-        ("policy", "rows", "keeps"),
+        ("policy", "rows", "saves_scores"),
         [("auto", 9000, True), ("memory", 9000, False), ("auto", 900_000, False)],
     )
-    def test_scores_are_kept_only_where_there_is_room(self, policy, rows, keeps, monkeypatch):
+    def test_scores_are_kept_only_where_there_is_room(self, policy, rows, saves_scores, monkeypatch):
         calls = []
         monkeypatch.setattr(_rewrite, "load_kernels_of", calls.extend)
         assert self.match(entropy, rows, 70000, 1024, build=True, policy=policy).replaced
-        assert [call.arguments[0][3] for call in calls] == [keeps]
+        assert [call.arguments[0][3] for call in calls] == [saves_scores]
 
     @pytest.mark.parametrize(
         ("other", "a_is_b"),

@@ -54,14 +54,14 @@ def is_read_in_place(plan: Plan, rows: Tensor) -> bool:
 
 
 class Operand(NamedTuple):
-    """What the tensor cores read: the sum of the planes, times `unit` if there is one."""
+    """What the tensor cores read: the sum of the planes, times `dequant_scale` if there is one."""
 
     planes: Tensor
-    unit: Tensor | None = None
+    dequant_scale: Tensor | None = None
 
     def struct(self) -> Struct:
         """`Operand`."""
-        return dict(matrix=matrix(self.planes), unit=self.unit)
+        return dict(matrix=matrix(self.planes), dequant_scale=self.dequant_scale)
 
 
 class LogitsPass:
@@ -102,11 +102,11 @@ class LogitsPass:
 
     @functools.cached_property
     def a(self) -> Operand:
-        return self._operand(self.z.a, self._units[0])
+        return self._operand(self.z.a, self._dequant_scales[0])
 
     @functools.cached_property
     def b(self) -> Operand:
-        return self.a if self._same else self._operand(self.z.b, self._units[1])
+        return self.a if self._same else self._operand(self.z.b, self._dequant_scales[1])
 
     @functools.cached_property
     def operands(self) -> Struct:
@@ -126,35 +126,35 @@ class LogitsPass:
         return self.new_planes(rows, round_up(self.z.n, 64))[..., : self.z.n]
 
     @functools.cached_property
-    def _units(self) -> tuple[Tensor | None, Tensor | None]:
+    def _dequant_scales(self) -> tuple[Tensor | None, Tensor | None]:
         """Those of a and b, from a look at both that also chooses their format."""
         z = self.z
         if not self.variant.split:
             return None, None
 
-        def surveyed(rows: Tensor, count: int, unit: Tensor) -> Struct:
+        def surveyed(rows: Tensor, count: int, dequant_scale: Tensor) -> Struct:
             blocks = z.new(_SURVEY_BLOCKS, _SURVEY_RESULT_BYTES, dtype=torch.uint8)
-            return dict(source=strided(rows), rows=count, blocks=blocks, unit=unit)
+            return dict(source=strided(rows), rows=count, blocks=blocks, dequant_scale=dequant_scale)
 
-        units, counts = (z.new(), z.new()), (z.m, 0 if self._same else z.n)
-        pair = dict(operands=[*map(surveyed, (z.a, z.b), counts, units)])
+        dequant_scales, counts = (z.new(), z.new()), (z.m, 0 if self._same else z.n)
+        pair = dict(operands=[*map(surveyed, (z.a, z.b), counts, dequant_scales)])
         self.launch(
             "survey", "survey", problem=self.struct, pair=pair, forced=self.lopsided_upstream
         )
-        return units
+        return dequant_scales
 
-    def _operand(self, rows: Tensor, unit: Tensor | None) -> Operand:
-        return as_operand(self.plan, self.variant, rows, unit, self.wide_range)
+    def _operand(self, rows: Tensor, dequant_scale: Tensor | None) -> Operand:
+        return as_operand(self.plan, self.variant, rows, dequant_scale, self.wide_range)
 
 
 def as_operand(
-    plan: Plan, variant: Variant, rows: Tensor, unit: Tensor | None, wide_range: Tensor | None
+    plan: Plan, variant: Variant, rows: Tensor, dequant_scale: Tensor | None, wide_range: Tensor | None
 ) -> Operand:
     if is_read_in_place(plan, rows):
         plan.may_launch(kernels.plain("operand", variant))
         return Operand(rows[None])
     (count, d), kernel = rows.shape, kernels.plain("operand", variant)
-    packed = Operand(new_planes(rows, count, round_up(max(d, 1), 8)), unit)
+    packed = Operand(new_planes(rows, count, round_up(max(d, 1), 8)), dequant_scale)
     plan.launch(
         kernel, "pack", source=strided(rows), d=d, out=packed.struct(), wide_range=wide_range
     )

@@ -98,22 +98,22 @@ class CrossEntropyWithGradients(torch.autograd.Function):
         padded = z if wanted.columns else with_rounded_rows(z)
         b_scale = safe_scale(z) if kernels.scales_b(z, wanted, needs) else None
         options = wanted.reduction, wanted.columns, wanted.argmax, needs, b_scale
-        loss, best, share, da, *others = raw.loss_and_gradients(*padded, *options)
+        loss, best, mean_factor, da, *others = raw.loss_and_gradients(*padded, *options)
         if padded is not z:
             best, da = (None if x is None else x.narrow(0, 0, z.m) for x in (best, da))
-        ctx.save_for_backward(share, b_scale, da, *others)
+        ctx.save_for_backward(mean_factor, b_scale, da, *others)
         ctx.dtypes = [None if t is None else t.dtype for t in z.trainable]
         ctx.set_materialize_grads(False)
-        return loss, share, best
+        return loss, mean_factor, best
 
     @staticmethod
     @first_order_only
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> Results:
         if grad is None:
             return _in_order([None] * 4)
-        share, b_scale, *gradients = ctx.saved_tensors
-        shares = share, share if b_scale is None else share / b_scale, share, share
-        each = zip(gradients, shares, ctx.dtypes, strict=True)
+        mean_factor, b_scale, *gradients = ctx.saved_tensors
+        factors = mean_factor, mean_factor if b_scale is None else mean_factor / b_scale, mean_factor, mean_factor
+        each = zip(gradients, factors, ctx.dtypes, strict=True)
         return _in_order([None if g is None else rescaled(g, grad, x, to) for g, x, to in each])
 
 
@@ -130,16 +130,16 @@ def safe_scale(z: Logits) -> Tensor:
     return (15 - bound.abs().log2().ceil()).nan_to_num().clamp(-64, 64).exp2()
 
 
-def rescaled(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
+def rescaled(gradient: Tensor, upstream: Tensor, mean_factor: Tensor, dtype: torch.dtype) -> Tensor:
     """A compiler fuses the plain form with what follows; run eagerly, it stores a float32 copy."""
     is_traced = type(gradient) is not Tensor
     if is_traced or gradient.ndim < 2:
-        return (gradient.to(share.dtype) * (upstream * share)).to(dtype)
+        return (gradient.to(mean_factor.dtype) * (upstream * mean_factor)).to(dtype)
     fits_in_place = gradient.is_cuda and gradient.dtype == dtype and gradient.is_contiguous()
     if fits_in_place and not backward_keeps_graph():
-        raw.rescale_in_place(gradient, upstream, share)
+        raw.rescale_in_place(gradient, upstream, mean_factor)
         return gradient.detach()
-    return raw.rescale(gradient, upstream, share, dtype)
+    return raw.rescale(gradient, upstream, mean_factor, dtype)
 
 
 def _forward(ctx: Any, z: Logits, wanted: Wanted, needs: Needs) -> Forward:

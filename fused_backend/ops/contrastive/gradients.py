@@ -34,7 +34,7 @@ class Block(NamedTuple):
 class Gradients:
     """`da` and `db` in `dtype`, `dbias`, and the `dots` that add up to the scale's gradient.
 
-    dz is what the kernels store, times `unit` if there is one. With a `b_scale`, `db` is multiplied
+    dz is what the kernels store, times `dequant_scale` if there is one. With a `b_scale`, `db` is multiplied
     by it and has the dtype of b.
     """
 
@@ -47,7 +47,7 @@ class Gradients:
         self.forms_a = kernels.sides(needs)[0] or (needs.scale and (z.per_query or is_scaled))
         # Whether sums for b that are scaled as they are formed would be the result.
         self.may_finish_b = problem.width == z.d and (self.forms_a or not needs.scale)
-        self.unit = None if z.a.dtype == torch.bfloat16 or z.per_query else z.new()
+        self.dequant_scale = None if z.a.dtype == torch.bfloat16 or z.per_query else z.new()
         self.da = z.new(z.m, z.d, dtype=dtype) if needs.a else None
         self.dots = z.new(z.m if self.forms_a else z.n) if needs.scale else None
         self.db: Tensor | None = None
@@ -65,14 +65,14 @@ class Gradients:
         finishes_b = self.may_finish_b and (are_weighed or problem.variant.has_own_products)
         dtype, scaling = self._b_dtype if finishes_b else torch.float32, UNSCALED
         if finishes_b and not are_weighed:
-            scaling = Scaling(self.unit, self._a_unit, problem.scale, float(z.factor))
+            scaling = Scaling(self.dequant_scale, self._a_dequant, problem.scale, float(z.factor))
         sums, earlier, bias_sums = None, None, None
         for number, (live, dz, weights, a, twos) in enumerate(blocks):
             rows = slice(live["first"], live["first"] + dz.shape[1])
             times_dz = partial(multiply, problem, dz, live=live)
             if self.forms_a:
                 own = times_dz(problem.b.planes, transposed=False)
-                gradient = Unscaled(own, self.unit, problem.b.unit, weights, live=live)
+                gradient = Unscaled(own, self.dequant_scale, problem.b.dequant_scale, weights, live=live)
                 outputs = (None if x is None else x[rows] for x in (self.da, self.dots))
                 finish(problem, gradient, z.a[rows], *outputs)
             if sums is not None and sums.itemsize == 2 and number % kernels.BLOCKS_IN_16_BITS == 0:
@@ -100,17 +100,17 @@ class Gradients:
         if self.needs.b and sums is not None:
             fits_in_place = sums.shape == (1, z.n, z.d) and sums.dtype == self._b_dtype
             self.db = sums[0] if fits_in_place else z.new(z.n, z.d, dtype=self._b_dtype)
-            gradient = Unscaled(sums, self.unit, self._a_unit)
+            gradient = Unscaled(sums, self.dequant_scale, self._a_dequant)
             finish(problem, gradient, z.b, self.db, None if self.forms_a else self.dots)
         if self.needs.bias and bias_sums is not None:
             self.dbias = add_up(problem, bias_sums)
-            if self.unit is not None:
-                problem.plan.call(Tensor.mul_, self.dbias, self.unit)
+            if self.dequant_scale is not None:
+                problem.plan.call(Tensor.mul_, self.dbias, self.dequant_scale)
 
     @property
-    def _a_unit(self) -> Tensor | None:
+    def _a_dequant(self) -> Tensor | None:
         """Only float32 has a unit of its own, and only float16 a `b_scale`."""
-        return self.problem.a.unit if self._b_scale is None else self._b_scale
+        return self.problem.a.dequant_scale if self._b_scale is None else self._b_scale
 
 
 def _fill_with_twos(planes: Tensor) -> None:

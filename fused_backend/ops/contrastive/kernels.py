@@ -8,7 +8,7 @@ import torch
 
 from fused_backend._torch import size_hint
 from fused_backend.build import Kernel, constant
-from fused_backend.ops._grid import ceil_div, even_share, round_up
+from fused_backend.ops._grid import ceil_div, even_piece_size, round_up
 from fused_backend.ops._target import stands_for_gpu, use_hopper
 from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
 from fused_backend.ops.plan import by_size
@@ -60,7 +60,7 @@ TILES = {
 _DEEP = 1536
 # From this width on, a pass over a kept block is faster than its product. On an H100 they tie
 # at 512. Bands of 1024 to 8192 rows, L2 eviction hints and own products gained under 1%.
-_WORTH_KEEPING = 640
+_WORTH_STORING = 640
 # From this m * n * d on, an H100 takes over 2 ms for the products, which hides the sort's launches.
 _WORTH_SORTING = 2**38
 # More rows do not make up for a small b: the tiles of its gradient alone must then fill the GPU.
@@ -172,9 +172,9 @@ def _kernel(name: str, variant: Variant, options: Collection[str], **macros: Any
 @functools.cache
 def plain(name: str, variant: Variant) -> Kernel:
     """A library with no tensor-core kernel."""
-    changes_unit = variant.bias and not variant.split and name in ("merge", "terms", "per_query")
+    changes_base = variant.bias and not variant.split and name in ("merge", "terms", "per_query")
     options = ["tf32"] if name in ("survey", "operand", "terms") else []
-    return _kernel(name, variant, options, BIAS=changes_unit)
+    return _kernel(name, variant, options, BIAS=changes_base)
 
 
 def rescale(dtype: torch.dtype) -> Kernel:
@@ -199,7 +199,7 @@ def streaming(name: str, variant: Variant, symmetric: bool = False, **macros: An
 
 
 def exponentials(variant: Variant) -> Kernel:
-    return tiled("early" if variant.dtype == torch.bfloat16 else "probabilities", variant)
+    return tiled("exponentials" if variant.dtype == torch.bfloat16 else "probabilities", variant)
 
 
 def infonce(dtype: torch.dtype, d: int, hopper: bool, tf32: bool) -> tuple[Variant, Kernel]:
@@ -216,7 +216,7 @@ def sides(needs: Needs) -> tuple[bool, bool]:
     return needs.a or (needs.scale and not needs.b), needs.b
 
 
-def keeps_expected(z: Logits, wanted: Wanted, needs: Needs) -> bool:
+def saves_expected(z: Logits, wanted: Wanted, needs: Needs) -> bool:
     """Whether forward also forms softmax(z) @ b. Sizes are hints here: either answer is right."""
     return sides(needs)[0] and stands_for_gpu(z.a) and _variant(z, wanted).streams_forward
 
@@ -259,9 +259,9 @@ def skips_ignored_rows(z: Logits, variant: Variant) -> bool:
     )
 
 
-def keeps_first_block(variant: Variant, d: int) -> bool:
-    """Whether a forward that forms the gradients too takes kept.cu."""
-    return variant.columns and variant.dtype == torch.bfloat16 and d >= _WORTH_KEEPING
+def stores_first_block(variant: Variant, d: int) -> bool:
+    """Whether a forward that forms the gradients too takes first_block.cu."""
+    return variant.columns and variant.dtype == torch.bfloat16 and d >= _WORTH_STORING
 
 
 @functools.lru_cache(maxsize=1024)
@@ -360,4 +360,4 @@ def exponential_rows(variant: Variant, m: int, n: int, d: int, trains_b: bool, s
 
 def _even_blocks(m: int, most: int) -> int:
     """Whole tiles of a cluster, in blocks as equal as that allows."""
-    return even_share(m, most, 256)
+    return even_piece_size(m, most, 256)

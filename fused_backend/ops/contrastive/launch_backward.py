@@ -10,7 +10,7 @@ from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.arguments import WIDEST_TILE, LogitsPass, sequence, smoothing
 from fused_backend.ops.contrastive.gradients import Block, Gradients
-from fused_backend.ops.contrastive.launch_forward import Kept
+from fused_backend.ops.contrastive.launch_forward import FirstBlock
 from fused_backend.ops.contrastive.logits import Needs, Results, Saved, Upstream, Wanted
 from fused_backend.ops.contrastive.products import (
     LiveRows,
@@ -58,7 +58,7 @@ class Backward(Gradients):
             columns=z.new(padded_n, 4),
             at_label=self.at_label,
             totals=z.new(z.m) if problem.variant.totals else None,
-            unit=self.unit,
+            dequant_scale=self.dequant_scale,
             factors=factors if wanted.columns else dict.fromkeys(factors),
         )
         given = {name: sequence(gradient) for name, gradient in upstream._asdict().items()}
@@ -70,7 +70,7 @@ class Backward(Gradients):
             rows=saved.rows,
             columns=saved.columns,
             upstream=dict(
-                **given, smoothing=smoothing(wanted), share=saved.share, symmetric=wanted.symmetric
+                **given, smoothing=smoothing(wanted), mean_factor=saved.mean_factor, symmetric=wanted.symmetric
             ),
             terms=self.terms,
             weights=self.weights,
@@ -79,13 +79,13 @@ class Backward(Gradients):
             lopsided=problem.lopsided_upstream,
         )
 
-    def run(self, kept: Kept | None = None) -> Results:
+    def run(self, first_block: FirstBlock | None = None) -> Results:
         if self.problem.z.per_query:
             self._per_query()
         elif self.problem.variant.stream_width:
             self._streamed()
         else:
-            self._blocked(kept)
+            self._blocked(first_block)
         return self.results()
 
     def _streamed(self) -> None:
@@ -95,22 +95,22 @@ class Backward(Gradients):
                 self.saved.expected[None],
                 weights=self.weights,
                 at_label=self.at_label,
-                label_unit=self.unit,
+                label_dequant=self.dequant_scale,
             )
             finish(problem, gradient, z.a, self.da, self.dots)
         elif self.forms_a:
-            gradient = Unscaled(self._stream(transposed=False)[0], self.unit, problem.b.unit)
+            gradient = Unscaled(self._stream(transposed=False)[0], self.dequant_scale, problem.b.dequant_scale)
             finish(problem, gradient, z.a, self.da, self.dots)
         if self.needs.b or self.needs.bias:
             self.finish_columns(*self._stream(transposed=True))
 
-    def _blocked(self, kept: Kept | None) -> None:
+    def _blocked(self, first_block: FirstBlock | None) -> None:
         z, problem = self.problem.z, self.problem
         step = kernels.gradient_rows(problem.variant, z.m, z.n, z.d)
         may_round = (
             self.dtype == z.a.dtype and self.needs.a and self.needs.b and not self.needs.bias
         )
-        blocks = self._gradient_blocks(step, kept)
+        blocks = self._gradient_blocks(step, first_block)
         if may_round and kernels.rounds(
             problem.variant, z.m, z.n, z.d, problem.plan.multiprocessors
         ):
@@ -141,18 +141,18 @@ class Backward(Gradients):
         problem.launch(kernel, "stream_backward", **inputs, sums=sums, bias_sums=bias_sums)
         return sums, bias_sums
 
-    def _gradient_blocks(self, step: int, kept: Kept | None) -> Iterator[Block]:
+    def _gradient_blocks(self, step: int, first_block: FirstBlock | None) -> Iterator[Block]:
         """Stores dz, `step` rows at a time, in one place."""
         z, problem = self.problem.z, self.problem
-        block = problem.new_block(step) if kept is None else kept.block
+        block = problem.new_block(step) if first_block is None else first_block.block
         kernel = kernels.tiled("logit_gradient", problem.variant)
         for first in range(0, z.m, step):
             dz, again = block[:, : z.m - first], None
-            if kept is not None and first == 0:
+            if first_block is not None and first == 0:
                 again = z.new(1, dtype=torch.int32)
-                inputs = dict(kept=matrix(dz), tiles=kept.tiles, terms=self.terms)
+                inputs = dict(exponentials=matrix(dz), tiles=first_block.tiles, terms=self.terms)
                 problem.launch(
-                    kernels.tiled("kept", problem.variant), "weigh_kept", **inputs, again=again
+                    kernels.tiled("first_block", problem.variant), "weigh_exponentials", **inputs, again=again
                 )
             inputs = dict(**problem.operands, first=first, terms=self.terms)
             problem.launch(kernel, "logit_gradient", **inputs, out=matrix(dz), only_if=again)
@@ -165,6 +165,6 @@ class Backward(Gradients):
         self.db = z.new(z.n, z.d, dtype=self.dtype)
         if self.needs.scale:
             self.dots = z.new(ceil_div(z.d, problem.variant.product_tile.width) * z.m)
-        by = Scaling(self.unit, None, problem.scale, float(z.factor))
+        by = Scaling(self.dequant_scale, None, problem.scale, float(z.factor))
         multiply_and_round(problem, dz, False, problem.b.planes, self.da[None], by, dots=self.dots)
         multiply_and_round(problem, dz, True, problem.a.planes, self.db[None], by)

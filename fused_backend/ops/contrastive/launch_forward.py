@@ -14,8 +14,8 @@ from fused_backend.ops.contrastive.products import LiveRows
 from fused_backend.ops.plan import Struct, matrix
 
 
-class Kept(NamedTuple):
-    """The exponentials of the first rows, and the sums of their tiles: see kept.cu."""
+class FirstBlock(NamedTuple):
+    """The exponentials of the first rows, and the sums of their tiles: see first_block.cu."""
 
     block: Tensor
     tiles: Tensor
@@ -39,10 +39,10 @@ class Rows:
             picked=None if z.labels is None else z.new(step),
         )
 
-    def block(self, live: LiveRows, rows: int, kept: Tensor | None = None, **others: Any) -> Struct:
+    def block(self, live: LiveRows, rows: int, exponentials: Tensor | None = None, **others: Any) -> Struct:
         """`Block`."""
         own = dict(live=live, rows=rows, parts=self.parts)
-        return own | dict(columns=None, kept=matrix(kept), shift=None, only_if=None) | others
+        return own | dict(columns=None, exponentials=matrix(exponentials), shift=None, only_if=None) | others
 
     def merge(self, first: int, count: int) -> None:
         problem, wanted, out = self._problem, self._wanted, self.out
@@ -67,7 +67,7 @@ class Rows:
                 ),
                 mean=wanted.reduction == "mean",
                 out=out.rows,
-                share=out.share,
+                mean_factor=out.mean_factor,
             )
 
 
@@ -82,11 +82,11 @@ def forward(problem: LogitsPass, wanted: Wanted) -> Forward:
     return out
 
 
-def forward_keeping(problem: LogitsPass, wanted: Wanted) -> tuple[Forward, Kept]:
+def forward_storing_first_block(problem: LogitsPass, wanted: Wanted) -> tuple[Forward, FirstBlock]:
     z = problem.z
     block = problem.new_block(kernels.gradient_rows(problem.variant, z.m, z.n, z.d))
     rows = _tiled(problem, wanted, block)
-    return rows.out, Kept(block, rows.sums)
+    return rows.out, FirstBlock(block, rows.sums)
 
 
 def _streamed(problem: LogitsPass, wanted: Wanted) -> Forward:
@@ -106,7 +106,7 @@ def _streamed(problem: LogitsPass, wanted: Wanted) -> Forward:
             state=rows.out.row_state,
             products=products,
             width=problem.width,
-            b_unit=problem.b.unit,
+            b_dequant=problem.b.dequant_scale,
             out=rows.out.expected,
         )
     return rows.out
@@ -115,10 +115,10 @@ def _streamed(problem: LogitsPass, wanted: Wanted) -> Forward:
 def _tiled(problem: LogitsPass, wanted: Wanted, block: Tensor | None = None) -> Rows:
     """The first rows, if they are kept in a `block`, come last."""
     z, variant, tile = problem.z, problem.variant, problem.variant.tile
-    kept = 0 if block is None else block.shape[1]
-    step = kernels.statistics_rows(variant, max(z.m - kept, 1), z.n)
-    rows = Rows(problem, wanted, ceil_div(z.n, tile.width), max(step, kept))
-    columns = z.new(ceil_div(max(step, kept), tile.height), z.n, 2) if wanted.columns else None
+    stored_rows = 0 if block is None else block.shape[1]
+    step = kernels.statistics_rows(variant, max(z.m - stored_rows, 1), z.n)
+    rows = Rows(problem, wanted, ceil_div(z.n, tile.width), max(step, stored_rows))
+    columns = z.new(ceil_div(max(step, stored_rows), tile.height), z.n, 2) if wanted.columns else None
 
     def reduce(kernel: Kernel, first: int, count: int, into: Tensor | None = None) -> None:
         own = rows.block(LiveRows(count=None, first=first), count, into, columns=columns)
@@ -139,10 +139,10 @@ def _tiled(problem: LogitsPass, wanted: Wanted, block: Tensor | None = None) -> 
         rows.merge(first, count)
 
     problem.plan.may_launch(kernel := kernels.tiled("statistics", variant))
-    for first in range(kept, z.m, step):
+    for first in range(stored_rows, z.m, step):
         reduce(kernel, first, min(step, z.m - first))
     if block is not None:
-        reduce(kernels.tiled("kept", variant), 0, kept, block)
+        reduce(kernels.tiled("first_block", variant), 0, stored_rows, block)
     return rows
 
 

@@ -1,10 +1,10 @@
 """A reduced cross-entropy and its gradients in one call on a GPU.
 
-Wide operands save a product by storing their exponentials: early.cu does so for bfloat16, and
+Wide operands save a product by storing their exponentials: exponentials.cu does so for bfloat16, and
 probabilities.cu for the other dtypes. Narrow operands and symmetric losses launch forward and
 backward in a row. Their steps are often CPU-bound, and a launch costs less here than in autograd's
 thread. A wide symmetric loss can then also pass one block of exponentials from forward to backward
-(kept.cu).
+(first_block.cu).
 """
 
 from collections.abc import Iterator
@@ -38,18 +38,18 @@ def loss_and_gradients(
         return _without_ignored_rows(problem, wanted, needs, b_scale)
     if problem.variant.stores_exponentials:
         return _from_exponentials(problem, wanted, needs, b_scale)
-    if kernels.keeps_first_block(problem.variant, problem.z.d):
-        out, kept = launch_forward.forward_keeping(problem, wanted)
+    if kernels.stores_first_block(problem.variant, problem.z.d):
+        out, first_block = launch_forward.forward_storing_first_block(problem, wanted)
     else:
         expected = problem.variant.streams_forward and kernels.sides(needs)[0]
-        out, kept = launch_forward.forward(problem, wanted._replace(expected=expected)), None
+        out, first_block = launch_forward.forward(problem, wanted._replace(expected=expected)), None
     problem.variant = problem.variant._replace(argmax=False)
-    saved, dtype = out.saved._replace(share=None), stored_gradient_dtype(problem.z)
-    gradients = Backward(problem, wanted, saved, Upstream(), needs, dtype, b_scale).run(kept)
-    return out.rows, out.argmax, out.share, *gradients
+    saved, dtype = out.saved._replace(mean_factor=None), stored_gradient_dtype(problem.z)
+    gradients = Backward(problem, wanted, saved, Upstream(), needs, dtype, b_scale).run(first_block)
+    return out.rows, out.argmax, out.mean_factor, *gradients
 
 
-def rescale(plan: Plan, out: Tensor, gradient: Tensor, upstream: Tensor, share: Tensor) -> None:
+def rescale(plan: Plan, out: Tensor, gradient: Tensor, upstream: Tensor, mean_factor: Tensor) -> None:
     """`out` is contiguous, and may be `gradient` itself."""
     plan.launch(
         kernels.rescale(out.dtype),
@@ -57,7 +57,7 @@ def rescale(plan: Plan, out: Tensor, gradient: Tensor, upstream: Tensor, share: 
         values=gradient.contiguous(),
         count=out.numel(),
         upstream=upstream,
-        share=share,
+        mean_factor=mean_factor,
         out=out,
     )
 
@@ -82,15 +82,15 @@ def _without_ignored_rows(
     for name in ("a", "labels", "excluded"):
         if (rows := getattr(z, name)) is not None:
             # The sorted a is last read before its gradient is put back in order.
-            shares = name == "a" and da is not None
-            in_order[name] = plan.borrow(da, rows) if shares else rows.new_empty(rows.shape)
+            borrows = name == "a" and da is not None
+            in_order[name] = plan.borrow(da, rows) if borrows else rows.new_empty(rows.shape)
             plan.call(_select_rows, in_order[name], rows, order)
     problem = LogitsPass(plan, z._replace(**in_order), wanted)
     results = _from_exponentials(problem, wanted, needs, b_scale, count)
-    loss, argmax, share, sorted_da, *others = results
+    loss, argmax, mean_factor, sorted_da, *others = results
     if da is not None:
         plan.call(_select_rows, da, sorted_da, places)
-    return loss, argmax, share, da, *others
+    return loss, argmax, mean_factor, da, *others
 
 
 def _select_rows(out: Tensor, rows: Tensor, index: Tensor) -> None:
@@ -115,7 +115,7 @@ def _from_exponentials(
     are_weighed, states = z.a.dtype == torch.bfloat16, rows.out.row_state
 
     def blocks() -> Iterator[Block]:
-        """early.cu leaves the division by each row's sum to the operands of the products."""
+        """exponentials.cu leaves the division by each row's sum to the operands of the products."""
         for first in range(0, z.m, step):
             live, dz = LiveRows(count=live_rows, first=first), stored[:, : z.m - first]
             block = rows.block(live, count := dz.shape[1], dz)
@@ -131,9 +131,9 @@ def _from_exponentials(
                 problem.launch(kernel, "weigh", **problem.operands, **merged, out=out)
                 yield Block(live, dz, weights, a, twos)
             else:
-                unit = gradients.unit
-                problem.launch(kernel, "normalise", problem=problem.struct, **merged, unit=unit)
+                dequant_scale = gradients.dequant_scale
+                problem.launch(kernel, "normalise", problem=problem.struct, **merged, dequant_scale=dequant_scale)
                 yield Block(live, dz)
 
     gradients.add_blocks(blocks(), are_weighed)
-    return rows.out.rows, rows.out.argmax, rows.out.share, *gradients.results()
+    return rows.out.rows, rows.out.argmax, rows.out.mean_factor, *gradients.results()

@@ -90,7 +90,7 @@ class Saved(NamedTuple):
     rows: Tensor  # [M, 3]: the maximum, the sum of exponentials below it, the picked logit
     columns: Tensor | None  # [N, 2]: the first two of those
     expected: Tensor | None  # [M, D]: softmax(z) @ b without the label's term
-    share: Tensor | None  # of each row's loss in a reduced one
+    mean_factor: Tensor | None  # of each row's loss in a reduced one
 
 
 class Forward(NamedTuple):
@@ -103,11 +103,11 @@ class Forward(NamedTuple):
     row_state: Tensor
     column_state: Tensor | None
     expected: Tensor | None
-    share: Tensor | None
+    mean_factor: Tensor | None
 
     @property
     def saved(self) -> Saved:
-        return Saved(self.row_state, self.column_state, self.expected, self.share)
+        return Saved(self.row_state, self.column_state, self.expected, self.mean_factor)
 
 
 class Upstream(NamedTuple):
@@ -144,5 +144,5 @@ def empty_forward(z: Logits, wanted: Wanted) -> Forward:
         row_state=z.new(z.m, 3),
         column_state=z.new(z.n, 2) if wanted.columns else None,
         expected=z.new(z.m, z.d) if wanted.expected else None,
-        share=z.new() if wanted.reduced else None,
+        mean_factor=z.new() if wanted.reduced else None,
     )

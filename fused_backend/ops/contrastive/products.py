@@ -22,8 +22,8 @@ class LiveRows(TypedDict):
 class Scaling(NamedTuple):
     """The factors of a product: see the struct of this name in problem.cuh."""
 
-    first_unit: Tensor | None = None
-    second_unit: Tensor | None = None
+    first_dequant: Tensor | None = None
+    second_dequant: Tensor | None = None
     scale: Tensor | None = None
     factor: float = 1.0
 
@@ -35,11 +35,11 @@ class Unscaled(NamedTuple):
     """A gradient before the logits' scale: see the struct of this name in terms.cu."""
 
     sums: Tensor
-    first_unit: Tensor | None = None
-    second_unit: Tensor | None = None
+    first_dequant: Tensor | None = None
+    second_dequant: Tensor | None = None
     weights: Tensor | None = None
     at_label: Tensor | None = None
-    label_unit: Tensor | None = None
+    label_dequant: Tensor | None = None
     live: LiveRows = _ALL_ROWS
 
 

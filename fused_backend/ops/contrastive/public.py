@@ -24,7 +24,7 @@ def _prepared(z: Logits, wanted: Wanted) -> tuple[Logits, Wanted, Needs]:
     check_logits(z, wanted)
     z = z._replace(tf32=matmul_allows_tf32())
     needs = Needs(*map(needs_grad, z.trainable))
-    if kernels.keeps_expected(z, wanted, needs):
+    if kernels.saves_expected(z, wanted, needs):
         wanted = wanted._replace(expected=True)
     return z, wanted, needs
 

@@ -91,7 +91,7 @@ def _empty_gradients(z: Logits, wanted: Wanted, saved: Saved, _: Upstream, needs
 
 backward = _define(
     f"_similarity_backward({_LOGITS}, {_WANTED}, Tensor row_state, Tensor? column_state,"
-    " Tensor? expected, Tensor? share, Tensor? grad_rows, Tensor? grad_columns,"
+    " Tensor? expected, Tensor? mean_factor, Tensor? grad_rows, Tensor? grad_columns,"
     " Tensor? grad_picked, bool[] needs) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     _of_backward,
     cpu=_rounded_backward,
@@ -110,7 +110,7 @@ def _empty_loss_and_gradients(
         z.new(*t.shape, dtype=dtype) if needed and t is not None else None
         for t, needed, dtype in zip(z.trainable, needs, dtypes, strict=True)
     )
-    return out.rows, out.argmax, out.share, *gradients
+    return out.rows, out.argmax, out.mean_factor, *gradients
 
 
 loss_and_gradients = _define(
@@ -124,10 +124,11 @@ loss_and_gradients = _define(
 )
 
 rescale = define_raw(
-    "_rescale_gradient(Tensor gradient, Tensor upstream, Tensor share, ScalarType dtype) -> Tensor",
+    "_rescale_gradient(Tensor gradient, Tensor upstream, Tensor mean_factor, ScalarType dtype)"
+    " -> Tensor",
     cpu=reference.rescale,
     cuda=Pass(
-        lambda gradient, upstream, share, dtype: gradient.new_empty(gradient.shape, dtype=dtype),
+        lambda gradient, upstream, mean_factor, dtype: gradient.new_empty(gradient.shape, dtype=dtype),
         lambda plan, out, *args: launch_with_gradients.rescale(plan, out, *args[:-1]),
     ),
 )

@@ -58,12 +58,12 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
         top, total = column_state
         out.columns.copy_(top if wanted.maxima else top + total.log())
         out.column_state.copy_(torch.stack(column_state, 1))
-    if out.share is not None:  # as in eager, a mean over no rows is NaN, and its gradients are zero
+    if out.mean_factor is not None:  # as in eager, a mean over no rows is NaN, and its gradients are zero
         count = (
             z.counted.sum().to(out.rows.dtype) if wanted.reduction == "mean" else z.new().fill_(1)
         )
         out.rows.copy_(unreduced.sum() / count)
-        out.share.copy_(1 / count.clamp(min=1))
+        out.mean_factor.copy_(1 / count.clamp(min=1))
     return out
 
 
@@ -82,7 +82,7 @@ def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs:
     """The gradients of `z.trainable` in the results' dtype; None where none is needed."""
     totals = None
     if wanted.smoothing is not None and upstream.rows is not None:
-        losses = (upstream.rows * (1 if saved.share is None else saved.share)).where(z.counted, 0)
+        losses = (upstream.rows * (1 if saved.mean_factor is None else saved.mean_factor)).where(z.counted, 0)
         upstream = Upstream(losses, picked=losses * (wanted.smoothing - 1))
         if wanted.symmetric:
             upstream = Upstream(losses, losses, -2 * losses)
@@ -124,15 +124,15 @@ def loss_and_gradients(z: Logits, wanted: Wanted, needs: Needs, b_scale: Tensor 
     With a `b_scale`, the gradient of b is multiplied by that, and has the dtype of b.
     """
     out, ones = forward(z, wanted), Upstream(z.new(z.m).fill_(1))
-    da, db, *others = backward(z, wanted, out.saved._replace(share=None), ones, needs)
+    da, db, *others = backward(z, wanted, out.saved._replace(mean_factor=None), ones, needs)
     da, db = (None if g is None else g.to(stored_gradient_dtype(z)) for g in (da, db))
     if db is not None and b_scale is not None:
         db = (db * b_scale).to(z.b.dtype)
-    return [out.rows, out.argmax, out.share, da, db, *others]
+    return [out.rows, out.argmax, out.mean_factor, da, db, *others]
 
 
-def rescale(gradient: Tensor, upstream: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:
-    return (gradient.contiguous().to(share.dtype) * (upstream * share)).to(dtype)
+def rescale(gradient: Tensor, upstream: Tensor, mean_factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (gradient.contiguous().to(mean_factor.dtype) * (upstream * mean_factor)).to(dtype)
 
 
 def cosines(

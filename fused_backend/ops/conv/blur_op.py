@@ -63,7 +63,7 @@ def passes_of(formula: str, trained: tuple[int, ...]) -> Passes:
     """
     signals, (result,) = formulas_of(formula)
     by_map, stored = gradients(result, (FILTERED,)), list[Expr]()
-    shares: dict[int, list[Expr]] = {number: [] for number in trained}
+    contributions: dict[int, list[Expr]] = {number: [] for number in trained}
     for lane, signal in enumerate(signals):
         by_input, slope = gradients(signal, trained), by_map.get(Input(FILTERED, lane))
         if slope is None or not by_input:
@@ -73,11 +73,11 @@ def passes_of(formula: str, trained: tuple[int, ...]) -> Passes:
             stored += [slope] * (slope not in stored)
             slope = leaf(Input(1 + stored.index(slope)))
         upstream = {leaf(UPSTREAM): blurred(simplified(leaf(Input(0)) * slope))}
-        for name, share in by_input.items():
-            shares[name.operand] += substituted([share], upstream)
+        for name, contribution in by_input.items():
+            contributions[name.operand] += substituted([contribution], upstream)
     maps = {leaf(Input(FILTERED, lane)): blurred(x) for lane, x in enumerate(signals)}
     forward = unparse(Expr("results", (*substituted([result, *stored], maps),)))
-    totals = (functools.reduce(Expr.__add__, own or [const(0)]) for own in shares.values())
+    totals = (functools.reduce(Expr.__add__, own or [const(0)]) for own in contributions.values())
     backward = unparse(Expr("results", (*totals,)))
     needs_inputs = any(x.lane is None for x in leaves(*formulas_of(backward).results))
     return Passes(forward, len(stored), backward, needs_inputs)

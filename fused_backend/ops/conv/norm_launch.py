@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from fused_backend.build import Kernel, constant
-from fused_backend.ops._grid import ceil_div, even_share
+from fused_backend.ops._grid import ceil_div, even_piece_size
 from fused_backend.ops.conv.geometry import ConvGeometry, channel_sums, tensor4
 from fused_backend.ops.conv.norm import Norm, Pooling, Upstream
 from fused_backend.ops.conv.stage import IDENTITY
@@ -42,10 +42,10 @@ class _Walk:
         layout = dict(CHANNELS_LAST=self._last, VECTOR=self._vector, BLOCKS=self._blocks)
         return problem.kernel(source + "_pooled" * pooling.pools, is_trained=True, **layout)
 
-    def shares(self, images: Tensor) -> Struct:
-        """`Shares`, in whole waves of blocks."""
+    def partition(self, images: Tensor) -> Struct:
+        """`Partition`, in whole waves of blocks."""
         own, channels = self._vector if self._last else 1, images.shape[1]
-        lanes = even_share(channels // own, _MOST_LANES) if self._last else 1
+        lanes = even_piece_size(channels // own, _MOST_LANES) if self._last else 1
         groups, terms = ceil_div(channels, own * lanes), images.numel() // channels
         terms = ceil_div(terms, _THREADS // lanes)  # of each thread, if there were one slice
         wave = self._blocks * self._plan.multiprocessors
@@ -63,10 +63,10 @@ class _Walk:
 
 def statistics(plan: Plan, out: Tensor, images: Tensor) -> None:
     walk = _Walk(plan, images)
-    shares = walk.shares(images)
-    sums = channel_sums(out, shares["slices"], images.numel() // images.shape[1])
+    partition = walk.partition(images)
+    sums = channel_sums(out, partition["slices"], images.numel() // images.shape[1])
     plan.launch(
-        walk.kernel("statistics"), "statistics", in_=tensor4(walk.images), shares=shares, sums=sums
+        walk.kernel("statistics"), "statistics", in_=tensor4(walk.images), partition=partition, sums=sums
     )
 
 
@@ -77,7 +77,7 @@ def forward(plan: Plan, out: list[Tensor], images: Tensor, norm: Norm, pooling: 
         "normalise",
         out=tensor4(result),
         in_=tensor4(walk.images),
-        shares=walk.shares(result),
+        partition=walk.partition(result),
         norm=norm.stage.affine(None),
         **walk.pooling(*picks),
     )
@@ -87,15 +87,15 @@ def backward(plan: Plan, out: list[Tensor], given: Upstream, norm: Norm, pooling
     walk, (for_images, sums) = _Walk(plan, given.images, pooling), out
     grad = walk.dense(given.grad)
     summed = _Walk(plan, walk.images if given.picked is None else walk.dense(given.picked))
-    shares = summed.shares(grad)
+    partition = summed.partition(grad)
     plan.launch(
         summed.kernel("norm", norm.activation),
         "gradient_sums",
         upstream=grad,
         in_=tensor4(summed.images),
-        shares=shares,
+        partition=partition,
         norm=norm.stage.affine(None),
-        sums=channel_sums(sums, shares["slices"]),
+        sums=channel_sums(sums, partition["slices"]),
     )
     places = None if given.places is None else walk.dense(given.places)
     _input_gradient(plan, walk, for_images, grad, sums, norm, places)
@@ -121,7 +121,7 @@ def _input_gradient(
         out=out,
         upstream=tensor4(grad),
         in_=tensor4(walk.images),
-        shares=walk.shares(grad),
+        partition=walk.partition(grad),
         norm=norm.stage.affine(None),
         totals=sums,
         **walk.pooling(places=places),

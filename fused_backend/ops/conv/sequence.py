@@ -102,7 +102,8 @@ def reference(given: Filter) -> Tensor:
 
 def reference_gradients(given: Filter, grad: Tensor) -> list[Tensor]:
     (windows, sums), out = _windows_and_sums(given), given.empty_gradients()
-    (inputs, gate), (to_inputs, to_gate) = map(given.operands, (given.streams, out[:-1]))
+    *to_streams, to_filter = out
+    (inputs, gate), (to_inputs, to_gate) = map(given.operands, (given.streams, to_streams))
 
     def through(formula: str, operands: Sequence[Tensor | None], upstream: Tensor) -> list[Tensor]:
         derived = gradients(parse(formula), (0, 1))
@@ -117,5 +118,5 @@ def reference_gradients(given: Filter, grad: Tensor) -> list[Tensor]:
     if to_gate is not None:
         to_gate.copy_(of_gate)
     of_taps = (windows * of_sums[:, :, None]).sum((0, 3)).T
-    torch.cat([of_taps, of_sums.sum((0, 2))[None]], out=out[-1])
+    torch.cat([of_taps, of_sums.sum((0, 2))[None]], out=to_filter)
     return out

@@ -11,7 +11,7 @@ from torch import Tensor
 from fused_backend.build import Kernel, constant
 from fused_backend.formula import functor, gradients, parse
 from fused_backend.formula.expr import leaves
-from fused_backend.ops._grid import ceil_div, even_share, even_slices, round_up
+from fused_backend.ops._grid import ceil_div, even_piece_size, even_slices, round_up
 from fused_backend.ops.conv.sequence import OPERANDS, Filter
 from fused_backend.ops.plan import Plan, Struct
 
@@ -125,7 +125,7 @@ def _segments(plan: Plan, given: Filter, tuning: _Tuning, steps: range, loops: b
     (batch, channels, _), taps = given.shape, given.taps.shape[1]
     threads = channels // tuning.channels if given.channels_last else round_up(channels, _WARP)
     wave, overhead = plan.multiprocessors * tuning.blocks * _THREADS, 2 * taps + 3 * tuning.steps
-    sequences = even_share(batch, 4 * wave // threads) if loops else batch
+    sequences = even_piece_size(batch, 4 * wave // threads) if loops else batch
 
     def time(size: int) -> int:
         return ceil_div(sequences * threads * ceil_div(len(steps), size), wave) * (size + overhead)
@@ -165,28 +165,29 @@ def forward(plan: Plan, out: Tensor, whole: Filter) -> None:
 
 def backward(plan: Plan, out: list[Tensor], whole: Filter, grad: Tensor) -> None:
     """Each part also gives the bias's gradient, which the next overwrites with its first tap's."""
+    *for_streams, for_filter = out
     if not grad.numel():
-        plan.call(Tensor.zero_, out[-1])
+        plan.call(Tensor.zero_, for_filter)
         return
     for first, given in _parts(whole):
-        sums = out[-1][first : first + given.taps.shape[1] + 1]
-        _gradients(plan, [*out[:-1], sums], given, grad, adds=first > 0)
+        sums = for_filter[first : first + given.taps.shape[1] + 1]
+        _gradients(plan, for_streams, sums, given, grad, adds=first > 0)
 
 
-def _gradients(plan: Plan, out: list[Tensor], given: Filter, grad: Tensor, adds: bool) -> None:
+def _gradients(plan: Plan, for_streams: list[Tensor], for_filter: Tensor, given: Filter, grad: Tensor, adds: bool) -> None:
     results, lag = _steps_of_results(given), given.taps.shape[1] - 1
     tuning, end = _tuning(given, backward=True), max(results.stop, lag + given.inputs[0].shape[2])
     # One chunk begins with the inputs' first step, so that gradients are written in whole sectors.
     first = lag - round_up(max(lag - results.start, 0), tuning.steps)
     segments = _segments(plan, given, tuning, range(first, end), loops=True)
     parts = segments["sequences"] * segments["count"]
-    partials = grad.new_empty((parts, *out[-1].shape), dtype=torch.float32)
+    partials = grad.new_empty((parts, *for_filter.shape), dtype=torch.float32)
     plan.launch(
         _kernel("sequence_gradient", given, tuning, adds),
         "sequence_gradients",
         filter=_filter(plan, given),
         segments=segments,
         upstream=_sequences(given, _readable(plan, given, grad)),
-        out=_streams(given, out[:-1]) | dict(partials=partials),
+        out=_streams(given, for_streams) | dict(partials=partials),
     )
-    plan.add_up(partials, into=out[-1])
+    plan.add_up(partials, into=for_filter)

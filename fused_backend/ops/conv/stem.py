@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import constant
-from fused_backend.ops._grid import ceil_div, even_share
+from fused_backend.ops._grid import ceil_div, even_piece_size
 from fused_backend.ops.conv.geometry import Arguments, tensor4
 from fused_backend.ops.conv.window import Window
 from fused_backend.ops.plan import Plan
@@ -39,13 +39,13 @@ def _tile(
         across = ((columns - 1) * stride[1] + (filters[3] - 1) // 2 * 2) // step + 1
         return ((rows - 1) * stride[0] + filters[2]) * across
 
-    columns = even_share(width, _TILE_PIXELS // 2)
+    columns = even_piece_size(width, _TILE_PIXELS // 2)
     while entries(1, columns) > _PATCH_ENTRIES:
         columns = ceil_div(columns, 2)
     fitting = (
         x for x in range(_TILE_PIXELS // columns, 0, -1) if entries(x, columns) <= _PATCH_ENTRIES
     )
-    return even_share(height, next(fitting)), columns
+    return even_piece_size(height, next(fitting)), columns
 
 
 def filter_gradient(plan: Plan, out: Tensor, given: Arguments, grad: Tensor) -> None:
@@ -55,7 +55,7 @@ def filter_gradient(plan: Plan, out: Tensor, given: Arguments, grad: Tensor) -> 
     problem, (images, outputs, height, width) = given.problem, grad.shape
     pairs = out.shape[2] * ceil_div(out.shape[3], 2)
     across = next(x for x in (1, 2, 4) if pairs <= _MOST_PAIRS * x)
-    tiles = even_share(ceil_div(outputs, 16), 4)
+    tiles = even_piece_size(ceil_div(outputs, 16), 4)
     rows, columns = _tile(problem.filters, problem.window.stride, height, width)
     filling = max(_BLOCKS * plan.multiprocessors // ceil_div(outputs, 16 * tiles), 1)
     slices = min(filling, images * ceil_div(height, rows) * ceil_div(width, columns))

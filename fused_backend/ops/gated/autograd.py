@@ -58,16 +58,16 @@ class _TrainedLayer(torch.autograd.Function):
         ctx.formula, ctx.projections = given["formula"], [x for x in _SIDES if x in given]
         weights = (name for name in (*_SIDES, *_DOWN_WEIGHTS) if name in given)
         ctx.transposed = {name for name in weights if size_hint(given[name].stride(0)) == 1}
-        read = {"constants", "kept", "reduction_kept", *_DOWN_WEIGHTS}
+        read = {"constants", "keep_mask", "reduction_keep_mask", *_DOWN_WEIGHTS}
         read |= {a for pair in _FACTORS for a, b in (pair, pair[::-1]) if b in ctx.trained}
 
-        gates, sides = projections.forward_keeping(*fields[: len(Layer._fields)])
+        gates, sides = projections.forward_saving_sides(*fields[: len(Layer._fields)])
         if given["dropout"]:
-            gates, given["kept"] = torch.native_dropout(gates, given["dropout"], True)
+            gates, given["keep_mask"] = torch.native_dropout(gates, given["dropout"], True)
         inputs = dict.fromkeys((name for name in _DOWN_WEIGHTS if name in given), gates)
         if rate := given["reduction_dropout"]:
             dropped = torch.native_dropout(gates, rate, True)
-            inputs["down_reduction"], given["reduction_kept"] = dropped
+            inputs["down_reduction"], given["reduction_keep_mask"] = dropped
         ctx.scale, ctx.reduction_scale = 1 / (1 - given["dropout"]), 1 / (1 - rate)
         ctx.saved_names = [name for name in given if name in read]
         ctx.save_for_backward(sides, *(given[name] for name in ctx.saved_names))
@@ -97,7 +97,7 @@ def _through_the_gates(
     trained = [name for name in upstream if name in ctx.trained]
     find = (
         _with_its_own_dropout
-        if "reduction_kept" in saved and "down_reduction" in upstream
+        if "reduction_keep_mask" in saved and "down_reduction" in upstream
         else _as_one_product
     )
     grad, weight, *dropout = find(ctx, saved, upstream)
@@ -113,21 +113,21 @@ def _as_one_product(ctx: Any, saved: dict[str, Tensor], upstream: _Gradients) ->
     grads = [*upstream.values()]
     grad = torch.cat(grads, 1) if len(grads) > 1 else grads[0]
     weight = _joined([saved[name] for name in upstream], grad) if "down" in saved else None
-    return grad, weight, saved.get("kept"), ctx.scale, None
+    return grad, weight, saved.get("keep_mask"), ctx.scale, None
 
 
 def _with_its_own_dropout(
     ctx: Any, saved: dict[str, Tensor], upstream: _Gradients
 ) -> _GatesGradient:
     """Only the adapter's share passes its dropout, so the two products cannot be joined."""
-    kept, bypass = saved["reduction_kept"], None
+    keep_mask, bypass = saved["reduction_keep_mask"], None
     if "down" in upstream:
         bypass = upstream["down"] @ saved["down"]
-    if "kept" in saved:
-        kept = kept & saved["kept"]
-        bypass = None if bypass is None else bypass * saved["kept"] * ctx.scale
+    if "keep_mask" in saved:
+        keep_mask = keep_mask & saved["keep_mask"]
+        bypass = None if bypass is None else bypass * saved["keep_mask"] * ctx.scale
     scale = ctx.scale * ctx.reduction_scale
-    return upstream["down_reduction"], saved["down_reduction"], kept, scale, bypass
+    return upstream["down_reduction"], saved["down_reduction"], keep_mask, scale, bypass
 
 
 def _through_the_projections(ctx: Any, saved: dict[str, Tensor], to_sides: Tensor) -> _Gradients:

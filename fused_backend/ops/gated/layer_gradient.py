@@ -30,7 +30,7 @@ class Upstream(NamedTuple):
     formula: str
     constants: Tensor | None
     gives_gates: bool  # for the weight's gradient
-    kept: Tensor | None  # the mask of a dropout before the weight
+    keep_mask: Tensor | None  # the mask of a dropout before the weight
     scale: float  # of the gates that it keeps
     bypass: Tensor | None  # a further gradient of the gates, which does not pass the dropout
 
@@ -49,7 +49,7 @@ def _results(given: Upstream) -> list[Tensor]:
 
 def _reference(given: Upstream) -> list[Tensor]:
     gate, wide = given.gate, arithmetic_dtype(given.sides.dtype)
-    factors = 1 if given.kept is None else given.kept.to(wide) * given.scale
+    factors = 1 if given.keep_mask is None else given.keep_mask.to(wide) * given.scale
     grad = given.grad if given.weight is None else given.grad @ given.weight * factors
     grad = grad if given.bypass is None else grad + given.bypass
     gates = [reference.forward(gate, wide) * factors] if given.gives_gates else []
@@ -62,8 +62,8 @@ def _steps(plan: Plan, out: list[Tensor], given: Upstream) -> None:
         return
     side_grads, *if_asked = out
     gates = next(iter(if_asked), None)
-    kept, bypass = (None if x is None else plan.dense(x) for x in (given.kept, given.bypass))
-    projected = stream.Projected(gates, kept, float(given.scale), bypass)
+    keep_mask, bypass = (None if x is None else plan.dense(x) for x in (given.keep_mask, given.bypass))
+    projected = stream.Projected(gates, keep_mask, float(given.scale), bypass)
     may_fuse = plan.is_for_hopper and bypass is None
     if weight is not None and may_fuse and accepts(sides.dtype, len(grad), *weight.shape):
         _in_the_epilogue(plan, side_grads, given, weight, projected)
@@ -79,8 +79,8 @@ def _in_the_epilogue(
 ) -> None:
     dtype, is_transposed = weight.dtype, weight.stride(0) != 1
     plan.may_launch(stream.kernel(given.formula, dtype, dtype, dtype))
-    macros: dict[str, Any] = dict(T=dtype, TRANSPOSED=is_transposed, DROPS=given.kept is not None)
-    macros["WIDTH"] = 192 if len(weight) >= _MANY_OUTPUTS and given.kept is None else 128
+    macros: dict[str, Any] = dict(T=dtype, TRANSPOSED=is_transposed, DROPS=given.keep_mask is not None)
+    macros["WIDTH"] = 192 if len(weight) >= _MANY_OUTPUTS and given.keep_mask is None else 128
     plan.launch(
         Kernel.of("gated/down.cu", generated=generated(given.formula), hopper=True, **macros),
         "down",
@@ -100,7 +100,7 @@ def _multiply(out: Tensor, grad: Tensor, weight: Tensor) -> None:
 # Gives the gradient of `sides`, and then the gates if they are asked for.
 backward = define_gathered(
     "_gated_layer_backward(Tensor sides, Tensor grad, Tensor? weight, str formula,"
-    " Tensor? constants, bool gives_gates, Tensor? kept, float scale, Tensor? bypass) -> Tensor[]",
+    " Tensor? constants, bool gives_gates, Tensor? keep_mask, float scale, Tensor? bypass) -> Tensor[]",
     lambda *fields: (Upstream(*fields),),
     cpu=_reference,
     results=_results,

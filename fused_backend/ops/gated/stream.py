@@ -27,7 +27,7 @@ class Projected(NamedTuple):
     """As in csrc/gated/formula.cuh. Its matrices lie like the gates' gradient, without gaps."""
 
     gates: Tensor | None = None
-    kept: Tensor | None = None
+    keep_mask: Tensor | None = None
     scale: float = 1.0
     bypass: Tensor | None = None
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel, constant
-from fused_backend.ops._grid import ceil_div, even_share, round_up, slices
+from fused_backend.ops._grid import ceil_div, even_piece_size, round_up, slices
 from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.plan import Plan, Struct
 
@@ -45,14 +45,14 @@ class Packer:
         planes = 1 if rule.packed else 2 if are_bits else 8 * queries.itemsize
         self._row_bytes = 4 * round_up(planes * self.words, _PRODUCT_WORDS)
         self._capacity = WORKSPACE_BYTES // self._row_bytes
-        self.columns_at_once = even_share(entries.shape[1], self._capacity)
+        self.columns_at_once = even_piece_size(entries.shape[1], self._capacity)
         self._surveys_entries = entries.shape[1] < queries.shape[1]
         self._alphabet = None if are_bits else self._survey()
 
     def pieces(self, most_queries: int | None = None) -> Iterator[Piece]:
         batches, rows, columns = *self.queries.shape[:2], self.entries.shape[1]
         room = min(self._capacity, most_queries or self._capacity)
-        rows_at_once = even_share(rows, room)
+        rows_at_once = even_piece_size(rows, room)
         batches_at_once = max(min(batches, room // rows, self._capacity // columns), 1)
         for batch in slices(batches, batches_at_once):
             for own in slices(rows, rows_at_once):

@@ -15,7 +15,7 @@ from fused_backend.ops.contrastive.arguments import check_rows
 from fused_backend.ops.contrastive.kernels import block_rows, sums_in_float32
 from fused_backend.ops.contrastive.products import multiply_with_cublas
 from fused_backend.ops.pairs import arguments
-from fused_backend.ops.pairs.derive import KEPT_UPSTREAM
+from fused_backend.ops.pairs.derive import NOMINAL_UPSTREAM
 from fused_backend.ops.pairs.emit import Sweep, header, sweeps_of
 from fused_backend.ops.pairs.job import TIMES_A, TIMES_B, Job, Operands, padded_width
 from fused_backend.ops.pairs.reference import expand
@@ -24,7 +24,7 @@ from fused_backend.ops.plan import Plan, Struct
 # By `hopper`: the threads of a block, and the bytes of a row that it keeps. A multiprocessor takes
 # 1024 threads, and has 100 KiB of shared memory on some GPUs. On an H200, other shapes from 128 to
 # 1024 threads and from 0 to 208 KiB were at best 9% faster for a loss, and up to 37% slower.
-_THREADS, _SHARE_BYTES = {True: 256, False: 512}, {True: 52 * 1024, False: 46 * 1024}
+_THREADS, _CACHED_BYTES = {True: 256, False: 512}, {True: 52 * 1024, False: 46 * 1024}
 _LARGEST_CLUSTER = 8
 _PRODUCTS = (*TIMES_B, *TIMES_A)
 _WIDE = ("column_sum", "matrix", "top", "gathered", "tied_best")
@@ -36,7 +36,7 @@ Rounded = dict[tuple[Expr, ...], Tensor]  # a block of the first of `matrices_of
 def matrices_of(job: Job) -> tuple[list[tuple[Expr, ...]], list[Expr]]:
     """The formulas that are stored: each with the score that it replaces, and those in float32."""
     rounded = [x.args for x in job.named(*_PRODUCTS)]
-    rounded += [x.args for x in job.named("kept") if x.args[0] is not x.args[1]]
+    rounded += [x.args for x in job.named("stored") if x.args[0] is not x.args[1]]
     return [*dict.fromkeys(rounded)], [*dict.fromkeys(x.args[0] for x in job.named(*_WIDE))]
 
 
@@ -45,9 +45,9 @@ def sweeps(job: Job) -> tuple[Sweep, ...]:
     return sweeps_of(job, [*(formula for formula, _ in rounded), *wide])
 
 
-def kept_bytes(hopper: bool) -> int:
+def cached_bytes(hopper: bool) -> int:
     """How much of a row stays in shared memory between its sweeps."""
-    return _SHARE_BYTES[hopper] * (_LARGEST_CLUSTER if hopper else 1)
+    return _CACHED_BYTES[hopper] * (_LARGEST_CLUSTER if hopper else 1)
 
 
 def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> int:
@@ -74,10 +74,10 @@ class Blocks:
         self._sweeps = sweeps(job)
         self._factors = {x: [*map(plan.dense, given.tensors[x][:2])] for x in job.scores}
         # The scores that forward has kept, and those that this pass is to keep or to replace.
-        self._kept = {x: plan.dense(y) for x in job.scores for y in given.tensors[x][2:]}
-        self._keeping = {x.args[1]: y for x, y in self._results if x.op == "kept"}
+        self._stored = {x: plan.dense(y) for x in job.scores for y in given.tensors[x][2:]}
+        self._storing = {x.args[1]: y for x, y in self._results if x.op == "stored"}
         widths = [a.shape[1] for a, _ in self._factors.values()]
-        needs_no_room = len(self._keeping) == len(widths) and not self._wide
+        needs_no_room = len(self._storing) == len(widths) and not self._wide
         self._height = m if needs_no_room else rows_at_once(m, n, widths, given.a.dtype)
         is_wider = sums_in_float32(m, self._height, given.a.dtype)
         self._sums = {
@@ -106,13 +106,13 @@ class Blocks:
         plan, given, height = self._plan, self._given, rows.stop - rows.start
         n = given.shape[1]
         new = functools.partial(given.a.new_empty, (height, padded_width(n)))
-        whole = self._kept | self._keeping
+        whole = self._stored | self._storing
         scores = {x: whole[x][rows] if x in whole else new() for x in self._factors}
-        if self._keeping or (self._sweeps and not self._kept):
+        if self._storing or (self._sweeps and not self._stored):
             for x, (a, b) in self._factors.items():
                 _store_scores(plan, a[rows], b, scores[x], self._tf32)
         # Gradients overwrite their scores, unless another backward pass may need those.
-        rounded = {x: new() if self._kept else scores[x[1]] for x in self._rounded}
+        rounded = {x: new() if self._stored else scores[x[1]] for x in self._rounded}
         for own in even_slices(height, wide_rows(given.job, height, n)):
             self._sweep_stored(
                 slice(rows.start + own.start, rows.start + own.stop),
@@ -133,7 +133,7 @@ class Blocks:
             self._kernel,
             "sweep_rows",
             x=arguments.sources(given, expanded, rows.start),
-            block=block | dict(matrices=matrices) | _shares(plan, given, len(self._sweeps)),
+            block=block | dict(matrices=matrices) | _row_partition(plan, given, len(self._sweeps)),
             out=arguments.targets(given, self._out),
         )
         for result, target in self._results:
@@ -149,7 +149,7 @@ class Blocks:
             hopper=hopper,
             T=given.a.dtype,
             CLUSTER=_LARGEST_CLUSTER if hopper else 1,
-            SHARED=_SHARE_BYTES[hopper],
+            SHARED=_CACHED_BYTES[hopper],
             THREADS=_THREADS[hopper],
             ROUNDED=len(self._rounded),
         )
@@ -181,16 +181,16 @@ class Blocks:
             self._plan.call(_gather, target[rows], matrix, columns[rows])
 
 
-def multiply_kept(
-    plan: Plan, out: Tensor, kept: Tensor, other: Tensor, like: Tensor, transposed: bool
+def multiply_stored(
+    plan: Plan, out: Tensor, stored: Tensor, other: Tensor, like: Tensor, transposed: bool
 ) -> None:
-    kept, other = plan.dense(kept), plan.dense(other)
+    stored, other = plan.dense(stored), plan.dense(other)
     if transposed:
         multiply_with_cublas(
-            plan, kept[:, : len(like)].mT, other, out, True, False, 1 / KEPT_UPSTREAM
+            plan, stored[:, : len(like)].mT, other, out, True, False, 1 / NOMINAL_UPSTREAM
         )
     else:
-        _times_b(plan, kept[:, : len(other)], other, out)
+        _times_b(plan, stored[:, : len(other)], other, out)
 
 
 def _times_b(plan: Plan, dz: Tensor, b: Tensor, out: Tensor) -> None:
@@ -201,18 +201,18 @@ def _times_b(plan: Plan, dz: Tensor, b: Tensor, out: Tensor) -> None:
         plan.call(Tensor.copy_, out, sums)
 
 
-def _shares(plan: Plan, given: Operands, sweeps: int) -> Struct:
+def _row_partition(plan: Plan, given: Operands, sweeps: int) -> Struct:
     """How many blocks of threads share a row, and how many chunks of 16 bytes each can keep.
 
     A single sweep keeps none. On an H100 that makes the kernel of a logistic loss 6% faster.
     """
     scores, chunks = len(given.job.scores), ceil_div(given.shape[1] * given.a.itemsize, 16)
     if sweeps == 1:
-        return dict(cluster=1, share=chunks, capacity=0)
-    capacity = _SHARE_BYTES[plan.is_for_hopper] // (16 * scores)
+        return dict(cluster=1, chunks_each=chunks, capacity=0)
+    capacity = _CACHED_BYTES[plan.is_for_hopper] // (16 * scores)
     cluster = min(ceil_div(chunks, capacity), _LARGEST_CLUSTER) if plan.is_for_hopper else 1
-    share = ceil_div(chunks, cluster)
-    return dict(cluster=cluster, share=share, capacity=min(share, capacity))
+    chunks_each = ceil_div(chunks, cluster)
+    return dict(cluster=cluster, chunks_each=chunks_each, capacity=min(chunks_each, capacity))
 
 
 def _store_scores(plan: Plan, a: Tensor, b: Tensor, out: Tensor, tf32: bool) -> None:

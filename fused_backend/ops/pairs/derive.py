@@ -19,10 +19,10 @@ from fused_backend.ops.pairs.reductions import REDUCTIONS, before_softmax, reduc
 
 # An input, and which of its tensors: a score has a gradient for a and one for b.
 Trained = tuple[Expr, int]
-Keeping = tuple[Job, dict[Trained, tuple[int, int]]]  # see `before_the_products`
+StoringJob = tuple[Job, dict[Trained, tuple[int, int]]]  # see `before_the_products`
 # The upstream gradient for which a gradient is kept. That of a mean is about as small, and at 1 the
 # gradient at a mask of float32's least number could overflow where eager's does not.
-KEPT_UPSTREAM = 2.0**-24
+NOMINAL_UPSTREAM = 2.0**-24
 _UPSTREAM_ROLES = dict(gathered="g", tied_best="ee")  # each tie's share, and then the best entry
 
 
@@ -63,8 +63,8 @@ def reaching(roots: Sequence[Expr], inputs: Collection[Expr]) -> list[Expr]:
 
 
 @functools.lru_cache(maxsize=1024)
-def in_two_passes(job: Job, trained: tuple[Trained, ...], keeps: bool) -> Passes:
-    """With `keeps`, forward stores the scores, and backward does not compute them again."""
+def in_two_passes(job: Job, trained: tuple[Trained, ...], saves_scores: bool) -> Passes:
+    """With `saves_scores`, forward stores the scores, and backward does not compute them again."""
     roles, seeds = job.roles, dict[Expr, Expr]()
     reached = reaching(job.results, {x for x, _ in trained})
     for result in (x for x in job.results if x in reached):
@@ -79,10 +79,10 @@ def in_two_passes(job: Job, trained: tuple[Trained, ...], keeps: bool) -> Passes
     later = depending_on(results.values(), upstreams)
     saved = [x for x in walk(*results.values()) if x.op in REDUCTIONS and x not in later]
     known = {x: leaf(Input(n)) for n, x in enumerate(saved, FIRST_INPUT + len(roles))}
-    kept = [Expr("kept", (score, score)) for score in job.scores if keeps]
-    roles = (roles.replace("z", "y") if keeps else roles) + "r" * len(saved)
+    stored = [Expr("stored", (score, score)) for score in job.scores if saves_scores]
+    roles = (roles.replace("z", "y") if saves_scores else roles) + "r" * len(saved)
     backward = Job(roles, tuple(substituted([*results.values()], known)))
-    return Passes(Job(job.roles, (*job.results, *saved, *kept)), backward, [*results])
+    return Passes(Job(job.roles, (*job.results, *saved, *stored)), backward, [*results])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -101,8 +101,8 @@ def in_one_pass(
 
 
 @functools.lru_cache(maxsize=1024)
-def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) -> Keeping | None:
-    """The job's results, and then that one's gradients for `KEPT_UPSTREAM`. Those of the scores are
+def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) -> StoringJob | None:
+    """The job's results, and then that one's gradients for `NOMINAL_UPSTREAM`. Those of the scores are
     kept, and not multiplied by the operands. None if a row's may be masked in part.
 
     It also says where two further results are for each gradient: the gradient or that of its
@@ -115,16 +115,16 @@ def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) ->
         entries = y.args[0] if is_product else y
         if (counts := unmasked_rows(with_upstream, entries, upstream)) is None:
             return None
-        entries = simplified(entries, {upstream: const(KEPT_UPSTREAM)})
-        found[x] = Expr("kept", (entries, x[0])) if is_product else entries, as_number(counts)
+        entries = simplified(entries, {upstream: const(NOMINAL_UPSTREAM)})
+        found[x] = Expr("stored", (entries, x[0])) if is_product else entries, as_number(counts)
     more = [*dict.fromkeys(chain(*found.values()))]
     places = {x: (more.index(gradient), more.index(mask)) for x, (gradient, mask) in found.items()}
     return Job(job.roles, (*job.results, *more)), places
 
 
-def shared_among_ties(entries: Expr, best: Expr, share: Expr) -> Expr:
+def shared_among_ties(entries: Expr, best: Expr, contribution: Expr) -> Expr:
     """The gradient of each entry, as in `amax`. A best entry of NaN has an infinite share."""
-    return as_number(call("eq", entries, best)) * share
+    return as_number(call("eq", entries, best)) * contribution
 
 
 def entry_gradient(job: Job, x: Expr, upstream: Expr) -> Expr | None:
@@ -144,19 +144,19 @@ def _gradients(
     by_row: dict[Expr, list[Expr]] = {x: [seeds[x]] if x in seeds else [] for x in order}
     spans, whole = extents(order, job.inputs), dict[Expr, Expr]()
     for expr in reversed(order):
-        shares, varies = by_pair[expr], spans[expr] & COLUMNS
-        if shares and not varies:
-            shares = [_along_row(_added(shares), job)]
-        if not (shares := shares + by_row[expr]):
+        contributions, varies = by_pair[expr], spans[expr] & COLUMNS
+        if contributions and not varies:
+            contributions = [_along_row(_added(contributions), job)]
+        if not (contributions := contributions + by_row[expr]):
             continue
-        whole[expr] = _added(shares)
+        whole[expr] = _added(contributions)
         if varies and (logits := before_softmax(COLUMN, expr)):
             # In one step, as in eager. Huge weights of the probabilities then cancel before they
             # meet the gradient of anything else that reads the row's sum, such as a cross-entropy.
             by_pair[logits].append(expr * (whole[expr] - _along_row(expr * whole[expr], job)))
             continue
-        for part, share in _shares(expr, whole[expr], by_pair.keys()):
-            (by_pair if varies or expr.op in REDUCTIONS else by_row)[part].append(share)
+        for part, contribution in _contributions(expr, whole[expr], by_pair.keys()):
+            (by_pair if varies or expr.op in REDUCTIONS else by_row)[part].append(contribution)
     outputs = {"z": ("times_b", "times_a"), "c": ("column_sum",), "t": ("matrix",)}
     found: dict[Trained, Expr] = {}
     for x, number in (x for x in trained if x[0] in whole):
@@ -165,7 +165,7 @@ def _gradients(
     return found
 
 
-def _shares(expr: Expr, gradient: Expr, wanted: Collection[Expr]) -> Iterator[tuple[Expr, Expr]]:
+def _contributions(expr: Expr, gradient: Expr, wanted: Collection[Expr]) -> Iterator[tuple[Expr, Expr]]:
     if expr.op not in POINTWISE:
         yield from ((part, gradient) for part in differentiable_parts(expr))
         return
@@ -177,15 +177,15 @@ def _shares(expr: Expr, gradient: Expr, wanted: Collection[Expr]) -> Iterator[tu
     for n in (n for n, kind in enumerate(kinds) if kind == "b"):
         stand_ins[n] = Expr("ne", (stand_ins[n], const(0)))
         arguments[stand_ins[n]] = expr.args[n]
-    for name, share in gradients(Expr(expr.op, tuple(stand_ins)), numbers).items():
-        yield expr.args[name.operand], substituted([share], arguments)[0]
+    for name, contribution in gradients(Expr(expr.op, tuple(stand_ins)), numbers).items():
+        yield expr.args[name.operand], substituted([contribution], arguments)[0]
 
 
-def _added(shares: Sequence[Expr]) -> Expr:
-    return functools.reduce(Expr.__add__, shares)
+def _added(contributions: Sequence[Expr]) -> Expr:
+    return functools.reduce(Expr.__add__, contributions)
 
 
-def _along_row(share: Expr, job: Job) -> Expr:
-    share = simplified(share)
-    varies = extents([share], job.inputs)[share] & COLUMNS
-    return reduce("row_sum", COLUMN, share) if varies else share * WIDTH
+def _along_row(contribution: Expr, job: Job) -> Expr:
+    contribution = simplified(contribution)
+    varies = extents([contribution], job.inputs)[contribution] & COLUMNS
+    return reduce("row_sum", COLUMN, contribution) if varies else contribution * WIDTH

@@ -32,8 +32,8 @@ class State(NamedTuple):
     terms: tuple[Expr, Expr]
 
 
-class Early(NamedTuple):
-    """What completes the product that a sweep has formed early: see early.py."""
+class Correction(NamedTuple):
+    """What completes the product that a sweep has formed early: see online.py."""
 
     top: Expr
     factor: Expr
@@ -48,7 +48,7 @@ class Sweep(NamedTuple):
     reductions: tuple[tuple[Expr, int], ...] = ()
     matrices: tuple[Expr, ...] = ()
     is_transposed: bool = False
-    early: Early | None = None
+    correction: Correction | None = None
 
     @property
     def terms(self) -> list[Expr]:
@@ -199,19 +199,19 @@ class _Printer:
             kind = REDUCTIONS[expr.op]
             yield f"    {self._names[expr]} = {kind.state}::{kind.result}(states[{number}]);"
         yield "}"
-        if sweep.early:
-            yield from self._early(sweep.early, dict(sweep.reductions)[sweep.early.top])
+        if sweep.correction:
+            yield from self._correction(sweep.correction, dict(sweep.reductions)[sweep.correction.top])
 
-    def _early(self, early: Early, state: int) -> Iterator[str]:
+    def _correction(self, correction: Correction, state: int) -> Iterator[str]:
         yield f"static constexpr int kSoftmax = {state}, kMarks = {len(early.columns)};"
-        yield "struct Early {"
+        yield "struct Correction {"
         yield from ("float top, factor, scores[kMarks + 1]; int64_t columns[kMarks + 1];", "};")
-        fields = dict(top=early.top, factor=early.factor)
+        fields = dict(top=correction.top, factor=correction.factor)
         for name in ("columns", "scores"):
-            fields |= {f"{name}[{number}]": x for number, x in enumerate(getattr(early, name))}
+            fields |= {f"{name}[{number}]": x for number, x in enumerate(getattr(correction, name))}
         filled = statements({f"out.{name} =": x for name, x in fields.items()}, self._names)
-        body = ["    Early out;", *filled, "    return out;"]
-        yield from self._function("Early early", _PARAMETERS[ROWS], body)
+        body = ["    Correction out;", *filled, "    return out;"]
+        yield from self._function("Correction correction", _PARAMETERS[ROWS], body)
 
     def _hoisted(self, terms: list[Expr], extent: int) -> list[Expr]:
         """The largest parts that have this extent, which is less than that of a pair.

@@ -4,7 +4,7 @@ A job's formula is `results(...)`. In it, x0 is the column's index and x1 the nu
 Each further input has a letter for its role, and takes one or more of the op's tensors:
 
     z  a[M, D], b[N, D]     the score <a[i], b[j]>
-    y  a, b, [M, >= N]      the same, as `kept` has stored it
+    y  a, b, [M, >= N]      the same, as `stored` has stored it
     r  [M]                  a number for each row
     c  [N]                  a number for each column
     s  []                   one number
@@ -51,7 +51,7 @@ OUTPUTS = (
     # [M, K, 2]: f.amax() or f.amin() in each of K equal segments, and how many entries equal it.
     # The other arguments are those of `top`.
     "tied_best",
-    "kept",  # f [M, >= N], in the dtype of the score x, whose place it takes
+    "stored",  # f [M, >= N], in the dtype of the score x, whose place it takes
     "total",  # f.sum(), where f does not vary along a row. Only the public op takes this.
 )
 TIMES_B, TIMES_A = ("times_b", "times_both"), ("times_a", "times_both")  # those with that product
@@ -145,7 +145,7 @@ class Operands:
             return new(first.shape, dtype=torch.int64 if result.op == "top" else self.dtype)
         if result.op == "tied_best":
             return new((*first.shape, 2), dtype=self.dtype)
-        if result.op == "kept":
+        if result.op == "stored":
             return first.new_empty((m, padded_width(n)))
         like = others[0] if result.op == "times_a" else first
         return like.new_empty(like.shape)

@@ -20,8 +20,8 @@ from fused_backend.ops.contrastive.autograd import rescaled
 from fused_backend.ops.pairs import blocks, reference, streamed, tiled
 from fused_backend.ops.pairs.checks import check_tensors
 from fused_backend.ops.pairs.derive import (
-    KEPT_UPSTREAM,
-    Keeping,
+    NOMINAL_UPSTREAM,
+    StoringJob,
     Trained,
     before_the_products,
     in_one_pass,
@@ -55,12 +55,12 @@ _sweep = define_gathered(
 )
 
 
-# `kept[:, :N] @ other`, or its transpose times `other / KEPT_UPSTREAM`, in the dtype and the shape
+# `stored[:, :N] @ other`, or its transpose times `other / NOMINAL_UPSTREAM`, in the dtype and the shape
 # of `like`.
-_multiply_kept = define_raw(
-    "_multiply_kept(Tensor kept, Tensor other, Tensor like, bool transposed) -> Tensor",
-    cpu=reference.multiply_kept,
-    cuda=Pass(lambda kept, other, like, _: like.new_empty(like.shape), blocks.multiply_kept),
+_multiply_stored = define_raw(
+    "_multiply_stored(Tensor stored, Tensor other, Tensor like, bool transposed) -> Tensor",
+    cpu=reference.multiply_stored,
+    cuda=Pass(lambda stored, other, like, _: like.new_empty(like.shape), blocks.multiply_stored),
 )
 
 
@@ -88,11 +88,11 @@ class _InTwoPasses(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, job: Job, trained: tuple[Trained, ...], keeps: bool, *tensors: Tensor
+        ctx: Any, job: Job, trained: tuple[Trained, ...], saves_scores: bool, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.job, ctx.passes, ctx.tf32 = (
             job,
-            in_two_passes(job, trained, keeps),
+            in_two_passes(job, trained, saves_scores),
             matmul_allows_tf32(),
         )
         made, count = _run(ctx.passes.forward, tensors, ctx.tf32), len(job.results)
@@ -102,7 +102,7 @@ class _InTwoPasses(torch.autograd.Function):
         ctx.mark_non_differentiable(*(x for x, has_gradient in pairs if not has_gradient))
         tops = (made[job.results.index(x)] for x in job.named("top", "tied_best"))
         ctx.save_for_backward(*tensors, *made[count:], *tops)
-        ctx.keeps = keeps
+        ctx.saves_scores = saves_scores
         return tuple(made[:count])
 
     @staticmethod
@@ -112,7 +112,7 @@ class _InTwoPasses(torch.autograd.Function):
         everything = list(ctx.saved_tensors)
         given, saved = job.bind(everything).tensors, everything[len(_slots(job)) :]
         tops = {x: (saved.pop(),) for x in reversed(job.named("top", "tied_best"))}
-        for score in reversed(job.scores) if ctx.keeps else ():
+        for score in reversed(job.scores) if ctx.saves_scores else ():
             given[score] += (saved.pop(),)
         tensors, given = [*chain(*given.values())], given | tops
         for result, grad, has_gradient in zip(job.results, grads, ctx.has_gradient, strict=True):
@@ -151,16 +151,16 @@ class _InOnePass(torch.autograd.Function):
         return _in_order(ctx.job, dict(zip(ctx.trained, scaled, strict=True)))
 
 
-class _WithKeptGradients(torch.autograd.Function):
+class _WithStoredGradients(torch.autograd.Function):
     """Where only one result has a gradient, each row's upstream gradient is a factor of all that
     comes from that row. So forward keeps the scores' gradient for a fixed one, in their place.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, job: Job, keeping: Keeping, number: int, *tensors: Tensor
+        ctx: Any, job: Job, storing: StoringJob, number: int, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        whole, ctx.places = keeping
+        whole, ctx.places = storing
         made, count = _run(whole, tensors, matmul_allows_tf32()), len(job.results)
         ctx.mark_non_differentiable(*made[:number], *made[number + 1 : count])
         ctx.save_for_backward(*tensors, *made[count:])
@@ -173,16 +173,16 @@ class _WithKeptGradients(torch.autograd.Function):
         job, saved = ctx.job, ctx.saved_tensors
         given, made = job.bind(saved).tensors, saved[len(_slots(job)) :]
 
-        def gradient(x: Expr, side: int, kept: Tensor, counts: Tensor) -> Tensor:
+        def gradient(x: Expr, side: int, stored: Tensor, counts: Tensor) -> Tensor:
             # A row that is masked, such as an ignored label's, drops even a NaN, as in eager.
             upstream = grads[ctx.number].where(counts != 0, 0)
             if x not in job.scores:
-                return kept * upstream / KEPT_UPSTREAM
+                return stored * upstream / NOMINAL_UPSTREAM
             a, b = given[x]
             if side:
-                return _multiply_kept(kept, (a * upstream[:, None]).to(a.dtype), b, True)
-            rows = _multiply_kept(kept, b, a, False)
-            return (rows * upstream[:, None] / KEPT_UPSTREAM).to(a.dtype)
+                return _multiply_stored(stored, (a * upstream[:, None]).to(a.dtype), b, True)
+            rows = _multiply_stored(stored, b, a, False)
+            return (rows * upstream[:, None] / NOMINAL_UPSTREAM).to(a.dtype)
 
         found = [gradient(x, side, made[i], made[j]) for (x, side), (i, j) in ctx.places.items()]
         trained = [*ctx.places]
@@ -190,7 +190,7 @@ class _WithKeptGradients(torch.autograd.Function):
 
 
 def takes_one_pass(
-    job: Job, trained: tuple[Trained, ...], dtypes: set[torch.dtype], keeps: bool
+    job: Job, trained: tuple[Trained, ...], dtypes: set[torch.dtype], saves_scores: bool
 ) -> int | None:
     """Which result is the only one with a gradient, if forward can form the scores' gradient.
 
@@ -203,35 +203,35 @@ def takes_one_pass(
     result, is_by_rows = job.results[numbers[0]], all(job.inputs[x] in "zrs" for x, _ in trained)
     if result.op == "total":
         return numbers[0]
-    may_keep = keeps and is_by_rows and result.op not in OUTPUTS
-    return numbers[0] if may_keep and before_the_products(job.by_rows, trained, result) else None
+    may_store = saves_scores and is_by_rows and result.op not in OUTPUTS
+    return numbers[0] if may_store and before_the_products(job.by_rows, trained, result) else None
 
 
 def _reduce_pairs(
-    tensors: list[Tensor], roles: str, formula: str, keeps: bool, a_is_b: bool = False
+    tensors: list[Tensor], roles: str, formula: str, saves_scores: bool, a_is_b: bool = False
 ) -> list[Tensor]:
     asked = Job.parse(roles, formula)
     check_tensors("_reduce_pairs", job := asked.by_rows, tensors, a_is_b)
     trained = tuple(x for x, y in zip(_slots(job), tensors, strict=True) if needs_grad(y))
-    number = takes_one_pass(asked, trained, {x.dtype for x in tensors if needs_grad(x)}, keeps)
+    number = takes_one_pass(asked, trained, {x.dtype for x in tensors if needs_grad(x)}, saves_scores)
     if number is not None and asked.results[number].op == "total":
         one_pass = in_one_pass(job, trained, job.results[number], a_is_b)
         made = _InOnePass.apply(job, one_pass, number, *tensors)[:-1]
     elif number is not None:
-        keeping = before_the_products(job, trained, job.results[number])
-        made = _WithKeptGradients.apply(job, keeping, number, *tensors)
+        storing = before_the_products(job, trained, job.results[number])
+        made = _WithStoredGradients.apply(job, storing, number, *tensors)
     elif reaching(job.results, {x for x, _ in trained}):
-        made = _InTwoPasses.apply(job, trained, keeps, *tensors)
+        made = _InTwoPasses.apply(job, trained, saves_scores, *tensors)
     else:
         made = _run(job, [x.detach() for x in tensors], matmul_allows_tf32(), is_alone=True)
     pairs = zip(asked.results, made, strict=True)
     return [y.sum() if x.op == "total" and y.ndim else y for x, y in pairs]
 
 
-# With `keeps`, backward finds the scores or their gradient stored, if it needs them. With `a_is_b`,
+# With `saves_scores`, backward finds the scores or their gradient stored, if it needs them. With `a_is_b`,
 # the first score's operands are one tensor, so that either may get the gradient of both.
 REDUCE_PAIRS = define_public(
-    "_reduce_pairs(Tensor[] tensors, str roles, str formula, bool keeps, bool a_is_b=False)"
+    "_reduce_pairs(Tensor[] tensors, str roles, str formula, bool saves_scores, bool a_is_b=False)"
     " -> Tensor[]",
     _reduce_pairs,
 )

@@ -10,7 +10,7 @@ from fused_backend.formula.grammar import POINTWISE
 from fused_backend.ops._grid import slices
 from fused_backend.ops._library import arithmetic_dtype
 from fused_backend.ops._ranking import best_columns, best_of_segments, tied_bests
-from fused_backend.ops.pairs.derive import KEPT_UPSTREAM
+from fused_backend.ops.pairs.derive import NOMINAL_UPSTREAM
 from fused_backend.ops.pairs.job import COLUMN, OUTPUTS, TIMES_A, WIDTH, Operands
 from fused_backend.ops.pairs.reductions import REDUCTIONS
 
@@ -71,10 +71,10 @@ def blocks_of_inputs(
         yield rows, inputs
 
 
-def multiply_kept(kept: Tensor, other: Tensor, like: Tensor, transposed: bool) -> Tensor:
-    left = kept[:, : len(like)].T if transposed else kept[:, : len(other)]
+def multiply_stored(stored: Tensor, other: Tensor, like: Tensor, transposed: bool) -> Tensor:
+    left = stored[:, : len(like)].T if transposed else stored[:, : len(other)]
     wide = arithmetic_dtype(like.dtype)
-    return (left.to(wide) @ other.to(wide) / (KEPT_UPSTREAM if transposed else 1)).to(like.dtype)
+    return (left.to(wide) @ other.to(wide) / (NOMINAL_UPSTREAM if transposed else 1)).to(like.dtype)
 
 
 def expand(out: Tensor, *tensors: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from fused_backend.ops.contrastive.arguments import LogitsPass, strided
 from fused_backend.ops.contrastive.logits import Logits, Wanted
 from fused_backend.ops.contrastive.products import Unscaled, finish
 from fused_backend.ops.pairs import arguments
-from fused_backend.ops.pairs.early import with_early_product
+from fused_backend.ops.pairs.online import with_online_product
 from fused_backend.ops.pairs.emit import State, Sweep, header, sweeps_of
 from fused_backend.ops.pairs.job import TIMES_A, TIMES_B, Job, Operands
 from fused_backend.ops.plan import Plan, Struct
@@ -22,7 +22,7 @@ LARGEST_TILE = 128
 def takes(job: Job, d: int, dtype: torch.dtype, hopper: bool) -> bool:
     """The same answer for a job and for its backward, which must get the scores' bits again."""
     return (
-        job.has_one_score and not job.named("kept") and kernels.stream_width(d, dtype, hopper) > 0
+        job.has_one_score and not job.named("stored") and kernels.stream_width(d, dtype, hopper) > 0
     )
 
 
@@ -38,7 +38,7 @@ def sweeps(job: Job) -> tuple[Sweep, ...]:
         return *others, last._replace(matrices=times_b), along_columns
     along_rows = [*sweeps_of(job, times_b)]
     if len(along_rows) > 1:
-        along_rows[-2] = with_early_product(job, *along_rows[-2:])
+        along_rows[-2] = with_online_product(job, *along_rows[-2:])
     return (*along_rows, along_columns) if states or times_a else (*along_rows,)
 
 
@@ -47,7 +47,7 @@ def passes(job: Job) -> list[tuple[Sweep, ...]]:
     own = sweeps(job)
     if job.named("times_both"):
         return [*zip(own[:-2]), own[-2:]]
-    return [(x,) for before, x in zip((Sweep(), *own), own, strict=False) if not before.early]
+    return [(x,) for before, x in zip((Sweep(), *own), own, strict=False) if not before.correction]
 
 
 def sweep(plan: Plan, out: list[Tensor], given: Operands) -> None:
@@ -70,7 +70,7 @@ def sweep(plan: Plan, out: list[Tensor], given: Operands) -> None:
         records = arguments.records(given, generated)
         sides.append(dict(records=records, parts=parts, states=states, sums=sums))
     results = z.new(*sides[0]["records"]["rows"].shape, dtype=torch.uint8)
-    flag = z.new(dtype=torch.int32) if any(x.early for x in own_sweeps) else None
+    flag = z.new(dtype=torch.int32) if any(x.correction for x in own_sweeps) else None
     plan.launch(
         kernels.streaming(
             "pairs/streamed", problem.variant, is_symmetric, generated=generated.text
@@ -85,8 +85,8 @@ def sweep(plan: Plan, out: list[Tensor], given: Operands) -> None:
     column_sums = job.named("column_sum")
     for result, target in zip(job.results, out, strict=True):
         if result.op in TIMES_B:
-            finish(problem, Unscaled(sides[0]["sums"], None, problem.b.unit), z.a, target, None)
+            finish(problem, Unscaled(sides[0]["sums"], None, problem.b.dequant_scale), z.a, target, None)
         elif result.op == "times_a":
-            finish(problem, Unscaled(sides[1]["sums"], None, problem.a.unit), z.b, target, None)
+            finish(problem, Unscaled(sides[1]["sums"], None, problem.a.dequant_scale), z.b, target, None)
         elif result.op == "column_sum":
             plan.add_up(sides[1]["states"][:, column_sums.index(result), :, 0], into=target)

@@ -16,7 +16,7 @@ from fused_backend.ops.plan import Plan, matrix
 def takes(job: Job, d: int, dtype: torch.dtype, hopper: bool) -> bool:
     """Its scores have other bits than cuBLAS's, so no other pass may need them again."""
     rounded, wide = blocks.matrices_of(job)
-    stores_little = len(rounded) <= 1 and not wide and not job.named("kept")
+    stores_little = len(rounded) <= 1 and not wide and not job.named("stored")
     hides_epilogue = kernels.Variant.bare(dtype, d, hopper).tile.alternate
     is_one_sweep = len(blocks.sweeps(job)) == 1
     return job.has_one_score and stores_little and hides_epilogue and is_one_sweep

@@ -42,16 +42,16 @@ def gradient(weights: Tensor, columns: Tensor, a: Tensor, b: Tensor, of_b: bool)
 
 
 def tied_products(
-    given: Operands, slopes: Job, shares: Tensor, factors: Sequence[Tensor], sides: Sequence[int]
+    given: Operands, slopes: Job, tie_gradients: Tensor, factors: Sequence[Tensor], sides: Sequence[int]
 ) -> list[Tensor]:
     """Takes the fields of `ties._Request`."""
-    (_, *others), length = slopes.scores, given.shape[1] // max(shares.shape[1], 1)
+    (_, *others), length = slopes.scores, given.shape[1] // max(tie_gradients.shape[1], 1)
     sums = empty_products(given, factors, sides)
     padded = [F.pad(x.to(given.dtype), (0, -x.shape[1] % 8)) for x in factors]
     for total in sums:
         total.zero_()
     for rows, inputs in blocks_of_inputs(given, factors_of(given)):
-        spread = shares[rows].repeat_interleave(length, 1).unbind(2)
+        spread = tie_gradients[rows].repeat_interleave(length, 1).unbind(2)
         inputs |= {x.payload: y for x, y in zip(others, spread, strict=True)}
         (dz,) = evaluate(slopes.results, inputs, given.dtype)
         for total, factor, side in zip(sums, padded, sides, strict=True):

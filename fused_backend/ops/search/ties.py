@@ -29,7 +29,7 @@ from fused_backend.ops.search.query import JOB_SCHEMA, Query
 class _Request(NamedTuple):
     given: Operands
     slopes: Job  # the gradient dz of each entry
-    shares: Tensor  # [M, k, 2]: each segment's best entry, and the gradient of each that equals it
+    tie_gradients: Tensor  # [M, k, 2]: each segment's best entry, and the gradient of each that equals it
     factors: Sequence[Tensor]
     sides: Sequence[int]  # 0 for `dz @ factor`, and 1 for `dz.T @ factor`
 
@@ -38,18 +38,18 @@ class _Request(NamedTuple):
 def slopes_of(job: Job, x: Expr) -> Job | None:
     """For one input. The segment's best entry and a tie's share come as two further scores."""
     extended = Job(job.roles + "zz", job.results)
-    _, best, share = extended.scores
-    gradient = entry_gradient(extended, x, shared_among_ties(job.results[0], best, share))
+    _, best, gradient_of_a_tie = extended.scores
+    gradient = entry_gradient(extended, x, shared_among_ties(job.results[0], best, gradient_of_a_tie))
     return Job(extended.roles, (gradient,)) if gradient else None
 
 
 def _in_pieces(plan: Plan, out: list[Tensor], asked: _Request, product: Pieces) -> None:
     """Forward's pieces give forward's bits."""
-    shares, variant, shape = plan.dense(asked.shares), product.variant, asked.given.shape
-    length = shape[1] // (k := shares.shape[1])
+    tie_gradients, variant, shape = plan.dense(asked.tie_gradients), product.variant, asked.given.shape
+    length = shape[1] // (k := tie_gradients.shape[1])
     cuts = [*segments.cuts(product, Query(k, by_segments=True, counts_ties=True))]
-    plan.call(Tensor.zero_, flags := shares.new_empty((len(cuts), 2), dtype=torch.int32))
-    wide = shares.new_empty((), dtype=torch.int32) if variant.split else None
+    plan.call(Tensor.zero_, flags := tie_gradients.new_empty((len(cuts), 2), dtype=torch.int32))
+    wide = tie_gradients.new_empty((), dtype=torch.int32) if variant.split else None
     if wide is not None:
         plan.call(Tensor.fill_, wide, 1)
     planes = [as_operand(plan, variant, x, None, wide).planes for x in asked.factors]
@@ -66,7 +66,7 @@ def _in_pieces(plan: Plan, out: list[Tensor], asked: _Request, product: Pieces) 
             product.kernel("ties"),
             "store_gradient",
             **product.product(*spans),
-            shares=dict(numbers=shares[rows, own], stride=k, count=count, length=length),
+            tie_gradients=dict(numbers=tie_gradients[rows, own], stride=k, count=count, length=length),
             out=matrix(dz := stored[..., : count * length]),
             flags=flags[number],
         )
@@ -78,16 +78,16 @@ def _in_pieces(plan: Plan, out: list[Tensor], asked: _Request, product: Pieces) 
 
 
 def _steps(plan: Plan, out: list[Tensor], asked: _Request, tf32: bool) -> None:
-    given, slopes, shares, factors, sides = asked
-    if given.a.numel() and Query(shares.shape[1], by_segments=True).has_kernels(given.shape[1]):
+    given, slopes, tie_gradients, factors, sides = asked
+    if given.a.numel() and Query(tie_gradients.shape[1], by_segments=True).has_kernels(given.shape[1]):
         _in_pieces(plan, out, asked, Pieces(plan, given, True, tf32, instead=slopes))
         return
 
-    def plainly(shares: Tensor, *rest: Tensor) -> list[Tensor]:
+    def plainly(tie_gradients: Tensor, *rest: Tensor) -> list[Tensor]:
         own = given.job.bind(rest[len(sides) :])
-        return reference.tied_products(own, slopes, shares, rest[: len(sides)], sides)
+        return reference.tied_products(own, slopes, tie_gradients, rest[: len(sides)], sides)
 
-    plan.compute(out, plainly, shares, *factors, *chain(*given.tensors.values()))
+    plan.compute(out, plainly, tie_gradients, *factors, *chain(*given.tensors.values()))
 
 
 def _gathered(tensors: list[Tensor], roles: str, formula: str, slopes: str, *rest: Any) -> Any:
@@ -97,7 +97,7 @@ def _gathered(tensors: list[Tensor], roles: str, formula: str, slopes: str, *res
 
 # The products of `_Request`, in float32 and with their widths rounded up to a multiple of eight.
 _tied_products = define_gathered(
-    f"_tied_products({JOB_SCHEMA}, str slopes, Tensor shares, Tensor[] factors, int[] sides,"
+    f"_tied_products({JOB_SCHEMA}, str slopes, Tensor tie_gradients, Tensor[] factors, int[] sides,"
     " bool tf32) -> Tensor[]",
     _gathered,
     cpu=lambda asked, _: reference.tied_products(*asked),
@@ -137,14 +137,14 @@ class TiedEntries(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         job, (ties, *tensors) = ctx.job, ctx.saved_tensors
-        shares = torch.stack([ties[..., 0], grad[..., 0] / ties[..., 1]], 2)
+        tie_gradients = torch.stack([ties[..., 0], grad[..., 0] / ties[..., 1]], 2)
         by_slopes: dict[str, list[_Wanted]] = {}  # A bias has those of the score.
         for x, wanted in _wanted(job.bind(tensors), ctx.needs_input_grad[2:]):
             if slopes := slopes_of(job, x):
                 by_slopes.setdefault(slopes.formula, []).append(wanted)
         found: dict[int, Tensor] = {}
         for formula, group in by_slopes.items():
-            asked = formula, shares, [x.factor for x in group], [x.side for x in group]
+            asked = formula, tie_gradients, [x.factor for x in group], [x.side for x in group]
             made = _tied_products(tensors, job.roles, job.formula, *asked, ctx.tf32)
             for (position, _, factor), sums in zip(group, made, strict=True):
                 like, own = tensors[position], sums[:, : factor.shape[1]]

@@ -18,18 +18,18 @@ constexpr int kThreads = 128, kRowsEach = 8;
 constexpr float kHighestTop = 40;
 
 // A thread takes eight columns of a few rows. `tiles` is [columns of tiles, rows].
-__global__ __launch_bounds__(kThreads) void weigh_kept_kernel(Matrix kept, const ExpSum* tiles, Terms terms,
+__global__ __launch_bounds__(kThreads) void weigh_exponentials_kernel(Matrix exponentials, const ExpSum* tiles, Terms terms,
                                                               int* again) {
   const int left = 8 * (blockIdx.x * kThreads + threadIdx.x), top = blockIdx.y * kRowsEach;
-  if (left >= kept.columns) return;
+  if (left >= exponentials.columns) return;
   const float reference = *terms.factors.reference;
   Vector<T, 8> powers[kRowsEach];
   float tops[kRowsEach], row_factors[kRowsEach];
 #pragma unroll
   for (int r = 0; r < kRowsEach; ++r) {
-    const int64_t row = min(top + r, int(kept.rows) - 1);
-    powers[r] = load_vector<8>(static_cast<const T*>(kept.data) + row * kept.stride + left);
-    tops[r] = tiles[left / GemmTile::kWidth * kept.rows + row].top - reference;
+    const int64_t row = min(top + r, int(exponentials.rows) - 1);
+    powers[r] = load_vector<8>(static_cast<const T*>(exponentials.data) + row * exponentials.stride + left);
+    tops[r] = tiles[left / GemmTile::kWidth * exponentials.rows + row].top - reference;
     row_factors[r] = terms.factors.rows[row];
   }
   const auto column_factors = load_vector<8>(terms.factors.columns + left);
@@ -37,24 +37,24 @@ __global__ __launch_bounds__(kThreads) void weigh_kept_kernel(Matrix kept, const
 #pragma unroll
   for (int r = 0; r < kRowsEach; ++r) {
     const int row = top + r;
-    if (row >= kept.rows) break;
+    if (row >= exponentials.rows) break;
     is_lost |= isnan(row_factors[r]) | !(tops[r] <= kHighestTop);
-    const float unit = exp_logit(tops[r]);
+    const float rescale = exp_logit(tops[r]);
     Vector<float, 8> gradient;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      gradient.at[i] = float(powers[r].at[i]) * unit * (row_factors[r] + column_factors.at[i]);
+      gradient.at[i] = float(powers[r].at[i]) * rescale * (row_factors[r] + column_factors.at[i]);
       if (left + i == row) gradient.at[i] = terms.at_label[row];
     }
-    store_chunk(kept, row, left, gradient, 1);
+    store_chunk(exponentials, row, left, gradient, 1);
   }
   if (is_lost) *again = 1;
 }
 
-FUSED_DEFINE(weigh_kept, cudaStream_t stream, Matrix kept, const ExpSum* tiles, Terms terms, int* again) {
+FUSED_DEFINE(weigh_exponentials, cudaStream_t stream, Matrix exponentials, const ExpSum* tiles, Terms terms, int* again) {
   check(cudaMemsetAsync(again, 0, sizeof(int), stream));
-  const dim3 grid(ceil_div(kept.columns, 8 * kThreads), ceil_div(kept.rows, kRowsEach));
-  weigh_kept_kernel<<<grid, kThreads, 0, stream>>>(kept, tiles, terms, again);
+  const dim3 grid(ceil_div(exponentials.columns, 8 * kThreads), ceil_div(exponentials.rows, kRowsEach));
+  weigh_exponentials_kernel<<<grid, kThreads, 0, stream>>>(exponentials, tiles, terms, again);
 }
 
 }  // namespace fused::contrastive

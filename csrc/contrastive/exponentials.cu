@@ -47,7 +47,7 @@ __global__ void check_shift_kernel(const __grid_constant__ LogitsArguments probl
                                    float* shift, int* again) {
   const int64_t row = thread_index();
   if (row >= problem.m || problem.label(row) < 0) return;
-  const float distance = fabsf(states[row].top - shift[row]) * (kLog2e / kLogitUnit);
+  const float distance = fabsf(states[row].top - shift[row]) * (kLog2e / kBaseChange);
   if (distance > kFarthestShift) shift[row] = states[row].top, *again = 1;
 }
 
@@ -60,7 +60,7 @@ struct Weighed {
 };
 
 __global__ void weigh_kernel(const __grid_constant__ LogitsArguments problem, Matrix a, const RowState* states,
-                             const float* shift, Matrix kept, LiveRows live, Weighed out) {
+                             const float* shift, Matrix exponentials, LiveRows live, Weighed out) {
   const int64_t row = warp_index();
   if (row >= problem.m) return;
   const int label = problem.label(row);
@@ -72,7 +72,7 @@ __global__ void weigh_kernel(const __grid_constant__ LogitsArguments problem, Ma
     out.weights[row] = weight;
     if (label >= 0 && label != problem.exclusion(row)) {
       const float slope = LogitMap(problem).slope(state.picked);
-      static_cast<T*>(kept.data)[row * kept.stride + label] =
+      static_cast<T*>(exponentials.data)[row * exponentials.stride + label] =
           T((exp_logit(state.picked - state.top) - state.sum) * stored_top * slope);
     }
   }
@@ -99,7 +99,7 @@ FUSED_DEFINE(weigh, cudaStream_t stream, LogitsArguments problem, Operand a, Ope
   check_shift_kernel<<<ceil_div(own.m, kThreads), kThreads, 0, stream>>>(own, states, block.shift, block.only_if);
   statistics<true>(stream, problem, a, b, block);
   weigh_kernel<<<ceil_div(own.m * kWarp, kThreads), kThreads, 0, stream>>>(
-      own, a.matrix.slice(block.live.first, own.m), states, block.shift, block.kept, block.live, out);
+      own, a.matrix.slice(block.live.first, own.m), states, block.shift, block.exponentials, block.live, out);
 }
 
 }  // namespace fused::contrastive

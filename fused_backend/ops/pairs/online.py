@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fused_backend.formula.expr import Expr, call, const, depending_on, walk
 from fused_backend.formula.simplify import simplified
-from fused_backend.ops.pairs.emit import Early, Sweep, sweep_of
+from fused_backend.ops.pairs.emit import Correction, Sweep, sweep_of
 from fused_backend.ops.pairs.job import COLUMN, COLUMNS, Job, extents
 from fused_backend.ops.pairs.reductions import reduce
 
@@ -27,7 +27,7 @@ class _Product(NamedTuple):
     power: int = 0
 
 
-def with_early_product(job: Job, first: Sweep, last: Sweep) -> Sweep:
+def with_online_product(job: Job, first: Sweep, last: Sweep) -> Sweep:
     """`first`, with the product of the sweep after it if it can take that."""
     if last.states or not last.matrices:
         return first
@@ -44,8 +44,8 @@ def with_early_product(job: Job, first: Sweep, last: Sweep) -> Sweep:
                 weights = call("where", test, 0, weights)
             picks = [reduce("row_sum", COLUMN, call("where", test, score, 0)) for test in marks]
             whole = sweep_of([*dict.fromkeys([*found, *picks])])
-            early = Early(top, product.factor, tuple(marks.values()), tuple(picks))
-            return whole._replace(matrices=(weights, entries), early=early)
+            correction = Correction(top, product.factor, tuple(marks.values()), tuple(picks))
+            return whole._replace(matrices=(weights, entries), correction=correction)
     return first
 
 

@@ -66,7 +66,10 @@ class Insertion:
         self._snapshots: dict[fx.Node, fx.Node] = {}
         returned = [x.value for x in match.deferrals]
         self._tracked = any(value.tracked for value in (*match.replacements, *returned))
-        ends = [*(x.step for x in match.replacements), *(x.escapes_at for x in returned if x.escapes_at)]
+        ends = [
+            *(x.step for x in match.replacements),
+            *(x.escapes_at for x in returned if x.escapes_at),
+        ]
         self._end = max(step.position for step in ends)
         self._point: Step
 

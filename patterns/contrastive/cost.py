@@ -13,7 +13,7 @@ from fused_backend._torch import size_hint
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import round_up
 from fused_backend.ops._target import assumed, matmul_allows_tf32
-from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.contrastive import kernels, partition
 from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.patterns.card import Card
 from fused_backend.patterns.contrastive.losses import Loss
@@ -185,7 +185,7 @@ def _our_products(problem: LossShape, variant: Variant) -> Iterator[KernelWork]:
     """The ways of docs/contrastive-kernels.md."""
     (m, n, d, *_), tile = problem, variant.tile
     logits = max(round_up(m, tile.block_height) * round_up(n, tile.width), _ONE_WAVE)
-    width = variant.stream_width or round_up(d, kernels.BOX)
+    width = variant.stream_width or round_up(d, partition.BOX)
     terms = (
         logits * width * (PLANES_PRODUCTS[variant.hopper] if variant.multiplies_two_planes else 1)
     )
@@ -199,7 +199,7 @@ def _our_products(problem: LossShape, variant: Variant) -> Iterator[KernelWork]:
         block = problem.logits_bytes
         yield sweep._replace(bytes=block + problem.operands_bytes)
         is_stored = problem.reduced and kernels.stores_first_block(variant, d)
-        if is_stored and m and kernels.gradient_rows(variant, m, max(n, 1), d) == m:
+        if is_stored and m and partition.gradient_rows(variant, m, max(n, 1), d) == m:
             yield KernelWork(2 * block)  # the exponentials become the logits' gradient
         elif not _stores_exponentials(problem, variant):
             yield sweep
@@ -227,8 +227,8 @@ def _our_peak_bytes(problem: LossShape, variant: Variant) -> int:
     peak = problem.gradients_bytes + problem.operands_bytes * copies
     if problem.training and m and n:
         stores_exponentials = _stores_exponentials(problem, variant)
-        rows = kernels.gradient_rows(variant, m, n, d, problem.trains_b, stores_exponentials)
-        is_wider = kernels.sums_in_float32(m, rows, dtype)
+        rows = partition.gradient_rows(variant, m, n, d, problem.trains_b, stores_exponentials)
+        is_wider = partition.sums_in_float32(m, rows, dtype)
         sums_in_16_bits = _adds_in_16_bits(problem, variant) and not is_wider
         sums_in_place = stores_exponentials and d % 8 == 0 and (sums_in_16_bits or variant.split)
         peak += rows * n * dtype.itemsize * (not variant.stream_width)

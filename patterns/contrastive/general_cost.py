@@ -12,7 +12,8 @@ from fused_backend.graph.sizes import Size
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import round_up
 from fused_backend.ops._target import matmul_allows_tf32
-from fused_backend.ops.contrastive.kernels import stream_width, sums_in_float32
+from fused_backend.ops.contrastive.kernels import stream_width
+from fused_backend.ops.contrastive.partition import sums_in_float32
 from fused_backend.ops.pairs import blocks, streamed, tiled
 from fused_backend.ops.pairs.derive import Trained, in_one_pass, in_two_passes
 from fused_backend.ops.pairs.emit import Sweep, sweeps_of
@@ -124,7 +125,9 @@ class PairsCall:
 
     def _jobs(self, saves_scores: bool) -> list[Job]:
         job = self.job.by_rows
-        if (number := self._sole_result(saves_scores)) is not None:  # kept or not, it is the same work
+        if (
+            number := self._sole_result(saves_scores)
+        ) is not None:  # kept or not, it is the same work
             return [in_one_pass(job, self.trained, job.results[number], self.a_is_b)[0]]
         return [*in_two_passes(job, self.trained, saves_scores)[:2]] if self.trained else [job]
 
@@ -179,7 +182,11 @@ class PairsCall:
         if self._is_streamed:  # float32 sums, and the operands' planes
             return peak + 8 * (m + n) * self._widths[0]
         height = blocks.rows_at_once(m, n, self._widths, self.dtype)
-        rows = m if saves_scores and self._sole_result(saves_scores) is not None else height + saves_scores * m
+        rows = (
+            m
+            if saves_scores and self._sole_result(saves_scores) is not None
+            else height + saves_scores * m
+        )
         if rows != m and sums_in_float32(m, height, self.dtype):
             peak += sum(4 * n * self._widths[z] for z, side in self._gradients if side)
         wide = max(

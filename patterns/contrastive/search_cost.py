@@ -8,7 +8,8 @@ from fused_backend.graph.views import INNER
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops._target import matmul_allows_tf32
-from fused_backend.ops.contrastive.kernels import BOX, Variant
+from fused_backend.ops.contrastive.kernels import Variant
+from fused_backend.ops.contrastive.partition import BOX
 from fused_backend.ops.pairs.emit import Sweep
 from fused_backend.ops.pairs.job import Job
 from fused_backend.ops.search import pieces, segments, top

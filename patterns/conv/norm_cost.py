@@ -53,7 +53,10 @@ def norm_cost(norm: TrainedNorm, follows_layer: bool, feeds_layer: bool) -> Cost
     theirs, terms = 3.0 + 5 * value.tracked, float(_CHEAP_TERMS if _is_cheap(norm) else _DEAR_TERMS)
     ours = theirs - follows_layer - feeds_layer * (2 + value.tracked)
     if norm.pooling:
-        ours, terms = 2 + 2.5 * fraction + (2 + 3.5 * fraction) * value.tracked, terms + _POOLING_TERMS
+        ours, terms = (
+            2 + 2.5 * fraction + (2 + 3.5 * fraction) * value.tracked,
+            terms + _POOLING_TERMS,
+        )
         theirs += (1 + 1.5 * fraction) * (1 + value.tracked)
     # A pointwise neighbour would share Inductor's kernels, and spare a write and a read each way.
     neighbours = bool(fusable_consumer(end)) * fraction + bool(fusable_producer([norm.input])) / 2

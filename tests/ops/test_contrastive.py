@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from fused_backend.ops.contrastive import (
     infonce,
     kernels,
+    partition,
     similarity_cross_entropy,
     similarity_logsumexp,
     symmetric_cross_entropy,
@@ -214,7 +215,7 @@ def test_symmetric_cross_entropy_of_no_rows_or_no_number(device, fill):
 @pytest.mark.parametrize(("size", "d"), [(9, 648), (1301, 648), (515, 1544)])
 @pytest.mark.parametrize("rows", [256, 2048])
 def test_a_kept_block(device, size, d, rows, monkeypatch):
-    monkeypatch.setattr(kernels, "gradient_rows", lambda _, m, *__: min(m, rows))
+    monkeypatch.setattr(partition, "gradient_rows", lambda _, m, *__: min(m, rows))
     arguments = paired(device, size + rows // 256, d, torch.bfloat16)
     scale = torch.tensor(-1.7, device=device, requires_grad=True)
     assert_agrees(SYMMETRIC, **arguments, scale=scale, factor=2.5)
@@ -250,7 +251,7 @@ def test_symmetric_cross_entropy_needs_square_logits_and_a_reduction():
 @pytest.mark.parametrize("d", [128, 328, 1544])
 def test_many_tiles_in_several_blocks(device, dtype, d, monkeypatch):
     for rule in ("statistics_rows", "gradient_rows"):
-        monkeypatch.setattr(kernels, rule, lambda *_: 2048)
+        monkeypatch.setattr(partition, rule, lambda *_: 2048)
     arguments = problem(device, 4400, 9001, d, dtype)
     assert_agrees(CROSS_ENTROPY, **arguments, factor=2.5)
     assert_agrees(LOGSUMEXP, **arguments, factor=2.5, columns=True)
@@ -261,7 +262,7 @@ def test_many_tiles_in_several_blocks(device, dtype, d, monkeypatch):
 def skipping(monkeypatch):
     """Small problems leave out ignored rows too, in blocks of 512."""
     monkeypatch.setattr(kernels, "_WORTH_SORTING", 0)
-    monkeypatch.setattr(kernels, "gradient_rows", lambda _, m, *__: min(m, 512))
+    monkeypatch.setattr(partition, "gradient_rows", lambda _, m, *__: min(m, 512))
 
 
 def with_ignored_rows(device, shape, fraction, grad=(True, True), dtype=torch.bfloat16):
@@ -360,7 +361,7 @@ def test_an_infinity_under_a_cap_spoils_one_feature_in_float16(device, in_forwar
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(150, 333, 264), (4400, 9001, 776)], ids=str)
 def test_gradients_rounded_by_their_products(dtype, shape, monkeypatch):
-    monkeypatch.setattr(kernels, "_WORTH_ROUNDING", 0)
+    monkeypatch.setattr(partition, "_WORTH_ROUNDING", 0)
     torch.manual_seed(0)
     arguments = problem("cuda", *shape, dtype)
     assert_agrees(CROSS_ENTROPY, **arguments, reduction="none")
@@ -613,7 +614,7 @@ def test_float32_with_one_huge_upstream_gradient(device, d):
 @pytest.mark.parametrize("d", [128, 328])
 def test_float32_with_outliers_in_several_blocks(device, d, monkeypatch):
     for rule in ("statistics_rows", "gradient_rows"):
-        monkeypatch.setattr(kernels, rule, lambda *_: 1024)
+        monkeypatch.setattr(partition, rule, lambda *_: 1024)
     arguments = problem(device, 2200, 2200, d, torch.float32)
     huge_feature_against_a_tiny_one(*(x.data for x in arguments.values()))
     assert_agrees(LOGSUMEXP, **arguments, **extras(device, 2200, 2200, arguments["labels"]))

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from fused_backend import ops
 from fused_backend._cli import demo
 from fused_backend.ops.boxes.public import TOPK
-from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.contrastive import kernels, partition
 from fused_backend.ops.conv import (
     BATCH_NORM,
     BATCH_STATISTICS,
@@ -328,7 +328,7 @@ class TestOnGpu:
 
     def test_the_op_alone(self, case, monkeypatch, matmul_settings):
         """What scripts/sanitize runs: racecheck faults on cuBLAS, which the plain programs use."""
-        monkeypatch.setattr(kernels, "_WORTH_ROUNDING", 0)
+        monkeypatch.setattr(partition, "_WORTH_ROUNDING", 0)
         monkeypatch.setattr(kernels, "_WORTH_SORTING", 0)
         for rows, precision in ((1, "ieee"), (301, "ieee"), (301, "tf32")):
             matmul_settings.fp32_precision = precision

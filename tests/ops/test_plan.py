@@ -274,7 +274,11 @@ def test_the_kernels_of_symbolic_sizes_are_those_of_any_size(is_masked):
     torch.compile(loss, backend=backend, dynamic=True, fullgraph=True)(
         x, x[:5], torch.arange(7) % 5
     )
-    assert {"contrastive/ignored.cu", "contrastive/exponentials.cu", "contrastive/product.cu"} <= found
+    assert {
+        "contrastive/ignored.cu",
+        "contrastive/exponentials.cu",
+        "contrastive/product.cu",
+    } <= found
 
 
 def test_a_guessed_size_that_the_op_refuses_lists_nothing():

@@ -530,7 +530,9 @@ class TestPolicy:
         ("policy", "rows", "saves_scores"),
         [("auto", 9000, True), ("memory", 9000, False), ("auto", 900_000, False)],
     )
-    def test_scores_are_kept_only_where_there_is_room(self, policy, rows, saves_scores, monkeypatch):
+    def test_scores_are_kept_only_where_there_is_room(
+        self, policy, rows, saves_scores, monkeypatch
+    ):
         calls = []
         monkeypatch.setattr(_rewrite, "load_kernels_of", calls.extend)
         assert self.match(entropy, rows, 70000, 1024, build=True, policy=policy).replaced

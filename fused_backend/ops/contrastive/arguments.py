@@ -134,7 +134,9 @@ class LogitsPass:
 
         def surveyed(rows: Tensor, count: int, dequant_scale: Tensor) -> Struct:
             blocks = z.new(_SURVEY_BLOCKS, _SURVEY_RESULT_BYTES, dtype=torch.uint8)
-            return dict(source=strided(rows), rows=count, blocks=blocks, dequant_scale=dequant_scale)
+            return dict(
+                source=strided(rows), rows=count, blocks=blocks, dequant_scale=dequant_scale
+            )
 
         dequant_scales, counts = (z.new(), z.new()), (z.m, 0 if self._same else z.n)
         pair = dict(operands=[*map(surveyed, (z.a, z.b), counts, dequant_scales)])
@@ -148,7 +150,11 @@ class LogitsPass:
 
 
 def as_operand(
-    plan: Plan, variant: Variant, rows: Tensor, dequant_scale: Tensor | None, wide_range: Tensor | None
+    plan: Plan,
+    variant: Variant,
+    rows: Tensor,
+    dequant_scale: Tensor | None,
+    wide_range: Tensor | None,
 ) -> Operand:
     if is_read_in_place(plan, rows):
         plan.may_launch(kernels.plain("operand", variant))

@@ -112,7 +112,12 @@ class CrossEntropyWithGradients(torch.autograd.Function):
         if grad is None:
             return _in_order([None] * 4)
         mean_factor, b_scale, *gradients = ctx.saved_tensors
-        factors = mean_factor, mean_factor if b_scale is None else mean_factor / b_scale, mean_factor, mean_factor
+        factors = (
+            mean_factor,
+            mean_factor if b_scale is None else mean_factor / b_scale,
+            mean_factor,
+            mean_factor,
+        )
         each = zip(gradients, factors, ctx.dtypes, strict=True)
         return _in_order([None if g is None else rescaled(g, grad, x, to) for g, x, to in each])
 

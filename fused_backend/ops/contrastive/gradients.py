@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.contrastive import kernels, partition
 from fused_backend.ops.contrastive.arguments import LogitsPass
 from fused_backend.ops.contrastive.logits import Needs, Results
 from fused_backend.ops.contrastive.products import (
@@ -34,8 +34,8 @@ class Block(NamedTuple):
 class Gradients:
     """`da` and `db` in `dtype`, `dbias`, and the `dots` that add up to the scale's gradient.
 
-    dz is what the kernels store, times `dequant_scale` if there is one. With a `b_scale`, `db` is multiplied
-    by it and has the dtype of b.
+    dz is what the kernels store, times `dequant_scale` if there is one. With a `b_scale`, `db` is
+    multiplied by it and has the dtype of b.
     """
 
     def __init__(
@@ -72,10 +72,16 @@ class Gradients:
             times_dz = partial(multiply, problem, dz, live=live)
             if self.forms_a:
                 own = times_dz(problem.b.planes, transposed=False)
-                gradient = Unscaled(own, self.dequant_scale, problem.b.dequant_scale, weights, live=live)
+                gradient = Unscaled(
+                    own, self.dequant_scale, problem.b.dequant_scale, weights, live=live
+                )
                 outputs = (None if x is None else x[rows] for x in (self.da, self.dots))
                 finish(problem, gradient, z.a[rows], *outputs)
-            if sums is not None and sums.itemsize == 2 and number % kernels.BLOCKS_IN_16_BITS == 0:
+            if (
+                sums is not None
+                and sums.itemsize == 2
+                and number % partition.BLOCKS_IN_16_BITS == 0
+            ):
                 if earlier is None:
                     call(Tensor.zero_, earlier := z.new(*sums.shape))
                 call(_carry_over, earlier, sums)

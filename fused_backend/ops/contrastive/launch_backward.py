@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div, round_up
-from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.contrastive import kernels, partition
 from fused_backend.ops.contrastive.arguments import WIDEST_TILE, LogitsPass, sequence, smoothing
 from fused_backend.ops.contrastive.gradients import Block, Gradients
 from fused_backend.ops.contrastive.launch_forward import FirstBlock
@@ -70,7 +70,10 @@ class Backward(Gradients):
             rows=saved.rows,
             columns=saved.columns,
             upstream=dict(
-                **given, smoothing=smoothing(wanted), mean_factor=saved.mean_factor, symmetric=wanted.symmetric
+                **given,
+                smoothing=smoothing(wanted),
+                mean_factor=saved.mean_factor,
+                symmetric=wanted.symmetric,
             ),
             terms=self.terms,
             weights=self.weights,
@@ -99,19 +102,21 @@ class Backward(Gradients):
             )
             finish(problem, gradient, z.a, self.da, self.dots)
         elif self.forms_a:
-            gradient = Unscaled(self._stream(transposed=False)[0], self.dequant_scale, problem.b.dequant_scale)
+            gradient = Unscaled(
+                self._stream(transposed=False)[0], self.dequant_scale, problem.b.dequant_scale
+            )
             finish(problem, gradient, z.a, self.da, self.dots)
         if self.needs.b or self.needs.bias:
             self.finish_columns(*self._stream(transposed=True))
 
     def _blocked(self, first_block: FirstBlock | None) -> None:
         z, problem = self.problem.z, self.problem
-        step = kernels.gradient_rows(problem.variant, z.m, z.n, z.d)
+        step = partition.gradient_rows(problem.variant, z.m, z.n, z.d)
         may_round = (
             self.dtype == z.a.dtype and self.needs.a and self.needs.b and not self.needs.bias
         )
         blocks = self._gradient_blocks(step, first_block)
-        if may_round and kernels.rounds(
+        if may_round and partition.rounds(
             problem.variant, z.m, z.n, z.d, problem.plan.multiprocessors
         ):
             self._whole(next(blocks).dz)
@@ -133,7 +138,7 @@ class Backward(Gradients):
     def _stream(self, transposed: bool) -> tuple[Tensor, Tensor | None]:
         z, problem = self.problem.z, self.problem
         rows, others = (z.n, z.m) if transposed else (z.m, z.n)
-        parts = kernels.stream_parts(problem.variant, rows, others, problem.plan.multiprocessors)
+        parts = partition.stream_parts(problem.variant, rows, others, problem.plan.multiprocessors)
         sums = z.new(parts, rows, problem.width)
         bias_sums = z.new(parts, rows) if transposed and z.bias is not None else None
         kernel = kernels.streaming("stream_backward", problem.variant, TRANSPOSED=transposed)
@@ -152,7 +157,10 @@ class Backward(Gradients):
                 again = z.new(1, dtype=torch.int32)
                 inputs = dict(exponentials=matrix(dz), tiles=first_block.tiles, terms=self.terms)
                 problem.launch(
-                    kernels.tiled("first_block", problem.variant), "weigh_exponentials", **inputs, again=again
+                    kernels.tiled("first_block", problem.variant),
+                    "weigh_exponentials",
+                    **inputs,
+                    again=again,
                 )
             inputs = dict(**problem.operands, first=first, terms=self.terms)
             problem.launch(kernel, "logit_gradient", **inputs, out=matrix(dz), only_if=again)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fused_backend.build import Kernel
 from fused_backend.ops._grid import ceil_div
-from fused_backend.ops.contrastive import kernels, reference
+from fused_backend.ops.contrastive import kernels, partition, reference
 from fused_backend.ops.contrastive.arguments import LogitsPass, smoothing
 from fused_backend.ops.contrastive.logits import Forward, Logits, Wanted, empty_forward
 from fused_backend.ops.contrastive.products import LiveRows
@@ -39,10 +39,16 @@ class Rows:
             picked=None if z.labels is None else z.new(step),
         )
 
-    def block(self, live: LiveRows, rows: int, exponentials: Tensor | None = None, **others: Any) -> Struct:
+    def block(
+        self, live: LiveRows, rows: int, exponentials: Tensor | None = None, **others: Any
+    ) -> Struct:
         """`Block`."""
         own = dict(live=live, rows=rows, parts=self.parts)
-        return own | dict(columns=None, exponentials=matrix(exponentials), shift=None, only_if=None) | others
+        return (
+            own
+            | dict(columns=None, exponentials=matrix(exponentials), shift=None, only_if=None)
+            | others
+        )
 
     def merge(self, first: int, count: int) -> None:
         problem, wanted, out = self._problem, self._wanted, self.out
@@ -84,14 +90,14 @@ def forward(problem: LogitsPass, wanted: Wanted) -> Forward:
 
 def forward_storing_first_block(problem: LogitsPass, wanted: Wanted) -> tuple[Forward, FirstBlock]:
     z = problem.z
-    block = problem.new_block(kernels.gradient_rows(problem.variant, z.m, z.n, z.d))
+    block = problem.new_block(partition.gradient_rows(problem.variant, z.m, z.n, z.d))
     rows = _tiled(problem, wanted, block)
     return rows.out, FirstBlock(block, rows.sums)
 
 
 def _streamed(problem: LogitsPass, wanted: Wanted) -> Forward:
     z, variant = problem.z, problem.variant
-    parts = kernels.stream_parts(variant, z.m, z.n, problem.plan.multiprocessors)
+    parts = partition.stream_parts(variant, z.m, z.n, problem.plan.multiprocessors)
     rows = Rows(problem, wanted, parts, z.m)
     products = z.new(parts, z.m, problem.width) if wanted.expected else None
     kernel = kernels.streaming("stream_forward", variant, EXPECTS=wanted.expected)
@@ -116,9 +122,11 @@ def _tiled(problem: LogitsPass, wanted: Wanted, block: Tensor | None = None) -> 
     """The first rows, if they are kept in a `block`, come last."""
     z, variant, tile = problem.z, problem.variant, problem.variant.tile
     stored_rows = 0 if block is None else block.shape[1]
-    step = kernels.statistics_rows(variant, max(z.m - stored_rows, 1), z.n)
+    step = partition.statistics_rows(variant, max(z.m - stored_rows, 1), z.n)
     rows = Rows(problem, wanted, ceil_div(z.n, tile.width), max(step, stored_rows))
-    columns = z.new(ceil_div(max(step, stored_rows), tile.height), z.n, 2) if wanted.columns else None
+    columns = (
+        z.new(ceil_div(max(step, stored_rows), tile.height), z.n, 2) if wanted.columns else None
+    )
 
     def reduce(kernel: Kernel, first: int, count: int, into: Tensor | None = None) -> None:
         own = rows.block(LiveRows(count=None, first=first), count, into, columns=columns)

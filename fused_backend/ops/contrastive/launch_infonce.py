@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops._target import matmul_allows_tf32
-from fused_backend.ops.contrastive import kernels, reference
+from fused_backend.ops.contrastive import kernels, partition, reference
 from fused_backend.ops.contrastive.arguments import check_rows, new_planes, strided
 from fused_backend.ops.plan import Plan, matrix
 
@@ -23,9 +23,9 @@ def infonce(
     tf32 = query.dtype == torch.float32 and plan.asks(matmul_allows_tf32)
     variant, kernel = kernels.infonce(query.dtype, d, plan.is_for_hopper, tf32)
     if variant.stream_width:
-        rows, parts = m, kernels.stream_parts(variant, m, n, plan.multiprocessors)
+        rows, parts = m, partition.stream_parts(variant, m, n, plan.multiprocessors)
     else:
-        rows, parts = kernels.statistics_rows(variant, m, n), ceil_div(n, variant.tile.width)
+        rows, parts = partition.statistics_rows(variant, m, n), ceil_div(n, variant.tile.width)
     (temperature, eps, positive_eps), width = map(float, numbers), round_up(max(d, 1), 8)
     plan.launch(
         kernel,

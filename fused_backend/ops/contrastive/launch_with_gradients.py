@@ -1,7 +1,7 @@
 """A reduced cross-entropy and its gradients in one call on a GPU.
 
-Wide operands save a product by storing their exponentials: exponentials.cu does so for bfloat16, and
-probabilities.cu for the other dtypes. Narrow operands and symmetric losses launch forward and
+Wide operands save a product by storing their exponentials: exponentials.cu does so for bfloat16,
+and probabilities.cu for the other dtypes. Narrow operands and symmetric losses launch forward and
 backward in a row. Their steps are often CPU-bound, and a launch costs less here than in autograd's
 thread. A wide symmetric loss can then also pass one block of exponentials from forward to backward
 (first_block.cu).
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div
-from fused_backend.ops.contrastive import kernels, launch_forward
+from fused_backend.ops.contrastive import kernels, launch_forward, partition
 from fused_backend.ops.contrastive.arguments import LogitsPass, strided
 from fused_backend.ops.contrastive.gradients import Block, Gradients
 from fused_backend.ops.contrastive.launch_backward import Backward
@@ -49,7 +49,9 @@ def loss_and_gradients(
     return out.rows, out.argmax, out.mean_factor, *gradients
 
 
-def rescale(plan: Plan, out: Tensor, gradient: Tensor, upstream: Tensor, mean_factor: Tensor) -> None:
+def rescale(
+    plan: Plan, out: Tensor, gradient: Tensor, upstream: Tensor, mean_factor: Tensor
+) -> None:
     """`out` is contiguous, and may be `gradient` itself."""
     plan.launch(
         kernels.rescale(out.dtype),
@@ -108,7 +110,7 @@ def _from_exponentials(
     problem.variant = problem.variant._replace(skips=live_rows is not None)
     z, slots = problem.z, problem.plan.multiprocessors
     kernel = kernels.exponentials(problem.variant)
-    step = kernels.exponential_rows(problem.variant, z.m, z.n, z.d, needs.b, slots)
+    step = partition.exponential_rows(problem.variant, z.m, z.n, z.d, needs.b, slots)
     rows = Rows(problem, wanted, ceil_div(z.n, problem.variant.tile.width), step)
     gradients = Gradients(problem, needs, stored_gradient_dtype(z), b_scale)
     stored = problem.new_block(step)
@@ -132,7 +134,13 @@ def _from_exponentials(
                 yield Block(live, dz, weights, a, twos)
             else:
                 dequant_scale = gradients.dequant_scale
-                problem.launch(kernel, "normalise", problem=problem.struct, **merged, dequant_scale=dequant_scale)
+                problem.launch(
+                    kernel,
+                    "normalise",
+                    problem=problem.struct,
+                    **merged,
+                    dequant_scale=dequant_scale,
+                )
                 yield Block(live, dz)
 
     gradients.add_blocks(blocks(), are_weighed)

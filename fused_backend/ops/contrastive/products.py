@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fused_backend.ops._grid import ceil_div
 from fused_backend.ops._target import setting
-from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.contrastive import kernels, partition
 from fused_backend.ops.contrastive.arguments import LogitsPass, strided
 from fused_backend.ops.plan import Plan, matrix
 
@@ -75,9 +75,9 @@ def multiply(
         sums = onto
     else:
         slots = problem.plan.multiprocessors
-        parts = kernels.product_cut(problem.variant, rows, width, inner, slots).parts
+        parts = partition.product_cut(problem.variant, rows, width, inner, slots).parts
         if problem.variant.skips:  # two parts let a half-empty block end in half the time
-            parts = 1 if transposed else min(max(parts, 2), ceil_div(inner, kernels.BOX))
+            parts = 1 if transposed else min(max(parts, 2), ceil_div(inner, partition.BOX))
         sums = problem.z.new(parts, rows, width)
     launch_product(
         problem.plan, problem.variant, dz, transposed, other, sums, onto is not None,
@@ -106,7 +106,7 @@ def launch_product(
         transposed=transposed,
         other=matrix(other),
         sums=sums,
-        parts=min(len(sums), ceil_div(other.shape[1], kernels.BOX)),
+        parts=min(len(sums), ceil_div(other.shape[1], partition.BOX)),
         add=add,
         wide_range=wide_range,
         live=live,

@@ -128,7 +128,9 @@ rescale = define_raw(
     " -> Tensor",
     cpu=reference.rescale,
     cuda=Pass(
-        lambda gradient, upstream, mean_factor, dtype: gradient.new_empty(gradient.shape, dtype=dtype),
+        lambda gradient, upstream, mean_factor, dtype: gradient.new_empty(
+            gradient.shape, dtype=dtype
+        ),
         lambda plan, out, *args: launch_with_gradients.rescale(plan, out, *args[:-1]),
     ),
 )

@@ -58,7 +58,9 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
         top, total = column_state
         out.columns.copy_(top if wanted.maxima else top + total.log())
         out.column_state.copy_(torch.stack(column_state, 1))
-    if out.mean_factor is not None:  # as in eager, a mean over no rows is NaN, and its gradients are zero
+    if (
+        out.mean_factor is not None
+    ):  # as in eager, a mean over no rows is NaN, and its gradients are zero
         count = (
             z.counted.sum().to(out.rows.dtype) if wanted.reduction == "mean" else z.new().fill_(1)
         )
@@ -82,7 +84,9 @@ def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs:
     """The gradients of `z.trainable` in the results' dtype; None where none is needed."""
     totals = None
     if wanted.smoothing is not None and upstream.rows is not None:
-        losses = (upstream.rows * (1 if saved.mean_factor is None else saved.mean_factor)).where(z.counted, 0)
+        losses = (upstream.rows * (1 if saved.mean_factor is None else saved.mean_factor)).where(
+            z.counted, 0
+        )
         upstream = Upstream(losses, picked=losses * (wanted.smoothing - 1))
         if wanted.symmetric:
             upstream = Upstream(losses, losses, -2 * losses)

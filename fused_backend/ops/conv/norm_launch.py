@@ -66,7 +66,11 @@ def statistics(plan: Plan, out: Tensor, images: Tensor) -> None:
     partition = walk.partition(images)
     sums = channel_sums(out, partition["slices"], images.numel() // images.shape[1])
     plan.launch(
-        walk.kernel("statistics"), "statistics", in_=tensor4(walk.images), partition=partition, sums=sums
+        walk.kernel("statistics"),
+        "statistics",
+        in_=tensor4(walk.images),
+        partition=partition,
+        sums=sums,
     )
 
 

@@ -174,7 +174,14 @@ def backward(plan: Plan, out: list[Tensor], whole: Filter, grad: Tensor) -> None
         _gradients(plan, for_streams, sums, given, grad, adds=first > 0)
 
 
-def _gradients(plan: Plan, for_streams: list[Tensor], for_filter: Tensor, given: Filter, grad: Tensor, adds: bool) -> None:
+def _gradients(
+    plan: Plan,
+    for_streams: list[Tensor],
+    for_filter: Tensor,
+    given: Filter,
+    grad: Tensor,
+    adds: bool,
+) -> None:
     results, lag = _steps_of_results(given), given.taps.shape[1] - 1
     tuning, end = _tuning(given, backward=True), max(results.stop, lag + given.inputs[0].shape[2])
     # One chunk begins with the inputs' first step, so that gradients are written in whole sectors.

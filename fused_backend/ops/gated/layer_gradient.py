@@ -62,7 +62,9 @@ def _steps(plan: Plan, out: list[Tensor], given: Upstream) -> None:
         return
     side_grads, *if_asked = out
     gates = next(iter(if_asked), None)
-    keep_mask, bypass = (None if x is None else plan.dense(x) for x in (given.keep_mask, given.bypass))
+    keep_mask, bypass = (
+        None if x is None else plan.dense(x) for x in (given.keep_mask, given.bypass)
+    )
     projected = stream.Projected(gates, keep_mask, float(given.scale), bypass)
     may_fuse = plan.is_for_hopper and bypass is None
     if weight is not None and may_fuse and accepts(sides.dtype, len(grad), *weight.shape):
@@ -79,7 +81,9 @@ def _in_the_epilogue(
 ) -> None:
     dtype, is_transposed = weight.dtype, weight.stride(0) != 1
     plan.may_launch(stream.kernel(given.formula, dtype, dtype, dtype))
-    macros: dict[str, Any] = dict(T=dtype, TRANSPOSED=is_transposed, DROPS=given.keep_mask is not None)
+    macros: dict[str, Any] = dict(
+        T=dtype, TRANSPOSED=is_transposed, DROPS=given.keep_mask is not None
+    )
     macros["WIDTH"] = 192 if len(weight) >= _MANY_OUTPUTS and given.keep_mask is None else 128
     plan.launch(
         Kernel.of("gated/down.cu", generated=generated(given.formula), hopper=True, **macros),
@@ -100,7 +104,8 @@ def _multiply(out: Tensor, grad: Tensor, weight: Tensor) -> None:
 # Gives the gradient of `sides`, and then the gates if they are asked for.
 backward = define_gathered(
     "_gated_layer_backward(Tensor sides, Tensor grad, Tensor? weight, str formula,"
-    " Tensor? constants, bool gives_gates, Tensor? keep_mask, float scale, Tensor? bypass) -> Tensor[]",
+    " Tensor? constants, bool gives_gates, Tensor? keep_mask, float scale, Tensor? bypass)"
+    " -> Tensor[]",
     lambda *fields: (Upstream(*fields),),
     cpu=_reference,
     results=_results,

@@ -99,7 +99,9 @@ def _in_the_epilogue(plan: Plan, out: Tensor, layer: Layer, sides: Tensor | None
     is_transposed = layer.first.stride(0) == 1
     first, second = (w.mT if is_transposed else w for w in weights if w is not None)
     biased = any(bias is not None for bias in biases)
-    macros: dict[str, Any] = dict(TRANSPOSED=is_transposed, BIASED=biased, SAVES_SIDES=sides is not None)
+    macros: dict[str, Any] = dict(
+        TRANSPOSED=is_transposed, BIASED=biased, SAVES_SIDES=sides is not None
+    )
     header = generated(layer.formula)
     first_bias, second_bias, constants = (
         None if vector is None else vector.contiguous() for vector in (*biases, layer.constants)
@@ -131,7 +133,11 @@ def aligned(plan: Plan, rows: Tensor) -> Struct:
 def _in_blocks(plan: Plan, out: Tensor, layer: Layer, saved_sides: Tensor | None) -> None:
     """A layer whose sides are kept is one block. Only such a layer has adapters."""
     step = len(out) if saved_sides is not None else max(_BLOCK_ELEMENTS // layer.width, 1024)
-    sides = out.new_empty((min(step, len(out)), 2 * layer.width)) if saved_sides is None else saved_sides
+    sides = (
+        out.new_empty((min(step, len(out)), 2 * layer.width))
+        if saved_sides is None
+        else saved_sides
+    )
     for first in range(0, len(out), step):
         target, block = out[first : first + step], layer.x[first : first + step]
         own = sides[: len(block)]

@@ -12,7 +12,7 @@ from fused_backend.ops._grid import ceil_div, even_slices
 from fused_backend.ops._ranking import best_of_segments, select, tied_bests
 from fused_backend.ops._target import matmul_allows_tf32, setting
 from fused_backend.ops.contrastive.arguments import check_rows
-from fused_backend.ops.contrastive.kernels import block_rows, sums_in_float32
+from fused_backend.ops.contrastive.partition import block_rows, sums_in_float32
 from fused_backend.ops.contrastive.products import multiply_with_cublas
 from fused_backend.ops.pairs import arguments
 from fused_backend.ops.pairs.derive import NOMINAL_UPSTREAM

@@ -102,8 +102,8 @@ def in_one_pass(
 
 @functools.lru_cache(maxsize=1024)
 def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) -> StoringJob | None:
-    """The job's results, and then that one's gradients for `NOMINAL_UPSTREAM`. Those of the scores are
-    kept, and not multiplied by the operands. None if a row's may be masked in part.
+    """The job's results, and then that one's gradients for `NOMINAL_UPSTREAM`. Those of the scores
+    are stored, and not multiplied by the operands. None if a row's may be masked in part.
 
     It also says where two further results are for each gradient: the gradient or that of its
     score, and a number for each row that is zero if the row is masked.
@@ -165,7 +165,9 @@ def _gradients(
     return found
 
 
-def _contributions(expr: Expr, gradient: Expr, wanted: Collection[Expr]) -> Iterator[tuple[Expr, Expr]]:
+def _contributions(
+    expr: Expr, gradient: Expr, wanted: Collection[Expr]
+) -> Iterator[tuple[Expr, Expr]]:
     if expr.op not in POINTWISE:
         yield from ((part, gradient) for part in differentiable_parts(expr))
         return

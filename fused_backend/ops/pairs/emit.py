@@ -200,10 +200,12 @@ class _Printer:
             yield f"    {self._names[expr]} = {kind.state}::{kind.result}(states[{number}]);"
         yield "}"
         if sweep.correction:
-            yield from self._correction(sweep.correction, dict(sweep.reductions)[sweep.correction.top])
+            yield from self._correction(
+                sweep.correction, dict(sweep.reductions)[sweep.correction.top]
+            )
 
     def _correction(self, correction: Correction, state: int) -> Iterator[str]:
-        yield f"static constexpr int kSoftmax = {state}, kMarks = {len(early.columns)};"
+        yield f"static constexpr int kSoftmax = {state}, kMarks = {len(correction.columns)};"
         yield "struct Correction {"
         yield from ("float top, factor, scores[kMarks + 1]; int64_t columns[kMarks + 1];", "};")
         fields = dict(top=correction.top, factor=correction.factor)

@@ -55,8 +55,8 @@ _sweep = define_gathered(
 )
 
 
-# `stored[:, :N] @ other`, or its transpose times `other / NOMINAL_UPSTREAM`, in the dtype and the shape
-# of `like`.
+# `stored[:, :N] @ other`, or its transpose times `other / NOMINAL_UPSTREAM`, in the dtype and the
+# shape of `like`.
 _multiply_stored = define_raw(
     "_multiply_stored(Tensor stored, Tensor other, Tensor like, bool transposed) -> Tensor",
     cpu=reference.multiply_stored,
@@ -213,7 +213,9 @@ def _reduce_pairs(
     asked = Job.parse(roles, formula)
     check_tensors("_reduce_pairs", job := asked.by_rows, tensors, a_is_b)
     trained = tuple(x for x, y in zip(_slots(job), tensors, strict=True) if needs_grad(y))
-    number = takes_one_pass(asked, trained, {x.dtype for x in tensors if needs_grad(x)}, saves_scores)
+    number = takes_one_pass(
+        asked, trained, {x.dtype for x in tensors if needs_grad(x)}, saves_scores
+    )
     if number is not None and asked.results[number].op == "total":
         one_pass = in_one_pass(job, trained, job.results[number], a_is_b)
         made = _InOnePass.apply(job, one_pass, number, *tensors)[:-1]
@@ -228,8 +230,8 @@ def _reduce_pairs(
     return [y.sum() if x.op == "total" and y.ndim else y for x, y in pairs]
 
 
-# With `saves_scores`, backward finds the scores or their gradient stored, if it needs them. With `a_is_b`,
-# the first score's operands are one tensor, so that either may get the gradient of both.
+# With `saves_scores`, backward finds the scores or their gradient stored, if it needs them. With
+# `a_is_b`, the first score's operands are one tensor, so that either may get the gradient of both.
 REDUCE_PAIRS = define_public(
     "_reduce_pairs(Tensor[] tensors, str roles, str formula, bool saves_scores, bool a_is_b=False)"
     " -> Tensor[]",

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from fused_backend.formula.expr import const
-from fused_backend.ops.contrastive import kernels
+from fused_backend.ops.contrastive import kernels, partition
 from fused_backend.ops.contrastive.arguments import LogitsPass, strided
 from fused_backend.ops.contrastive.logits import Logits, Wanted
 from fused_backend.ops.contrastive.products import Unscaled, finish
 from fused_backend.ops.pairs import arguments
-from fused_backend.ops.pairs.online import with_online_product
 from fused_backend.ops.pairs.emit import State, Sweep, header, sweeps_of
 from fused_backend.ops.pairs.job import TIMES_A, TIMES_B, Job, Operands
+from fused_backend.ops.pairs.online import with_online_product
 from fused_backend.ops.plan import Plan, Struct
 
 LARGEST_TILE = 128
@@ -63,7 +63,7 @@ def sweep(plan: Plan, out: list[Tensor], given: Operands) -> None:
     sides: list[Struct] = []
     for transposed, (rows, others) in enumerate([(z.m, z.n), (z.n, z.m)]):
         own = [x for x in own_sweeps if x.is_transposed == transposed]
-        parts = kernels.stream_parts(problem.variant, rows, others, plan.multiprocessors)
+        parts = partition.stream_parts(problem.variant, rows, others, plan.multiprocessors)
         states = z.new(parts, max((len(x.states) for x in own), default=0), rows, 2)
         has_sums = job.named("times_a") if transposed else job.named(*TIMES_B)
         sums = z.new(parts, rows, problem.width) if has_sums else None
@@ -85,8 +85,20 @@ def sweep(plan: Plan, out: list[Tensor], given: Operands) -> None:
     column_sums = job.named("column_sum")
     for result, target in zip(job.results, out, strict=True):
         if result.op in TIMES_B:
-            finish(problem, Unscaled(sides[0]["sums"], None, problem.b.dequant_scale), z.a, target, None)
+            finish(
+                problem,
+                Unscaled(sides[0]["sums"], None, problem.b.dequant_scale),
+                z.a,
+                target,
+                None,
+            )
         elif result.op == "times_a":
-            finish(problem, Unscaled(sides[1]["sums"], None, problem.a.dequant_scale), z.b, target, None)
+            finish(
+                problem,
+                Unscaled(sides[1]["sums"], None, problem.a.dequant_scale),
+                z.b,
+                target,
+                None,
+            )
         elif result.op == "column_sum":
             plan.add_up(sides[1]["states"][:, column_sums.index(result), :, 0], into=target)

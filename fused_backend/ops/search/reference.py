@@ -42,7 +42,11 @@ def gradient(weights: Tensor, columns: Tensor, a: Tensor, b: Tensor, of_b: bool)
 
 
 def tied_products(
-    given: Operands, slopes: Job, tie_gradients: Tensor, factors: Sequence[Tensor], sides: Sequence[int]
+    given: Operands,
+    slopes: Job,
+    tie_gradients: Tensor,
+    factors: Sequence[Tensor],
+    sides: Sequence[int],
 ) -> list[Tensor]:
     """Takes the fields of `ties._Request`."""
     (_, *others), length = slopes.scores, given.shape[1] // max(tie_gradients.shape[1], 1)

@@ -16,7 +16,7 @@ from fused_backend.formula.expr import Expr
 from fused_backend.ops._library import define_gathered, first_order_only
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive.arguments import as_operand, new_planes
-from fused_backend.ops.contrastive.kernels import product_cut
+from fused_backend.ops.contrastive.partition import product_cut
 from fused_backend.ops.contrastive.products import launch_product
 from fused_backend.ops.pairs.derive import entry_gradient, shared_among_ties
 from fused_backend.ops.pairs.job import Job, Operands, padded_width
@@ -29,7 +29,9 @@ from fused_backend.ops.search.query import JOB_SCHEMA, Query
 class _Request(NamedTuple):
     given: Operands
     slopes: Job  # the gradient dz of each entry
-    tie_gradients: Tensor  # [M, k, 2]: each segment's best entry, and the gradient of each that equals it
+    tie_gradients: (
+        Tensor  # [M, k, 2]: each segment's best entry, and the gradient of each that equals it
+    )
     factors: Sequence[Tensor]
     sides: Sequence[int]  # 0 for `dz @ factor`, and 1 for `dz.T @ factor`
 
@@ -39,13 +41,19 @@ def slopes_of(job: Job, x: Expr) -> Job | None:
     """For one input. The segment's best entry and a tie's share come as two further scores."""
     extended = Job(job.roles + "zz", job.results)
     _, best, gradient_of_a_tie = extended.scores
-    gradient = entry_gradient(extended, x, shared_among_ties(job.results[0], best, gradient_of_a_tie))
+    gradient = entry_gradient(
+        extended, x, shared_among_ties(job.results[0], best, gradient_of_a_tie)
+    )
     return Job(extended.roles, (gradient,)) if gradient else None
 
 
 def _in_pieces(plan: Plan, out: list[Tensor], asked: _Request, product: Pieces) -> None:
     """Forward's pieces give forward's bits."""
-    tie_gradients, variant, shape = plan.dense(asked.tie_gradients), product.variant, asked.given.shape
+    tie_gradients, variant, shape = (
+        plan.dense(asked.tie_gradients),
+        product.variant,
+        asked.given.shape,
+    )
     length = shape[1] // (k := tie_gradients.shape[1])
     cuts = [*segments.cuts(product, Query(k, by_segments=True, counts_ties=True))]
     plan.call(Tensor.zero_, flags := tie_gradients.new_empty((len(cuts), 2), dtype=torch.int32))
@@ -66,7 +74,9 @@ def _in_pieces(plan: Plan, out: list[Tensor], asked: _Request, product: Pieces) 
             product.kernel("ties"),
             "store_gradient",
             **product.product(*spans),
-            tie_gradients=dict(numbers=tie_gradients[rows, own], stride=k, count=count, length=length),
+            tie_gradients=dict(
+                numbers=tie_gradients[rows, own], stride=k, count=count, length=length
+            ),
             out=matrix(dz := stored[..., : count * length]),
             flags=flags[number],
         )
@@ -79,7 +89,9 @@ def _in_pieces(plan: Plan, out: list[Tensor], asked: _Request, product: Pieces) 
 
 def _steps(plan: Plan, out: list[Tensor], asked: _Request, tf32: bool) -> None:
     given, slopes, tie_gradients, factors, sides = asked
-    if given.a.numel() and Query(tie_gradients.shape[1], by_segments=True).has_kernels(given.shape[1]):
+    if given.a.numel() and Query(tie_gradients.shape[1], by_segments=True).has_kernels(
+        given.shape[1]
+    ):
         _in_pieces(plan, out, asked, Pieces(plan, given, True, tf32, instead=slopes))
         return
 

@@ -102,7 +102,11 @@ def _in_the_trainer(
     import transformers
 
     model = _network(description, settings.device)
-    examples = _examples(model, settings, is_masked="MaskedLM" in description[0])
+    is_masked = "MaskedLM" in description[0]
+    examples = _examples(model, settings, is_masked)
+    # cuDNN's attention can give NaN gradients at a length of 64 modulo 128, in a row whose scores
+    # are all very low (pytorch/pytorch#196678). A sliding window over padding makes such rows.
+    torch.backends.cuda.enable_cudnn_sdp(not is_masked)
     if lora:
         import peft
 

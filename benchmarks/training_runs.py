@@ -6,6 +6,7 @@ Each variant of a job trains twice, in processes of its own. The first starts fr
 gives the cold time to the first step. The second gives the warm one, the losses, and the throughput
 and the peak of all memory in its last two thirds. With `--steps 300` those show whether a variant
 follows eager, and whether memory grows. Rows that `--json` holds are kept, so a run can be resumed.
+A variant that raises, or whose loss is not finite, is reported at the end and gets no row.
 
 Needs transformers, accelerate, peft, sentence-transformers, timm and liger-kernel. Nothing is
 downloaded. `--cpu` trains tiny networks without Liger, which only checks the scripts.
@@ -17,8 +18,10 @@ import json
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -57,6 +60,8 @@ def _train(name: str, variant: str, batch: int, steps: int, device: str) -> Row:
     start = time.perf_counter()
     with listening() as report:
         JOBS[name].train(Settings(variant, batch, steps, device, after_step))
+    if spoiled := [step for step, loss in enumerate(losses, 1) if not loss.isfinite()]:
+        raise FloatingPointError(f"the loss is not finite in step {spoiled[0]}")
     seconds = times[steps - 1] - times[first_timed]
     return {
         "first_step_seconds": times[0] - start,
@@ -140,12 +145,19 @@ def main() -> None:
         if re.search(arguments.only, f"{name} {variant}")
         and not (arguments.cpu and VARIANTS[variant][1])
     ]
+    failures = {}
     for name, variant in tqdm([x for x in wanted if x[1] not in found.get(x[0], {})]):
-        found.setdefault(name, {})[variant] = _measure(name, variant, arguments)
+        try:
+            found.setdefault(name, {})[variant] = _measure(name, variant, arguments)
+        except Exception:  # One variant's failure must not cost the others their measurements.
+            failures[name, variant] = traceback.format_exc()
         arguments.json.write_text(json.dumps(found))
     heads = ["job", "variant", "a second", "peak, GB", "growth, MB", "largest batch"]
     heads += ["first step, cold / warm, s", "loss off eager's by"]
-    print(*table([heads, *(_cells(*x, found[x[0]]) for x in wanted)]), sep="\n")
+    measured = (_cells(*x, found[x[0]]) for x in wanted if x not in failures)
+    print(*table([heads, *measured]), sep="\n")
+    if failures:
+        sys.exit("".join(f"\n{', '.join(x)} failed:\n{text}" for x, text in failures.items()))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""What each family recognises, and when replacing it pays.
+"""The pattern families: what each one recognises, and when replacing a match pays.
 
-Loading a family and recording a graph take time, so neither is done for a graph without clues.
-A report tries every family all the same, and says if the clues have hidden a match. So every test
-that reads a report tests the clues too, and so does the fuzzer.
+Importing a family and recording a graph take time, so a cheap filter runs first. It looks for each
+family's "clues", which are regular expressions over the names of the functions that the graph
+calls. A report tries every family regardless, and says so if the filter would have hidden a match.
+Every test that reads a report therefore tests the clues too, and so does the fuzzer.
 """
 
 import re
@@ -19,10 +20,11 @@ if TYPE_CHECKING:
     from fused_backend.graph.match import Family
 
 _PRODUCTS = "mm|mv|matmul|linear|einsum|inner|tensordot"
+# How many nodes the filter follows backwards from a node, counting that node.
 _FEW_STEPS = 8
 
-# Each of a family's clues must find one of the graph's functions. An earlier family has the first
-# claim on a value.
+# A family is tried if each of its regular expressions matches the name of some function in the
+# graph. Where two families match the same value, the one listed first has priority.
 _CLUES = {
     "contrastive": (
         "cross_entropy|exp|loss|sum|mean|max|min|any|all|gather|kl_div|count_nonzero|topk|sort",
@@ -46,7 +48,7 @@ def families_except(disabled: Collection[str]) -> list["Family"]:
 
 
 def suspects(module: fx.GraphModule, disabled: Collection[str]) -> list["Family"]:
-    """The families that the graph's own nodes may hold."""
+    """The enabled families that may have a match in the graph, not counting its subgraphs."""
     return families_except(_CLUES.keys() - _suspects(module, disabled))
 
 
@@ -67,7 +69,7 @@ def _suspects(module: fx.GraphModule, disabled: Collection[str]) -> set[str]:
 
 
 def _may_subtract_bits(module: fx.GraphModule) -> bool:
-    """Whether both sides of a difference come a few steps after a tensor of bools."""
+    """Whether both operands of some subtraction come a few nodes after a bool tensor."""
 
     def follows_bools(node: fx.Node) -> bool:
         sources = (x.meta.get("example_value") for x in _first_sources(node))
@@ -78,7 +80,7 @@ def _may_subtract_bits(module: fx.GraphModule) -> bool:
 
 
 def _may_return_logits(module: fx.GraphModule) -> bool:
-    """Whether a trained matrix among the graph's results comes a few steps after a product."""
+    """Whether the graph returns a matrix that requires grad and comes a few nodes after a GEMM."""
     for node in module.graph.output_node().all_input_nodes:
         result = node.meta.get("example_value")
         is_trained = isinstance(result, Tensor) and result.requires_grad and result.ndim > 1
@@ -88,7 +90,7 @@ def _may_return_logits(module: fx.GraphModule) -> bool:
 
 
 def _first_sources(node: fx.Node) -> Iterator[fx.Node]:
-    """The node, its first input, that one's first input, and so on."""
+    """Yields the node, its first input, that input's first input, and so on."""
     for _ in range(_FEW_STEPS):
         yield node
         node = next(iter(node.all_input_nodes), node)

@@ -1,17 +1,19 @@
-"""A GPU's rates, and the time that they give for some work. Times are in microseconds."""
+"""A GPU's throughput figures, and the run times that they predict. Times are in microseconds."""
 
 from typing import NamedTuple
 
 from fused_backend.graph.work import KernelWork, Work
 
-# What a call from Python costs a slow host, with its allocations and its launch.
+# The CPU time of one call from Python on a slow host, including its allocations and its launch.
 CALL_TIME = 24
-_LAUNCH_TIME = 6  # of the GPU's
-# The shares of the data sheet's rates that a long kernel reaches on an H100.
+_LAUNCH_TIME = 6  # GPU time lost to each launch of a short kernel
+# The fractions of the data sheet's memory bandwidth and CUDA-core throughput that a long kernel
+# reaches on an H100.
 _OF_BANDWIDTH, _OF_FLOAT_UNITS = 0.85, 0.75
-# A multiprocessor has 16 units for exponentials, from sm_80 on. A softmax keeps half of them busy.
+# Exponentials per cycle and SM. From sm_80 on, an SM has 16 special function units, and a softmax
+# keeps about half of them busy.
 _EXPONENTIALS_PER_CYCLE = 7.5
-# On Hopper our main loop is tuned against cuBLAS, and this near to it under an epilogue.
+# The throughput of our Hopper GEMM main loop, with an epilogue, as a fraction of cuBLAS's.
 _OF_CUBLAS = 0.97
 
 
@@ -19,10 +21,11 @@ class Card(NamedTuple):
     name: str
     capability: tuple[int, int]
     memory: int  # bytes
-    bandwidth: float  # bytes in a microsecond, by the data sheet
-    cycles: float  # of all multiprocessors together, in a microsecond
-    cublas_rate: float  # terms of a bfloat16 product in a microsecond
-    portable_rate: float | None  # that of our portable main loop; None where Hopper's is taken
+    bandwidth: float  # bytes per microsecond, from the data sheet
+    cycles: float  # clock cycles per microsecond, summed over all SMs
+    cublas_rate: float  # multiply-adds per microsecond in a bfloat16 cuBLAS GEMM
+    # The same rate for our portable GEMM main loop, or None where the Hopper kernels are used.
+    portable_rate: float | None
 
     @property
     def takes_hopper_kernels(self) -> bool:
@@ -30,14 +33,17 @@ class Card(NamedTuple):
 
     @property
     def room(self) -> float:
-        """The bytes beyond which one computation may not fit beside the model at all."""
+        """The peak memory, in bytes, above which a computation may not fit beside the model."""
         return self.memory / 3
 
     def gpu_time(self, work: Work) -> float:
         return sum(map(self.time, work.kernels))
 
     def time(self, kernel: KernelWork) -> float:
-        """That of the busiest unit, and somewhat more where others are nearly as busy."""
+        """The time of the kernel's bottleneck: memory, tensor cores, CUDA cores or exponentials.
+
+        The result is somewhat higher where another of the four is nearly as busy.
+        """
         float_units = 64 if self.capability == (8, 0) else 128
         own_rate = self.portable_rate or _OF_CUBLAS * self.cublas_rate
         times = (
@@ -51,5 +57,5 @@ class Card(NamedTuple):
         return busy + _LAUNCH_TIME * kernel.launches + kernel.microseconds
 
 
-# Tensors that are on no real GPU are judged as on this one.
+# Costs are estimated for this card when the tensors are not on a real GPU.
 H100 = Card("NVIDIA H100 80GB HBM3", (9, 0), 85 * 10**9, 3.352e6, 132 * 1980, 2**28.5, None)

@@ -1,4 +1,4 @@
-"""What a fused op costs around it: Inductor cannot fuse across one."""
+"""The fusion that is lost around a custom op, since Inductor cannot fuse across one."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -12,9 +12,11 @@ from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 # Ops that Inductor leaves to a library, so that their operands and results are in memory anyway.
 _LIBRARY_CALLS = (*PRODUCTS, "convolution", "_grouped_mm", "_cdist_forward", "sort", "topk")
 
-# A tensor hardly counts if it is smaller than this, and than a sixteenth of what its op moves.
+# Storing a tensor is negligible if it is smaller than this, and also smaller than a sixteenth of
+# the bytes that its op reads and writes.
 _LARGE_BYTES = 2**22
-# `cdist` is a library call that takes over a nanosecond for each pair, however short the rows.
+# From this many pairs on, a `cdist` counts as slow. It is a library call that takes over a
+# nanosecond per pair, however short the rows are.
 FEWEST_CDIST_PAIRS = 2**17
 
 
@@ -27,7 +29,7 @@ def is_whole_graph(trace: Trace, covers: Collection[Value]) -> bool:
 
 
 def fusable_producer(operands: Iterable[Value]) -> Value | None:
-    """An operand that Inductor would compute on the fly, and that an op needs in memory."""
+    """An operand that Inductor would compute on the fly, but that our op needs in memory."""
     for operand in operands:
         while _is_view(operand):
             operand = operand.args[0]
@@ -44,7 +46,7 @@ def fusable_consumer(result: Value) -> Value | None:
 def streaming_cost(
     trace: Trace, covers: Collection[Value], operands: Collection[Value], result: Value
 ) -> Cost:
-    """For work that Inductor also does in one pass over memory."""
+    """The cost of an op whose work Inductor also does in a single pass over memory."""
     if is_whole_graph(trace, covers):
         return None
     one_pass = [KernelWork(sum(value.bytes_hint for value in (*operands, result)))]
@@ -55,7 +57,7 @@ def streaming_cost(
 def extra_tensor(
     covers: Collection[Value], operands: Collection[Value], result: Value
 ) -> str | None:
-    """Why an op would keep a large operand or result in memory where Inductor does not."""
+    """The reason to decline, if the op would store a large tensor that Inductor does not."""
     large = min(_LARGE_BYTES, sum(value.bytes_hint for value in (*operands, result)) / 16)
     neighbour = fusable_producer(value for value in operands if value.bytes_hint >= large)
     if neighbour is None and result.bytes_hint >= large:
@@ -68,7 +70,10 @@ def fuses_with(neighbour: Value | None) -> str | None:
 
 
 def _overwrites(covers: Collection[Value], operands: Iterable[Value], result: Value) -> str | None:
-    """Inductor writes a result over an operand of its size that nothing needs afterwards."""
+    """The reason to decline, if Inductor would save memory by reusing an operand's buffer.
+
+    It writes a result over an operand of the same size that nothing needs afterwards.
+    """
     for operand in operands:
         fits = (operand.numel_hint, operand.dtype) == (result.numel_hint, result.dtype)
         storage = operand.storage
@@ -81,7 +86,7 @@ def _overwrites(covers: Collection[Value], operands: Iterable[Value], result: Va
 
 
 def stored_for(matrix: Value) -> str:
-    """A match's remainder, where the graph goes on with the op's result for all pairs."""
+    """The text of `Match.remainder` where later ops read the op's result for all pairs."""
     if not matrix.users:
         return ""
     user = next(_users_beyond_views(matrix), matrix.users[0])
@@ -93,7 +98,7 @@ def _is_view(value: Value) -> bool:
 
 
 def _is_generated(value: Value) -> bool:
-    """Whether Inductor writes the code for the value's op."""
+    """Whether Inductor generates the code for the value's op, instead of calling a library."""
     external = value.name in _LIBRARY_CALLS or "." in value.name or "attention" in value.name
     return bool(value.name) and not external
 

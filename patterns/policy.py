@@ -1,13 +1,18 @@
-"""Says yes or no, for every family and every policy."""
+"""Decides from a match's cost whether it is replaced, for every family and every policy."""
 
 from fused_backend._report import format_bytes
 from fused_backend.graph.work import Cost, Estimate, Work
 from fused_backend.patterns.card import CALL_TIME, Card
 
-# Times over Inductor's: what "auto" accepts for much less memory, and what "memory" does for any.
+# Limits on our time divided by Inductor's. "auto" accepts the first if much memory is saved, and
+# "memory" accepts the second if any is saved.
 _AS_FAST, _AFFORDABLE = 1.04, 1.35
-_MUCH_MEMORY = 256e6  # bytes; it must also be a third of Inductor's
-_LITTLE_MEMORY = 16e6  # bytes that "auto" spends on speed, or a twentieth of Inductor's if more
+# A saving counts as "much memory" from this many bytes on, if it is also at least a third of
+# Inductor's peak.
+_MUCH_MEMORY = 256e6
+# "auto" may use this many bytes more than Inductor to gain speed, or a twentieth of Inductor's peak
+# if that is more.
+_LITTLE_MEMORY = 16e6
 
 
 def decide(cost: Cost, card: Card, policy: str = "auto") -> str | None:
@@ -35,13 +40,15 @@ def decide(cost: Cost, card: Card, policy: str = "auto") -> str | None:
 
 
 def is_much_leaner(work: Work, other: Work) -> bool:
+    """Whether `work` has a much lower peak memory than `other`."""
     return other.peak_bytes - work.peak_bytes >= max(_MUCH_MEMORY, other.peak_bytes / 3)
 
 
 def _slowdown(estimate: Estimate, card: Card) -> tuple[float, str]:
-    """Our time over Inductor's, and what bounds ours.
+    """Our time divided by Inductor's, and the reason to give if the match is declined.
 
-    The host runs ahead of the GPU, so the slower of the two counts.
+    The CPU runs ahead of the GPU, so our time is the greater of the CPU time and the GPU time. The
+    reason depends on which of the two that is.
     """
     gpu, host = card.gpu_time(estimate.ours), CALL_TIME * estimate.ours.calls
     ours, theirs = max(gpu, host), card.gpu_time(estimate.theirs)

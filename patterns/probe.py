@@ -1,6 +1,6 @@
-"""Finds a GPU's rates, once, and keeps them in the kernel cache.
+"""Measures a GPU's throughput figures once, and stores them in the kernel cache.
 
-Its clocks and its bus are read from the driver. Only products are timed.
+The clock rates and the memory bus width are read from the driver. Only GEMMs are timed.
 """
 
 import functools
@@ -20,15 +20,21 @@ from fused_backend.ops._target import exists, use_hopper
 from fused_backend.patterns.card import H100, Card
 from fused_backend.patterns.stopwatch import gpu_microseconds, randomised
 
-_SIDE, _DEPTH = 4096, 2048  # of the product: many waves on any card, in 64 MiB
+# The timed GEMM has M = N = _SIDE and K = _DEPTH. That is many waves on any card, within 64 MiB.
+_SIDE, _DEPTH = 4096, 2048
 _RUNS, _CALLS = 50, 4
-# Rates are rounded to this many steps in a doubling, so that equal cards mostly get equal rates.
+# Rates are rounded to this many steps per doubling, so that identical cards mostly get identical
+# rates.
 _STEPS = 4
+# A cached rate outside this range, in multiply-adds per microsecond, is treated as corrupt.
 _PLAUSIBLE_RATES = 1e6, 1e11
 
 
 def card_of(device: torch.device) -> Card:
-    """A GPU that is too old for the kernels is not probed. Building them tells the user so."""
+    """The device's `Card`, or an H100's if it is not a GPU that the kernels support.
+
+    A GPU that is too old is not probed. The user is told about it when the kernels are built.
+    """
     if exists(device):
         with suppress(BuildError):
             architecture(device)
@@ -37,7 +43,7 @@ def card_of(device: torch.device) -> Card:
 
 
 def own_product(rows: Tensor) -> object:
-    """What is timed for our main loop. `fused-backend build` calls it too."""
+    """The op that is timed to rate our GEMM main loop. `fused-backend build` calls it too."""
     from fused_backend.ops import similarity_logsumexp
 
     return similarity_logsumexp(rows, rows)
@@ -61,22 +67,24 @@ def _card(device: torch.device, is_hopper: bool) -> Card:
     rates = _read(path, names)
     if rates.keys() != names:
         with ExitStack() as turn:
-            with suppress(BuildError, OSError):  # a read-only cache costs a probe in each process
+            # With a read-only cache, each process probes for itself.
+            with suppress(BuildError, OSError):
                 turn.enter_context(cache.writing())
-                # Processes take turns, so all get the rates that the first has found.
+                # Processes take the lock in turn, so all get the rates that the first measured.
                 turn.enter_context(cache.locked(path))
             rates = _read(path, names)
             rates |= in_isolation(lambda: _measure(device, names - rates.keys()))
             with suppress(OSError):
                 path.write_text(json.dumps(rates))
-    # What could not be timed, for want of memory or of a compiler, is guessed from an H100's.
+    # A rate that could not be measured, for lack of memory or of a compiler, is estimated from an
+    # H100's.
     cublas_rate = rates.get("cublas_rate", H100.cublas_rate * card.bandwidth / H100.bandwidth)
     portable_rate = None if is_hopper else rates.get("portable_rate", cublas_rate / 2)
     return card._replace(cublas_rate=cublas_rate, portable_rate=portable_rate)
 
 
 def _read(path: Path, names: set[str]) -> dict[str, float]:
-    """Without the rates that are missing or damaged."""
+    """The cached rates among `names`, leaving out any that are missing or corrupt."""
     with suppress(OSError, ValueError, TypeError, AttributeError):
         stored, (least, most) = json.loads(path.read_text()), _PLAUSIBLE_RATES
         return {name: x for name, x in stored.items() if name in names and least < x < most}

@@ -7,11 +7,16 @@ from torch import Tensor
 
 from fused_backend._torch import keep_gpu_busy
 
-_HEAD_START_CYCLES = 10**6  # for each run: half a millisecond, in which the host queues it
+# GPU cycles (about half a millisecond) of busy-waiting per run, which give the CPU time to queue
+# all runs before the first one starts.
+_HEAD_START_CYCLES = 10**6
 
 
 def gpu_microseconds(step: Callable[[], object], runs: int) -> float:
-    """Without the host's time. The best run counts, since the GPU may be shared or warming up."""
+    """The GPU time of `step`, excluding launch overhead.
+
+    The fastest run counts, since the GPU may be shared or still warming up.
+    """
     step()
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(runs + 1)]
     keep_gpu_busy(runs * _HEAD_START_CYCLES)
@@ -24,5 +29,8 @@ def gpu_microseconds(step: Callable[[], object], runs: int) -> float:
 
 
 def randomised(tensor: Tensor) -> Tensor:
-    """Zeros would draw less power, and run faster. The program's generator is left alone."""
+    """Fills the tensor with random numbers, without advancing the program's generator.
+
+    Timing on zeros would mislead, because they draw less power and so run faster.
+    """
     return tensor.normal_(generator=torch.Generator(tensor.device).manual_seed(0))

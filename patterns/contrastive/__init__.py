@@ -1,4 +1,20 @@
-"""Losses and searches over the products of two sets of vectors: any formula, reduced along rows."""
+"""Matches losses and searches over the dot products of two sets of vectors.
+
+A match is any pointwise formula of those products that the program reduces along rows. The files of
+this package use these terms:
+
+    product     a GEMM `a @ b.T`, with `a` [M, D] and `b` [N, D]
+    score       one of its dot products, `<a[i], b[j]>`
+    entry       one element of an [M, N] matrix that is computed from the scores
+    pick        a reduction that takes one entry from each row, such as the label's logit
+    search      a top-k of each row, or the best entry in each segment of a row
+    pass        one call of an op over all M x N pairs
+    sweep       one traversal of the rows within a pass
+    trained     requires grad, and the program's backward can reach it
+    general op  `fused::_reduce_pairs`, whose kernels are generated from the formula
+
+docs/architecture.md follows one loss through these files.
+"""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +40,8 @@ from fused_backend.patterns.contrastive.tuned import tuned_plan
 from fused_backend.patterns.policy import decide, is_much_leaner
 from fused_backend.patterns.probe import card_of
 
-# The microseconds that the general op must save, since each formula has to be compiled.
+# The general op must be this many microseconds faster than the hand-written kernels to be
+# preferred, since each new formula has to be compiled.
 _WORTH_GENERATING = 100
 
 
@@ -60,7 +77,11 @@ def _match(trace: Trace, loss: Loss) -> Match:
 
 
 def _sparse_plan(loss: Loss, policy: str) -> Plan | None:
-    """Only if it pays even where every row has ties, which the general op handles faster."""
+    """A plan that computes the loss's trained `amax` and `amin` as searches, or None.
+
+    It is used only if it pays even when every row has ties, a case that the general op handles
+    faster.
+    """
     if not (searched := with_ties_searched(loss)):
         return None
     with suppress(Refused):
@@ -87,16 +108,17 @@ def _joined(searches: Plan, others: Plan) -> Plan:
 
 
 def _plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
-    """The hand-written kernels, unless the general op is faster or the only one worth taking.
+    """Chooses the hand-written kernels, unless the general op is faster or only it would pay.
 
-    It may be where they repeat a product, or where their main loop is slower than cuBLAS. The
-    policy "memory" also takes it where it stores much less.
+    The general op may be faster where the hand-written kernels recompute a GEMM, or where their
+    main loop is slower than cuBLAS. The policy "memory" also chooses it where it stores much less.
     """
     tuned, card = tuned_plan(loss, returned_bytes), card_of(loss.reach.device)
     if not tuned:
         return general_plan(loss, policy, returned_bytes)
 
-    # Hopper's whole cross-entropy leaves out ignored rows, which no estimate can know of.
+    # Hopper's fused cross-entropy skips rows with an ignored label. No estimate can foresee that
+    # gain, so the general op never displaces it on speed alone.
     is_at_its_best = tuned.is_whole and card.takes_hopper_kernels
     margin = math.inf if is_at_its_best else _WORTH_GENERATING
 
@@ -125,7 +147,10 @@ def _is_much_leaner(plan: Plan, other: Plan) -> bool:
 
 
 def _returned_head(trace: Trace, loss: Loss) -> Match | None:
-    """Logits whose loss is taken outside the graph, if at all."""
+    """The match for a head whose logits are only returned, and may be computed lazily.
+
+    Their loss, if there is one, is computed outside the graph.
+    """
     if loss.results or len(loss.reach.products) > 1 or not deferral.is_only_returned(loss):
         return None
     logits, z = loss.escapes[0][0], loss.reach.whole_score(loss.reach.first)
@@ -145,7 +170,7 @@ def _returned_head(trace: Trace, loss: Loss) -> Match | None:
 
 
 def _escape(trace: Trace, loss: Loss) -> str | None:
-    """Logits that are stored anyway would be computed twice."""
+    """The reason to decline if the logits are stored anyway, as they would be computed twice."""
     if not loss.escapes:
         return None
     if deferral.is_only_returned(loss):

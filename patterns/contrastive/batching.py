@@ -1,7 +1,7 @@
-"""One formula for what a program computes alike on several slices of its rows.
+"""Merges reductions that apply the same formula to different slices of the rows.
 
-Programs loop over sequences or chunks to save memory. Each slice would take an op of its own, and
-each such op a gradient of the whole weight.
+Programs loop over sequences or chunks to save memory. Unmerged, each slice would need its own op,
+and each of those ops would produce a gradient for the whole weight.
 """
 
 import functools
@@ -45,7 +45,7 @@ def _row_leaves(term: Expr) -> list[Expr]:
 
 
 def _without_rows(term: Expr) -> Expr:
-    """With only the kind of each leaf that has its own numbers for each row."""
+    """A key for grouping: the formula, with each leaf that varies by row replaced by its kind."""
 
     def kind(number: int, x: Expr) -> Expr:
         own = (x.payload.b, x.payload.trains) if isinstance(x.payload, Score) else x.payload.trained
@@ -55,7 +55,7 @@ def _without_rows(term: Expr) -> Expr:
 
 
 def _joined(loss: Loss, group: Sequence[Value]) -> dict[Value, Outcome]:
-    """Nothing, unless no two of them read the same scores."""
+    """The group's outcomes as slices of one formula. Empty if two of them read the same scores."""
     terms, sizes = zip(*(loss.results[value].parts[0] for value in group), strict=True)
     scores = [z for term in terms for z in scores_among(walk(term))]
     if not scores or len({*scores}) < len(scores) or any(z.per_query for z in scores):
@@ -81,7 +81,9 @@ def _own_rows(outcome: Outcome, start: Size, rows: Call) -> Call:
 
 
 def _stacked(loss: Loss, pieces: Sequence[Call]) -> Call:
-    """Neighbouring slices of one tensor need no copy, and all of an operand's are that operand."""
+    """Concatenates the pieces. Adjacent slices of one tensor become a view instead of a copy, and
+    slices that cover a whole operand become that operand.
+    """
     if not all(x.target == "narrow" and x.args[:2] == (pieces[0].args[0], 0) for x in pieces):
         return Call(torch.cat, pieces)
     whole, _, start, size = pieces[0].args

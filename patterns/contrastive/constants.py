@@ -1,4 +1,4 @@
-"""Tensors whose contents follow from how they are made, such as labels that count up."""
+"""Recognises tensors whose contents are known at compile time, such as `arange` labels."""
 
 import torch
 
@@ -12,7 +12,7 @@ _WHOLE_NUMBERS = (torch.int64, torch.int32)
 
 
 def _before_copies(value: Value) -> Value:
-    """The value whose elements these are, in the same order."""
+    """Looks back through copies, reshapes and casts that keep the elements and their order."""
     while value.name in _COPIES or (
         value.name == "slice" and same_shape(value.shape, value.args[0].shape)
     ):
@@ -24,7 +24,7 @@ def _before_copies(value: Value) -> Value:
 
 
 def constant(value: Value) -> float | None:
-    """The number in every element."""
+    """The number that fills the tensor, or None if it is not known to be constant."""
     fill = fill_of(_before_copies(value))
     return int(fill) if fill is not None and value.dtype in _WHOLE_NUMBERS else fill
 

@@ -1,7 +1,7 @@
-"""The work of a loss, in the contrastive ops and under Inductor.
+"""Estimates the work of a loss, on the hand-written kernels and under Inductor.
 
-The ops save Inductor's trips to memory with the logits, and pay in products and in passes over the
-operands. benchmarks/contrastive_sweep.py holds the estimates against measurements.
+Our ops save Inductor's memory traffic for the logits, at the price of extra GEMMs and extra passes
+over the operands. benchmarks/contrastive_sweep.py compares the estimates with measurements.
 """
 
 from collections.abc import Iterator
@@ -20,23 +20,28 @@ from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
-# In inference, in training, and where gradients are also brought into the range of float16 or of
-# its planes: the calls from Python that Inductor's kernels must outlast, and the short launches.
+# An op's overhead, as (calls from Python, launches of short kernels). Inductor's kernels must run
+# longer than those calls take on the CPU. The third pair is for training in float16 or float32,
+# where gradients are also scaled into float16's range.
 _INFERENCE, _TRAINING, _SCALED_TRAINING = (6, 8), (10, 14), (20, 20)
-# The three products of float32's planes take as long as so many of 16 bits, by `hopper`.
+# float32 is split into a high and a low 16-bit matrix, called planes, and multiplied in three
+# GEMMs. This is their total time in units of one 16-bit GEMM, keyed by whether the Hopper kernels
+# run.
 PLANES_PRODUCTS = {True: 3.8, False: 3}
-_UNROLLED = 8  # Inductor writes out a sum of fewer terms.
+# Inductor unrolls a sum of fewer terms than this.
+_UNROLLED = 8
 PER_QUERY = "with negatives for each query, the logits are small beside the inputs"
-_ONE_WAVE = 2**21  # logits, of which fewer leave multiprocessors idle
-# Bytes that move for each element of an operand: to round the float32 sums of its gradient; to
-# scale 16-bit ones, whose adding the products hide; and to survey float32 and cut it into planes.
+_ONE_WAVE = 2**21  # with fewer logits than this, some SMs are idle
+# Memory traffic in bytes per operand element, for three jobs: rounding a gradient that was
+# accumulated in float32; scaling one that was accumulated in 16 bits, where the GEMMs hide the
+# accumulation; and scanning a float32 operand's range and splitting it into planes.
 _SUMMING_BYTES, _SCALING_BYTES, _SPLITTING_BYTES = 20, 4, 12
 
 
 def is_bound_by_launches(m: int, n: int, d: int) -> bool:
-    """Whether a whole InfoNCE is small enough to gain from its fewer launches alone.
+    """Whether an InfoNCE is so small that a single op wins just by having fewer launches.
 
-    With wider or larger operands, its normalising is slower than Inductor's.
+    With wider or larger operands, that op normalises them more slowly than Inductor does.
     """
     is_small = d <= 512 and (2 * m + n) * d <= 2**23 and m * n * d <= 2**31
     return is_small and not assumed().large_batch
@@ -54,11 +59,12 @@ class LossShape(NamedTuple):
     per_query: bool = False
     reduced: bool = False  # the mean or the sum of a cross-entropy with no label smoothing
     trains_b: bool = True
-    returned_bytes: int = 0  # of the logits, where the graph returns them and they are deferred
+    # The size of the logits, if the graph returns them and they are deferred.
+    returned_bytes: int = 0
 
     @property
     def gradients(self) -> int:
-        """How many of the operands get one."""
+        """How many of the two operands get a gradient."""
         return self.training * (1 + self.trains_b)
 
     @property
@@ -75,7 +81,7 @@ class LossShape(NamedTuple):
 
 
 def of_softmax(z: Score, training: bool, columns: bool, reduced: bool, returned: int) -> Cost:
-    """`returned` is the `LossShape`'s `returned_bytes`."""
+    """The cost of one hand-written op over `z`. `returned` is `LossShape.returned_bytes`."""
     sizes = size_hint(z.m), size_hint(z.n), size_hint(z.d)
     problem = LossShape(
         *sizes, z.dtype, training, columns, z.per_query, reduced, z.trains[1], returned
@@ -112,7 +118,7 @@ def calls_and_launches(dtype: torch.dtype, training: bool) -> tuple[int, int]:
 
 
 def product_under_inductor(m: int, n: int, d: int, dtype: torch.dtype, tf32: bool) -> KernelWork:
-    """One of cuBLAS, which writes or reads all scores."""
+    """The work of one cuBLAS GEMM that writes or reads all m x n scores."""
     traffic, is_wide = (m * n + (m + n) * d) * dtype.itemsize, dtype == torch.float32
     if is_wide and not tf32:
         return KernelWork(traffic, float_terms=m * n * d)
@@ -120,10 +126,11 @@ def product_under_inductor(m: int, n: int, d: int, dtype: torch.dtype, tf32: boo
 
 
 def as_inductor_fuses(cost: Cost, loss: Loss) -> Cost:
-    """The estimates take it that Inductor stores the products, and fuses all that follows them.
+    """Corrects an estimate of Inductor's work for what Inductor really fuses in this loss.
 
-    But it fuses no scatter, and stores one more matrix for each. Backward has one for each gather
-    or index of the logits, and another for each scatter.
+    The estimates assume that Inductor stores the products, and fuses everything after them. But it
+    cannot fuse a scatter, and stores one more matrix for each. Backward adds a scatter for each
+    gather or index of the logits, and another for each scatter in forward.
     """
     if not isinstance(cost, Estimate):
         return cost
@@ -143,7 +150,11 @@ def as_inductor_fuses(cost: Cost, loss: Loss) -> Cost:
 
 
 def _with_each_product_once(theirs: Work, loss: Loss) -> Work:
-    """Each op counts the products that it reads, but Inductor shares them among all reductions."""
+    """Scales Inductor's work down so that each GEMM counts once.
+
+    Each op's estimate counts the products that it reads, but Inductor computes a product once for
+    all reductions.
+    """
 
     def terms(kernel: KernelWork) -> float:
         return kernel.cublas_terms + kernel.float_terms
@@ -163,8 +174,8 @@ def _inductors_work(problem: LossShape, tf32: bool) -> Work:
     # Forward reads the logits, and backward reads them and writes their gradient. With a softmax
     # down the columns too, forward takes three such passes and backward four.
     passes = (3 + 4 * problem.training) if problem.columns else (1 + 2 * problem.training)
-    # It pads a copy of the gradient, to align its rows. It also fills a gradient of returned logits
-    # with zeros, and reads it.
+    # Inductor makes a padded copy of the logits' gradient to align its rows. For returned logits,
+    # it also fills a gradient with zeros, and reads it.
     is_padded = problem.training and problem.dtype.itemsize == 2 and problem.n % 8 != 0
     extra = problem.returned_bytes + logits * is_padded
     all_kernels = [*[product] * (1 + problem.gradients), KernelWork(passes * logits + 2 * extra)]
@@ -173,7 +184,7 @@ def _inductors_work(problem: LossShape, tf32: bool) -> Work:
 
 
 def _stores_exponentials(problem: LossShape, variant: Variant) -> bool:
-    """Whether the product that gives the softmax gives the logits' gradient too."""
+    """Whether forward stores the exponentials, and forms the logits' gradient from them."""
     return problem.training and problem.reduced and variant.stores_exponentials
 
 
@@ -182,7 +193,7 @@ def _adds_in_16_bits(problem: LossShape, variant: Variant) -> bool:
 
 
 def _our_products(problem: LossShape, variant: Variant) -> Iterator[KernelWork]:
-    """The ways of docs/contrastive-kernels.md."""
+    """The GEMM kernels of the schedule that the op would use (docs/contrastive-kernels.md)."""
     (m, n, d, *_), tile = problem, variant.tile
     logits = max(round_up(m, tile.block_height) * round_up(n, tile.width), _ONE_WAVE)
     width = variant.stream_width or round_up(d, partition.BOX)
@@ -204,14 +215,17 @@ def _our_products(problem: LossShape, variant: Variant) -> Iterator[KernelWork]:
         elif not _stores_exponentials(problem, variant):
             yield sweep
         elif problem.dtype != torch.bfloat16:
-            yield KernelWork(2 * block)  # likewise
+            yield KernelWork(2 * block)  # here too, a pass turns them into that gradient
         is_own = variant.split or variant.hopper
         product = KernelWork(block + problem.operands_bytes, terms * (not is_own), terms * is_own)
         yield from [product] * problem.gradients
 
 
 def _our_traffic(problem: LossShape, variant: Variant) -> int:
-    """The bytes of the passes over the operands and their gradients. Deferring copies them."""
+    """The bytes moved by the passes over the operands and their gradients.
+
+    That includes the copy of the operands that deferred logits need.
+    """
     m, n, d, _, training, *_ = problem
     for_b = problem.trains_b * (
         _SCALING_BYTES if _adds_in_16_bits(problem, variant) else _SUMMING_BYTES
@@ -223,7 +237,8 @@ def _our_traffic(problem: LossShape, variant: Variant) -> int:
 
 def _our_peak_bytes(problem: LossShape, variant: Variant) -> int:
     m, n, d, dtype, *_ = problem
-    copies = variant.split + bool(problem.returned_bytes)  # the planes, and those for deferring
+    # The operands are copied once into float32's planes, and once for deferred logits.
+    copies = variant.split + bool(problem.returned_bytes)
     peak = problem.gradients_bytes + problem.operands_bytes * copies
     if problem.training and m and n:
         stores_exponentials = _stores_exponentials(problem, variant)

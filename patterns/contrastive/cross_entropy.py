@@ -1,4 +1,4 @@
-"""`cross_entropy` and `nll_loss`, with all their options, as the formula of each row's share."""
+"""Turns `cross_entropy` and `nll_loss`, with any options, into each row's contribution to them."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -23,7 +23,7 @@ CLASS_LOSSES = ("cross_entropy", "nll_loss_forward", "nll_loss2d_forward")
 
 
 class CrossEntropy(NamedTuple):
-    """One with a label for each row and no class weights, of the entries of a single piece."""
+    """A cross-entropy over a single piece, with one label per row and no class weights."""
 
     logits: Piece
     labels: Expr
@@ -80,7 +80,7 @@ def cross_entropy(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Exp
         spread = row_sum(reducer.pieces(value, dim, rows, weighed))
         loss = loss * (1 - smoothing) - spread * (const(smoothing) / classes)
     loss = simplified(call("where", is_ignored, 0, loss))
-    if reduction == "mean":  # of no rows it is NaN, and its gradients are zero
+    if reduction == "mean":  # with no rows counted, the mean is NaN and its gradients are zero
         is_whole = is_ignored is FALSE and not weight
         loss = loss / (count if is_whole else leaf(Given("s", row_weights.sum().float())))
     piece, *others = pieces

@@ -1,4 +1,4 @@
-"""Logits that the graph only returns, and that can be computed when they are read."""
+"""Defers logits that the graph only returns, so that they are computed when they are first read."""
 
 import math
 from contextlib import suppress
@@ -56,12 +56,12 @@ def deferrals(loss: Loss) -> list[Deferral]:
 
 
 def is_like_a_head(z: Score) -> bool:
-    """Whether a product with no loss in the graph may be one that the program never reads."""
+    """Whether a product is shaped like a model's head, whose logits the program may never read."""
     return not z.per_query and widens_like_a_head(z.n, z.d)
 
 
 def head_of(loss: Loss, logits: Value) -> Form | None:
-    """If they have a form that can be computed later."""
+    """The logits' `Form`, if it is one that can be deferred."""
     with suppress(Refused, Retry):
         if logits.ndim and not is_one(logits.shape[-1]):
             term = loss.reducer.entries.term(logits, Frame.whole(logits, logits.ndim - 1))
@@ -72,9 +72,10 @@ def head_of(loss: Loss, logits: Value) -> Form | None:
 
 
 def _joined(dtype: torch.dtype, *forms: Form) -> Form | None:
-    """A head and its low-rank adapter, as one product of joined operands. `dtype` is the logits'.
+    """Merges a head and its low-rank adapter into one product of concatenated operands.
 
-    The adapter's factor moves onto its operand, which needs that to stay within the head's dtype.
+    `dtype` is the logits' dtype. The adapter's factor is multiplied into its operand, which must
+    then stay within the range of the head's dtype.
     """
     adapter, head = sorted(forms, key=lambda x: size_hint(x.score.d))
     y, z = adapter.score, head.score

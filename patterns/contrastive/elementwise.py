@@ -1,4 +1,4 @@
-"""The losses that torch runs as one op each: a formula of two entries, and then perhaps a sum."""
+"""The elementwise losses that are one ATen op each, such as `mse_loss`, as formulas of an entry."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from fused_backend.graph.trace import Value
 from fused_backend.graph.values import plain_number
 from fused_backend.patterns.contrastive.terms import Refused, detached
 
-# It gives the formula of one of the op's arguments, by its name.
+# Given the name of one of the op's arguments, returns that argument's formula.
 Argument = Callable[[str], Expr]
 
 
@@ -23,7 +23,7 @@ def _squared_error(value: Value, argument: Argument) -> Expr:
 
 
 def _huber(value: Value, argument: Argument) -> Expr:
-    """Or the smooth L1 loss. The square sees only small gaps, so that it cannot overflow."""
+    """The Huber or smooth L1 loss. Only small differences are squared, to avoid an overflow."""
     is_huber = value.name == "huber_loss"
     if not (edge := plain_number(value["delta" if is_huber else "beta"])):
         raise Refused("the width of its quadratic part must be a constant other than zero")

@@ -40,8 +40,9 @@ if TYPE_CHECKING:
     from fused_backend.patterns.contrastive.reducer import Reducer
 
 _MAX_DEPTH = 80
-_MOST_READS = 2000  # for one formula, in which views can multiply the frames of a value
-_LARGEST_EXACT = 2**53  # among the integers that a formula's constants hold
+# The limit on reads for one formula. Views can make one value be read in many different frames.
+_MOST_READS = 2000
+_LARGEST_EXACT = 2**53  # constants are doubles, which hold integers exactly up to here
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _COMPARISONS: dict[str, Callable[..., Expr]] = {
     "eq": equal_integers,
@@ -51,7 +52,7 @@ _COMPARISONS: dict[str, Callable[..., Expr]] = {
     "le": lambda x, y: call("logical_not", call("int_lt", y, x)),
     "ge": lambda x, y: call("logical_not", call("int_lt", x, y)),
 }
-# Narrower integers would wrap around earlier.
+# Integer arithmetic is read only for int64, because narrower dtypes would wrap around earlier.
 _ON_INT64: dict[str, Callable[..., Expr]] = {
     "add": lambda x, y, alpha=1: call("int_add", x, call("int_mul", y, alpha)),
     "sub": lambda x, y, alpha=1: call("int_sub", x, call("int_mul", y, alpha)),
@@ -64,11 +65,16 @@ _ON_INT64: dict[str, Callable[..., Expr]] = {
 
 
 class Entries:
-    """What cannot be read is a leaf, unless it is made of scores: then it is `Refused`."""
+    """Reads values into formulas, and caches the result for each value and frame.
+
+    A value that cannot be read becomes a leaf, unless it is a matrix computed from the scores,
+    which raises `Refused`. `entered` collects the values that were expanded into formulas.
+    """
 
     def __init__(self, reach: Reach, reducer: "Reducer") -> None:
         self.reach, self.reducer, self.entered = reach, reducer, set[Value]()
-        self.before_cuts = set[Expr]()  # the entries of each matrix from which a column is cut out
+        # The formula of each matrix from whose rows the program removes a column.
+        self.before_cuts = set[Expr]()
         self._terms: dict[Hashable, Expr | Refused] = {}
         self._depth = self._reads = 0
 
@@ -95,12 +101,16 @@ class Entries:
         return found
 
     def argument(self, user: Value, value: Value, frame: Frame) -> Expr:
-        """A `detach` moves outwards, so that a formula has the same parts under `no_grad`."""
+        """The formula of `value` as an argument of `user`.
+
+        If `user` requires no grad, an outermost `detach` is dropped here and put back around
+        `user`'s own formula. A formula therefore has the same subexpressions under `no_grad`.
+        """
         term = self.term(value, frame)
         return term if user.tracked else undetached(term)
 
     def broadcast(self, user: Value, x: Any, frame: Frame) -> Expr:
-        """An argument of a pointwise op, which may also be a Python number."""
+        """The formula of a pointwise op's argument, which may be a tensor or a Python number."""
         if isinstance(x, Value):
             return self.argument(user, x, frame.behind_broadcast(user, x))
         if (number := plain_number(x)) is not None:
@@ -159,12 +169,14 @@ class Entries:
             role, tensor = "r" if rows else "c", side.of(tensor.reshape(-1), product(value.shape))
         else:
             role, tensor = "s", tensor.reshape(())
-        if value.device != device:  # a product with it costs no wait for the GPU
+        # A scalar on another device is multiplied by a one on ours, since a copy would sync.
+        if value.device != device:
             tensor = tensor.to(device) if role != "s" else tensor * _one(value.dtype, device)
         term = leaf(Given(role, tensor, value.dtype, value.tracked))
         return as_bool(term) if value.dtype == torch.bool else term
 
     def _changing(self, number: Any) -> Expr:
+        """The leaf for a Python number that may change between calls."""
         if isinstance(number, torch.SymInt):
             return size_term(number, self.reach.device)
         return leaf(Given("s", scalar_tensor(number, self.reach.device), is_number=True))
@@ -236,7 +248,9 @@ class Entries:
         return pointwise_term(value, term_of, self._changing)
 
     def _cast(self, value: Value, term: Expr) -> Expr:
-        """One to the operands' own dtype keeps their precision. Any other is meant to round."""
+        """The formula of a cast. Casting scores to their operands' dtype does not round them, and
+        they stay in float32. Any other cast is assumed to be meant to round.
+        """
         source = value.args[0].dtype
         if value.dtype in INTEGERS:
             if source != torch.bool and not (source in INTEGERS and value.dtype == torch.int64):
@@ -247,7 +261,10 @@ class Entries:
 
 
 def _distance(score: Expr, has_gradient: bool) -> Expr:
-    """Multiplied out, as `torch.cdist` does it. A distance of zero passes no gradient on."""
+    """The Euclidean distance as `sqrt(|a|^2 + |b|^2 - 2 <a, b>)`, as `torch.cdist` computes it.
+
+    A distance of zero passes no gradient on.
+    """
     z = score.payload
     if z.per_query:
         raise Refused("distances can only be taken between all pairs")
@@ -263,7 +280,10 @@ def _distance(score: Expr, has_gradient: bool) -> Expr:
 
 
 def _holds_its_arguments(value: Value) -> bool:
-    """Whether an op on integers takes each as it is. A single one wraps into a tensor's dtype."""
+    """Whether an integer op sees each argument's value unchanged.
+
+    A scalar argument is converted to the tensor argument's dtype, in which it may wrap around.
+    """
     dtypes = [x.dtype for x in value.inputs if x.ndim] or [x.dtype for x in value.inputs]
     dtype = functools.reduce(torch.promote_types, dtypes)
     if dtype in (torch.int64, torch.bool):

@@ -1,4 +1,4 @@
-"""Formulas as plain torch ops: what is left of a loss around the ops that reduce its scores."""
+"""Emits formulas as plain torch ops, for the parts of a loss that the fused ops do not compute."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -31,16 +31,20 @@ _DTYPES = {"b": torch.bool, "i": torch.int64}
 
 
 class Plan(NamedTuple):
-    """How the results of a loss are computed, with the cost of each op that it takes."""
+    """The calls that compute a loss's results, and the cost of each fused op among them."""
 
-    loss: Loss  # as it is planned, with results that may lie further down the program
+    loss: Loss  # as planned; its results may be later values than those first matched
     replacements: dict[Value, Call]
     costs: list[Cost]
-    is_whole: bool = False  # each trained op is a whole hand-written cross-entropy
+    is_whole: bool = False  # whether each trained op is a whole hand-written cross-entropy
 
 
 class Evaluator:
-    """`answer` gives what an op computes, which every reduction of scores must be, or else None."""
+    """Turns formulas into `Call`s.
+
+    `answer` returns the call for a formula that a fused op computes, and None for any other. It
+    must handle every reduction of all-pairs scores.
+    """
 
     def __init__(
         self, device: torch.device, answer: Callable[[Expr], Call | None] = lambda _: None
@@ -57,7 +61,7 @@ class Evaluator:
         return outcome.finish(rows.sum() if outcome.is_total else rows)
 
     def vector(self, term: Expr) -> Call:
-        """Of a formula that varies along the rows, along the columns, or along neither."""
+        """The call for a formula that varies only by row, only by column, or not at all."""
         if term not in self._vectors:
             self._vectors[term] = self._answer(term) or self._computed(term)
         return self._vectors[term]
@@ -73,9 +77,10 @@ class Evaluator:
         given: Mapping[Expr, Call] = {},
         trained_rows: Call | None = None,
     ) -> Call:
-        """One entry of each row, from rows of the operands. It is arbitrary at `NO_INDEX`.
+        """Each row's entry at column `index`, computed directly from rows of the operands.
 
-        An infinite slope there would make NaN of a zero gradient, unless `trained_rows` stops it.
+        The result is arbitrary in a row whose index is `NO_INDEX`. An infinite derivative in such a
+        row would turn its zero gradient into NaN, unless the mask `trained_rows` detaches the row.
         """
         index = unchecked(index)
         at = self.indices(index)
@@ -116,7 +121,7 @@ class Evaluator:
         return self._reduced(term) if is_reduction(term) else self._applied(term, self.vector)
 
     def _reduced(self, reduction: Expr) -> Call:
-        """Of entries that the program computes some other way, such as InfoNCE's positive one."""
+        """A reduction without all-pairs scores, such as one over InfoNCE's positive logit."""
         assert all(z.per_query for z in own_scores(reduction))
         if reduction.op == "gathered":
             term, columns = reduction.args
@@ -150,7 +155,7 @@ class Evaluator:
         return self.matrix(term).float().expand(rows, columns.payload.width)
 
     def matrix(self, term: Expr) -> Call:
-        """With two dimensions, of which either may have the size 1."""
+        """The call for all entries of a formula, as a matrix. Either dimension may have size 1."""
 
         def read(x: Expr) -> Call:
             if isinstance(z := x.payload, Score):
@@ -162,7 +167,7 @@ class Evaluator:
     def at_columns(
         self, term: Expr, columns: Expr, chosen: Call, scores: Mapping[Score, Call]
     ) -> Call:
-        """Some entries of each row, given each product's `scores` in the `chosen` columns."""
+        """The entries in the `chosen` columns of each row, given each product's `scores` there."""
 
         def read(x: Expr) -> Call:
             if isinstance(x.payload, Score) or x is columns:
@@ -183,7 +188,9 @@ class Evaluator:
         of_rows: Callable[[Expr], Call],
         given: Mapping[Expr, Call],
     ) -> Call:
-        """`read` takes the leaves that vary along a row, and `of_rows` all that does not."""
+        """Emits `term`, using `read` for the leaves that vary along a row, and `of_rows` for the
+        subexpressions that are constant within a row.
+        """
         values = dict(given)
 
         def value_of(x: Expr) -> Call:
@@ -218,7 +225,7 @@ class Evaluator:
 
 
 def unchecked(index: Expr) -> Expr:
-    """For a use that checks the index itself."""
+    """The index without its bounds check, for a use that checks it anyway."""
     return unchecked(index.args[0]) if index.op == "checked_index" else index
 
 
@@ -233,7 +240,7 @@ def _logistic_loss(*tensors: Call) -> Call:
     )
 
 
-# The functions whose entries in the grammar cannot stand in a graph as they are.
+# Replacements for the grammar's torch functions that cannot be put into an FX graph as they are.
 _IN_A_GRAPH: dict[str, Callable[..., Any]] = {
     "clamp": torch.clamp,
     "logsigmoid": F.logsigmoid,

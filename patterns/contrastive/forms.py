@@ -1,4 +1,4 @@
-"""The formulas that the hand-written kernels know: a scaled, biased and capped product."""
+"""The logits that the hand-written kernels support: a scaled, biased and soft-capped product."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,15 +14,16 @@ from fused_backend.patterns.contrastive.evaluate import Evaluator
 from fused_backend.patterns.contrastive.terms import Score, extent, is_trained, row_index
 
 _SMALLEST = torch.finfo(torch.float32).tiny
+# Replaces a soft cap's bound of zero, because the bound is used as a divisor.
 _BOUND_FOR_ZERO = 2.0**-100
 
 
 @dataclass(frozen=True)
 class Form:
-    """`cap(scalar * score + bias)`, and -inf in the column `excluded` of each row.
+    """Logits of the form `cap(scalar * score + bias)`, with -inf in column `excluded` of each row.
 
-    The cap's bound is `softcap * softcap_scale`. The bias has a number for each column, or with
-    `is_uniform` one for all.
+    The cap is a scaled `tanh`, whose bound is `softcap * softcap_scale`. The bias has one number
+    per column or, with `is_uniform`, one number for all.
     """
 
     score: Score
@@ -32,7 +33,8 @@ class Form:
     softcap: float | None = None
     softcap_scale: Call | None = None
     excluded: Expr | None = None
-    # A tensor has scaled a bias. If it is infinite, this form has NaN where eager has an infinity.
+    # Whether the bias was multiplied by a tensor. If that tensor is infinite, this form gives NaN
+    # where eager gives an infinity.
     needs_finite_scale: bool = field(default=False, compare=False)
 
     @property
@@ -41,7 +43,7 @@ class Form:
 
     @property
     def diagonal(self) -> Expr | None:
-        """The index that takes it, if the scores are square."""
+        """The per-row index that picks the diagonal, or None if the scores are not square."""
         z = self.score
         return row_index(z.m, z.source.device) if same(z.m, z.n) else None
 
@@ -60,14 +62,17 @@ class Form:
         return self.scalar.number / other.scalar.number if is_multiple else None
 
     def times(self, scalar: Scalar | None) -> "Form | None":
-        """Constants are multiplied with each other first, so their product must fit float32."""
+        """This form times `scalar`, or None if that has no such form.
+
+        The constant factors are multiplied together first, so their product must fit in float32.
+        """
         if not scalar or not _SMALLEST <= abs(self.scalar.number * scalar.number) <= 1 / _SMALLEST:
             return None
         cap_scale = self.softcap_scale
         if self.softcap and scalar.tensor:
             if scalar.may_be_infinite:
                 return None
-            bound = scalar.tensor.masked_fill(scalar.tensor.eq(0), _BOUND_FOR_ZERO)  # a divisor
+            bound = scalar.tensor.masked_fill(scalar.tensor.eq(0), _BOUND_FOR_ZERO)
             scalar, cap_scale = (
                 replace(scalar, tensor=bound),
                 cap_scale * bound if cap_scale else bound,
@@ -92,7 +97,7 @@ Join = Callable[[Form, Form], Form | None]
 
 
 def form_of(term: Expr, evaluator: Evaluator, join: Join = lambda *_: None) -> Form | None:
-    """`join` may give the form of the sum of two."""
+    """The `Form` of `term`, or None. For a sum of two forms, `join` may return a single one."""
     if isinstance(term.payload, Score):
         return Form(term.payload)
     if term.op not in ("neg", "tanh", "mul", "div", "add", "sub"):

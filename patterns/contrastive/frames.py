@@ -1,8 +1,9 @@
-"""How the entries of a value lie in the matrix that a reduction sees, and in those before it.
+"""Frames: how a value's elements map to the rows and columns that a reduction sees.
 
 A reduction runs along one dimension of its argument, the columns. The other dimensions, flattened
-in order, are the rows. Going back through a view moves that dimension, and may select among the
-rows or the columns. Selections end up on the operands of a product, and on the vectors beside it.
+in order, are the rows. Following the argument back through a view may move the column dimension,
+and may select some of the rows or columns. Those selections are finally applied to the operands of
+the product, and to the vectors that are combined with it.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -23,12 +24,15 @@ _ALL = Call("all rows")  # stands for the tensor that a selection is applied to
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """The `length` rows, or columns, that are read: a window of the value's, and then `chosen`."""
+    """One side of a frame: the `length` rows, or columns, of a value that are read.
+
+    They are found by narrowing to `window`, and then applying the selection `chosen`.
+    """
 
     length: Size
-    window: tuple[Size, Size] | None = None  # its start and its size
+    window: tuple[Size, Size] | None = None  # (start, size), or None for all
     chosen: Call = _ALL
-    skipped: Expr | None = None  # a column in each row that the program has cut out
+    skipped: Expr | None = None  # the index of a column that the program removes from each row
 
     @property
     def key(self) -> Hashable:
@@ -36,12 +40,15 @@ class Side:
 
     @property
     def start(self) -> Size | None:
-        """That of the window, if there is no other selection."""
+        """The start of the window, or None if there is a further selection."""
         return None if self.chosen is not _ALL else self.window[0] if self.window else 0
 
     @property
     def offset(self) -> Size:
-        """Of a piece in its joined row. A size that depends on data has no truth value."""
+        """Where this piece starts in the concatenated row.
+
+        The test is for None, because a data-dependent size has no truth value.
+        """
         return 0 if self.start is None else self.start
 
     @property
@@ -53,9 +60,10 @@ class Side:
             raise Refused("once a column is cut out of each row, they can meet no other columns")
 
     def of(self, tensor: Call, size: Size | None = None, ndim: int = 1) -> Call:
-        """Selects along the first dimension of a tensor, which has this `size`.
+        """Applies this side's selection to a tensor's first dimension, whose length is `size`.
 
-        Two selections by one mask have a symbol each for their size. All take this side's.
+        Two selections by the same mask get different symbols for their data-dependent size. Such a
+        tensor is expanded to `length`, so that all use this side's symbol.
         """
         is_all = self.window is None and self.chosen is _ALL
         if is_all and size is not None and depends_on_data(size) and not same(size, self.length):
@@ -69,18 +77,24 @@ class Side:
         return applied(self.chosen)
 
     def within(self, start: Size, size: Size, whole: Size) -> "Side":
-        """For a value whose `size` are those from `start` on, among `whole`."""
+        """This side in a source of `whole` rows or columns, of which the value is the slice of
+        length `size` that begins at `start`.
+        """
         own_start, own_size = self.window or (0, size)
         is_all = same(start + own_start, 0) and same(own_size, whole)
         return replace(self, window=None if is_all else (start + own_start, own_size))
 
     def after(self, selection: Callable[[Call], Call]) -> "Side":
-        """For a value that `selection` makes of another."""
+        """This side in a source from which the value is made by `selection`."""
         selected = selection(_ALL)
         return self if selected is _ALL else replace(self, window=None, chosen=self.of(selected))
 
     def piece_of(self, joined: Value, step: Size, along_rows: bool) -> tuple[Value, "Side"]:
-        """Behind a `cat` along a dimension of which each index holds `step` rows or columns."""
+        """The input of the `cat` that holds all of this side, and the side within that input.
+
+        Each index of the concatenated dimension covers `step` rows or columns. Raises `Split` if a
+        whole side spans several inputs.
+        """
         pieces = joined["tensors"]
         if any(piece.numel_hint == 0 for piece in pieces):
             raise Refused("one of the pieces is empty")
@@ -96,18 +110,18 @@ class Side:
 
 
 class Retry(Exception):
-    """Tells a reduction what its rows or its columns really are, so that it reads them again."""
+    """Tells a reduction how its rows or columns are really laid out, so it can read them again."""
 
 
 class Cut(Retry):
-    """The program has cut one column out of each row, which had `width` before."""
+    """The program has removed column `skipped` from each row, which had `width` columns before."""
 
     def __init__(self, skipped: Expr, width: Size) -> None:
         self.skipped, self.width = skipped, width
 
 
 class Split(Retry):
-    """They come from several pieces, of these sizes."""
+    """The rows or the columns are concatenated from several pieces, of these sizes."""
 
     def __init__(self, sizes: Sequence[Size], along_rows: bool) -> None:
         self.sizes, self.along_rows = sizes, along_rows
@@ -115,11 +129,15 @@ class Split(Retry):
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """A value that is the same in all rows, or in all columns, has None for that side."""
+    """The rows and the columns of a value that are read.
+
+    A side is None if the value is the same in all rows, or in all columns. The `behind_` methods
+    give the frame of an op's input from the frame of its result.
+    """
 
     rows: Side | None
     columns: Side | None = None
-    dim: int = -1  # along which the columns run, if there are any
+    dim: int = -1  # the value's dimension along which the columns run, if it has any
 
     @staticmethod
     def whole(value: Value, dim: int) -> "Frame":
@@ -152,7 +170,7 @@ class Frame:
         return self._behind(value, argument, dims)
 
     def piece_of(self, joined: Value) -> tuple[Value, "Frame"]:
-        """The piece of a `cat` that holds all of these entries."""
+        """The input of a `cat` that holds all of this frame's entries, and the frame within it."""
         dim = joined["dim"] % joined.ndim
         along_rows = dim != self.dim
         side = self.rows if along_rows else self.columns
@@ -179,7 +197,7 @@ class Frame:
         return Frame(self.rows and self._rows_behind(value, others), columns, dim)
 
     def _rows_behind(self, value: Value, dims: list[tuple[Along | At, Size]]) -> Side:
-        """`dims` are the source's other dimensions, with their sizes."""
+        """The source's rows. `dims` has the view map and the size of each of its row dimensions."""
         assert self.rows
         dims = [(x, size) for x, size in dims if not is_one(size)]
         own = [d for d, size in enumerate(value.shape) if d != self.dim and not is_one(size)]
@@ -216,7 +234,9 @@ class Frame:
 
 
 def _sliced(side: Side, along: Along, value: Value, whole: Size, inner: Size) -> Side:
-    """Behind a slice of a dimension, of which each index holds `inner` rows or columns."""
+    """The side in the source of a slice. Each index of the sliced dimension, whose size is `whole`,
+    covers `inner` rows or columns.
+    """
     size = value.shape[along.dim]
     if along.whole:
         return side

@@ -1,7 +1,8 @@
-"""Gives any reductions of scores to `fused::_reduce_pairs`, in as few passes as possible.
+"""Plans arbitrary reductions of scores on `fused::_reduce_pairs`, in as few passes as possible.
 
 Reductions share a pass if they run along the same columns, read a score in common, and have their
-tensors by the time the first of them is needed. One along other columns is an input of the pass.
+inputs available by the time the first of them is needed. A nested reduction along other columns is
+"foreign" to the pass: it is computed beforehand, and becomes an input.
 """
 
 from collections import Counter
@@ -44,7 +45,7 @@ from fused_backend.patterns.contrastive.terms import (
 )
 from fused_backend.patterns.contrastive.totals import with_one_trained_result
 
-_MOST_SCORES = 6  # of one pass
+_MOST_SCORES = 6  # the most products that one pass may read
 
 
 @dataclass(eq=False)
@@ -54,7 +55,7 @@ class _Pass:
     outputs: list[Expr] = field(default_factory=list)
 
     def parts(self, *more: Expr) -> list[Expr]:
-        """With the reductions along other columns, but without their parts."""
+        """The outputs' subexpressions, including foreign reductions but nothing inside those."""
         return walk(*self.outputs, *more, parts=lambda x: () if self.is_foreign(x) else x.args)
 
     def is_foreign(self, part: Expr) -> bool:
@@ -64,7 +65,7 @@ class _Pass:
         return [z for z in scores_among(self.parts(*more)) if not z.per_query]
 
     def differentiated_sums(self) -> list[Expr]:
-        """Those over whole rows."""
+        """The sums over whole rows of scores that this pass would differentiate."""
         parts = walk(
             *self.outputs, parts=lambda x: () if self.is_foreign(x) else differentiable_parts(x)
         )
@@ -108,7 +109,7 @@ class _Planner:
         return Plan(self._loss, replacements, self._costs or [PER_QUERY])
 
     def _only_trained_output(self) -> Expr | None:
-        """The whole formula of the only trained result, if one pass can take all its reductions."""
+        """The whole formula of the only trained result, if one pass can do all its reductions."""
         if len(self._loss.trained) != 1:
             return None
         (result,) = self._loss.trained
@@ -125,7 +126,10 @@ class _Planner:
         return output if fits and output not in walk(*others) else None
 
     def _trained_outputs(self) -> set[Expr]:
-        """Beside the sole one, what else is taken from its pass has no gradient."""
+        """The formulas that keep their gradient when a pass outputs them.
+
+        If there is a `sole` trained output, the other outputs of its pass have none.
+        """
         if not self.sole:
             return self._loss.trained_parts
         own = _Pass(_columns_of(self.sole), next(iter(self._loss.trained)), [self.sole])
@@ -155,9 +159,11 @@ class _Planner:
         self._homes[output] = home
 
     def _refuse_split_gradients(self) -> None:
-        """Each pass that holds a sum takes a share of its gradient, where eager adds those first.
+        """Refuses a trained sum that several passes would each compute.
 
-        Shares that cancel, or a share of zero beside an infinite entry, would show the difference.
+        Each pass would backpropagate its own contribution to the sum's gradient, whereas eager adds
+        the contributions first. The results would differ where contributions cancel, or where a
+        zero contribution meets an infinite entry.
         """
         sums = Counter(x for own in self._passes for x in own.differentiated_sums())
         if any(count > 1 and x in self._loss.trained_parts for x, count in sums.items()):
@@ -187,7 +193,10 @@ class _Planner:
         return self._ops[home].item_at(home.outputs.index(term))
 
     def _chosen_entries(self, gathered: Expr) -> Call:
-        """Inductor computes their formula again, from scores whose backward reads no others."""
+        """The entries that a search has selected, recomputed by Inductor from the selected scores.
+
+        Backward then touches only those scores.
+        """
         term, top = gathered.args
         _, _, by_segments, columns, _ = top.args
         chosen, scores = self._evaluator.vector(top), dict[Score, Call]()
@@ -224,7 +233,7 @@ class _Planner:
         return Call(REDUCE_PAIRS, tensors, roles, job.formula, saves_scores, work.a_is_b)
 
     def _output(self, output: Expr) -> Expr:
-        """Detached, if nothing needs its gradient."""
+        """The output, detached if nothing needs its gradient."""
         if not is_trained(output) or output in self._trained:
             return output
         if output.op in ("gathered", "tied_best"):
@@ -232,7 +241,7 @@ class _Planner:
         return detached(output)
 
     def _input(self, part: Expr, dtype: torch.dtype) -> tuple[str, list[Call]]:
-        """Its role and its tensors."""
+        """The role letter and the tensors with which `part` is passed to the op."""
         if not isinstance(z := part.payload, Score):
             return z.role if z else "r", [self._evaluator.vector(part)]
         if z.per_query:

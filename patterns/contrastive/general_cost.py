@@ -1,4 +1,4 @@
-"""The work of one call of `fused::_reduce_pairs`, and of the same formulas under Inductor."""
+"""Estimates the work of one `fused::_reduce_pairs` call, and of its formulas under Inductor."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,9 +29,12 @@ from fused_backend.patterns.contrastive.cost import (
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
-_OPERATIONS_PER_EXPONENTIAL = 8  # in a softmax, which `KernelWork.exponentials` stands for
-_OPERATIONS_OF_A_SWEEP = 3  # to load a score and to loop, beside those of its formula
-_COLUMNS_OF_A_MERGE = 4096  # In blocks, ending a row's sweep takes as long as so many columns.
+# `KernelWork.exponentials` counts an exponential with the rest of a softmax's arithmetic. This many
+# pointwise operations count as one of those.
+_OPERATIONS_PER_EXPONENTIAL = 8
+_OPERATIONS_OF_A_SWEEP = 3  # overhead per entry, for loading the score and for the loop
+# In the block schedule, finishing a row's sweep takes as long as processing this many columns.
+_COLUMNS_OF_A_MERGE = 4096
 
 
 @dataclass(frozen=True)
@@ -40,17 +43,17 @@ class PairsCall:
     scores: Sequence[Score]
     dtype: torch.dtype
     trained: tuple[Trained, ...]
-    returned_bytes: int  # of logits that the graph returns, and that are deferred
-    ks: Sequence[Size]  # of each `top`
+    returned_bytes: int  # the size of the logits, if the graph returns them and they are deferred
+    ks: Sequence[Size]  # the k of each top-k among the results
 
     @property
     def a_is_b(self) -> bool:
-        """Whether the first score is that of one trained tensor with itself."""
+        """Whether the first product multiplies one trained tensor by itself."""
         return self.scores[0].a == self.scores[0].b and all(self.scores[0].trains)
 
     @property
     def gains_from_saving_scores(self) -> bool:
-        """Whether storing the scores for backward saves a product that costs more than that."""
+        """Whether saving the scores for backward is cheaper than recomputing their GEMM."""
         fits = self._pairs * len(self.scores) * self.dtype.itemsize <= self._card.room
         has_backward = bool(self.trained) and self._sole_result(False) is None
         return fits and has_backward and not self._is_streamed
@@ -108,7 +111,7 @@ class PairsCall:
 
     @property
     def _gradients(self) -> list[tuple[int, int]]:
-        """The number of the score, and that of its operand."""
+        """For each operand that gets a gradient: its product's index, and 0 for a or 1 for b."""
         numbers = {x: number for number, x in enumerate(self.job.scores)}
         return [(numbers[x], side) for x, side in self.trained if x in numbers]
 
@@ -119,15 +122,18 @@ class PairsCall:
 
     @property
     def _copied_bytes(self) -> int:
-        """The operands of deferred logits, and those that are cast."""
+        """The size of the operands that are copied, either for deferred logits or by a cast."""
         copied = [z for z in self.scores if self.returned_bytes or z.dtype != self.dtype]
         return sum(self._shape) * sum(size_hint(z.d) for z in copied) * self.dtype.itemsize
 
     def _jobs(self, saves_scores: bool) -> list[Job]:
+        """The jobs that the op runs: one, or else one for forward and one for backward.
+
+        With a sole trained result, the work is the same whether or not the scores' gradient is
+        saved.
+        """
         job = self.job.by_rows
-        if (
-            number := self._sole_result(saves_scores)
-        ) is not None:  # kept or not, it is the same work
+        if (number := self._sole_result(saves_scores)) is not None:
             return [in_one_pass(job, self.trained, job.results[number], self.a_is_b)[0]]
         return [*in_two_passes(job, self.trained, saves_scores)[:2]] if self.trained else [job]
 
@@ -137,7 +143,10 @@ class PairsCall:
         )
 
     def _streamed(self, job: Job) -> Iterator[KernelWork]:
-        """Whole tiles count. A pass reads both operands, and perhaps writes and rounds sums."""
+        """The kernels of the streamed schedule, with the sizes rounded up to whole tiles.
+
+        Each reads both operands. One that forms a gradient also writes and rounds its sums.
+        """
         m, n = (round_up(size, streamed.LARGEST_TILE) for size in self._shape)
         width = stream_width(*self._operands)
         products = PLANES_PRODUCTS[self._is_on_hopper] if self.dtype.itemsize == 4 else 1
@@ -150,7 +159,10 @@ class PairsCall:
             )
 
     def _tiled(self, job: Job) -> Iterator[KernelWork]:
-        """On an H100 the product hides little of the formula, so their times add up."""
+        """The kernels of the tiled schedule.
+
+        On an H100 the GEMM overlaps little with the formula in its epilogue, so their times add up.
+        """
         (sweep,) = blocks.sweeps(job)
         stored = self._pairs * self.dtype.itemsize * len(sweep.matrices)
         yield KernelWork(stored, own_terms=self._pairs * self._widths[0])
@@ -179,7 +191,7 @@ class PairsCall:
 
     def _peak_bytes(self, saves_scores: bool) -> int:
         (m, n), peak = self._shape, self._gradients_bytes + self._copied_bytes
-        if self._is_streamed:  # float32 sums, and the operands' planes
+        if self._is_streamed:  # float32 accumulators, and the operands' 16-bit planes
             return peak + 8 * (m + n) * self._widths[0]
         height = blocks.rows_at_once(m, n, self._widths, self.dtype)
         rows = (
@@ -196,8 +208,8 @@ class PairsCall:
         return peak + 4 * wide * n + rows * n * len(self.scores) * self.dtype.itemsize
 
     def _inductors_work(self) -> Work:
-        """It reads the scores once for each sweep of either pass, and writes their gradient
-        over them.
+        """Inductor reads the scores once per sweep in forward and once in backward, and overwrites
+        them with their gradient.
         """
         dtypes = [z.dtype for z in self.scores]
         numbers = [*range(len(dtypes)), *(z for z, _ in self._gradients)]
@@ -214,7 +226,7 @@ class PairsCall:
 
 
 def arithmetic(job: Job, sweep: Sweep) -> float:
-    """For each pair, in exponentials of a softmax."""
+    """A sweep's arithmetic per pair, in the unit of `KernelWork.exponentials`."""
     terms = sweep.unmarked_terms(job)
     spans = extents(terms, job.inputs)
     parts = walk(*terms, parts=lambda x: x.args if spans[x] & COLUMNS else ())

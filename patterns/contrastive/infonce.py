@@ -1,4 +1,4 @@
-"""The whole of a small InfoNCE without gradients, where launches cost more than the products."""
+"""Matches a whole small InfoNCE without gradients, where launch overhead outweighs the GEMMs."""
 
 import math
 
@@ -21,7 +21,7 @@ from fused_backend.patterns.contrastive.terms import Refused
 
 
 def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
-    """The mean loss and the one call that computes it, if the program takes nothing else."""
+    """The mean loss and the one call that computes it, if the program uses no other result."""
     joins, end = [value for value in loss.matrices if value.name == "cat"], loss.root
     if not end or end.tracked or end.name not in ("cross_entropy", "logsumexp") or loss.escapes:
         return None
@@ -35,7 +35,7 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
     (logits, joined), z = forms, forms[0].score
     if not (z.a.value and z.b.value and is_bound_by_launches(*map(size_hint, (z.m, z.n, z.d)))):
         return None
-    # The factors of unit vectors may move behind their product, which cannot overflow.
+    # Constant factors on unit vectors may be applied after their product, which cannot overflow.
     (a, a_factor), (b, b_factor) = map(_factored, (z.a.value, z.b.value))
     (positive, factor), whole_factor = _unscaled(own), logits.scalar.number * a_factor * b_factor
     rescaled = logits.scalar.number / joined.scalar.number
@@ -48,7 +48,10 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
 
 
 def _negatives(loss: Loss, logits: Value, others: Value) -> tuple[Form, Form] | None:
-    """Their forms among the logits and before the `cat`, if only constants scale them."""
+    """The forms of the negatives' scores, in the final `logits` and before the `cat` (`others`).
+
+    Returns None unless both are the same product, scaled only by constants.
+    """
     whole = Frame.whole(others, 1)
     behind_the_first = Frame(whole.rows, Side(others.shape[1], (1, others.shape[1])), 1)
     if not same_shape(logits.shape, (others.shape[0], others.shape[1] + 1)):
@@ -63,7 +66,9 @@ def _negatives(loss: Loss, logits: Value, others: Value) -> tuple[Form, Form] | 
 
 
 def _infonce_call(a: Value, b: Value, cosines: Value, temperature: float) -> Call | None:
-    """The op, if `a` and `b` are unit vectors, and `cosines` compares the queries behind `a`."""
+    """The call of the op, if `a` and `b` are normalised, and `cosines` compares the queries from
+    which `a` was made with their positives.
+    """
     unit_a, unit_b, pair = _normalised(a), _normalised(b), _cosines(cosines)
     if not (unit_a and unit_b and pair):
         return None
@@ -76,7 +81,7 @@ def _infonce_call(a: Value, b: Value, cosines: Value, temperature: float) -> Cal
 
 
 def _factored(value: Value) -> tuple[Value, float]:
-    """The tensor and the constant, if `value` is the one times the other."""
+    """Splits `value` into a tensor and a constant factor, which is 1 if there is none."""
     scaled = scaling(value)
     return (scaled[0], scaled[1].number) if scaled and not scaled[1].tensor else (value, 1.0)
 
@@ -92,7 +97,7 @@ def _unscaled(value: Value) -> tuple[Value, float]:
 
 
 def _mean_loss(loss: Loss, end: Value, positive: Value, factor: float) -> Value | None:
-    """`cross_entropy(logits, zeros)`, or `(logsumexp(logits) - positive).mean()`."""
+    """The value of `cross_entropy(logits, zeros)` or `(logsumexp(logits) - positive).mean()`."""
     if end.name == "cross_entropy":
         is_plain = end["reduction"] == 1 and not end["weight"] and end["ignore_index"] != 0
         is_alone = [*loss.results] == [end]
@@ -115,7 +120,7 @@ def _mean_loss(loss: Loss, end: Value, positive: Value, factor: float) -> Value 
 
 
 def _cosines(value: Value) -> tuple[Value, Value, float] | None:
-    """The two matrices whose rows `value` compares, and the floor under their norms."""
+    """The two matrices and the `eps` of their norms, if `value` is their row-wise cosine."""
     found = contraction(value)
     if not found or found.is_distance:
         return None

@@ -1,6 +1,6 @@
-"""The sum of a row whose entries are linear in the scores, which needs no pass over all pairs.
+"""Row sums of entries that are linear in the scores, which need no pass over all pairs.
 
-The sum of `<a[i], b[j]>` is `<a[i], sum of b>`, which needs that sum to fit into float32.
+The sum over j of `<a[i], b[j]>` is `<a[i], sum of b>`, provided that the sum of b fits in float32.
 """
 
 import math
@@ -33,10 +33,11 @@ class _NotLinear(Exception):
 
 
 class _Sum(NamedTuple):
-    """A `typical` entry for each column, and the `rest`.
+    """A row's sum, as `typical` times the number of columns, plus `rest`.
 
-    The typical entry has the mean score and the greatest bias. It is rounded as the logits are, so
-    that a huge bias cancels against their maximum before it is multiplied by the number of columns.
+    `typical` is an entry with the mean score and the greatest bias. It is rounded as the logits
+    are, so that a huge bias cancels against their maximum before it is multiplied by the number of
+    columns.
     """
 
     typical: Expr
@@ -44,7 +45,10 @@ class _Sum(NamedTuple):
 
 
 def linear_sum(reduction: Expr, device: torch.device, weight: float = 1) -> Expr | None:
-    """The `weight` is applied before a bias is summed, whose masked entries may be huge."""
+    """`weight` times the row sum, or None if the entries are not linear in the scores.
+
+    The weight is applied before a bias is summed, because the bias's masked entries may be huge.
+    """
     columns, term = reduction.args
     sums: dict[Expr, _Sum] = {}
     try:
@@ -62,7 +66,10 @@ def _has_scores(term: Expr) -> bool:
 
 
 def _summands(term: Expr) -> list[Expr]:
-    """The arguments in which a formula of scores is linear, while its others are fixed in a row."""
+    """The arguments in which `term` is linear, given that its others are constant within a row.
+
+    Empty if the term is not linear, or does not depend on the scores.
+    """
     varying = [x for x in term.args if extent(x) & COLUMNS]
     if not (extent(term) & COLUMNS and _has_scores(term)):
         return []
@@ -79,7 +86,7 @@ def _is_a_bias(term: Expr) -> bool:
 def _sum(
     columns: Expr, term: Expr, sums: dict[Expr, _Sum], device: torch.device, weight: float
 ) -> _Sum:
-    """`sums` has those of its summands. Only the rest has the `weight`."""
+    """The row sum of `term`, given its summands' in `sums`. `weight` applies only to `rest`."""
     if summands := _summands(term):
         typical = call(term.op, *(sums[x].typical if x in summands else x for x in term.args))
         rests = ((sums[x].rest or const(0)) if x in summands else x for x in term.args)
@@ -90,7 +97,8 @@ def _sum(
     if isinstance(z := term.payload, Score):
         return _Sum(_sum_of_scores(z) / size_term(columns.payload.width, device))
     if _is_a_bias(term):
-        # Against an infinite bias, the others would add up to the opposite infinity.
+        # A bias of +inf is kept out of the maximum. Otherwise the other entries, minus that
+        # maximum, would add up to -inf.
         top = reduce("row_top", columns, call("where", call("lt", term, math.inf), term, 0))
         return _Sum(top, reduce("row_sum", columns, simplified((term - top) * weight)))
     return _Sum(const(0), _sum_around_one_column(columns, term, device) * weight)
@@ -107,7 +115,11 @@ def _sum_around_one_column(columns: Expr, term: Expr, device: torch.device) -> E
 
 
 def _sum_of_scores(z: Score) -> Expr:
-    """An infinite feature gives NaN if it meets a zero or both signs, as the extremes of b tell."""
+    """Each row's sum of scores, as `<a[i], sum of b>`.
+
+    In eager, an infinite feature of `a` gives NaN if that feature of `b` has a zero or both signs.
+    The maximum and the minimum of `b` reproduce that.
+    """
     total = leaf(Given("r", (z.a.float() * z.b.float().sum(-2)).sum(1), trained=z.trained))
     a, b = z.a.detach().float(), z.b.detach().float()
     extremes = leaf(Given("r", (a * b.amax(-2) + a * b.amin(-2)).sum(1)))
@@ -115,11 +127,11 @@ def _sum_of_scores(z: Score) -> Expr:
 
 
 def _against_one_hot(entries: Expr, weights: OneColumn, device: torch.device) -> Expr:
-    """Weights that are `on` in one column of each row, and `off` in all others.
+    """The row sum of `entries` times weights that are `on` in one column and `off` in all others.
 
-    An infinite entry there must not cancel itself, unless eager multiplies it by zero. Where `on`
-    is zero, the sum of the others is only as accurate as a rounding of that entry, which therefore
-    may have no bias that could mask it.
+    An infinite entry in that column must not cancel against itself, unless eager multiplies it by
+    zero. If `on` is zero, that entry is subtracted from the whole sum, so the result is only as
+    accurate as the entry's rounding. The entries may then have no bias, which could be a huge mask.
     """
     on, off, entry = weights.own.payload, weights.others.payload, weights.entry(entries)
     if off == 0 and (logits := before_softmax(weights.columns, entries)):
@@ -127,7 +139,7 @@ def _against_one_hot(entries: Expr, weights: OneColumn, device: torch.device) ->
         return entry * on + call("log", ExpSum.of(weights.columns, logits).total) * 0
     if off == 0:
         is_spoiled = _is_spoiled(entries, entry, weights.columns)
-        if entries.op == "exp":  # whose slope is not finite either
+        if entries.op == "exp":  # where exp is not finite, neither is its derivative
             return entry * call("where", is_spoiled, math.nan, on)
         return entry * on + call("where", is_spoiled, math.nan, 0)
     total = linear_sum(reduce("row_sum", weights.columns, entries), device, off)
@@ -138,9 +150,10 @@ def _against_one_hot(entries: Expr, weights: OneColumn, device: torch.device) ->
 
 
 def _is_spoiled(entries: Expr, entry: Expr, columns: Expr) -> Expr:
-    """Whether any but the one `entry` is not finite, so that zero times it is NaN.
+    """Whether any entry other than `entry` is not finite, so that zero times it is NaN.
 
-    That is told from the operands, and misses an entry that overflows from finite ones.
+    For entries that are linear in the scores this is inferred from the operands, and so misses an
+    entry that overflows from finite operands.
     """
     if entries.op == "exp":
         total = call("detach", row_sum([Piece(Side(columns.payload.width), columns, entries)]))

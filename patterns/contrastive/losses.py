@@ -1,4 +1,4 @@
-"""What a program takes from its products: the reductions that it needs, and who needs all pairs."""
+"""Finds the reductions that a program takes of its products, and who else needs the matrices."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -29,19 +29,26 @@ from fused_backend.patterns.contrastive.terms import (
     values_read_by,
 )
 
-_MOST_REPEATED = 64  # ops that are run early, so that one pass can take in their result
+# `is_ready` lets about this many ops be recomputed earlier in the graph, so that a pass can read
+# their result.
+_MOST_REPEATED = 64
 
 
 @dataclass
 class Loss:
-    """`results` are in the program's order. Those in `trained` pass a gradient on."""
+    """Everything that the program takes from one `Reach`.
+
+    `results` maps each reduction that the program needs to its formula, in program order. `trained`
+    holds the results through which a gradient flows.
+    """
 
     reach: Reach
     reducer: Reducer
     results: dict[Value, Outcome] = field(default_factory=dict)
     trained: set[Value] = field(default_factory=set)
     superseded: set[Value] = field(default_factory=set)  # values inside the results' formulas
-    needs: list[tuple[Value, Value | Step]] = field(default_factory=list)  # a matrix, and who does
+    # Pairs of a matrix and a user that needs it in memory.
+    needs: list[tuple[Value, Value | Step]] = field(default_factory=list)
     refusals: dict[Value, Refused] = field(default_factory=dict)
 
     @cached_property
@@ -50,7 +57,7 @@ class Loss:
 
     @cached_property
     def trained_parts(self) -> set[Expr]:
-        """Those that a gradient reaches, and leaves."""
+        """The parts that receive a gradient from a trained result, and pass it on to a leaf."""
         roots = (term for value in self.trained for term in self.results[value].terms)
         return set(filter(is_trained, walk(*roots, parts=differentiable_parts)))
 
@@ -60,7 +67,7 @@ class Loss:
 
     @cached_property
     def matrices(self) -> set[Value]:
-        """Those that come from its scores. A product that only makes a bias is not among them."""
+        """The matrices computed from the loss's scores, without a product that is only a bias."""
         sources = {score.source for score in self.scores} or {*self.reach.products}
         sources |= {twin for twin, (first, _) in self.reach.twins.items() if first in sources}
         found = set[Value]()
@@ -71,13 +78,14 @@ class Loss:
 
     @property
     def escapes(self) -> list[tuple[Value, Value | Step]]:
+        """The `needs` that concern this loss's matrices, which would have to be stored for them."""
         return [(value, user) for value, user in self.needs if value in self.matrices]
 
     @property
     def has_unread_gradient(self) -> bool:
-        """Whether eager gives some logits a gradient of zeros, where the formulas would give none.
+        """Whether eager gives some logits a gradient of zeros, where our formulas would give none.
 
-        Those are a product, or a piece that is concatenated with one.
+        Such logits are either a product, or a tensor that is concatenated with one.
         """
         read = {z.source for z in scores_among([*self.trained_parts])}
         read |= {twin for twin, (first, _) in self.reach.twins.items() if first in read}
@@ -91,9 +99,9 @@ class Loss:
 
     @cached_property
     def root(self) -> Value | None:
-        """The first result that makes it a loss or a search, if there is one.
+        """The first result that makes this a loss or a search, or None.
 
-        Single entries alone are none, and neither are the statistics of a layer's activations.
+        Picks alone do not count, and neither do the statistics of a layer's activations.
         """
         parts = {value: walk(*outcome.terms) for value, outcome in self.results.items()}
         with_softmax = (value for value in parts if any(map(_is_softmax, parts[value])))
@@ -115,7 +123,8 @@ class Loss:
     def cross_entropy(self, result: Value) -> CrossEntropy | None:
         first, *others = self.results[result].terms
         found = None if others else self.reducer.losses.get(first)
-        if not found or found.reduction == "mean":  # the other two have one formula
+        # "sum" and "none" have the same formula, so only the outcome tells them apart.
+        if not found or found.reduction == "mean":
             return found
         return found._replace(reduction="sum" if self.results[result].is_total else "none")
 
@@ -131,7 +140,10 @@ class Loss:
         return Match(root, covers, shapes, obstacle=obstacle, saved_bytes=stored)
 
     def is_ready(self, term: Expr, at: Value) -> bool:
-        """Whether the tensors that a formula reads can be had where the result `at` is computed."""
+        """Whether the tensors that `term` reads are available where the result `at` is computed.
+
+        A tensor that the program computes later counts if a few cheap ops can recompute it there.
+        """
         waiting, repeated = values_read_by(term), set[Value]()
         for value in waiting:
             if value.step.position < at.step.position or value in repeated:
@@ -149,7 +161,7 @@ class Loss:
 
 class Found(NamedTuple):
     losses: list[Loss]
-    refusals: dict[Value, str]  # for each product that is not one of all pairs
+    refusals: dict[Value, str]  # why each rejected product is in no loss
 
 
 def find_losses(trace: Trace) -> Found:
@@ -168,9 +180,13 @@ def _loss(reach: Reach, places: Mapping[Value, int]) -> Loss:
 
 
 def what_is_needed(reach: Reach, reducer: Reducer, given: Mapping[Value, Outcome] = {}) -> Loss:
-    """Goes backwards from the program's other ops. `given` has formulas for some statistics."""
+    """Builds the `Loss`, by walking backwards from the ops outside `reach` that use its values.
+
+    `given` supplies ready-made formulas for some of the statistics.
+    """
     loss, users = Loss(reach, reducer), dict[Value, list[Value | Step]]()
-    computed = set[Value]()  # by the program's own ops, for the sake of a matrix that it needs
+    # The values that the program's own ops must still compute, because a matrix is needed.
+    computed = set[Value]()
     for value in reversed(reach.in_order):
         own = [*_outside_users(reach, value), *users.get(value, ())]
         remaining = [user for user in value.users if user in computed]

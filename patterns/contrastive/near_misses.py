@@ -1,4 +1,4 @@
-"""Products of all pairs that end in a reduction, but in none that is fused, and why not."""
+"""Reports all-pairs products that end in a reduction but cannot be fused, with the reason."""
 
 from collections.abc import Iterator
 
@@ -64,10 +64,12 @@ def _obstacle(loss: Loss, reductions: dict[Value, Value]) -> str:
 
 
 def _hidden_use(loss: Loss) -> str | None:
+    """The reason to report if the logits go into an op that the backend cannot see into."""
     for logits, user in loss.escapes:
         if not isinstance(user, Step) or deferral.is_output(user):
             continue
-        results = tensors_in(example(user.node))  # of their size, they would be a layer's
+        results = tensors_in(example(user.node))
+        # An op with a result as large as the logits would be a layer, and not a loss.
         if all(size_hint(x.numel()) < logits.numel_hint for x in results):
             return (
                 f"the logits go into a custom function, a hook or another op at {user.source}"

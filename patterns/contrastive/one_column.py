@@ -1,4 +1,4 @@
-"""A formula that sets one column of each row apart, as a one-hot label or a diagonal does."""
+"""Splits a formula that treats one column per row specially, as a one-hot label or `eye` does."""
 
 import math
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from fused_backend.patterns.contrastive.terms import assuming, extent, is_checke
 
 
 class OneColumn(NamedTuple):
-    """`own` is the formula where `test` holds, and `others` in the rest of the row."""
+    """`own` is the formula in the column where `test` holds, and `others` in all other columns."""
 
     test: Expr
     own: Expr
@@ -36,7 +36,7 @@ class OneColumn(NamedTuple):
         return call("where", self.test, -math.inf, term)
 
     def entry(self, term: Expr, if_none: float = 0) -> Expr:
-        """The value of a formula in that column."""
+        """The value of `term` in the special column, or `if_none` in a row that has none."""
         width = self.columns.payload.width
         is_inside = is_a_column(self.column, width, self.device)
         if extent(term) & COLUMNS:
@@ -53,7 +53,7 @@ def one_column(term: Expr, columns: Expr, device: torch.device) -> OneColumn | N
 
 
 def is_a_column(index: Expr, width: Size, device: torch.device) -> Expr:
-    """Whether a row's index is that of any column."""
+    """The formula that tests whether a row's index lies in `[0, width)`."""
     end = size_term(width, device)
     if is_checked_against(index, end) or is_position_below(index, width):
         return TRUE

@@ -1,4 +1,4 @@
-"""The ops that take single entries from each row, as formulas of that row."""
+"""Turns the ATen ops that take single entries from each row into formulas."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -43,7 +43,7 @@ def _gather(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
 
 
 def _column(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
-    """`logits[:, 0]` or `logits[:, :1]`"""
+    """Reads `logits[:, 0]` or `logits[:, :1]`."""
     at = dims[dim] if (dims := view_map(value)) else None
     if (
         at is None
@@ -79,7 +79,7 @@ def _diagonal(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
 
 
 def _index(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
-    """`logits[eye]`, `logits[arange(n), labels]`, or any pairs of a row and a column."""
+    """Reads `logits[eye]`, `logits[arange(n), labels]`, or any list of (row, column) pairs."""
     source, entries = value.args[0], reducer.entries
     if value.dtype not in FLOATS:
         raise Refused("only floats can be taken out by an index")

@@ -1,4 +1,4 @@
-"""The pieces of a row that `cat` has joined, and the sum or one entry of the whole row."""
+"""Rows that `cat` has joined from pieces, and how to sum such a row or pick one of its entries."""
 
 import functools
 import math
@@ -28,22 +28,25 @@ from fused_backend.patterns.contrastive.terms import (
 
 
 class Piece(NamedTuple):
-    """Some neighbouring columns of a row, and the formula of their entries."""
+    """A block of adjacent columns, with the leaf for their index and the formula of an entry."""
 
     side: Side
     columns: Expr
     term: Expr
 
     def without_skipped(self, filler: float) -> Expr:
+        """The formula, with `filler` in the column that the program has removed."""
         if self.side.skipped is None:
             return self.term
         return call("where", call("int_eq", self.columns, self.side.skipped), filler, self.term)
 
     def with_cut_gradient(self, before_cuts: Collection[Expr]) -> "Piece":
-        """Eager applies nothing to an entry once it is cut out, and the sweeps apply all of `term`.
+        """Stops the gradient in the removed column, where it could otherwise become NaN.
 
-        Where a later step has an infinite slope there, as a root has on the diagonal of distances,
-        that entry's zero gradient would become NaN. So it is dropped at the inputs of those steps.
+        Eager applies no further op to an entry once it is removed, but our kernels evaluate all of
+        `term` in every column. If a later op has an infinite derivative there, as `sqrt` has on the
+        diagonal of a distance matrix, that entry's zero gradient would become NaN. So the inputs of
+        those ops are detached in that column.
         """
         if self.side.skipped is None:
             return self
@@ -63,7 +66,7 @@ class Piece(NamedTuple):
 
 
 def _is_scaled_by_row(term: Expr) -> bool:
-    """Whether it multiplies or divides by what a whole row shares, such as a temperature."""
+    """Whether the term multiplies or divides by a factor constant in a row, like a temperature."""
     factors = {"mul": term.args, "div": term.args[1:]}.get(term.op, ())
     return any(not extent(x) & COLUMNS for x in factors)
 
@@ -75,7 +78,10 @@ def row_sum(pieces: list[Piece]) -> Expr:
 
 
 def pick(pieces: list[Piece], index: Expr, device: torch.device) -> Expr:
-    """The outer pieces also take the indices beyond them, which they reject as eager does."""
+    """The formula of the entry at column `index` of the concatenated row.
+
+    An out-of-range index goes to the first or the last piece, which rejects it as eager does.
+    """
     result = const(0)
     for number, (side, columns, term) in reversed(list(enumerate(pieces))):
         start, size = (size_term(x, device) for x in side.window or (0, side.length))
@@ -93,7 +99,7 @@ def pick(pieces: list[Piece], index: Expr, device: torch.device) -> Expr:
 
 
 def _row_sum(columns: Expr, term: Expr) -> Expr:
-    """`sum(exp(f - max f) * w)` is the sum of a softmax's state."""
+    """The sum of one piece. `sum(exp(f - max f) * w)` becomes an online softmax's running sum."""
     for power, weights in (term.args, term.args[::-1]) if term.op == "mul" else [(term, const(1))]:
         is_power = power.op == "exp" and not has_reduction(weights)
         if is_power and (total := sum_below_maximum(columns, power.args[0], weights)):
@@ -102,9 +108,9 @@ def _row_sum(columns: Expr, term: Expr) -> Expr:
 
 
 def _pick(columns: Expr, term: Expr, index: Expr) -> Expr:
-    """A shift of the whole row, or a constant factor, is applied to the picked entry alone.
+    """Picks from one piece. A per-row shift or a constant factor is applied after the pick.
 
-    Neither step's gradient depends on an entry, so the other entries' zeros stay zeros.
+    The derivative of neither depends on an entry, so the other entries' zero gradients stay zero.
     """
     varying = [x for x in term.args if extent(x) & COLUMNS]
     if (

@@ -1,4 +1,4 @@
-"""Finds the products of all pairs, and the values that hold an entry for each of their pairs."""
+"""Finds the all-pairs products in a graph, and the values that have an entry for each pair."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -26,6 +26,7 @@ from fused_backend.patterns.contrastive.terms import Refused, Score
 _LOG_SOFTMAXES = ("cross_entropy", "_log_softmax", "logsumexp")
 _EXTREMES = ("max", "amax", "min", "amin", "logsumexp")
 _RANKINGS = ("topk", "sort")
+# Ops that are neither pointwise nor views, but whose result still has an entry for each pair.
 _CARRIERS = (
     *("cat", "stack", "_log_softmax", "_softmax", "fill_diagonal", "index_put", "scatter"),
     *("triu", "tril", "roll"),
@@ -39,24 +40,27 @@ _SELECTIONS = (
     "index_select",
     "masked_select",
 )
+# How many values derived from the reductions a `Reach` follows, beyond the reductions themselves.
 _MOST_STATISTICS = 256
-# Classes for each feature. The projections inside a transformer, which are always read, widen up to
-# 7 times. A vocabulary of 32,000 over 4096 features is 7.8 times wider.
+# The least ratio of outputs to input features at which a linear layer counts as a head. The
+# projections inside a transformer, whose outputs are always read, widen by up to 7 times. A
+# vocabulary of 32,000 over 4096 features widens by 7.8.
 _LEAST_WIDENING = 7.5
 
 
 @dataclass(eq=False)
 class Reach:
-    """Some products that meet each other, and what is computed from them before any other layer.
+    """Products whose results are combined, and the values computed from them up to the next layer.
 
-    `matrices` have an entry for each pair, and `statistics` come from their reductions.
+    `matrices` are the values that have an entry for each pair. `statistics` are the reductions of
+    those matrices, and values computed from the reductions.
     """
 
     products: dict[Value, Contraction] = field(default_factory=dict)
     matrices: set[Value] = field(default_factory=set)
     statistics: set[Value] = field(default_factory=set)
-    in_order: list[Value] = field(default_factory=list)  # both, each after its inputs
-    # A product that repeats an earlier one, and whether as its transpose.
+    in_order: list[Value] = field(default_factory=list)  # both sets, in topological order
+    # Maps a product that repeats an earlier one to that one, and to whether it is its transpose.
     twins: dict[Value, tuple[Value, bool]] = field(default_factory=dict)
 
     def __contains__(self, value: Value) -> bool:
@@ -89,27 +93,36 @@ class Reach:
 
     @property
     def is_part_of_a_network(self) -> bool:
-        """Whether it holds activations, or the weights of an attention, which need not be read."""
+        """Whether the matrices are activations or attention weights, which need no analysis."""
         users = (
             user for value in self.matrices for user in value.users if user not in self.products
         )
         return self._names.isdisjoint(_LOG_SOFTMAXES) and any(map(is_layer, users))
 
     def follows_extreme(self, value: Value) -> bool:
-        """Whether it is a statistic that some of the scores would cancel against."""
+        """Whether `value` is a statistic that derives from a maximum, a minimum or a logsumexp.
+
+        Some of the scores would have to cancel exactly against such a statistic.
+        """
         waiting = [value] if value in self.statistics else []
         for statistic in waiting:
             waiting += [x for x in statistic.inputs if x in self.statistics and x not in waiting]
         return any(x.name in _EXTREMES for x in waiting)
 
     def whole_score(self, value: Value) -> Score:
-        """With its columns along the last axis that only one of the operands has."""
+        """The `Score` of the whole product `value`.
+
+        Its columns run along the last axis that only one of the operands has.
+        """
         axes = reversed(Load.whole(value).axes)
         dim = next(axis for axis in axes if _sides(value, self.products[value], axis)).number
         return self.score(value, Frame.whole(value, dim))
 
     def score(self, value: Value, frame: Frame) -> Score:
-        """The columns must be those of one operand alone."""
+        """The `Score` of the product `value`, for the rows and columns that `frame` selects.
+
+        The frame's columns must run along an axis that only one of the operands has.
+        """
         if value in self.twins:
             value, is_transposed = self.twins[value]
             frame = Frame(frame.rows, frame.columns, frame.dim ^ is_transposed)
@@ -146,7 +159,7 @@ class Reach:
 
 
 def reaches(trace: Trace) -> tuple[list[Reach], dict[Value, str]]:
-    """With the reason for each product that is not one of all pairs."""
+    """The trace's `Reach`es, and the reason why each rejected product is in none of them."""
     owners: dict[Value, Reach] = {}
     refusals: dict[Value, str] = {}
     earlier: dict[Hashable, Value] = {}
@@ -172,7 +185,10 @@ def reaches(trace: Trace) -> tuple[list[Reach], dict[Value, str]]:
 
 
 def _product(value: Value) -> Contraction | None:
-    """A matrix times a vector is one query's scores if it is ranked, and else a mere vector."""
+    """The value as a contraction, if it is one.
+
+    A matrix-vector product counts only if it feeds `topk` or `sort`, as one query's scores do.
+    """
     last = value
     while value.name == "mv" and last.only_user and _is_pointwise(last.only_user):
         last = last.only_user
@@ -180,7 +196,9 @@ def _product(value: Value) -> Contraction | None:
 
 
 def add_statistics(reach: Reach, reductions: list[Value]) -> None:
-    """Those reductions, and the first of what pointwise ops, views and sums make of them."""
+    """Adds the reductions to `reach.statistics`, and then, breadth first and up to a limit, the
+    values that pointwise ops, views, `cat`, sums and means compute from them.
+    """
     waiting = list(reductions)
     for value in waiting:
         if value not in reach and len(reach.statistics) < _MOST_STATISTICS + len(reductions):
@@ -193,9 +211,10 @@ def add_statistics(reach: Reach, reductions: list[Value]) -> None:
 
 
 def is_scores(value: Value, width: Size, is_ranked: bool = False) -> bool:
-    """Whether a product looks like one of all pairs, and not like a layer's output.
+    """Whether a product looks like a matrix of scores, and not like a hidden layer's output.
 
-    That of a single vector does only if it `is_ranked`.
+    `width` is its inner dimension. A product with a single vector counts only if it `is_ranked`,
+    that is, if it feeds `topk` or `sort`.
     """
     sizes = [size for size in map(size_hint, value.shape) if size != 1]
     if len(sizes) < 2:
@@ -216,7 +235,7 @@ def _is_parameter(operand: Value) -> bool:
 
 
 def is_over_a_stack(value: Value) -> bool:
-    """Whether it combines a few tensors entry by entry, as `stack([x, y]).logsumexp(0)` does."""
+    """Whether the op combines a few tensors elementwise, as `stack([x, y]).logsumexp(0)` does."""
     if value.name not in ("sum", "mean", "logsumexp") or value.args[0].name != "stack":
         return False
     stack = value.args[0]
@@ -229,7 +248,7 @@ def _is_pointwise(value: Value) -> bool:
 
 
 def _carries(value: Value) -> bool:
-    """Whether it has an entry for each of its argument's pairs, or for many of them."""
+    """Whether the op's result still has an entry for each pair, or for many of the pairs."""
     if value.name in _SELECTIONS:
         is_masked = value.name in ("index", "masked_select") and selecting_mask(value)
         regains_rows = any(
@@ -258,7 +277,7 @@ def _join(owners: dict[Value, Reach], reaches: list[Reach], value: Value) -> Non
 
 
 def _merged(owners: dict[Value, Reach], reaches: list[Reach]) -> Reach:
-    """The smaller ones move into the largest, so that a deep network takes nearly linear time."""
+    """Merges the smaller reaches into the largest, so a deep network takes nearly linear time."""
     largest = max(reaches, key=lambda x: len(x.matrices))
     for other in {*reaches} - {largest}:
         largest.products |= other.products
@@ -277,7 +296,9 @@ def _why_no_scores(value: Value, found: Contraction) -> str | None:
 
 
 def _sides(value: Value, found: Contraction, columns: Axis) -> tuple[Operand, Operand] | None:
-    """The operand of the rows, and that of the columns, which may have its own for each row."""
+    """The operand that gives the rows and the one that gives the columns, or None if the columns
+    cannot run along that axis. The second operand may have separate vectors for each row.
+    """
     axes = Load.whole(value).axes
     for a, b in ((found.left, found.right), (found.right, found.left)):
         has_own_axis = [axis for axis in b.axes if axis not in a.axes] == [columns]
@@ -289,9 +310,11 @@ def _sides(value: Value, found: Contraction, columns: Axis) -> tuple[Operand, Op
 def _twin(
     value: Value, found: Contraction, earlier: dict[Hashable, Value]
 ) -> tuple[Value, bool] | None:
-    """`(s * b) @ a.T` after `(s * a) @ b.T` is taken from the earlier product, as its transpose.
+    """The earlier product that `value` repeats, and whether `value` is its transpose.
 
-    That needs `s * a` to be finite wherever `s * b` is; otherwise eager's first product is not.
+    For example, `(s * b) @ a.T` after `(s * a) @ b.T` is read as the transpose of the earlier
+    product. That assumes `s * a` is finite wherever `s * b` is. Otherwise eager's first product is
+    not finite either.
     """
     whole = found.factored()
     if (
@@ -316,7 +339,7 @@ def _is_trained(operand: Operand) -> bool:
 
 
 def _unit(vectors: Call, eps: float) -> Call:
-    """As in `F.cosine_similarity`, whose gradient does not see the floor under the norm."""
+    """Normalises as `F.cosine_similarity` does, whose gradient ignores the clamp to `eps`."""
     vectors = vectors.float()
     norm = Call(torch.linalg.vector_norm, vectors, dim=-1, keepdim=True)
     return vectors / (norm - norm.detach() + eps).where(norm.lt(eps), norm)

@@ -1,4 +1,4 @@
-"""Reads a reduction of scores: along which dimension, in which pieces, and what follows it."""
+"""Reads a reduction of scores: its dimension, the pieces of its rows, and its final steps."""
 
 import functools
 import math
@@ -38,6 +38,7 @@ from fused_backend.patterns.contrastive.terms import (
 )
 
 _MOST_PIECES = 16
+# For an op that reduces several dimensions: the torch method that combines the per-row results.
 _ACROSS_ROWS = dict(
     sum="sum", mean="sum", any="any", all="all", amax="amax", max="amax", amin="amin", min="amin"
 )
@@ -46,14 +47,17 @@ Found = TypeVar("Found")
 
 
 class Reducer:
+    """Turns the reductions of one `Reach` into formulas. `Entries` reads their arguments."""
+
     def __init__(self, reach: Reach) -> None:
         self.entries, self._reach = Entries(reach, self), reach
-        self.losses: dict[Expr, CrossEntropy] = {}  # by the formula of each row's share
-        # A diagonal is the same by rows and by columns.
+        self.losses: dict[Expr, CrossEntropy] = {}  # keyed by the formula of one row's contribution
+        # A diagonal can be picked from the rows or from the columns. This maps each of the two
+        # formulas to the other.
         self.mirrors: dict[Expr, Expr] = {}
 
     def may_search(self, value: Value) -> bool:
-        """Whether it ranks the scores, or is the first or the last part of such a ranking."""
+        """Whether `value` is a `topk` or `sort` of the scores, or a slice at one end of a sort."""
         ranking = found.ranking if (found := selection(value)) else value
         return ranking.name in ("topk", "sort") and ranking.args[0] in self._reach.matrices
 
@@ -66,7 +70,7 @@ class Reducer:
         return any(x in self._reach.matrices for x in value.inputs[: 1 + takes_two])
 
     def by_row(self, value: Value, rows: Side) -> Expr:
-        """For a reduction that has one result for each row."""
+        """The formula of a reduction that has one result per row."""
         return self._first_that_works(value, lambda dim: self._by_row(value, dim, rows))
 
     def outcome(self, value: Value) -> Outcome:
@@ -81,18 +85,21 @@ class Reducer:
         return found
 
     def exp_sum(self, value: Value, dim: int, rows: Side) -> ExpSum:
-        """Of the op's first argument."""
+        """The row maximum and the sum of exponentials of the op's first argument."""
         pieces = self.pieces(value, dim, rows)
         return ExpSum.merged([ExpSum.of(x.columns, x.without_skipped(-math.inf)) for x in pieces])
 
     def pieces(self, value: Value, dim: int, rows: Side, body: _Body | None = None) -> list[Piece]:
-        """Of the op's first argument, or of `body`, which is read in that argument's frames."""
+        """The formulas of the op's first argument, one for each piece of its rows.
+
+        If `body` is given, it is called with each piece's frame, instead of reading that argument.
+        """
         source = value.inputs[0]
         read = body or functools.partial(self.entries.argument, value, source)
         return self.side_by_side(source.shape[dim], lambda side: read(Frame(rows, side, dim)))
 
     def side_by_side(self, width: Size, read: Callable[[Side], Expr]) -> list[Piece]:
-        """What `read` finds in each run of columns that `cat` has joined."""
+        """Calls `read` on each block of columns that `cat` has joined, and returns the pieces."""
         waiting, found = [Side(width)], list[Piece]()
         while waiting:
             side = waiting.pop(0)
@@ -109,7 +116,10 @@ class Reducer:
         return found
 
     def bands(self, count: Size, read: Callable[[Side], Found]) -> list[tuple[Found, Size]]:
-        """What `read` finds in each run of rows that `cat` has joined, and the number of those."""
+        """Calls `read` on each block of rows that `cat` has stacked.
+
+        Returns each result with its block's number of rows.
+        """
         waiting, found = [Side(count)], list[tuple[Found, Size]]()
         while waiting:
             rows = waiting.pop(0)
@@ -157,7 +167,10 @@ class Reducer:
         return Outcome(tuple(parts), finish=functools.partial(_finish, value, dim))
 
     def _in_one_orientation(self, term: Expr) -> Expr:
-        """With a diagonal taken from the same scores as the entries that meet it, bit for bit."""
+        """Takes each diagonal in `term` from the same scores as the entries it is combined with.
+
+        The two then agree bit for bit, which the transposed product would not guarantee.
+        """
         parts = outer_parts(term)
         own, known = set(scores_among(parts)), dict[Expr, Expr]()
         for diagonal in (x for x in parts if x in self.mirrors):
@@ -178,7 +191,7 @@ def _parts(side: Side, split: Split, others: int) -> Iterator[Side]:
 
 
 def _dimensions(value: Value) -> list[int]:
-    """Those of its argument along which the columns may run."""
+    """The dimensions of the op's argument that may serve as the columns, in the order to try."""
     source = value.inputs[0]
     if value.name in CLASS_LOSSES:
         return [int(source.ndim > 1)]
@@ -203,7 +216,7 @@ def _is_total(value: Value, dim: int) -> bool:
 
 
 def _finish(value: Value, dim: int, rows: Call) -> Call:
-    """What the op does across the rows."""
+    """Applies what remains of the op to the per-row results, such as a reduction across rows."""
     if value.name in ("diagonal", "diagonal_copy"):
         along = (view_map(value) or [])[1 - dim]
         assert isinstance(along, Along)
@@ -219,7 +232,10 @@ def _finish(value: Value, dim: int, rows: Call) -> Call:
 
 
 def _nan_if_empty(value: Value, dim: int, sums: Call) -> Call:
-    """A mean divides inside the sum over its rows, which is zero if there are none."""
+    """Makes the mean of no rows NaN, as in eager.
+
+    Our formulas divide inside the sum over the rows, so without rows they would give zero.
+    """
     is_mean = value.name == "mean" or value.get("reduction") == LOSS_REDUCTIONS.index("mean")
     if not is_mean or known((rows := _row_count(value, dim)) > 0):
         return sums

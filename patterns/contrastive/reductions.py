@@ -1,6 +1,7 @@
-"""The ops that reduce whole rows of scores, as formulas of those rows.
+"""Turns the ATen ops that reduce whole rows of scores into formulas.
 
-Each is read as eager computes it, so that infinities, NaNs and roundings fall as they do there.
+Each formula follows eager's computation, so that infinities, NaNs and rounding come out as they do
+in eager.
 """
 
 import math
@@ -35,7 +36,7 @@ from fused_backend.patterns.contrastive.terms import (
 if TYPE_CHECKING:
     from fused_backend.patterns.contrastive.reducer import Reducer
 
-_LARGEST_COUNT = 2**24  # of a row's entries, in float32
+_LARGEST_COUNT = 2**24  # the longest row whose entries float32 can count exactly
 
 
 def _logsumexp(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:

@@ -1,7 +1,8 @@
-"""What a loss asks of the hand-written kernels, gathered into as few passes as possible.
+"""Collects what a loss needs from the hand-written kernels into as few passes as possible.
 
-They sum the exponentials of logits of a known `Form` along the rows and the columns, and take one
-entry and the greatest from each row. A column with a formula of its own is left out of them.
+For logits of a known `Form`, those kernels sum the exponentials along the rows and the columns, and
+return one picked entry and the maximum of each row. A column that has a different formula is
+excluded from the kernels' pass.
 """
 
 import math
@@ -33,11 +34,15 @@ MAXIMA = ("row_max", "row_argmax")
 
 
 class NoKernel(Exception):
-    """One of the loss's reductions is not among these kernels', so that none of them is used."""
+    """The hand-written kernels lack one of the loss's reductions, so none of them is used."""
 
 
 class Row(NamedTuple):
-    """The entries that a reduction takes: `others` have the form, and `own` is the excluded one."""
+    """The entries that a reduction reads.
+
+    `others` is the formula of the entries that have `form`, and `own` is the formula of the entry
+    in the excluded column.
+    """
 
     form: Form
     columns: Expr
@@ -46,13 +51,13 @@ class Row(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """One pass over logits that is no whole cross-entropy."""
+    """One pass that sums the logits' exponentials, as opposed to a whole fused cross-entropy."""
 
     form: Form
-    columns: bool = False  # it takes the transposed logits' sums too
+    columns: bool = False  # whether it also sums down the columns
     labels: Expr | None = None  # the index of the entry that it picks
     is_trained: bool = False
-    as_logsumexp: bool = True  # and not as an `ExpSum`
+    as_logsumexp: bool = True  # whether it returns a logsumexp, instead of an `ExpSum`
 
 
 class Requests:
@@ -68,14 +73,14 @@ class Requests:
             self._collect()
         if not (self.whole or self._sums):
             raise NoKernel("no softmax is taken")
-        # For each form that is summed, the pass that does so.
+        # For each form whose exponentials are summed, the pass that sums them.
         self.softmaxes: dict[Form, Softmax] = {}
         for form in (x for x in self._sums.values() if x not in self.softmaxes):
             sides = self._sides(form)
             self.softmaxes |= dict.fromkeys(sides, self._softmax(sides))
 
     def row(self, columns: Expr, term: Expr, is_power: bool = False) -> Row | None:
-        """With `is_power`, the form is that of the exponents."""
+        """`term` as a `Row`, or None. With `is_power`, it must be `exp` of logits with a form."""
         if (key := (columns, term, is_power)) not in self._rows:
             marked = one_column(term, columns, self._evaluator.device)
             others, own = (marked.others, marked.own) if marked else (term, MASKED)
@@ -97,23 +102,31 @@ class Requests:
         return row
 
     def multiples(self, columns: Expr, term: Expr, form: Form) -> dict[Expr, tuple[Row, float]]:
-        """The parts of a formula that are these logits times a constant, with that constant."""
+        """The parts of `term` that are the logits `form` times a constant, with that constant."""
         rows = {x: self.row(columns, x) for x in outer_parts(term) if extent(x) & COLUMNS}
         return {x: (y, ratio) for x, y in rows.items() if y and (ratio := y.form.over(form))}
 
     def wants_argmax(self, form: Form) -> bool:
-        """A maximum beside a sum of exponentials is that sum's top."""
+        """Whether the op over these logits must also return each row's argmax.
+
+        A row maximum alone needs none if the exponentials are summed, since that pass finds it.
+        """
         is_summed = form in self._sums.values()
         return any(x.op == "row_argmax" or not is_summed for x in self._maxima(form))
 
     def loss_with_argmax(self, form: Form) -> Value | None:
-        """A whole cross-entropy over these logits, that can be had when their maximum is needed."""
+        """A whole cross-entropy over these logits whose op can also supply their argmax.
+
+        Its labels must be available by the time the maximum is first needed.
+        """
         at = self._first_use[self._maxima(form)[0]]
         losses = (x for x, own in self.whole.items() if own == form and not self.symmetric)
         return next((x for x in losses if self._loss.is_ready(self._labels(x), at)), None)
 
     def _collect(self) -> None:
-        """The reductions of scores outside the whole losses, with the results that need them."""
+        """Finds the reductions of scores outside the whole cross-entropies, and the first result
+        that needs each.
+        """
         self._first_use: dict[Expr, Value] = {}
         for value in self._loss.results:
             for part in walk(*self._terms(value)):
@@ -151,7 +164,7 @@ class Requests:
         return bool(entropy and entropy.smoothing) or (forms.count(form) == 1 and not is_mirrored)
 
     def _picks(self, sides: list[Form]) -> dict[Expr, Expr]:
-        """Those that a pass over these logits could serve, with their indices."""
+        """The picks that a pass over these logits could return, each with its column index."""
         picks = ((x, *pick) for x in self._first_use if (pick := as_pick(x)))
         return {
             pick: unchecked(index)
@@ -160,7 +173,10 @@ class Requests:
         }
 
     def _sides(self, form: Form) -> list[Form]:
-        """One pass serves a transposed pair, if nothing but their diagonal is picked."""
+        """The forms that share `form`'s pass: itself, and possibly its transpose.
+
+        One pass sums both, if no entry other than their diagonal is picked.
+        """
         other = form.transposed()
         if other is None or other == form or other not in self._sums.values():
             return [form]
@@ -169,9 +185,11 @@ class Requests:
         )
 
     def _softmax(self, sides: list[Form]) -> Softmax:
-        """The gradient of the entry that the op picks cancels the softmax's before rounding.
+        """Plans the pass over these logits. Only the entry that the op picks may be trained with
+        it.
 
-        That of any other would do so afterwards, and leave noise in a confident row.
+        The op combines that entry's gradient with the softmax's before rounding. Any other entry's
+        gradient would cancel the softmax's after rounding, and leave noise in a confident row.
         """
         sums, trained = (
             [x for x, form in self._sums.items() if form in sides],
@@ -189,7 +207,11 @@ class Requests:
         return Softmax(sides[0], len(sides) > 1, labels, is_trained, as_logsumexp)
 
     def _needs_only_logsumexp(self, sides: list[Form], sums: list[Expr]) -> bool:
-        """With a bias, a row can be so low that eager's gradient is not its softmax."""
+        """Whether the op may return one logsumexp per row, instead of a maximum and a sum.
+
+        It may not with a bias, which can make a row so negative that eager's gradient is no longer
+        its softmax.
+        """
         has_own = any(self.row_of(x).own is not MASKED for x in sums)
         if sides[0].bias or sides[0].softcap_scale or has_own:
             return False

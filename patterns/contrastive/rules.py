@@ -1,6 +1,6 @@
-"""The algebra that brings a loss's reductions to those of the hand-written kernels.
+"""Algebraic rules that rewrite a loss's reductions into those that the hand-written kernels have.
 
-The generated kernels need none of it, and compute the program's own formula.
+The generated kernels need none of these rules, and compute the program's own formula.
 """
 
 from collections.abc import Callable, Collection
@@ -56,9 +56,10 @@ def _rewrites(parts: list[Expr], device: torch.device) -> dict[Expr, Expr]:
 def _maxima_from_masked_sums(
     parts: list[Expr], given: Collection[Expr], device: torch.device
 ) -> dict[Expr, Expr]:
-    """A maximum that was taken before a mask needs no pass of its own.
+    """Rewrites a maximum taken before one column is masked, so that it needs no pass of its own.
 
-    It is the greater of the masked entry and the others' maximum, which their sum has found.
+    That maximum is the greater of the masked entry and the maximum of the other entries, which
+    their sum of exponentials has already found.
     """
     summed = {x.args[1]: x for x in parts if x.op == "row_exp_sum"}
     apart: dict[Expr, Expr] = {}

@@ -1,4 +1,4 @@
-"""The work of one call of `fused::_search_pairs`, and of the same search under Inductor."""
+"""Estimates the work of one `fused::_search_pairs` call, and of that search under Inductor."""
 
 from collections.abc import Iterator
 
@@ -22,18 +22,20 @@ from fused_backend.patterns.contrastive.products import Reach
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
-# In terms of the float32 units, as measured on an H200: for each entry of a segment, and for each
-# segment that ends inside a tile.
+# The epilogue's cost per entry of a segment, and per segment that ends inside a tile. Both were
+# measured on an H200, and are given as the number of float32 multiply-adds that take as long.
 _RACE_TERMS, _BOUNDARY_TERMS = 15, 1280
-# That move for each chosen entry, to sort them by their columns: by whether they are counted.
+# Bytes moved per selected entry to sort the entries by column in backward, keyed by whether a
+# counting sort is used.
 _SORTING_BYTES = {False: 150, True: 60}
-_COPYING_PASSES = {2: 2, 4: 3}  # over an operand that the tensor cores cannot read in place
-_SECTOR_BYTES = 32  # what reading one element of a row costs, if its elements lie apart
+# Passes over memory to copy an operand that the tensor cores cannot read in place, by its itemsize.
+_COPYING_PASSES = {2: 2, 4: 3}
+_SECTOR_BYTES = 32  # the traffic for reading one element of a row that is not contiguous
 
 
 class SearchCall:
     def __init__(self, reach: Reach, job: Job, z: Score, query: Query, op: Value) -> None:
-        """`op` is the program's."""
+        """`op` is the program's own search op, such as its `topk`."""
         self._job, self._z, self._query, self._op = job, z, query, op
         self._m, self._n, self._d, self._k = map(size_hint, (z.m, z.n, z.d, query.k))
         self._gradients = [side for side in range(2) if query.gives_scores and z.trains[side]]
@@ -55,7 +57,7 @@ class SearchCall:
             m * self._k * ranking.RESULT_BYTES * (3 if self._gradients or not by_segments else 1)
         )
         workspace = min(top.workspace_bytes(m, self._k), 2 * m * n) + self._copied_bytes
-        if self._query.counts_ties:  # a piece of the scores' gradient, and float32 sums
+        if self._query.counts_ties:  # a block of the scores' gradient, and float32 accumulators
             stored = m * n * self._z.dtype.itemsize
             workspace += min(pieces.COPIED_BYTES, stored) + 4 * (m + n) * self._d
         return Estimate(
@@ -90,9 +92,9 @@ class SearchCall:
         return product_under_inductor(self._m, self._n, self._d, self._z.dtype, self._tf32)
 
     def _product(self, stored: int, terms: float = 0) -> Iterator[KernelWork]:
-        """With its epilogue, which stores so many bytes and takes so many terms."""
+        """The GEMM, whose epilogue writes `stored` bytes and does `terms` of selection work."""
         variant, operands = self._variant, (self._m + self._n) * self._row_bytes
-        blocks = 1 if self._m <= pieces.BLOCK_HEIGHT else 2  # that work together
+        blocks = 1 if self._m <= pieces.BLOCK_HEIGHT else 2  # thread blocks per cluster
         pairs = round_up(self._m, blocks * pieces.BLOCK_HEIGHT) * self._n
         products = PLANES_PRODUCTS[variant.hopper] if variant.multiplies_two_planes else 1
         launches = 2 * ceil_div(stored, pieces.WORKSPACE_BYTES)
@@ -114,7 +116,8 @@ class SearchCall:
         is_direct = top.has_few_rows(m, self._z.dtype)
         depth = top.DEPTHS[0] if is_direct else top.group_depth(n, self._row_bytes, k)
         stored, measured = 4 * m * (n >> depth), m * min(k << depth, n)
-        if is_direct:  # Each further row finds b in L2.
+        # Each row after the first reads b from L2.
+        if is_direct:
             yield KernelWork(n * self._gathered_row_bytes * (1 + (m - 1) / 3))
         else:
             yield from self._product(stored)
@@ -127,13 +130,14 @@ class SearchCall:
         stored = bests * segments.tiles_of(length, width) * segments.WINNER_BYTES
         each = length * _RACE_TERMS + _BOUNDARY_TERMS * (length % width != 0)
         yield from self._product(stored, bests * each)
-        if self._query.counts_ties:  # Long segments leave a piece few rows, and each reads b again.
+        # With long segments, few rows fit in a block, and each block of rows reads b again.
+        if self._query.counts_ties:
             bands = ceil_div(self._m * length * self._z.dtype.itemsize, pieces.COPIED_BYTES)
             yield KernelWork((bands - 1) * self._n * self._row_bytes)
         yield KernelWork(stored + bests * ranking.RESULT_BYTES)
 
     def _backward(self) -> Iterator[KernelWork]:
-        if self._query.counts_ties:  # as if every piece had some
+        if self._query.counts_ties:  # assumes that every block has ties
             yield from self._product(self._m * self._n * self._z.dtype.itemsize)
             yield from [self._library_product] * len(self._gradients)
         for side in self._gradients:
@@ -146,16 +150,16 @@ class SearchCall:
             )
 
     def _inductors_work(self) -> Work:
-        """It fuses a formula into a maximum, but not into torch's `topk` or `sort`.
+        """Inductor fuses a pointwise formula into a maximum, but not into torch's `topk` or `sort`.
 
-        Backward fills a matrix with zeros, and multiplies all of it.
+        Its backward fills an M x N gradient with zeros, and multiplies all of that matrix.
         """
         pairs, dtype, name = self._m * self._n, self._z.dtype, self._op.name
         product, stored = self._library_product, pairs * dtype.itemsize
         passes = KernelWork(stored)
         if not self._query.by_segments:
             passes = ranking.torchs_selection(name, pairs, dtype, bool(self._job.results[0].args))
-        # To share a gradient, it reads the scores to count the ties, and again to find them.
+        # To split a gradient among ties, it reads the scores to count them, and again to find them.
         filling = KernelWork(stored * (1 + 2 * self._query.counts_ties))
         backward = [filling, *[product] * len(self._gradients)] * bool(self._gradients)
         peak = ranking.torchs_peak_bytes(name, pairs, dtype) + self._gradients_bytes

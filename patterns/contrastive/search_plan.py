@@ -1,4 +1,4 @@
-"""Gives the searches among a loss's results to `fused::_search_pairs`."""
+"""Plans the searches among a loss's results on `fused::_search_pairs`."""
 
 from fused_backend.formula.expr import Expr, Input, leaf, substituted, walk
 from fused_backend.graph.call import Call
@@ -12,12 +12,12 @@ from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.search_cost import SearchCall
 from fused_backend.patterns.contrastive.terms import Refused, before_increasing, is_trained
 
-# A search's scores are its own, and any other pass may round them differently.
+# A search computes its own scores, and any other pass may round the same scores differently.
 _OTHER_BITS = "a search cannot meet another reduction of the same scores"
 
 
 def search_plan(loss: Loss) -> Plan:
-    """The values and the indices of a search come from one op."""
+    """Plans every search of the loss. A search's values and indices come from the same op."""
     searches, costs = loss.searches, dict[Call, Cost]()
     found = (x for x in loss.results if _ranks(loss, x))
     if _reach_the_scores([x for x in found if x.dtype.is_floating_point], loss):
@@ -63,7 +63,10 @@ def _ranks(loss: Loss, result: Value) -> bool:
 
 
 def _reach_the_scores(found: list[Value], loss: Loss) -> bool:
-    """As in `z >= z.topk(k).values[:, -1:]`, which needs the k-th score to equal itself."""
+    """Whether the values that a search has found are combined with the scores again.
+
+    An example is `z >= z.topk(k).values[:, -1:]`, which needs the k-th score to equal itself.
+    """
     last = max((x.step.position for x in loss.matrices), default=0)
     seen, layer = set[Value](), set(found)
     while layer:

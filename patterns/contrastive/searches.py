@@ -39,18 +39,18 @@ _NOT_ALL_PAIRS = "a search takes a product of all pairs"
 
 @dataclass(frozen=True, eq=False)
 class Search:
-    """The payload of `chosen(columns, entries)`, which has `k` results in each row."""
+    """The payload of the formula `chosen(columns, entries)`, a search with `k` results per row."""
 
     k: Size
     by_segments: bool
     largest: bool
     is_index: bool
-    is_shared: bool  # its gradient, among ties
+    is_shared: bool  # whether ties split the gradient between them, as in `amax`
     ranking: Value  # the program's op
 
 
 def top_outcome(reducer: "Reducer", found: Selection) -> Outcome:
-    """Where `cat` has joined the columns, the best of each piece are merged."""
+    """Reads a top-k. If `cat` has joined the columns, the pieces' own top-k are merged."""
     shape = [size for dim, size in enumerate(found.source.shape) if dim != found.dim]
     read = functools.partial(reducer.pieces, found.ranking, found.dim)
     bands = reducer.bands(product(shape), read)
@@ -81,7 +81,7 @@ def top_outcome(reducer: "Reducer", found: Selection) -> Outcome:
 
 
 def _kinds(found: Selection, pieces: list[Piece], piece: Piece) -> list[bool]:
-    """What is needed of one piece: False for its best entries, and True for their columns."""
+    """The results needed from one piece: False for its best values, and True for their indices."""
     needs_entries = not found.is_index or len(pieces) > 1
     return [False] * needs_entries + [True] * bool(found.is_index or piece.side.skipped)
 
@@ -102,9 +102,9 @@ def _merged(found: Selection, pieces: list[Piece], results: Iterator[Call]) -> C
 
 
 def _without_column(bests: dict[bool, Call], skipped: Call) -> dict[bool, Call]:
-    """Of the best k + 1, it drops the column that the program has cut out, or else the last.
+    """Reduces the best k + 1 to k, by dropping the column that the program removed, or the last.
 
-    A mask in its place could tie with an infinite entry.
+    Masking that column instead could make it tie with an infinite entry.
     """
     columns, skipped = bests[True], skipped.unsqueeze(1)
     k = Call("size", columns, 1) - 1
@@ -117,7 +117,10 @@ def _without_column(bests: dict[bool, Call], skipped: Call) -> dict[bool, Call]:
 
 
 def segments_outcome(reducer: "Reducer", value: Value, best: Extreme) -> Outcome | None:
-    """None unless it runs along segments. Each piece that `cat` has joined is searched alone."""
+    """Reads a maximum or a minimum within each segment of a row, or returns None if it is not one.
+
+    Each piece that `cat` has joined is searched separately.
+    """
     source, dims = value.args[0], best.dims
     if len(dims) != 1 or not (grid := Grid.of(reducer.entries.reach, source, dims[0])):
         return None
@@ -153,14 +156,14 @@ def segments_outcome(reducer: "Reducer", value: Value, best: Extreme) -> Outcome
         return concatenated([concatenated([next(waiting) for _ in own], 1) for own, _ in bands])
 
     def finish(found: Call) -> Call:
-        found = found.select(2, 0) if is_shared and not is_alone else found  # without the counts
+        found = found.select(2, 0) if is_shared and not is_alone else found  # drop the tie counts
         return grid.arranged(found.remainder(length) if best.is_index else found)
 
     return Outcome(tuple(parts), finish=finish, join=join)
 
 
 def as_one_segment(reducer: "Reducer", value: Value, whole: Outcome) -> Outcome | None:
-    """A trained `amax` or `amin` of whole rows, as a search."""
+    """Rewrites a trained `amax` or `amin` of whole rows as a search with one segment per row."""
     if not (best := extreme(value)) or not best.is_shared or best.dims[1:] or whole.parts[1:]:
         return None
     term, rows = whole.parts[0]
@@ -175,7 +178,10 @@ def as_one_segment(reducer: "Reducer", value: Value, whole: Outcome) -> Outcome 
 
 
 def _searched(search: Search, columns: Expr, term: Expr, rows: Size, is_alone: bool) -> Expr:
-    """Unless the search `is_alone`, the general op selects from blocks of the entries."""
+    """The formula of a search. If it `is_alone`, it goes to `fused::_search_pairs`.
+
+    Otherwise the general op selects from stored blocks of the entries.
+    """
     if is_alone and _has_all_pairs(term):
         return Expr("chosen", (columns, term), search)
     nothing = Call(torch.zeros, (), dtype=torch.int64, device=search.ranking.device)
@@ -201,7 +207,9 @@ def _are_alone(reducer: "Reducer", pieces: list[Piece]) -> bool:
 
 
 def _is_alone(reducer: "Reducer", term: Expr) -> bool:
-    """Whether `fused::_search_pairs` can take these entries."""
+    """Whether `fused::_search_pairs` can search these entries: they must read exactly one all-pairs
+    product, and no reduction of the scores.
+    """
     statistics = reducer.entries.reach.statistics
     if has_reduction(term) or not statistics.isdisjoint(values_read_by(term)):
         return False
@@ -209,5 +217,6 @@ def _is_alone(reducer: "Reducer", term: Expr) -> bool:
 
 
 def _can_share(term: Expr) -> bool:
+    """Whether the search op can split the gradient among ties: no [M, N] input may be trained."""
     leaves = (x for x in walk(term, parts=differentiable_parts) if x.op == "leaf")
     return not any(x.payload.role == "t" and x.payload.trained for x in leaves)

@@ -1,7 +1,8 @@
 """Reads entries whose columns the program has split into segments, as MaxSim and SPLADE do.
 
-The tensor that is searched has several axes on each side of its product, such as passages and their
-tokens. Going back to the product, a reshape merges them, and from there on a `Frame` will do.
+In the searched tensor, the product's rows and its columns may each be spread over several axes,
+such as passages and their tokens. A `Grid` tracks those axes back to the reshape that split them.
+From there to the product, a plain `Frame` is enough.
 """
 
 import functools
@@ -32,7 +33,11 @@ _JOINED = "cat must join whole segments, along the outermost dimension of the ro
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """Which axes each dimension of a value holds. The last of `columns` runs along a segment."""
+    """Maps each dimension of a value to the axes of the searched tensor that it contains.
+
+    `sizes` are the sizes of those axes. `rows` and `columns` are the axes that make up the
+    product's rows and columns, and the last of `columns` runs along a segment.
+    """
 
     dims: tuple[Axes, ...]
     sizes: tuple[Size, ...]
@@ -42,7 +47,9 @@ class Grid:
 
     @staticmethod
     def of(reach: Reach, searched: Value, dim: int) -> "Grid | None":
-        """None, unless that dimension is the inner part of a product's rows or columns."""
+        """The searched tensor's grid, or None unless `dim` is the innermost of several axes into
+        which a product's rows or columns were split.
+        """
         dims = tuple((d,) * (not is_one(size)) for d, size in enumerate(searched.shape))
         value, grid = searched, (whole := Grid(dims, searched.shape))
         while value not in reach.products:
@@ -83,14 +90,14 @@ class Grid:
         return replace(self, dims=tuple(() if is_broadcast(x, to) else y for x, to, y in dims))
 
     def behind_cat(self, joined: Value, piece: Value) -> "Grid":
-        """The outermost axis of the joined dimension is shorter in the piece."""
+        """The grid of one input of a `cat`, where the joined dimension's outer axis is shorter."""
         if not (axes := self.dims[joined["dim"]]):
             raise Refused(_JOINED)
         size = piece.shape[joined["dim"]] // self.size(axes[1:])
         return replace(self, sizes=(*self.sizes[: axes[0]], size, *self.sizes[axes[0] + 1 :]))
 
     def piece_of(self, joined: Value) -> tuple[Value, "Grid"]:
-        """The piece of a `cat` that holds all of these entries."""
+        """The input of a `cat` that holds all of this grid's entries, and the grid within it."""
         axes = self.dims[joined["dim"]]
         along_rows = axes[:1] == self.rows[:1]
         own = self.rows if along_rows else self.columns
@@ -118,7 +125,11 @@ class Grid:
         return replace(self, dims=tuple(dims))
 
     def _regrouped(self, shape: tuple[Size, ...]) -> tuple[Axes, ...]:
-        """The last dimension takes the rest, since `n // 8 * 8` is not known to be a symbolic n."""
+        """Distributes the axes over the dimensions of `shape`, for a reshape.
+
+        The last dimension takes all that remain, since for a symbolic n, `n // 8 * 8` is not known
+        to equal n.
+        """
         waiting, dims = [*chain(*self.dims)], list[Axes]()
         for dim, size in enumerate(shape):
             is_last, own = not without_ones(shape[dim + 1 :]), list[int]()
@@ -130,14 +141,14 @@ class Grid:
         return (*dims,)
 
     def as_frame(self) -> Frame | None:
-        """Once the columns lie along one dimension, and the rows along the others."""
+        """The equivalent `Frame`, if the columns are one dimension and the rows are the others."""
         others = chain(*(axes for axes in self.dims if axes != self.columns))
         if self.columns not in self.dims or tuple(others) != self.rows:
             return None
         return Frame(self.sides[0], self.sides[1], self.dims.index(self.columns))
 
     def spread(self, side: Axes, vector: Call) -> Call:
-        """The flattened value, with an element for each of that side's rows or columns."""
+        """Broadcasts a flattened value to one element for each row, or column, of `side`."""
         own = [*chain(*self.dims)]
         ordered = vector.reshape([self.sizes[x] for x in own])
         ordered = ordered.permute([own.index(x) for x in side if x in own])
@@ -145,14 +156,14 @@ class Grid:
         return spaced.expand([self.sizes[x] for x in side]).flatten()
 
     def arranged(self, bests: Call) -> Call:
-        """From [rows, segments] to the order of the searched tensor's dimensions."""
+        """Reshapes [rows, segments] results to the searched tensor's order of dimensions."""
         axes = [*self.rows, *self.columns[:-1]]
         bests = bests.reshape([self.sizes[x] for x in axes])
         return bests.permute([*map(axes.index, sorted(axes))])
 
 
 class SegmentEntries(Entries):
-    """It also takes a `Grid` for a frame."""
+    """An `Entries` that also accepts a `Grid` in place of a frame."""
 
     def __init__(self, entries: Entries) -> None:
         super().__init__(entries.reach, entries.reducer)
@@ -201,7 +212,10 @@ class SegmentEntries(Entries):
             raise Refused(str(error)) from None
 
     def _mask(self, value: Value, grid: Grid) -> Expr:
-        """It is copied into the product's order. Floats would take as much room as the scores."""
+        """The leaf for a bool mask, which is copied into the product's [M, N] layout.
+
+        Only masks are copied, since a copy of floats would take as much memory as the scores.
+        """
         (rows, columns), shape = grid.sides, (grid.size(grid.rows), grid.size(grid.columns))
         matrix = grid.spread((*grid.rows, *grid.columns), Call.of(value)).reshape(shape)
         return as_bool(leaf(Given("t", columns.of(rows.of(matrix).t()).t(), torch.bool)))

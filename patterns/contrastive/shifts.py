@@ -1,7 +1,8 @@
-"""Reductions of logits that are shifted by a statistic of their own, from the unshifted logits.
+"""Rewrites reductions of shifted logits as reductions of the unshifted logits.
 
-Such a shift is their maximum or their logsumexp. It leaves the differences between the logits near
-the maximum, where any other shift could be large enough to round them away.
+The shift must be the logits' own row maximum or logsumexp. Such a shift preserves the differences
+between the logits near the maximum, whereas an arbitrary one could be large enough to round them
+away.
 """
 
 import math
@@ -20,7 +21,7 @@ from fused_backend.patterns.contrastive.terms import Given, extent, outer_parts,
 
 
 class Shifted(NamedTuple):
-    """Entries that are `after(logits)`, except in a `marked` column."""
+    """Entries that equal `after(logits)`, except in the `marked` column if there is one."""
 
     logits: Expr
     after: Callable[[Expr], Expr]
@@ -31,13 +32,19 @@ class Shifted(NamedTuple):
         return self.marked.masked(self.logits) if self.marked else self.logits
 
     def exp_sum(self, columns: Expr) -> ExpSum:
-        """Without the marked column. Its `top` has the shift's gradient, and may not be finite."""
+        """The entries' sum of exponentials, leaving out the marked column.
+
+        Unlike in other `ExpSum`s, `top` carries the shift's gradient, and may not be finite.
+        """
         top, total = ExpSum.of(columns, self.unmarked)
         return ExpSum(self.after(top), total)
 
 
 def _as_tanh(term: Expr) -> Shifted | None:
-    """A cap by `sigmoid(x)` is `tanh(x / 2) / 2 + 1 / 2`, to a rounding of the cap's bound."""
+    """Rewrites a soft cap by `sigmoid(x)` as `tanh(x / 2) / 2`, shifted by 1 / 2.
+
+    The two differ by at most a rounding error of the cap's bound.
+    """
     if term.op == "sigmoid":
         return Shifted(call("tanh", term.args[0] * 0.5) * 0.5, lambda x: x + 0.5)
     capped = [x for x in term.args if extent(x)]
@@ -52,6 +59,7 @@ def _as_tanh(term: Expr) -> Shifted | None:
 
 
 def _normalised(columns: Expr, term: Expr) -> Shifted | None:
+    """Recognises a `log_softmax`, or logits minus their own row maximum or logsumexp."""
     if term.op != "sub":
         return None
     entries, shift = term.args
@@ -72,9 +80,10 @@ def _shifted(columns: Expr, term: Expr, device: torch.device) -> Shifted | None:
 
 
 def with_the_same_softmax(columns: Expr, term: Expr) -> Expr:
-    """The logits without their shifts, also where a positive constant has scaled those.
+    """Strips the shifts from the logits, even where a positive constant is applied after them.
 
-    The factor must not overflow the unshifted logits, so they may have no bias, which can be huge.
+    That constant must not make the unshifted logits overflow. So this is done only for logits
+    without a bias, since a bias can be huge.
     """
     if shifted := _normalised(columns, term) or _as_tanh(term):
         return with_the_same_softmax(columns, shifted.logits)
@@ -86,7 +95,7 @@ def with_the_same_softmax(columns: Expr, term: Expr) -> Expr:
 
 
 def softmax_state(reduction: Expr, device: torch.device) -> Expr | None:
-    """Either half of an `ExpSum`."""
+    """The rule for `row_top` and `row_exp_sum`, the two fields of an `ExpSum`."""
     columns, term, *weights = reduction.args
     if weights not in ([], [const(1)]):
         below_top = call("exp", term - reduce("row_top", columns, term))
@@ -118,7 +127,10 @@ def sum_of_exponentials(reduction: Expr, device: torch.device) -> Expr | None:
 
 
 def entry(columns: Expr, term: Expr, index: Expr, device: torch.device) -> Expr | None:
-    """Of logits whose softmax is taken, so that it comes from the same pass."""
+    """The rule for a pick from shifted logits whose softmax is also taken.
+
+    It picks from the unshifted logits, so that the softmax's pass can return the entry.
+    """
     if not (shifted := _shifted(columns, term, device)):
         return None
     found = shifted.after(reduce("row_sum", columns, picked(columns, shifted.unmarked, index)))
@@ -129,7 +141,10 @@ def entry(columns: Expr, term: Expr, index: Expr, device: torch.device) -> Expr 
 
 
 def maximum(reduction: Expr, device: torch.device) -> Expr | None:
-    """Normalising keeps the order of a row's entries, unless it rounds two of them to a tie."""
+    """The rule for `row_max` and `row_argmax` of normalised logits or of probabilities.
+
+    Normalising preserves the order of a row's entries, unless it rounds two of them to a tie.
+    """
     columns, term = reduction.args
     logits = before_softmax(columns, term)
     probabilities = logits and Shifted(logits, ExpSum.of(columns, logits).softmax)
@@ -138,5 +153,5 @@ def maximum(reduction: Expr, device: torch.device) -> Expr | None:
     found = reduce(reduction.op, columns, shifted.logits)
     if reduction.op == "row_max":
         return shifted.after(found)
-    probe = shifted.after(const(0))  # which is NaN if the whole row is
+    probe = shifted.after(const(0))  # NaN if the whole normalised row is NaN
     return call("int_where", call("eq", probe, probe), found, 0)

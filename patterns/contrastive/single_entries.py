@@ -1,4 +1,4 @@
-"""The reductions that give one entry of each row, which a row of each operand gives as well."""
+"""Reductions whose result is one entry per row, which one row of each operand can recompute."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,9 +25,9 @@ from fused_backend.patterns.contrastive.terms import (
 
 
 def is_sparse(loss: Loss) -> bool:
-    """Whether it trains a maximum or a search, and takes nothing but single entries.
+    """Whether the loss trains a maximum or a search, and uses nothing but single entries.
 
-    The sweeps then find only the columns, and backward touches only those entries.
+    The sweeps then find only the column indices, and backward touches only those entries.
     """
     outputs = over_all_pairs(*(term for x in loss.results.values() for term in x.terms))
     extremes = (x for x in outputs if x.op in ("row_max", "row_argmax"))
@@ -38,7 +38,10 @@ def is_sparse(loss: Loss) -> bool:
 
 
 def with_ties_searched(loss: Loss) -> Loss | None:
-    """If all else is single entries, a search takes its trained `amax` and `amin` of whole rows."""
+    """The loss with its trained `amax` and `amin` of whole rows rewritten as searches.
+
+    Returns None if there are none, or if its other results are not just single entries.
+    """
     results = dict(loss.results)
     for value in loss.trained - {*loss.searches}:
         found = as_one_segment(loss.reducer, value, results[value])
@@ -61,14 +64,14 @@ def chosen_scores(entries: Expr) -> dict[Score, Expr]:
 
 
 def swept_for(output: Expr) -> list[Expr]:
-    """What the sweeps of a sparse loss find in its place."""
+    """What the sweeps of a sparse loss must compute in place of `output`."""
     if output.op == "gathered":
         return [*chosen_scores(output).values()]
     return [] if as_pick(output) else [output if output.op == "top" else column_of(output)]
 
 
 def _is_plain_search(output: Expr) -> bool:
-    """Whether it is a search's columns or entries, whose formula has no reduction."""
+    """Whether `output` is a search's indices or values, over a formula without a reduction."""
     top = output.args[1] if output.op == "gathered" else output
     if top.op != "top" or has_reduction(top.args[0]):
         return False
@@ -76,7 +79,7 @@ def _is_plain_search(output: Expr) -> bool:
 
 
 def needs_no_sweep(output: Expr) -> bool:
-    """Whether it is a pick that a row of each operand gives."""
+    """Whether `output` is a pick that can be computed from one row of each operand."""
     pick = as_pick(output)
     if not pick or may_be_missing(pick[1]) or over_all_pairs(pick[1]):
         return False
@@ -84,8 +87,10 @@ def needs_no_sweep(output: Expr) -> bool:
 
 
 def _is_plain(entries: Expr, is_safe: Callable[[Expr], bool]) -> bool:
-    """Whether one can be computed without the others. Those get a gradient of zero, of which an
-    infinite slope would make NaN.
+    """Whether one entry and its gradient can be computed without the rest of the row.
+
+    In eager the other entries get a gradient of zero, which an infinite derivative would turn into
+    NaN. So every differentiated op must pass `is_safe`.
     """
     trained = filter(is_trained, walk(entries, parts=differentiable_parts))
     return all(is_safe(x) for x in trained if extent(x) & COLUMNS) and not over_all_pairs(entries)

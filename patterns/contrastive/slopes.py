@@ -1,4 +1,4 @@
-"""Which steps of a formula keep a gradient of zero at zero, whatever their entry is."""
+"""Tells which ops have a finite derivative (slope) everywhere, so a zero gradient stays zero."""
 
 from fused_backend.formula.expr import Expr, call, const
 from fused_backend.patterns.contrastive.terms import is_mask, is_scaled
@@ -14,7 +14,10 @@ def has_constant_slopes(term: Expr) -> bool:
 
 
 def has_bounded_slopes(term: Expr) -> bool:
-    """But at NaN, which would be the row's maximum."""
+    """Whether the term's outermost op has a finite derivative at every input except NaN.
+
+    NaN is left aside because such an entry would be the row's maximum.
+    """
     if term.op == "mul" and any(map(is_mask, term.args)):
         return True
     if term.op == "sqrt":
@@ -23,7 +26,9 @@ def has_bounded_slopes(term: Expr) -> bool:
 
 
 def _has_positive_floor(term: Expr) -> bool:
-    """As programs give one to a squared distance, and as `cdist` is read."""
+    """Whether the term is kept above zero, by a `clamp_min` as programs apply to a squared
+    distance, or by the `where` in our formula for `cdist`.
+    """
     if term.op == "where":
         return term.args[:2] == (call("le", term.args[2], 0), const(1))
     return term.op == "clamp_min" and term.args[1].op == "const" and term.args[1].payload > 0

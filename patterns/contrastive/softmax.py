@@ -1,7 +1,8 @@
-"""A row's softmax, from its maximum and its sum of exponentials.
+"""A row's softmax, in terms of its maximum and its sum of exponentials.
 
-Holding the two apart is what lets a logit cancel against the maximum exactly, whatever its size,
-and what gives a piece of a row that is all -inf a gradient of zero when it is merged.
+The two are held separately, and not as one logsumexp. That lets a logit of any size cancel exactly
+against the maximum. It also gives a piece of a row that is all -inf a gradient of zero when the
+pieces are merged.
 """
 
 import functools
@@ -12,14 +13,17 @@ from fused_backend.formula.expr import Expr, call, const
 from fused_backend.ops.pairs.reductions import reduce, softmax, softmax_total
 from fused_backend.patterns.contrastive.terms import is_finite, undetached
 
-_ABSORBING = 256  # Rounding a smaller logsumexp changes eager's gradient by less than 2^-17.
+# Above this magnitude, a logsumexp gets eager's gradient instead of the softmax. Rounding a smaller
+# one changes eager's gradient by less than 2^-17.
+_ABSORBING = 256
 
 
 def sum_below_maximum(columns: Expr, shifted: Expr, weights: Expr) -> Expr | None:
-    """`sum(exp(shifted) * weights)` in one sweep, if `shifted` is `f - max f`.
+    """`sum(exp(shifted) * weights)` in a single sweep, if `shifted` is `f - max f`.
 
-    The state's top is that maximum if that is finite, so the factor between them is 1, and only
-    carries the maximum's gradient. Otherwise it makes the NaN that eager has.
+    The online softmax subtracts `row_top`, so its sum is multiplied by `exp(row_top - max f)`.
+    Where the maximum is finite, that factor is 1 and only carries the maximum's gradient. Elsewhere
+    it produces the NaN that eager has.
     """
     if shifted.op != "sub":
         return None
@@ -32,9 +36,10 @@ def sum_below_maximum(columns: Expr, shifted: Expr, weights: Expr) -> Expr | Non
 
 
 class ExpSum(NamedTuple):
-    """The sum of a row's exponentials, as `total * exp(top)`. `top` is finite, and has no gradient.
+    """The sum of a row's exponentials, as `total * exp(top)`.
 
-    Infinities and NaNs travel in `total`.
+    `top` is the row maximum, clamped to be finite and without a gradient. Infinities and NaNs
+    propagate through `total`.
     """
 
     top: Expr
@@ -58,20 +63,23 @@ class ExpSum(NamedTuple):
 
     @staticmethod
     def top_of_logsumexp(term: Expr) -> Expr | None:
-        """If the formula is the `logsumexp` of a single piece."""
+        """The `row_top` inside `term`, if `term` is the `logsumexp` of a single piece."""
         top = term.args[0].args[0] if term.op == "add" and term.args[0].op == "add" else term
         return top if top.op == "row_top" and ExpSum.of(*top.args).logsumexp() is term else None
 
     @staticmethod
     def before_log_softmax(columns: Expr, term: Expr) -> Expr | None:
-        """The logits, if the entries are their log-probabilities."""
+        """The logits, if `term` is their `log_softmax`."""
         shifted = term.args[0] if term.op == "sub" else term
         logits = shifted.args[0] if shifted.op == "sub" else shifted
         return logits if ExpSum.of(columns, logits).log_softmax(logits) is term else None
 
     @staticmethod
     def argmax_of_log_softmax(columns: Expr, entries: Expr) -> Expr:
-        """That of the entries, which needs no second sweep. A row of NaNs has it at its start."""
+        """The argmax of `log_softmax(entries)`, taken from `entries` to avoid a second sweep.
+
+        Where the log-softmax is all NaN, the argmax is 0.
+        """
         log_total = call("log", ExpSum.of(columns, entries).total)
         return call("int_where", is_finite(log_total), reduce("row_argmax", columns, entries), 0)
 
@@ -82,10 +90,11 @@ class ExpSum(NamedTuple):
         return softmax(entries, *self)
 
     def logsumexp(self) -> Expr:
-        """With eager's gradient, `exp(z - result)`, also where `top` absorbs the sum's log.
+        """The logsumexp, with eager's gradient `exp(z - result)` where the result is huge.
 
-        In a row of -1e30 that is 1 for each entry, and not the softmax. For a small result the two
-        differ by eager's rounding alone, and the softmax is the more exact.
+        There, adding `log(total)` to the maximum is lost to rounding. In a row filled with -1e30,
+        for example, eager's gradient is 1 for each entry, and not the softmax. For a small result
+        the two differ only by eager's rounding, and the softmax is used, being more accurate.
         """
         log_total = call("log", self.total)
         result = self.top + log_total

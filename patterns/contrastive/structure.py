@@ -1,7 +1,8 @@
-"""The entries of the ops that are neither pointwise nor views: softmaxes, masks and selections.
+"""Reads the entries of ops that are neither pointwise nor views: softmaxes, masks and indexing.
 
-A reader takes the op's value and the frame that it is read in. It gives None for a case that is not
-its own, and raises `Refused` for one that cannot be read.
+Each function in `READERS` takes the op's value and the frame in which it is read. It returns None
+for a case that it does not handle, so that the caller tries other ways, and raises `Refused` for
+one that cannot be read at all.
 """
 
 from collections.abc import Callable
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
 
 def equal_integers(x: Expr, y: Expr) -> Expr:
-    """With the column's index alone on the left, so that a mask of one column has one form."""
+    """`x == y`, with the column index alone on the left, so all one-column masks look alike."""
     x, y = (y, x) if extent(y) == COLUMNS else (x, y)
     if x.op == "int_add" and extent(x.args[1]) == 0 and extent(x) == COLUMNS:
         x, y = x.args[0], call("int_sub", y, x.args[1])
@@ -44,13 +45,13 @@ def equal_integers(x: Expr, y: Expr) -> Expr:
 
 
 def tests_of_one_column(term: Expr, columns: Expr) -> list[Expr]:
-    """The parts that are true in a single column of each row, or in none."""
+    """The comparisons in `term` that are true in at most one column of each row."""
     tests = (x for x in outer_parts(term) if x.op == "int_eq")
     return [x for x in tests if x.args[0] is columns and not extent(x.args[1]) & COLUMNS]
 
 
 def marked_column(entries: "Entries", mask: Value, rows: Side, dim: int, truth: bool) -> Expr:
-    """The one column in each row at which a mask is `truth`."""
+    """The index of the one column in each row at which the mask equals `truth`."""
     if mask.ndim == 2 and known(mask.shape[1 - dim] <= mask.shape[dim]):
         term = entries.term(mask, Frame(rows, Side(mask.shape[dim]), dim))
         for test in tests_of_one_column(term, column_index(mask.shape[dim], entries.reach.device)):
@@ -62,7 +63,7 @@ def marked_column(entries: "Entries", mask: Value, rows: Side, dim: int, truth: 
 
 
 def wrapped(entries: "Entries", index: Value, rows: Side, width: Size) -> Expr:
-    """An index for each row, of which a negative one counts from the end."""
+    """The formula of a per-row index, where a negative index counts from the end."""
     term = entries.term(index, Frame(rows))
     if counts_up(index):
         return term
@@ -71,7 +72,9 @@ def wrapped(entries: "Entries", index: Value, rows: Side, width: Size) -> Expr:
 
 
 def is_position_below(index: Expr, end: Size) -> bool:
-    """Whether it is taken from `0, 1, 2, ...`, and from no tensor of the program's."""
+    """Whether the index is known to lie in `[0, end)`, because it comes from an `arange` of at most
+    that length, and from none of the program's tensors.
+    """
     if not isinstance(index.payload, Given):
         return False
     parts = [*index.payload.tensor.parts()]
@@ -88,7 +91,7 @@ def _softmax(entries: "Entries", value: Value, frame: Frame) -> Expr:
 
 
 def _indices(entries: "Entries", value: Value, frame: Frame) -> tuple[Expr, Expr]:
-    """Those of an entry along the matrix's first dimension and along its second."""
+    """The formulas of an entry's indices along the matrix's first and second dimensions."""
     if value.ndim != 2:
         raise Refused("only a matrix can have its diagonal, or a triangle, set apart")
     row, column = (entries.position(value, frame, along_rows) for along_rows in (True, False))
@@ -126,7 +129,7 @@ def chosen_by(value: Value, test: Expr, marked: Expr, others: Expr) -> Expr:
 
 
 def _overwritten(entries: "Entries", value: Value, frame: Frame, index: Expr, new: Expr) -> Expr:
-    """With a new entry in one column of each row."""
+    """The formula of the op's input, with `new` written at column `index` of each row."""
     index = call("checked_index", index, size_term(value.shape[frame.dim], entries.reach.device))
     test = equal_integers(entries.position(value, frame, along_rows=False), index)
     return chosen_by(value, test, new, entries.argument(value, value["self"], frame))
@@ -172,7 +175,7 @@ def _index_put(entries: "Entries", value: Value, frame: Frame) -> Expr:
 
 
 def one_in_each_row(value: Value, dim: int) -> Value | None:
-    """`columns`, if the op indexes a matrix as `[arange(rows), columns]` does."""
+    """The tensor `columns`, if the op indexes a matrix as `[arange(rows), columns]` does."""
     indices, shape = value.get("indices") or [], value.args[0].shape
     are_lists = all(x and x.ndim == 1 and x.dtype in (torch.int64, torch.int32) for x in indices)
     if len(indices) != 2 or len(shape) != 2 or not are_lists:
@@ -184,7 +187,7 @@ def one_in_each_row(value: Value, dim: int) -> Value | None:
 
 
 def _selected(entries: "Entries", value: Value, frame: Frame) -> Expr:
-    """Whole rows, or whole columns."""
+    """Reads an `index` or `index_select` that selects whole rows or whole columns."""
     source = value.args[0]
     indices = value.get("indices") or [*[None] * (value["dim"] % source.ndim), value["index"]]
     given = [Call.of(x) if value.name == "index" else Call.of(x).reshape(-1) for x in indices if x]
@@ -194,7 +197,8 @@ def _selected(entries: "Entries", value: Value, frame: Frame) -> Expr:
     if frame.dim == value.ndim - 1 and frame.rows and indexed < source.ndim and all(indices):
 
         def rows(tensor: Call) -> Call:
-            if mask:  # in a way that keeps the program's own symbol for their number
+            # `nonzero_static` keeps the program's own symbol for the number of selected rows.
+            if mask:
                 true = Call(torch.nonzero_static, given[0].reshape(-1), size=value.shape[0])
                 shape = product(mask.shape), product(source.shape[mask.ndim : -1])
                 return (
@@ -217,7 +221,7 @@ def _selected(entries: "Entries", value: Value, frame: Frame) -> Expr:
 
 
 def _without_marked(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
-    """`logits[~eye].view(rows, -1)`"""
+    """Reads `logits[~eye].view(rows, -1)`, which removes one column from each row."""
     flat = value.args[0]
     if flat.name not in ("index", "masked_select") or flat.ndim != 1 or flat not in entries.reach:
         return None
@@ -240,7 +244,7 @@ def _without_marked(entries: "Entries", value: Value, frame: Frame) -> Expr | No
 def _moved(
     entries: "Entries", value: Value, frame: Frame, move: Callable[[Call, int], Call]
 ) -> Expr:
-    """An op that rearranges the rows of a matrix, and its columns, each by themselves."""
+    """Reads an op that rearranges a matrix's rows and its columns independently of each other."""
     sides = ((frame.rows, 1 - frame.dim), (frame.columns, frame.dim))
     rows, columns = (x and x.after(lambda y, dim=dim: move(y, dim)) for x, dim in sides)  # type: ignore[misc]
     return entries.argument(value, value.args[0], Frame(rows, columns, frame.dim))
@@ -250,13 +254,14 @@ def _roll(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
     if value.ndim != 2 or len(value["dims"]) != 1:
         return None
     (shift,), along = value["shifts"], value["dims"][0] % 2
-    if along == frame.dim and _is_banded(entries, value.args[0]):  # which keeps the column's index
+    # For such a mask, rolling the rows the other way is the same, and keeps the column index.
+    if along == frame.dim and _is_banded(entries, value.args[0]):
         shift, along = -shift, 1 - along
     return _moved(entries, value, frame, lambda x, dim: x.roll(shift, 0) if dim == along else x)
 
 
 def _is_banded(entries: "Entries", mask: Value) -> bool:
-    """Whether it is square, with one number on its diagonal and another everywhere else."""
+    """Whether the mask is square, with one constant on its diagonal and another elsewhere."""
     if mask in entries.reach or not same(*mask.shape):
         return False
     frame = Frame(Side(mask.shape[0]), Side(mask.shape[1]), 1)

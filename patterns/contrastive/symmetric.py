@@ -1,7 +1,8 @@
-"""CLIP's sum of two cross-entropies, as one loss.
+"""Recognises CLIP's sum of two cross-entropies as a single loss.
 
-Its terms get the same upstream gradient, so that one op can form the gradients during forward.
-Their common weight moves behind the sum, which needs it to be finite, as `scaling` has a constant.
+Both terms get the same upstream gradient, so one op can form the gradients during forward. Their
+common weight is applied after the sum. That needs a finite weight, which `scaling` guarantees for a
+constant.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,10 @@ from fused_backend.patterns.contrastive.losses import Loss
 
 
 class Symmetric(NamedTuple):
-    """`total` is `weight` times the cross-entropies of both sides with their diagonal."""
+    """`total` is `weight` times the row-wise plus the column-wise cross-entropy of `form`.
+
+    The labels of both are the diagonal.
+    """
 
     total: Value
     weight: Scalar
@@ -22,7 +26,7 @@ class Symmetric(NamedTuple):
 
 
 def symmetric_sum(loss: Loss, entropies: dict[Value, Form]) -> Symmetric | None:
-    """If `entropies` are two such losses, and the program takes only their sum."""
+    """The combined loss, if `entropies` are its two directions and only their sum is used."""
     terms = [_term(loss, value, form) for value, form in entropies.items()]
     if len(terms) != 2 or not (terms[0] and terms[1]):
         return None
@@ -42,7 +46,7 @@ def symmetric_sum(loss: Loss, entropies: dict[Value, Form]) -> Symmetric | None:
 
 
 def _term(loss: Loss, value: Value, form: Form) -> Symmetric | None:
-    """One side alone."""
+    """One direction of the loss with its constant weight, or None if it does not qualify."""
     entropy = loss.cross_entropy(value)
     assert entropy
     takes_diagonal = entropy.labels is form.diagonal and entropy.ignore_index < 0

@@ -1,7 +1,8 @@
-"""The formula of one entry of a matrix that is never computed: its leaves, and how it is built.
+"""The formula of one entry of a matrix that is never stored: its leaves, and helpers for it.
 
-Such a formula is an `Expr`. Beside the grammar's functions it may hold reductions along its row
-(ops/pairs/reductions.py), whose own arguments are such formulas again.
+Such a formula, also called a term, is an `Expr`, and its subexpressions are called its parts.
+Besides the pointwise functions of the grammar, it may contain reductions along its row
+(ops/pairs/reductions.py), whose arguments are again such formulas.
 """
 
 import functools
@@ -22,17 +23,19 @@ from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS, EXTENTS, ROWS
 from fused_backend.ops.pairs.reductions import REDUCTIONS
 
-WITH_SEVERAL_RESULTS = ("gathered", "top", "tied_best", "chosen")  # in each row
+# The reductions that give several results per row.
+WITH_SEVERAL_RESULTS = ("gathered", "top", "tied_best", "chosen")
 NO_SUCH_STEP = "the fused losses have no such step"
-# The transposed product may round a score differently, and a huge one would then no longer cancel
-# against its row's maximum.
+# Reducing columns uses the transposed product, which may round a score differently. A huge score
+# would then no longer cancel against its row's maximum.
 NORMALISED_ACROSS = "once their rows are normalised, their columns cannot be reduced"
 
 
 class Refused(Exception):
     """The program does something with the logits that needs them in memory.
 
-    The reason follows "the logits go through <op> at <line>: ", and `value` is that op's.
+    In a report, the message follows "the logits go through <op> at <line>: ". `value` is the result
+    of that op.
     """
 
     value: Value | None = None
@@ -40,7 +43,10 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Score:
-    """`<a[i], b[j]>`, from the program's product `source`."""
+    """The leaf for `<a[i], b[j]>`, where `a` is [m, d] and `b` is [n, d].
+
+    `source` is the product in the program that it comes from.
+    """
 
     a: Call
     b: Call
@@ -49,8 +55,8 @@ class Score:
     d: Size = field(compare=False)
     dtype: torch.dtype
     source: Value
-    trains: tuple[bool, bool] = field(compare=False)  # a and b
-    per_query: bool = False  # b is [M, N, D]
+    trains: tuple[bool, bool] = field(compare=False)  # whether a and b require grad
+    per_query: bool = False  # each row has its own candidates, so b is [M, N, D]
     role = "z"
 
     @property
@@ -64,13 +70,13 @@ class Score:
 
 @dataclass(frozen=True)
 class Given:
-    """A tensor of the program's, in one of the roles of ops/pairs/job.py."""
+    """The leaf for a tensor that the program holds. ops/pairs/job.py lists the `role` letters."""
 
     role: str
     tensor: Call
     dtype: torch.dtype = torch.float32
     trained: bool = field(default=False, compare=False)
-    is_number: bool = False  # a Python number that changes, which is taken to be finite
+    is_number: bool = False  # a Python number that varies between calls; assumed to be finite
 
     @property
     def tensors(self) -> tuple[Call, ...]:
@@ -79,7 +85,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Columns:
-    """The index of the column."""
+    """The leaf for an entry's column index. `width` is the number of columns."""
 
     tensor: Call
     width: Size = field(compare=False)
@@ -92,12 +98,17 @@ def concatenated(parts: list[Call], dim: int = 0) -> Call:
 
 
 class Outcome(NamedTuple):
-    """A reduction's result: a formula for the rows of each piece that lies above the next."""
+    """How to compute the result of one of the program's reductions.
+
+    `parts` has a formula and a row count for each block of rows that `cat` has stacked. `join`
+    combines the parts' results, and `finish` turns that into the program's value.
+    """
 
     parts: tuple[tuple[Expr, Size], ...]
-    is_total: bool = False  # it is the sum over all rows
+    is_total: bool = False  # the joined rows are summed before `finish`
     finish: Callable[[Call], Call] = lambda rows: rows
-    join: Callable[[list[Call]], Call] = concatenated  # A search also has pieces side by side.
+    # A search overrides this, because its parts may also lie side by side.
+    join: Callable[[list[Call]], Call] = concatenated
 
     @property
     def terms(self) -> list[Expr]:
@@ -105,12 +116,15 @@ class Outcome(NamedTuple):
 
 
 def positions(count: Size, device: torch.device) -> Call:
-    """`0, 1, 2, ...`. However the program has spelled them, they are this one call."""
+    """The tensor `0, 1, 2, ...`. However the program spelled it, it becomes this one call."""
     return Call(torch.arange, count, device=device)
 
 
 def ranking(entries: Call, largest: bool) -> Call:
-    """Each row's columns, the best first. CUDA's sort would go by the sign of a NaN."""
+    """Each row's column indices, sorted from the best entry to the worst.
+
+    All NaNs are first replaced by the same NaN, because CUDA's sort orders them by their sign.
+    """
     entries = entries.where(entries.eq(entries), math.nan)
     return entries.argsort(dim=1, stable=True, descending=largest)
 
@@ -134,7 +148,7 @@ _extents: "weakref.WeakKeyDictionary[Expr, int]" = weakref.WeakKeyDictionary()
 
 
 def extent(root: Expr) -> int:
-    """Whether it varies along the `ROWS` and along the `COLUMNS`."""
+    """The axes along which a formula varies, as a bit mask of `ROWS` and `COLUMNS`."""
     for x in walk(root, parts=lambda x: () if x in _extents else x.args):
         if x.op == "leaf":
             _extents[x] = EXTENTS.get(x.payload.role, ROWS | COLUMNS)
@@ -148,7 +162,7 @@ _trained: "weakref.WeakKeyDictionary[Expr, bool]" = weakref.WeakKeyDictionary()
 
 
 def is_trained(root: Expr) -> bool:
-    """Whether a gradient reaches one of its leaves."""
+    """Whether the formula passes a gradient to a leaf that requires grad."""
     for x in walk(root, parts=lambda x: () if x in _trained else differentiable_parts(x)):
         if x.op == "leaf":
             _trained[x] = x.payload.trained
@@ -162,7 +176,7 @@ def is_reduction(expr: Expr) -> bool:
 
 
 def outer_parts(*roots: Expr) -> list[Expr]:
-    """All parts but those inside a reduction."""
+    """All subexpressions, except those inside a reduction."""
     return walk(*roots, parts=lambda x: () if is_reduction(x) else x.args)
 
 
@@ -171,15 +185,16 @@ def scores_among(parts: Sequence[Expr]) -> list[Score]:
 
 
 def own_scores(reduction: Expr) -> list[Score]:
-    """Those whose entries it reduces, without those of the reductions that it uses.
+    """The scores that a reduction reads directly, and not through a nested reduction.
 
-    Scores of no rows do not count. `logits[:0].sum()` is how programs make a zero with a gradient.
+    Scores with no rows do not count: programs write `logits[:0].sum()` to get a zero that requires
+    grad.
     """
     return [z for z in scores_among(outer_parts(*reduction.args)) if not same(z.m, 0)]
 
 
 def over_all_pairs(*terms: Expr) -> list[Expr]:
-    """The outermost reductions that take a product of all pairs."""
+    """The outermost reductions that read an all-pairs product, as opposed to a per-query one."""
     found = []
     for part in filter(is_reduction, outer_parts(*terms)):
         found += (
@@ -193,7 +208,10 @@ def has_reduction(expr: Expr) -> bool:
 
 
 def as_pick(reduction: Expr) -> tuple[Expr, Expr] | None:
-    """The formula and the index, if it is the sum of a row that has only one entry."""
+    """The entries' formula and the column index, if the reduction is a pick.
+
+    A pick is written as the sum of a row that is zero in all columns but one.
+    """
     if reduction.op != "row_sum" or (term := reduction.args[1]).op != "where":
         return None
     test, entries, others = term.args
@@ -203,19 +221,25 @@ def as_pick(reduction: Expr) -> tuple[Expr, Expr] | None:
 
 
 def is_checked_against(index: Expr, width: Expr) -> bool:
-    """An index that was checked against a whole row may lie outside a piece of that row."""
+    """Whether the index is bounds-checked against exactly this width.
+
+    An index that was checked against a whole row may still lie outside a piece of that row.
+    """
     return index.op == "checked_index" and index.args[1] is width
 
 
 def assuming(term: Expr, test: Expr, truth: Expr) -> Expr:
-    """For the entries at which `test` has this truth. Its row's reductions still see all others."""
+    """Simplifies `term` for the entries at which `test` equals `truth`.
+
+    Reductions inside the term are left as they are, since they still see the whole row.
+    """
     return simplified_formula(
         term, {x: x for x in outer_parts(term) if is_reduction(x)} | {test: truth}
     )
 
 
 def values_read_by(*terms: Expr) -> list[Value]:
-    """The program's values behind the leaves."""
+    """The program's values from which the formulas' leaves are computed."""
     return values_behind(x for payload in leaves(*terms) for x in payload.tensors)
 
 
@@ -224,13 +248,13 @@ def values_behind(tensors: Iterable[Call]) -> list[Value]:
 
 
 def is_scaled(term: Expr) -> bool:
-    """Whether it multiplies or divides by a constant that is neither zero nor infinite."""
+    """Whether the term is a multiplication or a division by a finite, non-zero constant."""
     factor = term.args[1] if term.op in ("mul", "div") else term
     return factor is not term and factor.op == "const" and 0 < abs(factor.payload) < math.inf
 
 
 def is_mask(term: Expr) -> bool:
-    """Whether it is a truth value, as 0 or 1."""
+    """Whether the term is a bool converted to 0 or 1."""
     return term.op == "where" and term.args[1:] == (const(1), const(0))
 
 
@@ -239,10 +263,12 @@ def is_finite(term: Expr) -> Expr:
 
 
 def before_increasing(term: Expr) -> tuple[str, Expr] | None:
-    """The function's name and argument, if the entries are a root or a `log1p` of what is not
-    negative. That has the same order, but for ties by rounding.
+    """The function's name and its argument, if the term is `sqrt` or `log1p` of a value that is
+    clamped at zero.
 
-    Both keep zero, infinity and NaN as they are, so a factor of 0 or 1 may move inside.
+    Both functions are increasing, so a search can rank the argument instead. The order differs only
+    where rounding makes ties. Both also map zero, infinity and NaN to themselves, so a factor of 0
+    or 1 may move inside.
     """
     for entries, mask in (term.args, term.args[::-1]) if term.op == "mul" else ():
         if is_mask(mask) and entries.op != "mul" and (inner := before_increasing(entries)):

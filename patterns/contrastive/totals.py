@@ -1,9 +1,9 @@
-"""The trained results of a loss as one formula, through which all of its gradient comes.
+"""Folds a loss's trained results into one formula, through which all of its gradient flows.
 
-If that is a sum over the rows, they all get the same upstream gradient, so that forward can form
-the gradients and no product is repeated. The constant weights of its terms move inside their sums,
-which needs them to be finite and not zero. If it is a number for each row, forward can still form
-the gradient of the scores, but for a factor in each row.
+If that formula is summed over the rows, every row gets the same upstream gradient. Forward can then
+form the gradients, and no GEMM is recomputed. The constant weights of its terms move inside their
+sums, so they must be finite and non-zero. If the formula gives one number per row instead, forward
+can still form the gradient of the scores, up to a factor per row.
 """
 
 import itertools
@@ -24,7 +24,11 @@ _MOST_TRIES = 4
 
 
 def with_one_trained_result(loss: Loss) -> Iterator[Loss]:
-    """The first total through which all of its gradient comes, and then the first such vector."""
+    """Yields versions of the loss that have a single trained result.
+
+    That result is first the earliest scalar through which all of the gradient flows, and then the
+    earliest such vector.
+    """
     sources: dict[Value, set[Value]] = {value: {value} for value in loss.trained}
     for value in (x for x in loss.reach.in_order if x.trained and x in loss.reach.statistics):
         sources.setdefault(value, set()).update(*(sources.get(x, ()) for x in value.inputs))
@@ -51,7 +55,7 @@ def _by_row(loss: Loss, value: Value) -> tuple[Expr, Size]:
 
 
 def _summand(loss: Loss, value: Value) -> tuple[Expr, Size]:
-    """A formula whose sum is the value, and the number of its rows."""
+    """A per-row formula whose sum over the rows is `value`, and the number of rows."""
     if value.dtype not in FLOATS or value not in loss.reach.statistics or value.numel_hint != 1:
         raise Refused("it is no sum over the rows")
     if outcome := loss.results.get(value):

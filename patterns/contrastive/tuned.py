@@ -1,4 +1,4 @@
-"""Computes a loss with the hand-written kernels, if they serve all that requests.py finds in it."""
+"""Plans a loss on the hand-written kernels, if they support all that requests.py finds in it."""
 
 import math
 from typing import Any
@@ -30,7 +30,7 @@ from fused_backend.patterns.contrastive.terms import (
 
 _OPS = torch.ops.fused
 _PRIVATE = (_OPS._similarity_exp_sums, _OPS._cross_entropy_with_changing_cap)
-_LOSS, _PICKED, _ARGMAX = 0, -2, -1  # among the results of an op
+_LOSS, _PICKED, _ARGMAX = 0, -2, -1  # positions among an op's results
 
 
 def tuned_plan(loss: Loss, returned_bytes: int) -> Plan | None:
@@ -38,7 +38,8 @@ def tuned_plan(loss: Loss, returned_bytes: int) -> Plan | None:
         plan = _Planner(with_rules_applied(loss), returned_bytes).plan()._replace(loss=loss)
     except NoKernel:
         return None
-    # A tensor whose entries are all masked drops out, where eager gives it a gradient of zeros.
+    # A tensor whose entries are all masked drops out of the plan and would get no gradient, whereas
+    # eager gives it zeros. Such a plan is not used.
     trained = (x.payload.tensor for x in loss.trained_parts if isinstance(x.payload, Given))
     dropped = {*values_behind(trained)} - {*values_behind(plan.replacements.values())}
     return None if any(x.trained for x in dropped) else plan
@@ -77,7 +78,7 @@ class _Planner:
             return self._maximum(term, row)
         top, total = self._exp_sum(row.form)
         if term.op == "row_sum":
-            # If it overflows, its whole row of the gradient is NaN, and not just some entries.
+            # If this overflows, the row's whole gradient is NaN, and not just some of its entries.
             total = total * top.exp()
             return total + self._own_entry(row, 0) if row.form.excluded else total
         if row.own is not MASKED:
@@ -87,7 +88,7 @@ class _Planner:
         return top if term.op == "row_top" else total
 
     def _logsumexp(self, term: Expr) -> Call | None:
-        """If the formula is one, and the op gives it directly."""
+        """The op's result for `term`, if `term` is a logsumexp that the op returns directly."""
         if not ((top := ExpSum.top_of_logsumexp(term)) and own_scores(top)):
             return None
         softmax = self._asked.softmaxes[form := self._asked.row_of(top).form]
@@ -102,7 +103,7 @@ class _Planner:
         return (row_max, row_sum) if form == softmax.form else (column_max, column_sum)
 
     def _own_entry(self, row: Row, if_none: float) -> Call:
-        """That of the excluded column."""
+        """Each row's entry in the excluded column, or `if_none` in a row that has none."""
         inside, evaluator = self._has_excluded(row.form), self._evaluator
         entry = evaluator.entry(row.own, row.columns, self._excluded(row.form, if_none=0)).float()
         entry = entry if inside is TRUE else entry.where(evaluator.vector(inside), if_none)
@@ -135,8 +136,11 @@ class _Planner:
         return self._evaluator.entry(term, row.columns, index).float()
 
     def _maximum(self, reduction: Expr, row: Row) -> Call:
-        """Beside a sum of exponentials it takes the op's own bits, since a rounding of a huge logit
-        would make that sum overflow. It then has no gradient.
+        """Each row's maximum.
+
+        If the same logits' exponentials are summed, this is exactly the maximum that the op used,
+        and it has no gradient. Recomputing a huge logit could round it differently, which would
+        make that sum overflow.
         """
         if row.form not in self._asked.softmaxes:
             return self._at(reduction.args[1], row, self._argmax(row))
@@ -148,7 +152,7 @@ class _Planner:
         return top.maximum(self._own_entry(row, -math.inf).detach())
 
     def _argmax(self, row: Row) -> Call:
-        """It comes from the op of a loss over the same logits, if there is one."""
+        """Each row's argmax, taken from the op of a loss over the same logits if there is one."""
         form, asked = row.form, self._asked
         if asked.symmetric and asked.symmetric.form == form:
             op = self._both_sides()
@@ -201,7 +205,7 @@ class _Planner:
     def _labelled(
         self, op: Any, form: Form, index: Expr | None, is_trained: bool, **options: Any
     ) -> Call:
-        """The logsumexp and the cross-entropy begin with the same parameters."""
+        """Calls a logsumexp op or a cross-entropy op, which have the same leading parameters."""
         z, argmax = form.score, self._asked.wants_argmax(form)
         indices = index, form.excluded and self._excluded(form, -1)
         labels, excluded = (x and self._evaluator.indices(x).expand(z.m) for x in indices)

@@ -1,4 +1,4 @@
-// The sweeps of a formula as passes of the streamed main loop (contrastive/stream.cuh).
+// Adapts the sweeps of a formula (sweeps.cuh) to the Pass interface of the streamed main loop (contrastive/stream.cuh).
 #pragma once
 
 #include "contrastive/operand.cuh"
@@ -11,7 +11,9 @@ using contrastive::LogitsArguments;
 using contrastive::stream::Logits;
 using contrastive::stream::Sums;
 
-// For the sweeps along the rows, or for the transposed one.
+// The buffers for one direction: side 0 serves the sweeps along the rows, and side 1 the transposed sweep. The streamed
+// operand is split into `parts`, each of which produces its own partial states and its own partial GEMM result
+// (`sums`).
 struct Side {
   Records records;
   int64_t parts;
@@ -21,7 +23,7 @@ struct Side {
 
 struct Workspace {
   void* results;
-  int* needs_last_sweep;  // see `Online`
+  int* needs_last_sweep;  // set if the result of an `Online` pass is not finite (complete_kernel in streamed.cu)
   Side sides[2];
 };
 
@@ -33,7 +35,8 @@ struct PassParams {
   int64_t width;
 };
 
-// Calls take(first, plain) for each chunk of a thread's columns. `plain` is std::true_type or its opposite.
+// Calls take(first, plain) for each chunk of a thread's columns. `plain` is `is_plain` as a compile-time constant
+// (std::true_type or std::false_type), and says that no column needs a bounds check or a test for marks.
 template <typename Take>
 __device__ __forceinline__ void for_each_chunk(bool is_plain, Take take) {
   const auto all = [&](auto plain) {
@@ -44,7 +47,10 @@ __device__ __forceinline__ void for_each_chunk(bool is_plain, Take take) {
   else all(std::false_type{});
 }
 
-// One sweep. If it has a matrix, that is multiplied by the streamed operand.
+// The pass for one sweep. If the sweep outputs a matrix, the main loop multiplies it by the streamed operand.
+//
+// With `has_planes_of_float16`, a float32 matrix goes to the tensor cores as a high and a low float16 matrix
+// ("planes"), so its values must first be scaled into float16's range.
 template <typename Sweep>
 struct Pass {
   static constexpr bool kTransposed = Sweep::kTransposed, kMultiplies = Sweep::kMatrices > 0, kUnbounded = true;
@@ -87,8 +93,9 @@ struct Pass {
     return [&](int r, int c) { return contrastive::kSplit ? __fmul_rn(tile.at(r, c), multiplier) : tile.at(r, c); };
   }
 
-  // Nothing bounds a formula's gradient, so each row of each tile gets a power of two of its own.
-  // This gives its inverse. `largest` is the magnitude of this thread's largest element.
+  // A formula's gradient has no known bound, so each row of each tile gets its own power-of-two dequantisation scale.
+  // This sets the scale of row r and returns its reciprocal. `largest` is the largest magnitude that this thread holds
+  // in that row.
   __device__ __forceinline__ float choose_dequant_scale(int r, float largest) {
     dequant_scales[r] = contrastive::dequant_scale_for(max_across(largest, 1, 4));
     return contrastive::power_of_two(254 - (__float_as_int(dequant_scales[r]) >> 23));
@@ -103,8 +110,8 @@ struct Pass {
   }
 };
 
-// Where a is b, a tile of scores is also one of their transpose. So the last sweep along the rows
-// and the transposed one share it, and the sum of their matrices takes one product.
+// When a and b are the same tensor, a tile of the scores is also a tile of their transpose. So the last sweep along the
+// rows and the transposed sweep run on the same tile, and their two matrices are added before a single GEMM.
 template <typename Sweep, typename Transposed>
 struct BothWays : Pass<Sweep> {
   using Pass<Sweep>::params;
@@ -140,11 +147,12 @@ struct BothWays : Pass<Sweep> {
   }
 };
 
-// A sweep that multiplies `weights * exp(entries - top)` by b while it still looks for that top, as
-// flash attention does. Its two matrices are the weights and the entries, and its state kSoftmax has
-// the top. See fused_backend/ops/pairs/online.py.
+// A sweep that multiplies `weights * exp(entries - row maximum)` by b before that maximum is final, as flash attention
+// does. Its two matrices are the weights and the entries, and state number kSoftmax holds the running maximum (`top`).
+// See fused_backend/ops/pairs/online.py.
 //
-// Each thread's top rises chunk by chunk. A tile and the sums are then brought below the row's.
+// Each thread updates its own running maximum after every chunk. At the end of a tile, the tile and the accumulated
+// sums are rescaled to the running maximum of the whole row.
 template <typename Sweep>
 struct Online : Pass<Sweep> {
   static constexpr int kChunks = Logits::kColumns / kChunk;

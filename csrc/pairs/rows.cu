@@ -1,13 +1,13 @@
-// All the sweeps of a formula (sweeps.cuh) over a block of scores that cuBLAS has stored.
+// Runs all the sweeps of a formula (sweeps.cuh) over a block of rows of the scores, which cuBLAS has stored.
 //
-// A row goes to one block of threads, or on Hopper to a cluster of them. Each keeps as much of its
-// share in shared memory as it has room for, and reads only the rest again in each sweep. The last
-// sweep stores the matrices, perhaps over the scores. Bound by memory, or with more than about 40
-// instructions for each pair by those.
+// Each row goes to one thread block, or on Hopper to a cluster of them. A thread block caches as much of its part of
+// the row as fits in shared memory, and rereads only the rest from global memory in each sweep. The last sweep stores
+// the matrices, which may overwrite the scores. The kernel is memory-bound, or compute-bound once the formula takes
+// more than about 40 instructions per pair.
 //
-// Macros: T (the scores' type), CLUSTER (the most blocks of threads for a row), THREADS, SHARED (the
-// most bytes that a block keeps), ROUNDED (how many of the matrices have the scores' type; the others
-// are float32).
+// Macros: T (the scores' type), CLUSTER (the most thread blocks per row), THREADS (per thread block), SHARED (the most
+// bytes that a thread block caches), ROUNDED (how many of the matrices, from the first on, have the scores' type; the
+// others are float32).
 #include "pairs/sweeps.cuh"
 
 namespace fused::pairs {
@@ -15,15 +15,16 @@ namespace fused::pairs {
 using T = FUSED_T;
 
 constexpr int kThreads = FUSED_THREADS;
-constexpr int kChunk = 16 / sizeof(T);  // the columns that a thread takes at once
-constexpr int kAhead = 4 * kThreads;    // the chunks by which L2 is asked earlier than the registers
+constexpr int kChunk = 16 / sizeof(T);  // a chunk is this many columns, which a thread processes at once
+constexpr int kAhead = 4 * kThreads;    // the distance of the prefetch into L2, in chunks
 
-// All its matrices have one stride, which is a multiple of kChunk.
+// A block of rows. The scores and the matrices all have the same row stride, which is a multiple of kChunk.
 struct Block {
   int64_t first_row, rows, stride;
   const T* scores[kScores];
   void* matrices[kMostMatrices];
-  int64_t cluster, chunks_each, capacity;  // blocks of threads for a row; the chunks that one takes, and keeps
+  // Thread blocks per row; the chunks that each of them processes; and the most chunks that each caches.
+  int64_t cluster, chunks_each, capacity;
 };
 
 // A block of threads may write to another's shared memory only once that one has started.
@@ -33,7 +34,8 @@ __device__ __forceinline__ void announce_start() {
 #endif
 }
 
-// Afterwards every thread of the row has the same states. Each warp hands its own to every block.
+// Merges the states of all the threads of a row, so that each ends up with the same result. Each warp writes its states
+// to the shared memory of every thread block in the cluster.
 template <typename Sweep>
 __device__ __forceinline__ void merge_row(States<Sweep>& states, int cluster, [[maybe_unused]] bool is_first) {
   constexpr int kWarps = kThreads / kWarp;
@@ -78,7 +80,8 @@ __device__ __forceinline__ void store_chunk(void* matrix, int64_t offset, const 
   }
 }
 
-// A thread's chunks of one row. It reads only those in shared memory that it has put there itself.
+// One thread's chunks of a row. The chunks from `first_cached` on are cached in shared memory. A thread reads only the
+// cached chunks that it copied there itself.
 struct Share {
   struct Chunks {
     Vector<uint32_t, 4> words[kScores];
@@ -91,7 +94,7 @@ struct Share {
   };
 
   const Block& block;
-  int64_t row, offset;  // in the block
+  int64_t row, offset;  // the row's index, and its offset in elements, within `block`
   int first, first_cached, end;
 
   __device__ __forceinline__ Share(const Block& block, int64_t row, int columns)
@@ -108,8 +111,9 @@ struct Share {
     copy_commit();
   }
 
-  // Calls take(chunk, its scores, whether it is plain), in ascending order. A plain chunk has all
-  // its columns, and no mark. Those that are not plain are rare, and share one copy of the code.
+  // Calls take(chunk, its scores, whether it is plain) for each chunk, in ascending order. A chunk is plain if all its
+  // columns are in bounds and none is marked. The other chunks are rare, so cached and uncached ones share one copy of
+  // the code. With kSkipsPlain, the plain chunks are skipped.
   template <bool kSkipsPlain, typename IsPlain, typename Take>
   __device__ __forceinline__ void for_each(IsPlain is_plain, Take take) const {
 #pragma unroll 1
@@ -191,7 +195,7 @@ __device__ __forceinline__ void sweep(const Sources& x, const Share& chunks_each
   }
 }
 
-// The grid's x is the cluster, and its y and z number the rows.
+// blockIdx.x is the thread block's rank in its cluster. blockIdx.y and blockIdx.z together give the row.
 template <typename... Sweeps>
 __global__ __launch_bounds__(kThreads, 1024 / kThreads) void rows_kernel(
     const __grid_constant__ Sources x, const __grid_constant__ Block block, const __grid_constant__ Targets out,

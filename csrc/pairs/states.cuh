@@ -1,8 +1,8 @@
-// What a reduction along a row keeps while it runs: twins of fused_backend/ops/pairs/reductions.py.
+// The states (accumulators) of the reductions along a row that fused_backend/ops/pairs/reductions.py defines.
 //
-// Each kind has the state of no columns, `add` for some columns in ascending order, `merge`, and
-// `across`, which merges those of each aligned group of lanes, with the same bits in all of them. A
-// column has two numbers, its entry and a weight. One that does not exist is given `kAbsent` and 0.
+// Each kind of state is a struct. `empty` returns the state before any column, `add` accumulates some columns in
+// ascending order, and `merge` combines two states. `across` combines the states of each aligned group of lanes, with
+// bitwise the same result in all of them.
 #pragma once
 
 #include <cfloat>
@@ -13,6 +13,8 @@
 
 namespace fused::pairs {
 
+// The storage for any kind of state. Each column contributes two numbers to it, an entry and a weight. A column past
+// the end of the row is given the kind's `kAbsent` as its entry, and the weight 0.
 struct alignas(8) State {
   float first, second;
 };
@@ -34,7 +36,7 @@ struct Sum {
   }
 };
 
-// The greatest entry, which is kept finite, and the weighted sum of exp(entry - that).
+// Online softmax: the running maximum, clamped to a finite value, and the weighted sum of exp(entry - maximum).
 struct ExpSum {
   static constexpr float kAbsent = -INFINITY;
 

@@ -1,11 +1,11 @@
-// The sweeps of a formula (sweeps.cuh) for narrow operands, with scores that live in registers
-// alone. contrastive/stream.cuh has the tiling, and passes.cuh what is done with a tile.
+// Runs the sweeps of a formula (sweeps.cuh) for narrow operands (small D), with the scores held only in registers.
+// contrastive/stream.cuh has the tiling, and passes.cuh the work on each tile.
 //
-// Each sweep computes the scores again. The last may be transposed: it runs along the columns, whose
-// sums are then its states. Before each sweep a small kernel merges the parts of the one before, and
-// works out what belongs to a row or to a column alone.
+// Each sweep recomputes the scores. The last sweep may be transposed: it then runs along the columns, and its states
+// are column sums. Before each sweep, a small kernel merges the partial states of the previous sweep, and precomputes
+// the values that depend on a row alone or on a column alone.
 //
-// With the macro SYMMETRIC, the last two sweeps are one pass.
+// With the macro SYMMETRIC (a is b), the last two sweeps run in one pass.
 #include "pairs/passes.cuh"
 
 namespace fused::pairs {
@@ -13,7 +13,8 @@ namespace fused::pairs {
 using contrastive::Operand;
 using contrastive::Strided;
 
-// `Before` or `Next` may be void.
+// Finishes the sweep `Before` and writes the records of the sweep `Next`. `Before` is void if there is nothing to
+// finish. `Next` is void after the last sweep, and the rows' outputs are then written.
 template <typename Before, typename Next>
 __global__ void between_kernel(const __grid_constant__ Sources x, int64_t m, const __grid_constant__ Workspace room,
                                const __grid_constant__ Targets out) {
@@ -34,9 +35,10 @@ __global__ void between_kernel(const __grid_constant__ Sources x, int64_t m, con
   }
 }
 
-// Turns the sums of an `Online` pass into those that the `Last` sweep would leave: it scales them by the
-// row's factor, and adds the marked columns in float32. If any is not finite, it asks for that sweep,
-// which alone puts infinities and NaNs where the formula has them. A thread takes eight of a row's.
+// Turns the sums of an `Online` pass into those that the `Last` sweep would produce: it scales them by the row's
+// factor, and adds the contributions of the marked columns in float32. If any result is not finite, it sets
+// `needs_last_sweep`, because only that sweep puts infinities and NaNs where the formula has them. Each thread handles
+// eight features of one row.
 template <typename First, typename Last>
 __global__ void complete_kernel(const __grid_constant__ PassParams params, Strided b) {
   const Side& side = params.room.sides[0];

@@ -1,18 +1,18 @@
-// A formula over all pairs, as fused_backend/ops/pairs/emit.py prints it: a list of sweeps along the
-// rows. Each completes the reductions that need only those of the sweeps before. A sweep has:
+// The interface between the pair kernels and the code that fused_backend/ops/pairs/emit.py generates for a formula.
+// A pair (i, j) is row i of a with row j of b. Its score is their dot product, and the scores form an M x N matrix. A
+// sweep is one traversal of every row of that matrix. It computes the reductions that depend only on the results of
+// earlier sweeps. A state is the accumulator of a reduction (states.cuh). A sweep may also output "matrices", which
+// have one value for each pair, such as the gradient of the scores. Each generated sweep is a struct with:
 //
-//   Scalars scalars(x), Row row(x, results, i), Column column(x, j)   what does not depend on the pair
-//   void terms(x, scalars, row, column, i, j, scores, out)            two for each state, then the matrices
-//   void unmarked_terms(...)                                          the same, for a column with no mark
-//   bool has_mark(row, first, count)                                  whether one of those columns is marked
-//   kStates, kMatrices, for_each_state(visit)                         calls visit(kind, number)
-//   void finish(states, results)
+//   Scalars scalars(x), Row row(x, results, i), Column column(x, j)   precompute what does not depend on the pair
+//   void terms(x, scalars, row, column, i, j, scores, out)   writes each state's entry and weight, then the matrices
+//   void unmarked_terms(...)                                 the same as `terms`, for a column that is not marked
+//   bool has_mark(row, first, count)                         whether any of `count` columns from `first` on is marked
+//   kStates, kMatrices, for_each_state(visit)                the counts; calls visit(kind, number) for each state
+//   void finish(states, results)                             writes the reductions' values into `results`
 //
-// A marked column is one that the formula tests for, such as the row's label. Nearly all columns skip
-// those tests. With kOnlyMarks, the others add nothing to any state.
-//
-// generated.cuh also defines `AllSweeps`, kScores, kMostMatrices, `Sources` (x), `Results`, `Targets`, and
-// `write_row(x, results, i, out)`.
+// A column is marked in a row if the formula tests for its index, as it does for the row's label. Nearly all columns
+// are unmarked and skip those tests. If kOnlyMarks is set, unmarked columns add nothing to any state.
 #pragma once
 
 #include "common/entry.cuh"
@@ -32,9 +32,10 @@ struct Source {
   }
 };
 
-// Within two units in the last place, for a divisor below 2^126. These are the steps of __fdividef, whose
-// last product would be contracted into an addition that follows. Then z / t would not cancel against
-// its row's maximum, and for a z of -1e30 the exponential of what is left would be infinite or zero.
+// Division that is accurate to two units in the last place, for a divisor below 2^126. It repeats the steps of
+// __fdividef, whose final multiplication the compiler would contract with a following addition into an FMA. Then z / t
+// would not cancel exactly against its row maximum, and for a z of -1e30 the exponential of the difference would be
+// infinite or zero.
 struct DividePairs {
   __device__ __forceinline__ float operator()(float a, float b) const {
     if (fabsf(b) < FLT_MIN) a = math::mul(a, 0x1p24f), b = math::mul(b, 0x1p24f);
@@ -60,6 +61,10 @@ struct List {};
 
 namespace fused::pairs {
 
+// Besides the sweeps, generated.cuh defines `AllSweeps`, kScores (the number of scores of each pair), kMostMatrices,
+// `Sources` (x: the inputs other than scores), `Results` (the reductions of one row), `Targets` (the output vectors),
+// and `write_row(x, results, i, out)`, which stores row i's outputs.
+
 template <typename Sweep, bool kIsUnmarked, typename... Arguments>
 __device__ __forceinline__ void terms_of(const Arguments&... arguments) {
   if constexpr (kIsUnmarked) Sweep::unmarked_terms(arguments...);
@@ -74,7 +79,8 @@ struct States {
     Sweep::for_each_state([&](auto kind, int number) { at[number] = kind.empty(); });
   }
 
-  // Takes in N pairs, of which those that do not `exist` count for nothing. terms(k, out) gives the k-th's.
+  // Accumulates N pairs into the states, and writes their values to `matrices`. terms(k, out) computes the terms of the
+  // k-th pair. A pair for which exists(k) is false adds nothing, and is zero in the matrices.
   template <int N, typename Exists, typename Terms>
   __device__ __forceinline__ void add(const int (&columns)[N], Exists exists, Terms terms,
                                       float (&matrices)[Sweep::kMatrices + 1][N]) {

@@ -1,4 +1,4 @@
-// One sweep (sweeps.cuh) over a warpgroup's tile of scores, as the tensor cores leave it in registers.
+// Applies one sweep (sweeps.cuh) to a warpgroup's tile of scores, held in the tensor cores' accumulator registers.
 #pragma once
 
 #include "contrastive/problem.cuh"
@@ -6,10 +6,11 @@
 
 namespace fused::pairs {
 
-constexpr int kThreads = 256;  // of the small kernels around a sweep
-constexpr int kChunk = 8;      // the columns that a thread takes at once
+constexpr int kThreads = 256;  // per block, in the small kernels that run before and after a sweep
+constexpr int kChunk = 8;      // a chunk is this many columns, which a thread processes at once
 
-// A sweep's `Row` and `Column` records. Both have room for whole tiles, and repeat the last one there.
+// Arrays of a sweep's `Row` and `Column` structs ("records"), precomputed for every row and column. Both are padded to
+// whole tiles by repeating the last record.
 struct Records {
   int64_t padded_m, padded_n;
   void *rows, *columns;
@@ -20,7 +21,8 @@ __device__ __forceinline__ void write_column_record(const Sources& x, const Reco
   if (at < records.padded_n) static_cast<typename Sweep::Column*>(records.columns)[at] = Sweep::column(x, min(at, x.width - 1));
 }
 
-// The rows of a transposed sweep's tiles are the job's columns. `columns` is the number of the tiles' own.
+// A transposed sweep runs on tiles of the transposed scores, whose rows are the columns of the formula. `Own` is the
+// record of a tile's row, and `Other` that of a tile's column. `columns` is N, or M in a transposed sweep.
 template <typename Sweep, typename Tile>
 struct TileSweep {
   using Own = std::conditional_t<Sweep::kTransposed, typename Sweep::Column, typename Sweep::Row>;
@@ -52,13 +54,14 @@ struct TileSweep {
     }
   }
 
-  // Whether the warp's part of the tile has all its columns, and no mark. By the whole warp.
+  // Whether the warp's part of the tile is "plain": all its columns are in bounds, and none is marked. The whole warp
+  // must call this.
   __device__ __forceinline__ bool is_plain(Place place) const {
     return !contrastive::reaches_beyond<Tile>(place, columns) && !__any_sync(kFullWarp, has_mark(place));
   }
 
-  // Takes in kChunk of this thread's columns, from `first` on, and calls visit(r, matrices) for each
-  // of its rows. score(r, c) gives a score.
+  // Accumulates kChunk of this thread's columns, from `first` on, into the states. score(r, c) returns a score, and
+  // visit(r, matrices) receives the matrices' values for each of the thread's rows.
   template <bool kPlain, typename Score, typename Visit>
   __device__ __forceinline__ void take(Place place, int first, Score score, Visit visit) {
     int indices[kChunk];
@@ -82,7 +85,7 @@ struct TileSweep {
     }
   }
 
-  // Into `parts`, of shape [parts, states, rows].
+  // Stores the partial states into `parts`, of shape [parts, states, rows]. A part covers one range of columns.
   __device__ __forceinline__ void store_states(State* parts, int64_t rows, Place place) const {
 #pragma unroll
     for (int r = 0; r < Tile::kRows; ++r) {
@@ -99,7 +102,7 @@ struct TileSweep {
     return static_cast<const Other*>(Sweep::kTransposed ? records.rows : records.columns);
   }
 
-  // Each lane tests a share of the warp's part of the tile.
+  // Whether this lane finds a mark. Together, the lanes cover the warp's part of the tile.
   __device__ __forceinline__ bool has_mark(Place place) const {
     bool found = false;
     if constexpr (Sweep::kTransposed) {
@@ -115,7 +118,7 @@ struct TileSweep {
   }
 };
 
-// Merges those that `store_states` has left for one row, from part `first` on, in steps of `step`.
+// Merges the partial states that `store_states` wrote for one row: parts `first`, `first + step`, and so on.
 template <typename Sweep>
 __device__ __forceinline__ States<Sweep> merge_parts(const State* parts, int64_t count, int64_t rows, int64_t row,
                                                      int first = 0, int step = 1) {

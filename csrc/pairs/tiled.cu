@@ -1,8 +1,8 @@
-// A formula of a single sweep (sweeps.cuh), in the epilogue of its product (contrastive/main_loop.cuh).
+// Runs a formula with a single sweep (sweeps.cuh) in the epilogue of the scores' GEMM (contrastive/main_loop.cuh).
 //
-// The scores are never stored. Each tile leaves its rows' states, which a small kernel merges, and its
-// part of the matrix, if the sweep has one. One warpgroup's formula runs under the other's products,
-// so it is bound by the slower of the two.
+// The scores are never stored. Each tile writes partial states for its rows, which a small kernel merges, and its part
+// of the sweep's matrix, if there is one. One warpgroup evaluates the formula while the other runs its GEMM, so at best
+// the kernel takes as long as the slower of the two. On an H100, the GEMM hides little of the formula.
 #include "contrastive/main_loop.cuh"
 #include "pairs/tile.cuh"
 
@@ -12,10 +12,10 @@ using contrastive::GemmTile;
 using Slab = Fragment<1, GemmTile::kWidth>;
 using Sweep = Sweep0;
 
-// Some rows of the job.
+// The range of rows that one launch processes.
 struct Band {
   int64_t first_row, rows;
-  State* states;  // [columns of tiles, states, rows]
+  State* states;  // [tiles along a row, states, rows]
 };
 
 struct SweepTile : NeedsRegisters {
@@ -35,7 +35,8 @@ struct SweepTile : NeedsRegisters {
     prefetch(static_cast<const Sweep::Row*>(params.records.rows) + params.band.first_row + place.lane_row(GemmTile::kSlabs));
   }
 
-  // The slabs take turns in the first one's registers, so that they share one copy of the formula's code.
+  // A slab is 64 rows of the tile. Each is copied in turn into the same registers, so that the formula's code is
+  // emitted only once.
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output& output) {
     Slab slab;
@@ -78,7 +79,8 @@ __global__ void records_kernel(const __grid_constant__ Sources x, int64_t m, Rec
   if (at < records.padded_m) static_cast<Sweep::Row*>(records.rows)[at] = Sweep::row(x, Results{}, min(at, m - 1));
 }
 
-// A block takes 32 rows. First each warp merges some parts of all of them, and then all parts of one.
+// A block merges the partial states of 32 rows. First each warp merges a subset of the parts, with one row per lane.
+// Then each warp combines the results of all warps for one row.
 __global__ __launch_bounds__(kWarp * kWarp) void merge_kernel(const __grid_constant__ Sources x, Band band,
                                                              const __grid_constant__ Targets out) {
   __shared__ State of_warps[kWarp][kWarp + 1];
@@ -96,7 +98,7 @@ __global__ __launch_bounds__(kWarp * kWarp) void merge_kernel(const __grid_const
   if (first + warp < band.rows && lane == 0) write_row(x, results, band.first_row + first + warp, out);
 }
 
-// The first band also writes the records of all.
+// The call for the first band also precomputes the records of all rows and columns.
 FUSED_DEFINE(sweep_tiles, cudaStream_t stream, Matrix a, Matrix b, Sources x, Records records, Band band, Matrix matrix, Targets out) {
   if (band.first_row == 0) {
     records_kernel<<<ceil_div(std::max(records.padded_m, records.padded_n), kThreads), kThreads, 0, stream>>>(x, a.rows, records);

@@ -1,12 +1,13 @@
-// The key of every search, be it over products, Hamming distances or boxes.
+// The sort key that all searches use, whether over dot products, Hamming distances or boxes.
 #pragma once
 
 #include "common/numeric.cuh"
 
 namespace fused {
 
-// A number's place in the order, above its index. The smaller rank is the better, so a minimum merges
-// them in any order, and the lowest index wins among equal numbers.
+// A rank packs a number and its index into one key. The high 32 bits hold the number's "order", an unsigned integer
+// that sorts as the numbers do, best first. The low 32 bits hold the index. A smaller rank is better, so ranks can be
+// merged by a minimum in any order, and the lowest index wins among equal numbers.
 using Rank = unsigned long long;
 
 constexpr Rank kNoRank = ~Rank(0);
@@ -29,14 +30,15 @@ __device__ __forceinline__ float number_in(Rank rank, bool largest) {
   return __uint_as_float(order ^ (order >> 31 ? 1u << 31 : ~0u));
 }
 
-// `best` starts with all bits set.
+// Replaces `*best` atomically if `rank` is better. `*best` must be initialised to kNoRank (all bits set).
 __device__ __forceinline__ void merge_into(Rank* best, Rank rank) {
   if (rank < *static_cast<volatile Rank*>(best)) atomicMin(best, rank);
 }
 
-// For each row, some groups of 2^depth adjacent indices. Without `ranks`, all indices in their order.
+// The groups that were selected in each row. A group is 2^depth adjacent indices. `index_at` maps a position in the
+// row's concatenated groups to its index. If `ranks` is null, each position is its own index.
 struct ChosenGroups {
-  const Rank* ranks;  // [rows, stride], with the groups' numbers
+  const Rank* ranks;  // [rows, stride]; the index in each rank is the number of a group
   int64_t stride, depth;
 
   __device__ __forceinline__ int index_at(int64_t row, int position) const {

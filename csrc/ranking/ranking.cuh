@@ -1,4 +1,4 @@
-// The best k of a stream of numbers, and the lowest indices among equal ones.
+// Top-k selection from a stream of numbers, by one thread block. The lowest indices win among equal numbers.
 #pragma once
 
 #include "common/entry.cuh"
@@ -6,17 +6,18 @@
 
 namespace fused {
 
-// Collects distinct ranks in shared memory, and drops all but the best k whenever it has many. Every
-// thread of the block takes part in every call.
+// Collects ranks, which must be distinct, in shared memory, and drops all but the best k whenever their count exceeds
+// `limit(k)`. Every thread of the block must take part in every call.
 class Ranking {
  public:
   static constexpr int kAtOnce = 4;  // the ranks that a thread offers in one call
   static constexpr int kMostK = 8192, kMostThreads = 512;
 
-  // So many ranks are held before some are dropped. With one more offer they fill 96 KiB at most.
+  // How many ranks may be held before the worst are dropped. With those of one more `offer`, they take at most 96 KiB.
   __host__ __device__ static int limit(int k) { return min(max(2 * k, 256), 10240); }
 
-  // The bytes of `room` that a launch needs. It allows the kernel as many as any launch does.
+  // Returns the bytes of dynamic shared memory (`room`) that a launch needs. It also raises the kernel's limit on that
+  // memory to the most that any launch can need.
   template <typename Kernel>
   static int reserve(Kernel kernel, int k, int threads) {
     const auto bytes = [](int k, int threads) { return int((limit(k) + kAtOnce * threads) * sizeof(Rank)); };
@@ -24,7 +25,7 @@ class Ranking {
     return bytes(k, threads);
   }
 
-  // It starts with `count` ranks that an earlier `store` has left.
+  // Resumes from `count` ranks that an earlier `store` wrote to `stored`, or starts empty.
   __device__ __forceinline__ Ranking(Rank* room, int k, const Rank* stored = nullptr, int count = 0)
       : ranks_(room), k_(k), bound_(count ? stored[k] : kNoRank - 1) {
     for (int i = threadIdx.x; i < count; i += blockDim.x) ranks_[i] = stored[i];
@@ -32,10 +33,11 @@ class Ranking {
     __syncthreads();
   }
 
-  // No rank above it can be among the best.
+  // No rank above this bound can be among the best k.
   __device__ __forceinline__ Rank bound() const { return bound_; }
 
-  // rank(i) gives each of this thread's ranks. It is not asked unless some `may_pass` the bound.
+  // Adds those of this thread's kAtOnce ranks that are within the bound. rank(i) computes the i-th, and is called only
+  // if `may_pass` says that one of them might be.
   template <typename Ranks>
   __device__ __forceinline__ void offer(bool may_pass, Ranks rank) {
     int slot = -1;
@@ -48,15 +50,15 @@ class Ranking {
     if (__syncthreads_or(slot >= limit(k_))) keep_the_best();
   }
 
-  // Writes the best k in any order, or all if there are fewer. `list` has room for k + 1.
+  // Writes the best k ranks in any order, or all of them if there are fewer. `list[k]` receives the bound.
   __device__ __forceinline__ void store(Rank* list) {
     keep_the_best();
     for (int i = threadIdx.x; i < held(); i += blockDim.x) list[i] = ranks_[i];
     if (threadIdx.x == 0) list[k_] = bound_;
   }
 
-  // Calls write(place, rank) for the best k, of which there must be so many. They are sorted by their ranks,
-  // or else `by_index`, in a bitonic network that takes two of its steps at a time.
+  // Calls write(place, rank) for the best k ranks. At least k must have been offered. They are sorted by rank, or with
+  // `by_index` by index, in a bitonic network that does two steps between barriers.
   template <typename Write>
   __device__ __forceinline__ void sort(bool by_index, Write write) {
     keep_the_best();
@@ -80,10 +82,10 @@ class Ranking {
   int k_;
   Rank bound_;
 
-  // The places are shuffled, so that those which a warp takes in one step lie in different banks.
+  // Swizzles the positions, so that those which a warp accesses in one step lie in different shared-memory banks.
   __device__ __forceinline__ Rank& in_sort(int place) { return ranks_[place ^ (place >> 4 & 3) * 5]; }
 
-  // Each thread orders kCount ranks that lie `gap` apart, as the halves of a bitonic sequence.
+  // One bitonic merge step, or two if kCount is 4: each thread compares and swaps kCount ranks that lie `gap` apart.
   template <int kCount>
   __device__ __forceinline__ void exchange(int size, int run, int gap) {
     for (int task = threadIdx.x; task < size / kCount; task += blockDim.x) {
@@ -135,7 +137,7 @@ class Ranking {
     return of_all_lanes(threadIdx.x % kWarp < blockDim.x / kWarp ? of_warps[threadIdx.x % kWarp] : 0);
   }
 
-  // A radix selection. It finds eight bits of the bound in each round, until exactly k ranks lie within it.
+  // Radix selection. Each round fixes eight more bits of the bound, until exactly k ranks are at or below it.
   __device__ __forceinline__ Rank bound_of_the_best(int count) const {
     constexpr int kOwnBins = kBins / kWarp;
     __shared__ Vector<int, kOwnBins> bins[kWarp];

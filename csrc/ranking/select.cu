@@ -1,14 +1,15 @@
-// The best k numbers of each row of a matrix, which may come in several pieces (ranking.cuh).
+// Selects the best k numbers of each row of a matrix (ranking.cuh). The columns may come in pieces, one per launch.
 //
-// A block takes a row. Once it knows a bound, few numbers pass it, and memory sets the pace.
+// Each block processes one row. Once it has a bound on the k-th best, few numbers pass that, so it is memory-bound.
 #include "ranking/ranking.cuh"
 
 namespace fused {
 
 constexpr int kMostThreads = Ranking::kMostThreads;
-constexpr int kOffers = 4;  // whose loads a thread has in flight together
+constexpr int kOffers = 4;  // a thread issues the loads for this many calls of `offer` at once
 
-// A piece of the matrix. A number's index is `first` plus that of its position in `groups`. Those from `end` on do not count.
+// One piece of the matrix. The number at a position has the index `first + groups.index_at(row, position)`. Numbers
+// whose index is `end` or more are ignored.
 struct Candidates {
   const float* numbers;
   int64_t rows, count, stride;
@@ -16,8 +17,8 @@ struct Candidates {
   int64_t first, end;
 };
 
-// The pieces hand `lists` on, of shape [rows, k + 1], which hold `held` ranks so far. With `indices`, the
-// result is sorted into those instead.
+// `lists`, of shape [rows, k + 1], carries each row's best ranks from one piece to the next, and has `held` of them so
+// far. If `indices` is not null, the sorted result is written to `numbers` and `indices` instead.
 struct Selection {
   int64_t k, largest;
   Rank* lists;
@@ -50,7 +51,7 @@ __global__ __launch_bounds__(kMostThreads, 2) void select_kernel(Candidates give
     for (int offer = 0; offer < kOffers * kAtOnce; offer += kAtOnce) {
       if (first + offer * threads >= count) break;
       const float least = sign * number_in(ranking.bound(), out.largest);
-      bool may_pass = false;  // A NaN on either side leaves it to the ranks.
+      bool may_pass = false;  // If a number or the bound is NaN, the exact comparison of ranks decides.
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) may_pass |= !(sign * loaded[offer + i] < least);
       ranking.offer(may_pass, [&](int i) { return rank_at(position(offer + i), loaded[offer + i]); });
@@ -63,7 +64,8 @@ __global__ __launch_bounds__(kMostThreads, 2) void select_kernel(Candidates give
   });
 }
 
-// Every warp repeats the fixed work of a row. So where the rows fill the GPU, short ones take few warps.
+// Every warp of a block repeats the fixed work for its row. So short rows get few warps, if there are enough rows to
+// fill the GPU.
 FUSED_DEFINE(select_best, cudaStream_t stream, Candidates given, Selection out) {
   const int64_t wanted = std::max(ceil_div(given.count, kOffers * Ranking::kAtOnce), out.k);
   const int64_t room = std::max<int64_t>(1024 * multiprocessor_count() / given.rows, out.k);

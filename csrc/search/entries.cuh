@@ -1,7 +1,7 @@
-// The entries that a search compares: a formula of each score, which pairs/sweeps.cuh describes as a
-// sweep with one matrix and no state.
+// Computes the entries that a search compares. An entry is the value of a pointwise formula of one score. The formula
+// is generated as a sweep (pairs/sweeps.cuh) with one matrix and no state.
 //
-// Macro: LARGEST.
+// Macro: LARGEST (whether the largest entries are the best, or the smallest).
 #pragma once
 
 #include "contrastive/main_loop.cuh"
@@ -21,12 +21,12 @@ constexpr float kWorst = kLargest ? -INFINITY : NAN;
 
 __device__ __forceinline__ float better(float x, float y) { return kLargest ? math::maximum(x, y) : fminf(x, y); }
 
-// Where the operands of a launch start among all rows and columns.
+// The first row and the first column of the piece that a launch computes, within the whole matrix of scores.
 struct Corner {
   int64_t row, column;
 };
 
-// The base of an epilogue that looks at each entry once.
+// The base class of the GEMM epilogues that visit each entry of a tile once.
 struct TileEntries : NeedsRegisters {
   struct Inputs {
     Sources x;
@@ -56,7 +56,7 @@ struct TileEntries : NeedsRegisters {
     return contrastive::kSplit ? math::mul(tile.at(r, c), dequant_scale) : tile.at(r, c);
   }
 
-  // For this thread's row r and column c. Past the edges, it is arbitrary.
+  // The entry in this thread's row r and column c. It is arbitrary if they are out of bounds.
   __device__ __forceinline__ float formula(Place place, int r, int c, const float* scores) const {
     const int j = int(inputs.corner.column) + min(place.column(c), int(inputs.n) - 1);
     float result;

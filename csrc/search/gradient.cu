@@ -1,8 +1,8 @@
-// The gradient of one operand of a few chosen scores: for each of its rows, a weighted sum of some
-// rows of the other operand.
+// The gradient of a or of b, where only the few scores that a search chose have an upstream gradient. Each row of it is
+// a weighted sum of some rows of the other operand.
 //
-// A block takes up to 256 columns of a row, and its groups of lanes share the terms. They are added
-// in a fixed order. It is bound by L2, or by memory if the other operand does not fit there.
+// A block computes up to 256 columns of one row, and splits the terms of the sum among groups of lanes. The terms are
+// added in a fixed order. The kernel is bound by L2, or memory-bound if the other operand does not fit in L2.
 #include "common/layout.cuh"
 #include "contrastive/operand.cuh"
 
@@ -12,9 +12,9 @@ using contrastive::Strided;
 using contrastive::T;
 
 constexpr int kThreads = 128;
-constexpr int kLoads = 4;  // that a thread has in flight
+constexpr int kLoads = 4;  // the loads that each thread has in flight
 
-// The weights and the columns of the chosen scores, both [rows of a, k].
+// The upstream gradients (`weights`) and the columns of the chosen scores, both [rows of a, k].
 struct Chosen {
   const float* weights;
   const int64_t* columns;
@@ -26,13 +26,14 @@ struct alignas(8) Term {
   float weight;
 };
 
-// The chosen scores by their columns: column j has the terms from begins[j] to ends[j].
+// The chosen scores, sorted by column: column j has the terms from begins[j] up to ends[j].
 struct ByColumns {
   Term* terms;
   int *begins, *ends;
 };
 
-// With `sorted` terms it gives b's gradient, and otherwise a's. Short sums wait for their loads, so many blocks must fit.
+// Computes b's gradient if `sorted.terms` is not null, and otherwise a's. Short sums are bound by the latency of their
+// loads, so the launch bounds ask for high occupancy.
 template <bool kInVectors>
 __global__ __launch_bounds__(kThreads, kInVectors ? 10 : 1) void gradient_kernel(Chosen chosen, ByColumns sorted, Strided other, int64_t d, T* out, int lanes) {
   __shared__ Vector<float, 8> of_threads[kThreads];
@@ -83,8 +84,9 @@ FUSED_DEFINE(add_chosen_rows, cudaStream_t stream, Chosen chosen, ByColumns sort
 constexpr int kSortingWarps = 16;
 constexpr int kLongestSegment = 1024;  // so that the warps' counts take 64 KiB
 
-// A stable counting sort, by a block for each segment. Each warp takes a run of rows, and leaves their places in the
-// segment in `unsorted`. Weights of zero are left out: masked segments would heap them on their first columns.
+// A stable counting sort of the chosen scores by column, with one block per segment. Each warp handles a range of rows,
+// and uses `unsorted` as scratch for the column that each chose, relative to the segment. Terms of weight zero are
+// dropped: those of fully masked segments would all pile up on the first column.
 __global__ __launch_bounds__(kSortingWarps * kWarp) void sort_kernel(Chosen chosen, int rows, int length, Term* unsorted, ByColumns out) {
   extern __shared__ int counts[];  // [warps, length]
   __shared__ int totals[kLongestSegment];
@@ -111,7 +113,8 @@ __global__ __launch_bounds__(kSortingWarps * kWarp) void sort_kernel(Chosen chos
     totals[i] = before;
   }
   __syncthreads();
-  for (int start = 0, before = segment * rows; start < length; start += kWarp) {  // Each warp finds the same beginnings.
+  // Each warp computes the same prefix sums, which say where each column's terms begin.
+  for (int start = 0, before = segment * rows; start < length; start += kWarp) {
     const int i = start + lane, total = i < length ? totals[i] : 0, through = before + warp_prefix_sum(total);
     if (i < length) own[i] += through - total;
     if (i < length && warp == 0) out.begins[segment * length + i] = through - total, out.ends[segment * length + i] = through;
@@ -132,7 +135,7 @@ __global__ __launch_bounds__(kSortingWarps * kWarp) void sort_kernel(Chosen chos
   }
 }
 
-// Each row has chosen one column in each of k segments of that `length`.
+// Sorts for a search by segments, in which each row has chosen one column in each of k segments of `length` columns.
 FUSED_DEFINE(sort_segments, cudaStream_t stream, Chosen chosen, int64_t rows, int64_t length, Term* unsorted, ByColumns out) {
   constexpr int kBytes = kSortingWarps * sizeof(int);
   check(cudaFuncSetAttribute(sort_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes * kLongestSegment));

@@ -1,9 +1,9 @@
 // The two steps of a top-k that compute scores. ranking/select.cu runs after each.
 //
-// `scan` keeps the best entry in each group of 2, 8 or 32 adjacent columns, in the epilogue of the
-// product. It is bound by the tensor cores, or with few rows by memory. The best k entries of a row
-// lie in its best k groups, in whatever order the columns come. `measure` computes those groups'
-// entries again, on the float32 units. It is bound by memory, since each row has groups of its own.
+// `scan` stores the best entry of each group of 2, 8 or 32 (2^depth) adjacent columns, in the GEMM's epilogue. It is
+// compute-bound on the tensor cores, or memory-bound if there are few rows. The best k entries of a row lie in its best
+// k groups, however the columns are ordered. `measure` recomputes all the entries of those groups on the CUDA cores. It
+// is memory-bound, since each row has chosen different groups, and so reads different rows of b.
 #include "ranking/rank.cuh"
 #include "search/entries.cuh"
 
@@ -17,7 +17,7 @@ struct Groups {
   int64_t stride, depth;
 };
 
-// A thread has two of each 8 columns, and the other lanes of its quad have the rest.
+// The epilogue of `scan`. A thread holds two of every 8 columns. The other lanes of its quad (4 lanes) hold the rest.
 struct KeepGroupBests : TileEntries {
   struct Params {
     Inputs inputs;
@@ -79,7 +79,7 @@ struct KeepGroupBests : TileEntries {
   }
 };
 
-// `groups` has room for whole tiles.
+// The rows of `groups.bests` must be padded to whole tiles.
 FUSED_DEFINE(scan, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Sources x, Corner corner,
              Groups groups) {
   multiply<KeepGroupBests>(stream, problem, a, b, x, corner, groups);
@@ -88,11 +88,11 @@ FUSED_DEFINE(scan, cudaStream_t stream, LogitsArguments problem, Operand a, Oper
 constexpr int kMeasuringThreads = 128;
 
 struct Measured {
-  Strided a, b;  // whole, from row 0 and column 0 on
+  Strided a, b;  // the whole operands, not slices of them
   int64_t d, first_row, rows;
 };
 
-// `count` columns for each row: those of its groups, counted from `first` on.
+// The columns to compute: `count` for each row, taken from that row's groups, with `first` added to their indices.
 struct Columns {
   ChosenGroups groups;
   int64_t first, count;
@@ -101,11 +101,12 @@ struct Columns {
 struct Measures {
   float* numbers;  // [rows, stride]
   int64_t stride;
-  int64_t are_scores;  // and not entries
-  int64_t are_bests;   // of each 32 columns
+  int64_t are_scores;  // whether to store the raw scores instead of the formula's entries
+  int64_t are_bests;   // whether to store only the best of every 32 columns
 };
 
-// Eight lanes share eight columns. Every score is summed in the same order, so equal rows of b tie.
+// The dot product of row i of a and row j of b. Eight lanes compute their eight scores together, by splitting the
+// features among them. Every score is summed in the same order, so identical rows of b tie exactly.
 __device__ __forceinline__ float score_of(const Measured& given, int i, int j) {
   const int eighth = Place::lane() % 8;
   int columns[8];
@@ -137,7 +138,7 @@ __device__ __forceinline__ float score_of(const Measured& given, int i, int j) {
   return score;
 }
 
-// Neighbouring blocks take different rows, so that a few rows share each column in L2.
+// Consecutive blocks take different rows of a, so that with few rows they reuse the same rows of b from L2.
 __global__ __launch_bounds__(kMeasuringThreads) void measure_kernel(const __grid_constant__ Measured given, const __grid_constant__ Sources x,
                                                                     Columns columns, Measures out) {
   const int row = blockIdx.x % unsigned(given.rows), i = given.first_row + row;

@@ -1,20 +1,23 @@
-// The best entry in each segment of adjacent columns, and the first of equal ones.
+// Finds the best entry (the "winner") in each segment of adjacent columns. The first of equal entries wins.
 //
-// The epilogue of the product leaves a winner for each part of a segment that lies in its tile, and a
-// small kernel merges those. It is bound by the tensor cores, unless the operands are narrow.
+// The GEMM's epilogue stores a winner for each part of a segment that lies in its tile, and a small kernel merges
+// those. The search is compute-bound on the tensor cores, unless the operands are narrow.
 //
-// Macros: SCORES (the results are the winners' scores, and not their entries), TIES (the entries
-// that equal each winner are counted).
+// Macros: SCORES (return the winners' raw scores instead of their entries), TIES (also count the entries that equal
+// each winner).
 #include "ranking/rank.cuh"
 #include "search/entries.cuh"
 
 namespace fused::search {
 
-constexpr int kShortestSegment = 8;  // so that at most one ends among the columns that a quad takes at once
+// The least length of a segment. At most one segment then ends within the 8 columns that a quad (4 lanes) processes at
+// once.
+constexpr int kShortestSegment = 8;
 constexpr int kThreads = 256;
 constexpr bool kScores = FUSED_SCORES, kTies = FUSED_TIES;
 
-// The greatest key wins, and NaN is the greatest. Zeros lose their sign, so equal keys have equal bits.
+// Maps an entry to a key, of which the greatest wins. NaN is the greatest key. -0 becomes +0, so that equal keys have
+// equal bits.
 __device__ __forceinline__ float key_of(float entry) { return __fadd_rn(kLargest ? entry : -entry, 0.f); }
 __device__ __forceinline__ bool differ(float x, float y) { return __float_as_int(x) != __float_as_int(y); }
 
@@ -24,12 +27,12 @@ struct alignas(16) Winner {
   int ties;
 };
 
-// The first of the best so far, in one thread's columns of its rows. It has no branches.
+// Tracks, without branches, the best key so far in each of a thread's rows, and the first column that had it.
 struct Race {
   static constexpr int kRows = GemmTile::kRows;
 
   float keys[kRows], scores[kRows];
-  int steps[kRows];  // from the thread's first column
+  int steps[kRows];  // the winner's column, as an offset from the thread's first column
   int ties[kRows] = {};
   bool is_empty = true;
 
@@ -51,7 +54,7 @@ struct Race {
 };
 
 struct Segments {
-  Winner* winners;  // [rows, count, parts], of fewer than 2^31
+  Winner* winners;  // [rows, count, parts], with fewer than 2^31 elements in all
   int64_t count, length, parts;
 
   __device__ __forceinline__ int first_tile(int segment) const { return segment * int(length) / GemmTile::kWidth; }
@@ -77,7 +80,7 @@ struct KeepWinners : TileEntries {
     else run<true>(tile, place, segment, end);
   }
 
-  // The tile begins in `segment`, which has `end` more columns.
+  // The tile begins inside `segment`, which ends `end` columns after the tile's left edge.
   template <bool kHasBoundaries>
   __device__ __forceinline__ void run(GemmTile& tile, Place place, int segment, int end) const {
     Race race;
@@ -105,7 +108,7 @@ struct KeepWinners : TileEntries {
     store(race, place, segment);
   }
 
-  // By the lane of each quad that has the winner.
+  // Finds each row's winner among the four lanes of its quad. The lane that holds the winner stores it.
   __device__ __forceinline__ void store(const Race& race, Place place, int segment) const {
     const int part = place.left / GemmTile::kWidth - segments.first_tile(segment);
     Winner own[kRows];
@@ -128,8 +131,8 @@ struct KeepWinners : TileEntries {
 
 struct Bests {
   float* numbers;    // [rows, stride]
-  int64_t* columns;  // the same
-  float2* ties;      // the same: the best entry, and how many equal it
+  int64_t* columns;  // [rows, stride]
+  float2* ties;      // [rows, stride]: the best entry, and how many entries equal it
   int64_t stride;
 };
 
@@ -149,7 +152,7 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(Segments segments, int 
   if (kTies) out.ties[row * out.stride + segment] = {entry, float(best.ties)};
 }
 
-// b holds whole segments.
+// The rows of b must make up whole segments.
 FUSED_DEFINE(search_segments, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Sources x,
              Corner corner, Segments segments, Bests out) {
   if (segments.length < kShortestSegment) throw cudaErrorInvalidValue;

@@ -1,18 +1,19 @@
-// The gradient of each entry, where all that equal the best of their segment share its gradient.
+// Stores each entry's gradient for `amax` and `amin`, which split a segment's gradient equally among its tied bests.
 //
-// The product and the entries have the bits that segments.cu has seen. The generated formula takes a
-// score, and its segment's best entry and share. It is bound by storing the gradient, and is left out
-// on the device if all shares are zero.
+// The scores and the entries are recomputed with the same bits as in segments.cu. The generated formula takes a score,
+// the best entry of its segment, and the gradient of each tied entry. The kernel is bound by storing the gradient, and
+// exits at once if the gradients of all ties are zero.
 #include "search/entries.cuh"
 
 namespace fused::search {
 
 struct TieGradients {
-  const float2* numbers;  // [rows, stride]
+  const float2* numbers;  // [rows, stride]: each segment's best entry, and the gradient of each entry that equals it
   int64_t stride, count, length;
 };
 
-// Both start as zero.
+// Both flags must start as zero. `has_share` is set if the ties of any segment have a nonzero gradient, and
+// `has_gradient` if any stored value is nonzero.
 struct Flags {
   int has_share, has_gradient;
 };
@@ -22,7 +23,7 @@ __global__ void find_share_kernel(TieGradients tie_gradients, int rows, Flags* f
   if (row < rows && tie_gradients.numbers[row * tie_gradients.stride + (at - row * unsigned(tie_gradients.count))].y != 0) flags->has_share = 1;
 }
 
-// float32 is stored as wide_range.cuh has it, since nothing bounds a gradient beforehand.
+// Stores a float32 gradient in the format of wide_range.cuh, since no bound on its magnitude is known in advance.
 template <typename Output>
 struct WideOutput {
   static constexpr bool wide_range = true;
@@ -58,7 +59,7 @@ struct StoreGradient : TileEntries {
     const auto load = [&](int r, int segment) {
       return tie_gradients.numbers[min(place.row(r), int(inputs.m) - 1) * tie_gradients.stride + min(segment, int(tie_gradients.count) - 1)];
     };
-    if (end + length >= place.left + GemmTile::kWidth) {  // The tile has two segments at most.
+    if (end + length >= place.left + GemmTile::kWidth) {  // The tile overlaps at most two segments.
       float2 two[kRows][2];
 #pragma unroll
       for (int i = 0; i < 2 * kRows; ++i) two[i / 2][i % 2] = load(i / 2, first + i % 2);
@@ -68,7 +69,7 @@ struct StoreGradient : TileEntries {
     }
   }
 
-  // share(r, c) gives the two numbers of an entry's segment.
+  // share(r, c) returns the element of `TieGradients::numbers` for the segment that holds an entry.
   template <typename Output, typename Share>
   __device__ __forceinline__ void store(GemmTile& tile, Place place, Output& output, Share share) const {
     bool has_gradient = false;
@@ -83,7 +84,7 @@ struct StoreGradient : TileEntries {
   }
 };
 
-// b holds whole segments.
+// The rows of b must make up whole segments.
 FUSED_DEFINE(store_gradient, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Sources x,
              Corner corner, TieGradients tie_gradients, Matrix out, Flags* flags) {
   constexpr int kThreads = 256;

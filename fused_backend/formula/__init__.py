@@ -1,4 +1,8 @@
-"""Pointwise formulas: lifted from the user's program, passed to an op as text, compiled into it."""
+"""Pointwise formulas.
+
+A formula is extracted from the user's program, passed to an op as text, and compiled into the op's
+kernel.
+"""
 
 from fused_backend.formula.derive import gradients
 from fused_backend.formula.emit import functor

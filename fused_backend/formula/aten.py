@@ -1,7 +1,8 @@
-"""What each pointwise ATen op computes, in the grammar's functions.
+"""Rules that express each pointwise ATen op in the functions of grammar.py.
 
-A rule is found by the op's name, and takes its arguments with an `Expr` in place of each tensor.
-The same rules read a user's program and the ops that autograd runs for a formula's backward.
+`RULES` is keyed by the op's name. A rule takes the op's arguments, with an `Expr` in place of each
+tensor. The same rules translate a user's program, and the ops that autograd runs in a formula's
+backward pass.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""A clamp whose bound is a Python number that changes, and so an operand of the formula."""
+"""Clamps whose bound is a Python number that changes between calls, and so becomes an operand."""
 
 import functools
 
@@ -10,9 +10,10 @@ CLAMPS = ("clamp", "clamp_min", "clamp_max")
 
 
 def with_scalar_bounds(clamped: Expr) -> Expr:
-    """The same values as one of the `CLAMPS`, with the gradient that numbers as its bounds give.
+    """Rewrites a call of one of `CLAMPS` to have the gradient that Python numbers as bounds give.
 
-    Bounds that are operands count as tensors, for which torch has another slope at the bound.
+    The values do not change. Bounds that are operands would otherwise count as tensors, for which
+    torch uses a different slope exactly at the bound.
     """
     x, *bounds = clamped.args
     above, below = ("ge", "le") if _passes_gradient_at_bound(clamped.op) else ("gt", "lt")
@@ -24,7 +25,7 @@ def with_scalar_bounds(clamped: Expr) -> Expr:
 
 @functools.cache
 def _passes_gradient_at_bound(name: str) -> bool:
-    """Asks the installed autograd. Call it `in_isolation`."""
+    """Whether the installed torch has a nonzero slope at the bound. Call this `in_isolation`."""
     x = torch.zeros((), device="cpu", requires_grad=True)
     with torch.enable_grad():
         clamped = x.clamp(0, 1) if name == "clamp" else getattr(x, name)(0)

@@ -1,8 +1,8 @@
 """A formula's gradients, as autograd computes them.
 
 The slope at a kink differs between torch releases (`clamp` at its bound gives 1 in 2.11 and 0 in
-2.14), so there is no table of derivatives here. The formula runs on one-element tensors, and the
-ops of its backward pass are written down.
+2.14), so there is no table of derivatives here. Instead, the formula runs on one-element tensors,
+and the ops of its backward pass are traced.
 """
 
 import functools
@@ -36,7 +36,10 @@ from fused_backend.formula.expr import (
 
 @functools.lru_cache(maxsize=1024)
 def gradients(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
-    """The gradient of each input of these `operands` that has one, in terms of `UPSTREAM`."""
+    """Maps each input from these `operands` to its gradient, a formula in terms of `UPSTREAM`.
+
+    Inputs that no gradient reaches are left out.
+    """
     return in_isolation(lambda: _trace_backward(root, operands))
 
 
@@ -56,12 +59,15 @@ def _trace_backward(root: Expr, operands: tuple[int, ...]) -> dict[Input, Expr]:
 
 
 class _Scribe(TorchDispatchMode):
-    """Knows the expression that each tensor holds. Views of one element share their address."""
+    """Traces ops, and records the expression that each tensor holds.
+
+    Tensors are identified by their address. Each has one element, so its views have the same one.
+    """
 
     def __init__(self, known: dict[Tensor, Expr]) -> None:
         super().__init__()
         self._held = {tensor.data_ptr(): expr for tensor, expr in known.items()}
-        self._alive = list(known)  # so that no address is used twice
+        self._alive = list(known)  # holds on to the tensors, so that no address is reused
 
     def read(self, tensor: Tensor) -> Expr:
         if expr := self._held.get(tensor.data_ptr()):

@@ -11,9 +11,10 @@ _TEMPLATE = "  template <typename Divide = fused::math::Divide>"
 
 
 def functor(root: Expr, slots: Mapping[Input, int], trained: tuple[int, ...]) -> str:
-    """`struct Formula`, which reads each input from `x[slots[input]]`.
+    """The C++ source of `struct Formula`, which reads each input from `x[slots[input]]`.
 
-    `gradient` writes to `dx` the slots of the `trained` operands that have a gradient.
+    Its `gradient` method writes `dx[slots[input]]` for each input of the `trained` operands (those
+    that require grad), unless no gradient reaches that input.
     """
     sources = {leaf(name): f"x[{slot}]" for name, slot in slots.items()}
     sources[leaf(UPSTREAM)] = "upstream"
@@ -36,7 +37,11 @@ def functor(root: Expr, slots: Mapping[Input, int], trained: tuple[int, ...]) ->
 
 
 def statements(results: Mapping[str, Expr], sources: Mapping[Expr, str]) -> list[str]:
-    """Each result after its key, such as `return` or `x =`. `sources` spells the parts at hand."""
+    """C++ statements that compute `results`.
+
+    Each key is the text that goes before its value, such as `return` or `x =`. `sources` gives the
+    C++ for subexpressions that are already available.
+    """
     names, lines = dict(sources), list[str]()
     for expr in walk(*results.values(), parts=lambda x: () if x in sources else x.args):
         if expr.op == "const":

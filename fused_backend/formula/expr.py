@@ -1,4 +1,4 @@
-"""Scalar expressions. Equal expressions are one object, so shared parts are computed once."""
+"""Scalar expressions. They are interned, so a common subexpression is one object, computed once."""
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -15,11 +15,14 @@ TOO_LONG = f"the formula has too many operations; the limit is {MAX_OPERATIONS}"
 
 
 class FormulaError(ValueError):
-    """The grammar cannot express this."""
+    """The formula grammar cannot express what was asked for."""
 
 
 class Input(NamedTuple):
-    """`x1` or `x1[2]`: an element of an op's operand, or one lane of its last dimension."""
+    """An input of a formula: `x1` is an element of operand 1, and `x1[2]` is its `lane` 2.
+
+    A lane is an index into the operand's last dimension.
+    """
 
     operand: int
     lane: int | None = None
@@ -37,7 +40,8 @@ class Expr:
     payload: Any
 
     def __new__(cls, op: str, args: tuple["Expr", ...] = (), payload: Hashable = None) -> "Expr":
-        key = (op, tuple(map(id, args)), repr(payload) if op == "const" else payload)  # -0.0, NaN
+        # Constants are compared by repr, which tells -0.0 from 0.0 and makes NaN equal itself.
+        key = (op, tuple(map(id, args)), repr(payload) if op == "const" else payload)
         if (expr := cls._interned.get(key)) is None:
             expr = cls._interned[key] = object.__new__(cls)
             expr.op, expr.args, expr.payload = op, args, payload
@@ -77,7 +81,7 @@ def leaf(payload: Hashable) -> Expr:
     return Expr("leaf", payload=payload)
 
 
-UPSTREAM = Input(-1)  # in a gradient's expression: the gradient of the formula's result
+UPSTREAM = Input(-1)  # stands for the upstream gradient in the formula of a gradient
 
 
 def as_number(x: Expr | float) -> Expr:
@@ -97,7 +101,7 @@ def function_named(name: str, functions: Mapping[str, Function] = FUNCTIONS) -> 
 
 
 def call(name: str, *args: Expr | float) -> Expr:
-    """Numbers and truth values are converted to what each parameter takes."""
+    """A call of a function. Each argument is converted to a number or a bool, as it requires."""
     takes = function_named(name, POINTWISE).takes
     if len(args) != len(takes):
         raise FormulaError(f"{name} takes {len(takes)} arguments, not {len(args)}")
@@ -110,7 +114,7 @@ def call(name: str, *args: Expr | float) -> Expr:
 
 
 def walk(*roots: Expr, parts: Callable[[Expr], Sequence[Expr]] = lambda x: x.args) -> list[Expr]:
-    """Every part of `roots` once, each after its own `parts`."""
+    """Every subexpression of `roots` once, children first. `parts` gives a node's children."""
     order: dict[Expr, None] = {}
     stack = list(reversed(roots))
     while stack:
@@ -122,7 +126,7 @@ def walk(*roots: Expr, parts: Callable[[Expr], Sequence[Expr]] = lambda x: x.arg
 
 
 def depending_on(roots: Iterable[Expr], parts: Iterable[Expr]) -> set[Expr]:
-    """Those `parts`, and all parts of `roots` that hold one."""
+    """The given `parts`, and every subexpression of `roots` that contains one of them."""
     found = set(parts)
     for expr in walk(*roots):
         if not found.isdisjoint(expr.args):
@@ -150,7 +154,7 @@ def check_size(root: Expr, is_cut_short: bool = False) -> None:
 
 
 def substituted(roots: Sequence[Expr], known: Mapping[Expr, Expr]) -> list[Expr]:
-    """With each part that is among `known` replaced. What replaces it is not looked into."""
+    """`roots`, with each key of `known` replaced by its value. Replacements are not searched."""
     done = dict(known)
     for expr in walk(*roots, parts=lambda x: () if x in known else x.args):
         if expr not in done:

@@ -1,4 +1,4 @@
-"""The functions that a formula may call. Each has a twin in csrc/common/formula.cuh."""
+"""The functions that a formula may call. csrc/common/formula.cuh implements each for CUDA."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +11,16 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Function:
-    """`takes` has a letter for each parameter:
+    """A function of the grammar, with its PyTorch implementation in `torch`.
 
-    n: a number; b: a truth value; c: a constant; i: an integer, which is held in 64 bits;
-    s: a number that torch is given as a Python scalar when it is a constant. torch's scalar and
-       tensor overloads of one function can differ in their gradient at a kink.
+    `takes` has a letter for each parameter:
+
+        n  a number
+        b  a boolean
+        c  a constant
+        i  an integer, which is held in 64 bits
+        s  a number that is passed to torch as a Python scalar if it is a constant. torch's scalar
+           and tensor overloads of one function can differ in their gradient at a kink.
     """
 
     takes: str
@@ -46,7 +51,7 @@ class _SigmoidGate(torch.autograd.Function):
 
 
 class _LogSigmoid(torch.autograd.Function):
-    """`F.logsigmoid` in the steps of torch's kernels, so that both passes share an exponential."""
+    """`F.logsigmoid`, computed as in torch's kernels, so forward and backward share one `exp`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -61,7 +66,7 @@ class _LogSigmoid(torch.autograd.Function):
 
 
 class _LogisticLoss(torch.autograd.Function):
-    """`F.binary_cross_entropy_with_logits`, whose gradient does not cancel for a low logit."""
+    """`F.binary_cross_entropy_with_logits`, with no cancellation in a low logit's gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, target: Tensor, pos_weight: Tensor) -> Tensor:
@@ -86,7 +91,7 @@ def _checked_index(index: Tensor, size: Tensor) -> Tensor:
     return index
 
 
-NO_INDEX = -(2**62)  # the label of a row that has none
+NO_INDEX = -(2**62)  # stands for the label of a row that has none, such as an ignored row
 
 _UNARY = (
     "neg abs sign reciprocal sqrt rsqrt exp expm1 log log1p sin cos asin acos atan erf tanh sigmoid"
@@ -129,7 +134,8 @@ FUNCTIONS: dict[str, Function] = {
     "round_bfloat16": Function("n", lambda x: x.bfloat16().to(x.dtype)),
 }
 
-# Only the formulas of losses have these, for labels, ids and the indices of a row and a column.
+# Only the formulas of losses may call these functions. They compute with labels, ids, and the
+# indices of rows and columns.
 INTEGER_FUNCTIONS: dict[str, Function] = {
     **{
         f"int_{x}": Function("ii", getattr(torch, x), is_integer=True)

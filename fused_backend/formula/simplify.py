@@ -1,4 +1,4 @@
-"""Folds the constants in a formula. No value changes, infinities and NaNs included."""
+"""Constant folding. Infinities and NaNs are preserved, and only the sign of a zero may change."""
 
 from collections.abc import Collection, Mapping
 
@@ -14,9 +14,10 @@ _ONE, _ZERO = const(1), const(0)
 def simplified(
     root: Expr, known: Mapping[Expr, Expr] = {}, evaluated: Collection[str] = POINTWISE
 ) -> Expr:
-    """With the parts among `known` replaced first. Only the sign of a zero may differ.
+    """Replaces each key of `known` by its value, and then folds constants and trivial operations.
 
-    Of the functions that give a number, only those among `evaluated` are applied to constants.
+    A function that returns a number is evaluated on constant arguments only if it is in
+    `evaluated`. One that returns a boolean always is.
     """
     done = dict(known)
     for expr in walk(root, parts=lambda x: () if x in known else x.args):
@@ -30,7 +31,8 @@ def _folded(expr: Expr, may_evaluate: bool) -> Expr:
     op, args = expr.op, expr.args
     if op not in POINTWISE or expr in (TRUE, FALSE):
         return expr
-    # A bound of a clamp is told from a plain number by its `detach`.
+    # `detach` of a constant is not folded: as the bound of a clamp it counts as a tensor, whereas a
+    # bare constant counts as a Python number, and the two can differ in their gradient.
     may_evaluate &= op not in ("detach", "checked_index")
     if may_evaluate and all(x.op == "const" or x in (TRUE, FALSE) for x in args):
         number = evaluate([expr], {}, torch.float32)[0].item()
@@ -47,7 +49,7 @@ def _folded(expr: Expr, may_evaluate: bool) -> Expr:
         and args[0].args[1:] == (_ONE, _ZERO)
         and args[0].op == "where"
     ):
-        return args[0].args[0]  # a truth value that has been a number
+        return args[0].args[0]  # a boolean that was converted to a number and back
     if op in ("logical_not", "neg") and args[0].op == op:
         return args[0].args[0]
     identity = {"mul": _ONE, "div": _ONE, "int_mul": _ONE}.get(op, _ZERO)

@@ -26,12 +26,14 @@ _OPERATORS = {
 }  # fmt: skip
 _INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 _ATOM = 3
-_LINE = 160  # a longer part is given a name, which also bounds the depth of nesting
+# A subexpression of more characters than this is assigned to a name, which also bounds the depth of
+# nesting.
+_LINE = 160
 
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Expr:
-    """Assignments to names, then the result, separated by semicolons or newlines."""
+    """Parses assignments to names and then the result, separated by semicolons or newlines."""
     check_size(root := parse_with(_call_of_floats, text))
     return root
 
@@ -42,7 +44,7 @@ def _call_of_floats(name: str, *args: Expr) -> Expr:
 
 
 def parse_with(make: Callable[..., Expr], text: str) -> Expr:
-    """For other functions than the grammar's. `make` is given a name and the arguments."""
+    """Like `parse`, for a custom set of functions: `make(name, *args)` builds each named call."""
     names = {"inf": const(math.inf), "nan": const(math.nan)}
     try:
         *assignments, last = ast.parse(text.strip()).body or [ast.Pass()]

@@ -1,7 +1,8 @@
-"""Reductions of any formula over the products of all pairs of rows, without storing those.
+"""Reductions of any formula of the scores `a @ b.T`, without storing all the scores.
 
-The backend alone calls this op. reductions.py has the language, job.py what a pass is given and
-asked for, and derive.py turns a forward job into a backward one.
+Only the backend calls this op. reductions.py defines the reductions that a formula may use. job.py
+defines a job, which is the inputs and the results of one forward or backward pass. derive.py turns
+a forward job into a backward one.
 """
 
 from fused_backend.ops.pairs.public import REDUCE_PAIRS

@@ -1,4 +1,4 @@
-"""A job's tensors as the kernels' arguments. Each function names its struct in C++."""
+"""Packs a job's tensors into the C++ structs that the kernels take as arguments."""
 
 from collections.abc import Mapping, Sequence
 
@@ -18,7 +18,10 @@ def source_dtypes(given: Operands) -> tuple[torch.dtype, ...]:
 
 
 def sources(given: Operands, blocks: Mapping[Expr, Tensor] = {}, first_row: int = 0) -> Struct:
-    """`Sources`. `blocks` stand for matrices of which they hold the rows from `first_row` on."""
+    """The struct `Sources`, which holds the inputs other than the scores.
+
+    `blocks` overrides some matrix inputs with tensors that hold only the rows from `first_row` on.
+    """
     found = []
     for x in sources_of(given.job):
         tensor, role = blocks.get(x, given.tensors[x][0]), given.job.inputs[x]
@@ -32,7 +35,7 @@ def sources(given: Operands, blocks: Mapping[Expr, Tensor] = {}, first_row: int 
 
 
 def records(given: Operands, generated: Header) -> Struct:
-    """`Records`, with room for them."""
+    """The struct `Records`, with new buffers for the precomputed values of rows and columns."""
     m, n = (round_up(size, WIDEST_TILE) for size in given.shape)
     rows, columns = (
         given.a.new_empty((x, generated.record_bytes), dtype=torch.uint8) for x in (m, n)
@@ -41,7 +44,7 @@ def records(given: Operands, generated: Header) -> Struct:
 
 
 def targets(given: Operands, out: Sequence[Tensor]) -> Struct:
-    """`Targets`."""
+    """The struct `Targets`, which points to the results that have one number per row."""
     wanted = row_results(given.job)
     vectors = [y for x, y in zip(given.job.results, out, strict=True) if x in wanted]
     return dict(vectors=vectors or [None])

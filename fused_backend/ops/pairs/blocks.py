@@ -1,4 +1,7 @@
-"""A job on any GPU: cuBLAS stores a block of the scores, and csrc/pairs/rows.cu sweeps its rows."""
+"""The schedule that runs any job on any GPU.
+
+cuBLAS stores the scores of a block of rows, and csrc/pairs/rows.cu runs the sweeps over them.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -21,20 +24,27 @@ from fused_backend.ops.pairs.job import TIMES_A, TIMES_B, Job, Operands, padded_
 from fused_backend.ops.pairs.reference import expand
 from fused_backend.ops.plan import Plan, Struct
 
-# By `hopper`: the threads of a block, and the bytes of a row that it keeps. A multiprocessor takes
-# 1024 threads, and has 100 KiB of shared memory on some GPUs. On an H200, other shapes from 128 to
-# 1024 threads and from 0 to 208 KiB were at best 9% faster for a loss, and up to 37% slower.
+# The threads per thread block, and the bytes of a row that it caches in shared memory, keyed by
+# whether the GPU is a Hopper. An SM runs 1024 of these threads at once, and on some GPUs has only
+# 100 KiB of shared memory. On an H200, other choices from 128 to 1024 threads and from 0 to 208 KiB
+# were at best 9% faster for a loss, and up to 37% slower.
 _THREADS, _CACHED_BYTES = {True: 256, False: 512}, {True: 52 * 1024, False: 46 * 1024}
 _LARGEST_CLUSTER = 8
 _PRODUCTS = (*TIMES_B, *TIMES_A)
+# "Wide" outputs are computed from a temporary float32 matrix, which the last sweep stores.
 _WIDE = ("column_sum", "matrix", "top", "gathered", "tied_best")
-_WIDE_BYTES = 2**28  # of each float32 matrix that a sweep reads or writes
+_WIDE_BYTES = 2**28  # the size limit of each float32 matrix that a sweep reads or writes
 
-Rounded = dict[tuple[Expr, ...], Tensor]  # a block of the first of `matrices_of`
+# Maps each (formula, score) from `matrices_of` to a block of rows of its matrix.
+Rounded = dict[tuple[Expr, ...], Tensor]
 
 
 def matrices_of(job: Job) -> tuple[list[tuple[Expr, ...]], list[Expr]]:
-    """The formulas that are stored: each with the score that it replaces, and those in float32."""
+    """The matrices that the last sweep stores, as two lists.
+
+    The "rounded" ones have the scores' dtype. Each is a tuple of its formula and the score that it
+    may overwrite. The "wide" ones are formulas that are stored in float32.
+    """
     rounded = [x.args for x in job.named(*_PRODUCTS)]
     rounded += [x.args for x in job.named("stored") if x.args[0] is not x.args[1]]
     return [*dict.fromkeys(rounded)], [*dict.fromkeys(x.args[0] for x in job.named(*_WIDE))]
@@ -46,12 +56,15 @@ def sweeps(job: Job) -> tuple[Sweep, ...]:
 
 
 def cached_bytes(hopper: bool) -> int:
-    """How much of a row stays in shared memory between its sweeps."""
+    """How many bytes of a row stay in shared memory between its sweeps."""
     return _CACHED_BYTES[hopper] * (_LARGEST_CLUSTER if hopper else 1)
 
 
 def rows_at_once(m: int, n: int, widths: Sequence[int], dtype: torch.dtype) -> int:
-    """The same in forward and backward, so that cuBLAS gives the scores the same bits in both."""
+    """The number of rows in a block.
+
+    It is the same in forward and backward, so that cuBLAS gives the scores the same bits in both.
+    """
     row_bytes = padded_width(max(n, 1)) * dtype.itemsize * len(widths)
     return block_rows(m, row_bytes, 8 * max(widths), 2048 // len(widths))
 
@@ -73,7 +86,8 @@ class Blocks:
         self._rounded, self._wide = matrices_of(job)
         self._sweeps = sweeps(job)
         self._factors = {x: [*map(plan.dense, given.tensors[x][:2])] for x in job.scores}
-        # The scores that forward has kept, and those that this pass is to keep or to replace.
+        # `_stored` has the scores that forward saved for this pass. `_storing` has this pass's
+        # outputs that are saved for backward: the scores, or a matrix that overwrites them.
         self._stored = {x: plan.dense(y) for x in job.scores for y in given.tensors[x][2:]}
         self._storing = {x.args[1]: y for x, y in self._results if x.op == "stored"}
         widths = [a.shape[1] for a, _ in self._factors.values()]
@@ -111,7 +125,7 @@ class Blocks:
         if self._storing or (self._sweeps and not self._stored):
             for x, (a, b) in self._factors.items():
                 _store_scores(plan, a[rows], b, scores[x], self._tf32)
-        # Gradients overwrite their scores, unless another backward pass may need those.
+        # A gradient overwrites its scores, unless they were saved: a second backward may read them.
         rounded = {x: new() if self._stored else scores[x[1]] for x in self._rounded}
         for own in even_slices(height, wide_rows(given.job, height, n)):
             self._sweep_stored(
@@ -194,7 +208,7 @@ def multiply_stored(
 
 
 def _times_b(plan: Plan, dz: Tensor, b: Tensor, out: Tensor) -> None:
-    """The sums are float32, since the last few columns are added on their own."""
+    """Writes `dz @ b`. It sums in float32, since a separate GEMM adds dz's last few columns."""
     sums = out if out.dtype == torch.float32 else out.new_empty(out.shape, dtype=torch.float32)
     multiply_with_cublas(plan, dz, b, sums, False, add=False)
     if sums is not out:
@@ -202,9 +216,9 @@ def _times_b(plan: Plan, dz: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def _row_partition(plan: Plan, given: Operands, sweeps: int) -> Struct:
-    """How many blocks of threads share a row, and how many chunks of 16 bytes each can keep.
+    """How a row is split among thread blocks, and how many 16-byte chunks each of them caches.
 
-    A single sweep keeps none. On an H100 that makes the kernel of a logistic loss 6% faster.
+    A job with one sweep caches nothing. On an H100 that makes a logistic loss's kernel 6% faster.
     """
     scores, chunks = len(given.job.scores), ceil_div(given.shape[1] * given.a.itemsize, 16)
     if sweeps == 1:
@@ -216,7 +230,11 @@ def _row_partition(plan: Plan, given: Operands, sweeps: int) -> Struct:
 
 
 def _store_scores(plan: Plan, a: Tensor, b: Tensor, out: Tensor, tf32: bool) -> None:
-    """The last few columns go on their own, so that cuBLAS takes its aligned kernels."""
+    """Writes `a @ b.T`.
+
+    The last `N % 8` columns get a separate GEMM, so that cuBLAS uses its aligned kernels for the
+    rest.
+    """
     n, whole = len(b), len(b) // 8 * 8
     for columns in (slice(0, whole), slice(whole, n)):
         if columns.start < columns.stop:
@@ -224,7 +242,7 @@ def _store_scores(plan: Plan, a: Tensor, b: Tensor, out: Tensor, tf32: bool) -> 
 
 
 def _product(left: Tensor, right: Tensor, out: Tensor, tf32: bool) -> None:
-    """Backward rounds to TF32 if forward did, whatever is allowed by then."""
+    """A GEMM that uses TF32 if `tf32`, so backward matches forward even if the setting changed."""
     if left.itemsize == 2 or tf32 == matmul_allows_tf32():
         torch.mm(left, right, out=out)
         return

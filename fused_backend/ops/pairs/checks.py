@@ -1,4 +1,4 @@
-"""Whether the op's tensors fit their roles. The kernels would read past the end of a short one."""
+"""Checks that the op's tensors fit their roles. The kernels would read past a short one's end."""
 
 from collections.abc import Sequence
 

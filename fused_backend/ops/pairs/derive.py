@@ -1,7 +1,7 @@
-"""The backward pass of a job, as one more job.
+"""Derives the backward pass of a job, as another job.
 
-It is reverse-mode differentiation. Each function's own derivative is autograd's, and where a
-formula of a pair meets one of a whole row, their gradient passes through a sum along the row.
+This is reverse-mode differentiation. The derivative of each pointwise function comes from autograd.
+Where a per-row value is broadcast into a per-pair formula, its gradient is summed along the row.
 """
 
 import functools
@@ -17,20 +17,25 @@ from fused_backend.ops.pairs.job import COLUMN, COLUMNS, FIRST_INPUT, WIDTH, Job
 from fused_backend.ops.pairs.masks import unmasked_rows
 from fused_backend.ops.pairs.reductions import REDUCTIONS, before_softmax, reduce
 
-# An input, and which of its tensors: a score has a gradient for a and one for b.
+# Names a tensor that requires grad: an input of the formula, and an index into that input's
+# tensors. For a score, 0 is a and 1 is b.
 Trained = tuple[Expr, int]
 StoringJob = tuple[Job, dict[Trained, tuple[int, int]]]  # see `before_the_products`
-# The upstream gradient for which a gradient is kept. That of a mean is about as small, and at 1 the
-# gradient at a mask of float32's least number could overflow where eager's does not.
+# The upstream gradient that forward assumes when it saves the scores' gradient. Backward rescales
+# to the real one. A mean's upstream gradient is about this small. With 1, the gradient at an entry
+# that is masked with float32's most negative number could overflow where eager's does not.
 NOMINAL_UPSTREAM = 2.0**-24
-_UPSTREAM_ROLES = dict(gathered="g", tied_best="ee")  # each tie's share, and then the best entry
+# The roles of the inputs that bring a result's upstream gradient to backward, where that is not
+# "r". `tied_best` has two: the gradient of each tied entry, and then the best entry.
+_UPSTREAM_ROLES = dict(gathered="g", tied_best="ee")
 
 
 class Passes(NamedTuple):
-    """Forward gives the job's own results first, and then what backward takes beside the inputs.
+    """The forward job and the backward job.
 
-    Backward takes the inputs, the upstream gradients, and those. It gives the gradients of
-    `trained`; that of a single number is yet to be summed over the rows.
+    `forward` returns the original job's results, and then the tensors to save for backward.
+    `backward` takes the inputs, the upstream gradients and those saved tensors, and returns the
+    gradients of `trained`. A scalar's gradient comes per row, and the caller must sum it.
     """
 
     forward: Job
@@ -39,7 +44,7 @@ class Passes(NamedTuple):
 
 
 def differentiable_parts(expr: Expr) -> Sequence[Expr]:
-    """Those that its gradient goes to."""
+    """The expressions to which the gradient of `expr` is propagated."""
     if expr.op in REDUCTIONS:
         summand = REDUCTIONS[expr.op].summand
         return [summand(*expr.args)] if summand else []
@@ -54,7 +59,7 @@ def differentiable_parts(expr: Expr) -> Sequence[Expr]:
 
 
 def reaching(roots: Sequence[Expr], inputs: Collection[Expr]) -> list[Expr]:
-    """The parts of `roots` from which a gradient reaches one of `inputs`, each after its own."""
+    """The subexpressions of `roots` whose gradient reaches one of `inputs`, children first."""
     found: dict[Expr, None] = {}
     for expr in walk(*roots, parts=differentiable_parts):
         if expr in inputs or any(x in found for x in differentiable_parts(expr)):
@@ -89,9 +94,10 @@ def in_two_passes(job: Job, trained: tuple[Trained, ...], saves_scores: bool) ->
 def in_one_pass(
     job: Job, trained: tuple[Trained, ...], result: Expr, a_is_b: bool
 ) -> tuple[Job, list[Trained]]:
-    """The job's results, and then the gradients of the sum of that one.
+    """A job that returns the results of `job`, and then the gradients of `result.sum()`.
 
-    If the first score's `a_is_b`, a gets the gradient of both.
+    The list says whose gradients those are. With `a_is_b`, the first score's two operands are one
+    tensor, and a receives the sum of both gradients.
     """
     found = _gradients(job, {result: const(1)}, trained)
     a, b = ((job.scores[0], side) for side in range(2))
@@ -102,11 +108,14 @@ def in_one_pass(
 
 @functools.lru_cache(maxsize=1024)
 def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) -> StoringJob | None:
-    """The job's results, and then that one's gradients for `NOMINAL_UPSTREAM`. Those of the scores
-    are stored, and not multiplied by the operands. None if a row's may be masked in part.
+    """A job that also computes the gradients of `result`, for `NOMINAL_UPSTREAM` in every row.
 
-    It also says where two further results are for each gradient: the gradient or that of its
-    score, and a number for each row that is zero if the row is masked.
+    For a score, it stores the score's gradient, and leaves the GEMMs with a and b to backward.
+    Returns None if a mask may hide only part of a row from the upstream gradient (see masks.py).
+
+    The job comes with a dict that gives each trained tensor two indices into the added results:
+    that of its gradient (for a or b, the score's), and that of a vector that is zero in masked
+    rows.
     """
     upstream, found = leaf(Input(FIRST_INPUT + len(job.roles))), {}
     with_upstream = Job(job.roles + "r", job.results)
@@ -123,12 +132,18 @@ def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) ->
 
 
 def shared_among_ties(entries: Expr, best: Expr, contribution: Expr) -> Expr:
-    """The gradient of each entry, as in `amax`. A best entry of NaN has an infinite share."""
+    """The gradient of `amax`: `contribution` for each entry that equals `best`, and else zero.
+
+    If `best` is NaN, no entry equals it, so `contribution` has been divided by a count of zero.
+    """
     return as_number(call("eq", entries, best)) * contribution
 
 
 def entry_gradient(job: Job, x: Expr, upstream: Expr) -> Expr | None:
-    """Each pair's share in an input's gradient, if the only result is a formula of each pair."""
+    """Each pair's contribution to the gradient of the input `x`, or None if it has no gradient.
+
+    The job's only result must be a per-pair formula, with the upstream gradient `upstream`.
+    """
     stand_in = leaf(Input(FIRST_INPUT + len(job.roles)))
     as_matrices = Job("t" * (len(job.roles) + 1), job.results)
     found = _gradients(as_matrices, {job.results[0]: stand_in}, [(x, 0)]).get((x, 0))
@@ -139,7 +154,7 @@ def _gradients(
     job: Job, seeds: dict[Expr, Expr], trained: Sequence[Trained]
 ) -> dict[Trained, Expr]:
     order = reaching([*seeds], {x for x, _ in trained})
-    # The shares in each part's gradient: those for each pair, and those for each row.
+    # The contributions to each subexpression's gradient, kept apart as per-pair and per-row ones.
     by_pair: dict[Expr, list[Expr]] = {x: [] for x in order}
     by_row: dict[Expr, list[Expr]] = {x: [seeds[x]] if x in seeds else [] for x in order}
     spans, whole = extents(order, job.inputs), dict[Expr, Expr]()
@@ -151,8 +166,9 @@ def _gradients(
             continue
         whole[expr] = _added(contributions)
         if varies and (logits := before_softmax(COLUMN, expr)):
-            # In one step, as in eager. Huge weights of the probabilities then cancel before they
-            # meet the gradient of anything else that reads the row's sum, such as a cross-entropy.
+            # Differentiate a softmax in one step, as eager does. Huge upstream gradients of the
+            # probabilities then cancel before they are added to the gradient from any other user of
+            # the row's sum, such as a cross-entropy.
             by_pair[logits].append(expr * (whole[expr] - _along_row(expr * whole[expr], job)))
             continue
         for part, contribution in _contributions(expr, whole[expr], by_pair.keys()):
@@ -175,7 +191,7 @@ def _contributions(
     arguments = dict(zip(stand_ins, expr.args, strict=True)) | {leaf(UPSTREAM): gradient}
     kinds = POINTWISE[expr.op].takes
     numbers = tuple(n for n, x in enumerate(expr.args) if x in wanted and kinds[n] in "ns")
-    # A truth value is given as a comparison with zero, and then put back in its place.
+    # A boolean argument is differentiated as `stand_in != 0`, and substituted back afterwards.
     for n in (n for n, kind in enumerate(kinds) if kind == "b"):
         stand_ins[n] = Expr("ne", (stand_ins[n], const(0)))
         arguments[stand_ins[n]] = expr.args[n]

@@ -1,4 +1,8 @@
-"""Cuts a job into sweeps along the rows, and prints them for csrc/pairs/sweeps.cuh."""
+"""Splits a job into sweeps, and generates their C++.
+
+A sweep is one traversal of every row of the scores. csrc/pairs/sweeps.cuh describes the generated
+interface, and defines states, matrices and marked columns.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,27 +26,30 @@ from fused_backend.ops.pairs.job import (
 )
 from fused_backend.ops.pairs.reductions import REDUCTIONS, terms_of
 
+# A record is a C++ struct of values that are hoisted out of the per-pair code. There is one for
+# each extent (see `job.extents`) other than that of a pair.
 _RECORDS = {0: "Scalars", ROWS: "Row", COLUMNS: "Column"}
 _PARAMETERS = {0: "", ROWS: ", const Results& results, int64_t i", COLUMNS: ", int j"}
-_EXACT = ("add", "sub", "mul", "neg", "where")  # A kernel rounds these as torch does.
+# The functions that are safe to constant-fold, because a kernel rounds them exactly as torch does.
+_EXACT = ("add", "sub", "mul", "neg", "where")
 
 
 class State(NamedTuple):
     kind: str  # a struct of states.cuh
-    terms: tuple[Expr, Expr]
+    terms: tuple[Expr, Expr]  # each column's entry and weight
 
 
 class Correction(NamedTuple):
-    """What completes the product that a sweep has formed early: see online.py."""
+    """The per-row values that complete a GEMM which ran in the softmax's sweep: see online.py."""
 
-    top: Expr
+    top: Expr  # the row maximum
     factor: Expr
-    columns: tuple[Expr, ...]  # the marked ones
-    scores: tuple[Expr, ...]  # in those
+    columns: tuple[Expr, ...]  # the indices of the marked columns
+    scores: tuple[Expr, ...]  # the scores in those columns
 
 
 class Sweep(NamedTuple):
-    """`reductions` says which state gives each."""
+    """One sweep. `reductions` pairs each reduction with the index of its state in `states`."""
 
     states: tuple[State, ...] = ()
     reductions: tuple[tuple[Expr, int], ...] = ()
@@ -55,14 +62,14 @@ class Sweep(NamedTuple):
         return [*(term for state in self.states for term in state.terms), *self.matrices]
 
     def marks(self, job: Job) -> dict[Expr, Expr]:
-        """The tests for one column of each row, such as its label's, with that column."""
+        """Maps each test for one column of a row, such as `x0 == label`, to that column's index."""
         spans = extents(self.terms, job.inputs)
         tests = (x for x in parts_of_a_pair(self.terms, spans) if x.op == "int_eq")
         others = {x: x.args[x.args[0] is COLUMN] for x in tests if COLUMN in x.args}
         return {test: column for test, column in others.items() if spans[column] == ROWS}
 
     def unmarked_terms(self, job: Job) -> list[Expr]:
-        """As nearly all columns have them. They give the bits that `terms` would."""
+        """`terms`, simplified for a column that is not marked. The values are bitwise the same."""
         spans = extents(self.terms, job.inputs)
         known = {x: x for x, span in spans.items() if span != ROWS | COLUMNS}
         known |= dict.fromkeys(self.marks(job), FALSE)
@@ -74,7 +81,10 @@ class Sweep(NamedTuple):
 
 
 def parts_of_a_pair(terms: Sequence[Expr], spans: Mapping[Expr, int]) -> list[Expr]:
-    """Down to those of which `spans` says that they depend on the row or on the column alone."""
+    """The subexpressions of `terms`, without descending into those that a record can hold.
+
+    Those are the ones whose extent in `spans` is the row alone, the column alone, or neither.
+    """
     return walk(*terms, parts=lambda x: () if spans.get(x) in _RECORDS else x.args)
 
 
@@ -92,7 +102,10 @@ def sweeps_of(job: Job, matrices: Sequence[Expr]) -> tuple[Sweep, ...]:
 
 
 def sweep_of(reductions: list[Expr]) -> Sweep:
-    """One that takes no weights shares the state of one that does."""
+    """A sweep that computes `reductions`, which share a state where they can.
+
+    For example, `row_top` has no weights, and uses the state of a `row_exp_sum` of its entries.
+    """
     states: list[State] = []
     numbers: dict[Expr, int] = {}
     for expr in sorted(reductions, key=lambda x: -len(x.args)):
@@ -216,9 +229,10 @@ class _Printer:
         yield from self._function("Correction correction", _PARAMETERS[ROWS], body)
 
     def _hoisted(self, terms: list[Expr], extent: int) -> list[Expr]:
-        """The largest parts that have this extent, which is less than that of a pair.
+        """The largest subexpressions of `terms` with this extent, which go into its record.
 
-        What lacks that of a pair only where there is no mark stays, to be rounded in the same way.
+        One that stops depending on the pair only in `unmarked_terms` is not hoisted, so that it is
+        rounded in the same way as in `terms`.
         """
         parts = (x for x in parts_of_a_pair(terms, self._extents) if self._extents.get(x) == extent)
         return [x for x in parts if x.op != "const" and x is not COLUMN]

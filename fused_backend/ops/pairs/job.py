@@ -1,19 +1,22 @@
-"""What one pass over all pairs is given, and what it is asked for.
+"""A job: the inputs and the results of one forward or backward pass over all pairs.
+
+A pair (i, j) is row i of a with row j of b, and so row i and column j of an M x N matrix.
 
 A job's formula is `results(...)`. In it, x0 is the column's index and x1 the number of columns.
 Each further input has a letter for its role, and takes one or more of the op's tensors:
 
     z  a[M, D], b[N, D]     the score <a[i], b[j]>
-    y  a, b, [M, >= N]      the same, as `stored` has stored it
+    y  a, b, [M, >= N]      a score that an earlier job has saved with the output `stored`
     r  [M]                  a number for each row
     c  [N]                  a number for each column
-    s  []                   one number
+    s  []                   a scalar
     t  [M, N]               a matrix
-    k  [M, K]               the columns that `gathered` takes, or only a result's shape
-    g  [M, K], [M, K]       a matrix of zeros, to which the second is added at the first's columns
-    e  [M, K]               a matrix with one number in each of a row's K equal segments
+    k  [M, K]               the column indices for `gathered`; other outputs use only its shape
+    g  [M, K], [M, K]       a sparse matrix: column indices, and values that are added there
+    e  [M, K]               a matrix that is constant within each of a row's K equal segments
 
-A result is a formula that does not vary along a row, which gives [M], or a call of an output.
+A result is either a formula that is constant along each row, which gives a tensor [M], or a call of
+one of `OUTPUTS`.
 """
 
 import functools
@@ -34,24 +37,26 @@ from fused_backend.ops.pairs.reductions import REDUCTIONS
 COLUMN, WIDTH = leaf(Input(0)), leaf(Input(1))
 FIRST_INPUT = 2
 TENSORS = dict(z=2, y=3, r=1, c=1, s=1, t=1, k=1, g=2, e=1)
-ROWS, COLUMNS = 1, 2  # the bits of an extent
+ROWS, COLUMNS = 1, 2  # an extent is a mask of these bits: the indices that a value depends on
 EXTENTS = dict(r=ROWS, c=COLUMNS, s=0)
 
-# The first argument of each is a formula f of a pair, and the last an input x.
+# The kinds of result other than one number per row. The first argument of each is a per-pair
+# formula f, and the last is an input x.
 OUTPUTS = (
     "times_b",  # f @ b [M, D], for the score x
     "times_a",  # f.T @ a [N, D]
-    "times_both",  # the sum of those two, where a is b
+    "times_both",  # the sum of those two, when a and b are the same tensor
     "column_sum",  # f.sum(0) [N]
     "matrix",  # f [M, N], in the dtype of x
-    # f.topk(K, largest=the second argument).indices [M, K]. Ties go by their columns. If the third
-    # is true, they are the columns of the best in each of K equal segments. The fourth is x0.
+    # top(f, largest, by_segments, x0, x) is f.topk(K, largest=largest).indices [M, K], where x has
+    # that shape. The lowest column wins a tie. With `by_segments`, it is instead the best column in
+    # each of K equal segments.
     "top",
     "gathered",  # f.gather(1, x) [M, K], where x may also be a `top` among the earlier results
     # [M, K, 2]: f.amax() or f.amin() in each of K equal segments, and how many entries equal it.
     # The other arguments are those of `top`.
     "tied_best",
-    "stored",  # f [M, >= N], in the dtype of the score x, whose place it takes
+    "stored",  # f [M, >= N], in the dtype of the score x, which it overwrites
     "total",  # f.sum(), where f does not vary along a row. Only the public op takes this.
 )
 TIMES_B, TIMES_A = ("times_b", "times_both"), ("times_a", "times_both")  # those with that product
@@ -73,7 +78,7 @@ class Job:
 
     @functools.cached_property
     def inputs(self) -> dict[Expr, str]:
-        """With their roles."""
+        """Maps each input's leaf to its role."""
         return {leaf(Input(n)): role for n, role in enumerate(self.roles, FIRST_INPUT)}
 
     @functools.cached_property
@@ -82,7 +87,7 @@ class Job:
 
     @functools.cached_property
     def by_rows(self) -> "Job":
-        """With each `total` left as a number for each row."""
+        """This job without its final sums: each `total(f)` becomes f, with one number per row."""
         return Job(self.roles, tuple(x.args[0] if x.op == "total" else x for x in self.results))
 
     @property
@@ -91,12 +96,12 @@ class Job:
 
     @property
     def has_one_score(self) -> bool:
-        """Beside which it reads only numbers and vectors."""
+        """Whether the inputs are one score of role z, and otherwise only scalars and vectors."""
         return self.roles.count("z") == 1 and set(self.roles) <= set("zrcs")
 
     @property
     def expanded(self) -> list[Expr]:
-        """The inputs whose matrices are written out, a few rows at a time."""
+        """The inputs that are expanded into dense matrices, a few rows at a time."""
         return [x for x, role in self.inputs.items() if role in "ge"]
 
     def named(self, *outputs: str) -> list[Expr]:
@@ -117,7 +122,7 @@ class Operands:
 
     @property
     def a(self) -> Tensor:
-        """That of the first score. The others have as many rows."""
+        """The operand a of the first score. That of any other score has as many rows."""
         return self.tensors[self.job.scores[0]][0]
 
     @property
@@ -127,7 +132,7 @@ class Operands:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the arithmetic."""
+        """The dtype in which the formula is computed."""
         return arithmetic_dtype(self.a.dtype)
 
     def empty_results(self) -> list[Tensor]:
@@ -152,7 +157,7 @@ class Operands:
 
 
 def padded_width(n: int) -> int:
-    """Rows of scores start on cache lines."""
+    """The row stride of stored scores, in elements, which starts every row on a cache line."""
     return round_up(n, 64)
 
 
@@ -162,7 +167,10 @@ def is_integer(expr: Expr) -> bool:
 
 
 def extents(roots: Iterable[Expr], roles: dict[Expr, str]) -> dict[Expr, int]:
-    """For each part, whether it varies along the `ROWS` and along the `COLUMNS`."""
+    """The extent of each subexpression: a mask of the indices that it depends on.
+
+    `ROWS` is set if it differs from row to row, and `COLUMNS` if it differs from column to column.
+    """
     found = {x: EXTENTS.get(role, ROWS | COLUMNS) for x, role in roles.items()}
     found |= {COLUMN: COLUMNS, WIDTH: 0}
     for expr in walk(*roots):

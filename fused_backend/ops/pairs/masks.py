@@ -1,7 +1,8 @@
-"""Where an upstream gradient arrives.
+"""Finds the rows in which a mask blocks the upstream gradient.
 
-A `where` that masks it drops even a NaN, as in eager, which a product with zero does not. So a
-gradient may be scaled afterwards only if each of its rows is masked as a whole, or not at all.
+A `where` that masks the upstream gradient drops even a NaN, as in eager, whereas a multiplication
+by zero does not. So a gradient can be computed first and scaled by the upstream gradient later only
+if each row is masked either entirely or not at all.
 """
 
 import functools
@@ -12,13 +13,16 @@ from fused_backend.formula.simplify import FALSE, TRUE, simplified
 from fused_backend.ops.pairs.job import COLUMN, COLUMNS, Job, extents
 from fused_backend.ops.pairs.reductions import reduce
 
-_Path = tuple[Expr, ...]  # the tests that must all hold on one way from the upstream gradient
+# The conditions of the `where`s on one path from the upstream gradient. All must hold for it to
+# pass.
+_Path = tuple[Expr, ...]
 _MOST_PATHS = 16
 
 
 def unmasked_rows(job: Job, gradient: Expr, upstream: Expr) -> Expr | None:
-    """A test for the rows in which `gradient` depends on `upstream`, unless a row may be masked in
-    part.
+    """A per-row condition that holds where `gradient` depends on `upstream`.
+
+    Returns None if a row may be masked only in part, or if there are too many paths to tell.
     """
     paths: dict[Expr, list[_Path]] = {}
     for x in walk(gradient):

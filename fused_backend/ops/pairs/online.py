@@ -1,10 +1,14 @@
-"""Forms the gradient of a in the sweep of the softmax, and so saves a streamed job one product.
+"""Computes a's gradient during the softmax's own sweep, which saves a streamed job one GEMM.
 
-That needs the scores' gradient to be `factor[i] * weights[i, j] * exp(entries[i, j] - top[i])` in
-all but the marked columns, with weights that are known before that sweep. The sweep multiplies the
-last two by b, under the top that it has found so far. The factor and the marked columns follow for
-each row. If that gives an infinity or a NaN, the device runs the gradient's own sweep after all. So
-only a factor or a sum that underflows on its own gives another result.
+In all but the marked columns, the scores' gradient must have the form
+
+    factor[i] * weights[i, j] * exp(entries[i, j] - top[i])
+
+where `top` is the row maximum and the weights are known before that sweep. The sweep multiplies
+`weights * exp(...)` by b using the running maximum, as flash attention does. A small kernel then
+applies each row's factor and adds the marked columns. If that gives an infinity or a NaN, the GPU
+runs the gradient's own sweep after all. So the result differs from that sweep's only if the factor
+or the sum underflows on its own.
 """
 
 from collections.abc import Collection
@@ -28,7 +32,7 @@ class _Product(NamedTuple):
 
 
 def with_online_product(job: Job, first: Sweep, last: Sweep) -> Sweep:
-    """`first`, with the product of the sweep after it if it can take that."""
+    """Returns `first`, extended to do the GEMM of the following sweep `last` if it can."""
     if last.states or not last.matrices:
         return first
     found = [x for x, _ in first.reductions]
@@ -50,7 +54,10 @@ def with_online_product(job: Job, first: Sweep, last: Sweep) -> Sweep:
 
 
 def _factorised(job: Job, root: Expr, exponential: Expr, late: Collection[Expr]) -> _Product | None:
-    """The weights hold nothing that is `late`."""
+    """Writes `root` as a `_Product` with a per-row factor, or returns None if it cannot.
+
+    `late` has the subexpressions that need the first sweep's results. The weights contain none.
+    """
     spans, done = extents([root], job.inputs), dict[Expr, _Product]()
     for x in walk(root):
         parts = [done[y] for y in x.args if y in done]

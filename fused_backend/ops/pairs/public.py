@@ -45,7 +45,7 @@ def _steps(plan: Plan, out: list[Tensor], given: Operands, tf32: bool, is_alone:
         blocks.Blocks(plan, out, given, tf32).sweep()
 
 
-# A pass `is_alone` if no other must get the bits of its scores.
+# `is_alone` says that no other pass must reproduce this pass's scores bit for bit.
 _sweep = define_gathered(
     "_sweep_pairs(Tensor[] tensors, str roles, str formula, bool tf32, bool is_alone) -> Tensor[]",
     lambda tensors, roles, formula, *flags: (Job.parse(roles, formula).bind(tensors), *flags),
@@ -55,8 +55,8 @@ _sweep = define_gathered(
 )
 
 
-# `stored[:, :N] @ other`, or its transpose times `other / NOMINAL_UPSTREAM`, in the dtype and the
-# shape of `like`.
+# Computes `stored[:, :N] @ other`, or with `transposed`
+# `stored[:, :N].T @ other / NOMINAL_UPSTREAM`, in the dtype and the shape of `like`.
 _multiply_stored = define_raw(
     "_multiply_stored(Tensor stored, Tensor other, Tensor like, bool transposed) -> Tensor",
     cpu=reference.multiply_stored,
@@ -69,12 +69,12 @@ def _run(job: Job, tensors: Sequence[Tensor], tf32: bool, is_alone: bool = False
 
 
 def _slots(job: Job) -> list[Trained]:
-    """One for each of the op's tensors."""
+    """For each of the op's tensors, its input and its index among that input's tensors."""
     return [(x, number) for x, role in job.inputs.items() for number in range(TENSORS[role])]
 
 
 def _in_order(job: Job, found: dict[Trained, Tensor]) -> tuple[Tensor | None, ...]:
-    """One entry for each argument of `apply`."""
+    """The gradients as `backward` must return them, with one entry per argument of `apply`."""
     return None, None, None, *map(found.get, _slots(job))
 
 
@@ -84,7 +84,7 @@ def _finished(job: Job, trained: list[Trained], gradients: list[Tensor]) -> list
 
 
 class _InTwoPasses(torch.autograd.Function):
-    """Takes the job, what is trained, whether the scores are kept, and the tensors."""
+    """The general case: forward runs one job, and backward runs a second one for the gradients."""
 
     @staticmethod
     def forward(
@@ -126,9 +126,10 @@ class _InTwoPasses(torch.autograd.Function):
 
 
 class _InOnePass(torch.autograd.Function):
-    """Where only the sum of one result has a gradient, forward forms it for an upstream one of 1.
+    """Used when only the sum of result `number` has a gradient. That result is returned summed.
 
-    That result comes summed. The last output serves `first_order_only`.
+    Forward also computes the inputs' gradients for an upstream gradient of 1, and backward scales
+    them. The last output is a dummy, which `first_order_only` needs to detect a double backward.
     """
 
     @staticmethod
@@ -152,8 +153,11 @@ class _InOnePass(torch.autograd.Function):
 
 
 class _WithStoredGradients(torch.autograd.Function):
-    """Where only one result has a gradient, each row's upstream gradient is a factor of all that
-    comes from that row. So forward keeps the scores' gradient for a fixed one, in their place.
+    """Used when only result `number` has a gradient, and it has one number per row.
+
+    A row's upstream gradient is then a factor of every contribution from that row. So forward saves
+    the scores' gradient for `NOMINAL_UPSTREAM` instead of the scores, and backward only scales the
+    rows and runs the GEMMs.
     """
 
     @staticmethod
@@ -192,9 +196,10 @@ class _WithStoredGradients(torch.autograd.Function):
 def takes_one_pass(
     job: Job, trained: tuple[Trained, ...], dtypes: set[torch.dtype], saves_scores: bool
 ) -> int | None:
-    """Which result is the only one with a gradient, if forward can form the scores' gradient.
+    """The index of the only result with a gradient, if forward can compute the scores' gradient.
 
-    float16 could not hold that before the loss scale is known.
+    Otherwise None. That includes float16, in which the gradient could underflow before the loss
+    scale is known.
     """
     reached = reaching(job.results, {x for x, _ in trained})
     numbers = [number for number, result in enumerate(job.results) if result in reached]
@@ -230,8 +235,9 @@ def _reduce_pairs(
     return [y.sum() if x.op == "total" and y.ndim else y for x, y in pairs]
 
 
-# With `saves_scores`, backward finds the scores or their gradient stored, if it needs them. With
-# `a_is_b`, the first score's operands are one tensor, so that either may get the gradient of both.
+# With `saves_scores`, forward saves the scores or their gradient, if backward needs them. With
+# `a_is_b`, the first score's operands are the same tensor, so that either may receive the sum of
+# both gradients.
 REDUCE_PAIRS = define_public(
     "_reduce_pairs(Tensor[] tensors, str roles, str formula, bool saves_scores, bool a_is_b=False)"
     " -> Tensor[]",

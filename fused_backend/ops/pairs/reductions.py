@@ -1,8 +1,8 @@
-"""The reductions along a row that a formula over all pairs may hold.
+"""The reductions along a row that a formula over all pairs may contain.
 
-Each is an `Expr` whose first argument is the index of the column, which tells how many there are.
-Its result can be used by another, as a softmax uses its row's sum. A new one is an entry here, and
-perhaps a struct in csrc/pairs/states.cuh.
+Each is an `Expr` whose first argument is the column index, from which the row's length is known.
+One reduction may use another's result, as a softmax uses its row's sum. To add a reduction, add an
+entry to `REDUCTIONS` and, if it needs a new kind of accumulator, a struct to csrc/pairs/states.cuh.
 """
 
 import math
@@ -20,12 +20,12 @@ LARGEST = torch.finfo(torch.float32).max
 
 @dataclass(frozen=True)
 class Reduction(Function):
-    """`torch` takes the columns' indices and matrices, and keeps the dimension that it reduces."""
+    """A reduction. `torch` takes the column indices and the matrices, and reduces with keepdim."""
 
-    state: str = ""  # the struct in states.cuh
-    result: str = "value"  # that struct's function
-    # A formula whose sum along the row has the same gradient, if there is one. It takes the
-    # reduction's arguments.
+    state: str = ""  # the accumulator's struct in states.cuh
+    result: str = "value"  # the function of that struct which reads the result
+    # Given the reduction's arguments, returns a per-pair formula whose sum along the row has the
+    # same gradient as the reduction. It is None if the reduction has no gradient.
     summand: Callable[..., Expr] | None = None
 
 
@@ -35,22 +35,25 @@ def reduce(name: str, columns: Expr, *terms: Expr | float) -> Expr:
 
 
 def picked(columns: Expr, entries: Expr, index: Expr) -> Expr:
-    """`entries` in one column of each row, and zero in all others."""
+    """`entries` in the column `index` of each row, and zero in all others."""
     return call("where", call("int_eq", columns, index), entries, 0)
 
 
 def softmax_total(total: Expr) -> Expr:
-    """An infinite logit makes its whole row of a softmax NaN, and that row's gradient too."""
+    """A softmax's denominator, or NaN if it is infinite.
+
+    An infinite logit must make its whole row of the softmax NaN, and that row's gradient too.
+    """
     return total * call("where", call("lt", total, math.inf), 1, math.nan)
 
 
 def softmax(entries: Expr, top: Expr, total: Expr) -> Expr:
-    """`total` is the sum of `exp(entries - top)`."""
+    """The softmax of `entries`, given the row maximum `top` and the sum of `exp(entries - top)`."""
     return call("exp", entries - top) * call("reciprocal", softmax_total(total))
 
 
 def before_softmax(columns: Expr, term: Expr) -> Expr | None:
-    """The logits, if the entries are their probabilities."""
+    """If `term` is what `softmax` builds for some logits, returns those logits."""
     if term.op != "mul" or term.args[0].op != "exp" or term.args[0].args[0].op != "sub":
         return None
     logits = term.args[0].args[0].args[0]
@@ -63,7 +66,10 @@ def _whole(columns: Tensor, entries: Tensor) -> Tensor:
 
 
 def _top(columns: Tensor, entries: Tensor) -> Tensor:
-    """Finite, so that -inf minus -inf cannot arise. Infinities and NaNs travel in the sum."""
+    """The row maximum, clamped to a finite value so that -inf minus -inf cannot arise.
+
+    Infinities and NaNs still reach the result through the sum of exponentials.
+    """
     least = -torch.finfo(entries.dtype).max
     numbers = _whole(columns, entries).detach().nan_to_num(least)
     return torch.nn.functional.pad(numbers, (0, 1), value=least).amax(-1, keepdim=True)
@@ -84,7 +90,8 @@ def _shared_among_ties(columns: Expr, entries: Expr) -> Expr:
 
 REDUCTIONS = {
     "row_sum": Reduction("in", _sum, state="Sum", summand=lambda j, f: f),
-    # The sum of `exp(f - top) * weights`, and that top. Both take one sweep, as in flash attention.
+    # The row maximum, and the sum of `exp(f - maximum) * weights`. One sweep computes both, as in
+    # flash attention.
     "row_top": Reduction("in", _top, state="ExpSum"),
     "row_exp_sum": Reduction(
         "inn",
@@ -113,5 +120,5 @@ REDUCTIONS = {
 
 
 def terms_of(reduction: Expr) -> tuple[Expr, Expr]:
-    """The two numbers of each column that its state takes in."""
+    """The entry and the weight that each column contributes to the reduction's state."""
     return reduction.args[1], reduction.args[2] if len(reduction.args) > 2 else const(1)

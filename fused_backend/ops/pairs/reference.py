@@ -1,4 +1,4 @@
-"""A job in plain PyTorch, a block of rows at a time: the CPU kernel, and the oracle."""
+"""Runs a job in plain PyTorch, a block of rows at a time: the CPU kernel, and the tests' oracle."""
 
 from collections.abc import Iterator
 
@@ -50,7 +50,10 @@ def sweep(given: Operands) -> list[Tensor]:
 
 
 def factors_of(given: Operands) -> dict[Expr, list[Tensor]]:
-    """Fresh and dense, so that backward gets forward's bits whatever a hook did to their layout."""
+    """Contiguous copies of each score's operands.
+
+    Copying gives backward the same bits as forward, even if a hook has changed their layout.
+    """
     dense = torch.contiguous_format
     return {
         x: [y.to(given.dtype, copy=True, memory_format=dense) for y in given.tensors[x][:2]]
@@ -61,7 +64,7 @@ def factors_of(given: Operands) -> dict[Expr, list[Tensor]]:
 def blocks_of_inputs(
     given: Operands, factors: dict[Expr, list[Tensor]]
 ) -> Iterator[tuple[slice, dict[Input, Tensor]]]:
-    """Some rows, and what the job's formulas read in those."""
+    """Yields each block of rows, with the values of the formula's inputs in that block."""
     m, n = given.shape
     for rows in slices(m, max(_BLOCK_PAIRS // max(n, 1), 1)):
         inputs = {x.payload: _block(given, x, rows) for x in given.job.inputs if x not in factors}

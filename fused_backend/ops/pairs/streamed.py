@@ -1,4 +1,4 @@
-"""A job of one narrow product, by csrc/pairs/streamed.cu."""
+"""The streamed schedule, for a job with one score and a small D: csrc/pairs/streamed.cu."""
 
 import functools
 
@@ -20,7 +20,11 @@ LARGEST_TILE = 128
 
 
 def takes(job: Job, d: int, dtype: torch.dtype, hopper: bool) -> bool:
-    """The same answer for a job and for its backward, which must get the scores' bits again."""
+    """Whether this schedule can run the job.
+
+    A job and its backward get the same answer, since backward must recompute the same bits of the
+    scores.
+    """
     return (
         job.has_one_score and not job.named("stored") and kernels.stream_width(d, dtype, hopper) > 0
     )
@@ -28,12 +32,13 @@ def takes(job: Job, d: int, dtype: torch.dtype, hopper: bool) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def sweeps(job: Job) -> tuple[Sweep, ...]:
-    """Those along the rows, and one along the columns if any of their gradients is wanted."""
+    """The sweeps along the rows, then a transposed one if a per-column gradient is wanted."""
     times_b, times_a = (tuple(x.args[0] for x in job.named(*ops)) for ops in (TIMES_B, TIMES_A))
     summed = [x.args[0] for x in job.named("column_sum")]
     states = tuple(State("Sum", (x, const(1))) for x in summed)
     along_columns = Sweep(states, matrices=times_a, is_transposed=True)
-    if job.named("times_both"):  # The last two run together, and so need the same results.
+    # The last two sweeps run in one pass, so both wait for the reductions that either needs.
+    if job.named("times_both"):
         *others, last = sweeps_of(job, [*times_a, *summed])
         return *others, last._replace(matrices=times_b), along_columns
     along_rows = [*sweeps_of(job, times_b)]
@@ -43,7 +48,10 @@ def sweeps(job: Job) -> tuple[Sweep, ...]:
 
 
 def passes(job: Job) -> list[tuple[Sweep, ...]]:
-    """The sweeps that share each product of a and b, as long as all gradients are finite."""
+    """Groups the sweeps into passes, each of which computes `a @ b.T` once.
+
+    It leaves out the fallback sweep of online.py, which runs only if a gradient is not finite.
+    """
     own = sweeps(job)
     if job.named("times_both"):
         return [*zip(own[:-2]), own[-2:]]

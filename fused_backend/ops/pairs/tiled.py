@@ -1,4 +1,7 @@
-"""A job of one sweep on Hopper, in the epilogue of its own product: csrc/pairs/tiled.cu."""
+"""The tiled schedule, which runs a job's only sweep in a Hopper GEMM's epilogue.
+
+It launches csrc/pairs/tiled.cu.
+"""
 
 import torch
 from torch import Tensor
@@ -14,7 +17,11 @@ from fused_backend.ops.plan import Plan, matrix
 
 
 def takes(job: Job, d: int, dtype: torch.dtype, hopper: bool) -> bool:
-    """Its scores have other bits than cuBLAS's, so no other pass may need them again."""
+    """Whether this schedule can run the job.
+
+    Its scores are not bitwise equal to cuBLAS's, so the caller must also check that no other pass
+    recomputes them.
+    """
     rounded, wide = blocks.matrices_of(job)
     stores_little = len(rounded) <= 1 and not wide and not job.named("stored")
     hides_epilogue = kernels.Variant.bare(dtype, d, hopper).tile.alternate
@@ -23,7 +30,7 @@ def takes(job: Job, d: int, dtype: torch.dtype, hopper: bool) -> bool:
 
 
 class Tiles(blocks.Blocks):
-    """Only the scores' gradient is stored, a block of rows at a time."""
+    """Like `Blocks`, but it stores only the scores' gradient, a block of rows at a time."""
 
     def __init__(self, plan: Plan, out: list[Tensor], given: Operands) -> None:
         super().__init__(plan, out, given, tf32=False)

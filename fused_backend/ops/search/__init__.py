@@ -1,7 +1,8 @@
-"""The best entries in each row of a formula over a product, without storing the product.
+"""Finds the best entries in each row of a formula of the scores `a @ b.T`, without storing those.
 
-A search gives the best k of each row, or the best one of each segment of adjacent columns. Its
-formula is that of ops/pairs/job.py, with one score.
+An entry is the formula's value for one score. A search returns the best k entries of each row, or
+the best one in each segment of adjacent columns. The formula is written as in ops/pairs/job.py, and
+has one score.
 """
 
 from fused_backend.ops.search.public import CHOSEN_SCORES, SEARCH_PAIRS, similarity_topk

@@ -1,4 +1,4 @@
-"""The gradient of the scores that a search has chosen: launches csrc/search/gradient.cu."""
+"""Backward of the scores that a search chose, to a and b: launches csrc/search/gradient.cu."""
 
 import torch
 from torch import Tensor
@@ -50,7 +50,10 @@ def add_chosen_rows(
 
 
 def _sort_by_columns(terms: Tensor, starts: Tensor, weights: Tensor, columns: Tensor) -> None:
-    """As gradient.cu does for short segments. Weights of zero go last, and are left out."""
+    """Sorts the chosen scores by column, in torch. gradient.cu does this only for short segments.
+
+    Terms of weight zero are sorted last, outside every column's range.
+    """
     keys = columns.int().masked_fill_(weights == 0, len(starts) - 1).view(-1)
     keys, order = torch.sort(keys, stable=True)
     terms[:, 0], terms[:, 1] = order // weights.shape[1], weights.view(torch.int32).take(order)

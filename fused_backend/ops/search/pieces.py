@@ -1,4 +1,7 @@
-"""Cuts a search's product into pieces, so that neither the scores nor b are ever copied whole."""
+"""Splits a search's GEMM into pieces, so that neither the scores nor a copy of b is stored whole.
+
+A piece is a range of rows of a with a range of rows of b.
+"""
 
 from torch import Tensor
 
@@ -11,17 +14,22 @@ from fused_backend.ops.pairs.emit import Sweep, header
 from fused_backend.ops.pairs.job import Job, Operands
 from fused_backend.ops.plan import Plan, Struct, by_size
 
-# Of what a product leaves for the next kernel. That fits into an H100's L2.
+# The budget for what one piece's GEMM writes for the next kernel. It fits into an H100's L2.
 WORKSPACE_BYTES = 2**25
-# Of an operand that the tensor cores cannot read where it lies, as they cannot read float32, and of
-# the gradient that ties share. With half as much, that one's product leaves half an H100 idle,
-# and a search of float32 takes 1 to 11% longer.
+# The budget for one piece's copy of an operand that the tensor cores cannot read in place, such as
+# a float32 one, and for one piece of the gradient that ties.py stores. With half as much, that
+# gradient's GEMM leaves half an H100 idle, and a float32 search takes 1 to 11% longer.
 COPIED_BYTES = 2**28
-BLOCK_HEIGHT = 128  # of every main loop. Hopper's pairs two blocks, unless one takes all rows.
+# The rows per thread block, in every GEMM main loop. Hopper's uses clusters of two blocks, unless
+# one block covers all the rows.
+BLOCK_HEIGHT = 128
 
 
 class Pieces:
-    """What the launches of one search share. They compute the job's entries, or `instead`."""
+    """The operands and the kernel variant that all the launches of one search share.
+
+    The kernels evaluate the job's formula, or that of `instead` if it is given.
+    """
 
     def __init__(
         self, plan: Plan, given: Operands, largest: bool, tf32: bool, instead: Job | None = None
@@ -42,13 +50,13 @@ class Pieces:
         return kernels.tiled(f"search/{name}", self.variant, **self._macros, **macros)
 
     def most_rows(self, operand: Tensor) -> int:
-        """How many of them a piece may have, for the sake of their copy."""
+        """The most rows of `operand` in one piece, so that a copy of them fits `COPIED_BYTES`."""
         if is_read_in_place(self._plan, operand):
             return len(operand)
         return max(COPIED_BYTES // max(operand.shape[1] * operand.itemsize, 1), 1)
 
     def product(self, rows: slice, columns: slice) -> Struct:
-        """The first arguments of an entry point that multiplies those."""
+        """The leading arguments of an entry point that computes this piece of the scores."""
         corner = dict(row=rows.start, column=columns.start)
         return self._problem(rows, columns).operands | dict(x=self.sources, corner=corner)
 

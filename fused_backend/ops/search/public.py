@@ -61,7 +61,7 @@ _gradient = define_raw(
 
 
 class _ChosenScores(torch.autograd.Function):
-    """Takes the operands, a function that runs the search, and whether that is by segments."""
+    """Runs `search()`, and propagates the gradient of the scores that it chose to a and b."""
 
     @staticmethod
     def forward(
@@ -110,9 +110,10 @@ def _search_pairs(tensors: list[Tensor], roles: str, formula: str, *asked: Any) 
     return found
 
 
-# The formula is `results(entry)`, and the results are those of `Query.empty_results`. Scores pass
-# their gradient to the operands. The best entries among the ties pass theirs to all inputs, as in
-# `amax`, which takes whole products unless it is zero.
+# The formula has the form `results(entry)`, and `Query.empty_results` describes the results. With
+# `gives_scores`, the returned scores pass their gradient to a and b. With `counts_ties`, the best
+# entries in the third result pass theirs to all inputs, split among ties as in `amax`. That takes
+# full GEMMs, unless the gradient is zero.
 SEARCH_PAIRS = define_public(
     f"_search_pairs({JOB_SCHEMA}, {QUERY_SCHEMA}=False) -> Tensor[]", _search_pairs
 )
@@ -124,7 +125,7 @@ def _with_gradient(
     return _ChosenScores.apply(a, b, lambda: (scores.clone(), columns.clone()), by_segments)[0]
 
 
-# The scores `(a @ b.T).gather(1, columns)` that another op has found, with their gradient.
+# Attaches the gradient to scores `(a @ b.T).gather(1, columns)` that another op has computed.
 CHOSEN_SCORES = define_public(
     "_chosen_scores(Tensor scores, Tensor columns, Tensor a, Tensor b, bool by_segments) -> Tensor",
     _with_gradient,

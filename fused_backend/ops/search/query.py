@@ -1,4 +1,4 @@
-"""What a search is asked for, and the results that it has."""
+"""The options of a search, and the shapes of its results."""
 
 from typing import NamedTuple
 
@@ -15,25 +15,29 @@ QUERY_SCHEMA = "SymInt k, bool by_segments, bool largest, bool gives_scores, boo
 
 
 class Query(NamedTuple):
-    """Equal entries go by their columns, the lowest first.
+    """The options of a search. Among equal entries, the lowest column comes first.
 
-    NaN is the greatest entry, as in `topk`. In a segment it is also the least, as in `min`.
+    NaN is the greatest entry, as in `topk`. With `by_segments` it also wins when the smallest entry
+    is wanted, as in `min`.
     """
 
     k: int  # results in each row; with `by_segments`, one for each of k equal segments
     by_segments: bool = False
     largest: bool = True
-    gives_scores: bool = False  # in place of the entries that the formula makes of them
-    counts_ties: bool = False  # in segments
+    gives_scores: bool = False  # return the chosen raw scores instead of the formula's entries
+    counts_ties: bool = False  # also count the entries that tie for the best of each segment
 
     def has_kernels(self, n: int) -> bool:
-        """Other searches take the reference, on a GPU too."""
+        """Whether the CUDA kernels support this search. If not, the reference runs on the GPU."""
         if self.by_segments:
             return self.k > 0 and n // self.k >= SHORTEST_SEGMENT
         return 0 < self.k <= MOST_K
 
     def empty_results(self, given: Operands) -> list[Tensor]:
-        """The numbers, their columns, and perhaps each best entry with how many equal it."""
+        """Allocates the best values [M, k] and their columns [M, k].
+
+        With `counts_ties`, a third result [M, k, 2] has each best entry and how many equal it.
+        """
         shape, new = (given.shape[0], self.k), given.a.new_empty
         ties = [new((*shape, 2), dtype=given.dtype)] if self.counts_ties else []
         return [new(shape, dtype=given.dtype), new(shape, dtype=torch.int64), *ties]

@@ -1,4 +1,4 @@
-"""A search in plain PyTorch, a block of rows at a time: the CPU kernel, and the oracle."""
+"""A search in plain PyTorch, a block of rows at a time: the CPU kernel, and the tests' oracle."""
 
 from collections.abc import Sequence
 
@@ -30,7 +30,7 @@ def search(given: Operands, query: Query) -> list[Tensor]:
 
 
 def gradient(weights: Tensor, columns: Tensor, a: Tensor, b: Tensor, of_b: bool) -> Tensor:
-    """That of one operand of the scores at `columns`, whose own gradients are the `weights`."""
+    """The gradient of a, or of b, given the upstream gradients `weights` of the chosen scores."""
     wide = arithmetic_dtype(a.dtype)
     total = torch.zeros((b if of_b else a).shape, dtype=wide, device=a.device)
     for own, at in zip(weights.T.unsqueeze(2), columns.T, strict=True):
@@ -48,7 +48,7 @@ def tied_products(
     factors: Sequence[Tensor],
     sides: Sequence[int],
 ) -> list[Tensor]:
-    """Takes the fields of `ties._Request`."""
+    """Multiplies the entries' gradient by each factor. `ties._Request` describes the arguments."""
     (_, *others), length = slopes.scores, given.shape[1] // max(tie_gradients.shape[1], 1)
     sums = empty_products(given, factors, sides)
     padded = [F.pad(x.to(given.dtype), (0, -x.shape[1] % 8)) for x in factors]

@@ -12,16 +12,21 @@ from fused_backend.ops.search import pieces
 from fused_backend.ops.search.query import Query
 
 WINNER_BYTES = 16
-_MOST_ROWS = 2**13  # of a piece. With more, each piece would read a for the sake of few segments.
+# The most rows in a piece. With more, the workspace would hold few segments, and each piece would
+# reread its rows of a for only those.
+_MOST_ROWS = 2**13
 
 
 def tiles_of(length: int, tile_width: int) -> int:
-    """The most that one segment touches."""
+    """The most tiles that one segment of `length` columns can overlap."""
     return ceil_div(length - 1, tile_width) + (length % tile_width != 0)
 
 
 def cuts(product: pieces.Pieces, query: Query) -> Iterator[tuple[slice, slice]]:
-    """The rows and the segments of each piece. With ties, backward stores a piece's gradient."""
+    """Yields the rows and the segments of each piece.
+
+    With `counts_ties`, backward stores a piece's gradient, which also limits the piece's size.
+    """
     length = len(product.b) // query.k
     each = WINNER_BYTES * tiles_of(length, product.variant.tile.width)
     room = pieces.WORKSPACE_BYTES // each

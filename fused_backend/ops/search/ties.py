@@ -1,7 +1,8 @@
-"""The gradient of a segment's best entry, which all equal ones share: launches csrc/search/ties.cu.
+"""The backward of `amax` and `amin` over segments: launches csrc/search/ties.cu.
 
-Padding makes whole segments tie, so it takes products with a stored piece of the entries' gradient.
-The device leaves out each piece in which that gradient is zero.
+All entries that tie for the best of a segment split its gradient equally. Padding can make whole
+segments tie, so the entries' gradient is stored densely, a piece at a time, and multiplied in
+GEMMs. A flag on the device skips each piece in which that gradient is zero.
 """
 
 import functools
@@ -27,8 +28,10 @@ from fused_backend.ops.search.query import JOB_SCHEMA, Query
 
 
 class _Request(NamedTuple):
+    """Asks for the products of dz [M, N], the per-entry gradient, with each of `factors`."""
+
     given: Operands
-    slopes: Job  # the gradient dz of each entry
+    slopes: Job  # the formula of dz
     tie_gradients: (
         Tensor  # [M, k, 2]: each segment's best entry, and the gradient of each that equals it
     )
@@ -38,7 +41,11 @@ class _Request(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def slopes_of(job: Job, x: Expr) -> Job | None:
-    """For one input. The segment's best entry and a tie's share come as two further scores."""
+    """The formula of each entry's contribution to the gradient of `x`, or None if it has none.
+
+    It has two further inputs, which are passed as if they were scores: the best entry of the
+    segment, and the gradient of each entry that ties for it.
+    """
     extended = Job(job.roles + "zz", job.results)
     _, best, gradient_of_a_tie = extended.scores
     gradient = entry_gradient(
@@ -48,7 +55,7 @@ def slopes_of(job: Job, x: Expr) -> Job | None:
 
 
 def _in_pieces(plan: Plan, out: list[Tensor], asked: _Request, product: Pieces) -> None:
-    """Forward's pieces give forward's bits."""
+    """Uses the same pieces as forward, so that the recomputed entries have the same bits."""
     tie_gradients, variant, shape = (
         plan.dense(asked.tie_gradients),
         product.variant,
@@ -107,7 +114,8 @@ def _gathered(tensors: list[Tensor], roles: str, formula: str, slopes: str, *res
     return _Request(given, Job.parse(roles + "zz", slopes), *rest[:-1]), rest[-1]
 
 
-# The products of `_Request`, in float32 and with their widths rounded up to a multiple of eight.
+# Computes the products that `_Request` describes, in float32, with their widths rounded up to a
+# multiple of eight.
 _tied_products = define_gathered(
     f"_tied_products({JOB_SCHEMA}, str slopes, Tensor tie_gradients, Tensor[] factors, int[] sides,"
     " bool tf32) -> Tensor[]",
@@ -119,9 +127,12 @@ _tied_products = define_gathered(
 
 
 class _Wanted(NamedTuple):
-    """A gradient that is one product. A vector's or a number's is that with a column of ones."""
+    """One tensor's gradient, as the product of dz (transposed if `side` is 1) and `factor`.
 
-    position: int  # among the op's tensors
+    For a vector or a scalar, the factor is a column of ones.
+    """
+
+    position: int  # the index among the op's tensors
     side: int
     factor: Tensor
 
@@ -137,7 +148,7 @@ def _wanted(given: Operands, trained: Sequence[bool]) -> Iterator[tuple[Expr, _W
 
 
 class TiedEntries(torch.autograd.Function):
-    """Takes the job, the search's best entries with their counts, and the tensors."""
+    """Attaches the gradient of `amax` or `amin` to `ties`, the best entries and their counts."""
 
     @staticmethod
     def forward(ctx: Any, job: Job, ties: Tensor, *tensors: Tensor) -> Tensor:
@@ -150,7 +161,8 @@ class TiedEntries(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         job, (ties, *tensors) = ctx.job, ctx.saved_tensors
         tie_gradients = torch.stack([ties[..., 0], grad[..., 0] / ties[..., 1]], 2)
-        by_slopes: dict[str, list[_Wanted]] = {}  # A bias has those of the score.
+        # Inputs with the same dz, such as a score and its bias, share one call.
+        by_slopes: dict[str, list[_Wanted]] = {}
         for x, wanted in _wanted(job.bind(tensors), ctx.needs_input_grad[2:]):
             if slopes := slopes_of(job, x):
                 by_slopes.setdefault(slopes.formula, []).append(wanted)

@@ -13,13 +13,16 @@ from fused_backend.ops.search import pieces
 from fused_backend.ops.search.query import Query
 
 DEPTHS = (5, 3, 1)  # a group has 2^depth columns
-# Storing a group's best entry and selecting it takes as long as reading so many bytes of b.
-# On an H200 that picks the fastest size, within 1%, for seven shapes with k from 10 to 5000.
+# The cost of storing one group's best entry and selecting from it, as the bytes of b that could be
+# read in that time. On an H200 this value picks the fastest group size, to within 1%, for seven
+# shapes with k from 10 to 5000.
 _BYTES_OF_A_GROUP = 50
-# By the operands' itemsize: up to so many rows are multiplied on the float32 units alone.
-# On an H200, converting float32 for the tensor cores costs as much as 24 rows do there.
+# Up to this many rows of a, keyed by itemsize, the scores are computed on the CUDA cores alone. On
+# an H200, converting float32 for the tensor cores costs as much as 24 rows on the CUDA cores.
 _FEW_ROWS = {2: 2, 4: 20}
-_FEWEST_GROUPS = 2048  # in a piece's row, if there are so many. Each selection has a fixed cost.
+# The fewest groups per row of a piece, unless the whole row has fewer. Each selection has a fixed
+# cost.
+_FEWEST_GROUPS = 2048
 
 
 def has_few_rows(m: int, dtype: torch.dtype) -> bool:
@@ -27,14 +30,20 @@ def has_few_rows(m: int, dtype: torch.dtype) -> bool:
 
 
 def group_depth(n: int, row_bytes: int, k: int) -> int:
-    """Large groups leave fewer to select from, and small ones fewer rows of b to read again."""
+    """The log2 of the cheapest group size.
+
+    Large groups leave fewer candidates to select from, and small ones fewer rows of b to reread.
+    """
     return min(
         DEPTHS, key=lambda depth: (_BYTES_OF_A_GROUP * n >> depth) + (k * row_bytes << depth)
     )
 
 
 def workspace_bytes(m: int, k: int) -> int:
-    """Each piece reads and writes the lists again, so long lists call for few pieces."""
+    """The size of the workspace for one piece.
+
+    It grows with m * k, because each piece reads and rewrites every row's list of best groups.
+    """
     return min(max(pieces.WORKSPACE_BYTES, 48 * m * k), 8 * pieces.WORKSPACE_BYTES)
 
 
@@ -54,7 +63,7 @@ def search(plan: Plan, out: Sequence[Tensor], product: pieces.Pieces, query: Que
 
 
 class _Band:
-    """Some rows, with the list of each one's best groups so far."""
+    """Plans the search for a range of rows, and holds each row's best groups so far."""
 
     def __init__(
         self, plan: Plan, product: pieces.Pieces, query: Query, rows: slice, depth: int

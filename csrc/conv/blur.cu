@@ -1,12 +1,16 @@
-// Formulas of some planes, one separable filter over each of them, and formulas of what it gives.
-// SSIM is such a pass, and so is its gradient.
+// Evaluates pointwise formulas of some images, blurs each with the same separable filter, and evaluates pointwise
+// formulas of the blurred maps. SSIM is such a pass, and so is its gradient.
 //
-// A block takes a tile of one plane. For each signal it stages the tile with its surroundings in shared
-// memory, filters the rows, and then the columns into registers. It is bound by its instructions.
+// The input images are the "sources", and the formulas of them that get blurred are the "signals". The "results" are
+// formulas of the blurred signals, of scalar constants, and of the "centres": images that are read unblurred, at the
+// result's own pixel.
 //
-// Macros: those of geometry.cuh, SUMS (the first result is added up over each tile). generated.cuh
-// defines kSources, kSignals, kCentres, kResults, `signals(sources, out)`, and
-// `results(filtered, centres, constants, out, divide)`. The centres are read at the result's own pixel.
+// A block takes a tile of one plane. For each signal it stages the tile and its halo in shared memory, filters the
+// rows, and then filters the columns into registers. The kernel is bound by instruction throughput.
+//
+// Macros: those of geometry.cuh, and SUMS (the first result is summed over each tile, and only that sum is stored).
+// generated.cuh defines kSources, kSignals, kCentres, kResults, `for_each_source`, `for_each_result`, `signals(sources,
+// out)`, and `results(filtered, centres, constants, out, divide)`.
 #include "common/formula.cuh"
 #include "conv/packed.cuh"
 #include "generated.cuh"
@@ -14,12 +18,13 @@
 namespace fused {
 
 constexpr int kSide = 32, kThreads = 256;
-constexpr int kRun = kSide * kSide / kThreads;  // the results that a thread takes side by side
+constexpr int kRun = kSide * kSide / kThreads;  // vertically adjacent result pixels per thread
 constexpr int kPatchRows = kSide + kRows - 1, kPatchColumns = kSide + kColumns - 1,
               kPitch = ceil_div(kPatchColumns, 4) * 4;
 constexpr int kLoads = ceil_div(kPatchRows * kPatchColumns, kThreads);
 
-// Of the type that the generated formulas know for them, with any strides.
+// A batch of images with any strides. The element type is not stored here: the generated `for_each_source` and
+// `for_each_result` supply it, and centres are of type T.
 struct Planes {
   void* data;
   int64_t stride[4];
@@ -47,11 +52,11 @@ struct Extent {
 };
 
 struct BlurArguments {
-  Planes sources[kSources], centres[kCentres + 1], results[kResults];  // There may be no centre.
-  const float *row, *column, *constants;                               // [channels, taps] twice, and a vector
+  Planes sources[kSources], centres[kCentres + 1], results[kResults];  // The + 1 avoids an empty array.
+  const float *row, *column, *constants;                               // `row` and `column` are [channels, taps]
   int64_t images, channels;
   Extent in, out;
-  Padding padding;  // of zeros, around the signals
+  Padding padding;  // zero padding, which applies to the signals and not to the sources
 };
 
 struct Tiles {
@@ -66,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, kTaps <= 169 ? 3 : 2)
   const int left = tiles.across.divide(image) * kSide, top = tiles.down.divide(image) * kSide,
             channel = tiles.channels.divide(image);
 
-  // Pixels outside the image are read at its edge, and then replaced by zero.
+  // Loads outside the image are clamped to its edge. The signal is replaced by zero there, further down.
   float sources[kLoads][kSources];
   bool is_inside[kLoads];
   for_each_source([&](auto item, int n) {

@@ -1,6 +1,6 @@
-// Two sums for each channel of a batch norm: its statistics, or those that its backward pass needs.
+// Reduces two sums for each channel of a batch norm: either its statistics, or the sums that its backward pass needs.
 //
-// Threads leave partial sums in float64, and a small kernel adds them in a fixed order.
+// The main kernel writes partial sums in float64, and a small second kernel adds them in a fixed order.
 #pragma once
 
 #include "common/entry.cuh"
@@ -8,13 +8,14 @@
 
 namespace fused {
 
-// Of a few hundred numbers, around the first of them. Sums around zero would lose the variance of a
-// channel with a large mean in float32, and keep it in float64.
+// The sum and the sum of squares of a few hundred numbers, relative to a pivot, which is the first of them. Without the
+// pivot, float32 sums would lose the variance of a channel with a large mean. Float64 sums do not need one.
 struct Moments {
   float pivot = 0, sum = 0, squares = 0;
 
   __device__ __forceinline__ void add(float x) { sum += x - pivot, squares = fmaf(x - pivot, x - pivot, squares); }
 
+  // Removes the pivot: returns the plain sum and sum of squares of the `count` numbers, in float64.
   __device__ __forceinline__ double2 around_zero(int count) const {
     if (count <= 0) return {};
     const double whole = double(pivot) * count + sum;
@@ -22,7 +23,7 @@ struct Moments {
   }
 };
 
-// Of the gradient of the norm's result, and of that times its centred input.
+// The two sums of the backward pass: sum(g) and sum(g * (x - mean)), where g is the gradient of the norm's result.
 struct GradientSums {
   float plain = 0, weighted = 0;
 
@@ -36,13 +37,13 @@ struct ChannelSums {
   double2* partials;  // [parts, channels]
   float* totals;      // [2, channels]
   int64_t parts, channels;
-  int64_t count;  // If it is not zero, the totals are the mean and the variance of so many numbers.
+  int64_t count;  // Elements per channel: if nonzero, the totals become the mean and the biased variance.
 };
 
 constexpr int kTotalThreads = 512;
 
-// A block takes two channels, whose partial sums share a sector. In a grid of several rows, it takes
-// only every so many parts, and leaves their sum in the first of them.
+// Each block reduces two channels, whose partial sums lie in one 32-byte sector. If gridDim.y > 1, this is the first of
+// two rounds: block row y adds every gridDim.y-th part, starting at part y, and writes the sum over part y.
 __global__ void __launch_bounds__(kTotalThreads) conv_channel_totals(ChannelSums sums) {
   __shared__ double2 of_warps[kTotalThreads / kWarp][2];
   const int64_t channel = min(int64_t(2) * blockIdx.x + threadIdx.x % 2, sums.channels - 1);
@@ -75,7 +76,8 @@ __global__ void __launch_bounds__(kTotalThreads) conv_channel_totals(ChannelSums
 
 inline void add_partials(cudaStream_t stream, ChannelSums sums) {
   const int64_t pairs = ceil_div(sums.channels, 2);
-  // Few blocks with many parts would wait for their loads: 45 us for 32 channels on an H200.
+  // Reduce in two rounds if there are few channels and many parts. One round would be bound by the latency of its
+  // loads: it took 45 us for 32 channels on an H200.
   if (const int64_t rows = std::min(sums.parts / (4 * kTotalThreads), 4 * multiprocessor_count() / pairs); rows > 1) {
     conv_channel_totals<<<dim3(pairs, rows), kTotalThreads, 0, stream>>>(sums);
     sums.parts = rows;

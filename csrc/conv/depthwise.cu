@@ -1,15 +1,17 @@
 // A depthwise convolution, or (TRANSPOSED) the gradient of its input, in either layout.
 //
-// Walking down its strip (see strip.cuh), a thread reads each row once, and adds it to the sums of
-// all the rows of the result that it reaches. The oldest of those is then complete. Sums and
-// filters stay in registers, and the next row is on its way meanwhile, so there is no
-// shared memory and no barrier. Bound by memory up to 5x5, and by multiply-adds beyond.
+// A thread walks down its strip (see strip.cuh). It reads each input row once, and adds its contribution to the
+// accumulators of all the result rows that depend on it, which are called "open". The oldest open row is then complete,
+// and is written. Accumulators and filters stay in registers, and the next row is loaded meanwhile, so there is no
+// shared memory and no barrier. The kernel is memory-bound up to 5x5, and compute-bound beyond.
 //
-// Beside a batch norm in training, each thread also leaves the sums that the norm needs: the moments of
-// the result, or in backward those of the gradient once it has passed the prologue's activation.
+// Next to a batch norm in training (SUMS), each thread also writes partial sums for the norm. Forward sums the moments
+// of the result. TRANSPOSED backpropagates through the prologue's activation, and sums that gradient as `GradientSums`.
 //
-// Macros: those of strip.cuh, TRANSPOSED, SUMS, RESIDENT (whether a filter fits in registers),
-// SEPARABLE (the filter is a row, which is applied first, and a column), BLOCKS (per SM).
+// Macros: those of strip.cuh, TRANSPOSED, SUMS, and
+//   RESIDENT   the whole filter stays in registers; otherwise its taps are loaded again for each row
+//   SEPARABLE  the filter is given as a row, which is applied first, and a column
+//   BLOCKS     blocks per SM
 #include "conv/channel_sums.cuh"
 #include "conv/stage.cuh"
 #include "conv/strip.cuh"
@@ -23,7 +25,7 @@ static_assert(kChannels == 1 || (kResident && !kSeparable));
 static_assert(!kSeparable || (kResident && !kTransposed));
 static_assert(!kTransposed || kWidth % kStrideX == 0);
 
-// In each step, kRead rows come in and kWritten go out, of the kOpen whose sums are incomplete.
+// Each step reads kRead rows and writes kWritten rows. kOpen result rows have accumulators at any time.
 constexpr int kRead = kTransposed ? 1 : kStrideY, kWritten = kTransposed ? kStrideY : 1;
 constexpr int kOpen = kTransposed ? std::max(kRows, kStrideY) : ceil_div(kRows, kStrideY);
 
@@ -34,12 +36,12 @@ constexpr int kSpan = kTransposed ? std::max((kWidth - 1 + kLeft) / kStrideX + k
 using Reader = RowReader<kSpan, kLead + kTransposed * (kColumns - 1) * (kDilationX - 1),
                          kTransposed ? kWidth / kStrideX : kWidth * kStrideX>;
 
-// The filter's row between a row that is read and an open one; kRows or more if there is none.
+// The filter row that connects row `read` of this step with the open row `open`, or at least kRows if none does.
 __device__ constexpr int filter_row(int read, int open) {
   return kTransposed ? open : (kOpen - 1 - open) * kStrideY + read;
 }
 
-// The pixel of the span that a column of the filter brings to a pixel of the strip, or -1.
+// The pixel of the span that filter column `column` multiplies for pixel `pixel` of the strip, or -1 if there is none.
 __device__ constexpr int tapped(int pixel, int column) {
   if (!kTransposed) return pixel * kStrideX + column;
   const int spread = pixel + kLeft - column;
@@ -47,11 +49,12 @@ __device__ constexpr int tapped(int pixel, int column) {
 }
 
 struct DepthwiseArguments {
-  Tensor4 out, in, filter;  // with channels last, so are filters that are not resident
+  Tensor4 out, in, filter;  // with channels last, a filter that is not RESIDENT must be channels-last too
   Affine before, after;
-  const T* column;  // of a separable filter, whose row is `filter`
+  const T* column;  // the column of a separable filter; `filter` is then its row
+  // The top padding, and the number of result rows in a segment.
   int64_t top, segment_rows;
-  const T* normalised;  // the prologue's input, which in backward is like `out`
+  const T* normalised;  // with TRANSPOSED and SUMS: the prologue's input, with the shape and layout of `out`
   ChannelSums sums;
 };
 
@@ -127,7 +130,8 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Depthwi
 
   const T* filter = p.filter.data + channel * p.filter.stride[0];
   float taps[kSeparable ? kColumns + kRows : kTaps][kChannels];
-  // The number-th kChannels weights in memory, which for several channels are no single tap.
+  // Loads the number-th vector of kChannels consecutive weights. A filter's taps are consecutive in memory, so with
+  // several channels this vector is not one tap of each channel, and the index arithmetic below sorts it out.
   const auto load_taps = [&](const T* first, int number, int first_tap = 0) {
     Packed<kChannels> packed;
     packed.load(first + number * (kResident ? kChannels : pixel_pitch(p.out)));
@@ -155,6 +159,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Depthwi
   T* target = phase.result.data + image * p.out.stride[0] + channel * p.out.stride[1] + left * pitch;
   keep(target);
   float sums[kOpen][kWidth][kChannels] = {};
+  // Drops the accumulators of the rows that were written, moves the others up, and clears those of the new rows.
   const auto age = [&] {
 #pragma unroll
     for (int j = 0; j < kOpen * kWidth * kChannels; ++j) {
@@ -237,14 +242,14 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Depthwi
     fetch(step + 1);
   };
 
-  // The loads end the loop's body. Anywhere else the compiler moves them behind the products.
+  // The loads must come last in the loop's body. Anywhere else, the compiler delays them until after the multiply-adds.
   int step = first_step;
   unpack_and_fetch(step);
 #pragma unroll 1
   for (; row_of(step, 0) < limit; ++step) {
     if (kTransposed && kSums) load_normalised(step);
-    age();  // costs nothing: the first product of each sum goes to the register of the row before
-    if constexpr (!kResident) {  // adds zero: if the compiler knew, it would hoist the loads and spill
+    age();  // free: each accumulator's first multiply-add writes straight to the register that it moves to
+    if constexpr (!kResident) {  // Add a zero that the compiler cannot see, or it hoists the tap loads and spills.
       int zero = step;
       keep(zero);
       filter += min(zero, 0);
@@ -272,7 +277,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Depthwi
     unpack_and_fetch(step + 1);
   }
 #pragma unroll 1
-  for (; step <= last_step; ++step) {  // below the image
+  for (; step <= last_step; ++step) {  // the input rows have run out: write the rows that are still open
     if (kTransposed && kSums) load_normalised(step);
     age();
     write(step);

@@ -1,13 +1,15 @@
 // The gradients of a depthwise convolution's filters and bias, in either layout.
 //
-// Walking down its strips (see strip.cuh), a thread keeps the last rows of the upstream gradient
-// in registers, and multiplies each row of the input with all of them. It has a sum for each tap
-// in BAND rows of the filter; a larger filter is shared out among blocks. A block adds up the sums
-// of its threads, and a second kernel those of the blocks, both in a fixed order. Bound as
-// depthwise.cu is.
+// A thread walks down its strips (see strip.cuh). It holds the latest rows of the upstream gradient in registers, and
+// multiplies each input row with all of them. It has one accumulator for each tap in a "band" of BAND filter rows; the
+// bands of a larger filter go to different blocks. The strips are likewise divided among `slices` blocks. A block adds
+// up the sums of its threads, and a second kernel those of the slices, both in a fixed order. Like depthwise.cu, it is
+// memory-bound for small filters and compute-bound for large ones.
 //
-// Macros: those of strip.cuh, BAND, LANES (neighbouring threads with different channels), RAGGED
-// (whether the last strip of a row is narrower), BLOCKS (per SM).
+// Macros: those of strip.cuh, BAND, and
+//   LANES   the number of adjacent threads (a "team") that take different channels of the same strip
+//   RAGGED  whether the last strip of a row is narrower than WIDTH
+//   BLOCKS  blocks per SM
 #include "conv/stage.cuh"
 #include "conv/strip.cuh"
 
@@ -24,7 +26,7 @@ using UpstreamReader = RowReader<kWidth, 0, kWidth>;
 using Sums = float[kSums][kChannels];
 
 struct FilterGradientArguments {
-  Tensor4 filter, upstream, in;  // the first, like the next two, is a result
+  Tensor4 filter, upstream, in;  // `filter`, `bias` and `partials` are outputs
   Affine before;
   T* bias;
   float* partials;  // dense (slice, tap or bias, channel)
@@ -71,7 +73,7 @@ __device__ __forceinline__ void add_segment(Sums& sums, const FilterGradientArgu
   for (int step = 1; step < kPrefetch; ++step) prefetch(step);
 
   float recent[kOpen][kWidth][kChannels] = {};  // the upstream gradient, by age
-#pragma unroll 1  // unrolling spares the moves below, and was no faster
+#pragma unroll 1  // unrolling avoids the register moves below, but was no faster
   for (int step = 0; step < rows + kOpen - 1; ++step) {
     float x[kStrideY][kSpan][kChannels];
     const int has_upstream = mask_of(step < rows);
@@ -97,7 +99,7 @@ __device__ __forceinline__ void add_segment(Sums& sums, const FilterGradientArgu
     }
     fetch(step + 1);
 
-    // What lies beyond the segment is left out, since zero times an infinite input would be NaN.
+    // Skip the rows and pixels beyond the segment rather than multiply by zero: zero times an infinite input is NaN.
 #pragma unroll
     for (int row = 0; row < kBand; ++row) {
       const int age = row / kStrideY, read = row % kStrideY;
@@ -160,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
   }
 }
 
-constexpr int kAdders = 16;  // threads that share the slices of one element
+constexpr int kAdders = 16;  // threads that together add up the slices of one gradient element
 
 __global__ void __launch_bounds__(kAdders* kWarp) conv_depthwise_total(FilterGradientArguments p) {
   __shared__ float parts[kAdders][kWarp];

@@ -1,18 +1,19 @@
 // A direct convolution in float32 arithmetic.
 //
-// A thread sums PIXELS pixels of CHANNELS channels in registers. A warp's pixels are neighbours, so
-// planar images are read and written in whole lines, and the window's overlap is served by L1.
-// The filters of a block's channels are broadcast from shared memory. With few input channels it is
-// bound by writing the result, and otherwise by multiply-adds.
+// A thread accumulates PIXELS pixels of CHANNELS output channels in registers. A warp's pixels are adjacent, so planar
+// images are read and written in whole cache lines, and L1 serves the overlap between windows. The filters of a block's
+// channels are broadcast from shared memory. With few input channels the kernel is bound by writing the result, and
+// otherwise it is compute-bound.
 //
-// Needs the header of stage.cuh. Macros: those of geometry.cuh, PIXELS, CHANNELS.
+// Needs the generated.cuh that stage.cuh describes. Macros: those of geometry.cuh, PIXELS, CHANNELS.
 #include "conv/stage.cuh"
 
 namespace fused {
 
 constexpr int kPixels = FUSED_PIXELS, kChannels = FUSED_CHANNELS;
 constexpr int kThreads = 128;
-// One channel's filter gains nothing from shared memory, and may be of any size.
+// Whether the filters are staged in shared memory. A single channel's filter gains nothing from that, and unstaged it
+// may be of any size. kStagedDepth is the number of input channels that are staged at a time.
 constexpr bool kStaged = kChannels > 1;
 constexpr int kStagedDepth = kStaged ? std::max(1, 2048 / (kTaps * kChannels)) : 1 << 30;
 constexpr int kUnrolledRows = kTaps <= 49 ? kRows : 1, kUnrolledColumns = std::min(kColumns, 16);
@@ -23,7 +24,7 @@ struct DirectArguments {
   Padding padding;
   int64_t groups;
 
-  // The output channels of a group.
+  // The number of output channels in each group.
   __host__ __device__ int produced() const { return int(filter.size[0]) / int(groups); }
 
   __device__ float weight(int group, int to, int from, int row, int column) const {
@@ -45,7 +46,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t out_channel = int64_t(group) * p.produced() + first_channel;
   const int64_t step_y = p.in.stride[2], step_x = Planar ? 1 : p.in.stride[3];
 
-  const T* source[kPixels];  // the plane's origin if kFolded, or else the window's
+  const T* source[kPixels];  // the plane's top left pixel if kFolded, and otherwise the window's
   int origin_y[kPixels], origin_x[kPixels];
 #pragma unroll
   for (int i = 0; i < kPixels; ++i) {

@@ -1,7 +1,10 @@
-// The tensors and the window of a two-dimensional convolution.
+// The tensors and the window (filter size, stride, dilation and padding) of a two-dimensional convolution.
 //
-// Macros: T (the type), ROWS and COLUMNS (the filter's size), STRIDE_Y, STRIDE_X, DILATION_Y,
-// DILATION_X, BORDER (what a tap outside the image reads: a name of `Border`).
+// Throughout this folder, a "tap" is one position of the filter, a "plane" is one channel of one image, and "planar"
+// means the NCHW layout, as opposed to channels-last.
+//
+// Macros: T (the element type), ROWS and COLUMNS (the filter's size), STRIDE_Y, STRIDE_X, DILATION_Y, DILATION_X, and
+// BORDER (the padding mode, as the name of a `Border`).
 #pragma once
 
 #include "common/entry.cuh"
@@ -18,6 +21,7 @@ constexpr int kDilationY = FUSED_DILATION_Y, kDilationX = FUSED_DILATION_X;
 
 enum class Border { none, zeros, reflect, replicate };  // with `none`, no tap falls outside
 constexpr Border kBorder = Border::FUSED_BORDER;
+// A "folded" border maps each padded position to a pixel of the image, so every tap reads real data.
 constexpr bool kFolded = kBorder == Border::reflect || kBorder == Border::replicate;
 
 // Images as (image, channel, y, x), or filters as (output channel, input channel, row, column).
@@ -27,12 +31,12 @@ struct Tensor4 {
   int64_t stride[4];
 };
 
-// Above and to the left. The result's size implies the rest.
+// The padding above and to the left, in pixels. The padding on the other two sides follows from the result's size.
 struct Padding {
   int64_t y, x;
 };
 
-// Numbers the pixels of all images in a batch.
+// Maps a flat index over all pixels of a batch to its image, row and column.
 struct Pixels {
   Divisor width, height;
   int64_t count;
@@ -55,7 +59,8 @@ __device__ __forceinline__ bool within(int position, int64_t size) {
   return unsigned(position) < unsigned(size);
 }
 
-// The position that a padded one stands for. A folded border keeps any position inside the image.
+// Maps a position in the padding to the pixel that it reflects or replicates, which always lies inside the image. With
+// any other border, the position is returned unchanged.
 __device__ __forceinline__ int unpadded(int position, int size) {
   if constexpr (kBorder == Border::reflect)
     position = position < size ? abs(position) : 2 * (size - 1) - position;

@@ -1,15 +1,20 @@
-// A convolution of few input channels, as an implicit product on tensor cores.
+// A convolution with few input channels, as an implicit GEMM on tensor cores.
 //
-// A block keeps all filters in shared memory, and takes one tile of the result after another. It
-// copies the patch of the input under the tile, padding included, into planes of words (a TF32
-// number, or two channels of 16 bits). Each warp then takes runs of 16 * PIXEL_TILES pixels, and
-// gathers its operands from the patch at a pixel's offset plus a tap's. The input may have any
-// strides. Bound by writing the result, up to about 200 products for each of its elements.
+// A block holds all filters in shared memory, and loops over tiles of the result. For each tile it copies the "patch",
+// the part of the input that the tile reads, padding included, into shared memory. The patch is stored as planes of
+// 32-bit words, where a word holds one TF32 channel or two 16-bit channels. Each warp then takes "runs" of 16 *
+// PIXEL_TILES pixels, and computes their output channels in "chunks" of 8 * CHANNEL_TILES. It gathers its operands from
+// the patch, at a pixel's offset plus a tap's offset. The input may have any strides. The kernel is bound by writing
+// the result, up to about 200 multiply-adds per result element.
 //
-// Macros: those of geometry.cuh, INPUTS and OUTPUTS (channels), CHANNELS_LAST (the result's
-// layout), PIXEL_TILES and CHANNEL_TILES (a warp's sums, in 16s and 8s), THREADS, BLOCKS (per SM),
-// IN_FLIGHT (words that a thread loads before it waits for them), SHARED_BYTES (at most), SUMS (each
-// warp also leaves the moments of a channels-last result, for a batch norm).
+// Macros: those of geometry.cuh, and
+//   INPUTS, OUTPUTS             the numbers of channels
+//   CHANNELS_LAST               the result's layout
+//   PIXEL_TILES, CHANNEL_TILES  the size of a warp's accumulator, in MMA tiles of 16 pixels by 8 channels
+//   THREADS, BLOCKS             threads per block, and blocks per SM
+//   IN_FLIGHT                   the words that a thread loads before it waits for them
+//   SHARED_BYTES                the limit on shared memory
+//   SUMS                        each warp also writes the moments of a channels-last result, for a batch norm
 #include "conv/channel_sums.cuh"
 #include "conv/packed.cuh"
 #include "conv/stage.cuh"
@@ -22,12 +27,14 @@ constexpr int kPixelTiles = FUSED_PIXEL_TILES, kChannelTiles = FUSED_CHANNEL_TIL
 constexpr int kThreads = FUSED_THREADS, kWarps = kThreads / kWarp;
 
 constexpr int kPerWord = 4 / sizeof(T), kPlanes = ceil_div(kInputs, kPerWord);
+// The GEMM's K dimension in words, and the number of MMA steps along it.
 constexpr int kDepth = kPlanes * kTaps, kSteps = ceil_div(kDepth, 8);
 constexpr int kUnrolledSteps = kSteps <= 20 ? kSteps : 4;
 constexpr int kRun = 16 * kPixelTiles, kChunks = ceil_div(kOutputs, 8 * kChannelTiles);
-// With channels last, a lane's sums of this many channel tiles are neighbours in memory.
+// With channels last, `channel_of` permutes the output channels so that a lane's accumulators from this many channel
+// tiles are adjacent in memory, and can be stored as one vector.
 constexpr int kJoined = kChannelsLast ? std::min(kChannelTiles, 2 * kPerWord) : 1;
-// The channels in a pixel that one load takes, where they are aligned neighbours.
+// The number of a pixel's channels per load, if they are adjacent in memory and aligned (`wide_loads`).
 constexpr int kLoadWidth = std::min(kInputs & -kInputs, 4 * kPerWord);
 static_assert(!kHasPrologue && kChannelTiles % kJoined == 0 && kRun % kWarp == 0 && (kChannelsLast || !kMoments));
 
@@ -48,7 +55,7 @@ struct Position {
   int image, y, x;
 };
 
-// Numbers the pixels of a tile, or of the patch under it.
+// Maps a flat index over the pixels of a tile, or of its patch, to an image, a row and a column.
 struct Box {
   SmallDivisor rows, columns;
   int count;
@@ -66,7 +73,7 @@ struct NarrowArguments {
   Tensor4 out, in, filter;
   Affine after;
   Padding padding;
-  int64_t images, rows, columns;  // of a tile
+  int64_t images, rows, columns;  // the size of a tile
   ChannelSums moments;
 };
 
@@ -81,15 +88,15 @@ struct Tiling {
 using Corner = Pixels::Position;
 
 struct Shared {
-  uint2 filters[kChunks][kSteps][kChannelTiles][kWarp];  // each lane's operand
+  uint2 filters[kChunks][kSteps][kChannelTiles][kWarp];  // each lane's B fragment
   int2 taps[kSteps][4];  // the byte offsets of a lane's two words from their pixel
   float2 lines[kChunks * kChannelTiles * 8];  // the slope and the last shift of each merged Line
-  // Four more than a run keeps the lanes of a warp in different banks.
+  // The transpose buffer of `store_planes`. Padding each row by four floats avoids bank conflicts.
   alignas(16) float staged[kChannelsLast ? 1 : kWarps][8][kChannelsLast ? 4 : kRun + 4];
 };
 
-// The tensor cores would truncate, which doubles the error and biases it. Ties go away from zero,
-// which unlike round_to_tf32 needs no sm_90.
+// Rounds to TF32 explicitly: the tensor cores would truncate, which doubles the error and biases it. Ties round away
+// from zero, because that instruction, unlike the one in round_to_tf32, does not need sm_90.
 __device__ __forceinline__ uint32_t round_away_to_tf32(float x) {
   uint32_t word;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
@@ -124,7 +131,8 @@ __device__ __forceinline__ uint32_t filter_word(const Tensor4& filter, int outpu
   return kPerWord == 1 ? round_away_to_tf32(low[0]) : low.word[0] | high.word[0] << 16;
 }
 
-// Gives whether some channel still has a shift before its slope.
+// Fills in the filters, tap offsets and affine maps of `Shared`. Returns whether any channel still needs a shift before
+// its slope, because `Line::merged` could not fold it.
 __device__ __forceinline__ bool prepare(Shared& shared, const NarrowArguments& p, const Tiling& tiling) {
 #pragma unroll 4
   for (int i = threadIdx.x; i < kChunks * kSteps * kChannelTiles * kWarp; i += kThreads) {
@@ -149,14 +157,15 @@ __device__ __forceinline__ bool prepare(Shared& shared, const NarrowArguments& p
 }
 
 template <int kWidth>
-__device__ __forceinline__ void load_patch(uint32_t* patch, const NarrowArguments& p, const Tiling& tiling, Corner corner) {
+__device__ __forceinline__ void load_patch(uint32_t* patch, const NarrowArguments& p, const Tiling& tiling,
+                                           Corner corner) {
   constexpr int kLoads = kInputs / kWidth;
   constexpr int kBatch = std::clamp(FUSED_IN_FLIGHT / (kLoads * Packed<kWidth>::kWords), 1, 8);
   const int top = corner.y * kStrideY - p.padding.y, left = corner.x * kStrideX - p.padding.x;
   const int images = min(p.images, p.in.size[0] - corner.image);
   const T* first = p.in.data + corner.image * p.in.stride[0];
   for (int done = threadIdx.x; done < tiling.patch.count; done += kBatch * kThreads) {
-    Packed<kWidth> loaded[kBatch][kLoads + 1] = {};  // one more, for the odd channel's partner
+    Packed<kWidth> loaded[kBatch][kLoads + 1] = {};  // the extra zero pairs with the last of an odd number of channels
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const Position at = tiling.patch[done + i * kThreads];
@@ -196,7 +205,7 @@ __device__ __forceinline__ void multiply(Sums& sums, const Shared& shared, const
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const char* address = reinterpret_cast<const char*>(patch) + pixels[m][i % 2] + (i < 2 ? taps.x : taps.y);
-        // Beyond the depth the filters are zero, which would make a NaN of an infinity.
+        // Beyond kDepth the filters are padded with zeros. Zero the input too, since zero times infinity is NaN.
         const bool real = kDepth % 8 == 0 || 8 * step + i / 2 * 4 + lane % 4 < kDepth;
         a[m][i] = real ? *reinterpret_cast<const uint32_t*>(address) : 0;
       }
@@ -211,7 +220,7 @@ __device__ __forceinline__ void multiply(Sums& sums, const Shared& shared, const
   }
 }
 
-// Where the first channel of a tile's pixel goes, or null if the pixel is beyond the result.
+// Returns the address of channel 0 of the tile's pixel `number` in the result, or null if the pixel lies outside it.
 __device__ __forceinline__ T* target_of(const NarrowArguments& p, const Tiling& tiling, Corner corner, int number) {
   const Position at = tiling.tile[number];
   const int64_t image = corner.image + at.image;
@@ -222,7 +231,8 @@ __device__ __forceinline__ T* target_of(const NarrowArguments& p, const Tiling& 
               : nullptr;
 }
 
-// Apart from `activate`, because it is rare: there it cost a 7x7 stem a sixth of its speed.
+// Adds the shifts that `Line::merged` could not fold. This is rarely needed, so it is separate from `activate`, where
+// it cost a 7x7 stem a sixth of its speed.
 __device__ __forceinline__ void shift_first(Sums& sums, const NarrowArguments& p, int chunk) {
 #pragma unroll
   for (int n = 0; n < kChannelTiles; ++n) {
@@ -248,7 +258,7 @@ __device__ __forceinline__ void activate(Sums& sums, const Shared& shared, int c
   }
 }
 
-// Straight from the registers: four lanes write up to 64 neighbouring bytes.
+// Stores straight from the registers: four lanes write up to 64 consecutive bytes.
 __device__ __forceinline__ void store_channels_last(const Sums& sums, const NarrowArguments& p, const Tiling& tiling,
                                                     Corner corner, int run, int chunk) {
   constexpr int kWidth = std::min(2 * kJoined, kOutputs & -kOutputs);
@@ -286,11 +296,11 @@ __device__ __forceinline__ float add_across_pixels(float (&x)[N]) {
   return x[0];
 }
 
-// A lane's share of a chunk: the moments of one channel in each kJoined channel tiles.
+// The moments that one lane accumulates for a chunk: those of one channel in each group of kJoined channel tiles.
 using OwnMoments = double2[kChannelTiles / kJoined];
 __device__ __forceinline__ int own_channel() { return threadIdx.x % kWarp / 4 % (2 * kJoined); }
 
-// Of the rounded results, around the first pixel of the run.
+// Adds a run's results, rounded as they are stored, to the lane's moments. The pivot is the run's first pixel.
 __device__ __forceinline__ void add_moments(OwnMoments& own, const Sums& sums, const NarrowArguments& p,
                                             const Tiling& tiling, Corner corner, int run) {
   const int lane = threadIdx.x % kWarp;
@@ -328,7 +338,8 @@ __device__ __forceinline__ void leave_moments(const OwnMoments (&own)[kChunks], 
   }
 }
 
-// Through shared memory, eight channels at a time, so that a warp writes whole runs of a plane.
+// Stores a planar result. It transposes eight channels at a time through shared memory, so that a warp writes whole
+// runs of consecutive pixels.
 template <int kWidth>
 __device__ __forceinline__ void store_planes(const Sums& sums, Shared& shared, const NarrowArguments& p,
                                              const Tiling& tiling, Corner corner, int run, int chunk) {
@@ -386,7 +397,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(NarrowArgu
       for (int row = 0; row < 2 * kPixelTiles; ++row) {
         const Position at = tiling.tile[min(run + 8 * row + int(threadIdx.x % kWarp / 4), count - 1)];
         const int down = at.image * tiling.patch.rows.value + at.y * kStrideY;
-        // The pivot of the moments must be a result, so a pixel beyond the edge repeats the last one.
+        // The moments' pivot must be a real result, so a pixel beyond the right edge repeats the row's last pixel.
         const int across = kMoments ? min(at.x, int(p.out.size[3]) - 1 - x) : at.x;
         pixels[row / 2][row % 2] = 4 * (down * tiling.patch.columns.value + across * kStrideX);
       }
@@ -412,7 +423,8 @@ Tiling tiling_of(const NarrowArguments& p) {
   const int64_t across = ceil_div(width, p.columns), down = ceil_div(height, p.rows);
   const Box patch(p.images, (p.rows - 1) * kStrideY + (kRows - 1) * kDilationY + 1,
                   (p.columns - 1) * kStrideX + (kColumns - 1) * kDilationX + 1);
-  // Four lanes read the same pixel of neighbouring planes, which this puts into different banks.
+  // Four lanes read the same pixel of adjacent planes. Padding the plane stride to kSkew modulo 32 words puts those
+  // reads into different banks.
   constexpr int kSkew = kPlanes == 2 ? 16 : kPlanes == 3 ? 11 : 8;
   bool wide_loads = p.in.stride[1] == 1 && is_aligned(p.in.data, kLoadWidth * sizeof(T));
   for (int dim : {0, 2, 3}) wide_loads &= p.in.stride[dim] % kLoadWidth == 0;

@@ -1,7 +1,7 @@
-// A batch norm in training with its activation, given its statistics.
+// A batch norm in training with its activation. The batch statistics have already been computed.
 //
-// Forward is one pass. Backward takes one for its two sums, and one for the input's gradient. All are
-// bound by memory. Macros: those of norm_walk.cuh.
+// Forward is one pass. Backward takes one pass for its two sums (`GradientSums`), and one for the input's gradient. All
+// are memory-bound. Macros: those of norm_walk.cuh.
 #include "conv/norm.cuh"
 
 namespace fused {
@@ -44,14 +44,16 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
   walk.leave(sums, [&](int c) { return own[c].widened(); });
 }
 
-// After a pooling, `in` holds the picked inputs.
+// If a max pooling follows the norm, `in` holds only the input that each window picked, like the pooled images in
+// shape.
 FUSED_DEFINE(gradient_sums, cudaStream_t stream, const T* upstream, Tensor4 in, Partition partition, Affine norm,
              ChannelSums sums) {
-  conv_norm_sums<<<blocks_for(in, partition), kThreads, 0, stream>>>(upstream, in.data, Images(in), partition, norm, sums);
+  conv_norm_sums<<<blocks_for(in, partition), kThreads, 0, stream>>>(upstream, in.data, Images(in), partition,
+                                                                     norm, sums);
   add_partials(stream, sums);
 }
 
-// `out` may be either of the other images.
+// `out` may alias `upstream` or `in`.
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
     conv_norm_gradient(T* out, const T* upstream, Tensor4 in, Images images, Partition partition, Affine norm,
                        const float* totals) {
@@ -69,10 +71,10 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
   });
 }
 
-FUSED_DEFINE(input_gradient, cudaStream_t stream, T* out, Tensor4 upstream, Tensor4 in, Partition partition, Affine norm,
-             const float* totals) {
-  conv_norm_gradient<<<blocks_for(in, partition), kThreads, 0, stream>>>(out, upstream.data, in, Images(in), partition, norm,
-                                                                      totals);
+FUSED_DEFINE(input_gradient, cudaStream_t stream, T* out, Tensor4 upstream, Tensor4 in, Partition partition,
+             Affine norm, const float* totals) {
+  conv_norm_gradient<<<blocks_for(in, partition), kThreads, 0, stream>>>(out, upstream.data, in, Images(in), partition,
+                                                                         norm, totals);
 }
 
 }  // namespace fused

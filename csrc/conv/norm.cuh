@@ -1,4 +1,5 @@
-// The arithmetic of a batch norm in training, for a thread's channels. The norm is stage.cuh's prologue.
+// The arithmetic of a batch norm in training, for a thread's channels. The norm and its activation are expressed as the
+// prologue of stage.cuh.
 #pragma once
 
 #include "conv/norm_walk.cuh"
@@ -17,7 +18,9 @@ struct Lines {
   __device__ __forceinline__ const Line& operator[](int element) const { return of[element % kOwn]; }
 };
 
-// The gradient of an input, given that of its activation. The statistics pass a part of it to all inputs.
+// Computes the gradient of the norm's input from the upstream gradient of the activation's result. With g the gradient
+// of the norm's result, it is (g - offset - tilt * (x - mean)) * slope. `offset` is the part that flows through the
+// batch mean, and `tilt` the part that flows through the batch variance.
 class InputGradient {
  public:
   __device__ __forceinline__ InputGradient(const Affine& norm, const float* totals, const Tensor4& in, int channel)

@@ -1,7 +1,7 @@
-// A batch norm in training with its activation and a max pooling, given its statistics.
+// A batch norm in training with its activation and a max pooling. The batch statistics have already been computed.
 //
-// Forward keeps which input each window has picked, so that the sums of backward (norm.cu) need only
-// the pooled images. Macros: those of norm_walk.cuh, whose window is the pooling's.
+// Forward saves the input that each window picked, so that backward's sums (norm.cu) read only tensors of the pooled
+// size. Macros: those of norm_walk.cuh, where ROWS, COLUMNS and the strides describe the pooling window.
 #include "conv/norm.cuh"
 
 namespace fused {
@@ -10,10 +10,10 @@ static_assert(kOwn == kVector);
 
 using Places = Vector<uint8_t, kVector>;
 
-// Both are like the pooled images.
+// What forward saves for each window. Both tensors have the shape and layout of the pooled images.
 struct Picks {
   T* inputs;
-  uint8_t* places;  // in their windows
+  uint8_t* places;  // the index of the picked pixel in its window, in row-major order
 };
 
 struct Pooling {
@@ -29,7 +29,7 @@ __device__ __forceinline__ int64_t step_to(const Tensor4& images, int y, int x) 
   return y * images.stride[2] + x * images.stride[3];
 }
 
-// As in torch, it compares rounded numbers, and takes the first of equal ones or the last NaN.
+// As in torch, the pooling compares values that are rounded to T, and picks the first of equal maxima or the last NaN.
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
     conv_norm_pooled(Tensor4 out, Tensor4 in, Pixels pixels, Partition partition, Affine norm, Pooling pooling) {
   const Walk walk(partition, in.size[1]);
@@ -72,12 +72,13 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
       });
 }
 
-FUSED_DEFINE(normalise, cudaStream_t stream, Tensor4 out, Tensor4 in, Partition partition, Affine norm, Pooling pooling) {
+FUSED_DEFINE(normalise, cudaStream_t stream, Tensor4 out, Tensor4 in, Partition partition, Affine norm,
+             Pooling pooling) {
   conv_norm_pooled<<<blocks_for(in, partition), kThreads, 0, stream>>>(out, in, Pixels(out), partition, norm, pooling);
 }
 
-// A thread takes one stride's pixels in both directions. The same few windows hold them all, at places that are
-// constants.
+// In backward, a thread takes a "cell" of kStrideY x kStrideX input pixels. At most kDown x kAcross windows overlap a
+// cell, and the position of each of its pixels in each of those windows is a compile-time constant.
 constexpr int kDown = ceil_div(kRows, kStrideY), kAcross = ceil_div(kColumns, kStrideX);
 
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
@@ -123,14 +124,14 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
       });
 }
 
-// `out` may be `in`.
-FUSED_DEFINE(input_gradient, cudaStream_t stream, T* out, Tensor4 upstream, Tensor4 in, Partition partition, Affine norm,
-             const float* totals, Pooling pooling) {
+// `out` may alias `in`.
+FUSED_DEFINE(input_gradient, cudaStream_t stream, T* out, Tensor4 upstream, Tensor4 in, Partition partition,
+             Affine norm, const float* totals, Pooling pooling) {
   Tensor4 cells = in;
   cells.size[2] = ceil_div(in.size[2] + pooling.padding.y, kStrideY),
   cells.size[3] = ceil_div(in.size[3] + pooling.padding.x, kStrideX);
-  conv_norm_pooled_gradient<<<blocks_for(in, partition), kThreads, 0, stream>>>(out, upstream, in, Pixels(cells), partition,
-                                                                             norm, totals, pooling);
+  conv_norm_pooled_gradient<<<blocks_for(in, partition), kThreads, 0, stream>>>(out, upstream, in, Pixels(cells),
+                                                                                partition, norm, totals, pooling);
 }
 
 }  // namespace fused

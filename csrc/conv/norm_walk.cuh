@@ -1,7 +1,7 @@
-// How the passes of a batch norm go through dense images. A thread keeps its channels, and takes one
-// vector after another: of channels with CHANNELS_LAST, and otherwise of pixels.
+// How the kernels of a batch norm traverse dense images. A thread always works on the same channels, and loads one
+// vector after another. A vector holds adjacent channels with CHANNELS_LAST, and otherwise adjacent pixels.
 //
-// Macros: those of geometry.cuh, CHANNELS_LAST, VECTOR (elements), BLOCKS (per SM).
+// Macros: those of geometry.cuh, CHANNELS_LAST, VECTOR (elements per vector), BLOCKS (blocks per SM).
 #pragma once
 
 #include "conv/channel_sums.cuh"
@@ -10,17 +10,18 @@
 namespace fused {
 
 constexpr bool kChannelsLast = FUSED_CHANNELS_LAST;
-constexpr int kVector = FUSED_VECTOR, kOwn = kChannelsLast ? kVector : 1;  // a thread's channels
+constexpr int kVector = FUSED_VECTOR, kOwn = kChannelsLast ? kVector : 1;  // kOwn: channels per thread
 constexpr int kThreads = 256;
 
-// A block has `lanes` threads with different channels, and `slices` blocks share those channels.
+// How the work is divided. A block consists of "teams" of `lanes` threads, and the threads of a team take different
+// channels. `slices` blocks work on the same channels, and their teams divide the pixels among themselves.
 struct Partition {
   int64_t lanes, slices;
 };
 
-// Where the vectors of a channel lie.
+// Maps the number of one of a channel's `count` vectors to its offset in memory, in elements.
 struct Images {
-  Divisor vectors;  // of an image
+  Divisor vectors;  // per channel of one image
   int64_t count, channels;
 
   explicit Images(const Tensor4& t)
@@ -41,9 +42,10 @@ inline int64_t blocks_for(const Tensor4& images, Partition partition) {
 
 class Walk {
  public:
-  int channel;  // An idle thread has the first.
+  int channel;  // This thread's first channel, or 0 if the thread is idle.
 
-  __device__ __forceinline__ Walk(Partition partition, int channels) : lanes_(partition.lanes), teams_(kThreads / lanes_) {
+  __device__ __forceinline__ Walk(Partition partition, int channels)
+      : lanes_(partition.lanes), teams_(kThreads / lanes_) {
     const int groups = gridDim.x / int(partition.slices);
     slice_ = blockIdx.x / groups, team_ = threadIdx.x / lanes_, step_ = partition.slices * teams_;
     channel = (blockIdx.x % groups * lanes_ + threadIdx.x % lanes_) * kOwn;
@@ -51,8 +53,8 @@ class Walk {
     if (is_idle_) channel = 0;
   }
 
-  // Calls use(number, load(number)) for this thread's vectors, with kBatch loads in flight. The passes
-  // alternate their directions, so that each begins with what the one before has left in L2.
+  // Calls use(number, load(number)) for this thread's vectors, with kBatch loads in flight. Consecutive passes run in
+  // opposite directions (kBackwards), so that each begins with the data that the previous one left in L2.
   template <int kBatch, bool kBackwards, typename Load, typename Use>
   __device__ __forceinline__ void for_each(int64_t count, Load load, Use use) const {
     const auto number = [&](int64_t i) { return kBackwards ? count - 1 - i : i; };
@@ -69,7 +71,7 @@ class Walk {
     for (; i < count; i += step_) use(number(i), load(number(i)));
   }
 
-  // Adds up partial(c) over the block's threads, for each of their channels.
+  // Sums partial(c) over the block's teams, for each channel, and writes the block's partial sums to `sums`.
   template <typename Partial>
   __device__ __forceinline__ void leave(const ChannelSums& sums, Partial partial) const {
     __shared__ double2 of_threads[kOwn][kThreads];

@@ -1,5 +1,5 @@
-// Neighbouring elements as they lie in memory. Kept in whole words, so that the compiler does not
-// unpack them, and so wait for them, before they are used.
+// Vectorised loads and stores of N consecutive elements. `Packed` holds them as raw 32-bit words, so that the compiler
+// does not unpack them, and thereby wait for the load, before they are used.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -7,8 +7,8 @@
 
 namespace fused {
 
-// Has a value computed here, and kept. The compiler would rather compute it again at each use,
-// which added half to the instructions of a 7x7 filter.
+// An optimisation barrier: forces the value to be computed here and held in a register. Otherwise the compiler
+// recomputes it at each use, which added 50% to the instructions of a 7x7 filter.
 __device__ __forceinline__ void keep(float& x) { asm volatile("" : "+f"(x)); }
 __device__ __forceinline__ void keep(int& x) { asm volatile("" : "+r"(x)); }
 template <typename U>
@@ -37,7 +37,7 @@ struct Packed {
 
   __device__ __forceinline__ float operator[](int i) const { return masked(i, ~0u); }
 
-  // The element if all bits of `mask` are set, and zero if none is.
+  // Returns element i if all bits of `mask` are set, and zero if none is.
   __device__ __forceinline__ float masked(int i, uint32_t mask) const {
     if constexpr (sizeof(T) == 4) {
       return __uint_as_float(word[i] & mask);
@@ -55,7 +55,7 @@ __device__ __forceinline__ uint32_t rounded_word(const float* values, int word) 
   else return pack_pair<U>(values[2 * word], values[2 * word + 1]);
 }
 
-// Two floats as `store_rounded` leaves them.
+// Rounds two floats to T exactly as `store_rounded` does, without storing them.
 __device__ __forceinline__ Packed<2> rounded_pair(const float* values) {
   Packed<2> pair;
 #pragma unroll

@@ -1,11 +1,11 @@
-// How the threads of sequence_walk.cuh read and write kSteps steps of time, in either layout.
+// How the threads of sequence_walk.cuh read and write a "chunk" of kSteps time steps, in either layout.
 //
-// A thread filters kChannels channels of its own. With channels last, it also loads and stores those.
-// Otherwise the lanes of a warp move runs of neighbouring steps, and a chunk is turned in shared
-// memory on its way to and from the filter.
+// Each thread filters kChannels channels. With channels last, it also loads and stores ("moves") those same elements.
+// With time innermost (planar), that would not coalesce. Adjacent lanes then move adjacent time steps of one channel,
+// and the warp transposes ("turns") each chunk in shared memory on its way to and from the filter.
 //
-// Macros: those of geometry.cuh, CHANNELS_LAST, CHANNELS, STEPS, RAGGED (the last warp of
-// planar sequences lacks some channels).
+// Macros: those of geometry.cuh, CHANNELS_LAST, CHANNELS, STEPS, and RAGGED (the sequences are planar, and the number
+// of channels is not a multiple of the warp size).
 #pragma once
 
 #include "conv/packed.cuh"
@@ -17,8 +17,8 @@ constexpr int kChannels = FUSED_CHANNELS, kSteps = FUSED_STEPS;
 constexpr int kThreads = 128;
 static_assert(kChannelsLast || (kChannels == 1 && kWarp % kSteps == 0));
 
-// [batch, channels, time]. `stride` is that of time if channels are last, and else that of the channels. The other
-// is 1.
+// A [batch, channels, time] tensor. `stride` is the time stride with channels last, and otherwise the channel stride.
+// The remaining stride is 1.
 struct Sequences {
   T* data;
   int64_t batch_stride, stride, length;
@@ -37,17 +37,17 @@ struct Loaded {
   Packed<kChannels> at[kSteps];
 };
 
-// Whole warps must use it, unless channels are last.
+// Loads and stores one thread's chunks. For planar sequences, all lanes of a warp must call it together.
 struct Mover {
   static constexpr int kRuns = kWarp / kSteps;
 
   int64_t batch;
-  int channel, channels;  // this thread's first one, which may not exist, and their number
+  int channel, channels;  // this thread's first channel, which may be out of range, and the total number
 
-  // That of the i-th element that this thread moves, in a chunk that begins at `first`.
+  // The time of the i-th element that this thread moves, in a chunk that begins at time `first`.
   __device__ __forceinline__ static int time(int first, int i) { return first + (kChannelsLast ? i : lane() % kSteps); }
 
-  // What lies beyond the tensor's edges is arbitrary.
+  // Elements outside the tensor get arbitrary values, which the caller must mask.
   __device__ __forceinline__ Loaded load(const Sequences& from, int first) const {
     const auto inside = [&](int step) { return max(min(step, int(from.length) - 1), 0); };
     const T* corner = origin(from, inside(time(first, 0)));
@@ -64,7 +64,7 @@ struct Mover {
     for_each_element([&](int i, int c) { to[i][c] += found.at[i][c]; });
   }
 
-  // The lanes share the work of asking for a later chunk.
+  // Prefetches the next chunk into L2. Each lane requests a different part of it.
   __device__ __forceinline__ void prefetch(const Sequences& from, int first) const {
     const int step = first + (kChannelsLast ? kSteps + lane() % kSteps : 2 * kSteps - 1);
     if (!within(step, from.length) || channel >= channels) return;
@@ -82,7 +82,7 @@ struct Mover {
     }
   }
 
-  // From the elements that this thread moves to those that it filters, or back.
+  // Transposes a chunk from the elements that this thread moves to those that it filters (kToFilter), or back.
   template <bool kToFilter>
   __device__ __forceinline__ static void turn(Chunk& values) {
     if constexpr (!kChannelsLast) {
@@ -107,8 +107,8 @@ struct Mover {
     return !FUSED_RAGGED || first_moved_channel() < channels - i * kRuns;
   }
 
-  // From here, the elements of a chunk lie whole strides apart. Without `keep`, each would hold two registers
-  // throughout.
+  // The base address of a chunk: this thread's elements lie whole strides from it. Without `keep`, the address of each
+  // element would occupy two registers throughout the loop.
   __device__ __forceinline__ T* origin(const Sequences& tensor, int step) const {
     T* start = tensor.data + batch * tensor.batch_stride;
     T* found = kChannelsLast ? start + channel : moved(start, tensor, first_moved_channel()) + step;

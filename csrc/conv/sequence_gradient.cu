@@ -1,5 +1,5 @@
-// All gradients of a depthwise filter over time (sequence_walk.cuh), in one pass. It computes the sums
-// again, so forward stores nothing for it.
+// Computes all gradients of a depthwise filter over time (sequence_walk.cuh) in one pass. It recomputes the filter's
+// sums where it needs them, so forward saves only its inputs. A variable named `of_x` holds the gradient of x.
 #include "conv/sequence_walk.cuh"
 
 namespace fused {
@@ -9,7 +9,7 @@ struct Gradients {
   float* partials;  // [sequences, segments, the taps and then the bias, channels]
 };
 
-// A step also completes the gradient of the oldest element that it reads.
+// Each step also completes the gradient of the oldest signal element in its window, kTaps - 1 steps back.
 __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
     conv_sequence_gradient(const __grid_constant__ Filter filter, Segments segments, Sequences upstream,
                            const __grid_constant__ Gradients out) {
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
     }
 
     Loaded inputs[2];
-    walk.load_inputs(inputs, oldest);  // The compiler drops these loads unless `before` has a slope that varies.
+    walk.load_inputs(inputs, oldest);  // The compiler drops these loads if the derivative of `before` is constant.
     Mover::turn<false>(of_signal);
     Chunk of_inputs[2];
     for_each_element([&](int i, int c) {

@@ -1,14 +1,16 @@
-// What the two passes of a depthwise filter over time share. With the pointwise work on both its sides, it is:
+// The code that the forward and backward kernels of a depthwise filter over time have in common. Together with the
+// pointwise formulas before and after the filter, the op computes:
 //
 //   signal = before(inputs), and zero beyond their ends
 //   out[t] = after(bias + sum over k of taps[k] * signal[t - left + k], gate[t])
 //
-// A thread walks along a segment of time, with the taps and the last steps of the signal in registers.
-// Both passes are bound by memory for a few taps, and by multiply-adds for tens of them.
+// Time is cut into segments. A thread walks along one, with the taps and the latest steps of the signal in registers.
+// Both kernels are memory-bound for a few taps, and compute-bound for tens of taps.
 //
-// Macros: those of sequence_chunks.cuh, BLOCKS (per SM), and ADDS (to what other taps of a long filter
-// have left in the result, or in the inputs' gradients). generated.cuh defines `before::Formula`,
-// `after::Formula`, kInputs, kGated and kBackwardNeedsSums.
+// Macros: those of sequence_chunks.cuh, BLOCKS (blocks per SM), and ADDS. A long filter takes several launches, each
+// with some of the taps. ADDS makes a launch add to the result, or to the inputs' gradients, that the earlier ones
+// wrote. generated.cuh defines `before::Formula`, `after::Formula`, kInputs, kGated and kBackwardNeedsSums (whether the
+// gradient of `after` depends on the filter's sum).
 #pragma once
 
 #include "common/formula.cuh"
@@ -23,8 +25,9 @@ struct Filter {
   int64_t batch, channels, left;
 };
 
-// A step goes by the newest element of the signal that it reads. Each segment has `steps`, a multiple of kSteps.
-// There are threads for so many `sequences` at once, which in backward go on to the others.
+// How time is divided among threads. A step is numbered by the time of the newest signal element that it reads. From
+// step `first` on, each sequence has `count` segments of `steps` steps, which is a multiple of kSteps. The grid covers
+// `sequences` sequences of the batch at once; in backward, its threads then loop over the remaining ones.
 struct Segments {
   int64_t first, steps, count, sequences;
 };
@@ -35,11 +38,11 @@ __host__ __device__ inline int threads_of_a_segment(const Filter& filter) {
   return kChannelsLast ? filter.channels / kChannels : ceil_div(filter.channels, kWarp) * kWarp;
 }
 
-// Keeps a window on the signal, and applies the taps to it.
+// Holds a sliding window of the signal in registers, and applies the taps to it.
 struct Walk {
   const Filter& filter;
   Mover mover;
-  int64_t segment;  // among those of the whole batch
+  int64_t segment;  // counted over all the sequences that the grid covers at once
   int begin, end;
   float taps[kTaps][kChannels], bias[kChannels];
   float window[kTaps - 1 + kSteps][kChannels] = {};
@@ -88,7 +91,7 @@ struct Walk {
     for_each_element([&](int i, int c) { window[kTaps - 1 + i][c] = signal[i][c]; });
   }
 
-  // For the elements that this thread moves.
+  // Applies the bias and the taps, and returns the sums of the elements that this thread moves (see `Mover::turn`).
   __device__ __forceinline__ void sum(Chunk& sums) const {
     for_each_element([&](int i, int c) {
       sums[i][c] = bias[c];

@@ -1,4 +1,5 @@
-// The pointwise work on either side of a convolution: a line for each channel, then an activation.
+// A "stage" is the pointwise work that is fused before a convolution (the prologue) or after it (the epilogue): an
+// affine map for each channel, and then an activation.
 //
 // generated.cuh defines `before::Formula`, `after::Formula` and `kHasPrologue`.
 #pragma once
@@ -9,20 +10,21 @@
 
 namespace fused {
 
-// The two shifts stay apart: merged, an infinite slope would give NaN, and a large mean would not cancel.
+// One channel's affine map, (x + before) * slope + after. The two shifts are stored separately: if they were merged, an
+// infinite slope would give NaN, and a large mean would not cancel accurately.
 struct Line {
   float before, slope, after;
 
   __device__ __forceinline__ float operator()(float x) const { return fmaf(x + before, slope, after); }
 
-  // With one shift, after the slope, if that is finite. It costs a rounding of `before * slope`.
+  // Folds `before` into `after`, unless the merged shift is not finite. This adds a rounding error of `before * slope`.
   __device__ __forceinline__ Line merged() const {
     const float both = fmaf(before, slope, after);
     return isfinite(both) ? Line{0, slope, both} : *this;
   }
 };
 
-// (x + bias - mean) / sqrt(variance + eps) * scale + shift, of which any vector may be absent.
+// The per-channel vectors of (x + bias - mean) / sqrt(variance + eps) * scale + shift. Any of them may be null.
 struct Affine {
   const T* bias;
   const float *scale, *shift, *mean, *variance;
@@ -44,7 +46,7 @@ __device__ __forceinline__ float prologue(float x, Line line) {
   return before::Formula::value(&x);
 }
 
-// The gradient of the line's result, given that of the prologue's.
+// Backpropagates through the prologue's activation only: returns the gradient with respect to line(x).
 __device__ __forceinline__ float prologue_gradient(float x, Line line, float upstream) {
   float gradient = 0;
   x = line(x);

@@ -1,4 +1,4 @@
-// The mean and the variance of each channel, in one pass that is bound by memory.
+// Computes the mean and the biased variance of each channel, in one memory-bound pass.
 #include "conv/norm_walk.cuh"
 
 namespace fused {

@@ -1,31 +1,32 @@
-// The gradient of the filters of a layer with up to four input channels, in 16 bits, on tensor cores.
+// The filter gradient of a "stem", a layer with up to four input channels, for 16-bit types on tensor cores.
 //
-// It is the product of the upstream gradient's transpose with the patches, summed over all pixels. A
-// block takes up to 64 outputs, and one tile of pixels after another. It stages the patch under a tile
-// in entries of 16 bytes: the channels of two neighbouring taps, which are one row of an operand's 8x8
-// matrix. The warps share out those pairs of taps, and if there are few, the pixels too. Each leaves
-// its own sums, which are added in a fixed order. A 7x7 filter is bound by the tensor cores.
+// It is a GEMM of the transposed upstream gradient with the input windows, whose K dimension runs over all pixels. A
+// block takes up to 64 output channels, and loops over tiles of pixels. It stages the "patch", the part of the input
+// that a tile reads, in "entries" of 16 bytes. An entry holds four channels for a pair of horizontally adjacent taps,
+// and is one row of an 8x8 ldmatrix operand. A "team" of WARPS_ACROSS warps divides the pairs of taps among its warps.
+// If there are few pairs, a block has several teams, which divide the pixels. Each team writes its own partial sums,
+// which are added afterwards in a fixed order. With a 7x7 filter, the kernel is bound by the tensor cores.
 //
-// Macros: those of geometry.cuh, INPUTS, OUTPUT_TILES (of 16 outputs), WARPS_ACROSS (that share out the
-// taps), BLOCKS (per SM). The upstream gradient is dense and channels-last; the input has any strides.
+// Macros: those of geometry.cuh, INPUTS (channels), OUTPUT_TILES (a block's tiles of 16 output channels), WARPS_ACROSS,
+// BLOCKS (blocks per SM). The upstream gradient is dense and channels-last; the input may have any strides.
 #include "conv/packed.cuh"
 
 namespace fused {
 
 constexpr int kInputs = FUSED_INPUTS, kOutputTiles = FUSED_OUTPUT_TILES, kWarpsAcross = FUSED_WARPS_ACROSS;
 constexpr int kThreads = 128, kTeams = kThreads / kWarp / kWarpsAcross;
-constexpr int kTilePixels = 256, kPatchEntries = 2048;  // at most
+constexpr int kTilePixels = 256, kPatchEntries = 2048;  // upper limits for a tile and its patch
 constexpr int kPairsInRow = ceil_div(kColumns, 2), kPairs = kRows * kPairsInRow,
               kOwnPairs = ceil_div(kPairs, kWarpsAcross);
 constexpr int kEntryStep = kStrideX % 2 ? 1 : 2;  // the columns from one entry to the next
-constexpr int kPixelBytes = 128;                  // of the upstream gradient in shared memory
+constexpr int kPixelBytes = 128;                  // per pixel of the upstream gradient in shared memory
 static_assert(sizeof(T) == 2 && kInputs <= 4 && kOutputTiles <= 4 && kDilationY * kDilationX == 1 && !kFolded);
 
 struct StemGradientArguments {
   Tensor4 upstream, in;
   float* partials;  // [slices, teams, outputs, pairs, 2 taps, 4 channels]
   Padding padding;
-  int64_t rows, columns;  // of a tile
+  int64_t rows, columns;  // the size of a tile
   int64_t slices;
 };
 
@@ -35,7 +36,8 @@ struct Tiling {
   int patch_rows, patch_columns;  // in entries
 };
 
-// Eight neighbouring pixels have each 16 bytes of their channels in different banks.
+// The shared-memory address of a 16-byte chunk of a pixel's channels. The XOR swizzle puts the same chunk of eight
+// consecutive pixels into different banks.
 __device__ __forceinline__ uint32_t staged(uint32_t tile, int pixel, int chunk) {
   return tile + pixel * kPixelBytes + (chunk ^ pixel % 8) * 16;
 }
@@ -73,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_stem_gradient(Ste
   const int outputs = p.upstream.size[1], first_output = blockIdx.y * 16 * kOutputTiles;
   if (threadIdx.x == 0) *zeros = {};
 
-  // An instruction loads two pairs: the lower 16 lanes address one, and the upper 16 the other.
+  // One ldmatrix loads two pairs of taps: the lower 16 lanes address one pair, and the upper 16 the other.
   int pair_offsets[ceil_div(kOwnPairs, 2)];
 #pragma unroll
   for (int i = 0; i < ceil_div(kOwnPairs, 2); ++i) {
@@ -109,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_stem_gradient(Ste
 #pragma unroll
       for (int m = 0; m < kOutputTiles; ++m)
         load_matrices<true>(a[m], staged(tile, first + lane / 16 * 8 + lane % 8, 2 * m + lane / 8 % 2));
-      // Beyond the tile it reads the zeros, since zero times an infinite input would be NaN.
+      // A pixel beyond the tile reads the entry of zeros, since its zero gradient times an infinite input is NaN.
       const int pixel = first + lane % 16, row = row_of(pixel), exists = pixel < pixels;
       const uint32_t own =
           shared_address(zeros) +

@@ -1,11 +1,15 @@
-// What the depthwise kernels share. A thread owns a strip, WIDTH pixels wide and CHANNELS deep, and
-// walks down a segment of it. Neighbouring threads take what is next in memory: the next channels
-// with CHANNELS_LAST, and otherwise the next strip. L1 serves the overlap between strips.
-// With a dilation, the pixels and the rows of a strip lie so far apart, and the strips interleave.
+// How the depthwise kernels divide up and read their images. A "strip" is a vertical band of an image, WIDTH pixels
+// wide and CHANNELS channels deep. It is cut into "segments" of consecutive rows, and a thread walks down one segment.
+// Adjacent threads take what is adjacent in memory: the next channels with CHANNELS_LAST, and otherwise the next strip.
+// L1 serves the overlap between strips. With a dilation, the pixels and the rows of a strip lie one dilation apart, so
+// the strips interleave.
 //
-// Macros: those of geometry.cuh, CHANNELS_LAST, CHANNELS (1 for planes), WIDTH, LEFT (the padding),
-// VECTOR (the pixels of a plane in one load), PITCH (with channels last, their number, or 0 if
-// that is given at launch). All tensors are dense, and aligned to 16 bytes.
+// Macros: those of geometry.cuh, CHANNELS_LAST, WIDTH, and
+//   CHANNELS  a thread's channels, which is 1 for planar images
+//   LEFT      the left padding, in pixels
+//   VECTOR    the pixels per load, for planar images
+//   PITCH     with channels last, the number of channels, or 0 if that is only given at launch
+// All tensors are dense, and aligned to 16 bytes.
 #pragma once
 
 #include "conv/packed.cuh"
@@ -15,15 +19,16 @@ namespace fused {
 constexpr bool kChannelsLast = FUSED_CHANNELS_LAST;
 constexpr int kChannels = FUSED_CHANNELS, kWidth = FUSED_WIDTH, kLeft = FUSED_LEFT;
 constexpr int kVector = FUSED_VECTOR;
-// How many rows ahead L2 is asked for them. On an H200 this took a strided 3x3 layer from 290 us to
-// 240. From 2 to 8 rows did equally well, and loading further ahead into registers did not.
+// How many rows ahead of the loads to prefetch into L2. On an H200, prefetching took a strided 3x3 layer from 290 us to
+// 240 us. Distances from 2 to 8 rows did equally well, and loading further ahead into registers did not.
 constexpr int kPrefetch = 4;
-constexpr int kThreads = 128;  // of a block
+constexpr int kThreads = 128;  // per block
 static_assert(kChannelsLast ? kVector == 1 : kChannels == 1);
 static_assert(kVector == 1 || !kFolded);
 static_assert(kDilationY * kDilationX == 1 || (kVector == 1 && kStrideY * kStrideX == 1 && !kFolded));
 
-// How many strips a row of that width has, where one begins, and how many pixels it may have.
+// These three give the number of strips across an image, the first column of a strip, and the number of pixels from
+// that column to the right edge (in steps of the dilation, and not capped at kWidth).
 inline int64_t strips_across(int64_t width) { return kDilationX * ceil_div(width, kDilationX * kWidth); }
 __device__ __forceinline__ int strip_left(int strip) {
   return strip / kDilationX * (kDilationX * kWidth) + strip % kDilationX;
@@ -32,7 +37,8 @@ __device__ __forceinline__ int pixels_from(int left, int width) { return (width 
 
 inline int64_t segments_down(int64_t height, int64_t rows) { return kDilationY * ceil_div(height, kDilationY * rows); }
 
-// Every kDilationY-th row of a result, and those of the source that they read: a layer with no dilation.
+// Views of every kDilationY-th row of the result, starting at row `phase`, and of the source rows that those read. On
+// these views the layer has no vertical dilation, and `top` is its top padding.
 struct Phase {
   Tensor4 result, source;
   int top;
@@ -59,20 +65,21 @@ __device__ __forceinline__ int mask_of(bool exists) {
   return mask;
 }
 
-// The elements from one pixel, or one tap, to the next.
+// The distance in elements from one pixel to the next, or from one tap to the next in a channels-last filter.
 __device__ __forceinline__ int pixel_pitch(const Tensor4& images) {
   return !kChannelsLast ? 1 : FUSED_PITCH ? FUSED_PITCH : images.size[1];
 }
 
-// Reads kSpan pixels of any row, starting kLead before `origin`, which is a multiple of kVector.
-// The next strip's origin is kOwn pixels on.
+// Loads a strip's "span", the kSpan pixels of a row that it reads, in vectors ("pieces") of kVector pixels. The span
+// starts kLead pixels before `origin`, which is a multiple of kVector. The next strip's origin is kOwn pixels further
+// on.
 template <int kSpan, int kLead, int kOwn>
 class RowReader {
   static constexpr int kSkipped = (-kLead % kVector + kVector) % kVector;
   static constexpr int kPieces = ceil_div(kSkipped + kSpan, kVector);
 
  public:
-  // Starts as zeros, and what lies outside the image is never loaded into it.
+  // One row of the span. It starts as zeros, and pixels outside the image are never loaded, so they stay zero.
   struct Row {
     Packed<kChannels * kVector> pieces[kPieces] = {};
 
@@ -86,7 +93,8 @@ class RowReader {
     const int first = origin - kLead - kSkipped, pitch = pixel_pitch(tensor);
     source_ = tensor.data + image * tensor.stride[0] + channel * tensor.stride[1];
     if (!kFolded) source_ += first * pitch;
-    // Several lanes share a sector, so one request of each covers all the pixels of the strip.
+    // `own_` is the offset of the one pixel per row that this thread prefetches. With channels last, several lanes read
+    // the same sector, so one prefetch from each lane covers all the pixels of the strip.
     const int own = min(origin + (kChannelsLast ? int(threadIdx.x % kOwn) * kDilationX : 0), int(tensor.size[3]) - 1);
     own_ = (own - (kFolded ? 0 : first)) * pitch;
     keep(source_), keep(own_);

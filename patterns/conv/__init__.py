@@ -1,4 +1,4 @@
-"""Convolutions over images and over time, with neighbours that would cost a pass over memory."""
+"""Finds convolutions over images and over time, and the neighbouring ops to fuse into them."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ from fused_backend.patterns.conv.stages import Stage
 from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
 
-_NEED_NO_OLD_CONTENTS = "relu|add|sub|copy|fill|zero|setitem"  # for their gradient
+# In-place ops whose gradient does not need the overwritten contents.
+_NEED_NO_OLD_CONTENTS = "relu|add|sub|copy|fill|zero|setitem"
 
 
 def find(trace: Trace) -> Iterator[Match]:
@@ -36,8 +37,11 @@ def find(trace: Trace) -> Iterator[Match]:
 
 
 def _overwritten_input(trace: Trace) -> str | None:
-    """After `F.silu(x, inplace=True)` on a graph's input, AOTAutograd's backward reads the input's
-    old contents, and raises. Inductor escapes that by the copy that it makes for its convolutions.
+    """Returns an obstacle if the graph overwrites one of its inputs that requires grad.
+
+    After `F.silu(x, inplace=True)` on a graph's input, AOTAutograd's backward reads the input's old
+    contents, and raises. Inductor avoids that only through the copy that it makes for its own
+    convolutions.
     """
     for value in (x for x in trace.values if x.in_place and x.trained and not x.storage.local):
         if not re.search(_NEED_NO_OLD_CONTENTS, target_name(value.step.node)):
@@ -89,12 +93,15 @@ def near_misses(trace: Trace) -> Iterator[Match]:
 
 
 def _is_degenerate(conv: Value) -> bool:
-    """Without channels, taps or pixels: torch takes some of these, and the op none."""
+    """Whether it lacks channels, taps or pixels. torch allows some such layers; our op does not."""
     return 0 in map(size_hint, (*conv["weight"].shape, *conv["input"].shape[1:]))
 
 
 def _hand_over_stages(layers: dict[Value, Layer], declined: set[Value]) -> None:
-    """A depthwise layer applies, as it reads, the stage of a layer that stays with cuDNN."""
+    """Moves the epilogue of a layer that stays with cuDNN into the depthwise layer that follows.
+
+    The depthwise layer applies it as a prologue, while loading its input.
+    """
     left = {x.after.end: x for x in layers.values() if x.value in declined and x.after.covers}
     for layer in layers.values():
         feeder, end = left.get(layer.input), layer.input
@@ -110,7 +117,7 @@ def _hand_over_stages(layers: dict[Value, Layer], declined: set[Value]) -> None:
 
 
 def _separable_pairs(layers: dict[Value, Layer]) -> dict[Value, Call]:
-    """By the second layer of each."""
+    """Finds row and column filters that can be one op. Maps each second layer to that op's call."""
     pairs: dict[Value, Call] = {}
     for value, second in layers.items():
         if second.input in layers and second.input not in pairs:
@@ -122,7 +129,7 @@ def _separable_pairs(layers: dict[Value, Layer]) -> dict[Value, Call]:
 
 
 def _follow_inductors_layouts() -> None:
-    from fused_backend.ops.conv import layouts  # which loads Inductor's lowerings
+    from fused_backend.ops.conv import layouts  # imported late: it loads Inductor's lowerings
 
     layouts.register()
 

@@ -1,4 +1,7 @@
-"""Blurred maps with the formulas on both their sides and a last sum, as one op. SSIM has five."""
+"""Matches blurred maps, the formulas before and after them, and a final sum, as one op.
+
+A "signal" is an image that gets blurred, and a "map" is the blurred result. SSIM has five maps.
+"""
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
@@ -31,11 +34,13 @@ from fused_backend.patterns.conv.cost import blur_cost
 from fused_backend.patterns.conv.layer import Layer, is_idle_view
 from fused_backend.patterns.conv.stages import is_constant, runs_with
 
-_MOST_ENDS = 8  # that are tried for each map, since each costs a reading of the formula
+# The number of candidates for the formula's last value that are tried per map. Each try lifts the
+# whole formula again.
+_MOST_ENDS = 8
 
 
 def blur_matches(layers: Mapping[Value, Layer]) -> Iterator[Match]:
-    """A single map without a gradient is left to the depthwise kernel."""
+    """Yields the matches. A single map that needs no gradient is left to the depthwise kernel."""
     wholes = [*blurred_maps(layers)]
     covered = set[Value]()
     for maps in ([x for whole in wholes for x in whole.pieces() or [whole]], wholes):
@@ -56,7 +61,7 @@ def _is_number(value: Value) -> bool:
 
 
 def _is_step(value: Value) -> bool:
-    """Whether it is made, pixel by pixel, of tensors of its own shape and of numbers."""
+    """Whether the value is computed pointwise from tensors of its own shape and from scalars."""
     is_partial = value.in_place and value.numel_hint != value.storage.elements
     fit = all(_is_number(x) or same_shape(x.shape, value.shape) for x in value.inputs)
     return (is_pointwise(value) or is_idle_view(value)) and fit and not is_partial
@@ -65,7 +70,7 @@ def _is_step(value: Value) -> bool:
 def _after(maps: Collection[Value]) -> set[Value]:
     """The maps, and what is computed from them alone."""
     region = [*maps]
-    for value in region:  # grows meanwhile
+    for value in region:  # grows during the loop
         for user in value.users:
             is_known = all(x in region or _is_number(x) for x in user.inputs)
             if is_known and user not in region and _is_step(user) and runs_with(user, value):
@@ -74,7 +79,7 @@ def _after(maps: Collection[Value]) -> set[Value]:
 
 
 def _before(maps: list[Blurred], taken: Collection[Value]) -> set[Value]:
-    """What only their signals need."""
+    """The pointwise ops that compute the maps' signals, and that nothing else needs."""
     users = set[Value]().union(*(x.covers for x in maps))
     region, waiting = set(users), [x.signal for x in maps]
     for value in waiting:  # A value comes up again after each of its users.
@@ -93,7 +98,7 @@ def _before(maps: list[Blurred], taken: Collection[Value]) -> set[Value]:
 def _signals(
     maps: list[Blurred], region: set[Value]
 ) -> tuple[list[Expr], list[Value], set[Value]] | None:
-    """Their formulas, the inputs of those, and what lies between."""
+    """Returns the signals' formulas, their inputs, and the values that the formulas cover."""
     lifter = Lifter(lambda load: load.value in region or is_constant(load.value))
     terms = [lifter.term(Load.whole(x.signal)) for x in maps]
     loads, like = leaves(*terms), maps[0].signal
@@ -164,7 +169,11 @@ def _up_to(
 def _op(
     like: Blurred, inputs: list[Call], formula: str, numbers: list[Load | Symbol], sums: bool
 ) -> Call:
-    """A reflection or a replication commutes with the signals, so Inductor pads their inputs."""
+    """Builds the op's call.
+
+    The kernel pads only with zeros. Reflection and replication commute with the pointwise signals,
+    so for those modes Inductor pads the inputs instead.
+    """
     padding, border, device = [*like.window.padding], like.window.border, like.result.device
     if border != "zeros":
         inputs, padding = [Call(F.pad, x, padding, border) for x in inputs], [0] * 4
@@ -177,7 +186,10 @@ def _op(
 
 
 def _total_of(end: Value) -> list[Value]:
-    """The sum or the mean of whole planes that alone needs it, after perhaps a reshape."""
+    """Finds a sum or mean over whole planes that is the only user of `end`, perhaps via a reshape.
+
+    Returns those ops in order, or an empty list.
+    """
     steps = [end.only_user] if end.only_user else []
     if steps and steps[0].name in RESHAPES and steps[0].only_user:
         steps.append(steps[0].only_user)

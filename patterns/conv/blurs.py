@@ -1,4 +1,4 @@
-"""The maps that a fixed, separable window makes of some images."""
+"""Finds blurs: depthwise layers with a separable filter that does not require grad."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from itertools import pairwise
@@ -16,21 +16,26 @@ from fused_backend.patterns.conv.windows import Taps, taps_of
 
 
 class Blurred(NamedTuple):
+    """One blur. `signal` is its input, and `result`, the blurred image, is also called a "map"."""
+
     result: Value
     signal: Value
     taps: Taps
     window: Window
     layers: list[Layer]
-    covers: set[Value]  # what lies between the signal and the result, with the latter
+    covers: set[Value]  # the values after the signal, up to and including the result
     assumed: Assumptions
 
     @property
     def kind(self) -> Hashable:
-        """Maps of one kind may share an op."""
+        """A key that is equal for maps that one op can compute together."""
         return self.taps, self.window, repr(self.signal.shape), self.result.step.modes
 
     def pieces(self) -> list["Blurred"]:
-        """A map for each part of a batch that is joined for the layer and then split, or none."""
+        """Splits a blur whose batch is concatenated before the layer and sliced apart after it.
+
+        Returns one map for each slice, or an empty list if the blur is not of that form.
+        """
         joined, found = self.signal, list[Blurred]()
         if joined.name != "cat" or joined["dim"] % joined.ndim or joined.use_outside(self.covers):
             return []
@@ -53,7 +58,8 @@ class Blurred(NamedTuple):
                     result=part, signal=signals[number], covers={*self.covers, joined, part}
                 )
             )
-        # Eager gives zeros to a part whose map is unused, where an op without it would give None.
+        # If a slice's map is unused, eager gives its signal a zero gradient, but our op would give
+        # None.
         unused = {x for x in signals if x.trained} - {x.signal for x in found if x.result.trained}
         is_cut = self.result.step.modes.grad and any(map(joined.cuts, signals))
         return [] if unused or is_cut else found
@@ -75,7 +81,7 @@ def blurred_maps(layers: Mapping[Value, Layer]) -> Iterator[Blurred]:
 
 
 def _bare(value: Value, seen: Layer) -> Blurred | None:
-    """The layer with its padding, and without what follows it."""
+    """Reads the layer and its padding as a blur, without its epilogue. None if it is not a blur."""
     (channels, depth, *sides), window = seen.filters, seen.window
     if (depth, window.groups, *window.stride, *window.dilation) != (1, channels, 1, 1, 1, 1):
         return None

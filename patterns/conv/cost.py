@@ -22,23 +22,31 @@ from fused_backend.patterns.neighbours import fusable_consumer
 from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
 
-_MARGIN = 1.1  # cuDNN's time over ours: between its neighbours a layer runs somewhat differently
-# On the shapes where we win, cuDNN takes as long as for so many passes over the images, or, in a
-# depthwise layer, for so many terms of the float32 units in place of each of its own.
+# How many times longer than our kernel cuDNN must take. The margin is there because a layer runs
+# somewhat differently between its neighbours than when it is timed alone.
+_MARGIN = 1.1
+# A model of cuDNN on the shapes where we win. It takes as long as moving the input and the result
+# `_CUDNN_PASSES` times or, in a depthwise layer, as `_CUDNN_TERMS` multiply-adds on the CUDA cores
+# for each one that the layer needs.
 _CUDNN_PASSES, _CUDNN_TERMS = 4.1, 4.5
-# The calls whose time that must hide, by `training`. A graph's only convolution may run without
-# Inductor, and then goes through the op's checks if it is trained or its sizes change.
+# The op's launch overhead, in calls from Python (`Work.calls`), which the GPU's time must hide. The
+# key says whether the layer requires grad. A graph's only convolution may run without Inductor, and
+# then also pays for the op's argument checks if it requires grad or its sizes change.
 _CALLS, _CALLS_WITH_CHECKS = {False: 1, True: 2}, {False: 3, True: 8}
+# The fewest channels and steps of a filter over time, and the least height and width of a blur.
 _SHORTEST_SIDE = 16
-# Of the float32 units, on an H200: for each pixel of a pass, and for each tap of a row or a column.
+# The blur kernel's cost per pixel on an H200, in multiply-adds on the CUDA cores: a fixed cost for
+# each pass, and a cost for each tap of the row and of the column.
 _BLUR_TERMS, _BLUR_TAP_TERMS = 60, 4
-_FEWEST_BLURRED_TAPS = 20  # of a single map's row and column together
-_MOST_INTERLEAVED = 4  # channels of a pixel, whose planes then share their sectors in L2
-_MOST_WEIGHTS = 32 * 32 * 9  # here cuDNN's kernel has caught up with ours
+_FEWEST_BLURRED_TAPS = 20  # row plus column taps, below which a single map is not worth blurring
+# The most channels of a channels-last image to blur. The kernel reads one plane at a time, so the
+# planes then share their sectors in L2.
+_MOST_INTERLEAVED = 4
+_MOST_WEIGHTS = 32 * 32 * 9  # the filter size at which cuDNN's kernel has caught up with ours
 
 
 def costs_of(layers: Collection[Layer], may_time: bool) -> dict[Value, Cost]:
-    """By each layer's value. These are all the layers of a graph."""
+    """Returns each layer's cost, keyed by its value. `layers` must be all of the graph's layers."""
     is_alone = len(layers) == 1
     costs = {x: _lack_of_a_kernel(x, is_alone) or _estimate(x, is_alone) for x in layers}
     trials = {x: _trial(x) for x in layers if not decide(costs[x], card_of(x.value.device))}
@@ -52,7 +60,7 @@ def costs_of(layers: Collection[Layer], may_time: bool) -> dict[Value, Cost]:
 
 
 def sequence_cost(layer: Value, streams: int) -> Cost:
-    """For a depthwise `conv1d` that reads so many tensors of its size."""
+    """The cost of a depthwise `conv1d` that reads `streams` tensors of its result's size."""
     (channels, _, taps), steps = map(size_hint, layer["weight"].shape), size_hint(layer.shape[2])
     if assumed().large_batch:
         return None
@@ -71,7 +79,10 @@ def blur_cost(
     gradients: int,
     stores_result: bool,
 ) -> Cost:
-    """For maps that feed one formula. Forward stores so many `slopes`, each in float32."""
+    """The cost of blurred maps that feed one formula.
+
+    Forward saves `slopes` float32 images for backward, and `gradients` inputs require grad.
+    """
     if assumed().large_batch:
         return None
     like, layers = inputs[0], maps[0].layers
@@ -84,7 +95,7 @@ def blur_cost(
     if len(maps) == 1 and taps < _FEWEST_BLURRED_TAPS:
         return "the depthwise kernel is faster on one map under so small a window"
     pixels, size = maps[0].result.numel_hint, maps[0].result.bytes_hint
-    count = len(maps) + sum(x.result.tracked for x in maps)  # of the filterings, both ways
+    count = len(maps) + sum(x.result.tracked for x in maps)  # blurs, in forward and backward
     padded = len(inputs) * size * (maps[0].window.border != "zeros")
     streams = (len(inputs) + 2 * stores_result) * (1 + bool(gradients)) + gradients
     traffic = streams * size + 8 * slopes * pixels + 3 * padded
@@ -101,9 +112,13 @@ def blur_cost(
 
 
 def _saves_pass(layer: Layer) -> bool:
-    """Inductor applies a bias or a stage in a pass of its own, unless it needs one anyway."""
+    """Whether fusing the bias or the epilogue saves a pass over memory.
+
+    Inductor applies them in a separate kernel, unless it can fuse them into one that it needs
+    anyway.
+    """
     has_stage = bool(layer.after.covers or layer.value["bias"])
-    is_minor = layer.value.tracked and layer.has_tuned_backward  # one pass among several
+    is_minor = layer.value.tracked and layer.has_tuned_backward  # only one pass among several
     return has_stage and not is_minor and fusable_consumer(layer.after.end) is None
 
 
@@ -114,7 +129,7 @@ def _calls(layer: Layer, is_alone: bool) -> int:
 
 
 def _estimate(layer: Layer, is_alone: bool) -> Estimate | None:
-    """For a layer on which we win."""
+    """Estimates the work on both sides, assuming that this is a shape on which our kernel wins."""
     if assumed().large_batch:
         return None
     problem, passes, terms = layer.problem, _CUDNN_PASSES, 0
@@ -154,13 +169,13 @@ def _wins_on_an_h100(problem: ConvGeometry, saves_pass: bool) -> bool:
 def _depthwise_wins(problem: ConvGeometry, saves_pass: bool) -> bool:
     if problem.taps == 1:
         return False
-    if max(problem.window.dilation) > 1:  # the pixels of a plane's strip lie apart
+    if max(problem.window.dilation) > 1:  # in a planar image, a strip's pixels are not adjacent
         return (problem.channels_last or problem.images[2] == 1) and problem.dtype.itemsize == 2
     if problem.channels_last and problem.dtype == torch.float32 and problem.taps < 25:
-        return saves_pass  # both kernels are at the limit of the memory
+        return saves_pass  # both kernels are memory-bound
     if problem.channels_last and problem.images[3] < 14 and problem.taps <= 25:
         return saves_pass  # a thread's strip is too short to pay for loading its filters
-    # The rows of a small plane fill too little of a warp's accesses.
+    # The rows of a small planar image are too short to fill a warp's memory accesses.
     return problem.channels_last or problem.result[3] >= (14 if problem.taps < 25 else 7)
 
 
@@ -177,7 +192,8 @@ def _lack_of_a_kernel(layer: Layer, is_alone: bool) -> str | None:
         return "the kernel reads whole patches, of which this stride or dilation skips too much"
     if launch.takes_tensor_cores(problem, convolution_allows_tf32()):
         return None
-    # The direct kernel wins only on planes, which Inductor may give up for other layers.
+    # The direct kernel wins only on planar images, and with other layers in the graph Inductor may
+    # switch to channels-last.
     is_light = problem.dtype == torch.float32 and inputs * problem.taps <= 36
     if is_light and is_alone and not problem.channels_last and _saves_pass(layer):
         return None

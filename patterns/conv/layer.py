@@ -1,6 +1,6 @@
-"""One convolution of a trace, with the padding before it and the stage after it.
+"""One convolution of a trace, with the padding before it and the epilogue (`Stage`) after it.
 
-A `conv1d` stands for a layer over images of one row, and takes in no neighbour.
+A `conv1d` is treated as a 2-D layer over images of one row, and no neighbour is fused into it.
 """
 
 from dataclasses import dataclass
@@ -29,16 +29,20 @@ _BORDERS = {
 @dataclass(eq=False)
 class Layer:
     value: Value  # the convolution itself
-    input: Value  # before any padding that the window has taken in
+    input: Value  # the input before any padding op that has been fused into `window`
     filters: tuple[int, ...]
     window: Window
     after: Stage
     assumed: Assumptions
-    feeder: "Layer | None" = None  # stays with cuDNN, and leaves its stage to this layer
+    feeder: "Layer | None" = None  # the cuDNN layer before, whose epilogue this layer applies
 
     @staticmethod
     def of(value: Value, assumed: Assumptions, keeps_padded_input: bool = True) -> "Layer":
-        """For an op that `keeps_padded_input` for backward, only inference takes a padding in."""
+        """Reads a convolution and its neighbours.
+
+        `keeps_padded_input` says that the op would save the padded input for backward. A padding op
+        is then fused only if no gradient is needed.
+        """
         (filters, window), input = _geometry(value, assumed), value["input"]
         if value.ndim == 3:
             return Layer(value, input, filters, window, Stage(value), assumed)
@@ -50,7 +54,7 @@ class Layer:
 
     @property
     def problem(self) -> ConvGeometry:
-        """With the sizes of the call being compiled, and eager's layout."""
+        """The layer's geometry, with the sizes of the call being compiled and eager's layout."""
         images = _with_a_height([*map(size_hint, self.input.shape)])
         channels_last = size_hint(self.value.strides[1]) == 1 != size_hint(self.value.strides[-1])
         shapes = images, self.filters, self.window, channels_last
@@ -82,7 +86,11 @@ class Layer:
         return Call.read_by(self.value, value) if value else None
 
     def _bias_and_shift(self) -> tuple[Call | None, Call | None]:
-        """A shift is float32, so as one the bias needs no launch for autocast's cast."""
+        """The op's bias and shift.
+
+        Under autocast, a float32 bias is passed as the shift where possible. The shift is float32,
+        so this saves the launch of autocast's cast.
+        """
         bias = self.value["bias"]
         wide = bias and uncast(bias, self.value)
         if wide is not bias and self.after.is_identity_line and not self.value.tracked:
@@ -97,7 +105,8 @@ class Layer:
         stage = stage_after(source, filters[0], self.assumed, source["bias"])
         if source["bias"] is None:
             return Call.of(source), stage
-        # Inductor adds a bias in a pass of its own, so the convolution is done again without.
+        # Inductor would add the bias in a separate pass, so call the convolution without it. The
+        # stage already includes the bias.
         operands = (Call.of(source[name]) for name in ("input", "weight"))
         return Call(F.conv2d, *operands, None, *window.plain()), stage
 
@@ -117,17 +126,22 @@ def _with_a_height(shape: list[int]) -> tuple[int, ...]:
 
 
 def is_idle_view(value: Value) -> bool:
+    """Whether the value is a view that changes nothing."""
     is_view = value.name in (*RESHAPES, "alias") and is_rearrangement(value)
     return is_view and same_shape(value.shape, value.args[0].shape)
 
 
 def with_its_sources(value: Value) -> list[Value]:
-    """The value, and those of which it is a view that changes nothing."""
+    """The value, followed by the chain of values of which it is a no-op view."""
     return [value, *(with_its_sources(value.args[0]) if is_idle_view(value) else ())]
 
 
 def _unpadded(value: Value, window: Window, assumed: Assumptions) -> tuple[Value, Window]:
-    """A padding that changes, as with the image's size, stays outside: each would need a graph."""
+    """Fuses a preceding padding op into the window if possible. Returns the input and the window.
+
+    A padding that changes between calls, for instance with the image's size, is not fused: each
+    amount would need its own graph.
+    """
     given, *_, pad = value["input"], *with_its_sources(value["input"])
     border = _BORDERS.get(pad.name)
     if border is None or (border != "zeros" and any(window.padding)):

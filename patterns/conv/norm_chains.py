@@ -1,4 +1,4 @@
-"""Joins batch norms with the layers beside them, which then do a part of their work."""
+"""Chains batch norms with the neighbouring convolutions, which take over part of their work."""
 
 from collections.abc import Iterator, Mapping
 
@@ -18,9 +18,13 @@ _Link = TrainedNorm | Layer
 
 
 def norm_matches(trace: Trace, layers: Mapping[Value, Layer]) -> Iterator[Match]:
-    """`layers` are those that will be replaced. A match that covers one takes its place."""
+    """Yields the matches for batch norms in training.
+
+    `layers` are the convolutions that will be replaced. If a match here covers one of them, it
+    supersedes that layer's own match.
+    """
     bare = {value: x for value, x in layers.items() if _is_bare(x)}
-    chains: dict[Value, list[_Link]] = {}  # by the value that each ends in
+    chains: dict[Value, list[_Link]] = {}  # keyed by the last value of each chain
     replaced = set[Step]()
     for value in (x for x in trace.named("batch_norm") if x.ndim > 2):
         obstacle = norm_obstacle(trace, value, replaced)
@@ -65,7 +69,7 @@ def _layer_after(norm: TrainedNorm, layers: Mapping[Value, Layer]) -> Layer | No
 
 
 def _described(match: Match, chain: list[_Link]) -> Match:
-    """Norms and layers alternate in the chain."""
+    """Fills in the match's calls for a chain, in which norms and layers alternate."""
     first, last = chain[0], chain[-1]
     images = first.images() if isinstance(first, TrainedNorm) else first.operand(first.input)
     statistics = Call(BATCH_STATISTICS, images)

@@ -1,6 +1,7 @@
-"""When a batch norm in training pays, and which of its work a layer beside it takes over.
+"""When replacing a batch norm in training pays, and what work a neighbouring layer takes over.
 
-Traffic is counted in passes: reads or writes of all of the norm's input.
+Memory traffic is counted in passes. One pass reads or writes a tensor of the size of the norm's
+input.
 """
 
 from fused_backend.formula import parse
@@ -12,20 +13,22 @@ from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.conv.norms import TrainedNorm
 from fused_backend.patterns.neighbours import fusable_consumer, fusable_producer
 
-# Each of these takes an instruction or two, in the function and in its gradient.
+# Each of these ops takes an instruction or two, and so does its gradient.
 _CHEAP = {
     "leaf", "const", "add", "sub", "mul", "relu", "hardtanh", "leaky_relu", "clamp", "clamp_min",
     "clamp_max", "maximum", "minimum",
 }  # fmt: skip
+# A layer applies an activation while loading if it has at most `_MOST_STEPS` ops, all of which are
+# cheap or affordable.
 _AFFORDABLE, _MOST_STEPS = {"sigmoid", "silu", "hardsigmoid", "hardswish"}, 3
 _MOST_TAPS = 25  # A larger filter leaves its kernel neither registers nor idle cycles for a norm.
-# What Inductor's kernels take for an element on an H200, forward and backward, in terms of the
-# float32 units: with a cheap activation, with another one, and for a max pooling.
+# The time of Inductor's kernels per element on an H200, forward plus backward, in multiply-adds on
+# the CUDA cores: with a cheap activation, with any other activation, and extra for a max pooling.
 _CHEAP_TERMS, _DEAR_TERMS, _POOLING_TERMS = 130, 220, 220
 
 
 def takes_statistics(layer: Layer) -> bool:
-    """Whether the layer's kernel should, for the norm after it."""
+    """Whether the layer's kernel should compute the statistics for the norm after it."""
     problem = layer.problem
     if depthwise.accepts(problem):
         return _has_room_for_a_norm(layer)
@@ -33,7 +36,7 @@ def takes_statistics(layer: Layer) -> bool:
 
 
 def is_applied_on_loading(norm: TrainedNorm, layer: Layer) -> bool:
-    """Whether the layer after it should apply the norm, which it does about twice to each pixel."""
+    """Whether the next layer should apply the norm while loading, about twice for each pixel."""
     steps = [x.op for x in walk(parse(norm.after.activation)) if x.args]
     is_short = len(steps) <= _MOST_STEPS and {*steps} <= _CHEAP | _AFFORDABLE
     return is_short and _has_room_for_a_norm(layer)
@@ -44,7 +47,11 @@ def _has_room_for_a_norm(layer: Layer) -> bool:
 
 
 def norm_cost(norm: TrainedNorm, follows_layer: bool, feeds_layer: bool) -> Cost:
-    """The flags say which layers take over a part of the work."""
+    """Estimates the norm's work on both sides.
+
+    With `follows_layer`, the layer before it computes the statistics. With `feeds_layer`, the layer
+    after it applies the norm and the activation.
+    """
     if assumed().large_batch:
         return None
     value, end = norm.value, norm.after.end
@@ -58,7 +65,8 @@ def norm_cost(norm: TrainedNorm, follows_layer: bool, feeds_layer: bool) -> Cost
             terms + _POOLING_TERMS,
         )
         theirs += (1 + 1.5 * fraction) * (1 + value.tracked)
-    # A pointwise neighbour would share Inductor's kernels, and spare a write and a read each way.
+    # Inductor would fuse a pointwise neighbour into its kernels. Our op cannot, which costs an
+    # extra write and read in each direction.
     neighbours = bool(fusable_consumer(end)) * fraction + bool(fusable_producer([norm.input])) / 2
     ours += 2 * neighbours * (1 + value.tracked)
     terms *= value.numel_hint * (1 if value.tracked else 3 / 8)

@@ -65,7 +65,7 @@ class TrainedNorm:
         )
 
     def writes(self, statistics: Call) -> dict[Value, Call]:
-        """The running statistics. That of the variance is unbiased."""
+        """The new running mean and running variance. The variance is the unbiased estimate."""
         momentum = plain_number(self.value["momentum"]) or 0
         count = product(size for dim, size in enumerate(self.value.shape) if dim != 1)
         variance = statistics.select(0, 1)
@@ -94,7 +94,7 @@ class TrainedNorm:
 
 
 def norm_obstacle(trace: Trace, value: Value, replaced: Collection[Step]) -> str | None:
-    """`replaced` has the steps of the earlier norms that are."""
+    """Why the norm cannot be replaced, or None. `replaced` has the earlier norms that will be."""
     given = [value[x] for x in ("running_mean", "running_var", "input", "weight", "bias")]
     if other := next((x.dtype for x in given if x and x.dtype not in FLOATS), None):
         return f"the kernels do not compute in {other}"
@@ -108,7 +108,8 @@ def norm_obstacle(trace: Trace, value: Value, replaced: Collection[Step]) -> str
     is_shared = any(sum(y.storage is x.storage for y in given if y) > 1 for x in running)
     if len(running) == 1 or is_shared or any(x.tracked or not x.holders for x in running):
         return "the running statistics must be two tensors of their own, without a gradient"
-    # Our write to them is one that autograd sees, unlike that of torch's own norm.
+    # Autograd sees our write to the running statistics, unlike the write of torch's own norm, so no
+    # earlier op may have saved them for backward.
     storages = {x.storage for x in running}
     for step in (x for x in trace.steps.values() if x.position < value.step.position):
         if step.saves & storages and step not in replaced:
@@ -117,5 +118,5 @@ def norm_obstacle(trace: Trace, value: Value, replaced: Collection[Step]) -> str
 
 
 def _updates(norm: Value) -> list[Value]:
-    """The running mean and variance, as the norm leaves them."""
+    """The values of the running mean and variance after the norm has updated them."""
     return [x for x in norm.step.makes if x.in_place]

@@ -1,7 +1,8 @@
-"""A depthwise filter along the rows and one down the columns: two layers, or one window's factors.
+"""Separable depthwise filters: a row layer and a column layer, or one outer-product filter.
 
-The op may take them in the other order, and moves the second one's padding before the first. That
-needs finite taps: an infinite one would meet other zeros and other sums than in eager.
+The op may apply the row and the column in the other order, and it moves the second layer's padding
+before the first. That is only valid for finite taps: an infinite tap would multiply different zeros
+and different partial sums than in eager.
 """
 
 from fused_backend.graph.call import Call
@@ -11,11 +12,11 @@ from fused_backend.ops.conv.window import Window
 from fused_backend.patterns.conv.layer import Layer
 from fused_backend.patterns.conv.windows import taps_of
 
-_FEWEST_TAPS = 6  # Up to 5x5, a whole window is bound by memory too.
+_FEWEST_TAPS = 6  # per side; up to 5x5, the unfactored filter is memory-bound anyway
 
 
 def as_one(first: Layer, second: Layer) -> Call | None:
-    """What `second` gives, from the input of `first`."""
+    """The single call that computes the result of `second` from the input of `first`, or None."""
     if not second.is_only_reader() or first.value["bias"] or first.feeder or first.value.tracked:
         return None
     if second.value.tracked or first.value.step.modes != second.value.step.modes:
@@ -33,7 +34,7 @@ def as_one(first: Layer, second: Layer) -> Call | None:
 
 
 def by_its_factors(layer: Layer) -> Call | None:
-    """For a layer whose window is an outer product."""
+    """The separable call for a layer whose filter is an outer product, or None."""
     is_plain = not (layer.feeder or layer.value.tracked) and max(layer.window.dilation) == 1
     if not (is_plain and layer.has_tuned_backward) or min(layer.filters[2:]) < _FEWEST_TAPS:
         return None

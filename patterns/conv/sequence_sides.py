@@ -1,6 +1,7 @@
-"""The neighbours of a filter over time: what makes its signal, and what follows its sums.
+"""Finds the ops to fuse before a filter over time (`Signal`) and after it (`Result`).
 
-Nothing else may need what is taken in, and it may read only tensors that are in memory anyway.
+An op is fused only if nothing else needs its result, and if it reads only tensors that Inductor
+would store in memory anyway.
 """
 
 from collections.abc import Collection
@@ -32,7 +33,7 @@ _BATCH_CHANNELS_TIME = (0, 1, 2)
 
 
 class Signal(NamedTuple):
-    """`formula` of the `inputs`, or of the `parts` of one along its channels."""
+    """The filter's input: `formula` of the `inputs`, or of one input's channel chunks, `parts`."""
 
     inputs: list[Load]
     formula: Expr
@@ -41,7 +42,10 @@ class Signal(NamedTuple):
 
 
 def signal_of(value: Value, reader: Value, taken: Collection[Value]) -> Signal:
-    """`reader` is the filter or its padding. Other filters have `taken` some values."""
+    """Finds the formula that computes `value`.
+
+    `reader` is the filter, or its padding op. `taken` are the values that other filters have fused.
+    """
     region = _private_sources([value], {reader}, taken)
     if value.name == "glu" and value["dim"] % 3 == 1 and _is_private(value, {reader}, taken):
         if not fusable_producer(value.inputs):
@@ -58,10 +62,13 @@ def signal_of(value: Value, reader: Value, taken: Collection[Value]) -> Signal:
 
 @dataclass
 class Result:
-    """`end` is `formula` of the sums from step `first` on, and of the `gate`."""
+    """The fused ops after the filter.
+
+    `end` equals `formula` of the filter's output, from time step `first` on, and of the `gate`.
+    """
 
     end: Value
-    dims: tuple[int, ...] = _BATCH_CHANNELS_TIME  # where those three lie in `end`
+    dims: tuple[int, ...] = _BATCH_CHANNELS_TIME  # the dims of `end` for batch, channels and time
     first: int = 0
     formula: Expr = _FIRST
     gate: Load | None = None  # whose axes are the batch, the channels and time
@@ -69,7 +76,11 @@ class Result:
 
 
 def result_of(sums: Value, taken: Collection[Value]) -> Result:
-    """It ends in no view. A dense copy of a slice would alias what `contiguous` copies in eager."""
+    """Finds the longest chain of ops to fuse after the filter's output `sums`.
+
+    The chain never ends in a view. The op would return a dense tensor in place of a slice, and a
+    later `contiguous` would then alias it, where eager makes a copy.
+    """
     found = last = Result(sums)
     while following := _through_view(found, taken) or _through_formula(found, taken):
         found = following
@@ -98,9 +109,9 @@ def _through_view(so_far: Result, taken: Collection[Value]) -> Result | None:
 
 
 def _through_formula(so_far: Result, taken: Collection[Value]) -> Result | None:
-    """The longest pointwise function of the end, and perhaps of a first gate."""
+    """Extends `so_far` by the longest pointwise function of its end and, at most once, a gate."""
     start, region = so_far.end, [so_far.end]
-    for value in region:  # grows meanwhile
+    for value in region:  # grows during the loop
         for user in value.users:
             is_alike = same_shape(user.shape, start.shape) and _follows(user, value, taken)
             if is_alike and user not in region and is_pointwise(user) and len(region) < MOST_PARTS:
@@ -138,7 +149,10 @@ def _is_gate(load: Load, formula: Expr, after_the_sums: Collection[Value]) -> bo
 
 
 def _is_product(formula: Expr) -> bool:
-    """Whether backward reads the operands. For a sum, the op would keep more than eager does."""
+    """Whether the formula's gradient depends on its operands, as that of a product does.
+
+    A sum is not fused: the op would save operands for backward that eager does not.
+    """
     return not {*OPERANDS}.isdisjoint(leaves(*gradients(formula, (0, 1)).values()))
 
 
@@ -169,7 +183,10 @@ def _private_sources(
 
 
 def _lifted(value: Value, region: set[Value]) -> tuple[Expr, list[Load], set[Value]] | None:
-    """Its formula, the tensors of its shape and dtype that it is made of, and what lies between."""
+    """Returns the value's formula, the tensors that it reads, and the values that it covers.
+
+    Returns None unless all those tensors have the value's shape and dtype.
+    """
     lifter = Lifter(lambda load: load.value in region or is_constant(load.value))
     term, axes = lifter.term(Load.whole(value)), sorted(Load.whole(value).axes)
     loads = leaves(term)

@@ -20,7 +20,7 @@ _AXES = [Axis(0), Axis(1), Axis(2)]
 
 
 def skips_steps(layer: Value) -> bool:
-    """Whether a depthwise layer has a stride or a dilation. It then runs as images of one row."""
+    """Whether the layer is depthwise with a stride or a dilation. It then runs as a 2-D layer."""
     is_depthwise = size_hint(layer["weight"].shape[1]) == 1 < size_hint(layer["groups"])
     return is_depthwise and max(map(size_hint, (*layer["stride"], *layer["dilation"]))) > 1
 
@@ -79,7 +79,7 @@ def _describe(match: Match, taken: set[Value]) -> None:
 
 
 def _padded_by(value: Value, assumed: Assumptions) -> tuple[Value, int]:
-    """The padding and its zeros on the left, if the op can take it in. Else the layer, and 0."""
+    """Returns the preceding padding op and its left padding if it can be fused, else (layer, 0)."""
     pad = value["input"]
     if pad.name != "constant_pad_nd" or plain_number(pad["value"]) != 0 or pad.cuts(pad["self"]):
         return value, 0
@@ -93,7 +93,10 @@ def _padded_by(value: Value, assumed: Assumptions) -> tuple[Value, int]:
 
 
 def _as_parts(loads: list[Load], assumed: Assumptions) -> tuple[Load, tuple[int, ...]] | None:
-    """One tensor whose channels they share out, as after `chunk`, and which part each is."""
+    """Recognises loads that together are all the equal channel chunks of one tensor.
+
+    Returns that tensor and the chunk index of each load, or None.
+    """
     first, parts = loads[0], list[int]()
     if _AXES[1] not in first.index or not all(view_map(x.value) for x in loads):
         return None
@@ -123,7 +126,11 @@ def _has_channels_last(load: Load) -> bool:
 
 
 def _laid_out_like(end: Value, filtered: Call, dims: tuple[int, ...]) -> Call:
-    """The program may take views that only eager's strides allow. Inductor fuses a copy away."""
+    """Gives the op's result the dimension order and strides of `end`.
+
+    The program may take views that only eager's strides allow. If that needs a copy, Inductor fuses
+    it away.
+    """
     order = sorted(range(3), key=lambda dim: -size_hint(end.strides[dim]))
     dense = filtered.permute([dims.index(dim) for dim in order]).contiguous()
     return dense.permute([order.index(dim) for dim in range(3)])

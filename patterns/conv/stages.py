@@ -1,4 +1,4 @@
-"""What follows a convolution and can be done on its sums: a line per channel, an activation."""
+"""Finds a convolution's epilogue, or "stage": a per-channel affine map, then an activation."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,15 +15,16 @@ from fused_backend.graph.values import fill_of, is_cast, plain_number
 from fused_backend.graph.views import Load
 from fused_backend.ops.conv.stage import ELEMENT, IDENTITY
 
-MOST_PARTS = 24  # of an activation
+MOST_PARTS = 24  # the most ops in an activation
 _NO_STATISTICS = None, None, 0.0
 
 
 @dataclass
 class Stage:
-    """`end` is what the op's stage makes of a start, and nothing else needs what lies between.
+    """The ops from a start value up to `end`, whose intermediate values nothing else needs.
 
-    Arithmetic on the vectors costs a launch, so the op is given them as they are where it can be.
+    Arithmetic on the per-channel vectors costs a launch, so they are passed to the op unchanged
+    where possible.
     """
 
     end: Value
@@ -50,21 +51,22 @@ class Stage:
 
     @property
     def takes_factor(self) -> bool:
-        """The op shifts, multiplies and shifts again, and no factor moves across a shift.
+        """Whether another multiplication can be folded in.
 
-        `(y + shift) * scale` is not `y * scale + shift * scale` for a scale that is infinite.
+        The op computes shift, multiply, shift, and a factor is never moved across a shift: `(y +
+        shift) * scale` is not `y * scale + shift * scale` if the scale is infinite.
         """
         return self.shift is None or not self.has_factor
 
     def multiply(self, factor: Call) -> None:
-        """Factors in a row are multiplied first, which needs their product to fit into float32."""
+        """Consecutive factors are multiplied first, so their product must fit in float32."""
         assert self.takes_factor
         if self.shift is not None:
             self.statistics, self.shift = (-self.shift, None, 0.0), None
         self.scale = factor if self.scale is None else self.scale * factor
 
     def add(self, term: Call) -> None:
-        """Shifts in a row are added up first, which needs their sum to fit into float32."""
+        """Consecutive shifts are added together first, so their sum must fit in float32."""
         self.shift = term if self.shift is None else self.shift + term
 
     def extend(self, end: Value, *others: Value) -> None:
@@ -75,7 +77,7 @@ class Stage:
 def stage_after(
     start: Value, channels: int, assumed: Assumptions, bias: Value | None = None
 ) -> Stage:
-    """With a `bias`, the stage starts before `start` has added it."""
+    """Finds the longest stage after `start`. Given the layer's `bias`, the stage also adds that."""
     stage = Stage(start, shift=None if bias is None else _vector(uncast(bias, start)))
     while (user := _only_user(stage.end)) and _fold(stage, user, channels, assumed):
         stage.extend(user)
@@ -84,7 +86,7 @@ def stage_after(
 
 
 def activation_after(start: Value) -> Stage:
-    """For an op that also has the activation's gradient."""
+    """Finds the activation after `start`, even in training. The op must compute its gradient."""
     _take_activation(stage := Stage(start), may_train=True)
     return stage
 
@@ -154,7 +156,7 @@ def _is_per_channel(value: Value, channels: int, assumed: Assumptions) -> bool:
 def _take_activation(stage: Stage, may_train: bool = False) -> None:
     """Extends the stage by the longest pointwise function of its end alone."""
     start, region = stage.end, [stage.end]
-    for value in region:  # grows meanwhile, with each value after its arguments
+    for value in region:  # grows during the loop, each value after its arguments
         for user in value.users:
             known = all(x in region or is_constant(x) for x in user.inputs)
             if (

@@ -1,4 +1,4 @@
-"""Times our kernels beside cuDNN's, whose speed on a shape no estimate foretells."""
+"""Times our kernels against cuDNN's, whose speed on a given shape cannot be predicted."""
 
 import functools
 import math
@@ -20,15 +20,15 @@ from fused_backend.ops.plan.listing import OpCall, load_kernels_of
 from fused_backend.patterns.stopwatch import gpu_microseconds, randomised
 
 _RUNS = 5
-_MOST_BYTES = 2**28  # of images and results. A larger batch is timed in part, and scaled.
+_MOST_BYTES = 2**28  # of input and result; for more, time part of the batch and scale up
 
 
 class Trial(NamedTuple):
-    """All that a layer's time depends on, but for torch's settings."""
+    """Everything that a layer's time depends on, except for torch's settings."""
 
     problem: ConvGeometry
     device: torch.device
-    # Whether our kernels would form the gradients of the images and of the filters.
+    # Whether our kernels would compute the input gradient, and the filter gradient.
     gradients: tuple[bool, bool]
 
 
@@ -40,7 +40,7 @@ class Times(NamedTuple):
 
 
 def times_of(trials: Collection[Trial]) -> dict[Trial, Times]:
-    """Without those that must not be timed, or that lack a compiler or the memory."""
+    """Times the trials, except where that is not allowed or the compiler or memory is lacking."""
     trials, found = {trial for trial in trials if _may_time(trial.device)}, {}
     settings = torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark
     with suppress(BuildError):
@@ -52,7 +52,11 @@ def times_of(trials: Collection[Trial]) -> dict[Trial, Times]:
 
 
 def _may_time(device: torch.device) -> bool:
-    """Times vary, and with them the choice of kernels, and so the last bits of the results."""
+    """Whether timing is allowed and possible.
+
+    Timings vary between runs, so the choice of kernels would vary too, and with it the last bits of
+    the results. The deterministic modes therefore rule it out.
+    """
     must_repeat = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
     if must_repeat or is_inductor_deterministic() or assumed().arch or not exists(device):
         return False
@@ -60,7 +64,7 @@ def _may_time(device: torch.device) -> bool:
 
 
 def _arguments(trial: Trial, make: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
-    """Those of our op. `make` is given a meta tensor for the images, and one for the filters."""
+    """The arguments of `CONV2D`. `make` turns meta tensors into the images and the filters."""
     problem, layout = trial.problem, memory_format(trial.problem.channels_last)
     tensors = (
         make(torch.empty(shape, dtype=problem.dtype, device="meta", memory_format=layout))
@@ -76,7 +80,7 @@ def _listed(trial: Trial) -> OpCall:
 
 @functools.cache
 def _time(trial: Trial, *settings: bool) -> Times:
-    """Once in a process, for each combination of the `settings` that cuDNN follows."""
+    """Times both sides. cuDNN's `settings` are passed only to be part of the cache key."""
     problem, (batch, *image) = trial.problem, trial.problem.images
     part = math.ceil(batch * min(_MOST_BYTES / problem.traffic, 1))
     images, filters, *others = _arguments(

@@ -1,4 +1,4 @@
-"""Depthwise filters that are a row times a column: by the graph's own product, or as two layers."""
+"""Factors a depthwise filter that the graph builds as the product of a row and a column."""
 
 import functools
 import operator
@@ -13,6 +13,7 @@ from fused_backend.graph.values import fill_of, plain_number
 from fused_backend.graph.views import Axis, Load
 
 _CHANNEL, _DOWN, _ACROSS = Axis(0), Axis(2), Axis(3)
+# Limits the depth of the search through the ops that build a filter.
 _MOST_STEPS = 16
 
 
@@ -29,10 +30,11 @@ class _Factor(NamedTuple):
 
 
 def taps_of(layer: Value, assumed: Assumptions) -> Taps | None:
-    """None unless the graph builds the layer's filters from factors, and does not train them.
+    """Returns the row and the column whose outer product is the layer's filter.
 
-    The window's own rounding is lost. The taps must be finite: two passes would put an infinite one
-    against sums, where eager puts it against single pixels.
+    Returns None unless the graph builds the filter from such factors and it does not require grad.
+    Eager's rounding of the product is not reproduced. The taps must be finite: two 1-D filters
+    would multiply an infinite tap with partial sums, where eager multiplies it with single pixels.
     """
     weight = layer["weight"]
     if weight.tracked or (found := _factors(Load.whole(weight), layer, _MOST_STEPS)) is None:
@@ -65,7 +67,7 @@ def _factors(load: Load, layer: Value, steps: int) -> list[_Factor] | None:
     value = load.value
     if not value.dtype.is_floating_point or not steps:
         return None
-    # A cast to 16 bits is meant to round, unless it is autocast's.
+    # Look through casts, except for an explicit one to 16 bits, whose rounding is intended.
     if value.name == "_to_copy" and (
         value.dtype.itemsize >= 4 or value.step is layer.step or value.dtype == value.args[0].dtype
     ):

@@ -1,4 +1,8 @@
-"""Two-dimensional convolution with its batch norms, filters over time, and blurred maps."""
+"""Ops for 2-D convolutions, batch norms, depthwise 1-D filters over time, and separable blurs.
+
+Throughout this package, a "tap" is one position of a filter, a "plane" is one channel of one image,
+and "planar" means the NCHW layout, as opposed to channels-last.
+"""
 
 from collections.abc import Sequence
 

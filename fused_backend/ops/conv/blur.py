@@ -1,8 +1,10 @@
-"""Blurred maps that feed one formula, as in SSIM: the pass's arguments, and its reference.
+"""Blurred maps that feed one formula, as in SSIM: the arguments of a pass, and its reference.
 
-A pass's formula is `results(...)`, in which `blurred(signal)` may stand for a number. A signal is a
-formula of the sources x0, x1 and so on. Outside of signals, those names are the centres, and the
-one after the last centre holds the constants in its lanes.
+A pass's formula has the form `results(...)`, in which `blurred(signal)` may appear as a term. A
+"signal" is a pointwise formula of the "sources", the input images x0, x1 and so on, and a "map" is
+a blurred signal. Outside `blurred(...)`, the names x0, x1 and so on mean the "centres": images that
+are read unblurred, at the result's own pixel. The operand after the last centre holds the scalar
+constants, which are indexed as lanes, such as `x0[1]`.
 """
 
 import functools
@@ -27,12 +29,12 @@ from fused_backend.formula.text import parse_with
 from fused_backend.ops._library import arithmetic_dtype
 
 SCHEMA = "Tensor row, Tensor column, int[4] padding, str formula, Tensor? constants, bool sums"
-FILTERED = -2  # the operand whose lanes are the blurred signals
+FILTERED = -2  # a pseudo-operand: its lane i stands for the i-th blurred signal
 
 
 class Formulas(NamedTuple):
     signals: list[Expr]
-    results: list[Expr]  # of the lanes of `FILTERED`, the centres and the constants
+    results: list[Expr]  # formulas of the lanes of `FILTERED`, the centres and the constants
 
 
 def blurred(signal: Expr) -> Expr:
@@ -54,7 +56,7 @@ def formulas_of(formula: str) -> Formulas:
 
 
 class Blur(NamedTuple):
-    """The signals are zero in the padding, which cuts them where it is negative."""
+    """The arguments of one pass. The signals are padded with zeros; negative padding crops them."""
 
     sources: Sequence[Tensor]  # of one shape, [images, channels, height, width]
     centres: Sequence[Tensor]  # of the results' shape
@@ -64,11 +66,11 @@ class Blur(NamedTuple):
     padding: Sequence[int]  # left, right, top, bottom
     formula: str
     constants: Tensor | None
-    sums: bool  # the first result is added up over each plane
+    sums: bool  # whether the first result is summed over each plane
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of a result that is not added up."""
+        """The shape of a result that is not summed."""
         (images, channels, height, width), (left, right, top, bottom) = (
             self.sources[0].shape,
             self.padding,

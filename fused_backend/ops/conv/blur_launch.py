@@ -14,7 +14,7 @@ from fused_backend.ops.conv.blur import FILTERED, Blur, formulas_of
 from fused_backend.ops.plan import Plan, Struct
 
 MOST_TAPS = 33  # in each direction
-MOST_PIXELS = 2**30  # of a plane, within which offsets are 32-bit
+MOST_PIXELS = 2**30  # per plane, because offsets within a plane are 32-bit
 _SIDE = constant("conv/blur.cu", "kSide")
 _NO_PLANES = dict(data=None, stride=(0, 0, 0, 0))
 
@@ -72,7 +72,7 @@ def _generated(formula: str, sources: _Dtypes, centres: int, results: _Dtypes) -
 
 
 def _planes(tensor: Tensor) -> Struct:
-    """`Planes`."""
+    """The `Planes` of blur.cu. A tensor whose offsets would overflow 32 bits is copied."""
     (_, _, height, width), strides = tensor.shape, tensor.stride()
     if height * strides[2] + width * strides[3] >= 2 * MOST_PIXELS:
         if height * width > MOST_PIXELS:
@@ -85,7 +85,7 @@ def _planes(tensor: Tensor) -> Struct:
 
 def steps(plan: Plan, out: list[Tensor], given: Blur) -> None:
     (images, channels, height, width), results = given.shape, [*out]
-    first, *_ = out  # It is the one that may be summed over each image.
+    first, *_ = out  # Only the first result may be summed over each plane.
     if not first.numel():
         return
     if given.sums:

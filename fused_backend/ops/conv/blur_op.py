@@ -1,7 +1,9 @@
 """The op that the backend calls for blurred maps that feed one formula, and its autograd.
 
-Forward stores the formula's slope for each map that has a gradient. Backward is one more such
-pass: it blurs those slopes with the flipped taps, and goes back through the signals.
+Forward saves a "slope" for each map that requires grad: the derivative of the formula with respect
+to that map. Backward is another pass of the same kernel. It multiplies the slopes by the upstream
+gradient, blurs them with the flipped taps, and backpropagates through the signals. blur.py defines
+the terms.
 """
 
 import functools
@@ -28,12 +30,13 @@ from fused_backend.ops.conv import blur, blur_launch
 from fused_backend.ops.conv.blur import FILTERED, SCHEMA, Blur, blurred, formulas_of
 from fused_backend.ops.conv.blur_launch import MOST_TAPS
 
-MOST_MAPS = 8  # and inputs
+MOST_MAPS = 8  # the limit on blurred maps, and also on input images
 _NAME = "_blurred_formula"
 
 _blur = define_gathered(
     f"_blur(Tensor[] sources, Tensor[] centres, int[] wide, {SCHEMA}) -> Tensor[]",
-    # A result is in the taps' dtype if it is `wide`, and otherwise in the first source's.
+    # A result that is `wide` has the taps' dtype. The others have the dtype of the first centre, or
+    # of the first source if there is no centre.
     lambda sources, centres, wide, row, *others: (
         Blur(
             sources,
@@ -50,16 +53,18 @@ _blur = define_gathered(
 
 
 class Passes(NamedTuple):
-    forward: str  # gives the result, and then so many `slopes`
+    forward: str  # the formula that gives the result, followed by `slopes` slopes
     slopes: int
-    backward: str  # has the upstream gradient and those as sources, and the inputs as centres
+    # Backward's sources are the upstream gradient and the slopes, and its centres are the inputs.
+    backward: str
     needs_inputs: bool
 
 
 @functools.lru_cache(maxsize=1024)
 def passes_of(formula: str, trained: tuple[int, ...]) -> Passes:
-    """Backward gives a gradient for each of the `trained` inputs. A slope that is a constant is
-    not stored, so that a plain blur stores nothing.
+    """Derives the formulas of both passes. `trained` numbers the inputs that require grad.
+
+    A constant slope is not saved, so that a plain blur saves no images.
     """
     signals, (result,) = formulas_of(formula)
     by_map, stored = gradients(result, (FILTERED,)), list[Expr]()
@@ -97,7 +102,8 @@ class _Blurred(torch.autograd.Function):
         )
         result, *slopes = _blur([*inputs], [], [*map(int, wide)], row, column, *settings)
         ctx.shape = Blur(inputs, (), (), *args[:6]).shape
-        ctx.dtype, link = inputs[0].dtype, row.new_empty(0)  # which serves `first_order_only`
+        # `first_order_only` needs a saved output, and the empty `link` serves as one.
+        ctx.dtype, link = inputs[0].dtype, row.new_empty(0)
         ctx.save_for_backward(
             link, row, column, *slopes, *inputs[: len(inputs) * ctx.passes.needs_inputs]
         )
@@ -162,5 +168,6 @@ def _blurred_formula(inputs: Sequence[Tensor], *others: Any) -> Tensor:
     return _blur([*inputs], [], [int(given.sums)], *others)[0]
 
 
-# The formula has one result, and takes the constants as the lanes of x0. Sums are in float32.
+# The formula must have one result, and reads the constants as x0[0], x0[1] and so on. With `sums`,
+# the result is in float32.
 BLURRED_FORMULA = define_public(f"{_NAME}(Tensor[] inputs, {SCHEMA}) -> Tensor", _blurred_formula)

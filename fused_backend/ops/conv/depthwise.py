@@ -1,4 +1,7 @@
-"""Launches csrc/conv/depthwise.cu and depthwise_gradient.cu."""
+"""Launches csrc/conv/depthwise.cu and depthwise_gradient.cu.
+
+csrc/conv/strip.cuh explains how the images are divided into strips and segments.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,15 +20,17 @@ from fused_backend.ops.plan import Plan, Struct
 
 _THREADS = constant("conv/strip.cuh", "kThreads")
 _MAX_TAPS, _MAX_STRIDE = 33, 2  # in each direction
+# Output channels per input channel. More than one is supported only in planar forward passes.
 _MAX_MULTIPLIER = 4
-_RESIDENT_WEIGHTS = 128  # registers of a thread
-_MAX_SIDE = 2**30  # positions in a column, and offsets in a row, are 32-bit
+_RESIDENT_WEIGHTS = 128  # the most weights that a thread holds in registers
+_MAX_SIDE = 2**30  # row indices, and offsets within a row, must fit in 32 bits
 
 
 class Tuning(NamedTuple):
+    # A thread's strip: its number of channels, and its width in pixels.
     channels: int
     width: int
-    blocks: int  # that an SM holds, which limits the registers of a thread
+    blocks: int  # blocks per SM, which limits the registers of a thread
 
 
 def accepts(problem: ConvGeometry, backward: bool = False) -> bool:
@@ -51,7 +56,7 @@ def _is_last(problem: ConvGeometry) -> bool:
 
 
 def interleaves_filters(channels_last: bool, taps: int) -> bool:
-    """Whether the channels of each tap must lie side by side, since it is read again for each row.
+    """Whether the kernel needs channels-last filters, because it reloads the taps for each row.
 
     Up to 7x7, torch's own layout was as fast on an H200, and it needs no copy.
     """
@@ -59,13 +64,13 @@ def interleaves_filters(channels_last: bool, taps: int) -> bool:
 
 
 def _has_a_costly_prologue(problem: ConvGeometry) -> bool:
-    """Whether a prologue makes instructions the bound of a kernel that memory would bound."""
+    """Whether the prologue makes an otherwise memory-bound kernel instruction-bound."""
     is_dense = max(*problem.window.stride, *problem.window.dilation) == 1
     return problem.before is not None and is_dense and 9 < problem.taps <= 25
 
 
 def _tuning(problem: ConvGeometry, part: str) -> Tuning:
-    """For the "result", or for the gradient of the "input" or the "weight"."""
+    """Tunes the kernel that computes `part`: "result", or the gradient of "input" or "weight"."""
     taps, strided = problem.taps, max(problem.window.stride) > 1
     dilation = problem.window.dilation[1]
     width = ceil_div((problem.images if part == "input" else problem.result)[3], dilation)
@@ -76,14 +81,15 @@ def _tuning(problem: ConvGeometry, part: str) -> Tuning:
             return Tuning(1, 8, 3)
         is_light = taps <= 25 and not strided
         return Tuning(1, 16 // problem.dtype.itemsize if is_light else 4, 4 if taps <= 49 else 2)
-    # Strips of 7 leave no pixel idle in the images of 224 / 2^n that most networks have.
-    # A dilation cuts those into parts of any width, so an eighth may be idle there. On an H100 they
-    # are then up to 5% faster, at widths of 19 and 27, and 6 to 10% slower at 22.
+    # Most networks have images of width 224 / 2^n, which strips of 7 pixels cover without waste. A
+    # dilation splits the images into sub-images of any width, so there the waste may be up to an
+    # eighth. On an H100, strips of 7 are then up to 5% faster at widths 19 and 27, but 6 to 10%
+    # slower at width 22.
     in_sevens = -width % 7 <= (width // 8 if dilation > 1 else 0)
     if 25 < taps <= 49 and not strided and (in_sevens or part == "weight"):
         return Tuning(1, 7 if in_sevens else 8, 3)
-    # Fewer pixels lie in two strips, which both apply the prologue. At 5x5 on an H100, a wide strip
-    # takes 11% less time on images of 28 pixels, and 22% less on those of 14.
+    # Where strips overlap, each applies the prologue to the same pixels, and wide strips overlap
+    # less. At 5x5 on an H100, they take 11% less time on images 28 pixels wide, and 22% less at 14.
     if _has_a_costly_prologue(problem) and width % 14 == 0:
         return Tuning(1, 14, 2)
     most = 8 // problem.dtype.itemsize if taps <= 9 else 2 if taps <= 49 else 1
@@ -94,7 +100,7 @@ def _tuning(problem: ConvGeometry, part: str) -> Tuning:
 
 
 def _strip_macros(problem: ConvGeometry, tuning: Tuning, step: int) -> dict[str, Any]:
-    """For a kernel that reads its strips `step` pixels apart."""
+    """The macros of strip.cuh, for a kernel whose strips start `step` source pixels apart."""
     last, widest = _is_last(problem), 16 // problem.dtype.itemsize
     common = math.gcd(problem.images[3], problem.result[3])
     is_aligned = common % math.gcd(max(step, tuning.width), widest) == 0
@@ -107,20 +113,23 @@ def _strip_macros(problem: ConvGeometry, tuning: Tuning, step: int) -> dict[str,
         "WIDTH": tuning.width,
         "LEFT": problem.window.padding[0],
         "VECTOR": math.gcd(step, widest) if in_vectors else 1,
-        # Only where instructions are the bound is a constant worth a build for each layer.
+        # A constant pitch needs a build per channel count, which only pays if instruction-bound.
         "PITCH": problem.filters[0] if last and is_bound_by_instructions else 0,
         "BLOCKS": tuning.blocks,
     }
 
 
 def _undilated(problem: ConvGeometry, shape: Ints) -> Ints:
-    """As many images as there are sets of pixels that a dilated filter keeps apart."""
+    """The shape as a batch of the interleaved sub-images that a dilated filter never mixes."""
     (images, channels, height, width), (down, across) = shape, problem.window.dilation
     return images * down * across, channels, ceil_div(height, down), ceil_div(width, across)
 
 
 def _segment_rows(problem: ConvGeometry, tuning: Tuning, shape: Ints, sms: int) -> int:
-    """Short segments fill the last wave of blocks, but each reads the rows around it again."""
+    """Chooses the number of rows in a segment.
+
+    Short segments fill the last wave of blocks better, but each rereads the rows around it.
+    """
     images, channels, height, width = _undilated(problem, shape)
     strips = images * channels // tuning.channels * ceil_div(width, tuning.width)
     overhead = ceil_div(problem.filters[2], problem.window.stride[0]) + 1
@@ -135,7 +144,7 @@ def _segment_rows(problem: ConvGeometry, tuning: Tuning, shape: Ints, sms: int) 
 
 def convolve(plan: Plan, problem: ConvGeometry, work: Convolving, transposed: bool = False) -> None:
     tuning, stride = _tuning(problem, "input" if transposed else "result"), problem.window.stride[1]
-    if work.totals is not None and _is_last(problem):  # whose registers would not fit otherwise
+    if work.totals is not None and _is_last(problem):  # the norm's sums need more registers
         tuning = tuning._replace(blocks=min(tuning.blocks, 3))
     result = problem.images if transposed else problem.result
     step = tuning.width // stride if transposed else tuning.width * stride
@@ -185,7 +194,7 @@ def filter_gradients(
     tuning, (channels, _, height, width) = _tuning(problem, "weight"), problem.filters
     bands = ceil_div(height, max(_RESIDENT_WEIGHTS // (width * tuning.channels), 1))
     vectors, lanes = channels // tuning.channels, 1
-    if _is_last(problem):  # as many as leave at most an eighth of them idle
+    if _is_last(problem):  # the most lanes of which at most an eighth are idle
         lanes = next(n for n in (32, 16, 8, 4, 2, 1) if -vectors % n <= vectors // 7)
     kernel = problem.kernel(
         "depthwise_gradient",
@@ -198,7 +207,8 @@ def filter_gradients(
     sms = plan.multiprocessors
     rows = _segment_rows(problem, tuning, problem.result, sms)
     strips = images * ceil_div(result_height, rows) * ceil_div(result_width, tuning.width)
-    # A thread takes several strips if they are short, or the final sums would outweigh them.
+    # A thread takes several strips if they are short, or the block's final reduction would
+    # dominate.
     slices = ceil_div(strips, _THREADS // lanes * ceil_div(4 * height, rows))
     filling = max(sms * tuning.blocks // (bands * ceil_div(vectors, lanes)), 1)
     slices = min(max(slices, filling), 8 * filling, ceil_div(strips, _THREADS // lanes))

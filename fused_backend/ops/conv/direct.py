@@ -9,7 +9,7 @@ _PIXELS, _CHANNELS = 4, 16
 
 def convolve(plan: Plan, problem: ConvGeometry, work: Convolving) -> None:
     groups, most = problem.window.groups, max(min(_CHANNELS, _STAGED_WEIGHTS // problem.taps), 1)
-    # The channels that a thread sums at once are a power of two.
+    # `tile`, the number of output channels that a thread accumulates, is a power of two.
     tile = min(1 << (problem.filters[0] // groups - 1).bit_length(), 1 << most.bit_length() - 1)
     plan.launch(
         problem.kernel("direct", PIXELS=_PIXELS, CHANNELS=tile),

@@ -1,4 +1,4 @@
-"""All that the choice of a kernel and of its tiles depends on, and what the kernel is given."""
+"""The records that describe a convolution: its geometry, its arguments and its kernel's tensors."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,12 +14,14 @@ from fused_backend.ops.plan import Struct
 
 
 class ConvGeometry(NamedTuple):
+    """Everything that the choice of a kernel and of its tile sizes depends on."""
+
     dtype: torch.dtype
     images: Ints
     filters: Ints
     window: Window
     channels_last: bool  # the layout of the result
-    before: str | None = None  # the activation of the input, if it has a stage at all
+    before: str | None = None  # the prologue's activation, or None if there is no prologue
     after: str = IDENTITY
     is_separable: bool = False  # the filters are given as a row and a column
 
@@ -30,7 +32,7 @@ class ConvGeometry(NamedTuple):
 
     @property
     def traffic(self) -> int:
-        """The bytes of the images and of the result."""
+        """The bytes of the input images plus those of the result."""
         return (math.prod(self.images) + math.prod(self.result)) * self.dtype.itemsize
 
     @property
@@ -44,7 +46,10 @@ class ConvGeometry(NamedTuple):
         return dict(y=top, x=left)
 
     def kernel(self, source: str, is_trained: bool = False, **macros: Any) -> Kernel:
-        """With the macros of geometry.cuh and the header of stage.cuh."""
+        """The kernel `source`, with the macros of geometry.cuh and the header that stage.cuh needs.
+
+        With `is_trained`, the header also defines the activations' gradients.
+        """
         window = self.window
         return Kernel.of(
             f"conv/{source}.cu",
@@ -62,7 +67,11 @@ class ConvGeometry(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    """Those of a raw op. The backward ones have no bias and no stages, and also take a gradient."""
+    """The arguments of a raw convolution op.
+
+    The backward ops of raw.py have no bias and no stages, and take the upstream gradient
+    separately.
+    """
 
     input: Tensor
     weight: Tensor
@@ -87,7 +96,7 @@ class Arguments(NamedTuple):
         return empty_images(self.input, self.input.shape, self.channels_last)
 
     def empty_filter_gradients(self) -> tuple[Tensor, Tensor]:
-        """For the weight and the bias."""
+        """Allocates the gradients of the weight and of the bias."""
         like_weight = empty_images(self.weight, self.weight.shape, is_channels_last(self.weight))
         return like_weight, self.weight.new_empty(self.weight.shape[:1])
 
@@ -100,9 +109,10 @@ class Convolving(NamedTuple):
     weight: Tensor
     before: Struct = NO_AFFINE
     after: Struct = NO_AFFINE
-    column: Tensor | None = None  # of a separable filter, whose `weight` is its row
-    # [2, channels], for a batch norm: the result's statistics, or the sums of the transpose, which
-    # passes the activation of `before` at the images that were `normalised`.
+    column: Tensor | None = None  # the column of a separable filter; `weight` is then its row
+    # For a neighbouring batch norm, the kernel writes `totals`, of shape [2, channels]. In forward
+    # they are the result's mean and variance. The transpose backpropagates through the activation
+    # of `before`, evaluated on the norm's input `normalised`, and writes the norm's backward sums.
     totals: Tensor | None = None
     normalised: Tensor | None = None
 
@@ -116,7 +126,7 @@ def tensor4(tensor: Tensor) -> Struct:
 
 
 def channel_sums(totals: Tensor | None, parts: int, count: int = 0) -> Struct:
-    """The `ChannelSums` of channel_sums.cuh, with room for the partial sums."""
+    """The `ChannelSums` of channel_sums.cuh. Allocates `parts` partial sums for each channel."""
     if totals is None:
         return dict(partials=None, totals=None, parts=0, channels=0, count=0)
     channels = totals.shape[1]

@@ -1,4 +1,4 @@
-"""The raw ops on a GPU: gives each pass to the kernel that suits it."""
+"""The raw ops on a GPU: dispatches each pass to the kernel that suits it."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ def takes_tensor_cores(problem: ConvGeometry, tf32: bool) -> bool:
 
 
 def forward(plan: Plan, out: Tensor, given: Arguments, statistics: Tensor | None = None) -> None:
-    """The result's `statistics` take a pass of their own where the kernel cannot leave them."""
+    """If the kernel cannot compute the result's `statistics` as it writes, a second pass does."""
     if out.numel() == 0:
         return
     problem, input = given.problem, given.input
@@ -25,7 +25,7 @@ def forward(plan: Plan, out: Tensor, given: Arguments, statistics: Tensor | None
     work = Convolving(out, input, given.weight, *affines)
     if depthwise.accepts(problem):
         depthwise.convolve(plan, problem, work := work._replace(totals=statistics))
-    # As cuDNN does, it follows the setting of each call.
+    # Like cuDNN, follow the TF32 setting at the time of each call.
     elif takes_tensor_cores(problem, input.itemsize == 4 and plan.asks(convolution_allows_tf32)):
         work = work._replace(totals=statistics) if problem.channels_last else work
         narrow.convolve(plan, problem, work)
@@ -51,8 +51,10 @@ def filter_gradients(plan: Plan, out: Sequence[Tensor], given: Arguments, grad: 
 
 
 def _by_cudnn(plan: Plan, out: Sequence[Tensor | None], given: Arguments, grad: Tensor) -> None:
-    """With its algorithms that sum in a fixed order, as our kernels do. Their long sums for the
-    filters have 20 times eager's error, which only full float32 shows; that is summed in float64.
+    """Computes gradients with cuDNN's deterministic algorithms, as our kernels are deterministic.
+
+    Those algorithms have 20 times eager's error in the filter gradient. That only shows in float32
+    without TF32, so this case is computed in float64.
     """
     wanted, window, dtype = [x is not None for x in out], given.window, grad.dtype
     if wanted[1] and dtype == torch.float32 and not plan.asks(convolution_allows_tf32):

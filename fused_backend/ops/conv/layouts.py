@@ -29,7 +29,7 @@ def register() -> None:
     _inductor.constrain(INPUT_GRADIENT, _input_gradient)
     _inductor.constrain(FILTER_GRADIENTS, _filter_gradients)
     _inductor.constrain(STEM_GRADIENT, _stem_gradient)
-    # How many of their first arguments are images, which may be None.
+    # `IMAGES` gives the number of an op's leading arguments that are images. Some may be None.
     for op, images in (*norm_op.IMAGES.items(), *normed_layer.IMAGES.items()):
         _inductor.constrain(op, functools.partial(_like_the_first, images))
 
@@ -39,7 +39,10 @@ def _is_depthwise(weight: Operand, groups: int) -> bool:
 
 
 def _depthwise_layout(in_eager: bool, channels: int, *images: Operand) -> bool:
-    """Its kernels keep the layout of the images that they read."""
+    """Whether a depthwise op runs channels-last. Its result has the layout of its input images.
+
+    `in_eager` says whether it does in eager mode.
+    """
     settled = {_inductor.settled_channels_last(x) for x in images} - {None}
     if settled:
         return in_eager or True in settled
@@ -47,7 +50,7 @@ def _depthwise_layout(in_eager: bool, channels: int, *images: Operand) -> bool:
 
 
 def _depthwise_filters(weight: Operand, last: bool) -> Operand:
-    rows, columns = weight.get_size()[2:]  # which the match has made constants
+    rows, columns = weight.get_size()[2:]  # static, since the match has guarded on them
     interleaved = interleaves_filters(last, int(rows * columns))
     return _inductor.dense_in_order(weight, _TAPS_OUTERMOST if interleaved else _ORDERS[False])
 
@@ -93,7 +96,7 @@ def _stem_gradient(node: fx.Node, grad: Operand, *others: Any) -> list[Any]:
 
 
 def _like_the_first(count: int, node: fx.Node, first: Operand, *others: Any) -> list[Any]:
-    """These ops take the layout of their first images, and give it to their results."""
+    """Gives the first `count` arguments the layout of the first, which the results inherit too."""
     if (last := _inductor.settled_channels_last(first)) is None:
         last = (
             is_channels_last(node.all_input_nodes[0].meta["val"])

@@ -12,36 +12,38 @@ _SHARED_BYTES = 99 * 1024  # what a block can have on every GPU from sm_80 on
 _MAX_INPUTS = 64
 _MAX_SIDE = 2**30  # positions are 32-bit
 _LEAST_TILE = 8, 16
-_THREADS, _BLOCKS = 256, 2  # of a block, and of a multiprocessor
-_MOST_WARPS = 32  # of a multiprocessor, where each leaves sums for a batch norm
+_THREADS, _BLOCKS = 256, 2  # threads per block, and blocks per SM
+_MOST_WARPS = 32  # per SM, when each warp writes partial sums for a batch norm
 _IN_FLIGHT = 32  # words that a thread loads before it waits for them
 
 
 class Tuning(NamedTuple):
     pixel_tiles: int
     channel_tiles: int
-    pixels: int  # of a tile, at most
+    pixels: int  # the most pixels in a block's tile
 
 
 def _tuning(problem: ConvGeometry) -> Tuning:
-    """Times are an H100's, for the best tiles and for 4 x 4."""
+    """The times below are from an H100. They compare the chosen warp tile with one of 4 x 4."""
     most = 1 << (ceil_div(problem.filters[0], 8) - 1).bit_length()
     if problem.channels_last and most >= 8:  # 3 to 64 channels, 7x7: 315 us against 366
         return Tuning(2, 8, 2048)
     if problem.channels_last:
         return Tuning(4, most, 2048)
-    # Long runs leave fewer sectors half written. 3 to 64 channels, 254 x 254: 122 us against 145.
+    # Long runs of pixels leave fewer sectors half written. With 3 to 64 channels on 254 x 254
+    # images, this takes 122 us against 145.
     if _planes(problem) * problem.taps <= 48:
         return Tuning(8, min(most, 2), 4096)
     return Tuning(4, min(most, 4), 1280)
 
 
 def _planes(problem: ConvGeometry) -> int:
+    """The number of 32-bit words that one pixel's input channels take."""
     return ceil_div(problem.filters[1] * problem.dtype.itemsize, 4)
 
 
 def _patch_room(problem: ConvGeometry, tuning: Tuning) -> int:
-    """The pixels of a patch that fit beside the kernel's `Shared`."""
+    """How many pixels of the input patch fit in shared memory beside the kernel's `Shared`."""
     steps, width = ceil_div(_planes(problem) * problem.taps, 8), 8 * tuning.channel_tiles
     outputs = round_up(problem.filters[0], width)
     staged = 128 if problem.channels_last else _THREADS * (16 * tuning.pixel_tiles + 4)
@@ -65,7 +67,7 @@ def accepts(problem: ConvGeometry) -> bool:
 
 
 def _tile(problem: ConvGeometry, tuning: Tuning, sms: int) -> Ints:
-    """The images, rows and columns of a tile."""
+    """Chooses the size of a block's tile, as (images, rows, columns)."""
     images, _, height, width = problem.result
     room, at_once = _patch_room(problem, tuning), _THREADS // 2 * tuning.pixel_tiles
     pixels = min(tuning.pixels, max(images * height * width // (2 * _BLOCKS * sms), 256))
@@ -74,12 +76,12 @@ def _tile(problem: ConvGeometry, tuning: Tuning, sms: int) -> Ints:
         return min(pixels // (height * width), room // whole), height, width
 
     def cost(tile: tuple[int, int]) -> float:
-        """Pixels computed, idle warps included, and pixels loaded."""
+        """The pixels that are computed, counting idle warps, plus a charge for those loaded."""
         rows, columns = tile
         loaded = _patch_side(problem, 0, rows) * _patch_side(problem, 1, columns)
         loaded //= problem.window.stride[0] * problem.window.stride[1]
         work = ceil_div(rows * columns, at_once) * at_once + loaded / 2
-        # Rows of a tile that are not neighbours in memory end in partly written sectors.
+        # If a tile's rows are not contiguous in memory, each may end in a partly written sector.
         ragged = not problem.channels_last and columns < width and width % 8
         return ceil_div(height, rows) * ceil_div(width, columns) * work * (1.25 if ragged else 1)
 

@@ -30,14 +30,14 @@ class Norm(NamedTuple):
         return Stage(self.scale, self.shift, self.activation, mean, variance, self.eps)
 
     def through_activation(self, images: Tensor, grad: Tensor) -> Tensor:
-        """The gradient of the norm's own result."""
+        """Backpropagates `grad` through the activation, to the result of the norm itself."""
         normalised = self.stage._replace(activation=IDENTITY).apply(images)
         slope = gradients(parse(self.activation), (0,)).get(ELEMENT, const(0))
         (found,) = evaluate([slope], {ELEMENT: normalised, UPSTREAM: grad}, normalised.dtype)
         return found.expand(images.shape)
 
     def gradients(self, images: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """That of the images, and the sums of csrc/conv/channel_sums.cuh."""
+        """Returns the images' gradient, and the `GradientSums` of csrc/conv/channel_sums.cuh."""
         grad, (mean, variance) = (
             self.through_activation(images, grad),
             self.statistics[..., None, None],
@@ -51,12 +51,12 @@ class Norm(NamedTuple):
         return (grad - offset - centred * (tilt / (variance + self.eps))) * slope, sums
 
     def vector_gradients(self, sums: Tensor) -> tuple[Tensor, Tensor]:
-        """Those of the scale and of the shift."""
+        """Returns the gradients of the scale and of the shift, from the two backward sums."""
         return sums[1] * (self.statistics[1] + self.eps).rsqrt(), sums[0].clone()
 
 
 class Pooling(NamedTuple):
-    """A max pooling. The default is none."""
+    """A max pooling. The default, a 1x1 window, means no pooling."""
 
     size: Sequence[int] = (1, 1)
     stride: Sequence[int] = (1, 1)
@@ -64,7 +64,7 @@ class Pooling(NamedTuple):
 
     @staticmethod
     def of(numbers: Sequence[int]) -> "Pooling":
-        """From all its fields in a row, or from no numbers."""
+        """Parses six numbers (size, stride and padding). An empty list means no pooling."""
         return Pooling(*(tuple(numbers[i : i + 2]) for i in range(0, len(numbers), 2)))
 
     @property
@@ -97,7 +97,10 @@ def empty_sums(images: Tensor) -> Tensor:
 
 
 def empty_results(images: Tensor, norm: Norm, pooling: Pooling) -> list[Tensor]:
-    """A pooling also gives the input that each window has picked, and its place in the window."""
+    """Allocates forward's results.
+
+    With a pooling, they include the input that each window picked, and its index in the window.
+    """
     if not pooling.pools:
         return [empty_like_images(images)]
     shape = *images.shape[:2], *pooling.window.result_size(images.shape, pooling.size)
@@ -120,7 +123,7 @@ def forward(images: Tensor, norm: Norm, pooling: Pooling) -> list[Tensor]:
 
 
 class Upstream(NamedTuple):
-    """What backward takes. The last two are what a pooling has kept."""
+    """The tensors that backward reads. Forward saves `picked` and `places` only with a pooling."""
 
     images: Tensor
     grad: Tensor

@@ -13,16 +13,18 @@ from fused_backend.ops.conv.window import is_channels_last, memory_format
 from fused_backend.ops.plan import Plan, Struct
 
 _THREADS = constant("conv/norm_walk.cuh", "kThreads")
-_BLOCKS, _POOLING_BLOCKS = 3, 2  # that a multiprocessor holds
+_BLOCKS, _POOLING_BLOCKS = 3, 2  # blocks per SM, without and with a pooling
+# The most threads of a block that take different channels.
 _MOST_LANES = (
-    64  # With more, a block would leave a partial sum for every few numbers that it reads.
+    64  # With more, a block would write a partial sum for every few numbers that it reads.
 )
-_FEWEST_VECTORS, _MOST_TERMS = 8, 512  # that a thread takes, and that it adds up in float32
+# A thread should load at least this many vectors, and add at most this many numbers in float32.
+_FEWEST_VECTORS, _MOST_TERMS = 8, 512
 _NO_POOLING = Pooling()
 
 
 class _Walk:
-    """The kernels for some images, and how their threads share them out."""
+    """Chooses the kernels for a batch of images, and how their threads divide the work."""
 
     def __init__(self, plan: Plan, images: Tensor, pooling: Pooling = _NO_POOLING) -> None:
         self._plan, self._pooling, self._last = plan, pooling, is_channels_last(images)
@@ -43,18 +45,18 @@ class _Walk:
         return problem.kernel(source + "_pooled" * pooling.pools, is_trained=True, **layout)
 
     def partition(self, images: Tensor) -> Struct:
-        """`Partition`, in whole waves of blocks."""
+        """The `Partition` of norm_walk.cuh, chosen so that the grid is whole waves of blocks."""
         own, channels = self._vector if self._last else 1, images.shape[1]
         lanes = even_piece_size(channels // own, _MOST_LANES) if self._last else 1
         groups, terms = ceil_div(channels, own * lanes), images.numel() // channels
-        terms = ceil_div(terms, _THREADS // lanes)  # of each thread, if there were one slice
+        terms = ceil_div(terms, _THREADS // lanes)  # per thread, if there were only one slice
         wave = self._blocks * self._plan.multiprocessors
         waves = ceil_div(groups * ceil_div(terms, _MOST_TERMS), wave)
         most = ceil_div(terms * own, _FEWEST_VECTORS * self._vector)
         return dict(lanes=lanes, slices=min(max(waves * wave // groups, 1), most))
 
     def pooling(self, picked: Tensor | None = None, places: Tensor | None = None) -> Struct:
-        """The further argument of an entry point that pools."""
+        """The extra `pooling` argument of norm_pooled.cu's entry points, or nothing without one."""
         (top, left), picks = self._pooling.padding, dict(inputs=picked, places=places)
         return (
             {} if places is None else dict(pooling=dict(padding=dict(y=top, x=left), picks=picks))
@@ -106,7 +108,10 @@ def backward(plan: Plan, out: list[Tensor], given: Upstream, norm: Norm, pooling
 
 
 def finish_gradient(plan: Plan, grad: Tensor, sums: Tensor, images: Tensor, norm: Norm) -> None:
-    """Turns the gradient that has passed the activation into that of the images, in place."""
+    """Turns `grad`, the gradient of the norm's result before the activation, into the images'.
+
+    It works in place.
+    """
     _input_gradient(plan, _Walk(plan, images), grad, grad, sums, norm._replace(activation=IDENTITY))
 
 

@@ -21,7 +21,7 @@ from fused_backend.ops.conv.stage import check_activation
 from fused_backend.ops.conv.window import is_channels_last, memory_format
 from fused_backend.ops.plan import either
 
-MOST_POOLED = 16  # pixels of a window
+MOST_POOLED = 16  # the most pixels in a pooling window
 
 _statistics = define_gathered(
     "_channel_statistics(Tensor images) -> Tensor",
@@ -46,11 +46,12 @@ _backward = define_gathered(
     steps=norm_launch.backward,
     may_overwrite=True,
 )
-IMAGES = {_statistics: 1, _forward: 1, _backward: 4}  # how many of their first arguments are
+# For each op, the number of its leading arguments that are images. layouts.py reads this.
+IMAGES = {_statistics: 1, _forward: 1, _backward: 4}
 
 
 class _Normalised(torch.autograd.Function):
-    """Takes the images, the fields of `Norm`, and the pooling's numbers."""
+    """Takes the images, the fields of `Norm`, and the list of numbers for `Pooling.of`."""
 
     @staticmethod
     def forward(ctx: Any, images: Tensor, *others: Any) -> Tensor:
@@ -69,7 +70,11 @@ class _Normalised(torch.autograd.Function):
 
 
 def checked(op: str, images: Tensor, given: Norm | None = None) -> Tensor:
-    """The images. A run that lists kernels takes both layouts, since Inductor chooses later."""
+    """Validates the arguments, and returns the images.
+
+    A run on meta tensors, which lists the kernels to build, tries planar images in both layouts,
+    since Inductor chooses the layout later.
+    """
     check_floats(op, None, images=images)
     check_value(images.ndim == 4, lambda: f"{op}: images must have 4 dimensions")
     check_value(images.numel() > 0, lambda: f"{op}: the images are empty")
@@ -109,8 +114,9 @@ BATCH_STATISTICS = define_public(
     "_batch_statistics(Tensor images) -> Tensor",
     lambda images: _statistics(checked("_batch_statistics", images.detach())),
 )
-# The statistics must be the images' own: the images' gradient includes what passes through them.
-# A pooling is given by its size, stride and padding.
+# The statistics must be those of these images, because the images' gradient includes the terms that
+# flow through the mean and the variance. `pooling` lists a size, a stride and a padding, or is
+# empty.
 BATCH_NORM = define_public(
     f"_batch_norm(Tensor images, {SCHEMA}, int[] pooling) -> Tensor",
     _batch_norm,

@@ -1,9 +1,9 @@
-"""A convolution beside batch norms in training.
+"""A convolution fused with the batch norms before and after it, in training.
 
-Forward takes the statistics for the norm after it. A depthwise layer also applies the norm and the
-activation before it as it loads, in forward and for the filters' gradient, so their result is never
-stored. The kernel for its input's gradient goes back through the activation, and takes that norm's
-sums.
+Forward computes the statistics for the norm after the layer. A depthwise layer also applies the
+norm and the activation before it while loading its input, both in forward and for the filter
+gradient, so their result is never stored. The kernel for its input gradient backpropagates through
+that activation, and computes that norm's backward sums.
 """
 
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def _gathered(
     window = Window.of(*others[5:8], groups)  # type: ignore[call-arg]
     stage, last = Stage() if others[0] is None else before.stage, is_channels_last(images)
     if not _is_depthwise(images, weight):
-        # Inductor's code asks for channels-last, if eager does not.
+        # Inductor's lowering may choose channels-last where eager does not, so list both kernels.
         last = last or is_channels_last(weight) or (images.is_meta and either("stem last", False))
     return Arguments(images, weight, bias, window, last, stage), before
 
@@ -48,7 +48,7 @@ def _is_depthwise(images: Tensor, weight: Tensor) -> bool:
 
 
 def _empty_gradients(given: Arguments, _: Norm, grad: Tensor, for_filters: bool) -> list[Tensor]:
-    """The input's, the norm's sums, and perhaps the weight's and the bias's."""
+    """Allocates the input gradient, the norm's sums, and perhaps weight and bias gradients."""
     filters = given.empty_filter_gradients() if for_filters else ()
     return [given.empty_input_gradient(), empty_sums(given.input), *filters]
 
@@ -85,11 +85,11 @@ _backward = define_gathered(
     results=_empty_gradients,
     steps=_gradient_steps,
 )
-IMAGES = {_backward: 2}  # how many of their first arguments are
+IMAGES = {_backward: 2}  # the number of leading arguments that are images, for layouts.py
 
 
 class _Layer(torch.autograd.Function):
-    """Takes the arguments of the op."""
+    """Takes the same arguments as `NORMED_LAYER`."""
 
     @staticmethod
     def forward(
@@ -136,7 +136,7 @@ def _normed_layer(
     return [*_Layer.apply(images, weight, bias, *others)]
 
 
-# It gives the layer's result, and then its statistics if they are asked for.
+# Returns the layer's result, followed by the result's statistics if `gives_statistics` is set.
 NORMED_LAYER = define_public(
     f"{_NAME}(Tensor images, {_LAYER}, bool gives_statistics) -> Tensor[]", _normed_layer
 )

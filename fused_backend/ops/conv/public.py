@@ -50,7 +50,7 @@ def _conv2d(
     images = input if is_batched else input.unsqueeze(0)
     channels_last = _gives_channels_last(images, weight, groups)
     if needs_grad(images, weight, bias, *before.vectors, *after.vectors):
-        # Backward needs what the stages and the padding make, so they are ops of their own.
+        # Backward needs the results of the stages and of the padding, so these run as separate ops.
         images = images if before.is_empty else before.apply(images).to(input.dtype)
         images, window = window.padded(images)
         result = Convolution.apply(images, weight, bias, window, channels_last, torch_backward)
@@ -119,10 +119,10 @@ def _check_stage(prefix: str, stage: Stage, input: Tensor, channels: int) -> Non
 
 
 def _gives_channels_last(input: Tensor, weight: Tensor, groups: int) -> bool:
-    """torch's result is channels-last if either operand is.
+    """Whether the result is channels-last. As in torch, it is if either operand is.
 
-    A run that lists kernels may need both layouts: Inductor chooses its own later, and a run on the
-    CPU does not show which layout the GPU's images will have.
+    A run on meta tensors, which lists the kernels to build, may need both layouts: Inductor chooses
+    its own later, and a run on the CPU does not show which layout the GPU's images will have.
     """
     last = is_channels_last(input) or is_channels_last(weight)
     if not input.is_meta:

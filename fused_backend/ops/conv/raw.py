@@ -45,7 +45,7 @@ FORWARD = define_gathered(
     results=Arguments.empty_result,
     steps=launch.forward,
 )
-# It also gives the mean and the biased variance of each channel of the result.
+# Like `FORWARD`, but also returns the mean and the biased variance of each channel of the result.
 WITH_STATISTICS = define_gathered(
     f"_conv2d_and_statistics({_FORWARD}) -> (Tensor, Tensor)",
     _of_forward,
@@ -77,7 +77,7 @@ STEM_GRADIENT = define_gathered(
 
 
 class Convolution(torch.autograd.Function):
-    """With a plain window, and no stages."""
+    """A differentiable convolution with symmetric zero padding, and no prologue or epilogue."""
 
     @staticmethod
     def forward(
@@ -108,7 +108,11 @@ def layer_gradients(
     torch_backward: bool,
     wanted: Sequence[bool],
 ) -> Sequence[Tensor | None]:
-    """The gradients of the input, the weight and the bias, given the result's and the first two."""
+    """Returns the gradients of the input, the weight and the bias.
+
+    `tensors` are the upstream gradient, the input and the weight. With `torch_backward`, torch
+    computes the gradients, except for a filter gradient that the stem kernel accepts.
+    """
     if wanted[1] and stem.accepts(tensors[0].dtype, tensors[2].shape, window):
         return _of_a_stem(tensors, window, wanted)
     if torch_backward:

@@ -23,7 +23,7 @@ def _gather(
     border: str,
     *stage: Any,
 ) -> tuple[Arguments, Tensor, Tensor]:
-    """With a weight that has only the shape of the whole filter, and then the filter's factors."""
+    """Returns the arguments and the filter's two factors. Only the shape of the weight is valid."""
     window = Window.of(stride, padding, (1, 1), int(row.shape[0]), border)
     whole = row.expand(-1, -1, column.shape[2], -1)
     given = Arguments(input, whole, bias, window, is_channels_last(input), after=Stage(*stage))

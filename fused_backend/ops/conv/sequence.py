@@ -11,7 +11,7 @@ from fused_backend.formula import UPSTREAM, Input, evaluate, gradients, parse
 from fused_backend.formula.expr import const
 from fused_backend.ops._library import arithmetic_dtype
 
-OPERANDS = (Input(0), Input(1))  # of either formula
+OPERANDS = (Input(0), Input(1))  # x0 and x1, in both `before` and `after`
 SCHEMA = (
     "Tensor[] inputs, Tensor taps, Tensor? bias, Tensor? gate, str before, str after, int left,"
     " SymInt length, bool channels_last, int[] parts"
@@ -19,9 +19,10 @@ SCHEMA = (
 
 
 class Filter(NamedTuple):
-    """`after(bias + sum(taps[k] * signal[t - left + k]), gate[t])`, for `length` steps t.
+    """`after(bias + sum(taps[k] * signal[t - left + k]), gate[t])`, for t in `range(length)`.
 
-    The signal is `before(*inputs)`, and zero beyond their ends. All are [batch, channels, time].
+    The signal is `before(*inputs)`, and zero beyond the inputs' ends. The inputs, the gate and the
+    result are [batch, channels, time].
     """
 
     inputs: Sequence[Tensor]
@@ -33,21 +34,23 @@ class Filter(NamedTuple):
     left: int
     length: int
     channels_last: bool  # the layout of the result, and of the gradients
-    # If there are any, the one input is cut along its channels, and gets its gradient in one piece.
-    # They say which of its parts are the two inputs, and perhaps the gate.
+    # If `parts` is not empty, there is one input, which is split into equal chunks along its
+    # channels and gets its gradient as one tensor. `parts` lists which chunks are the two operands
+    # of `before` and, if there is a third, the gate.
     parts: Sequence[int]
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """That of the result."""
+        """The shape of the result."""
         return self.inputs[0].shape[0], self.taps.shape[0], self.length
 
     @property
     def streams(self) -> list[Tensor]:
+        """The tensors that vary over time: the inputs, followed by the gate if there is one."""
         return [*self.inputs, *([] if self.gate is None else [self.gate])]
 
     def operands(self, streams: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor | None]:
-        """Those of `before`, and the gate: from the `streams`, or from their gradients."""
+        """Splits the `streams`, or their gradients, into the operands of `before` and the gate."""
         size, gate = self.taps.shape[0], None if self.gate is None else streams[-1]
         if not self.parts:
             return streams[: len(self.inputs)], gate
@@ -64,7 +67,10 @@ class Filter(NamedTuple):
         return self.empty(self.shape)
 
     def empty_gradients(self) -> list[Tensor]:
-        """One for each of the `streams`, and then the taps' and the bias's as the rows of one."""
+        """Allocates a gradient for each of the `streams`, and then one for the taps and the bias.
+
+        That last tensor has a row for each tap, and a final row for the bias.
+        """
         (channels, count), wide = self.taps.shape, arithmetic_dtype(self.taps.dtype)
         sums = self.taps.new_empty((count + 1, channels), dtype=wide)
         return [*(self.empty(x.shape) for x in self.streams), sums]
@@ -75,13 +81,13 @@ def _named(tensors: Sequence[Tensor | None]) -> dict[Input, Tensor]:
 
 
 def _padding(given: Filter) -> tuple[int, int]:
-    """After it, the windows of all results just fit. It may be negative."""
+    """The (left, right) padding that gives exactly `length` results. Either may be negative."""
     needed = given.length + given.taps.shape[1] - 1
     return given.left, needed - given.left - given.inputs[0].shape[2]
 
 
 def _padded(signal: Tensor, sides: tuple[int, int]) -> Tensor:
-    """`F.pad` cuts first, and fails if that leaves nothing."""
+    """Pads first and crops second. `F.pad` crops first, and fails if that leaves nothing."""
     grown = F.pad(signal, [max(x, 0) for x in sides])
     return grown.narrow(2, max(-sides[0], 0), signal.shape[2] + sum(sides))
 

@@ -15,17 +15,19 @@ from fused_backend.ops._grid import ceil_div, even_piece_size, even_slices, roun
 from fused_backend.ops.conv.sequence import OPERANDS, Filter
 from fused_backend.ops.plan import Plan, Struct
 
-TAPS_AT_ONCE = 33  # Backward keeps four registers for each.
-MOST_TAPS = 8 * TAPS_AT_ONCE  # A longer filter goes in parts, and its sums are rounded after each.
-MOST_STEPS = 2**28  # Times, and the bytes of a stride within a sequence, are 32-bit.
+TAPS_AT_ONCE = 33  # taps per launch; backward needs four registers for each
+# A filter of more than `TAPS_AT_ONCE` taps takes several launches, and its sums are rounded after
+# each one.
+MOST_TAPS = 8 * TAPS_AT_ONCE
+MOST_STEPS = 2**28  # time indices, and byte strides within a sequence, must fit in 32 bits
 _THREADS, _WARP = constant("conv/sequence_chunks.cuh", "kThreads"), 32
 _NO_SEQUENCES = dict(data=None, batch_stride=0, stride=0, length=0)
 
 
 class _Tuning(NamedTuple):
-    channels: int  # of a thread
-    steps: int  # that it loads at once
-    blocks: int  # that an SM holds, which limits the registers of a thread
+    channels: int  # channels per thread
+    steps: int  # time steps in a chunk, which a thread loads at once
+    blocks: int  # blocks per SM, which limits the registers of a thread
 
 
 def _thread_channels(given: Filter) -> int:
@@ -35,7 +37,7 @@ def _thread_channels(given: Filter) -> int:
 
 
 def _tuning(given: Filter, backward: bool) -> _Tuning:
-    """Planar chunks are as long as registers allow. On an H100, 8 steps are up to 5x slower."""
+    """Planar chunks are as long as registers allow: on an H100, chunks of 8 are up to 5x slower."""
     taps = given.taps.shape[1]
     if given.channels_last:
         blocks = 4 if not backward else 3 if taps <= 9 else 2
@@ -90,7 +92,7 @@ def _readable(plan: Plan, given: Filter, tensor: Tensor) -> Tensor:
 
 
 def _sequences(given: Filter, tensor: Tensor | None) -> Struct:
-    """`Sequences`."""
+    """The `Sequences` of sequence_chunks.cuh."""
     if tensor is None:
         return _NO_SEQUENCES
     stride = tensor.stride(2 if given.channels_last else 1)
@@ -98,14 +100,14 @@ def _sequences(given: Filter, tensor: Tensor | None) -> Struct:
 
 
 def _streams(given: Filter, tensors: Sequence[Tensor]) -> Struct:
-    """The inputs and the gate, or their gradients."""
+    """The `inputs` and `gate` fields of `Filter` or, given their gradients, of `Gradients`."""
     inputs, gate = given.operands(tensors)
     both = [_sequences(given, x) for x in (*inputs, None)[:2]]
     return dict(inputs=both, gate=_sequences(given, gate))
 
 
 def _filter(plan: Plan, given: Filter) -> Struct:
-    """`Filter`."""
+    """The `Filter` of sequence_walk.cuh."""
     if (steps := max(given.length, given.inputs[0].shape[2]) + abs(given.left)) > MOST_STEPS:
         raise ValueError(f"a sequence may have {MOST_STEPS} steps at most, not {steps}")
     bias, (batch, channels, _) = (
@@ -118,9 +120,10 @@ def _filter(plan: Plan, given: Filter) -> Struct:
 
 
 def _segments(plan: Plan, given: Filter, tuning: _Tuning, steps: range, loops: bool) -> Struct:
-    """`Segments`. Short ones fill the last wave of blocks, but each reads earlier steps again.
+    """Chooses the `Segments` of sequence_walk.cuh.
 
-    A thread that `loops` takes several sequences of a large batch, and so leaves fewer sums.
+    Short segments fill the last wave of blocks better, but each rereads the steps before it. With
+    `loops`, a thread takes several sequences of a large batch, so there are fewer partial sums.
     """
     (batch, channels, _), taps = given.shape, given.taps.shape[1]
     threads = channels // tuning.channels if given.channels_last else round_up(channels, _WARP)
@@ -142,7 +145,7 @@ def _steps_of_results(given: Filter) -> range:
 
 
 def _parts(given: Filter) -> Iterator[tuple[int, Filter]]:
-    """Each with the number of its first tap."""
+    """Yields the part of the filter for each launch, with the index of its first tap."""
     for own in even_slices(given.taps.shape[1], TAPS_AT_ONCE):
         bias = None if own.start else given.bias
         yield (
@@ -164,7 +167,11 @@ def forward(plan: Plan, out: Tensor, whole: Filter) -> None:
 
 
 def backward(plan: Plan, out: list[Tensor], whole: Filter, grad: Tensor) -> None:
-    """Each part also gives the bias's gradient, which the next overwrites with its first tap's."""
+    """Launches the gradient kernel for each part of the filter.
+
+    Every part writes the bias's gradient in the row after its taps. The next part overwrites that
+    row with its first tap's gradient, so only the last copy remains.
+    """
     *for_streams, for_filter = out
     if not grad.numel():
         plan.call(Tensor.zero_, for_filter)
@@ -184,7 +191,7 @@ def _gradients(
 ) -> None:
     results, lag = _steps_of_results(given), given.taps.shape[1] - 1
     tuning, end = _tuning(given, backward=True), max(results.stop, lag + given.inputs[0].shape[2])
-    # One chunk begins with the inputs' first step, so that gradients are written in whole sectors.
+    # Align the chunks with the inputs' first step, so that gradients are written in whole sectors.
     first = lag - round_up(max(lag - results.start, 0), tuning.steps)
     segments = _segments(plan, given, tuning, range(first, end), loops=True)
     parts = segments["sequences"] * segments["count"]

@@ -53,7 +53,8 @@ class _Filtered(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         taps, bias, gate, *inputs = ctx.saved_tensors
         given = Filter(inputs, taps, bias, gate, *ctx.settings)
-        # Inductor then writes the gradient in the kernel's layout, where the op would copy it.
+        # With this, Inductor produces the gradient in the kernel's layout, and the op need not
+        # copy.
         grad = grad.mT.contiguous().mT if given.channels_last else grad.contiguous()
         *streams, sums = _backward(grad, *given)
         of_gate, sums = None if gate is None else streams.pop(), sums.to(taps.dtype)

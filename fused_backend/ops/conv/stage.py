@@ -1,4 +1,4 @@
-"""The pointwise work on either side of a convolution. Twin of csrc/conv/stage.cuh."""
+"""A "stage" is the pointwise prologue or epilogue of a convolution. See csrc/conv/stage.cuh."""
 
 import functools
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class Stage(NamedTuple):
         return has_no_vector and self.activation == IDENTITY
 
     def affine(self, bias: Tensor | None) -> Struct:
-        """As an `Affine`."""
+        """The vectors and `bias` as the `Affine` struct of stage.cuh."""
         named = zip(
             ("bias", "scale", "shift", "mean", "variance"), (bias, *self.vectors), strict=True
         )
@@ -45,7 +45,7 @@ class Stage(NamedTuple):
         return dict(**dense, eps=float(self.eps))
 
     def apply(self, images: Tensor) -> Tensor:
-        """In plain torch ops. The result is not rounded to 16 bits."""
+        """Applies the stage with plain torch ops. The result is not rounded to 16 bits."""
         images = images.to(arithmetic_dtype(images.dtype))
         if self.mean is not None:
             images = images - self.mean[:, None, None]

@@ -14,13 +14,13 @@ from fused_backend.ops.plan import Plan
 _THREADS, _TILE_PIXELS, _PATCH_ENTRIES = (
     constant("conv/stem_gradient.cu", name) for name in ("kThreads", "kTilePixels", "kPatchEntries")
 )
-_WARPS, _BLOCKS = _THREADS // 32, 3  # of a block, and of a multiprocessor
-_MOST_PAIRS = 7  # of taps in a warp. With 64 outputs, their sums take 112 registers.
+_WARPS, _BLOCKS = _THREADS // 32, 3  # warps per block, and blocks per SM
+_MOST_PAIRS = 7  # pairs of taps per warp; with 64 outputs, their accumulators take 112 registers
 _MOST_STRIDE = 4
 
 
 def accepts(dtype: torch.dtype, filters: Sequence[int], window: Window) -> bool:
-    """For a plain window."""
+    """Whether the kernel supports the layer. The window must be plain (`Window.is_plain`)."""
     if not all(isinstance(size, int) for size in filters):
         return False
     outputs, inputs, rows, columns = filters
@@ -32,7 +32,7 @@ def accepts(dtype: torch.dtype, filters: Sequence[int], window: Window) -> bool:
 def _tile(
     filters: Sequence[int], stride: Sequence[int], height: int, width: int
 ) -> tuple[int, int]:
-    """The most rows and columns whose patch fits."""
+    """The rows and columns of the largest tile whose input patch fits in shared memory."""
     step = 1 if stride[1] % 2 else 2
 
     def entries(rows: int, columns: int) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_backend._torch import suggest_memory_format
 
-LEAST_LAST_CHANNELS = 8  # fewer do not fill the accesses of a channels-last depthwise kernel
+LEAST_LAST_CHANNELS = 8  # fewer channels underfill a channels-last depthwise kernel's loads
 BORDERS = ("zeros", "reflect", "replicate")
 
 
@@ -48,7 +48,10 @@ class Window(NamedTuple):
         return self.stride, self.top_left, self.dilation, self.groups
 
     def gradients_by_torch(self, *tensors: Tensor, wanted: Sequence[bool]) -> Sequence[Any]:
-        """Of the input, the weight and the bias, given the result's gradient and the first two."""
+        """Returns the gradients of the input, the weight and the bias, computed by torch.
+
+        `tensors` are the upstream gradient, the input and the weight.
+        """
         *geometry, groups = self.plain()
         bias_shape = tensors[2].shape[:1] if wanted[2] else None
         return torch.ops.aten.convolution_backward.default(
@@ -56,7 +59,7 @@ class Window(NamedTuple):
         )
 
     def padded(self, input: Tensor) -> tuple[Tensor, "Window"]:
-        """The same convolution, with a plain window."""
+        """Applies any padding that `F.conv2d` cannot. Returns the input and a plain window."""
         if self.is_plain:
             return input, self
         mode = "constant" if self.border == "zeros" else self.border
@@ -70,7 +73,7 @@ class Window(NamedTuple):
 
 
 def suits_channels_last(filters: Sequence[int], groups: int) -> bool:
-    """Whether the op follows Inductor from planes to channels-last."""
+    """Whether the op switches from planar to channels-last when Inductor's graph does."""
     return groups == 1 or (tuple(filters[:2]) == (groups, 1) and groups >= LEAST_LAST_CHANNELS)
 
 
@@ -79,7 +82,7 @@ def memory_format(channels_last: bool) -> torch.memory_format:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Asks torch only about the strides that are not plainly planar, which takes 10 us."""
+    """Asking torch takes 10 us, so strides that are clearly planar are recognised first."""
     channel, _, column = tensor.stride()[1:]
     if type(channel) is type(column) is int and channel > column:
         return False

@@ -1,7 +1,8 @@
-// The greatest value of a formula in each row and in each column of all pairs, and where it lies.
+// The maximum of a formula in each row and in each column of all pairs, and its position.
 //
-// No matrix is stored, so it is bound by arithmetic: by the unit that compares, at half the rate of
-// the one that multiplies. Warps that share a row or a column merge their ranks.
+// No matrix is stored, so the kernel is compute-bound. Comparisons are the limit, since they run at half the rate of
+// multiplications. Warps that work on the same row or column merge their results by an atomic minimum of ranks. A rank
+// packs a value and its index into 64 bits (ranking/rank.cuh).
 //
 // Macros: those of pairs.cuh; ROWS and COLUMNS (for each: 0 if it is not wanted, 1 for its maximum,
 // 2 for the position too); BAND (the values are zero outside a band of diagonals); TIES (it also
@@ -13,31 +14,40 @@
 
 namespace fused {
 
-// One for each row, or for each column. Where warps merge, `positions` holds ranks until `unpack` has run.
+// The results along one axis, with an element for each row or for each column. Where warps merge their results,
+// `positions` holds ranks until `unpack` has run.
 struct Best {
   Out* values;
   Rank* positions;
 };
 
-// The least and the greatest `column - row` within it.
+// A band of diagonals: the pairs with low <= column - row <= high.
 struct Band {
   int64_t low, high;
 };
 
-// Signed integers in the order of the floats, with the NaN that max.NaN gives on top. Its own inverse.
+// Maps a float's bits to a signed integer that sorts as the floats do. The NaN that max.NaN returns sorts highest. The
+// function is its own inverse.
 __device__ __forceinline__ int ordered(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
 
+// One warp's pass over its chunk of rows and its tile of columns.
 template <bool Swapped>
-__device__ __forceinline__ void sweep(Best of_rows, Best of_columns, Band band, const Pairs& p, const Schedule& schedule) {
+__device__ __forceinline__ void sweep(Best of_rows, Best of_columns, Band band, const Pairs& p,
+                                      const Schedule& schedule) {
   constexpr int kForRows = Swapped ? FUSED_COLUMNS : FUSED_ROWS, kForColumns = Swapped ? FUSED_ROWS : FUSED_COLUMNS;
-  // The tiles that have the most of a band come first.
-  Walk<true, Swapped> walk(p, schedule, FUSED_BAND ? schedule.by_columns(band.low + band.high > 0) : schedule.by_rows());
-  // Lane i keeps what the warp has found for the i-th of 32 rows.
+  // With a band, the tiles that overlap it most have the most work, and are scheduled first.
+  Walk<true, Swapped> walk(p, schedule,
+                           FUSED_BAND ? schedule.by_columns(band.low + band.high > 0) : schedule.by_rows());
+  // Lane i buffers the warp's result for the i-th of 32 rows, so that all 32 are merged into global memory at once.
   __shared__ int2 findings[kWarps][kWarp];
   auto& found = findings[threadIdx.x / kWarp];
   int begin = 0, end = walk.rows(), inside[kColumns][2];
-  const auto row_at = [&](int64_t row) { return int(min(max(row - walk.first_row, int64_t(0)), int64_t(walk.rows()))); };
-  if (FUSED_BAND && kForRows == 0) {  // The first row of zeros before the band, and after it, stands for all.
+  const auto row_at = [&](int64_t row) {
+    return int(min(max(row - walk.first_row, int64_t(0)), int64_t(walk.rows())));
+  };
+  // Skip the rows in which the whole tile lies outside the band. They hold only zeros, so the first such row before the
+  // band and the first one after it stand for all the others.
+  if (FUSED_BAND && kForRows == 0) {
     begin = row_at(walk.tile * kWarpColumns - band.high);
     end = row_at((walk.tile + 1) * kWarpColumns - band.low + 1), end = min(max(end, begin + 1), walk.rows());
   }
@@ -46,7 +56,8 @@ __device__ __forceinline__ void sweep(Best of_rows, Best of_columns, Band band, 
 #pragma unroll
   for (int c = 0; c < kColumns; ++c) {
     top[c] = begin ? 0 : -INFINITY;
-    inside[c][0] = row_at(walk.clamped(c) - band.high), inside[c][1] = row_at(walk.clamped(c) - band.low + 1) - inside[c][0];
+    inside[c][0] = row_at(walk.clamped(c) - band.high),
+    inside[c][1] = row_at(walk.clamped(c) - band.low + 1) - inside[c][0];
   }
 
   walk.for_each_row(begin, end, [&](int r) {
@@ -55,7 +66,8 @@ __device__ __forceinline__ void sweep(Best of_rows, Best of_columns, Band band, 
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) {
       if (FUSED_BAND && unsigned(r - inside[c][0]) >= unsigned(inside[c][1])) values[c] = 0;
-      // Ties are between rounded values, and -0 ties with 0. The sum also makes all NaNs one.
+      // Compare the values after rounding them to Out. Adding zero turns -0 into +0, so that the two tie, and gives all
+      // NaNs the same bits.
       values[c] = __fadd_rn(float(Out(values[c])), 0.f);
       greatest = c ? math::maximum(greatest, values[c]) : values[c];
       const float raised = math::maximum(top[c], values[c]);
@@ -93,7 +105,8 @@ __device__ __forceinline__ void sweep(Best of_rows, Best of_columns, Band band, 
   }
 }
 
-// A second sweep, once the rows' maxima are known. The marks are false at first.
+// A second pass, once the row maxima are known. It marks each column in which some row reaches its maximum. The marks
+// must have been cleared.
 template <bool Swapped>
 __device__ __forceinline__ void mark_ties(const Out* maxima, bool* marks, const Pairs& p, const Schedule& schedule) {
   if (Schedule::task() >= schedule.tasks) return;
@@ -112,7 +125,8 @@ __device__ __forceinline__ void mark_ties(const Out* maxima, bool* marks, const 
   }
 }
 
-// The rows and the columns whose ranks the warps merge, and the marks of ties.
+// The buffers that several warps write, and that must therefore be cleared first: the ranks of `rows` rows and of
+// `columns` columns, and the marks of ties.
 struct Merged {
   Best of_rows, of_columns;
   bool* marks;
@@ -147,10 +161,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (FUSED_TIES) mark_ties<Swapped>(merged.of_rows.values, merged.marks, p, schedule);
 }
 
-// A grid that the GPU holds at once `is_alone`: it does the work of those three launches, which cost more than it does.
+// `is_alone` means that the whole grid is resident at once, in a cooperative launch. The kernel then also does the work
+// of the three kernels above, whose launch overhead would exceed its own run time.
 template <bool Swapped>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    pair_best(Merged merged, bool is_alone, Band band, const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
+    pair_best(Merged merged, bool is_alone, Band band, const __grid_constant__ Pairs p,
+              const __grid_constant__ Schedule schedule) {
   const auto grid = cooperative_groups::this_grid();
   if (is_alone) merged.clear(), grid.sync();
   if (Schedule::task() < schedule.tasks) sweep<Swapped>(merged.of_rows, merged.of_columns, band, p, schedule);
@@ -159,13 +175,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 // The threads run along the columns of `p`, which are the formula's rows if `swapped`.
-FUSED_DEFINE(best, cudaStream_t stream, Best of_rows, Best of_columns, bool* marks, int64_t swapped, Band band, Pairs p) {
+FUSED_DEFINE(best, cudaStream_t stream, Best of_rows, Best of_columns, bool* marks, int64_t swapped, Band band,
+             Pairs p) {
   const int64_t rows = of_rows.values ? p.batch.count() * p.rows : 0;
   const int64_t columns = of_columns.values && p.chunks() > 1 ? p.batch.count() * p.columns : 0;
   const Merged merged{of_rows, of_columns, marks, rows, columns, marks ? p.batch.count() * p.columns : 0};
   const Schedule schedule(p);
   const auto kernel = swapped ? pair_best<true> : pair_best<false>;
-  // The launch bounds leave that many blocks their registers, and every GPU has the shared memory for so few slots.
+  // The number of blocks that are sure to fit on one SM. The launch bounds leave enough registers for kResidentBlocks,
+  // and with at most 16 slots every GPU has enough shared memory for them too.
   constexpr int kResident = kStagedSlots <= 16 ? kResidentBlocks : 1;
   const bool is_alone = rows + columns && schedule.blocks() <= unsigned(kResident * multiprocessor_count());
   const int64_t blocks = is_alone ? 0 : ceil_div(std::max(rows + columns, merged.mark_count), kThreads);

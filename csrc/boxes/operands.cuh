@@ -1,4 +1,8 @@
 // The operands of a box formula: boxes, weights and scalars, each with its own type and width.
+//
+// An operand's lanes are the elements along its last dimension, such as the four coordinates of a box. They are
+// unrelated to the lanes of a warp. The formula reads its inputs from one array of floats, whose elements are its
+// slots.
 #pragma once
 
 #include <tuple>
@@ -9,8 +13,9 @@
 
 namespace fused {
 
-// Each row has `Lanes` elements, which the formula finds in its array from `Slot` on. A table has
-// any number, of which the formula gets the one whose number is in `IndexSlot`. The caller checks that.
+// Each row of the operand has `Lanes` elements, which are loaded into the slots from `Slot` on. `Trained` means that it
+// requires grad. An operand with `IndexSlot` >= 0 is a lookup table, such as class scores. Its rows may have any
+// length, and only the element whose index is in slot `IndexSlot` is loaded. The caller checks that index's range.
 template <typename T, int Lanes, int Slot, bool Trained, int IndexSlot>
 struct Operand {
   using Type = T;
@@ -21,8 +26,9 @@ struct Operand {
 
 }  // namespace fused
 
-// Formula; Operands, a std::tuple of Operand; and prepare<side>(x), which computes what depends on a
-// pair's row alone, or on its column, into the slots from kPrepared[side] to kPrepared[side + 1].
+// The generated header defines Formula; Operands, a std::tuple of Operand; and prepare<side>(x). That function computes
+// the subexpressions that depend only on a pair's row (side 0) or only on its column (side 1), into the slots from
+// kPrepared[side] up to kPrepared[side + 1].
 #include "generated.cuh"
 
 namespace fused {
@@ -80,12 +86,12 @@ struct Sources {
   }
 };
 
-// Where each operand's gradient goes; null unless it is trained.
+// Where each operand's gradient goes; null unless the operand requires grad.
 struct Gradients {
   void* data[kOperands];
 };
 
-// Runs `compute(division)` with the quick division, and again if that was out of its range.
+// Runs `compute(division)` with QuickDivide, and again with CarefulDivide if a division was outside the former's range.
 template <typename Compute>
 __device__ __forceinline__ void with_division(Compute compute) {
   math::QuickDivide quick;

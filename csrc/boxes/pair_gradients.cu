@@ -1,8 +1,8 @@
 // The gradients of a formula over all pairs of boxes, as partial sums in a fixed order. pairs.cuh
 // has the tiling.
 //
-// A column's gradient adds up in registers over a chunk of rows, and a row's across the warp.
-// Bound by the formula's arithmetic. Each gradient is float32, of the shape
+// A column's gradient is accumulated in registers over a chunk of rows, and a row's is summed across the warp. The
+// kernel is compute-bound. Each gradient is float32, of the shape
 //   (chunk, image, column, lane)        for an operand that varies along the columns alone,
 //   (image, row, column, lane)          for one that varies along both axes,
 //   (column tile, image, row, lane)     for any other.
@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                    const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
   if (Schedule::task() >= schedule.tasks) return;
   Walk<false> walk(p, schedule);
-  // Calls `visit(n, target, slot, lanes)` for each lane of each trained operand.
+  // Calls `visit(n, target, slot, lanes)` for each lane of each operand that requires grad.
   const auto for_each_trained = [&](auto visit) {
     for_each_operand([&](int n, auto operand) {
       using O = decltype(operand);
@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       for (int c = 0; c < kColumns; ++c) {
         if (!walk.along_columns(n)) sum += walk.has_column(c) ? dx[c][slot] : 0.f;
         else if (!walk.along_rows(n)) by_column[c][slot] += dx[c][slot];
-        else if (walk.has_column(c)) target[((walk.image * p.rows + row) * p.columns + walk.column(c)) * lanes] = dx[c][slot];
+        else if (walk.has_column(c))
+          target[((walk.image * p.rows + row) * p.columns + walk.column(c)) * lanes] = dx[c][slot];
       }
       if (walk.along_columns(n)) return;
       sum = warp_sum(sum);
@@ -62,7 +63,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 FUSED_DEFINE(backward, cudaStream_t stream, Gradients gradients, const Out* upstream, int64_t divisor, Pairs p) {
   const Schedule schedule(p);
-  pair_gradients<<<schedule.blocks(), kThreads, 0, stream>>>(gradients, upstream, divisor, p.batch.count(), p, schedule);
+  pair_gradients<<<schedule.blocks(), kThreads, 0, stream>>>(
+      gradients, upstream, divisor, p.batch.count(), p, schedule);
 }
 
 }  // namespace fused

@@ -1,11 +1,12 @@
 // A formula over all pairs of boxes: the matrix of its values, or partial sums of them.
 //
-// The matrix is bound by writing it; a sum, by the formula's arithmetic. pairs.cuh has the tiling.
+// Writing the matrix is memory-bound, and summing it is compute-bound. pairs.cuh has the tiling.
 #include "boxes/pairs.cuh"
 
 namespace fused {
 
-// `Wide` needs rows of a multiple of kColumns.
+// With `Wide`, a thread stores its kColumns values as one vector. The number of columns must then be a multiple of
+// kColumns.
 template <bool Wide>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     pair_values(Out* __restrict__ out, const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
@@ -49,7 +50,7 @@ FUSED_DEFINE(values, cudaStream_t stream, Out* out, Pairs p) {
   kernel<<<schedule.blocks(), kThreads, 0, stream>>>(out, p, schedule);
 }
 
-// One sum for each image, chunk of rows and tile of columns.
+// Writes a partial sum for each image, chunk of rows and tile of columns.
 FUSED_DEFINE(sums, cudaStream_t stream, float* out, Pairs p) {
   const Schedule schedule(p);
   pair_sums<<<schedule.blocks(), kThreads, 0, stream>>>(out, p, schedule);

@@ -1,11 +1,11 @@
-// The walk over all pairs that the kernels of pairs.cu, best.cu, top.cu and pair_gradients.cu share.
+// The loop over all pairs that the kernels of pairs.cu, best.cu, top.cu and pair_gradients.cu share.
 //
-// A warp takes some columns and a chunk of rows. Each thread keeps the boxes of its columns in
-// registers, and the rows' boxes are broadcast from shared memory. What depends on one box alone
-// (its area, say) is prepared once for that box.
+// Each element of the batch, called an image, has its own matrix of pairs. A warp's task is one tile of that matrix's
+// columns and one chunk of its rows. Each thread holds the boxes of its columns in registers, and the rows' boxes are
+// broadcast from shared memory. What depends on one box alone (its area, say) is computed once for that box.
 //
-// Macros: OUT (the result's type); WIDTH (the columns of a warp); ALONG_ROWS and ALONG_COLUMNS (a bit
-// for each operand that varies along that axis). generated.cuh holds the Formula and its Operands.
+// Macros: OUT (the result's type); WIDTH (the number of columns in a tile); ALONG_ROWS and ALONG_COLUMNS (bit n is set
+// if operand n varies along that axis). generated.cuh holds the Formula and its Operands.
 #pragma once
 
 #include "boxes/operands.cuh"
@@ -17,12 +17,14 @@ using Out = FUSED_OUT;
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarp;
 constexpr int kWarpColumns = FUSED_WIDTH, kColumns = kWarpColumns / kWarp;
-// Left to itself, the compiler recomputes areas in the loop to stay within 64 registers.
+// The blocks per SM that the launch bounds ask for. Without this bound, the compiler recomputes areas in the loop to
+// stay within 64 registers.
 constexpr int kResidentBlocks = 4;
 constexpr int kStagedSlots = (kSlots + 3) / 4 * 4;
 constexpr int kStagedRows = kStagedSlots <= 64 ? kWarp : kWarp / 2;
 
-// The last tensor is the upstream gradient, if there is one.
+// The operands and sizes of a launch. The strides and the layout have one more entry after the operands', for the
+// upstream gradient if there is one.
 struct Pairs {
   Sources sources;
   int64_t rows, columns, chunk_rows;
@@ -39,7 +41,7 @@ struct Task {
 
 struct Schedule {
   Indexer<kOperands + 1> batch;
-  Divisor column_tiles, chunks, strips;  // Those are the chunks of all images.
+  Divisor column_tiles, chunks, strips;  // `strips` counts the chunks of all images together
   int64_t tasks;
 
   explicit Schedule(const Pairs& p)
@@ -58,7 +60,7 @@ struct Schedule {
     return {image, chunk, tile};
   }
 
-  // They take the chunks of one tile, and so share its columns in L1. The tiles may come in reverse.
+  // Neighbouring warps take the chunks of one tile, and so share its columns in L1. `backwards` reverses the tiles.
   __device__ __forceinline__ Task by_columns(bool backwards = false) const {
     int64_t tile = task(), image = strips.divide(tile);
     const int64_t chunk = chunks.divide(image);
@@ -66,13 +68,13 @@ struct Schedule {
   }
 };
 
-// `Adjacent` gives a thread neighbouring columns, and not every 32nd. With `Swapped`, the rows and
-// columns of `Pairs` are the columns and rows that the macros speak of.
+// Iterates over the pairs of one warp's task. With `Adjacent` a thread takes neighbouring columns, and otherwise every
+// 32nd. With `Swapped`, `Pairs` is transposed: its rows are the columns that the macros refer to, and vice versa.
 template <bool Adjacent, bool Swapped = false>
 struct Walk {
   const Pairs& p;
   int64_t image, chunk, tile, first_row, first_column;
-  int64_t offset[kOperands + 1];  // of the image
+  int64_t offset[kOperands + 1];  // where this image starts in each tensor, in elements
   float x[kColumns][kSlots];
 
   __device__ __forceinline__ static bool along_rows(int n) {
@@ -151,12 +153,14 @@ struct Walk {
   }
 
  private:
-  // The matrices, with the tables last; or else all that does not vary along the rows.
+  // With `of_matrices`, loads one row of the operands that vary along both axes. Otherwise loads those that do not vary
+  // along the rows. Lookup tables come last, because their indices must be loaded first.
   __device__ __forceinline__ void load_columns(bool of_matrices, int64_t row) {
 #pragma unroll
     for (const bool tables : {false, true}) {
       for_each_operand([&](int n, auto operand) {
-        if (along_rows(n) != of_matrices || (of_matrices && !along_columns(n)) || (operand.kIndexSlot >= 0) != tables) return;
+        if (along_rows(n) != of_matrices || (of_matrices && !along_columns(n)) || (operand.kIndexSlot >= 0) != tables)
+          return;
 #pragma unroll
         for (int c = 0; c < kColumns; ++c) {
           const int64_t at = offset[n] + row * p.row_stride[n] + clamped(c) * p.column_stride[n];

@@ -1,7 +1,7 @@
 // A formula over the boxes of each row: its values, their sum, or all its gradients in one pass.
 //
-// Bound by memory. A thread keeps a row's boxes in registers, and reads each with one access where
-// the strides allow. A sum adds up in a fixed order: by thread, by block, then in one last block.
+// The kernels are memory-bound. A thread holds a row's boxes in registers, and reads each with one access where the
+// strides allow. A sum is accumulated in a fixed order: by thread, by block, then in one last block.
 //
 // Macro: OUT (the result's type). generated.cuh holds the Formula and its Operands.
 #include "boxes/operands.cuh"

@@ -1,10 +1,10 @@
-// The two steps of a top-k along the rows of all pairs that compute the formula. ranking/select.cu runs
-// after each.
+// A top-k along the rows of all pairs. This file has the two steps that evaluate the formula, and the selection in
+// ranking/select.cu runs after each.
 //
-// `scan` keeps the best value in each group of 32 adjacent columns, and is bound by the formula's
-// arithmetic. `measure` computes the values in the chosen groups again, with the same bits.
+// `scan` stores the best value in each group of 32 adjacent columns, and is compute-bound. `measure` recomputes, bit
+// for bit, all values in the groups that were selected.
 //
-// Macros: those of pairs.cuh; LARGEST.
+// Macros: those of pairs.cuh; LARGEST (the largest values are the best, rather than the smallest).
 #include "boxes/pairs.cuh"
 #include "ranking/rank.cuh"
 
@@ -33,8 +33,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }
 
 __global__ void __launch_bounds__(kThreads)
-    pair_measures(float* __restrict__ numbers, int64_t total, Divisor count, Divisor rows, ChosenGroups groups, const __grid_constant__ Pairs p,
-                  const __grid_constant__ Schedule schedule) {
+    pair_measures(float* __restrict__ numbers, int64_t total, Divisor count, Divisor rows, ChosenGroups groups,
+                  const __grid_constant__ Pairs p, const __grid_constant__ Schedule schedule) {
   int64_t image = thread_index();
   if (image >= total) return;
   const int position = count.divide(image);
@@ -56,10 +56,11 @@ FUSED_DEFINE(scan, cudaStream_t stream, float* bests, Pairs p) {
   pair_groups<<<schedule.blocks(), kThreads, 0, stream>>>(bests, p, schedule);
 }
 
-// `numbers` has `count` for each row.
+// `numbers` receives `count` values for each row.
 FUSED_DEFINE(measure, cudaStream_t stream, float* numbers, int64_t count, ChosenGroups groups, Pairs p) {
   const int64_t total = p.batch.count() * p.rows * count;
-  pair_measures<<<ceil_div(total, kThreads), kThreads, 0, stream>>>(numbers, total, Divisor(count), Divisor(p.rows), groups, p, Schedule(p));
+  pair_measures<<<ceil_div(total, kThreads), kThreads, 0, stream>>>(
+      numbers, total, Divisor(count), Divisor(p.rows), groups, p, Schedule(p));
 }
 
 }  // namespace fused

@@ -1,13 +1,14 @@
-// The backward pass of a gate that feeds a projection, as the epilogue of `grad down`.
+// The backward pass of a gate that feeds a down projection, as the epilogue of the GEMM `grad @ down`.
 //
-// That product is the gradient of the gates, and never reaches memory. The epilogue reads both sides,
-// writes their gradients, which may take their place, and forms the gates again for the gradient of
-// `down`. The warpgroups take tiles in turn, so that one's streams run under the other's products.
+// That GEMM gives the gradient of the gates, which is never written to memory. The epilogue reads both sides (the
+// formula's two inputs) and writes their gradients, which may overwrite them. It also recomputes the gates, for the
+// gradient of `down`. The warpgroups take tiles in turn, so that one's epilogue overlaps the other's MMAs.
 //
-// It is bound by L2, where the operands wait behind the streams: docs/gated.md has the measurements.
+// The kernel is bound by L2 bandwidth: the loads of the GEMM's operands queue behind the epilogue's loads and stores.
+// docs/gated.md has the measurements.
 //
-// Macros: T (a 16-bit type), TRANSPOSED (the weight lies inner dimension first), DROPS (a dropout
-// lies before the projection), WIDTH (of a tile). generated.cuh holds the Formula.
+// Macros: T (a 16-bit type), TRANSPOSED (the weight is stored as [K, N]), DROPS (a dropout precedes the projection),
+// WIDTH (the number of columns in a tile). generated.cuh holds the Formula.
 #include "gated/formula.cuh"
 #include "gated/held.cuh"
 
@@ -18,28 +19,29 @@ using Tile = Fragment<2, FUSED_WIDTH>;
 using Held = HeldTile<Tile>;
 using sm90::Output;
 
-// Where the next panel of both sides arrives, for each warp.
+// Shared memory into which each warp prefetches its next panel of both sides. held.cuh defines panels.
 using Inboxes = char[kConsumers * kWarpGroup / kWarp][2][Output::kPanelBytes];
 
-// Which gates of a panel a dropout has kept. Each lane loads half a row of the mask.
+// The dropout mask of one panel. Each lane loads half a row of it.
 class KeepMask {
  public:
   __device__ __forceinline__ void load(const uint8_t* keep_mask, Held::Corner at, int rows, int columns) {
     const uint8_t* row = keep_mask + int64_t(min(at.row + Place::lane() / 2, rows - 1)) * columns;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      bytes_[i] = __ldg(reinterpret_cast<const uint2*>(row + min(at.column + Place::lane() % 2 * 32 + 8 * i, columns - 8)));
+      bytes_[i] =
+          __ldg(reinterpret_cast<const uint2*>(row + min(at.column + Place::lane() % 2 * 32 + 8 * i, columns - 8)));
     }
   }
 
   __device__ __forceinline__ void receive() {
-    const auto nibble = [](uint32_t bytes) { return bytes * 0x10204080u >> 28; };  // of bytes that are 0 or 1
+    const auto nibble = [](uint32_t bytes) { return bytes * 0x10204080u >> 28; };  // four bools to four bits
     bits_ = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) bits_ |= (nibble(bytes_[i].x) | nibble(bytes_[i].y) << 4) << 8 * i;
   }
 
-  // In its two lowest bits: those of one word of this lane's panel.
+  // Returns, in its two lowest bits, the mask of the two elements in this lane's register `word` of the panel.
   __device__ __forceinline__ uint32_t pair(int word) const {
     const int row = word % 2 * 8 + Place::lane() / 4;
     return __shfl_sync(kFullWarp, bits_, 2 * row + word / 8) >> (word / 2 % 4 * 8 + Place::lane() % 4 * 2);
@@ -73,7 +75,7 @@ class StoreGradients : sm90::InPieces {
     place_ = place;
   }
 
-  // The sides turn into their gradients, and the gates' gradient into the gates.
+  // Works in place: the registers of the sides receive their gradients, and those of the gates' gradient the gates.
   __device__ __forceinline__ void take(int piece, Output& output) {
     const int panel = piece / kSquares;
     visit_square(piece, [&](auto square) {
@@ -112,13 +114,14 @@ class StoreGradients : sm90::InPieces {
       const int row = 4 * i + Place::lane() / 8;
       const T* first = params_.sides + int64_t(min(at.row + row, params_.rows - 1)) * (2 * params_.columns) + column;
 #pragma unroll
-      for (int side = 0; side < 2; ++side) copy_async(inbox(side) + swizzled(row, chunk), first + side * params_.columns, 16);
+      for (int side = 0; side < 2; ++side)
+        copy_async(inbox(side) + swizzled(row, chunk), first + side * params_.columns, 16);
     }
     copy_commit();
     if (FUSED_DROPS) keep_mask_.load(params_.projected.keep_mask, at, params_.rows, params_.columns);
   }
 
-  // Empties the inbox, and asks for the panel after this one.
+  // Moves the prefetched panel from shared memory into registers, and starts to load the next one.
   __device__ __forceinline__ void receive(int panel) {
     copy_wait<0>();
     __syncwarp();
@@ -143,7 +146,8 @@ class StoreGradients : sm90::InPieces {
     const uint32_t keep_mask = FUSED_DROPS ? keep_mask_.pair(word) : 0;
     const auto found = gate_.backward(widened(sides_[0][word]), widened(sides_[1][word]), widened(held_.first()[word]),
                                       [&](int i) { return !FUSED_DROPS ? 1.f : keep_mask >> i & 1 ? scale_ : 0.f; });
-    sides_[0][word] = rounded(found.first), sides_[1][word] = rounded(found.second), held_.first()[word] = rounded(found.gates);
+    sides_[0][word] = rounded(found.first), sides_[1][word] = rounded(found.second),
+    held_.first()[word] = rounded(found.gates);
   }
 };
 

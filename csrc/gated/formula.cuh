@@ -1,4 +1,4 @@
-// A gate's generated formula, bound to its constants.
+// A gate's generated formula, bound to its constants. Its two inputs are called the sides, and its results the gates.
 #pragma once
 
 #include "common/entry.cuh"
@@ -8,13 +8,13 @@
 
 namespace fused {
 
-// What the backward pass of a gate needs if a projection follows it. Its matrices are contiguous.
+// The extra arguments of a gate's backward pass when a projection follows the gate. The matrices are contiguous.
 template <typename T>
 struct Projected {
-  T* gates;             // null unless that projection is trained
-  const uint8_t* keep_mask;  // by a dropout before it, or null
-  Real scale;           // of the gates that are kept
-  const T* bypass;      // a further gradient of the gates, which does not pass that dropout, or null
+  T* gates;                  // receives the recomputed gates; null unless the projection's weight requires grad
+  const uint8_t* keep_mask;  // the mask of a dropout before the projection, or null
+  Real scale;                // what the dropout multiplies the kept gates by
+  const T* bypass;           // an additional gradient of the gates that bypasses the dropout, or null
 };
 
 template <typename First, typename Second, typename Out, int V>
@@ -36,7 +36,7 @@ class Gate {
     return Formula::value(x);
   }
 
-  // Both sides' gradients, and the gates themselves. factor(i) is what dropout has multiplied a gate by.
+  // Returns both sides' gradients, and the gates after dropout. factor(i) is what dropout multiplied gate i by.
   template <typename First, typename Second, typename Out, int V, typename Factor>
   __device__ __forceinline__ auto backward(Vector<First, V> first, Vector<Second, V> second, Vector<Out, V> upstream,
                                            Factor factor, const Vector<Out, V>* bypass = nullptr) {

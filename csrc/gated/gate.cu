@@ -1,7 +1,7 @@
 // out = formula(first, second), element by element, and both gradients in one pass.
 //
-// Bound by memory. A thread moves one vector of each tensor: 16 bytes of the narrowest type where
-// every tensor allows it, else one element.
+// The kernels are memory-bound. A thread moves one vector of each tensor: 16 bytes of the narrowest type where every
+// tensor allows it, and otherwise one element.
 //
 // Macros: FIRST, SECOND, OUT (types). generated.cuh holds the Formula.
 #include "common/entry.cuh"
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads)
   store_vector(out + at[0], result);
 }
 
-// A gradient may take the place of its side, and the gates that of `upstream`, whose layout they have.
+// A side's gradient may overwrite that side. `projected.gates` has the layout of `upstream`, and may overwrite it.
 template <int V, bool kIsProjected>
 __global__ void __launch_bounds__(kThreads)
     gate_backward(First* first_grad, Second* second_grad, const Out* upstream, const First* first, const Second* second,
@@ -49,13 +49,14 @@ __global__ void __launch_bounds__(kThreads)
   const float scale = projected.scale;
   const auto factor = [&](int i) { return !drops ? 1.f : keep_mask.at[i] ? scale : 0.f; };
   const auto found = Gate(constants).backward(load_vector<V>(first + at[3]), load_vector<V>(second + at[4]),
-                                              load_vector<V>(upstream + at[2]), factor, kIsProjected ? &bypass : nullptr);
+                                              load_vector<V>(upstream + at[2]), factor,
+                                              kIsProjected ? &bypass : nullptr);
   store_vector(first_grad + at[0], found.first);
   store_vector(second_grad + at[1], found.second);
   if (kIsProjected && projected.gates) store_vector(projected.gates + at[2], found.gates);
 }
 
-// The elements that a thread takes: a vector if every tensor allows it, and otherwise one.
+// The number of elements that a thread takes: a whole vector if every tensor allows it, and otherwise one.
 template <int N, typename... Elements>
 int width_for(const Layout<N>& layout, Elements*... tensors) {
   bool wide = layout.size[0] % kWide == 0 && (is_aligned(tensors, 16) && ...);
@@ -74,13 +75,14 @@ FUSED_DEFINE(forward, cudaStream_t stream, Out* out, const First* first, const S
 FUSED_DEFINE(backward, cudaStream_t stream, First* first_grad, Second* second_grad, const Out* upstream,
              const First* first, const Second* second, const float* constants, Layout<5> layout,
              Projected<Out> projected) {
-  const int width = width_for(layout, first_grad, second_grad, upstream, first, second, projected.gates, projected.keep_mask, projected.bypass);
+  const int width = width_for(layout, first_grad, second_grad, upstream, first, second, projected.gates,
+                              projected.keep_mask, projected.bypass);
   const int64_t vectors = layout.count() / width;
   const auto plain = width > 1 ? gate_backward<kWide, false> : gate_backward<1, false>;
   const auto general = width > 1 ? gate_backward<kWide, true> : gate_backward<1, true>;
   const auto kernel = projected.gates || projected.keep_mask || projected.bypass ? general : plain;
-  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(first_grad, second_grad, upstream, first, second, constants,
-                                                              Indexer(layout), vectors, projected);
+  kernel<<<ceil_div(vectors, kThreads), kThreads, 0, stream>>>(
+      first_grad, second_grad, upstream, first, second, constants, Indexer(layout), vectors, projected);
 }
 
 }  // namespace fused

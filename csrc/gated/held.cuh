@@ -1,11 +1,14 @@
-// A tile that waits in registers, rounded to 16 bits, while an epilogue (sm90::InPieces) works through it.
+// A GEMM's output tile, rounded to 16 bits and held in registers while an epilogue (sm90::InPieces) works through it.
+//
+// A warp's part of the tile consists of panels of 16 x 64 elements. A panel takes 16 registers (words) in each lane.
 #pragma once
 
 #include "common/gemm_sm90.cuh"
 
 namespace fused {
 
-constexpr int kSquares = 4;  // of 16 x 16 in a panel. Each is four of its words, and one piece of work.
+// A panel has this many squares of 16 x 16. Each takes four words, and is one piece of the epilogue's work.
+constexpr int kSquares = 4;
 
 template <typename Tile>
 class HeldTile {
@@ -22,7 +25,7 @@ class HeldTile {
     return {place.warp_row(panel / kAcross), place.left + panel % kAcross * kBox};
   }
 
-  // Rounds value(r, c) for each element.
+  // Fills the tile with value(r, c), rounded to T, for each element.
   template <typename T, typename Value>
   __device__ __forceinline__ void hold(Value value) {
     Tile unread{};
@@ -30,10 +33,10 @@ class HeldTile {
     store_tile<T>(unread, {}, *this, [&](int r, int c, float) { return value(r, c); });
   }
 
-  // For store_tile.
+  // store_tile calls this with each panel, as it would call an Output.
   __device__ __forceinline__ void store(const Panel& panel, int, int, int) { copy(panels_[count_++], panel); }
 
-  // Registers have no index that may vary, so the panels move up instead.
+  // Registers cannot be indexed at run time, so the epilogue always reads the first panel, and then shifts the others.
   __device__ __forceinline__ Panel& first() { return panels_[0]; }
 
   __device__ __forceinline__ void drop_first() {
@@ -51,7 +54,8 @@ class HeldTile {
   }
 };
 
-// Calls visit(square) with a constant. Unrolling the panels too would outgrow the instruction cache.
+// Calls visit(square) with the piece's square as a compile-time constant. Unrolling the loop over the panels as well
+// would outgrow the instruction cache.
 template <typename Visit>
 __device__ __forceinline__ void visit_square(int piece, Visit visit) {
   static_assert(kSquares == 4);

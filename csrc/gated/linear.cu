@@ -1,11 +1,11 @@
-// out = formula(x first^T + first_bias, x second^T + second_bias), as the epilogue of one product.
+// out = formula(x first^T + first_bias, x second^T + second_bias), as the epilogue of one GEMM.
 //
-// A tile holds the same columns of both projections side by side (gemm_sm90.cuh, kPaired), so each
-// thread has both sides of its gates in registers. It rounds them, and forms and stores the gates
-// under the next tile's products. Bound by the tensor cores.
+// A tile holds the same columns of both projections side by side (gemm_sm90.cuh, kPaired), so each thread has both
+// sides of its gates in registers. It rounds them to T, and then computes and stores the gates while the next tile's
+// MMAs run. The kernel is bound by the tensor cores.
 //
-// Macros: T (a 16-bit type), TRANSPOSED (the weights lie inner dimension first), BIASED, SAVES_SIDES (both
-// projections are stored too, for backward). generated.cuh holds the Formula.
+// Macros: T (a 16-bit type), TRANSPOSED (the weights are stored as [K, N]), BIASED (either projection has a bias),
+// SAVES_SIDES (both projections are stored too, for backward). generated.cuh holds the Formula.
 #include "gated/formula.cuh"
 #include "gated/held.cuh"
 
@@ -50,7 +50,7 @@ struct StoreGates : sm90::InPieces {
     held_place = place;
   }
 
-  // The first side turns into the gates.
+  // Works in place: the registers of the first side receive the gates.
   __device__ __forceinline__ void take(int piece, sm90::Output& output) {
     const Held::Corner at = Held::corner(held_place, piece / kSquares);
     visit_square(piece, [&](auto square) {
@@ -67,7 +67,8 @@ struct StoreGates : sm90::InPieces {
   }
 
   __device__ __forceinline__ float bias(int side, Place place, int c) const {
-    return params.bias[side] && place.column_below(c, params.columns) ? float(__ldg(params.bias[side] + place.column(c))) : 0.f;
+    return params.bias[side] && place.column_below(c, params.columns)
+               ? float(__ldg(params.bias[side] + place.column(c))) : 0.f;
   }
 };
 

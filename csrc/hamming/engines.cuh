@@ -1,8 +1,8 @@
-// The ways in which a warp compares 8 * kRows packed queries with 32 packed entries.
+// The two engines: the inner loops with which a warp compares 8 * kRows packed queries with 32 packed entries.
 //
-// Both leave their sums as the tensor cores do: sum[r][c] of a lane belongs to query 8 r + lane / 4
-// and to entry slot_of(c, lane % 4). Rows lie in shared memory, kRowBytes apart. Each is bound by
-// its arithmetic: 1-bit products, or integer instructions.
+// Both leave their sums in the layout of an MMA accumulator: a lane's sum[r][c] belongs to query 8 r + lane / 4 and to
+// entry slot_of(c, lane % 4). They read rows from shared memory, kRowBytes apart. Both are compute-bound: one by 1-bit
+// MMAs on the tensor cores, and the other by integer instructions.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -10,13 +10,14 @@
 
 namespace fused {
 
+// The number of 32-bit words of each row in one pipeline stage.
 constexpr int kStageWords = 16;
 constexpr int kRowBytes = 4 * kStageWords + 16;  // eight rows then fall into different banks
-constexpr int kColumns = 8;                      // of a lane
+constexpr int kColumns = 8;                      // entries for each lane
 
 __device__ __forceinline__ int slot_of(int c, int quarter) { return c / 2 * 8 + 2 * quarter + c % 2; }
 
-// Counts in 1-bit products: the matches of one-hot rows, or else the differences of words.
+// Uses 1-bit MMAs. With kIsOneHot it counts the matches of one-hot rows, and otherwise the bits in which rows differ.
 template <int kRowsOfLane, bool kIsOneHot>
 struct ProductEngine {
   static constexpr int kRows = kRowsOfLane;
@@ -57,7 +58,7 @@ struct ProductEngine {
   }
 };
 
-// Counts the differences of rows in bit planes: one logic instruction for a bit of 32 positions.
+// Counts the differences of rows in the bit-plane format, with one logic instruction for each plane of 32 positions.
 template <int kRowsOfLane>
 struct BitPlaneEngine {
   static constexpr int kRows = kRowsOfLane;

@@ -1,4 +1,4 @@
-// Reads 32 positions of a row as keys: unsigned integers that are equal just if the values are.
+// Reads 32 positions of a row as keys: unsigned integers that are equal if and only if the values compare equal.
 //
 // Macro: T (the elements' type).
 #pragma once
@@ -21,11 +21,13 @@ constexpr Key kMagnitude = kOnes >> 1;
 constexpr int kMantissa = kBits == 64 ? 52 : kBits == 32 ? 23 : std::is_same_v<T, float16> ? 10 : 7;
 constexpr Key kInfinity = kMagnitude >> kMantissa << kMantissa;
 
-// A Key has room for two 16-bit values, which are then converted together.
+// A Key may hold several narrow values, such as two of 16 bits, which are then converted together. These masks have the
+// lowest and the highest bit of each.
 constexpr Key kLowest = ~Key(0) / kOnes, kHighest = kLowest << (kBits - 1);
 
-// Zero loses its sign, and a NaN takes that of its side (0 or 1), so that none matches. An integer's
-// sign moves to the lowest bit, so that small negative numbers leave the high bits alone.
+// For floats, map -0 to +0, so that they compare equal. Give a NaN sign bit 0 in one operand and 1 in the other
+// (`side`), so that no NaN equals a NaN of the other operand. For integers wider than a byte, move the sign to the
+// lowest bit (zigzag encoding), so that small negative numbers leave the high bits zero.
 __device__ __forceinline__ Key keys_of(Key bits, int side) {
   if constexpr (kIsFloat) {
     const Key magnitude = bits & ~kHighest;  // these sums carry into the highest bit
@@ -38,7 +40,7 @@ __device__ __forceinline__ Key keys_of(Key bits, int side) {
   }
 }
 
-// How the threads of a grid share out an operand: each takes one word of one row.
+// How an operand is divided among the threads of a grid: each takes one word (32 positions) of one row.
 struct Walk {
   Codes<Bits> codes;
   Divisor words, rows;
@@ -52,14 +54,14 @@ struct Walk {
              codes.batch_stride % kWide == 0 && codes.row_stride % kWide == 0) {}
 };
 
-// The 32 positions of one word. They are spread over the row in vectors of 16 bytes, so that
-// neighbouring threads read neighbouring vectors; any order serves, if both operands share it.
+// The 32 positions of one word. They are spread over the row in vectors of 16 bytes, so that neighbouring threads read
+// neighbouring vectors. The order of the positions does not affect a distance, as long as both operands use the same.
 struct Positions {
   uint32_t held[kBits];
 
   static constexpr int kKeys = kBits * sizeof(uint32_t) / sizeof(Key);
 
-  // Position `i` if a value fills a Key, or else several positions.
+  // The i-th Key. It holds position `i` if a value fills a Key, and otherwise several positions.
   __device__ __forceinline__ Key get(int i) const {
     return kBits == 64 ? Key(uint64_t(held[2 * i + 1]) << 32 | held[2 * i]) : held[i];
   }
@@ -72,7 +74,7 @@ struct Positions {
     }
   }
 
-  // `row` counts through the batches. Beyond its end lie copies of `origin`.
+  // `row` is an index into the rows of all batches. Positions beyond the row's end are filled with `origin`.
   __device__ __forceinline__ void load(const Walk& walk, int64_t row, int word, Key origin) {
     const int64_t within = walk.rows.divide(row);
     const Bits* source = walk.codes.row(row, within);
@@ -104,14 +106,15 @@ struct Positions {
     return !(carries & kHighest);
   }
 
-  // Narrow values go on to planes, in which 32 of them are compared in fewer instructions.
+  // Converts the values to deltas. Those of 8 or 16 bits are also transposed into bit planes, in which 32 positions are
+  // compared in fewer instructions.
   __device__ __forceinline__ void to_deltas(Key origin, int side) {
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) set(i, keys_of(get(i), side) ^ keys_of(origin * kLowest, side));
     if constexpr (kIsNarrow) to_planes();
   }
 
-  // A bit for each position that holds another delta than this one.
+  // A mask of the positions whose delta differs from `delta`.
   __device__ __forceinline__ uint32_t other_than(Key delta) {
     uint32_t mask = 0;
 #pragma unroll
@@ -121,7 +124,7 @@ struct Positions {
     return mask;
   }
 
-  // The delta at the lowest position in such a mask.
+  // The delta at the lowest position that is set in `mask`.
   __device__ __forceinline__ Key first_in(uint32_t mask) {
     const uint32_t lowest = mask & (0 - mask);
     Key delta = 0;
@@ -132,7 +135,7 @@ struct Positions {
     return delta;
   }
 
-  // All deltas, or'ed.
+  // The bitwise or of all deltas: the bits in which some position differs from the origin.
   __device__ __forceinline__ Key varying() {
     Key bits = 0;
 #pragma unroll
@@ -140,10 +143,10 @@ struct Positions {
     return bits;
   }
 
-  // After `to_planes`, one bit of all 32 positions.
+  // After `to_planes`, the word that holds bit number `bit` of all 32 positions.
   __device__ __forceinline__ uint32_t& plane(int bit) { return held[kBits == 64 ? bit % 32 * 2 + bit / 32 : bit]; }
 
-  // Each round exchanges one bit of a register's number with that bit of the place within it.
+  // Transposes the bits into planes. Round i swaps bit i of the register's index with bit i of the index within it.
   __device__ __forceinline__ void to_planes() {
 #pragma unroll
     for (int round = 0; round < (kBits == 8 ? 3 : kBits == 16 ? 4 : 5); ++round) {

@@ -1,5 +1,5 @@
-// Stores the distances of all pairs, 16 bytes to a lane, as a sink of sweep.cuh. Bound by these
-// stores, unless the rows are long or need many bit planes.
+// A sink of sweep.cuh that stores the distances of all pairs, 16 bytes at a time from each lane. The kernel is bound by
+// these stores, unless the rows are long or need many bit planes.
 //
 // Macro: OUT (the distances' type).
 #include "sweep.cuh"
@@ -56,8 +56,8 @@ struct Store {
     }
   }
 
-  // Rows that do not start at a sector are stored by a whole warp each, so that few sectors are
-  // written in parts. For 4096 x 4097 on an H100: 77 us, against 171 from the lanes' own runs.
+  // If rows are not aligned to 32-byte sectors, a whole warp stores each row, so that few sectors are written
+  // partially. For 4096 x 4097 on an H100 this takes 77 us, against 171 us if each lane stores its own distances.
   __device__ __forceinline__ void store_through_shared(const int (&sum)[Engine::kRows][kColumns], int column) const {
     __shared__ __align__(8) int buffers[kSweepThreads / kWarp][8][kWarp + 8];
     auto& buffer = buffers[threadIdx.x / kWarp];

@@ -1,8 +1,9 @@
-// The nearest (or farthest) entry of each query, and the first of them at a tie.
-// A sink of sweep.cuh, which has the tiling. Bound by the engine.
+// Finds the nearest (or farthest) entry of each query. The lowest index wins a tie. This is a sink of sweep.cuh, which
+// has the tiling. The kernel is compute-bound, by the engine.
 //
-// A lane keeps, for each of its queries, the least of cost * 2^15 + position: a multiply-add and a
-// minimum for each pair. Blocks combine their results by an atomic minimum of ranks.
+// For each of its queries, a lane tracks the minimum of cost * 2^15 + position, where the position numbers the entries
+// that this lane sees. That takes a multiply-add and a minimum for each pair. Blocks combine their results by an atomic
+// minimum of ranks (ranking/rank.cuh).
 #include "ranking/rank.cuh"
 #include "sweep.cuh"
 
@@ -11,7 +12,7 @@ namespace fused {
 constexpr int kPositions = kMaxTiles * kColumns;
 static_assert(int64_t(kMaxDistance + 1) * kPositions - 1 <= INT32_MAX);
 
-// From a distance to its cost, and back.
+// Converts a distance to its cost, for which lower is better, or a cost back to the distance.
 __device__ __forceinline__ int flip_if(bool largest, int x) { return largest ? kMaxDistance - x : x; }
 
 struct Best {
@@ -47,7 +48,7 @@ struct KeepBest {
     }
   }
 
-  // A repeat of the last entry loses to the entry itself.
+  // The sweep pads its tiles with copies of the last entry. They have higher indices, and so lose the tie with it.
   __device__ __forceinline__ void finish() {
 #pragma unroll
     for (int r = 0; r < Engine::kRows; ++r) {
@@ -71,13 +72,14 @@ __global__ void __launch_bounds__(kThreads)
   ranks[i] = index_in(ranks[i]);
 }
 
-// `indices` holds ranks from the first entries until the last have been seen.
+// This is called once for each piece of the entries. `indices` holds ranks until the call with `is_last` splits them.
 FUSED_DEFINE(search, cudaStream_t stream, Pairs pairs, int64_t* distances, int64_t* indices, int64_t largest,
              int64_t is_last) {
   const int64_t count = pairs.batches * pairs.rows;
   if (pairs.first_column == 0) check(cudaMemsetAsync(indices, 0xff, count * sizeof(Rank), stream));
   sweep<KeepBest>(stream, Best{reinterpret_cast<Rank*>(indices), largest}, pairs);
-  if (is_last) hamming_split_ranks<<<ceil_div(count, kThreads), kThreads, 0, stream>>>(distances, indices, count, largest);
+  if (is_last)
+    hamming_split_ranks<<<ceil_div(count, kThreads), kThreads, 0, stream>>>(distances, indices, count, largest);
 }
 
 }  // namespace fused

@@ -1,8 +1,8 @@
-// `torch.cdist(p=0)` gives NaN where a difference is NaN, which packed rows cannot tell. These
-// kernels return at once unless packing met a NaN or an infinity. Otherwise they write the results
-// again, slowly, from the operands themselves: a block for each query, a thread for each entry.
+// `torch.cdist(p=0)` gives NaN where a difference is NaN, which cannot be told from the packed rows. These kernels
+// return at once unless packing met a NaN or an infinity. Otherwise they recompute the results, slowly, from the
+// original operands: a block for each query, a thread for each entry.
 //
-// Macros: T (the elements' type), OUT (that of the distances).
+// Macros: T (the elements' type), OUT (the distances' type).
 #include "format.cuh"
 #include "ranking/ranking.cuh"
 
@@ -12,13 +12,13 @@ using T = FUSED_T;
 using Out = FUSED_OUT;
 
 constexpr int kThreads = 256;
-constexpr int kNan = -1;  // as a distance
+constexpr int kNan = -1;  // the integer distance that stands for NaN
 
 struct Operands {
   const Alphabet* alphabet;
   Codes<T> queries, entries;
 
-  // How many queries are to be done again.
+  // The number of queries to recompute: all or none.
   __device__ int64_t pending() const { return alphabet->non_finite ? queries.batches * queries.rows : 0; }
 
   __device__ int distance(int64_t query, int64_t entry) const {
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// With `nan_wins`, NaN is also the least distance, as in `min`.
+// NaN normally ranks as the largest distance. With `nan_wins` it also wins a search for the smallest, as in `min`.
 struct Search {
   Out* distances;
   int64_t* indices;
@@ -96,7 +96,8 @@ FUSED_DEFINE(redo_count, cudaStream_t stream, Operands operands, int64_t* counts
 }
 
 FUSED_DEFINE(redo_search, cudaStream_t stream, Operands operands, Search search) {
-  hamming_redo_search<<<operands.blocks(), kThreads, Ranking::reserve(hamming_redo_search, search.k, kThreads), stream>>>(operands, search);
+  hamming_redo_search<<<operands.blocks(), kThreads,
+                        Ranking::reserve(hamming_redo_search, search.k, kThreads), stream>>>(operands, search);
 }
 
 }  // namespace fused

@@ -1,7 +1,9 @@
-// Finds the alphabet of one operand, and packs operands by it (see format.cuh). Bound by memory.
+// Surveys one operand for its distinct values (its Alphabet), and packs operands accordingly. format.cuh describes the
+// formats. The kernels are memory-bound.
 //
-// Only the smaller operand is surveyed, so the larger is read once. A value of the larger that the
-// smaller lacks matches nothing: it has no one-hot plane, or it sets the spare bit plane.
+// Only the smaller operand is surveyed, so the larger is read once. A value that occurs only in the larger must match
+// nothing. In the one-hot format it is in no plane. In bit planes, if it differs in a bit that has no plane, it sets
+// the plane of `Alphabet::spare`, which is zero throughout the smaller operand.
 //
 // Macro: T (the elements' type).
 #include "keys.cuh"
@@ -12,14 +14,14 @@ constexpr int kThreads = 128;
 constexpr int kSurveyThreads = 512;
 constexpr int kSurveyBlocks = 128;
 
-// What a block has found. Those of all blocks lie behind the Alphabet.
+// One block's result of the survey. The results of all blocks are stored right after the Alphabet.
 struct Findings {
   unsigned long long deltas[kMaxSymbols], varying;
 };
-constexpr int kAlphabetBytes = 16384;  // that `survey` is given
+constexpr int kAlphabetBytes = 16384;  // the size of the buffer that `survey` needs
 static_assert(sizeof(Alphabet) + kSurveyBlocks * sizeof(Findings) <= kAlphabetBytes);
 
-// One delta in each lane, in the manner of Positions.
+// A single delta in each lane, with the part of the interface of Positions that `absorb` uses.
 struct Single {
   Key delta;
 
@@ -27,8 +29,8 @@ struct Single {
   __device__ __forceinline__ Key first_in(uint32_t) const { return delta; }
 };
 
-// The distinct deltas that a warp has met: lane s holds the s-th, and the first is zero. One more
-// than kMaxSymbols means too many.
+// The distinct deltas that a warp has met. Lane s holds the s-th in `own`, and the first is always zero. A `count` of
+// kMaxSymbols + 1 means that there are too many for the one-hot format.
 struct Symbols {
   Key own = 0, varying = 0;
   int count = 1;
@@ -48,7 +50,7 @@ struct Symbols {
     }
   }
 
-  // Afterwards the first warp knows all that the block does.
+  // Merges the symbols of all the block's warps into those of its first warp.
   __device__ __forceinline__ void gather() {
     constexpr int kWarps = kSurveyThreads / kWarp;
     __shared__ Key deltas[kWarps * kMaxSymbols], bits[kWarps];
@@ -85,8 +87,8 @@ __device__ void choose_format(Alphabet* alphabet, int symbols, Key varying) {
   alphabet->spare = spare;
 }
 
-// The block that finishes last merges the findings of all. Atomic insertions into one table took
-// 15 to 45 us on an H100.
+// The block that finishes last merges the findings of all blocks. The alternative, atomic insertions into one table,
+// took 15 to 45 us on an H100.
 __global__ void __launch_bounds__(kSurveyThreads) hamming_survey(Alphabet* alphabet, Walk walk) {
   Key origin = walk.codes.data[0];
   if (kIsFloat && (origin & kMagnitude) > kInfinity) origin = 0;  // padding must match itself
@@ -124,7 +126,7 @@ __global__ void __launch_bounds__(kSurveyThreads) hamming_survey(Alphabet* alpha
   }
 }
 
-// Plane `s` of a row is its words from `s * words` on.
+// In the one-hot format, plane `s` of all the row's words is stored contiguously, starting at `row[s * words]`.
 __device__ __forceinline__ void write_one_hot(uint32_t* row, int word, int words, Format format,
                                               const Alphabet* alphabet, Positions& positions, uint32_t valid = ~0u) {
   if constexpr (std::is_same_v<T, bool>) {
@@ -136,7 +138,7 @@ __device__ __forceinline__ void write_one_hot(uint32_t* row, int word, int words
   for (int i = format.planes * words + word; i < format.pitch(words); i += words) row[i] = 0;
 }
 
-// The planes of one word lie together.
+// In the bit-plane format, all planes of one word are stored contiguously.
 __device__ __forceinline__ void write_bit_planes(uint32_t* planes, const Alphabet* alphabet, Positions& positions) {
   const int nibbles = alphabet->nibbles, spare = alphabet->spare;
   if constexpr (!kIsNarrow) positions.to_planes();
@@ -176,7 +178,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Of bools, in one-hot planes. A position that is not `valid` is in neither, and so matches nothing.
+// Packs masked bools into two one-hot planes. A position that is not `valid` is in neither, and so matches nothing.
 __global__ void __launch_bounds__(kThreads) hamming_pack_masked(uint32_t* __restrict__ packed, Walk bits, Walk valid) {
   int64_t row = thread_index();
   if (row >= bits.count) return;

@@ -1,7 +1,7 @@
 // Counts the positions at which two rows differ, for each row of a broadcast shape.
 //
-// Bound by memory. A group of up to 32 lanes walks a row in 16-byte vectors where the strides
-// allow, and compares bytes four at a time. A long row is cut into segments, counted separately.
+// The kernel is memory-bound. A group of up to 32 lanes reads a row in 16-byte vectors where the strides allow, and
+// compares bytes four at a time. A long row is cut into segments, which are counted separately.
 //
 // Macros: T (the elements' type; bool is passed as uint8), OUT (the counts' type),
 // BY_DIFFERENCE (a count is NaN if a difference in it is), PACKED (each bit of an integer is a position).
@@ -23,10 +23,10 @@ using Count = std::conditional_t<FUSED_BY_DIFFERENCE, float, int>;
 struct Rows {
   const T *a, *b;
   int64_t length, a_step, b_step;  // along a row
-  int64_t segment;                 // elements for each count
+  int64_t segment;                 // the number of elements in a segment
 };
 
-// Bytes are held four to a register: a vector of single bytes would be taken apart and put together.
+// Bytes are held four to a register, because the compiler would unpack and repack a vector of single bytes.
 template <int V>
 using Piece = std::conditional_t<sizeof(T) == 1 && V % 4 == 0, Vector<uint32_t, (V + 3) / 4>, Vector<T, V>>;
 
@@ -92,7 +92,7 @@ FUSED_DEFINE(count, cudaStream_t stream, Out* out, Rows rows, Layout<2> layout) 
   const bool wide = rows.a_step == 1 && rows.b_step == 1 && rows.length % kWide == 0 &&
                     rows.segment % kWide == 0 && is_aligned(rows.a, 16) && is_aligned(rows.b, 16) &&
                     layout.steps_by(0, kWide) && layout.steps_by(1, kWide);
-  // Where neighbouring rows are nearer in memory than a row's own elements, threads take rows.
+  // If adjacent rows are closer in memory than adjacent elements of a row, each thread takes a whole row.
   const bool across = layout.size[0] > 1 && std::max(layout.stride[0][0], layout.stride[1][0]) <
                                                 std::max(rows.a_step, rows.b_step);
   const int64_t loads = ceil_div(rows.segment, (wide ? kWide : 1) * kLoadsInFlight);

@@ -1,14 +1,15 @@
-// The main loop over all pairs of packed rows. A sink says what becomes of their distances.
+// The sweep: the main loop over all pairs of packed rows. An engine (engines.cuh) computes the distances, and a sink is
+// the epilogue that stores or reduces them. Rows of the result are queries, and its columns are database entries.
 //
-// A block is two by four warps. It takes 128 queries (32 if there are few) past a run of tiles of
-// 128 entries, through a ring of cp.async stages. The format is known only on the device, so a
-// kernel is launched for each engine, and the wrong one returns at once.
+// A block has 2 x 4 warps. It compares 128 queries (32 if there are few) with a run of consecutive tiles of 128
+// entries, which it loads through a ring of cp.async stages. The format is known only on the device, so a kernel is
+// launched for each engine, and the one that does not fit the format returns at once.
 //
-// A Sink<Engine> is made from (Target, Pairs, Place), and has
+// A Sink<Engine> is constructed from (Target, Pairs, Place), and has
 //   kRun: how many adjacent entries it wants in one lane,
-//   take(sum, column, tile): the warp's sums for 32 entries from `column` on, in the block's tile-th tile,
-//   finish().
-// Beyond the last entry, that one is repeated. Beyond the last query, the sums mean nothing.
+//   take(sum, column, tile): receives the warp's sums for 32 entries from `column` on, in the block's tile-th tile,
+//   finish(): runs after the block's last tile.
+// Columns beyond the last entry repeat that entry. Rows beyond the last query hold meaningless sums.
 //
 // Macro: WORDS (the codes are bits that the program has packed).
 #pragma once
@@ -23,19 +24,23 @@ constexpr int kStages = 4;
 constexpr int kTileColumns = 128;
 constexpr int kMaxTiles = 4096;  // for one block
 
-__device__ __forceinline__ Format format_of(const Pairs& pairs) { return kWords ? Format{1, false} : format_of(pairs.alphabet); }
+__device__ __forceinline__ Format format_of(const Pairs& pairs) {
+  return kWords ? Format{1, false} : format_of(pairs.alphabet);
+}
 
-// The entry, among a warp's 32, of sum[.][c] in a lane.
+// Which of the warp's 32 entries a lane's sum[.][c] belongs to. `quarter` is lane % 4.
 template <int kRun>
 __device__ __forceinline__ int column_of(int c, int quarter) {
   return c / kRun * 4 * kRun + quarter * kRun + c % kRun;
 }
 
-// A warp takes a group of 2^depth adjacent pieces of 32 entries in successive tiles.
+// The first entry of a piece: the 32 entries that one warp takes from a tile. The entries are assigned so that a warp's
+// pieces in 2^depth successive tiles are adjacent, and form one group of a top-k.
 __device__ __forceinline__ int piece_column(int tile, int piece, int depth) {
   return tile * 128 - (tile & ((1 << depth) - 1)) * 96 + (piece * 32 << depth);
 }
 
+// Where a lane's sums lie among all pairs.
 struct Place {
   int batch;
   int row;      // the query of sum[0][.]
@@ -53,7 +58,8 @@ class Loader {
  public:
   static constexpr int kStageBytes = (kTileRows + kTileColumns) * kRowBytes;
 
-  // `queries` is the block's first of `rows`, and `entries` the batch's first of `columns`.
+  // `queries` points to the block's first query, and `rows` counts the queries from there on. `entries` points to the
+  // batch's `columns` entries. `pitch` is a row's stride and `used` the part of it that is read, both in words.
   __device__ __forceinline__ Loader(uint32_t ring, const uint32_t* queries, int rows, const uint32_t* entries,
                                     int columns, int pitch, int used, int depth, int first_tile, int end_tile)
       : queries_(queries), entries_(entries), rows_(min(rows, kTileRows)), last_column_(columns - 1), pitch_(pitch),
@@ -61,11 +67,12 @@ class Loader {
     const int line = threadIdx.x / 4;
     target_ = ring + line * kRowBytes + threadIdx.x % 4 * 16;
     column_ = piece_column(0, line / 32, depth) + column_of<kRun>(line % 32 / 8 * 2 + line % 2, line % 8 / 2);
-    // Where a row takes 1, 2 or 4 stages, each place in the ring keeps its part of the queries.
+    // If a row takes 1, 2 or 4 stages, each buffer of the ring always gets the same part of the queries. The queries
+    // are then loaded only in the first kStages steps.
     query_steps_ = used <= kStages * kStageWords && (used - 1) / kStageWords != 2 ? kStages : UINT32_MAX;
   }
 
-  // Where the oldest stage lies, before the `fetch` that overwrites the one before it.
+  // The byte offset of the oldest stage in the ring. Call this before `fetch`, which refills the stage before that one.
   __device__ __forceinline__ uint32_t oldest() const { return (step_ + 1) % kStages * kStageBytes; }
 
   __device__ __forceinline__ void fetch() {
@@ -77,7 +84,8 @@ class Loader {
         const uint32_t offset = min(column + (i << depth_), last_column_) * pitch_ + at;
         copy_async(target + (kTileRows + i) * kRowBytes, entries_ + offset, 16);
       }
-      // Repeating the last of a few queries made every block wait for one line of the L2 cache.
+      // Rows beyond the last query are skipped. Loading that query again for them makes all blocks wait for one L2
+      // line.
       if (step_ < query_steps_) {
 #pragma unroll
         for (int i = 0; i < kTileRows; i += kRowsAtOnce) {
@@ -143,9 +151,10 @@ __global__ void __launch_bounds__(kSweepThreads, Engine::kResidentBlocks)
   if (has_rows) sink.finish();
 }
 
-// The length of run, in spans of 2^depth tiles, with which the last wave of blocks ends soonest.
+// Chooses how many tiles a block takes, so that the last wave of blocks ends soonest. Both `spans` and the result count
+// spans of 2^depth tiles.
 inline int64_t best_run(int64_t spans, int64_t row_tiles, int64_t blocks_at_once, int depth) {
-  constexpr int kStartUp = 2;  // what a block costs beside its tiles, in tiles
+  constexpr int kStartUp = 2;  // a block's fixed overhead, as a number of tiles that take as long
   int64_t best = 1, least = INT64_MAX;
   for (int waves = 1; waves <= 16; ++waves) {
     const int64_t runs = std::max<int64_t>(waves * blocks_at_once / row_tiles, 1);
@@ -162,7 +171,8 @@ void launch_engine(cudaStream_t stream, const Target& target, const Pairs& pairs
   constexpr int kSharedBytes = kStages * Loader<kTileRows, 2>::kStageBytes;
   const int64_t row_tiles = ceil_div(pairs.rows, kTileRows);
   const int64_t spans = ceil_div(pairs.columns, kTileColumns << depth);
-  const int64_t run = best_run(spans, pairs.batches * row_tiles, Engine::kResidentBlocks * multiprocessor_count(), depth);
+  const int64_t run =
+      best_run(spans, pairs.batches * row_tiles, Engine::kResidentBlocks * multiprocessor_count(), depth);
   const Schedule schedule{int(row_tiles), int(ceil_div(spans, run)), int(spans << depth), int(run << depth), depth};
   const auto kernel = hamming_sweep<Engine, Sink, Target>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));

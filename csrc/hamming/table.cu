@@ -1,21 +1,21 @@
-// A program may count the bits of a byte by a table that only the device can see. These kernels
-// return at once if it does hold the number of ones. Otherwise they write the results again, slowly,
-// as sums of its entries: a block for each query, a thread for each entry.
+// A program may count the bits of a byte with a lookup table whose contents are known only on the device. These kernels
+// return at once if it is indeed a popcount table. Otherwise they recompute the results, slowly, as sums of the table's
+// values: a block for each query, a thread for each entry.
 //
-// Macro: OUT (the integers in which the program sums).
+// Macro: OUT (the integer type in which the program sums).
 #include "format.cuh"
 
 namespace fused {
 
 using Out = FUSED_OUT;
 
-constexpr int kThreads = 256;  // one for each byte
+constexpr int kThreads = 256;  // one thread checks each of the table's 256 values
 
 struct Operands {
   const int64_t* table;
   Codes<uint8_t> queries, entries;
 
-  // How many queries are to be done again. By the whole block.
+  // The number of queries to recompute: all or none. The whole block must call this.
   __device__ int64_t pending() const {
     return __syncthreads_or(table[threadIdx.x] != __popc(threadIdx.x)) ? queries.batches * queries.rows : 0;
   }
@@ -34,17 +34,20 @@ struct Operands {
 __global__ void __launch_bounds__(kThreads) hamming_sum_table(Operands operands, Out* matrix) {
   const int64_t columns = operands.entries.rows, pending = operands.pending();
   for (int64_t query = blockIdx.x; query < pending; query += gridDim.x) {
-    for (int64_t entry = threadIdx.x; entry < columns; entry += kThreads) matrix[query * columns + entry] = operands.sum(query, entry);
+    for (int64_t entry = threadIdx.x; entry < columns; entry += kThreads)
+      matrix[query * columns + entry] = operands.sum(query, entry);
   }
 }
 
-// A sum may take all 64 bits, so each of the k results has a pass of its own.
+// A sum may take all 64 bits, which leaves no room for an index in a rank. So each of the k results takes its own pass.
 __global__ void __launch_bounds__(kThreads)
     hamming_search_table(Operands operands, int64_t* sums, int64_t* indices, int64_t k, bool largest) {
   struct Found {
     int64_t cost, index;
 
-    __device__ bool operator<(Found other) const { return cost < other.cost || (cost == other.cost && index < other.index); }
+    __device__ bool operator<(Found other) const {
+      return cost < other.cost || (cost == other.cost && index < other.index);
+    }
   };
   __shared__ Found of_threads[kThreads];
   const int64_t pending = operands.pending(), flip = -int64_t(largest);
@@ -69,7 +72,8 @@ FUSED_DEFINE(redo_matrix, cudaStream_t stream, Operands operands, Out* matrix) {
   hamming_sum_table<<<operands.blocks(), kThreads, 0, stream>>>(operands, matrix);
 }
 
-FUSED_DEFINE(redo_search, cudaStream_t stream, Operands operands, int64_t* sums, int64_t* indices, int64_t k, int64_t largest) {
+FUSED_DEFINE(redo_search, cudaStream_t stream, Operands operands, int64_t* sums, int64_t* indices, int64_t k,
+             int64_t largest) {
   hamming_search_table<<<operands.blocks(), kThreads, 0, stream>>>(operands, sums, indices, k, largest);
 }
 

@@ -1,9 +1,9 @@
-// The two steps of a top-k that compute distances. ranking/select.cu runs after each.
+// The two steps of a top-k that compute distances. The selection in ranking/select.cu runs after each.
 //
-// `scan`, which bounds the time, keeps the best distance in each group of adjacent entries. `measure`
-// computes the distances in the chosen groups again.
+// `scan`, which takes most of the time, stores the best distance in each group of adjacent entries. `measure`
+// recomputes all distances in the groups that were selected.
 //
-// Macros: those of sweep.cuh; LARGEST.
+// Macros: those of sweep.cuh; LARGEST (the largest distances are the best, rather than the smallest).
 #include "ranking/rank.cuh"
 #include "sweep.cuh"
 
@@ -55,7 +55,8 @@ struct KeepGroupBests {
     for (int r = 0; r < Engine::kRows; ++r) {
       int x = better(best[r], best[r], __shfl_xor_sync(kFullWarp, best[r], 1));
       x = better(x, x, __shfl_xor_sync(kFullWarp, x, 2));
-      if (writes && place.row + 8 * r < pairs.rows) bests[8 * r * groups.stride] = Engine::kCountsMatches ? pairs.padded_length() - x : x;
+      if (writes && place.row + 8 * r < pairs.rows)
+        bests[8 * r * groups.stride] = Engine::kCountsMatches ? pairs.padded_length() - x : x;
       best[r] = kWorst;
     }
   }
@@ -84,21 +85,28 @@ __device__ __forceinline__ int distance_between(const uint4* a, const uint4* b, 
   return sum;
 }
 
-__global__ void __launch_bounds__(kThreads) hamming_measure(Pairs pairs, ChosenGroups groups, float* distances, int count) {
+__global__ void __launch_bounds__(kThreads)
+    hamming_measure(Pairs pairs, ChosenGroups groups, float* distances, int count) {
   const unsigned at = thread_index(), query = at / count, columns = pairs.columns;
   if (query >= pairs.batches * pairs.rows) return;
   const Format format = format_of(pairs);
   const int pitch = format.pitch(pairs.words);
-  const unsigned entry = query / unsigned(pairs.rows) * columns + min(unsigned(groups.index_at(query, at % count)), columns - 1);
-  const auto row = [=](const uint32_t* rows, unsigned number) { return reinterpret_cast<const uint4*>(rows + number * pitch); };
+  const unsigned entry =
+      query / unsigned(pairs.rows) * columns + min(unsigned(groups.index_at(query, at % count)), columns - 1);
+  const auto row = [=](const uint32_t* rows, unsigned number) {
+    return reinterpret_cast<const uint4*>(rows + number * pitch);
+  };
   distances[at] = distance_between(row(pairs.queries, query), row(pairs.entries, entry), format, pairs.words);
 }
 
-FUSED_DEFINE(scan, cudaStream_t stream, Pairs pairs, Groups groups) { sweep<KeepGroupBests>(stream, groups, pairs, groups.depth); }
+FUSED_DEFINE(scan, cudaStream_t stream, Pairs pairs, Groups groups) {
+  sweep<KeepGroupBests>(stream, groups, pairs, groups.depth);
+}
 
-// `distances` has `count` for each query, and fewer than 2^31 in all.
+// `distances` receives `count` values for each query. There must be fewer than 2^31 in all.
 FUSED_DEFINE(measure, cudaStream_t stream, Pairs pairs, ChosenGroups groups, float* distances, int64_t count) {
-  hamming_measure<<<ceil_div(pairs.batches * pairs.rows * count, kThreads), kThreads, 0, stream>>>(pairs, groups, distances, count);
+  hamming_measure<<<ceil_div(pairs.batches * pairs.rows * count, kThreads), kThreads, 0, stream>>>(
+      pairs, groups, distances, count);
 }
 
 }  // namespace fused

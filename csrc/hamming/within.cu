@@ -1,13 +1,13 @@
 // Counts, for each query, the entries whose distance lies between two bounds.
 //
-// A sink of sweep.cuh, which has the tiling. Bound by the engine.
+// This is a sink of sweep.cuh, which has the tiling. The kernel is compute-bound, by the engine.
 #include "sweep.cuh"
 
 namespace fused {
 
 struct Tally {
   unsigned long long* counts;  // [batches, rows], zeros at first
-  const int64_t *low, *high;   // both are within
+  const int64_t *low, *high;   // inclusive bounds
 };
 
 template <typename Engine>
@@ -17,7 +17,7 @@ struct CountWithin {
   const Tally& tally;
   const Pairs& pairs;
   const Place place;
-  int first;  // the sums that count are `width` from this one on
+  int first;  // a pair counts if its sum lies in [first, first + width)
   unsigned width;
   int count[Engine::kRows] = {};
 

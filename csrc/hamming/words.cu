@@ -1,5 +1,5 @@
-// Copies packed codes whose rows the sweep cannot read where they lie, and fills them up with zeros.
-// A thread takes 32 bits of one row. Bound by memory.
+// Copies packed codes whose rows the sweep cannot read in place, and pads the rows with zeros. A thread takes 32 bits
+// of one row. The kernel is memory-bound.
 //
 // Macro: T (the integers' type).
 #include "common/layout.cuh"
@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads)
 FUSED_DEFINE(pack, cudaStream_t stream, uint32_t* packed, Codes<Bits> codes) {
   const int64_t words = ceil_div(codes.length * sizeof(Bits), 4 * kProductWords) * kProductWords;
   const int64_t threads = codes.batches * codes.rows * words;
-  hamming_pack_words<<<ceil_div(threads, kThreads), kThreads, 0, stream>>>(packed, codes, Divisor(words), Divisor(codes.rows));
+  hamming_pack_words<<<ceil_div(threads, kThreads), kThreads, 0, stream>>>(
+      packed, codes, Divisor(words), Divisor(codes.rows));
 }
 
 }  // namespace fused

@@ -65,7 +65,10 @@ def _searched(trace: Trace, ratio: Value) -> Match | None:
 
 
 def _stored(trace: Trace, bare: Match) -> Match:
-    """Up to the last value that has a formula. Otherwise the `bare` match, with its obstacle."""
+    """A match that stores its result, and extends as far past the ratio as a formula can.
+
+    If no formula can be written, this returns `bare` with the reason as its obstacle.
+    """
     for end in ends(bare.root):
         try:
             return _up_to(trace, bare.root, end)
@@ -97,7 +100,11 @@ def _bare_match(ratio: Value, *formulas: BoxFormula) -> Match:
 
 
 def _distances_alone(trace: Trace, declined: Match) -> Iterator[Match]:
-    """The op's matrix takes the place of the library's, so the rest is Inductor's as before."""
+    """Matches for only the slow `cdist`s within a declined match.
+
+    The op's matrix takes the place of the one that `cdist` stores, so Inductor compiles the rest as
+    it would have anyway.
+    """
     for distances in slow_distances(declined.covers):
         with suppress(FormulaError):
             match = _up_to(trace, distances, distances)

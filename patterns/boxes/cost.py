@@ -24,13 +24,15 @@ from fused_backend.patterns.neighbours import (
     streaming_cost,
 )
 
-# What Inductor takes for a pair or a row, in terms of the float32 units, by `training`. The ops
-# take half as long or less, and two calls.
+# Inductor's time for one pair or one row, as an equivalent number of multiply-adds on the CUDA
+# cores, keyed by whether there is a gradient. Our ops take half as long or less, and have the
+# launch overhead of _CALLS calls from Python.
 _INDUCTORS_TERMS = {False: 144, True: 1250}
 _CALLS = 2
-_LONGEST_UNSPLIT = 8192  # of the reductions that Inductor does in one launch
-_LAUNCHES_OF_A_TOPK = 3  # at least, with Inductor's for the matrix
-# A smaller matrix loses less in tiles that are mostly empty than Inductor's wrappers would cost.
+_LONGEST_UNSPLIT = 8192  # the longest reduction, in elements, that Inductor does in one launch
+_LAUNCHES_OF_A_TOPK = 3  # at least, counting Inductor's launch that writes the matrix
+# If the op is the whole graph, a matrix with fewer pairs than this is replaced however narrow it
+# is: its mostly empty tiles waste less time than Inductor's wrappers would cost.
 _MANY_PAIRS = 2**23
 
 
@@ -52,13 +54,17 @@ def overlap_cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) ->
         return None
     if end.tracked or formula.is_all_pairs:
         ours, theirs = _formula(end, end.tracked)
-        # Trained rows take Inductor as many launches as they take us.
+        # Row by row with a gradient, Inductor needs as many launches as we do, so none is counted.
         return Estimate(Work([ours], _CALLS * formula.is_all_pairs), Work([theirs]))
     return streaming_cost(trace, match.covers, formula.sources, result)
 
 
 def search_cost(trace: Trace, match: Match, searches: Sequence[Search]) -> Cost:
-    """Inductor stores a matrix only to rank it. We store those that are operands."""
+    """Estimates both sides' work for some searches.
+
+    Inductor stores the searched matrix only for a top-k or a sort. Our ops never do, but any matrix
+    that is one of their operands must be in memory.
+    """
     ops = {(x.op, x.matrix): x for x in searches}.values()
     is_alone = is_whole_graph(trace, match.covers) and not any(x.formula.has_positions for x in ops)
     ours, theirs, stored = list[KernelWork](), list[KernelWork](), 0
@@ -90,7 +96,7 @@ def search_cost(trace: Trace, match: Match, searches: Sequence[Search]) -> Cost:
 
 
 def _inductors_launches(search: Search) -> int:
-    """A maximum takes one for each side, and another if it splits a long reduction."""
+    """A maximum takes Inductor one launch for each axis, or two if it splits a long reduction."""
     if search.top:
         return _LAUNCHES_OF_A_TOPK
     dims = {dim for x in search.results for dim in searched_dims(x)}
@@ -105,12 +111,12 @@ def slow_distances(covers: Collection[Value]) -> list[Value]:
 
 
 def _count(value: Value) -> int:
-    """A number of rows that a boolean mask picks is judged as if it picked all."""
+    """The number of elements. A size that a boolean mask determines counts as its upper bound."""
     return math.prod(map(largest_size, value.shape))
 
 
 def _formula(end: Value, is_trained: bool) -> tuple[KernelWork, KernelWork]:
-    """Ours, and Inductor's."""
+    """The work of evaluating the formula: in our kernel, and in Inductor's."""
     terms = _count(end) * _INDUCTORS_TERMS[is_trained]
     return KernelWork(float_terms=terms / 2), KernelWork(float_terms=terms)
 

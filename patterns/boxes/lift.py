@@ -1,5 +1,5 @@
-"""Reads the ops that only a formula over pairs of boxes has: L1 distances, triangles, and the
-least or the greatest of a pair's coordinates.
+"""Adds to formulas the ops that only pairs of boxes need: L1 distances, `triu` and `tril`, and the
+minimum or maximum over a pair's coordinates.
 """
 
 import functools
@@ -20,12 +20,12 @@ from fused_backend.ops.boxes.signature import MAX_LANES
 
 _FOLDS = dict(amin="minimum", min="minimum", all="minimum")
 _FOLDS |= dict(amax="maximum", max="maximum", any="maximum")
-LARGEST_POSITION = 2**24  # that float32 holds with all before it
+LARGEST_POSITION = 2**24  # float32 holds every integer up to this exactly
 
 
 @dataclass(frozen=True)
 class Position:
-    """A leaf that counts along an axis."""
+    """A leaf of a formula whose value is the index along an axis, like `arange(size)`."""
 
     axis: Axis
     size: Size = field(compare=False)
@@ -46,7 +46,7 @@ def is_l1_distance(value: Value) -> bool:
 
 
 def _holds_coordinates(value: Value) -> bool:
-    """Whether its last dimension is that of some pieces of boxes, and not one of a few boxes."""
+    """Whether the last dimension holds coordinates joined by `cat` or `stack`, not a few boxes."""
     while is_pointwise(value) and (inputs := [x for x in value.inputs if x.ndim == value.ndim]):
         value = max(inputs, key=lambda x: x.numel_hint)
     return value.name in ("cat", "stack") and (value["dim"] + 1) % value.ndim == 0
@@ -61,7 +61,11 @@ class BoxLifter(Lifter):
         return self._l1(load) if is_l1_distance(load.value) else super()._expand(load)
 
     def _folded(self, load: Load) -> Expr | None:
-        """With no gradient, which `amin` shares evenly among more than two ties."""
+        """Unrolls a reduction over a pair's coordinates into a chain of `minimum` or `maximum`.
+
+        It must need no gradient: `amin` splits that evenly among three or more ties, and a chain
+        would not.
+        """
         value, source = load.value, load.value.args[0]
         takes_last = reduced_dims(value) == [source.ndim - 1] and len(value.inputs) == 1
         if not takes_last or value.trained or value.dtype not in (*FLOATS, torch.bool):

@@ -1,4 +1,4 @@
-"""Reads a matrix that an index makes of a smaller table, so that a search can look it up."""
+"""Recognises a matrix that is indexed out of a smaller table, so a search need not store it."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class Lookup(NamedTuple):
 
     @staticmethod
     def of(load: Load) -> "Lookup | None":
-        """None unless the index has fewer axes than the element."""
+        """The lookup behind `load`. None unless the index varies along fewer axes than `load`."""
         value, pair = load.value, load.index
         if value.name not in ("gather", "index", "index_select") or value.dtype not in FLOATS:
             return None
@@ -42,7 +42,7 @@ class Lookup(NamedTuple):
         return found if is_plain and {*found.at.axes} < {*load.axes} else None
 
     def lanes(self, axes: list[Axis]) -> Call:
-        """As floats."""
+        """The index, range-checked and converted to float32, since all operands are floats."""
         index = self.at.arranged(axes).long()
         index = index.where(index.ge(0), index + self.size) if self.wraps else index
         return checked_index(index, self.size).float()

@@ -1,6 +1,7 @@
-"""Reads `labels[torch.where(mask)[1]] = ...`, with which detectors mark the anchors of some pairs.
+"""Recognises `labels[torch.where(mask)[1]] = ...`, with which detectors mark matched anchors.
 
-It needs only whether each column of the mask holds a True, and not the list of those pairs.
+That assignment only needs to know whether each column of the mask holds a True. It does not need
+the list of those pairs.
 """
 
 from fused_backend.graph.call import Call
@@ -10,7 +11,7 @@ from fused_backend.graph.trace import Value
 
 
 def only_marks(indices: Value) -> bool:
-    """Whether they are a matrix's true rows or columns, and only index writes to vectors."""
+    """Whether these are a matrix's nonzero rows or columns, used only to assign to vectors."""
     if indices.name != "nonzero_indices" or indices.escapes_at or indices["self"].ndim != 2:
         return False
     writes = [x for x in indices.users if x.name == "index_put"]
@@ -20,7 +21,7 @@ def only_marks(indices: Value) -> bool:
 
 
 def as_selections(indices: Value, is_marked: Call) -> dict[Value, Call]:
-    """Each of those writes, given a bool for each index."""
+    """Rewrites each assignment at `indices` as a `where`, given a bool for each target element."""
     sources = {x: _source(x, indices) for x in indices.users if x.name == "index_put"}
     return {
         write: Call.of(source).where(is_marked.bool(), Call.of(write["self"]))
@@ -30,7 +31,10 @@ def as_selections(indices: Value, is_marked: Call) -> dict[Value, Call]:
 
 
 def _source(write: Value, indices: Value) -> Value | None:
-    """One number, or the vector whose elements are copied. A repeated index must change nothing."""
+    """What `write` assigns: a scalar, or a vector that it reads at the same indices.
+
+    In both cases a repeated index changes nothing. Any other assignment gives None.
+    """
     target, source = write["self"], write["values"]
     shape = [indices["self"].shape[indices.output or 0]]
     if write["accumulate"] or write.tracked or [*write["indices"]] != [indices]:

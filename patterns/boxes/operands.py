@@ -1,4 +1,4 @@
-"""From a value to the formula and the operands of a box op that computes it."""
+"""Derives the formula and the operands of a box op that computes a given value."""
 
 import itertools
 from collections import defaultdict
@@ -36,8 +36,8 @@ class BoxFormula:
     sources: list[Value]
     covers: set[Value]
     assumptions: Assumptions
-    has_positions: bool = False  # among its operands, which Inductor has to make
-    tables: list[int] = field(default_factory=list)  # as the searches' ops take them
+    has_positions: bool = False  # some operands are `arange`s, which Inductor has to compute
+    tables: list[int] = field(default_factory=list)  # which operands are lookup tables
 
     @property
     def is_all_pairs(self) -> bool:
@@ -48,9 +48,11 @@ class BoxFormula:
 
 
 def box_formula(end: Value, axes: list[Axis] | None = None, for_search: bool = False) -> BoxFormula:
-    """Reads back as far as it can, or if that is too much, to where the boxes were assembled.
+    """The formula of `end`, traced back as far as possible.
 
-    The operands' dimensions run along `axes`, or else as those of `end` do.
+    If that fails, as it does when the formula grows too large, the trace stops at the `cat` or
+    `stack` that assembled the boxes. The operands' dimensions run along `axes`, which default to
+    those of `end`.
     """
     axes = axes or Load.whole(end).axes
     try:
@@ -113,7 +115,11 @@ def _formula(end: Value, axes: list[Axis], lifter: BoxLifter, for_search: bool) 
 
 
 def _rows(loads: list[Load]) -> dict[Load, dict[Load, int | None]]:
-    """Groups the loads that differ in one index, their lane, which runs along INNER in the key."""
+    """Groups loads that differ only in one constant index, such as the coordinates of one box.
+
+    That index is their lane. Each key is a group's load with INNER in place of the lane, and its
+    value maps the group's loads to their lanes.
+    """
     groups: dict[Load, dict[Load, int | None]] = defaultdict(dict)
     for load in loads:
         sizes = zip(load.index, load.value.shape, strict=True)
@@ -132,14 +138,14 @@ def _rows(loads: list[Load]) -> dict[Load, dict[Load, int | None]]:
 
 
 def from_the_first_of(load: Load, axes: list[Axis]) -> list[Axis]:
-    """Leading dimensions of size 1 need no view, since operands broadcast."""
+    """Drops the leading axes that `load` lacks. Operands broadcast, so those need no view."""
     return [*itertools.dropwhile(lambda axis: axis not in load.axes, axes)]
 
 
 def _operand(
     row: Load, axes: list[Axis], lanes: list[int | None], assumptions: Assumptions
 ) -> tuple[Call, int]:
-    """The tensor, and the lane at which it starts."""
+    """The operand's tensor, and the first lane that it includes."""
     axes = from_the_first_of(row, axes)
     if not (numbers := [lane for lane in lanes if lane is not None]):
         return row.arranged(axes), 0
@@ -153,6 +159,6 @@ def _operand(
 def _as_float(tensor: Call, value: Value, device: torch.device) -> Call:
     if value.dtype.is_complex:
         raise FormulaError("formulas have no complex numbers")
-    if value.device != device:  # torch lets a 0-d tensor on the CPU join in
+    if value.device != device:  # torch lets a 0-d CPU tensor be an operand on any device
         return scalar_tensor(tensor, device)
     return tensor if value.dtype in FLOATS else tensor.to(torch.float32)

@@ -1,4 +1,4 @@
-"""Where a box formula lies in the graph: the ratio at its heart, and the value that it ends in."""
+"""Finds a box formula in the graph: the overlap ratio, and the value at which the formula ends."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -20,10 +20,15 @@ _COMBINES = ("cat", "stack", "prod", "sum", "index", "index_put")
 
 
 class _Side(NamedTuple):
-    """What is known of a value that is computed, pair by pair, from the lesser of two tensors."""
+    """What is known of a value that is computed from the elementwise minimum of two tensors.
 
-    is_subtracted: bool  # the greater of two others is subtracted from it
-    is_multiplied: bool  # by another such value
+    An intersection's side is `min(right edges) - max(left edges)`, and its area is the product of
+    two sides. The fields say which of those steps lie on the way to the value.
+    """
+
+    is_subtracted: bool  # a maximum has been subtracted
+    is_multiplied: bool  # two such values have been multiplied
+    # The obstacle, if a function on the way is one that formulas do not support.
     lacking: str | None
 
 
@@ -44,7 +49,7 @@ def _sides(trace: Trace, is_formula: Callable[[Value], bool]) -> dict[Value, _Si
 
 
 def overlap_ratios(trace: Trace) -> Iterator[tuple[Value, str | None]]:
-    """Each quotient of an intersection's area, and why it cannot be replaced, if it cannot."""
+    """Each ratio whose numerator is an intersection's area, and its obstacle if it has one."""
     sides = _sides(trace, is_pointwise)
     for value in (x for x in sides if x.dtype in FLOATS):
         if (area := _numerator(value)) and (top := sides.get(area)) and top.is_multiplied:
@@ -59,7 +64,7 @@ def overlap_ratios(trace: Trace) -> Iterator[tuple[Value, str | None]]:
 
 
 def ratios_of_other_dtypes(trace: Trace) -> Iterator[tuple[Value, torch.dtype]]:
-    """Each quotient of an area that is computed in integers or in float64, and that dtype."""
+    """Each ratio of an area that is computed in integers or in float64, and that dtype."""
     sides = _sides(trace, lambda x: x.name in RULES or is_cast(x))
     dtypes: dict[Value, torch.dtype] = {}  # the first such dtype on the way to each value
     for value, side in sides.items():
@@ -97,7 +102,7 @@ def _subtracts_greater(value: Value) -> bool:
 
 
 def _numerator(value: Value) -> Value | None:
-    """The `x` of `x / y`, `x * (1 / y)` or `log(x)`, of which a difference of logs is made."""
+    """The `x` of `x / y`, `x * (1 / y)` or `log(x)`. A difference of logs is a ratio too."""
     if value.name == "log" or (value.name == "div" and len(value.inputs) == 2):
         return value.inputs[0]
     if value.name == "mul" and len(value.inputs) == 2:
@@ -108,7 +113,10 @@ def _numerator(value: Value) -> Value | None:
 
 
 def _holds_area(numerator: Expr) -> bool:
-    """Whether the numerator has a product of two sides, each cut off by a corner of its own."""
+    """Whether the numerator multiplies two sides, of which each has a bound that the other lacks.
+
+    A bound, or corner, is a `minimum`, `clamp` or `where` whose last argument is not a constant.
+    """
     corners: dict[Expr, frozenset[Expr]] = {}
     for expr in walk(numerator):
         below = [corners[arg] for arg in expr.args[expr.op == "where" :]]
@@ -120,9 +128,9 @@ def _holds_area(numerator: Expr) -> bool:
 
 
 def ends(ratio: Value) -> list[Value]:
-    """The values through which all uses of `ratio` pass, from the last back to `ratio` itself.
+    """Where a formula may end: values through which all uses of `ratio` pass, the latest first.
 
-    Only a few are given, because each costs a reading of the whole formula.
+    At most three are returned, the last being `ratio`, because trying one traces the whole formula.
     """
     found, open_values, done = [ratio], {ratio}, {ratio}
     waiting = list(ratio.users)

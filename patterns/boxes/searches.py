@@ -1,7 +1,7 @@
-"""Matrices of overlaps of which only the best entries are kept, so that none is stored.
+"""Overlap matrices that are only searched for their best entries, and so need not be stored.
 
-A formula may read what a search has found, as `iou == iou.amax(1, keepdim=True)` does. The kernels
-give a pair the same bits in every op, so such ties hold.
+A formula may read a search's result, as `iou == iou.amax(1, keepdim=True)` does. Every op computes
+a given pair's value bit for bit alike, so such equality tests still hold.
 """
 
 import itertools
@@ -26,12 +26,12 @@ from fused_backend.patterns.boxes.region import continues
 
 _MOST_MATRICES = 4
 _FAR = 2**31  # beyond any diagonal
-_TIES = -1  # among the results of the op for maxima
+_TIES = -1  # the index of the tie marks among the results of MAXIMA
 
 
 @dataclass
 class Search:
-    """What one op gives of one matrix."""
+    """One op that searches one matrix, and the program's values that it replaces."""
 
     matrix: Value
     formula: BoxFormula
@@ -41,9 +41,10 @@ class Search:
 
 
 def searches_around(ratio: Value) -> list[Search]:
-    """There are none, unless nothing but searches needs all pairs. It may raise `FormulaError`.
+    """The searches that follow `ratio`, or none if anything else needs all pairs.
 
-    A trained one is left to autograd, whose gradient also carries the NaNs of the other pairs.
+    This may raise `FormulaError`. A search that needs a gradient is left to autograd, whose
+    gradient also propagates the NaNs of the pairs that were not selected.
     """
     users = _searched_matrices(ratio)
     if len(users) > _MOST_MATRICES or any(x.trained for own in users.values() for x in own):
@@ -96,8 +97,10 @@ def searched_dims(search: Value) -> list[int]:
 
 
 def _have_the_same_bits(ratio: Value, searches: list[Search]) -> bool:
-    """A result of 16 bits is rounded where a formula is not. And if one formula computes what
-    another takes from Inductor, that may be rounded differently.
+    """Whether several ops would compute bit-identical values for a pair.
+
+    A 16-bit result is rounded, whereas the same value inside another formula is not. And if one
+    formula computes a value that another takes from Inductor, the two may round differently.
     """
     are_wide = {ratio.dtype, *(x.matrix.dtype for x in searches)} <= {torch.float32, torch.bool}
     pairs = itertools.permutations([x.formula for x in searches], 2)
@@ -125,7 +128,7 @@ def _top(matrix: Value, search: Value, best: Selection) -> Search:
 
 
 def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool, ties: int = 0) -> Search:
-    """A minimum is the maximum of the negated formula."""
+    """One MAXIMA op for all these `searches`. A minimum is the maximum of the negated formula."""
     axes, band = Load.whole(matrix).axes, _band(matrix)
     formula = box_formula(matrix.args[0] if band else matrix, for_search=True)
     sides = {x: int(Axis(best.dims[0]) == axes[-2]) for x, best in searches.items()}
@@ -142,9 +145,10 @@ def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool, ties: in
 
 
 def _in_one_op(first: Search, second: Search) -> list[Search] | None:
-    """If the second asks which boxes of the larger set tie with a maximum that the first has found.
+    """Merges two searches into one op, or returns None.
 
-    An image has so few pairs that a second launch costs more than its sweep.
+    The second must ask which boxes of the larger set tie with a maximum that the first has found.
+    An image has so few pairs that a second launch would cost more than the pass over them.
     """
     if first.top or second.top or not same_shape(first.matrix.shape, second.matrix.shape):
         return None
@@ -169,13 +173,13 @@ def _in_one_op(first: Search, second: Search) -> list[Search] | None:
 
 
 def _term(search: Search) -> Expr:
-    """Its formula, with the operands themselves in place of their numbers."""
+    """The search's formula, with the operands themselves in place of their indices."""
     operands, text, *_ = search.op.args
     return replace_leaves(parse(text), lambda x: leaf((operands[x.operand], x.lane)))
 
 
 def _beside(matrix: Value, maximum: Value, dim: int) -> Call:
-    """As the operand of a formula in which each pair meets the maximum along that dimension."""
+    """`maximum`, taken along `dim`, as a formula that broadcasts it over `matrix` would take it."""
     whole = Load.whole(matrix)
     kept = (0,) * (maximum.ndim == matrix.ndim)
     load = Load(maximum, (*whole.index[:dim], *kept, *whole.index[dim + 1 :]))
@@ -183,7 +187,7 @@ def _beside(matrix: Value, maximum: Value, dim: int) -> Call:
 
 
 def _band(matrix: Value) -> list[int]:
-    """The first and the last diagonal that a triangle keeps."""
+    """The first and the last diagonal that a `triu` or `tril` keeps. Empty for other values."""
     if not is_triangle(matrix) or len(without_ones(matrix.shape[-2:])) < 2:
         return []
     edge = min(max(matrix["diagonal"], -_FAR), _FAR)

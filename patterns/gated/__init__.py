@@ -56,7 +56,7 @@ def _streaming_match(trace: Trace, gate: Gate, why_alone: str) -> Match:
 
 
 def _is_a_length(side: Value) -> bool:
-    """Whether it is a difference, as the width and the height of a box are."""
+    """Whether `side` is a difference, as the width and the height of a box are."""
     return (side.args[0] if is_cast(side) else side).name in ("sub", "rsub")
 
 

@@ -24,9 +24,10 @@ _OTHER_DTYPE = "the gate has another dtype than they have"
 
 
 def layer_match(trace: Trace, gate: Gate, layers: int) -> Match | str:
-    """Or why the projections stay outside, which is empty if the sides are no projections.
+    """A match for the gate with its projections, or the reason why they cannot be included.
 
-    The gate alone may still pay. The graph has so many `layers` with gates of this size.
+    The reason is empty if the sides are not projections. Replacing the gate alone may still pay.
+    `layers` counts the graph's layers whose gates have this size.
     """
     if gate.obstacle or gate.dim not in (None, gate.root.ndim - 1):
         return ""
@@ -72,10 +73,11 @@ def _in_training(
         return "a detach or no_grad keeps the gradient from a part of them"
     first, second = found if gate.dim is None else (found[0], None)
     down = down_projection(gate.root, first.x.dtype)
-    # The projection that follows may be the head of a loss, which has taken it already.
+    # The next projection may be the output layer of a loss, whose match has already claimed it.
     if not down or not _passes_gradients(down.covers) or down.covers & trace.claimed:
         down = NO_DOWN
-    # Gates that the projection rounds anyway may be rounded before a dropout, if no range is lost.
+    # The down projection rounds float32 gates to its dtype anyway. In bfloat16, which loses no
+    # range, the op may round them earlier, before a dropout.
     is_rounded = down.layers and (first.x.dtype, gate.root.dtype) == (torch.bfloat16, torch.float32)
     if first.x.dtype != gate.root.dtype and not is_rounded:
         return _OTHER_DTYPE
@@ -102,7 +104,7 @@ def _in_training(
 
 
 def _parameters(layer: Linear | None) -> list[Call | None]:
-    """The weight and the bias. Those of a product that is detached later get no gradient."""
+    """The weight and the bias. They are detached if no gradient reaches the layer's result."""
     if layer is None:
         return [None, None]
     return [x if layer.product.trained else x and x.detach() for x in (layer.weight, layer.bias)]

@@ -1,4 +1,4 @@
-"""Reads a gate's two sides and its formula out of a product."""
+"""Recognises a gate in an elementwise product, and extracts its two sides and its formula."""
 
 from dataclasses import dataclass, field
 
@@ -115,7 +115,7 @@ def _is_number(value: Value) -> bool:
 
 
 def _fills(part: Value, whole: Value) -> bool:
-    """Whether an argument of a pointwise op has an element for each of the result's."""
+    """Whether `part`, an argument of the pointwise op `whole`, is used without broadcasting."""
     sizes = zip(part.shape, whole.shape, strict=False)
     grown = (is_broadcast(a, b) and not is_broadcast(b, a) for a, b in sizes)
     return part.ndim == whole.ndim and not any(grown) and part.device == whole.device
@@ -166,7 +166,7 @@ def _halving_dim(first: Value, second: Value, assumed: Assumptions) -> int | Non
     low, high, size = maps[0][dim], maps[1][dim], first.shape[dim]
     assert isinstance(low, Along) and isinstance(high, Along)
     if isinstance(size, int) != isinstance(whole.shape[dim], int):
-        return None  # that would fix a size that is meant to vary
+        return None  # matching these would specialise a dynamic size
     conditions = (low.start == 0, high.start == size, whole.shape[dim] == 2 * size)
     if low.step == high.step == 1 and all(map(assumed.hold, conditions)):
         return dim

@@ -1,4 +1,4 @@
-"""The linear layers before a gate and behind it, with their low-rank adapters."""
+"""The linear layers before and after a gate, with their low-rank adapters."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Linear(NamedTuple):
     weight: Call  # as F.linear takes it
     bias: Call | None
     covers: set[Value]
-    adapter: "Linear | None" = None  # a second product, which is added
+    adapter: "Linear | None" = None  # the last GEMM of a low-rank adapter, whose result is added
 
     @property
     def depth(self) -> int:
@@ -34,14 +34,14 @@ class Linear(NamedTuple):
 
 
 class DownProjection(NamedTuple):
-    layers: list[Linear]  # the projection, and then the first product of its adapter
-    dropout: float  # the share of the gates that is dropped before them
+    layers: list[Linear]  # the projection, and then the first GEMM of its adapter
+    dropout: float  # the rate of a dropout on the gates before those layers
     covers: set[Value]
-    adapters_dropout: float = 0.0  # and then before the adapter alone
+    adapters_dropout: float = 0.0  # the rate of one more dropout, before the adapter alone
 
     @property
     def is_trained(self) -> bool:
-        """Then Inductor stores the gates for backward."""
+        """Whether a weight requires grad, in which case Inductor saves the gates for backward."""
         return any(x.is_trained for x in self.layers)
 
 
@@ -49,7 +49,7 @@ NO_DOWN = DownProjection([], 0.0, set())
 
 
 def projection(value: Value) -> Linear | None:
-    """The layer whose result this is."""
+    """The linear layer that computes `value`, with its adapter if it has one."""
     covers = _reshapes(value)
     last = covers[-1]
     if last.name != "add":
@@ -67,10 +67,11 @@ def projection(value: Value) -> Linear | None:
 
 
 def down_projection(gates: Value, dtype: torch.dtype) -> DownProjection | None:
-    """None if anything else needs the gates. The products must be in `dtype`."""
+    """The projection of `gates`. None if anything else needs them, or its dtype is not `dtype`."""
     if not (first := _readers(gates, dtype)):
         return None
-    if not first.layers and len(first.dropouts) == 1:  # It lies before all that follows.
+    # One dropout precedes all the layers.
+    if not first.layers and len(first.dropouts) == 1:
         rate, before = first.dropouts[0]["p"], first.covers
         shared = _readers(first.dropouts[0], dtype)
     else:
@@ -89,7 +90,7 @@ def down_projection(gates: Value, dtype: torch.dtype) -> DownProjection | None:
 
 
 class _Readers(NamedTuple):
-    """The products and the dropouts that take some rows. `covers` has them, and the way there."""
+    """The GEMMs and dropouts that read a tensor. `covers` adds the views and casts before them."""
 
     layers: list[Linear]
     dropouts: list[Value]
@@ -97,7 +98,7 @@ class _Readers(NamedTuple):
 
 
 def _readers(rows: Value, dtype: torch.dtype) -> _Readers | None:
-    """None if there are others."""
+    """The readers of `rows`, or None if anything but GEMMs and dropouts reads it."""
     later = list(_copies(rows, dtype))
     copies, found = {rows, *later}, _Readers([], [], {*later})
     for user in dict.fromkeys(x for copy in (rows, *later) for x in copy.users if x not in copies):
@@ -114,7 +115,7 @@ def _readers(rows: Value, dtype: torch.dtype) -> _Readers | None:
 
 
 def is_same_input(a: Value, b: Value) -> bool:
-    """Each projection makes its own flat view of the input, and under autocast its own cast."""
+    """Whether two projections read one tensor, through their own views and autocast casts."""
     while a is not b:
         copies = a.name in (*RESHAPES, "clone") or is_cast(a)
         is_alike = (a.name, a.dtype, a.tracked) == (b.name, b.dtype, b.tracked)
@@ -133,9 +134,11 @@ def _is_dropout(value: Value) -> bool:
 
 
 def _scaled_product(value: Value) -> Linear | None:
-    """A factor moves onto the weight, which must stay finite under it.
+    """A linear layer whose result may be multiplied by a number, as an adapter's is.
 
-    Backward then applies it after a sum, not before. So in float16, a factor below one stays.
+    The factor is folded into the weight, which must stay finite when it is scaled. Backward then
+    applies the factor after a sum rather than before it. In float16 that sum could overflow, so
+    there a factor below one is not accepted.
     """
     if value.name != "mul" or len(value.inputs) != 1 or not _is_like(value.inputs[0], value):
         covers = _reshapes(value)
@@ -173,12 +176,15 @@ def _keeps_rows(value: Value) -> bool:
 
 
 def _reshapes(value: Value) -> list[Value]:
-    """The value, and what it is a reshape of, as far back as its rows stay whole."""
+    """`value` and the reshapes' sources before it, as long as the last dimension is unchanged."""
     return [value, *_reshapes(value.args[0])] if _keeps_rows(value) else [value]
 
 
 def _copies(value: Value, dtype: torch.dtype) -> Iterator[Value]:
-    """The later values that have its rows. peft widens an adapter's input; autocast narrows it."""
+    """The reshapes, clones and casts that follow `value` and preserve its rows.
+
+    Casts are included because peft casts an adapter's input to float32, and autocast casts it back.
+    """
     for user in value.users:
         is_allowed = is_cast(user) and user.dtype in (dtype, torch.float32)
         if _keeps_rows(user) or is_allowed or user.name == "clone":

@@ -26,7 +26,8 @@ from fused_backend.patterns.neighbours import fusable_consumer, stored_for
 def find(trace: Trace) -> Iterator[Match]:
     counts = trace.named(*COUNTING, "_cdist_forward")
     comparisons = {x: found for x in counts if (found := comparison_at(Load.whole(x)))}
-    # A masked count is usually divided by that of its mask, and both are replaced.
+    # A masked count is usually divided by the count of its mask. Both are replaced, so the one's
+    # use of the mask does not count against the other.
     masked = {x for found in comparisons.values() if found.masked for x in found.covers}
     for count, found in comparisons.items():
         match = search_match(count, found) or _stored(trace, count, found)
@@ -60,7 +61,10 @@ def unfinished(trace: Trace) -> Iterator[Value]:
 
 
 def _comparisons_of_all_pairs(trace: Trace) -> Iterator[Value]:
-    """Of two sets of vectors. Labels that meet each other, or the classes' numbers, are none."""
+    """The elementwise comparisons of all pairs from two sets of vectors.
+
+    Comparing labels with each other, or with the class indices, does not count.
+    """
     for mask in trace.named("ne", "eq", "logical_xor", "bitwise_xor"):
         sides = [set(Load.whole(mask).broadcast(x).resolved().axes) for x in mask.inputs]
         shares_last = len(sides) == 2 and all(Axis(mask.ndim - 1) in side for side in sides)
@@ -69,7 +73,7 @@ def _comparisons_of_all_pairs(trace: Trace) -> Iterator[Value]:
 
 
 def _is_a_tally(count: Value, found: Comparison) -> bool:
-    """Whether it counts right answers, or the like, and no distances between codes."""
+    """Whether `count` counts correct predictions or the like, not distances between codes."""
     if found.own_axes(found.a) or found.own_axes(found.b):
         return False
     are_predictions = any(x.value.name in ("argmax", "max") for x in (found.a, found.b))
@@ -118,7 +122,11 @@ def _paired_axes(count: Value, found: Comparison) -> list[Axis]:
 
 
 def _holders_of_distance(count: Value, found: Comparison) -> list[Value]:
-    """Values from `count` on, each the only user of the last, whose end the op can write itself."""
+    """The chain of values from `count` to the last one that the op can write directly.
+
+    Each is the only user of the one before: `length - count` if matches were counted, then a cast.
+    The list is empty if the op's distances need further arithmetic.
+    """
     if count.name == "mean" or count.dtype not in COUNTS:
         return []
     holders = [count]

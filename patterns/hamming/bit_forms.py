@@ -1,5 +1,5 @@
-"""Integers as linear functions of the bits of one word, which is enough to prove that a bit trick
-counts them.
+"""Integers as linear functions (forms) of the bits of one word, which is enough to prove that a bit
+trick is a popcount.
 
 Sums, and products with constants, are linear modulo 2^width. A mask or a shift is linear if no
 carry can cross its edges, which the bounds of the form show. Otherwise it raises `NotLinear`.
@@ -49,7 +49,10 @@ class Form:
         return Form(self.constant * factor, weights)
 
     def low_bits(self, count: int) -> "Form":
-        """Modulo 2^count. The bits must all raise that, or all lower it."""
+        """This form modulo 2^count.
+
+        The reduced weights must be all positive or all negative, and the result must never wrap.
+        """
         modulus = 1 << count
         rests = {x: y % modulus for x, y in self.weights.items() if y % modulus}
         for weights in (rests, {x: y - modulus for x, y in rests.items()}):
@@ -59,7 +62,7 @@ class Form:
         raise NotLinear
 
     def bit_field(self, start: int, end: int) -> "Form":
-        """Those bits, as a number that is not negative."""
+        """The bits from `start` up to `end`, as an unsigned number."""
         both = self.low_bits(end) - self.low_bits(start)
         return Form(both.constant >> start, {x: y >> start for x, y in both.weights.items()})
 
@@ -74,12 +77,12 @@ class Form:
         return self.bit_field(count, width) - self._sign(dtype).times(1 << (width - count))
 
     def exact(self, dtype: torch.dtype) -> "Form":
-        """The number that this integer dtype holds."""
+        """The value after wrapping around to the range of the integer `dtype`."""
         width = width_of(dtype)
         return self.low_bits(width) - self._sign(dtype).times(1 << width)
 
     def through_table(self, table: Sequence[int]) -> "Form":
-        """`table[self]`, where both are linear in the bits of the index."""
+        """`table[self]`. The table's values must be linear in the index's unknown bits."""
         (least, greatest), bits = self.bounds, [*self.weights]
         if least < -len(table) or greatest >= len(table) or 1 << len(bits) > len(table):
             raise NotLinear
@@ -93,7 +96,7 @@ class Form:
         return Form(start, {x: y for x, y in found.items() if y})
 
     def _sign(self, dtype: torch.dtype) -> "Form":
-        """Where that is not linear it is an unknown bit, which a later mask may remove."""
+        """The sign bit. If it is not linear, it is a new unknown that a later mask may remove."""
         try:
             return self.bit_field(width_of(dtype) - 1, width_of(dtype)).times(dtype.is_signed)
         except NotLinear:
@@ -105,5 +108,5 @@ def width_of(dtype: torch.dtype) -> int:
 
 
 def word(dtype: torch.dtype) -> Form:
-    """An integer whose bits are named by their places."""
+    """The form of an arbitrary unsigned word, with an unknown for each bit, keyed by its index."""
     return Form(0, {place: 1 << place for place in range(width_of(dtype))})

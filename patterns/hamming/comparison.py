@@ -1,4 +1,4 @@
-"""Reads a count back to the two tensors that it compares."""
+"""Traces a count back to the two tensors that it compares, which are called its sides."""
 
 import functools
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ COUNTING = ("sum", "mean", "count_nonzero")
 
 @dataclass(frozen=True)
 class Comparison:
-    """One element of a count: `a` against `b`, all along the `inner` axes."""
+    """How one element of a count is computed: `a` is compared with `b` along the `inner` axes."""
 
     a: Load
     b: Load
@@ -33,10 +33,11 @@ class Comparison:
     covers: frozenset[Value]
     counts_matches: bool = False
     by_difference: bool = False  # the count is NaN if a difference is
-    infinities_differ: bool = False  # even from themselves
+    infinities_differ: bool = False  # an infinity differs even from the same infinity
     packed: bool = False  # the sides hold words, and `length` counts their bits
-    masked: MaskedBits | None = None  # then only valid positions can match
-    table: Call | None = None  # then it is a sum of this table's entries, which may be any integers
+    masked: MaskedBits | None = None  # if set, only valid positions can match
+    # If set, the count is a sum of this table's values, which may be any integers.
+    table: Call | None = None
 
     @property
     def rule(self) -> Rule:
@@ -69,18 +70,18 @@ class Comparison:
         return codes.flatten(len(axes)) if len(self.inner) > 1 else codes
 
     def shape(self, side: Load, axes: Sequence[Axis | None]) -> list[int]:
-        """That of `arranged`, with the sizes of the call being compiled."""
+        """The shape of `arranged`, with the sizes of the call being compiled."""
         sizes: dict[Any, Size] = dict(zip(side.index, side.value.shape, strict=True))
         elements = size_hint(self.length) // (width_of(side.value.dtype) if self.packed else 1)
         return [*(size_hint(sizes.get(axis, 1)) for axis in axes), elements]
 
     def own_axes(self, side: Load) -> list[Axis]:
-        """Those along which only this side varies."""
+        """The axes along which only this side varies."""
         return [axis for axis in side.axes if (axis in self.a.axes) != (axis in self.b.axes)]
 
 
 def in_order(result: Call, axes: list[Axis]) -> Call:
-    """A result whose dimensions run along `axes`, with them sorted as the program has them."""
+    """Permutes a result whose dimensions run along `axes` into the program's order."""
     return result if axes == sorted(axes) else result.permute(*map(axes.index, sorted(axes)))
 
 
@@ -104,7 +105,7 @@ def _count(count: Load) -> Comparison | None:
     inner = tuple(axis for axis in inner if axis in load.axes)
     length = product(source.shape[dim] for dim in dims)
     is_truth = value.name == "count_nonzero"  # all that matters of `load` is whether it is zero
-    summed, is_rearranged = (load, inner, {value}), True  # before any step that computes
+    summed, is_rearranged = (load, inner, {value}), True  # the sum's input, through views only
     while inner:
         mask = load.value
         covers.add(mask)
@@ -147,7 +148,7 @@ def _packed(
 
 
 def _unflattened(load: Load, inner: tuple[Axis, ...]) -> tuple[Load, tuple[Axis, ...]] | None:
-    """A count along dimensions that were merged into the last is a count along all of them."""
+    """Looks through a reshape that merged several dimensions into the last, counted one."""
     value, kept = load.value, load.value.ndim - 1
     if value.name not in RESHAPES or load.index[kept:] != inner:
         return None
@@ -160,8 +161,11 @@ def _unflattened(load: Load, inner: tuple[Axis, ...]) -> tuple[Load, tuple[Axis,
 
 
 def _truth_step(mask: Value) -> tuple[Value, bool, bool] | None:
-    """If `mask` is the 0 or 1 of an argument: that argument, whether it is negated, and whether
-    any number other than zero would count as its 1."""
+    """Looks through an op that only converts or negates a truth value.
+
+    Returns the op's argument, whether the op negates it, and whether the op treats every nonzero
+    number as true. Other ops give None.
+    """
     if is_cast(mask) and not mask.dtype.is_complex:
         return mask.args[0], False, False
     if mask.name == "logical_not" or (mask.name == "bitwise_not" and mask.dtype == torch.bool):
@@ -185,7 +189,7 @@ def _compares(mask: Value, is_truth: bool) -> bool:
     a, b = (x.dtype for x in mask.inputs)
     if a == b == torch.bool:
         return mask.name in ("logical_xor", "bitwise_xor")
-    # The difference of two floats is no test: that of two infinities is not zero.
+    # A nonzero difference tests inequality only for integers: for floats, inf - inf is not zero.
     subtracts = mask.name == "sub" and plain_number(mask["alpha"]) == 1
     integers = a == b and not a.is_floating_point
     return is_truth and integers and (subtracts or mask.name == "bitwise_xor")
@@ -234,7 +238,10 @@ def _cdist_gives_nan(device: torch.device) -> bool:
 
 
 def _before_casts(found: Comparison) -> Comparison:
-    """Integers that were cast to floats, as `cdist` demands, have no NaN and take less room."""
+    """Looks through casts of integers to floats, which `cdist` requires.
+
+    The integers hold no NaN, and take less memory.
+    """
     casts = (found.a.value, found.b.value)
     if not all(is_cast(x) and x.dtype in (torch.float32, torch.float64) for x in casts):
         return found

@@ -14,19 +14,23 @@ from fused_backend.ops.hamming.rows import SEGMENT
 from fused_backend.patterns.hamming.comparison import Comparison
 from fused_backend.patterns.neighbours import FEWEST_CDIST_PAIRS, streaming_cost
 
+# The launch overhead of an op that packs its operands, as a number of calls from Python.
 _PACKING_CALLS = 8
 _TOO_FEW_PAIRS = "there are too few pairs to pay for packing the codes"
 
-# In terms of the float32 units: for Inductor to compare two elements, by their size; and for us to
-# compare a byte of them in bit planes.
+# Times, as equivalent numbers of multiply-adds on the CUDA cores. Inductor's is for comparing two
+# elements, keyed by their size in bytes. Ours is for comparing one byte of them in bit planes.
 _INDUCTOR_COMPARES = {1: 11, 2: 17.5, 4: 25, 8: 37.5}
 _BIT_PLANES = 0.58
-_PACKING_BYTES = 2.8  # that move for each byte that is packed
-_BOOL_FRACTION = 0.2  # of those two, for bools, which always go to the tensor cores
+_PACKING_BYTES = 2.8  # bytes of memory traffic for each byte that is packed
+# Bools and packed bits always run on the tensor cores. In the two costs above, each of their
+# positions counts as this fraction of a byte.
+_BOOL_FRACTION = 0.2
 
-# Below this, the row kernel is done before the next launch, whatever the layout.
+# Up to this many bytes, the row kernel finishes before the next launch, whatever the layout.
 _FEW_BYTES = 2**22
-# A warp reads a row at about 2 GB/s, so long rows must be many.
+# One warp reads a row at about 2 GB/s. So if a row takes more than _LONG_ROW_STEPS loads, there
+# must be enough rows to keep _WARPS_TO_FILL warps busy.
 _LONG_ROW_STEPS = 512
 _WARPS_TO_FILL = 4096
 
@@ -45,7 +49,10 @@ def stored_cost(
     covers: Collection[Value],
     root: Value,
 ) -> Cost:
-    """`covers` is what the op computes by itself, with no kernel of Inductor's around it."""
+    """The cost of an op that stores the distances.
+
+    `covers` is what the op computes. It is empty if the op needs kernels of Inductor's around it.
+    """
     if _beats_cdist(count):
         return None
     if pairing.suits_packing or found.masked:
@@ -63,7 +70,7 @@ def _element(found: Comparison) -> torch.dtype:
 
 
 def _packing_cost(found: Comparison, pairing: Pairing) -> Cost:
-    """The values are not known yet, so it must pay even if they use every bit."""
+    """The values are not known yet, so this assumes the worst: that all their bits vary."""
     if not pairing.suits_packing:
         return _TOO_FEW_PAIRS
     (rows, columns), element = sorted((pairing.rows, pairing.columns)), _element(found)

@@ -1,4 +1,4 @@
-"""Reads a conjunction of bits that is counted: a comparison, and the masks of its two sides."""
+"""Recognises a counted `&` of bools: a comparison, and validity masks for its two sides."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ _MOST_TERMS = 16
 
 
 class MaskedBits(NamedTuple):
-    """True where all masks are, and where the two sides differ, or else where they are equal."""
+    """True where all masks are true and the two sides differ (or are equal, if not `differ`)."""
 
     sides: tuple[Load, Load]
     masks: tuple[tuple[Load, ...], tuple[Load, ...]]
@@ -22,7 +22,10 @@ class MaskedBits(NamedTuple):
 
 
 def masked_bits(whole: Load) -> MaskedBits | None:
-    """For all pairs. An intersection has no comparison, and its sides are their own masks."""
+    """Splits an `&` over all pairs into its comparison and each side's masks.
+
+    A plain intersection, `a & b`, has no comparison. Its sides then serve as their own masks.
+    """
     waiting, terms, covers = [whole], list[Load](), set[Value]()
     for load in map(Load.resolved, waiting):
         if _joins_bits(load.value, _CONJUNCTIONS) and _is_of_pairs(load, whole):

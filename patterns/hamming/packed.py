@@ -1,7 +1,7 @@
-"""Reads a sum back to the xor of two packed codes, and proves that it counts that xor's bits.
+"""Traces a sum back to the xor of two packed codes, and proves that it is that xor's popcount.
 
-The program's integer steps are run on the forms of bit_forms.py. A dimension along which only its
-constants vary, as in `x[..., None] >> arange(8)`, is run for each of its positions.
+The program's integer ops are run symbolically, on the forms of bit_forms.py. A dimension along
+which only the program's constants vary, as in `x[..., None] >> arange(8)`, is unrolled.
 """
 
 import functools
@@ -20,7 +20,7 @@ from fused_backend.ops.hamming.operands import COUNTS, WORDS
 from fused_backend.ops.hamming.table import ENTRIES
 from fused_backend.patterns.hamming.bit_forms import Form, NotLinear, width_of, word
 
-_MOST_POSITIONS = 64  # of such dimensions together
+_MOST_POSITIONS = 64  # the limit on the product of the unrolled dimensions' sizes
 _MOST_STEPS, _DEEPEST = 2000, 150
 _LARGEST_IN_FLOATS = 256  # bfloat16 holds all whole numbers up to this
 _ALIASES = dict(
@@ -37,15 +37,16 @@ class BitCount(NamedTuple):
     inner: tuple[Axis, ...]  # along the words
     covers: set[Value]
     counts_matches: bool
-    table: Call | None = None  # whose entries it sums, which only the device can check
+    # A lookup table whose values are summed. Only the device can check that they are popcounts.
+    table: Call | None = None
 
 
 class _Varies(Exception):
-    """A constant differs along this axis."""
+    """A constant varies along the axis given as the argument, which must therefore be unrolled."""
 
 
 def bit_count(summed: Load, inner: tuple[Axis, ...]) -> BitCount | None:
-    """If the sum of these elements along the `inner` axes counts bits."""
+    """The bit count that summing `summed` along the `inner` axes computes, if it computes one."""
     sizes = dict(zip(summed.index, summed.value.shape, strict=True))
     if not inner or not sizes.keys() >= {*inner}:
         return None
@@ -72,7 +73,7 @@ def bit_count(summed: Load, inner: tuple[Axis, ...]) -> BitCount | None:
 
 
 def table_count(summed: Load, inner: tuple[Axis, ...]) -> BitCount | None:
-    """If the elements are those of a tensor, at the xor of two bytes."""
+    """Like `bit_count`, where `summed` is a table tensor indexed by the xor of two bytes."""
     covers, casts = set[Value](), list[torch.dtype]()
     while is_cast(summed.value) or summed.through_view():
         covers.add(summed.value)
@@ -83,7 +84,8 @@ def table_count(summed: Load, inner: tuple[Axis, ...]) -> BitCount | None:
         return None
     table, (index,) = lookup.args[0], lookup["indices"]
     is_whole = size_hint(table.shape[0]) >= ENTRIES and table.device == lookup.device
-    is_known = Load.whole(table).resolved().value.name == "literal"  # not to count bits, by now
+    # If the table is a literal, `bit_count` has already found that it does not count bits.
+    is_known = Load.whole(table).resolved().value.name == "literal"
     if is_known or not is_whole or index.dtype not in (torch.int32, torch.int64) or table.tracked:
         return None
     try:
@@ -98,7 +100,10 @@ def table_count(summed: Load, inner: tuple[Axis, ...]) -> BitCount | None:
 
 
 class _Reader:
-    """The form of an integer holds modulo 2^width. That of a float or a bool is exact."""
+    """Computes the form of each value.
+
+    An integer's form is correct modulo 2^width. That of a float or a bool is exact.
+    """
 
     def __init__(self) -> None:
         self.sides: tuple[Load, Load] | None = None
@@ -165,7 +170,7 @@ class _Reader:
         return _STEPS[name](dtype, *operands)
 
     def _operand(self, load: Load, given: Any, dtype: torch.dtype) -> Form:
-        """Modulo 2^width, for this dtype."""
+        """The form of an op's argument, modulo 2^width of `dtype`."""
         if isinstance(given, Value):
             source = load.broadcast(given)
             return self._form(source) if given.dtype == dtype else self.exact(source)
@@ -174,7 +179,7 @@ class _Reader:
         return Form(given)
 
     def _word(self, load: Load) -> Form:
-        """Operands that were both widened have the xor of the narrow ones, widened."""
+        """The form of the codes' xor. If both were cast from one narrower dtype, it uses theirs."""
         a, b = (load.broadcast(x).resolved() for x in load.value.inputs)
         dtype = load.value.dtype
         if not a.value.dtype == b.value.dtype == dtype:
@@ -189,7 +194,7 @@ class _Reader:
         return word(a.value.dtype).exact(a.value.dtype)
 
     def _test(self, load: Load, name: str) -> Form:
-        """Of a single bit against zero."""
+        """The form of a comparison of a single bit with zero."""
         tested, zero = load.value.args[:2]
         if load.value.in_place or type(zero) is not int or zero:
             raise NotLinear
@@ -259,7 +264,7 @@ def _count(form: Form, dtype: torch.dtype) -> int:
 
 
 def _commuting(step: Callable[[torch.dtype, Form, int], Form]) -> Callable[..., Form]:
-    """One of its two operands must be a constant."""
+    """Lets `step` take its operands in either order. One of the two must be a constant."""
     return lambda dtype, x, y: step(dtype, y, x.number) if y.weights else step(dtype, x, y.number)
 
 

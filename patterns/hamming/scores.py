@@ -1,4 +1,4 @@
-"""What a program makes of distances before it searches them, such as `1 - d.float() / length`."""
+"""Scores: what a program computes from distances before a search, such as `1 - d / length`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _LONGEST_SYMBOLIC = 2**16
 
 
 def is_step(value: Value, length: Size) -> bool:
-    """Whether each element is computed from that of the first argument and from known numbers."""
+    """Whether `value` is a cast, or elementwise arithmetic on one tensor with known numbers."""
     if value.in_place or value.dtype.is_complex or value.dtype == torch.bool:
         return False
     if is_cast(value):
@@ -44,7 +44,10 @@ class Score:
         return self._apply(distances, Call, self.comparison.length)
 
     def direction(self, assumptions: Assumptions) -> int:
-        """1 if it rises with the distance, and -1 if it falls. 0 if rounding makes new ties."""
+        """1 if the score strictly rises with the distance, and -1 if it strictly falls.
+
+        Otherwise 0, as when rounding gives two distances the same score.
+        """
         length, is_plain = self.comparison.length, not self.steps and self.count.name != "mean"
         if self.comparison.table:
             return int(is_plain)  # Steps cannot be tried on every possible sum.

@@ -1,7 +1,7 @@
-"""Takes in what follows all-pairs distances, if nothing needs them but searches.
+"""Fuses all-pairs distances with the searches that follow, if nothing else needs the distances.
 
-A search is a minimum or a maximum, a `topk`, the head of a sort, or a count of the distances that
-pass a threshold.
+A search is a minimum or a maximum, a `topk`, the first entries of a sort, or a count of the
+distances that pass a threshold.
 """
 
 import itertools
@@ -38,7 +38,7 @@ _Path = tuple[Value, ...]  # a count, and then values that each use the one befo
 
 
 def search_match(count: Value, found: Comparison) -> Match | None:
-    """None unless searches are all that needs the count. They take no masks."""
+    """A match for the count with its searches. None if it has other uses, or is masked."""
     if found.masked:
         return None
     shapes = describe(found.a.value.shape, found.b.value.shape)
@@ -77,7 +77,10 @@ def _ends(path: _Path, length: Size) -> Iterator[tuple[Value | None, _Path]]:
 
 
 def _keeps_ties_in_order(sort: Value) -> bool:
-    """Distances tie all the time. On CUDA, torch sorts all but the shortest rows stably."""
+    """Whether the result equals that of a stable sort, which matters as distances often tie.
+
+    On CUDA, torch sorts stably unless the rows have at most _LONGEST_UNSTABLE elements.
+    """
     if not sort.ndim:
         return False
     is_long = size_hint(sort.shape[sort["dim"]]) > _LONGEST_UNSTABLE
@@ -97,7 +100,7 @@ class _Search:
     queries: Call
     entries: Call
     pairing: Pairing
-    axes: list[Axis]  # that tensor's, as the results have them: the one that is searched is last
+    axes: list[Axis]  # the scores' axes in the results' order, with the searched one last
     score: Score
 
     def through(self, op: Any, *args: Any) -> Call:
@@ -135,7 +138,7 @@ def _answer(end: Value, search: _Search, path: _Path, assumptions: Assumptions) 
     best = selection(end)
     assert best
     if direction < 0 and search.score.comparison.by_difference:
-        return None  # topk takes NaN for the largest score, whichever way the distance goes
+        return None  # topk ranks NaN as the largest score, even if scores fall as distances rise
     return _best(best, search, direction)
 
 
@@ -188,7 +191,10 @@ def _best(best: Selection, search: _Search, direction: int) -> Call:
 
 
 def _tally(end: Value, search: _Search, path: _Path) -> Call:
-    """The program's own test, run on every possible distance, tells the interval that passes."""
+    """Counts the distances that pass a threshold.
+
+    The program's own test is run on every possible distance, to find the interval that passes.
+    """
     source, test = next(x for x in itertools.pairwise(path) if x[1].name in _THRESHOLDS)
     comparison = search.score.comparison
     scores = search.score.of(Call(torch.arange, comparison.length + 1, device=end.device))

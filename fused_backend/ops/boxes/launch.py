@@ -1,4 +1,4 @@
-"""The box ops on a GPU: over all pairs where the operands are such, and otherwise row by row."""
+"""Chooses a box op's kernels: the all-pairs ones if the operands allow, or else row by row."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def backward(
 ) -> None:
     results = dict(zip(trained, out, strict=True))
     divisor = operands.shape.numel() if reduction == "mean" else 1
-    # A number of boxes that depends on data may come to be one, or none.
+    # `by_size` has the row kernel built too, since a data-dependent number of boxes may be 1 or 0.
     if (tiling := pairs.Tiling.of(operands, grad)) and by_size("all pairs", True):
         pairs.backward(plan, results, tiling, grad, divisor)
     else:
@@ -39,8 +39,10 @@ def backward(
 
 
 def best(plan: Plan, out: Maxima, operands: Operands, wanted: Wanted) -> None:
-    """The threads run along the longer axis, or along the one whose ties are marked. Along a band
-    they run down the side that is wanted, which lets them skip the zeros.
+    """Finds the maxima of rows or columns, and chooses the axis that is spread over the threads.
+
+    That is the longer axis, or the one whose ties are marked. With a band, and maxima wanted for
+    one axis only, each thread takes one of those maxima, which lets it skip the zeros.
     """
     skips = bool(wanted.band) and "none" in wanted[:2]
     swapped = wanted.columns == "none" if skips else operands.shape[-2] > operands.shape[-1]
@@ -74,7 +76,7 @@ def topk(
 def _by_reference(
     plan: Plan, out: Sequence[Tensor], search: Any, operands: Operands, *others: Any
 ) -> None:
-    """rows.cu reads no tables."""
+    """Falls back to the torch reference, because rows.cu does not support lookup tables."""
     text = operands.formula, operands.used.tables
     plan.compute(out, lambda *x: search(Operands([*x], *text), *others), *operands.tensors)
 

@@ -1,4 +1,4 @@
-"""The operands of a box formula, as csrc/boxes/operands.cuh has them."""
+"""The operands of a box formula, in the form that csrc/boxes/operands.cuh expects."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +13,10 @@ from fused_backend.ops.plan import Struct
 
 
 class Operands:
-    """`shape` is that of the rows that they broadcast to."""
+    """A formula and its tensors. `shape` is their broadcast shape, without the lanes' dimension.
+
+    signature.py defines lanes, rows and tables.
+    """
 
     def __init__(self, tensors: list[Tensor], formula: str, tables: Iterable[int] = ()) -> None:
         self.tensors, self.formula, self.used = tensors, formula, signature(formula, (*tables,))
@@ -21,26 +24,26 @@ class Operands:
         self.row_shapes = self.used.rows([t.shape for t in tensors])
 
     def strides(self) -> list[Ints]:
-        """Of each operand, along the dimensions of `shape`."""
+        """Each operand's strides along the dimensions of `shape`."""
         row_strides = self.used.rows([t.stride() for t in self.tensors])
         pairs = zip(self.row_shapes, row_strides, strict=True)
         return [broadcast_strides(*pair, len(self.shape)) for pair in pairs]
 
     def strides_of_upstream(self, grad: Tensor | None) -> Ints:
-        """Zeros for none, and for that of a sum."""
+        """The upstream gradient's strides, which are zeros if it is missing or a scalar."""
         return (0,) * len(self.shape) if grad is None or grad.ndim == 0 else grad.stride()
 
     def with_lanes(self, number: int, rows: Iterable[int]) -> Ints:
-        """The shape of an operand that had these rows."""
+        """The shape `rows`, followed by the lanes' dimension of operand `number` if it has one."""
         return (*rows, *self.tensors[number].shape[-1:] * bool(self.lanes[number]))
 
     def expanded(self) -> "Operands":
-        """Contiguous copies, each with all the rows."""
+        """Contiguous copies of the operands, each broadcast to `shape`."""
         tensors = (t.expand(self.with_lanes(n, self.shape)) for n, t in enumerate(self.tensors))
         return Operands([t.contiguous() for t in tensors], self.formula)
 
     def looked_up(self) -> "Operands":
-        """Of real tensors, with what the formula reads of each table in that table's place."""
+        """Replaces each table by the elements that its index picks. The tensors must hold data."""
         own = self.tensors[: len(self.tensors) - len(self.used.tables)]
         for table, index in self.used.lookups.items():
             lanes = self.tensors[index].expand(self.shape).long().unsqueeze(-1)
@@ -48,13 +51,13 @@ class Operands:
         return Operands(own, self.formula)
 
     def sources(self) -> Struct:
-        """`Sources`."""
+        """The fields of the C++ struct `Sources`."""
         steps = [t.stride(-1) if n else 1 for t, n in zip(self.tensors, self.lanes, strict=True)]
         lanes = [t.shape[-1] if n else 1 for t, n in zip(self.tensors, self.lanes, strict=True)]
         return dict(data=self.tensors, lane_stride=steps, lanes=lanes)
 
     def gradients(self, by_operand: dict[int, Tensor]) -> Struct:
-        """`Gradients`."""
+        """The fields of the C++ struct `Gradients`."""
         return dict(data=[by_operand.get(n) for n in range(len(self.tensors))])
 
     def kernel(

@@ -1,4 +1,4 @@
-"""Launches the kernels over all pairs (csrc/boxes/pairs.cuh): the last two dimensions' product."""
+"""Launches the all-pairs kernels (csrc/boxes/pairs.cuh), which tile the last two dimensions."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,19 +15,26 @@ from fused_backend.ops.boxes.reference import WANTED, Wanted
 from fused_backend.ops.plan import Plan, Struct
 
 GROUP_DEPTH = constant("boxes/top.cu", "kGroupDepth")
-# The columns of a warp. Narrow tiles follow a diagonal closely, and leave out more beyond it.
+# The number of columns in a warp's tile. Narrow tiles follow the diagonal of a `triu` or `tril`
+# more closely, and so skip more of its zeros.
 WIDE, NARROW = 128, 32
-# Narrower matrices are written by the kernel for rows, whose threads are all busy.
+# A matrix with fewer columns is written by the row kernel, which leaves no thread idle.
 FEWEST_COLUMNS = 48
-# A warp takes a chunk of rows. Enough warps to fill an H100 eight times even out the last wave.
-# Where they merge the maxima of their columns, fewer do, and whole columns need no merging at all.
+# A task is one warp's chunk of rows in one tile of columns. We aim for _TASKS, which fill an H100
+# eight times, so that a partial last wave matters little. If warps must merge the maxima of their
+# columns, we aim for only _MERGING_TASKS. If whole columns give _FEWEST_TASKS or more, they may
+# stay whole, and then need no merging.
 _TASKS, _MERGING_TASKS, _FEWEST_TASKS = 2**15, 2**13, 2**10
 _FEWEST_CHUNK_ROWS, _MOST_CHUNK_ROWS = 16, 256
 _BLOCK_WARPS = constant("boxes/pairs.cuh", "kWarps")
 
 
 def _chunk_rows(rows: int, tiles: int, merges_columns: bool, has_tables: bool) -> int:
-    """`tiles` are those of all images. Whole blocks take a tile whose tables they share in L1."""
+    """The number of rows in a warp's chunk. `tiles` counts the column tiles of the whole batch.
+
+    With lookup tables, the chunks are rounded to whole blocks, so that a block's warps work on one
+    tile and share its tables in L1.
+    """
     if merges_columns and tiles >= _FEWEST_TASKS and rows <= _MOST_CHUNK_ROWS:
         return rows
     most_rows = rows * tiles // (_MERGING_TASKS if merges_columns else _TASKS)
@@ -38,15 +45,15 @@ def _chunk_rows(rows: int, tiles: int, merges_columns: bool, has_tables: bool) -
 
 
 class Tiling(NamedTuple):
-    """How the pairs are shared among warps."""
+    """How the pairs are divided among warps."""
 
     operands: Operands
     along_rows: int  # a bit for each operand that varies along the rows
     along_columns: int
     swapped: bool  # the kernel's rows are the result's columns
-    width: int  # of a tile
-    chunks: int  # of rows
-    tiles: int  # of columns
+    width: int  # the columns in a tile
+    chunks: int  # the number of chunks of rows
+    tiles: int  # the number of tiles of columns
     pairs: Struct
 
     @staticmethod
@@ -57,7 +64,10 @@ class Tiling(NamedTuple):
         width: int = WIDE,
         merges_columns: bool = False,
     ) -> "Tiling | None":
-        """None unless one operand has rows alone and another columns alone, and the sizes fit."""
+        """The tiling, or None if the operands do not form all pairs or the sizes do not fit.
+
+        One operand must vary along the rows alone, and another along the columns alone.
+        """
         shape, sides = operands.shape, [(1, 1, *x)[-2:] for x in operands.row_shapes]
         along_rows, along_columns = (
             sum((side[axis] != 1) << n for n, side in enumerate(sides)) for axis in (0, 1)
@@ -108,7 +118,7 @@ def _divide_total(out: Tensor, sums: Tensor, divisor: int) -> None:
 def backward(
     plan: Plan, out: dict[int, Tensor], tiling: Tiling, grad: Tensor, divisor: int
 ) -> None:
-    """`out` has the gradients by the numbers of their operands."""
+    """`out` maps an operand's index to the tensor that receives its gradient."""
     operands, partials = tiling.operands, {}
     *batch, rows, columns = operands.shape
     for n in out:
@@ -135,7 +145,8 @@ def best(plan: Plan, out: list[Tensor], tiling: Tiling, wanted: Wanted) -> None:
     sides, results, levels = [], iter(out), [*map(WANTED.index, wanted[:2])]
     for side, level in enumerate(levels):
         values, positions = (next(results) if x < level else None for x in range(2))
-        if wanted.ties == -1 - side and not level:  # The marks alone need these maxima.
+        # Only the tie marks need these maxima.
+        if wanted.ties == -1 - side and not level:
             shape = (*tiling.operands.shape[:-2], tiling.operands.shape[side - 2])
             values, levels[side] = out[0].new_empty(shape, dtype=wanted.dtype), 1
         if (
@@ -143,7 +154,7 @@ def best(plan: Plan, out: list[Tensor], tiling: Tiling, wanted: Wanted) -> None:
             and levels[side] == 1
             and (side == tiling.swapped or tiling.chunks > 1)
         ):
-            positions = values.new_empty(values.shape, dtype=torch.int64)  # for the warps' ranks
+            positions = values.new_empty(values.shape, dtype=torch.int64)  # scratch for merging
         sides.append(dict(values=values, positions=positions))
     low, high = sorted(-x if tiling.swapped else x for x in wanted.band or (0, 0))
     macros = dict(ROWS=levels[0], COLUMNS=levels[1], BAND=bool(wanted.band), TIES=bool(wanted.ties))
@@ -162,7 +173,7 @@ def best(plan: Plan, out: list[Tensor], tiling: Tiling, wanted: Wanted) -> None:
 def topk(
     plan: Plan, out: Sequence[Tensor], tiling: Tiling, largest: bool, dtype: torch.dtype
 ) -> None:
-    """`out` has a row for each row of all pairs."""
+    """`out` holds the values and the indices, with the batch flattened into their rows."""
     kernel, n = tiling.kernel("top", dtype, LARGEST=largest), tiling.operands.shape[-1]
     values, _ = out
     bests = values.new_empty((len(values), ceil_div(n, 2**GROUP_DEPTH)))

@@ -84,7 +84,7 @@ class _BoxOverlap(torch.autograd.Function):
 def _check(
     operands: Sequence[Tensor], formula: str, dtype: torch.dtype | None, tables: Sequence[int] = ()
 ) -> torch.dtype:
-    """The result's dtype."""
+    """Checks the arguments, and returns the result's dtype."""
     lanes = signature(formula, (*tables,)).lanes
     if len(operands) != len(lanes):
         raise ValueError(
@@ -108,7 +108,7 @@ def box_overlap(
     reduction: str = "none",
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`formula` for each row, computed in float32, and then "none", "sum" or "mean" of them.
+    """Evaluates `formula` for each row in float32, and reduces by "none", "sum" or "mean".
 
     `x1[2]` is `operands[1][..., 2]`, and `x1` is `operands[1]` itself; these broadcast together.
     """
@@ -132,8 +132,9 @@ def box_best(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`(*m.max(-1), *m.max(-2))` of `m = box_overlap(operands, formula)`, which is never stored.
 
-    `rows` and `columns` say what is wanted for each: "max", "amax" (no positions) or "none". What
-    is not wanted is empty. There is no gradient.
+    `rows` and `columns` say what to compute for each row and for each column: "max" (values and
+    indices), "amax" (values alone) or "none". Results that were not requested are empty tensors.
+    There is no gradient.
     """
     dtype = _check(operands, formula, dtype)
     found = iter(_maxima(operands, formula, [], rows, columns, dtype, [], 0))
@@ -157,7 +158,7 @@ def _maxima(
     band: list[int],
     ties: int,
 ) -> list[Tensor]:
-    """For operands that have passed `_check`."""
+    """Checks the query and runs it. The operands must have passed `_check`."""
     shape = signature(formula, (*tables,)).row_shape(operands)
     if len(shape) < 2:
         raise ValueError("box_best: the operands must broadcast to rows and columns")
@@ -195,8 +196,8 @@ def _checked_topk(
     return _topk(operands, formula, tables, k, largest, dtype)
 
 
-# The backend alone calls these two, and `signature` says what `tables` are. The first gives what
-# `reference.Wanted` describes. The second is `m.topk(k, largest=largest)` with float32 values,
-# where ties go by their columns.
+# Only the backend calls these two ops; signature.py says what `tables` are. MAXIMA returns what
+# `reference.Wanted` describes. TOPK is `m.topk(k, largest=largest)` of the formula's matrix `m`,
+# with float32 values, and with ties broken by the column index.
 MAXIMA = define_public(f"_box_maxima{_BEST_SCHEMA}", _checked_maxima)
 TOPK = define_public(f"_box_topk{_TOPK_SCHEMA}", _checked_topk)

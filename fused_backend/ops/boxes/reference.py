@@ -13,7 +13,8 @@ from fused_backend.ops.boxes.operands import Operands
 
 # What `box_best` finds along an axis: nothing, the maxima, or their positions too.
 WANTED = ("none", "amax", "max")
-Maxima = list[Tensor]  # values and positions, as far as they are wanted: of rows, then of columns
+# The requested results: the rows' values and positions, then the columns'.
+Maxima = list[Tensor]
 
 
 def empty_result(operands: Operands, reduction: str, dtype: torch.dtype) -> Tensor:
@@ -47,16 +48,16 @@ def backward(operands: Operands, reduction: str, trained: list[int], grad: Tenso
 
 
 class Wanted(NamedTuple):
-    """Of a matrix `m`. The results come in this order."""
+    """Which maxima of a matrix `m` are requested. The results come in the order of the fields."""
 
     rows: str
     columns: str
     dtype: torch.dtype
-    band: Sequence[int] = ()  # they are those of `m.triu(band[0]).tril(band[1])`
+    band: Sequence[int] = ()  # if given, `m.triu(band[0]).tril(band[1])` takes the place of `m`
     ties: int = 0  # with -1 or -2, also `(m == m.amax(ties, keepdim=True)).any(-3 - ties)`
 
     def among(self, sides: Sequence[Sequence[Tensor]]) -> Maxima:
-        """Of the values and positions for the rows, and of those for the columns."""
+        """Picks the requested results from the rows' (values, positions) and the columns'."""
         pairs = zip(sides, self[:2], strict=True)
         return [tensor for side, wanted in pairs for tensor in side[: WANTED.index(wanted)]]
 

@@ -7,7 +7,7 @@ from fused_backend.ops._layout import layout
 from fused_backend.ops.boxes.operands import Operands
 from fused_backend.ops.plan import Plan
 
-# Up to here one block sums sooner than a second launch would start.
+# Up to this many rows, a single block finishes the sum before a second launch could start.
 _ONE_BLOCK_ROWS = 4096
 _MAX_BLOCKS = 4096
 
@@ -39,7 +39,7 @@ def forward(plan: Plan, out: Tensor, operands: Operands, reduction: str) -> None
 def backward(
     plan: Plan, out: dict[int, Tensor], operands: Operands, grad: Tensor, divisor: int
 ) -> None:
-    """`out` has the gradients by the numbers of their operands."""
+    """`out` maps an operand's index to the tensor that receives its gradient."""
     merged = layout(operands.shape, *operands.strides(), operands.strides_of_upstream(grad))
     if not merged and operands.shape.numel():
         backward(plan, out, operands.expanded(), grad.contiguous(), divisor)

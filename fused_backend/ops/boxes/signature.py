@@ -1,4 +1,9 @@
-"""How a box formula uses its operands, and the C++ that it becomes."""
+"""How a box formula uses its operands, and the C++ that is generated from it.
+
+If the formula indexes an operand, as in `x0[2]`, the elements along that operand's last dimension
+are its lanes, such as a box's four coordinates. Its other dimensions are its rows. A table is an
+operand of which each pair reads one lane, picked by an index tensor, as in `scores[:, classes]`.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -13,14 +18,14 @@ from fused_backend.formula.emit import statements
 from fused_backend.formula.expr import leaf, leaves, substituted, walk
 
 MAX_OPERANDS = 12
-MAX_LANES = 8  # a row's operands live in registers
-_MOST_PREPARED = 8  # parts of a formula for each side, which do too
+MAX_LANES = 8  # because a thread holds all lanes of a row in registers
+_MOST_PREPARED = 8  # precomputed subexpressions for each side, which take registers too
 
 
 @dataclass(frozen=True, eq=False)
 class Signature:
     root: Expr
-    lanes: tuple[int, ...]  # the least last dimension of each operand; 0 if it is not indexed
+    lanes: tuple[int, ...]  # how many lanes each operand must have at least; 0 if it is not indexed
     tables: tuple[int, ...] = ()
 
     @property
@@ -29,7 +34,7 @@ class Signature:
         return {x: n for n, x in enumerate(self.tables, len(self.lanes) - len(self.tables))}
 
     def rows(self, shapes: Sequence[Sequence[int]]) -> list[Sequence[int]]:
-        """Each operand's shape or strides, less its lanes."""
+        """Each operand's shape or strides, without the lanes' dimension."""
         return [shape[:-1] if n else shape for shape, n in zip(shapes, self.lanes, strict=True)]
 
     def row_shape(self, operands: Sequence[Tensor]) -> torch.Size:
@@ -49,7 +54,7 @@ class Signature:
         }
 
 
-@functools.lru_cache(maxsize=1024)  # `box_best` asks in each call
+@functools.lru_cache(maxsize=1024)  # `box_best` needs this on every call
 def _row_shape(used: Signature, *shapes: Sequence[int]) -> torch.Size:
     try:
         return torch.broadcast_shapes(*used.rows(shapes))
@@ -60,8 +65,9 @@ def _row_shape(used: Signature, *shapes: Sequence[int]) -> torch.Size:
 
 @functools.lru_cache(maxsize=1024)
 def signature(formula: str, tables: tuple[int, ...] = ()) -> Signature:
-    """The operands in `tables` have any number of lanes. After the formula's own operands comes
-    one for each, which holds the number of a lane.
+    """Parses a formula. `tables` lists the operands that are tables, with any number of lanes.
+
+    After the formula's own operands comes one more for each table, which holds the lane indices.
     """
     root = parse(formula)
     used: dict[int, set[int | None]] = {}
@@ -88,8 +94,9 @@ def generated(
 ) -> str:
     """The header that csrc/boxes/operands.cuh includes.
 
-    `sides` has a bit for each operand that varies along the rows of all pairs, and likewise for
-    their columns. What depends on one side alone is then prepared once for each of its boxes.
+    For all pairs, `sides` holds two bit masks: the operands that vary along the rows, and those
+    that vary along the columns. Subexpressions that depend on one side alone are then computed once
+    for each box of that side, by the generated function `prepare`.
     """
     starts = [0, *accumulate(widths)]
     slots = {name: starts[name.operand] + (name.lane or 0) for name in leaves(used.root)}
@@ -122,7 +129,7 @@ def generated(
 
 
 def _parts_of_one_box(root: Expr, sides: tuple[int, ...]) -> list[list[Expr]]:
-    """The largest numbers that depend on the row alone, and those that depend on the column."""
+    """The largest non-bool subexpressions that depend on the row alone, and on the column alone."""
     extents: dict[Expr, int] = {}
     for x in walk(root):
         own = (mask >> x.payload.operand & 1 for mask in sides) if x.op == "leaf" else ()

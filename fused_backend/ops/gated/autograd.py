@@ -1,4 +1,7 @@
-"""A trained layer of gates, with or without its down projection. It stores the two sides alone."""
+"""Autograd for a gated layer, with or without its down projection.
+
+The two sides are saved for backward. The gates are not: backward recomputes them.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -13,27 +16,29 @@ from fused_backend.ops._library import define_gathered, first_order_only
 from fused_backend.ops.gated import layer_gradient, projections
 from fused_backend.ops.gated.projections import Layer
 
-_Gradients = dict[str, Tensor]  # by the names of the fields of `Layer` and `Down`
-_GatesGradient = tuple[Any, ...]  # grad, weight, kept, scale and bypass, as `Upstream` has them
+_Gradients = dict[str, Tensor]  # keyed by the field names of `Layer` and `Down`
+# The fields grad, weight, keep_mask, scale and bypass of `Upstream`.
+_GatesGradient = tuple[Any, ...]
 
 
 class Down(NamedTuple):
-    """What projects the gates: a layer, and the first matrix of its low-rank adapter."""
+    """The down projection, and the first matrix of its low-rank adapter (`down_reduction`)."""
 
     down: Tensor | None = None
     down_bias: Tensor | None = None
     down_reduction: Tensor | None = None
-    dropout: float = 0  # the share of the gates that is dropped before both, below one
-    reduction_dropout: float = 0  # and then before the adapter alone, if `down` is frozen
+    dropout: float = 0  # the rate of a dropout on the gates before both; less than one
+    reduction_dropout: float = 0  # the rate of one more before the adapter; `down` must be frozen
 
 
 _FIELDS = (*Layer._fields, *Down._fields)
 _SIDES, _DOWN_WEIGHTS = ("first", "second"), ("down", "down_reduction")
-# The two factors of each product. Either is stored only for the other's gradient.
+# The two operands of each GEMM. Each is saved for backward only if the other requires grad.
 _FACTORS = [("x", side) for side in _SIDES] + [(f"{s}_reduced", f"{s}_expansion") for s in _SIDES]
 
 
-# `torch.cat`. AOTAutograd might move that into forward, and store the copy, if it took no gradient.
+# This is `torch.cat`, with an unused `grad` argument that ties it to backward. Without that,
+# AOTAutograd might move it into forward, and save the copy for backward.
 _join_weights = define_gathered(
     "_join_weights(Tensor[] weights, Tensor grad) -> Tensor",
     lambda weights, _: (weights,),
@@ -44,12 +49,12 @@ _join_weights = define_gathered(
 
 
 def train(layer: Layer, down: Down) -> list[Tensor]:
-    """For a matrix `x`: the gates' product with each weight in `down`, or else the gates."""
+    """The gates' product with each weight in `down`, or the gates if it has none. `x` is 2-D."""
     return list(_TrainedLayer.apply(*layer, *down)[:-1])
 
 
 class _TrainedLayer(torch.autograd.Function):
-    """Takes the fields of `Layer` and of `Down`. Gives what `train` does, and then the sides."""
+    """Takes the fields of `Layer` and of `Down`. Returns the results of `train`, then the sides."""
 
     @staticmethod
     def forward(ctx: Any, *fields: Any) -> tuple[Tensor, ...]:
@@ -93,7 +98,10 @@ class _TrainedLayer(torch.autograd.Function):
 def _through_the_gates(
     ctx: Any, saved: dict[str, Tensor], sides: Tensor, upstream: _Gradients
 ) -> tuple[Tensor, _Gradients]:
-    """The gradient of the sides, and those of `Down`. `upstream` has each weight's product's."""
+    """Returns the gradient of the sides, and the gradients of the parameters in `Down`.
+
+    `upstream` maps the name of each weight in `Down` to the gradient of the product with it.
+    """
     trained = [name for name in upstream if name in ctx.trained]
     find = (
         _with_its_own_dropout
@@ -119,7 +127,7 @@ def _as_one_product(ctx: Any, saved: dict[str, Tensor], upstream: _Gradients) ->
 def _with_its_own_dropout(
     ctx: Any, saved: dict[str, Tensor], upstream: _Gradients
 ) -> _GatesGradient:
-    """Only the adapter's share passes its dropout, so the two products cannot be joined."""
+    """Only the adapter's contribution goes through its dropout, so the GEMMs cannot be merged."""
     keep_mask, bypass = saved["reduction_keep_mask"], None
     if "down" in upstream:
         bypass = upstream["down"] @ saved["down"]
@@ -134,12 +142,13 @@ def _through_the_projections(ctx: Any, saved: dict[str, Tensor], to_sides: Tenso
     names, found = ctx.projections, _Gradients()
     grads = dict(zip(names, _split(to_sides, len(names), 1), strict=True))
     if "x" in ctx.trained:
-        # One product saves writing two and adding them, and costs a copy of the weights.
+        # One GEMM avoids writing two results and adding them, but costs a copy of the weights.
         if 2 * size_hint(to_sides.shape[0]) >= size_hint(to_sides.shape[1]) or len(names) == 1:
             found["x"] = to_sides @ _joined([saved[name] for name in names], to_sides)
         else:
             found["x"] = grads["first"] @ saved["first"] + grads["second"] @ saved["second"]
-    # One product has more tiles to fill the GPU with. Its halves are dense unless it is transposed.
+    # One GEMM for both weights' gradients has more tiles to fill the GPU with. Its halves are dense
+    # only if the weights are not transposed.
     if ctx.trained.issuperset(names) and ctx.transposed.isdisjoint(names):
         found |= zip(names, _split(to_sides.T @ saved["x"], len(names), 0), strict=True)
     for name, grad in grads.items():
@@ -156,7 +165,7 @@ def _through_the_projections(ctx: Any, saved: dict[str, Tensor], to_sides: Tenso
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, is_transposed: bool) -> Tensor:
-    """Laid out like its weight."""
+    """A weight's gradient, in the same memory layout as that weight."""
     return (x.T @ grad).T if is_transposed else grad.T @ x
 
 

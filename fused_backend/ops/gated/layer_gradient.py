@@ -1,4 +1,4 @@
-"""The gradient of a layer's two projections: its reference, and csrc/gated/down.cu."""
+"""The gradient of a layer's two sides: the reference, and the launch of csrc/gated/down.cu."""
 
 from typing import Any, NamedTuple
 
@@ -12,16 +12,17 @@ from fused_backend.ops.gated.projections import accepts, aligned
 from fused_backend.ops.gated.signature import Gate, generated
 from fused_backend.ops.plan import Plan
 
-# On an H100, tiles of 192 columns lose 8% to those of 128 at 640 outputs and 3% at 896. They are
-# within 2% from 1024 to 1792, and gain 3 to 5% at 2048 and 3072. They leave no registers for a
-# dropout's mask.
+# If the down projection has at least this many output features, tiles have 192 columns, not 128. On
+# an H100, the wider tiles are 8% slower at 640 features and 3% slower at 896, within 2% from 1024
+# to 1792, and 3 to 5% faster at 2048 and 3072. They leave no registers for a dropout's mask.
 _MANY_OUTPUTS = 1536
 
 
 class Upstream(NamedTuple):
-    """The gates' gradient is `grad @ weight`, or `grad` itself if there is no weight.
+    """The arguments of the backward op.
 
-    The last four fields come only with a weight.
+    The gates' gradient is `grad @ weight`, or `grad` itself if there is no weight. The last four
+    fields are used only with a weight.
     """
 
     sides: Tensor  # [rows, 2 * width]
@@ -29,10 +30,10 @@ class Upstream(NamedTuple):
     weight: Tensor | None
     formula: str
     constants: Tensor | None
-    gives_gates: bool  # for the weight's gradient
+    gives_gates: bool  # also return the recomputed gates, for the weight's gradient
     keep_mask: Tensor | None  # the mask of a dropout before the weight
-    scale: float  # of the gates that it keeps
-    bypass: Tensor | None  # a further gradient of the gates, which does not pass the dropout
+    scale: float  # what that dropout multiplies the kept gates by
+    bypass: Tensor | None  # an additional gradient of the gates that bypasses the dropout
 
     @property
     def gate(self) -> Gate:

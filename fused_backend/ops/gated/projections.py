@@ -12,9 +12,9 @@ from fused_backend.ops.gated import reference, stream
 from fused_backend.ops.gated.signature import Gate, generated
 from fused_backend.ops.plan import Plan, Struct, matrix
 
-# Without the Hopper kernel, cuBLAS projects this many elements at a time.
+# Without the Hopper kernel, cuBLAS computes this many elements of each side at a time.
 _BLOCK_ELEMENTS = 2**25
-_ALIGNMENT = 8  # elements: the copy engine moves rows of whole 16 bytes
+_ALIGNMENT = 8  # in elements, because TMA needs rows that are multiples of 16 bytes
 
 
 def accepts(dtype: torch.dtype, rows: int, width: int, depth: int) -> bool:
@@ -24,7 +24,11 @@ def accepts(dtype: torch.dtype, rows: int, width: int, depth: int) -> bool:
 
 
 class Projection(NamedTuple):
-    """`F.linear(x, weight, bias) + F.linear(reduced, expansion)`: the latter ends an adapter."""
+    """`F.linear(x, weight, bias) + F.linear(reduced, expansion)`.
+
+    The second term is a low-rank adapter: `reduced` is its input after its first matrix, and
+    `expansion` is its second matrix.
+    """
 
     weight: Tensor
     bias: Tensor | None
@@ -122,7 +126,7 @@ def _in_the_epilogue(plan: Plan, out: Tensor, layer: Layer, sides: Tensor | None
 
 
 def aligned(plan: Plan, rows: Tensor) -> Struct:
-    """A `Matrix` that the copy engine can read."""
+    """`rows` as a C++ `Matrix` that TMA can read, after a copy if its layout needs one."""
     (height, width), (row_stride, step) = rows.shape, rows.stride()
     rows_fit = (height == 1 or row_stride >= width) and row_stride % _ALIGNMENT == 0
     if not (rows_fit and step == 1 and plan.is_aligned(rows)):
@@ -131,7 +135,10 @@ def aligned(plan: Plan, rows: Tensor) -> Struct:
 
 
 def _in_blocks(plan: Plan, out: Tensor, layer: Layer, saved_sides: Tensor | None) -> None:
-    """A layer whose sides are kept is one block. Only such a layer has adapters."""
+    """Runs cuBLAS and then the gate kernel, on one block of rows at a time.
+
+    If the sides are saved for backward, all rows form one block. Only such a layer has adapters.
+    """
     step = len(out) if saved_sides is not None else max(_BLOCK_ELEMENTS // layer.width, 1024)
     sides = (
         out.new_empty((min(step, len(out)), 2 * layer.width))
@@ -150,7 +157,7 @@ def _in_blocks(plan: Plan, out: Tensor, layer: Layer, saved_sides: Tensor | None
 def _project(
     out: Tensor, x: Tensor, weight: Tensor, bias: Any, reduced: Any, expansion: Any
 ) -> None:
-    """The adapter goes first: the large product hides the time that reading it back takes."""
+    """Runs the adapter's GEMM first, so that the large GEMM hides the time to read its result."""
     rows, factor = (x, weight) if reduced is None else (reduced, expansion)
     if bias is None:
         torch.mm(rows, factor.mT, out=out)
@@ -180,7 +187,7 @@ forward = define_gathered(
     results=Layer.empty_result,
     steps=_steps,
 )
-# For a matrix `x`. It also gives the two sides, as the halves of each row.
+# `x` must be 2-D. This op also returns the two sides, as the halves of each row.
 forward_saving_sides = define_gathered(
     f"_gated_linear_keeping({SCHEMA}) -> (Tensor, Tensor)",
     lambda *fields: (Layer(*fields),),

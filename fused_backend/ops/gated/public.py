@@ -37,7 +37,7 @@ backward = define_gathered(
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Gate, dtype: torch.dtype, *tensors: Tensor) -> Tensor:
-        """Autograd sees the gate's `tensors` only as arguments of their own."""
+        """`tensors` repeats `gate.tensors`, because autograd tracks only direct arguments."""
         ctx.save_for_backward(gate.constants, *tensors)
         ctx.formula, ctx.dim = gate.formula, gate.dim
         return forward(*gate, dtype)

@@ -11,12 +11,12 @@ from fused_backend.formula import FormulaError, Input, functor, parse
 from fused_backend.formula.expr import leaves
 
 SIDES = (Input(0), Input(1))
-CONSTANTS = 2  # the operand that holds them
+CONSTANTS = 2  # the index of the operand that holds the constants, `x2`
 MAX_CONSTANTS = 8
 
 
 class Gate(NamedTuple):
-    """`tensors` are the two sides if there is no `dim`, or else the one whose halves they are."""
+    """A gate's arguments. `tensors` holds both sides, or with `dim`, one tensor to halve there."""
 
     tensors: Sequence[Tensor]
     constants: Tensor | None
@@ -24,7 +24,7 @@ class Gate(NamedTuple):
     dim: int | None
 
     def sides(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Of the gate's own tensors, or of their gradients."""
+        """The two sides within `tensors`, which are the gate's own tensors or their gradients."""
         if self.dim is None:
             return tensors
         half = tensors[0].shape[self.dim] // 2

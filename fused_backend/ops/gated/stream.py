@@ -24,7 +24,7 @@ def forward(plan: Plan, out: Tensor, gate: Gate, dtype: torch.dtype) -> None:
 
 
 class Projected(NamedTuple):
-    """As in csrc/gated/formula.cuh. Its matrices lie like the gates' gradient, without gaps."""
+    """The struct in csrc/gated/formula.cuh. Its matrices are dense, like the gates' gradient."""
 
     gates: Tensor | None = None
     keep_mask: Tensor | None = None

@@ -40,7 +40,7 @@ def hamming_topk(
 ) -> tuple[Tensor, Tensor]:
     """The distances and indices of each query's `k` nearest (or farthest) entries, best first.
 
-    Ties fall as in `torch.topk`.
+    Ties are broken as in `torch.topk`.
     """
     return public.HAMMING_TOPK(a, b, k, largest, packed=packed)
 

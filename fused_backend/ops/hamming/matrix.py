@@ -9,7 +9,8 @@ from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.plan import Plan, by_size
 
-# A tile has 128 entries, but can do with 32 queries. With fewer entries, the two change places.
+# A tile always has 128 entries, but may have as few as 32 queries. With at most this many entries
+# and more queries, the two operands are swapped, and the result is transposed.
 _FEW_COLUMNS = 32
 
 Sides = Sequence[Tensor]
@@ -26,7 +27,7 @@ def count(plan: Plan, out: Tensor, a: Tensor, b: Tensor, rule: Rule) -> None:
 def count_packed(
     plan: Plan, out: Tensor, pairing: Pairing, rule: Rule, sides: Sides, masks: Sides = ()
 ) -> None:
-    """`sides` are the queries and the entries as `pairing` arranges them, and so are `masks`."""
+    """`sides` (the queries and the entries) and `masks` come from `pairing.arranged`."""
     if pairing.columns <= _FEW_COLUMNS < pairing.rows:
         flipped = out.new_empty((pairing.batches, pairing.columns, pairing.rows))
         _all_pairs(plan, flipped, rule, sides[::-1], masks[::-1])

@@ -20,12 +20,12 @@ class Rule(NamedTuple):
     packed: bool = False  # each bit of an integer is a position
 
     def positions(self, codes: Tensor) -> int:
-        """Of one row."""
+        """The number of positions in one row."""
         return codes.shape[-1] * (8 * codes.itemsize if self.packed else 1)
 
 
 def checked_shape(a: Tensor, b: Tensor, dtype: torch.dtype, rule: Rule) -> torch.Size:
-    """The shape of the counts."""
+    """Checks the operands, and returns the shape of the counts."""
     check_devices("hamming", a=a, b=b)
     for name, codes in (("a", a), ("b", b)):
         if codes.dtype not in ELEMENTS:
@@ -53,12 +53,12 @@ def checked_shape(a: Tensor, b: Tensor, dtype: torch.dtype, rule: Rule) -> torch
 
 
 def searched_dtype(a: Tensor, b: Tensor, rule: Rule) -> torch.dtype:
-    """That of the distances that a search returns."""
+    """The dtype of the distances that a search returns."""
     return arithmetic_dtype(a.dtype, b.dtype) if rule.by_difference else torch.int64
 
 
 def checked_queries(a: Tensor, b: Tensor, rule: Rule, k: int = 0) -> torch.Size:
-    """The shape of one result for each query, for a search that needs `k` entries."""
+    """Checks a search that needs `k` entries, and returns the shape of one result per query."""
     for name, codes in (("a", a), ("b", b)):
         if codes.ndim < 2:
             raise ValueError(f"hamming: {name} must be [..., rows, length], not {[*codes.shape]}")

@@ -1,5 +1,6 @@
-"""Packs codes piece by piece, into a bounded workspace: launches pack.cu or words.cu of
-csrc/hamming, and non_finite.cu.
+"""Packs codes piece by piece, so that the workspace stays bounded.
+
+This launches pack.cu or words.cu of csrc/hamming, and non_finite.cu.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,8 @@ from fused_backend.ops._grid import ceil_div, even_piece_size, round_up, slices
 from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.plan import Plan, Struct
 
-# For each operand. The host cannot know how well the values will pack, and must plan for the worst.
+# The limit for each packed operand. The format is chosen on the device, so pieces are sized for the
+# largest format that the dtype can need.
 WORKSPACE_BYTES = 2**27
 
 _ALPHABET_BYTES = constant("hamming/pack.cu", "kAlphabetBytes")
@@ -24,18 +26,18 @@ class Piece(NamedTuple):
     """Packed queries and entries, which stay valid until the next piece is asked for."""
 
     pairs: Struct  # the `Pairs` of csrc/hamming/format.cuh
-    first_query: int  # counted through the batches; a piece's queries are adjacent in that count
+    first_query: int  # an index into the queries of all batches, in which a piece's are contiguous
     first_column: int
-    is_last: bool  # of these queries
+    is_last: bool  # this is the last piece of entries for these queries
 
 
 class Packer:
-    """For queries [batches, rows, length] and entries [batches, columns, length] on a GPU."""
+    """Packs queries [batches, rows, length] and entries [batches, columns, length] on a GPU."""
 
     def __init__(
         self, plan: Plan, queries: Tensor, entries: Tensor, rule: Rule, masks: Sequence[Tensor] = ()
     ) -> None:
-        """Bools may have `masks`, which say for each of the two which positions are valid."""
+        """Bools may have `masks`: the valid positions of the queries, and those of the entries."""
         self.plan, self.queries, self.entries = plan, queries, entries
         self._rule, self._masks = rule, masks
         source = "hamming/words.cu" if rule.packed else "hamming/pack.cu"
@@ -75,7 +77,7 @@ class Packer:
                     yield Piece(pairs, first_query, others.start, others.stop >= columns)
 
     def redo_non_finite(self, result: str, out: torch.dtype, **arguments: Any) -> None:
-        """Gives a "matrix", "search" or "count" the NaNs of `cdist`."""
+        """Corrects a "matrix", "search" or "count" where `cdist` would have given NaN."""
         kernel = Kernel.of("hamming/non_finite.cu", T=self.queries.dtype, OUT=out)
         queries, entries = codes(self.queries), codes(self.entries)
         operands = dict(alphabet=self._alphabet, queries=queries, entries=entries)
@@ -86,7 +88,7 @@ class Packer:
         return Kernel.of(f"hamming/{source}.cu", WORDS=self._rule.packed, **macros)
 
     def _packed(self, side: int, batch: slice, rows: slice) -> Tensor:
-        """Of some queries, or with a `side` of 1, of some entries."""
+        """Packs a slice of the queries (`side` 0) or of the entries (`side` 1)."""
         plan, part = self.plan, (self.queries, self.entries)[side][batch, rows]
         if self._rule.packed:
             plan.may_launch(self._kernel)

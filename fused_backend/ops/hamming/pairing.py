@@ -1,4 +1,4 @@
-"""Reads two operands that broadcast as batches of queries against entries."""
+"""Interprets two operands that broadcast as batches of queries against entries."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,14 @@ from fused_backend.ops._target import assumed
 
 Shape = Sequence[int]
 
-_MAX_LENGTH = 2**20  # so that the workspace holds some rows of any dtype
+_MAX_LENGTH = 2**20  # in elements, so that several packed rows of any dtype fit in the workspace
 
 
 class Pairing(NamedTuple):
-    """The result's dimensions are those of the batch, then the queries', then the entries'."""
+    """The sizes of a comparison of `rows` queries with `columns` entries, of `length` elements.
+
+    The result's dimensions are those of the batch, then the queries', then the entries'.
+    """
 
     batch: tuple[int, ...]
     rows: int
@@ -25,7 +28,7 @@ class Pairing(NamedTuple):
 
     @staticmethod
     def of_broadcast(a: Shape, b: Shape) -> "Pairing":
-        """For the shapes of the operands of `hamming_distance`."""
+        """The pairing of operands of these shapes, as `hamming_distance` takes them."""
         sizes = _aligned(a[:-1], b[:-1])
         last = next((pair for pair in reversed(sizes) if not all(map(_is_one, pair))), (1, 1))
         swapped = not _is_one(last[0])
@@ -37,7 +40,7 @@ class Pairing(NamedTuple):
 
     @staticmethod
     def of_search(a: Shape, b: Shape) -> "Pairing":
-        """For queries [..., rows, length] and entries [..., columns, length]."""
+        """The pairing of queries [..., rows, length] and entries [..., columns, length]."""
         sizes = _aligned(a[:-2], b[:-2])
         rows = a[-2] * _pop_own(sizes, 0)
         return Pairing(_shared(sizes), rows, b[-2], a[-1])
@@ -88,7 +91,7 @@ def _aligned(a: Shape, b: Shape) -> list[tuple[int, int]]:
 
 
 def _pop_own(sizes: list[tuple[int, int]], side: int) -> int:
-    """Takes off the last dimensions that only this side has, and multiplies their sizes."""
+    """Pops the trailing dimensions that only this side has, and returns their sizes' product."""
     count = 1
     while sizes and _is_one(sizes[-1][1 - side]):
         count *= sizes.pop()[side]

@@ -18,7 +18,7 @@ from fused_backend.ops.hamming.operands import (
 def _define(
     schema: str, *, cpu: Implementation, results: Implementation, steps: Implementation
 ) -> OpOverload:
-    """The three take the schema's last two flags as one `Rule`."""
+    """Defines an op. The three functions receive the schema's last two flags as one `Rule`."""
     return define_gathered(
         schema,
         lambda *args: (*args[:-2], Rule(*args[-2:])),

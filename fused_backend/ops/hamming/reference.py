@@ -34,6 +34,6 @@ def ranking(distances: Tensor, k: int, largest: bool) -> tuple[Tensor, ...]:
 
 
 def within(distances: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Bounds are brought near the distances first: a comparison casts them to that dtype."""
+    """Clamps the bounds first, because a comparison casts them to the distances' dtype."""
     low, high = (bound.clamp(-1, 2**31 - 1) for bound in (low, high))
     return ((distances >= low) & (distances <= high)).sum(-1)

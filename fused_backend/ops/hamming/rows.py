@@ -9,7 +9,7 @@ from fused_backend.ops._layout import broadcast_strides, layout
 from fused_backend.ops.hamming.operands import Rule
 from fused_backend.ops.plan import Plan, by_size
 
-# A warp takes at most this much of a row, so that a few long rows still fill the card.
+# A warp takes at most this many elements of a row, so that a few long rows still fill the GPU.
 SEGMENT = 16384
 
 

@@ -1,6 +1,7 @@
 """Reductions over all pairs: launches nearest.cu, topk.cu and within.cu of csrc/hamming.
 
-Shapes that these do not suit go through the matrix, a bounded number of queries at a time.
+For shapes that these do not suit, the distance matrix is stored and then reduced, for a bounded
+number of queries at a time.
 """
 
 import math
@@ -23,8 +24,8 @@ _LEAST_DEPTH = constant("hamming/topk.cu", "kLeastGroupBits")  # a group has 2^d
 _MIN_COLUMNS = 64
 _MAX_DEPTH = 10
 
-STORED_DISTANCES = 2**26  # at one time, on the way through the matrix
-GROUP_DISTANCES = 2**24  # at one time, in a top-k
+STORED_DISTANCES = 2**26  # the limit on distances in memory at once, if the matrix is stored
+GROUP_DISTANCES = 2**24  # the same limit for a top-k's group bests and recomputed distances
 
 
 def nearest(
@@ -59,7 +60,8 @@ def topk(
         reduce = partial(reference.topk, k=k, largest=largest, sorted=sorted)
         _through_matrix(plan, out, a, b, rule, reduce)
         return
-    # Given the best entries in the order of their indices, torch orders them as it would among all.
+    # Given the best k entries in index order, `torch.topk` sorts them, ties included, as it would
+    # have among all entries.
     best, indices = _top_by_groups(packer, out, rule, largest, by_index=True)
 
     def arrange(*tensors: Tensor) -> None:
@@ -90,7 +92,7 @@ def ranking(
 
 
 def _in_float32(values: Tensor, indices: Tensor) -> list[Tensor]:
-    """Unwritten tensors for as many float32 distances and their indices, a row for each query."""
+    """Uninitialised float32 distances and indices like these, with one row for each query."""
     shape = values.numel() // values.shape[-1], values.shape[-1]
     return [values.new_empty(shape, dtype=torch.float32), indices.new_empty(shape)]
 
@@ -141,12 +143,13 @@ def within(
 def _packer(
     plan: Plan, a: Tensor, b: Tensor, rule: Rule, k: int | None = None
 ) -> packing.Packer | None:
-    """None where the search has to go through the matrix."""
+    """A packer for the operands, or None if the search must store the distance matrix."""
     pairing = Pairing.of_search(a.shape, b.shape)
     fits = rule.positions(a) <= _MAX_LENGTH and pairing.columns < INDEX_LIMIT
     if not (pairing.can_be_packed and fits) or k == 0:
         return None
-    # The best k groups are measured twice, which pays if they are a small part of all.
+    # A top-k computes the distances in the best k groups twice, which pays only if those groups are
+    # a small fraction of all entries.
     has_few = k is None or k <= min(MOST_K, pairing.columns >> _LEAST_DEPTH + 2)
     pays = has_few and pairing.columns >= _MIN_COLUMNS and pairing.suits_packing
     return (
@@ -155,7 +158,9 @@ def _packer(
 
 
 def _group_depth(columns: int, k: int) -> int:
-    """Balances the number of groups with the number of entries in the best k."""
+    """The log2 of a top-k's group size. It balances the number of groups to select from against the
+    number of entries in the best k groups, which are computed again.
+    """
     size = math.sqrt(columns / k) / 2
     return min(max(round(math.log2(size)), _LEAST_DEPTH), _MAX_DEPTH)
 
@@ -186,7 +191,7 @@ def _through_matrix(
 def _blocks(
     plan: Plan, out: Sequence[Tensor], a: Tensor, b: Tensor, rule: Rule, dtype: torch.dtype
 ) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """The distances of some queries, and their part of `out`."""
+    """Yields the distance matrix for one block of queries at a time, and their part of `out`."""
     pairing = Pairing.of_search(a.shape, b.shape)
     (queries, entries), (batches, rows) = pairing.arranged(a, b), (pairing.batches, pairing.rows)
     each = out[0].shape[max(a.ndim, b.ndim) - 1 :]  # the shape of one query's results

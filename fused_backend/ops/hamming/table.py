@@ -1,7 +1,8 @@
-"""`table[a ^ b].sum(-1)` of bytes, for a table that most likely counts their ones.
+"""`table[a ^ b].sum(-1)` of bytes, for a table that most likely holds their popcounts.
 
-The kernels for packed codes run first. Then csrc/hamming/table.cu looks at the table, and corrects
-their results if it must. The backend alone calls these ops, with an int64 table of 256 entries.
+The kernels for packed codes run first. Then csrc/hamming/table.cu checks the table, and recomputes
+the results if it holds anything else. Only the backend calls these ops, with an int64 table of 256
+values.
 """
 
 from collections.abc import Sequence

@@ -25,7 +25,10 @@ if not os.path.isdir(os.path.join(__path__[0], "patterns")):
 
 
 def __getattr__(name: str) -> Any:
-    """`import torch` imports this package (see _accelerate.py), so it loads nothing by itself."""
+    """Imports each public name on first use.
+
+    `import torch` imports this package (see _accelerate.py), so it must load nothing up front.
+    """
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = import_module(f"{__name__}.{_HOMES.get(name, name)}")

@@ -1,9 +1,9 @@
-"""Lets Hugging Face's accelerate, and so the transformers Trainer, take "fused" for a backend.
+"""Makes Hugging Face's accelerate, and so the transformers Trainer, accept the backend "fused".
 
-accelerate checks the name against a closed enum, and its command line against a list, before torch
-gets to see it. `import torch` calls `install` through the `torch.backends` entry point, which is
-the one hook that runs early enough in a program that never imports us. No other name is treated
-differently.
+accelerate checks the backend's name against a closed enum, and its command line against a list,
+before torch gets to see it. `import torch` calls `install` through the `torch.backends` entry
+point, which is the only hook that runs early enough in a program that never imports this package.
+The patches affect no other backend's name.
 """
 
 import sys
@@ -21,7 +21,7 @@ def install() -> None:
 
 
 class _Watcher:
-    """An import finder that leaves every module but those in `_PATCHES` to the others."""
+    """An import finder that patches the modules in `_PATCHES` as they load, and ignores others."""
 
     @staticmethod
     def find_spec(
@@ -52,7 +52,7 @@ def _admit_to_enum(module: ModuleType) -> None:
 
 
 def _admit_to_command_line(module: ModuleType) -> None:
-    """The choices of `accelerate launch --dynamo_backend`, and the menu of `accelerate config`."""
+    """Adds the backend to `accelerate launch --dynamo_backend` and to `accelerate config`."""
     if "FUSED" not in (names := getattr(module, "DYNAMO_BACKENDS", [])):
         names.append("FUSED")
 

@@ -1,6 +1,7 @@
 """The callable behind `torch.compile(backend="fused")`.
 
-It is found through the `torch_dynamo_backends` entry point, so it must not also be registered.
+torch finds it through the `torch_dynamo_backends` entry point, so it must not also be registered
+with `register_backend`.
 """
 
 import functools
@@ -31,7 +32,7 @@ class Backend:
     __name__ = "fused"
 
     def __init__(self) -> None:
-        self._used: dict[str, Any] = {}  # one of Inductor's wrappers for each setting
+        self._used: dict[str, Any] = {}  # Inductor's compile wrappers, by mode and options
 
     def __call__(
         self,
@@ -53,7 +54,8 @@ class Backend:
                 return self._used[repr((mode, options))](module, inputs)
 
         try:
-            # Whatever else rests on torch's private APIs is imported within this guard.
+            # These modules use torch's private APIs. They are imported inside the `try`, so that an
+            # incompatible torch release falls back to Inductor.
             from fused_backend._observers import is_observed, publish
             from fused_backend._torch import with_cache_salt
 
@@ -63,7 +65,9 @@ class Backend:
 
                 plain = ours.downstream == "inductor" and not others and mode in (None, "default")
                 compiled = run_directly(module) if plain else None
-                with Modes.current().entered():  # a trace that fails leaves them as they were there
+                # A failed trace would otherwise leave the grad and autocast modes as they were
+                # where it failed.
+                with Modes.current().entered():
                     compiled = around(compiled or hand_on(with_cache_salt(others, _cache_salt())))
             publish(report)
         except Exception as error:
@@ -73,7 +77,7 @@ class Backend:
             backup.restore()
             failure = f"{type(error).__name__}: {error}"
         compiled = compiled or hand_on(others)
-        if failure:  # an error that the user's own graph has too was raised above
+        if failure:  # had the original graph failed too, the line above would have raised
             warn_once(
                 "failure",
                 "a graph runs through Inductor alone, because rewriting it failed under torch"
@@ -82,7 +86,10 @@ class Backend:
         return savable(compiled)
 
     def __reduce__(self) -> str:
-        """A copy is this very object: Dynamo reuses a graph only for an equal backend."""
+        """Makes copying and pickling return this same object.
+
+        Dynamo reuses a compiled graph only if the backend compares equal.
+        """
         return "backend"
 
     def reset(self) -> None:
@@ -96,7 +103,10 @@ class Backend:
 def _rewrite(
     module: fx.GraphModule, inputs: list[Any], options: Options, backup: Backup, explains: bool
 ) -> tuple[Callable[..., Any] | None, Report]:
-    """`Rewrite.around` if anything was replaced, and the report."""
+    """Rewrites `module` in place. Returns `Rewrite.around` and the report.
+
+    The first result is None if nothing was replaced.
+    """
     drop_idle_to_dense(module, inputs)
     if not (explains or is_promising(module, options.disable)):
         return None, Report()
@@ -110,7 +120,10 @@ def _rewrite(
 
 
 def _cache_salt() -> str:
-    """AOTAutograd's cache sees neither the Python side of an op nor the autocast dtype."""
+    """Returns extra text for the key of torch's compile caches.
+
+    AOTAutograd's own key covers neither the Python code of an op nor the autocast dtype.
+    """
     from fused_backend.ops._target import is_forced_portable
 
     autocast = [torch.get_autocast_dtype(device) for device in ("cpu", "cuda")]

@@ -1,4 +1,4 @@
-"""Names the graph breaks that cut a match."""
+"""Reports the graph breaks that cut through a computation which could otherwise be fused."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,7 +18,7 @@ _CURES = {
 
 
 def break_notes(trace: Trace, families: Iterable[Family], replaced: Iterable[Match]) -> list[str]:
-    """One note, if Dynamo has ended the graph in the middle of a family's computation."""
+    """Returns one note if Dynamo ended the graph in the middle of a family's computation."""
     if (found := graph_break(trace.module)) is None:
         return []
     done = {value for match in replaced for value in match.covers}
@@ -26,7 +26,7 @@ def break_notes(trace: Trace, families: Iterable[Family], replaced: Iterable[Mat
     if (cut := next((pair for pair in unfinished if pair[1] not in done), None)) is None:
         return []
     (reason, file, line), (family, value) = found, cut
-    if "generic_jump" in reason:  # Dynamo's name for it, where it can resume
+    if "generic_jump" in reason:  # Dynamo's name for such a branch, if it can resume after it
         reason = "Data-dependent branching"
     cure = next((f" {cure}" for clue, cure in _CURES.items() if clue in reason), "")
     summary = reason.strip().splitlines()[0].rstrip(".")

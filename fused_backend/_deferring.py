@@ -1,4 +1,4 @@
-"""Whether the outputs of one graph may be deferred, and what its caller then needs."""
+"""Decides whether a graph's logits may be deferred, and makes it return their operands instead."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,12 +17,17 @@ from fused_backend.deferred.outputs import DeferredOutput, Site, Slot, with_defe
 from fused_backend.graph.insert import Insertion
 from fused_backend.graph.trace import Value
 
-# By the stack of the program's calls at the logits. `torch.compiler.reset` empties it.
+# The key is the program's stack trace at the op that makes the logits. `torch.compiler.reset`
+# empties this dict.
 SITES: dict[str, Site] = {}
 
 
 class Deferring:
-    """Make it in the thread that compiles: it asks about the caller's state, and about Dynamo's."""
+    """The deferred outputs of one graph.
+
+    Construct it in the compiling thread, because it reads thread-local state of the caller and of
+    Dynamo.
+    """
 
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         self._module, self._outputs, self._count = module, list[DeferredOutput](), 0
@@ -37,7 +42,7 @@ class Deferring:
             self._obstacle = "they are not deferred under saved-tensor hooks or a checkpoint"
 
     def obstacle(self, logits: Value) -> str | None:
-        """Why this output of the graph must be a plain tensor, if it must."""
+        """Returns why this output of the graph cannot be deferred, or None if it can."""
         if self._obstacle:
             return self._obstacle
         if _site(logits).stores:
@@ -48,9 +53,11 @@ class Deferring:
         return None
 
     def apply(self, insertions: Sequence[Insertion]) -> None:
-        """Has the graph return operands in place of the logits, before its dead nodes are erased.
+        """Makes the graph return the head's operands in place of the logits.
 
-        The logits leave no None behind, which AOTAutograd cannot take in a graph split by DDP.
+        Call it before dead nodes are erased. The logits are removed from the outputs and not
+        replaced by None, because AOTAutograd cannot handle a None output in a graph that DDP has
+        split.
         """
         deferred = [pair for insertion in insertions for pair in insertion.deferred.items()]
         if not deferred:

@@ -1,6 +1,7 @@
-"""Runs a graph of one fused op and views without Inductor, whose wrappers cost 20 us.
+"""Runs a graph of one fused op and views without Inductor, whose wrappers cost 20 us per call.
 
-The op's checks then run in each call, so several ops are cheaper in Inductor's code.
+Without Inductor the op checks its arguments in every call, so a graph with several fused ops is
+cheaper in Inductor's generated code.
 """
 
 import operator
@@ -20,7 +21,10 @@ _VIEWS = ("unsqueeze", "squeeze", "permute", "select", "narrow", "expand", "resh
 
 
 def run_directly(module: fx.GraphModule) -> Callable[..., Any] | None:
-    """None if the graph needs Inductor. That includes any graph which torch is going to save."""
+    """Returns a function that runs the graph, or None if the graph needs Inductor.
+
+    A graph that torch is going to serialize always needs Inductor.
+    """
     nodes = module.graph.nodes
     has_several_ops = sum(is_fused_op(node.target) for node in nodes) > 1
     if is_saving() or has_several_ops or not all(map(_needs_no_compiler, nodes)):
@@ -29,9 +33,10 @@ def run_directly(module: fx.GraphModule) -> Callable[..., Any] | None:
 
 
 def _by_shortcut(module: fx.GraphModule) -> Callable[..., Any] | None:
-    """For one op on the graph's inputs, whose shapes Dynamo's guards hold fixed.
+    """Returns a function that runs the graph's op without the dispatcher or the op's checks.
 
-    It passes by the dispatcher and the op's checks.
+    The graph must be a single op on its inputs, whose shapes Dynamo's guards hold fixed. Otherwise
+    the result is None.
     """
     *inputs, call, output = module.graph.nodes
     if any(node.op != "placeholder" for node in inputs) or tree_leaves(output.args) != [call]:
@@ -52,7 +57,8 @@ def _by_shortcut(module: fx.GraphModule) -> Callable[..., Any] | None:
     operands = operator.itemgetter(first if others else slice(first, first + 1), *others)
 
     def run(*args: Tensor) -> Any:
-        # A profile shows an op only if it goes through the dispatcher. DDP makes trial calls.
+        # The profiler records an op only if it goes through the dispatcher. DDP calls the graph
+        # with fake tensors while it compiles.
         if is_profiling() or type(args[0]) is FakeTensor:
             return module.forward(*args)
         return (shortcut(*operands(args)),)

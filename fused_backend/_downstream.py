@@ -1,4 +1,7 @@
-"""Torch's private APIs for handing a graph on, which are all that the fallback needs."""
+"""torch's private APIs for passing a graph on to Inductor or AOTAutograd.
+
+The fallback to plain Inductor needs no private API outside this file.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +12,7 @@ from torch import fx
 
 
 def inductor(mode: str | None, options: dict[str, Any], name: str | None = None) -> Any:
-    """The compiler of plain `torch.compile`. It validates `mode` and `options`."""
+    """Returns the compiler that plain `torch.compile` uses. It validates `mode` and `options`."""
     named = {} if name is None else {"name": name}  # since torch 2.12
     return torch._TorchCompileInductorWrapper(mode, options, None, **named)
 
@@ -21,11 +24,11 @@ def aot_eager(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
 
 
 def guarding_floats(module: fx.GraphModule) -> AbstractContextManager[Any]:
-    """Compiles without AOTAutograd's cache if the graph takes a Python float that changes.
+    """Turns AOTAutograd's cache off if the graph takes a Python float that changes between calls.
 
-    AOTAutograd fixes such a float where an op cannot take it as a tensor, and has Dynamo guard on
-    its value. A graph from its cache holds the value of an earlier compilation, and no guard.
-    Inductor's own cache, which sees the fixed value, stays in use.
+    Where an op cannot take such a float as a tensor, AOTAutograd specialises the graph to its value
+    and has Dynamo guard on that value. On a cache hit, the graph would hold the value of an earlier
+    compilation, with no guard. Inductor's own cache sees the specialised value, so it stays in use.
     """
     from torch._functorch import config
 
@@ -51,7 +54,7 @@ def is_aot_compiling() -> bool:
 
 
 def serializers() -> tuple[Any, Any]:
-    """The interface that `aot_compile` asks of a compiled graph, and AOTAutograd's class for it."""
+    """Returns the interface that `aot_compile` requires, and AOTAutograd's implementation of it."""
     from torch._dynamo import aot_compile_types as types
 
     return types.SerializableCallable, types.BundledAOTAutogradSerializableCallable

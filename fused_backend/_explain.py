@@ -46,9 +46,11 @@ def explain(
 
 @functools.cache
 def _reporter(options: Options) -> Callable[..., Any]:
-    """One backend for each setting, because Dynamo keeps only a few compilations of a function.
+    """Returns a backend that analyses each graph, and then runs it unchanged.
 
-    Its graphs report when they run, so that those in Dynamo's cache are heard too.
+    There is one backend for each set of options, because Dynamo caches only a few compilations of a
+    function. A graph hands in its report when it runs, not when it is compiled, so that graphs from
+    Dynamo's cache are reported too.
     """
 
     def report_on(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -70,7 +72,7 @@ def _reporter(options: Options) -> Callable[..., Any]:
 
 
 def _surroundings(fn: Callable[..., Any]) -> Iterator[Any]:
-    """The modules and tensors that `fn` is, belongs to or names."""
+    """Yields what a call may modify: `fn`, its `self`, and the modules and tensors it names."""
     yield fn
     yield getattr(fn, "__self__", None)
     if inspect.isfunction(fn):

@@ -1,4 +1,4 @@
-"""Inductor's private API for how it calls an op, and with which layouts."""
+"""Inductor's private APIs, which control how generated code calls an op and with which layouts."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ Operand = Any  # a tensor in Inductor's IR
 
 
 def call_undispatched(op: OpOverload) -> None:
-    """Has generated code call the op's implementation, which saves a third of the host's time."""
+    """Makes Inductor's code bypass the dispatcher for `op`, which saves a third of the CPU time."""
 
     def generate(node: Any, write_line: Callable[[str], None]) -> None:
         define, device = V.graph.wrapper_code.add_import_once, node.inputs[0].get_device().type
@@ -28,19 +28,21 @@ def call_undispatched(op: OpOverload) -> None:
         layouts = [(x.get_dtype(), x.get_size(), x.get_stride()) for x in node.inputs]
         overwrites = hasattr(op, "overwriting") and _is_last_use_of_first_argument(node)
         if overwrites:
-            V.graph.never_reuse_buffers.add(node.inputs[0].get_name())  # the result may be in it
+            V.graph.never_reuse_buffers.add(node.inputs[0].get_name())  # it may hold the result
             node.python_kernel_name += ".overwriting"
         elif not _has_symbols((layouts, node.constant_args)):
-            # Inductor shares a module between graphs whose code is equal, hence the comment.
+            # Inductor shares one Python module between graphs whose code is equal, and a call site
+            # serves only one set of layouts. The generated comment makes the code differ.
             define(f"{node.get_name()}_op = torch.ops.{op}.call_site({device!r})  # {layouts}")
             node.python_kernel_name = f"{node.get_name()}_op"
         else:
             node.python_kernel_name += f".undispatched[{device!r}]"
         V.graph.wrapper_code.generate_fallback_kernel(node)
         if overwrites and (name := node.inputs[0].get_name()) not in V.graph.graph_inputs:
-            write_line(f"del {name}")  # Inductor frees no intermediate that it may not reuse.
-        # A pass allocates its results by the function that its fake kernel calls, so asserting
-        # their layouts would only cost the host a microsecond for each.
+            # Inductor does not free a buffer that is in `never_reuse_buffers`.
+            write_line(f"del {name}")
+        # A pass and its fake kernel get their results' layouts from the same function. So
+        # Inductor's assertions on them cannot fail, and would cost 1 us of CPU time each.
         for result in filter(None, tree_leaves([node, node.outputs])) if device == "cuda" else ():
             result.codegen_size_asserts = result.codegen_alignment_asserts = lambda _: None
 
@@ -48,9 +50,11 @@ def call_undispatched(op: OpOverload) -> None:
 
 
 def _is_last_use_of_first_argument(call: Any) -> bool:
-    """It must be the only use, of a result of our own ops or of a buffer that forward has donated.
+    """Whether the call may overwrite its first argument.
 
-    AOTAutograd donates what it has saved, unless the program can reach it.
+    The call must be that tensor's only user, and the tensor must be a result of a fused op or a
+    donated buffer. AOTAutograd donates to backward the tensors that forward saved, unless the
+    program can reach them.
     """
     source, name = call.fx_node.args[0], call.inputs[0].get_name()
     if source.op == "placeholder":
@@ -63,7 +67,7 @@ def _is_last_use_of_first_argument(call: Any) -> bool:
 
 
 def _has_symbols(numbers: Any) -> bool:
-    """Whether any may change between calls: one of torch's symbolic numbers, or of sympy's."""
+    """Whether any of the numbers is symbolic (in torch or sympy), and may change between calls."""
     symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
     return tree_any(
         lambda x: isinstance(x, symbolic) or bool(getattr(x, "free_symbols", ())), numbers
@@ -71,10 +75,11 @@ def _has_symbols(numbers: Any) -> bool:
 
 
 def constrain(op: OpOverload, arrange: Callable[..., Sequence[Any]]) -> None:
-    """`arrange` takes the op's node and arguments, and gives the arguments to call it with.
+    """Lets `arrange` choose the layouts in which Inductor passes arguments to `op`.
 
-    By default Inductor gives an op the strides of eager mode, and copies to get them. The layout of
-    the result is what the op's fake makes of the arguments.
+    `arrange` takes the op's node and arguments, and returns the arguments to call it with. By
+    default Inductor gives an op the strides of eager mode, and copies to get them. The result's
+    layout is whatever the op's fake kernel returns for the arranged arguments.
     """
     lowering.make_fallback(op, layout_constraint=lambda node, *args: (arrange(node, *args), {}))
 
@@ -85,7 +90,7 @@ def is_graph_channels_last() -> bool:
 
 
 def feeds_channels_last(node: fx.Node) -> bool:
-    """Whether the node lies before, or between, convolutions that Inductor so runs."""
+    """Whether the node lies before or between convolutions that Inductor runs channels-last."""
     return node in V.graph.nodes_prefer_channels_last
 
 
@@ -100,7 +105,10 @@ def settled_channels_last(images: Operand) -> bool | None:
 
 
 def dense_in_order(tensor: Operand, dims: Sequence[int]) -> Operand:
-    """With `dims` from the outermost to the innermost. Copies only a tensor that is settled."""
+    """Requires the tensor to be dense, with `dims` ordered from outermost to innermost.
+
+    Inductor copies the tensor only if it has already fixed another layout for it.
+    """
     sizes, strides, step = tensor.get_size(), [0] * len(dims), 1
     for dim in reversed(dims):
         strides[dim], step = step, step * sizes[dim]

@@ -12,19 +12,20 @@ Result = TypeVar("Result")
 
 
 def in_isolation(work: Callable[[], Result]) -> Result:
-    """The result of `work()`, from a new thread.
+    """Runs `work()` in a new thread, and returns its result.
 
-    torch keeps its saved-tensor hooks, dispatch and function modes, grad and inference modes,
-    autocast settings and profiler for each thread, so a new one has none of the caller's. It gets
-    only the current stream, and the context variables, which hold the compiler's settings.
+    In torch, saved-tensor hooks, dispatch and function modes, grad and inference modes, autocast
+    settings and the profiler are thread-local, so a new thread has none of the caller's. It
+    inherits only the current stream and the context variables, which hold the compiler's settings.
     """
     stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
     def answer() -> None:
         try:
             if stream is not None:
-                torch.cuda.set_stream(stream)  # which makes its GPU the current one
-            # All threads share autocast's cache, and the outermost autocast block empties it.
+                torch.cuda.set_stream(stream)  # this also makes the stream's GPU the current device
+            # All threads share autocast's weight cache, and leaving the outermost autocast block
+            # empties it. This thread must neither fill it nor empty it.
             torch.set_autocast_cache_enabled(False)
             torch.autocast_increment_nesting()
             future.set_result(context.run(work))

@@ -1,4 +1,4 @@
-"""Tells the log, and whoever is listening, what became of each compiled graph."""
+"""Sends the report of each compiled graph to the log and to any listeners."""
 
 import logging
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def publish(report: Report) -> None:
 
 @contextmanager
 def listening() -> Iterator[Report]:
-    """A report that grows with each graph that is compiled meanwhile."""
+    """Yields a report that collects the findings of every graph compiled inside the block."""
     _listeners.append(report := Report())
     try:
         yield report

@@ -24,7 +24,7 @@ class Options:
 
 
 def split_options(given: Mapping[str, Any] | None) -> tuple[Options, dict[str, Any]]:
-    """Our options, and those that are passed on to Inductor."""
+    """Splits `options` into the `fused.*` ones and those that are passed on to Inductor."""
     ours: dict[str, Any] = {}
     others = {}
     for key, value in (given or {}).items():

@@ -13,7 +13,7 @@ class Finding:
     reason: str  # why it was left alone; empty if it was replaced
     source: str  # file.py:line
     shapes: str = ""
-    saved_bytes: int = 0  # of the tensors that Inductor would store, and the fused op does not
+    saved_bytes: int = 0  # size of the tensors that Inductor stores and the fused op does not
     deferred: bool = False  # the graph returns logits that are computed only if they are read
     remainder: str = ""  # what is still stored or computed twice, although it was replaced
 
@@ -32,7 +32,7 @@ class Finding:
 @dataclass
 class Report:
     matches: list[Finding] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # graph breaks, and graphs that were not read
+    notes: list[str] = field(default_factory=list)  # about graph breaks and unanalysed graphs
 
     def extend(self, other: "Report") -> None:
         self.matches += other.matches

@@ -1,4 +1,4 @@
-"""The way of a graph: record, match, apply the policy, build the kernels, splice."""
+"""Takes a graph through the rewrite: record, match, apply the policy, build kernels, splice."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
@@ -40,11 +40,14 @@ OVERLOOKED = (
 
 @dataclass
 class Rewrite(AbstractContextManager["Rewrite"]):
-    """The changes to a graph and the bodies in it. Until `apply`, they only add nodes."""
+    """The changes to a graph and to the bodies (subgraphs) of its higher-order ops.
+
+    Call `stage`, `build` and `apply` in that order. Until `apply`, the changes only add nodes.
+    """
 
     options: Options
-    # Whether someone will read the report. Then every family looks at every graph, and near misses
-    # are sought too. What is replaced stays the same.
+    # Whether someone will read the report. If so, every family searches every graph, and also looks
+    # for near misses. This does not change what is replaced.
     explains: bool = False
     _verdicts: list[tuple[Trace, list[Verdict]]] = field(default_factory=list)
     _notes: list[str] = field(default_factory=list)
@@ -52,16 +55,22 @@ class Rewrite(AbstractContextManager["Rewrite"]):
     _deferring: Deferring = field(init=False)
 
     def __exit__(self, *error: object) -> None:
-        """Whatever has not been applied is taken back."""
+        """Removes the nodes that were staged but not applied."""
         self._undo.close()
 
     def stage(self, module: fx.GraphModule) -> None:
-        """For a graph that starts under the caller's grad and autocast modes."""
+        """Finds the matches, and adds nodes for those that are accepted.
+
+        The graph is assumed to start under the caller's current grad and autocast modes.
+        """
         modes, self._deferring = Modes.current(), Deferring(module, self.options)
         in_isolation(lambda: self._stage(module, modes, is_whole=True))
 
     def build(self) -> None:
-        """Builds and loads the kernels now, so that a failure is a decline and not an error."""
+        """Builds and loads the kernels now, so that a failure declines the matches.
+
+        If the kernels were built on first use, the same failure would be an error at run time.
+        """
         staged = [v for _, verdicts in self._verdicts for v in verdicts if v.insertion]
         try:
             load_kernels_of({call for v in staged if v.insertion for call in v.insertion.calls})
@@ -72,7 +81,7 @@ class Rewrite(AbstractContextManager["Rewrite"]):
                 verdict.insertion, verdict.reason = None, str(error).splitlines()[0]
 
     def apply(self) -> bool:
-        """Whether anything was replaced."""
+        """Splices the staged nodes into the graphs. Returns whether anything was replaced."""
         changes = [(t, [v.insertion for v in vs if v.insertion]) for t, vs in self._verdicts]
         changes = [(trace, insertions) for trace, insertions in changes if insertions]
         if changes and self.options.downstream == "inductor":
@@ -92,7 +101,7 @@ class Rewrite(AbstractContextManager["Rewrite"]):
         return bool(changes)
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """What stands for the original graph, given what runs the rewritten one."""
+        """Wraps the compiled, rewritten graph so that it returns the original graph's outputs."""
         return self._deferring.around(compiled)
 
     def report(self) -> Report:
@@ -158,7 +167,8 @@ class Rewrite(AbstractContextManager["Rewrite"]):
     def _judge(self, trace: Trace, families: list[Family]) -> Iterator[Verdict]:
         claimed, replaced = trace.claimed, set[Value]()
         for family in families:
-            # To compute one of these again, a match would need the ops that were to be removed.
+            # A match that covers a value which an earlier family has replaced is skipped. To
+            # compute that value again, it would need the ops that were to be removed.
             by_other_families = {*replaced}
             for match in family.find(trace):
                 is_claimed = match.root in claimed or not claimed.isdisjoint(match.replacements)
@@ -171,7 +181,10 @@ class Rewrite(AbstractContextManager["Rewrite"]):
                 yield verdict
 
     def _explain(self, trace: Trace, judged: list[Family], verdicts: list[Verdict]) -> None:
-        """Adds to the report alone, so a failure here must cost no replacement."""
+        """Adds near misses and graph breaks to the report.
+
+        This affects only the report, so a failure here must not prevent any replacement.
+        """
         try:
             families = families_except(self.options.disable)
             verdicts += list(self._left_alone(trace, families, judged, verdicts))
@@ -182,7 +195,7 @@ class Rewrite(AbstractContextManager["Rewrite"]):
     def _left_alone(
         self, trace: Trace, families: list[Family], judged: list[Family], verdicts: list[Verdict]
     ) -> Iterator[Verdict]:
-        """What the families that were not `judged` would have found, and all near misses."""
+        """Yields all near misses, and the matches of the families that are not in `judged`."""
         claimed = {value for verdict in verdicts for value in verdict.match.covers}
         for family in families:
             overlooked = () if family in judged else family.find(trace)

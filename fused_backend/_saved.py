@@ -7,7 +7,7 @@ from fused_backend._downstream import is_aot_compiling, serializers
 
 
 def savable(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """What the backend returns for a graph that AOTAutograd has compiled."""
+    """Wraps a graph that AOTAutograd has compiled, if `aot_compile` is going to save it."""
     if not is_aot_compiling():
         return compiled
     interface, bundled = serializers()
@@ -16,7 +16,10 @@ def savable(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class SavedGraph:
-    """A saved file names this class, so loading it imports this package, and with it the ops."""
+    """A compiled graph that `aot_compile` can serialize.
+
+    The saved file names this class, so loading it imports this package and registers the ops.
+    """
 
     def __init__(self, bundled: Any) -> None:
         self._bundled = bundled

@@ -1,4 +1,4 @@
-"""Copies of tensors and modules, from which a trial run is undone."""
+"""Saves and restores tensors and modules, so that the trial run of `explain` can be undone."""
 
 from collections.abc import Hashable
 from pathlib import Path
@@ -22,7 +22,7 @@ class _Region(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "_Region":
-        """Without the repeats of an expanded tensor, or the gaps in a slice of a larger one."""
+        """Returns the region, leaving out the repeats of an expanded tensor and a slice's gaps."""
         itemsize = tensor.element_size()
         dims = [
             (size, stride * itemsize)
@@ -40,7 +40,7 @@ class _Region(NamedTuple):
         return _Region(shape, strides, start, end)
 
     def view(self, storage: torch.UntypedStorage) -> Tensor:
-        """A write through this tensor leaves autograd's version counters alone."""
+        """Returns the region as a uint8 tensor. Writing to it bumps no other tensor's version."""
         empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
         return empty.set_(storage, self.start, self.shape, self.strides)
 
@@ -52,7 +52,7 @@ class SavedState:
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
 
     def save(self, tree: Any) -> None:
-        """Each tensor and module in `tree`, unless it was saved before."""
+        """Saves each tensor and module in `tree` that has not been saved before."""
         for leaf in tree_leaves(tree):
             if isinstance(leaf, nn.Module):
                 self.save([*leaf.parameters(), *leaf.buffers()])
@@ -62,8 +62,8 @@ class SavedState:
                 self._save_tensor(leaf)
 
     def restore(self) -> None:
-        """Writes only what has changed: other memory may be read-only, shared or a file's."""
-        # Where regions overlap, the copy that was made first is the original, so it goes last.
+        """Writes back only what has changed: the rest may be read-only, shared or file-backed."""
+        # Where regions overlap, the earliest copy has the original contents, so it is written last.
         for storage, region, copy in reversed(self._contents.values()):
             if region.end <= storage.nbytes() and not torch.equal(region.view(storage).cpu(), copy):
                 region.view(storage).copy_(copy)
@@ -85,9 +85,10 @@ class SavedState:
 
 
 def _is_read_only(storage: torch.UntypedStorage) -> bool:
-    """A read-only memory map needs no copy, which matters as it may be larger than the memory.
+    """Whether the storage is a read-only memory map, which needs no copy and may exceed the RAM.
 
-    torch does not know that it is one, so this asks Linux. Memory of torch's own is resizable.
+    torch does not record that, so this asks Linux. A resizable storage was allocated by torch
+    itself, and is not such a map.
     """
     if storage.device.type != "cpu" or storage.resizable() or not _MEMORY_MAPS.exists():
         return False

@@ -1,7 +1,8 @@
-"""Torch's private APIs, apart from those in `_inductor.py` and `_downstream.py`.
+"""torch's private APIs, apart from those in `_inductor.py` and `_downstream.py`.
 
-Whatever imports Dynamo or Inductor does so when it is called: the ops alone need neither. What a
-running op needs is looked up on import, so that it is missed while a graph can still fall back.
+Dynamo and Inductor are imported inside functions, because the ops alone need neither. The APIs that
+an op needs at run time are looked up on import. If a torch release removes one, that fails during
+compilation, when the graph can still fall back to Inductor.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -39,11 +40,12 @@ is_wrapped_by_transform: Callable[[Tensor], bool] = torch._C._functorch.is_funct
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 
-# Of the backward pass that is running: whether it has `retain_graph`, and a number of its own.
+# These return whether the running backward pass has `retain_graph`, and its unique id.
 backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 backward_pass_identity: Callable[[], int] = torch._C._current_graph_task_id
 
-# Absent from CPU-only builds. Each takes a tenth of the time of its public counterpart.
+# Each private function takes a tenth of the time of its public counterpart. CPU-only builds lack
+# them, and get the public ones.
 current_stream_handle: Callable[[int], int] = getattr(
     torch._C,
     "_cuda_getCurrentRawStream",
@@ -66,11 +68,12 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-is_profiling()  # a variable, which cannot be looked up once and for all
+is_profiling()  # the flag is read anew in each call, so check on import that it exists
 
 
-# What a size that depends on data is taken to be, where only speed is at stake.
+# The value assumed for a data-dependent size, in decisions that affect only speed.
 _UNKNOWN_SIZE = 4096
+# The most elements that a constant tensor may have for `literal_of` to read it.
 _LONGEST_LITERAL = 2**16
 
 
@@ -87,7 +90,7 @@ def depends_on_data(size: int | torch.SymInt) -> bool:
 
 
 def largest_size(size: int | torch.SymInt) -> int:
-    """`size_hint`, or for a size that depends on data its upper bound, if it has one."""
+    """Like `size_hint`, but returns the upper bound of a data-dependent size, if it has one."""
     if not depends_on_data(size):
         return size_hint(size)
     node: Any = size.node  # type: ignore[union-attr]
@@ -96,7 +99,7 @@ def largest_size(size: int | torch.SymInt) -> int:
 
 
 def example_value(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
-    """`size_hint` of any symbolic number. Sizes that are known to be equal get equal values."""
+    """Like `size_hint`, for any symbolic number. Sizes known to be equal get equal values."""
     node: Any = number.node
     if node.hint is not None:
         return node.pytype(node.hint)
@@ -119,7 +122,7 @@ def symbol_identity(number: torch.SymInt | torch.SymFloat) -> tuple[int, Any]:
 
 
 def check_value(holds: bool | torch.SymBool, message: Callable[[], str]) -> None:
-    """Raises ValueError unless `holds`. One that depends on data is checked when the graph runs."""
+    """Raises ValueError unless `holds`. A data-dependent condition is checked at run time."""
     if holds is not True:
         _check_value(holds, message)
 
@@ -148,7 +151,10 @@ def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[s
 
 
 class IgnoringAnomalies(TorchDispatchMode):
-    """Tells anomaly detection, which is set for all threads at once, that no gradient has a NaN."""
+    """Makes autograd's anomaly detection find no NaN in any gradient.
+
+    Anomaly detection is a process-wide setting, so a new thread does not escape it.
+    """
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten._is_any_true.default:
@@ -157,7 +163,7 @@ class IgnoringAnomalies(TorchDispatchMode):
 
 
 def default_arguments(op: OpOverload) -> list[Any]:
-    """None for a parameter that has no default."""
+    """Returns the default of each of the op's parameters, or None where it has none."""
     return [parameter.default_value for parameter in op._schema.arguments]
 
 
@@ -166,7 +172,10 @@ def written_parameters(op: OpOverload) -> list[str]:
 
 
 def literal_of(tensor: Tensor) -> Any:
-    """`tolist()` of a tensor that the program spelled out, even under a fake mode, or None."""
+    """Returns `tolist()` of a constant such as `torch.tensor([0.5])`, even under a fake mode.
+
+    Returns None if the contents are unknown or too long, or the tensor is empty or complex.
+    """
     from torch._subclasses.fake_tensor import unset_fake_temporarily
 
     real: Any = getattr(tensor, "constant", tensor)
@@ -178,7 +187,7 @@ def literal_of(tensor: Tensor) -> Any:
 
 
 def storage_identity(tensor: Tensor) -> int:
-    """Equal for tensors that share memory, fake ones too, for as long as they live."""
+    """Returns an id that is equal for live tensors, real or fake, that share a storage."""
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -201,7 +210,7 @@ def is_checkpointed_selectively(region: fx.GraphModule) -> bool:
 
 
 def with_cache_salt(options: dict[str, Any], salt: str) -> dict[str, Any]:
-    """Inductor's `options`, such that torch's compile caches also key on `salt`."""
+    """Extends Inductor's `options` so that torch's compile caches also key on `salt`."""
     from torch._inductor import config
 
     key = "unsafe_marked_cacheable_functions"
@@ -215,7 +224,7 @@ def is_inductor_deterministic() -> bool:
 
 
 def graph_break(module: fx.GraphModule) -> tuple[str, str, int] | None:
-    """Why Dynamo ended this graph early, and at which file and line."""
+    """Returns the reason, file and line of the graph break that ended this graph, if one did."""
     ending = getattr(module, "compile_subgraph_reason", None)
     if ending is None or not ending.graph_break or not ending.user_stack:
         return None
@@ -223,7 +232,7 @@ def graph_break(module: fx.GraphModule) -> tuple[str, str, int] | None:
 
 
 def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """The module inside a compiled one. torch.compile unwraps a compiled function by itself."""
+    """Returns the module inside a compiled one. torch.compile itself unwraps compiled functions."""
     return getattr(fn, "_orig_mod", fn)
 
 
@@ -234,7 +243,7 @@ def unlimited_recompiles() -> AbstractContextManager[Any]:
 
 
 def overriding_aten() -> AbstractContextManager[torch.library.Library]:
-    """A library of kernels for ATen's ops, which are taken back at the end."""
+    """Opens a library for overriding ATen's kernels. The overrides are removed on exit."""
     return torch.library._scoped_library("aten", "IMPL")
 
 
@@ -245,7 +254,7 @@ def has_autocast_rule(op: OpOverload, device_type: str) -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    """Also while Dynamo compiles, and holds them back."""
+    """Whether saved-tensor hooks are set, even if Dynamo has suspended them while it compiles."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
@@ -257,7 +266,7 @@ def new_wrapper(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Any:
-    """A subclass's tensor with no memory. C++ code that asks for its address gets an error."""
+    """Makes a tensor of subclass `kind` with no memory. Taking its address in C++ raises."""
     wrapper = Tensor._make_wrapper_subclass(
         kind, shape, strides, offset, dtype=dtype, device=device
     )
@@ -266,7 +275,7 @@ def new_wrapper(
 
 
 def inline_but_never_compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo traces it as a part of a compiled function, and never as a function of its own."""
+    """Lets Dynamo inline the function into a caller, but never compile it as its own frame."""
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(function.__code__)
@@ -274,17 +283,17 @@ def inline_but_never_compile(function: Callable[..., Any]) -> Callable[..., Any]
 
 
 def is_in_compiler() -> bool:
-    """Whether this thread is compiling a frame, in Dynamo or behind it."""
+    """Whether this thread is compiling a frame, in Dynamo or in a backend that Dynamo called."""
     return torch._guards.CompileContext.try_get() is not None
 
 
 def is_tracing_between_nodes() -> bool:
-    """While AOTAutograd traces: whether an op is its own, and not one of the program's graph."""
+    """During AOTAutograd's tracing: whether the current op is its own, not one of the graph's."""
     return "stack_trace" not in fx.traceback.get_current_meta()
 
 
 def guard_attribute(owner: object, name: str) -> None:
-    """Has Dynamo compile the current frame again once this flag has changed."""
+    """Adds a Dynamo guard on `owner.name`, so that the current frame recompiles if it changes."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, GlobalSource
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -294,7 +303,10 @@ def guard_attribute(owner: object, name: str) -> None:
 
 
 def users_in_whole_graph(module: fx.GraphModule) -> dict[str, list[str]]:
-    """If DDP has cut `module` out of Dynamo's graph: the names of each node's users there."""
+    """Maps each node's name to its users' names in Dynamo's graph, as it was before DDP split it.
+
+    The result is empty unless `module` is a part of such a split graph.
+    """
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     if "DDPOptimizer" not in (graph_break(module) or ("",))[0]:
@@ -304,6 +316,9 @@ def users_in_whole_graph(module: fx.GraphModule) -> dict[str, list[str]]:
 
 
 def fix_sizes(*tensors: torch.Tensor) -> None:
-    """Dynamo takes their sizes for constants. `mark_static` would flatten a subclass for that."""
+    """Makes Dynamo treat the tensors' sizes as static.
+
+    `mark_static` does the same, but it would flatten a subclass to do so.
+    """
     for tensor in tensors:
         tensor._dynamo_static_indices = set(range(tensor.ndim))  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""What became of one match, and how a report puts it."""
+"""The decision on one match, and its wording in a report."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

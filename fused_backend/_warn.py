@@ -1,4 +1,4 @@
-"""Warnings that are given once in a process, however many graphs run into their cause."""
+"""Warnings that are given once per process, however many graphs have the same problem."""
 
 import warnings
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fused_backend._torch import OpOverload, has_autocast_rule, overriding_aten, tree_map_only
 
-# What only CUDA's autocast computes in float32 (see ATen/autocast_mode.h).
+# The ops that autocast runs in float32 on CUDA, but not on the CPU (see ATen/autocast_mode.h).
 _FLOAT32_ON_CUDA = """
     acos asin cosh sinh tan erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt pow softplus
     layer_norm native_layer_norm rms_norm group_norm softmax log_softmax logsumexp sum cumsum
@@ -26,7 +26,8 @@ _FLOAT32_ON_CUDA = """
     upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
     _upsample_bicubic2d_aa
 """
-# What only the CPU's does, although it has 16-bit kernels. Its FFTs and solvers have none.
+# The ops that autocast runs in float32 only on the CPU, although they have 16-bit CPU kernels. FFTs
+# and solvers are not listed, because they have no such kernels.
 _FLOAT32_ON_CPU = """
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d replication_pad3d
     cross_entropy_loss
@@ -35,7 +36,7 @@ _FLOAT32_ON_CPU = """
 
 @contextmanager
 def as_on_cuda() -> Iterator[None]:
-    """Meanwhile, autocast for either device applies CUDA's rules to CPU tensors."""
+    """Inside the block, autocast for either device applies CUDA's rules to CPU tensors."""
     original = torch.autocast.__init__
 
     @functools.wraps(original)

@@ -1,4 +1,4 @@
-"""Time the project's workloads beside eager, Inductor and the hardware's floor."""
+"""Time the project's workloads against eager, Inductor and the hardware's roofline."""
 
 import argparse
 import json
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
     for workload in (progress := tqdm(_selected(arguments.only), unit="workload")):
         progress.set_description(workload.name)
         run["workloads"].append(_measure(workload, run))
-        # After each, so that an interrupted run keeps what it has.
+        # Write the files after each workload, so that an interrupted run keeps its results.
         arguments.json.write_text(json.dumps(run, indent=1) + "\n")
         arguments.chart.write_text(chart(run))
     print(summary(run), f"Wrote {arguments.json} and {arguments.chart}.", sep="\n")

@@ -1,7 +1,7 @@
 """Fill the kernel cache ahead of time. Needs no GPU.
 
-With a script, runs it and builds every kernel that it may need on a GPU: give it the real model
-and dtypes, and small batches. Without one, builds those of the demo's programs and of the
+With a script, runs it and builds every kernel that it may need on a GPU: give it the real model and
+dtypes, and small batches. Without a script, builds the kernels of the demo's programs and of the
 contrastive losses, in each float dtype.
 """
 
@@ -49,7 +49,8 @@ def main(arguments: argparse.Namespace) -> int:
                     return status
             has_losses = any("contrastive" in kernel.source for kernel in kernels)
             if has_losses and not use_hopper(torch.device("cuda")):
-                own_product(torch.ones(8, 2048, dtype=torch.bfloat16))  # for the losses' policy
+                # Collects the GEMM kernel that the policy times for losses.
+                own_product(torch.ones(8, 2048, dtype=torch.bfloat16))
         load(kernels, arch)
     except BuildError as error:
         print(f"fused-backend: {error}", file=sys.stderr)
@@ -88,7 +89,8 @@ def _list_kernels(
                 " Hide the GPU with CUDA_VISIBLE_DEVICES="
             )
     ours, _ = split_options(options)
-    # Each family alone, because a match that the GPU's policy declines leaves room for another's.
+    # Try each family separately: if the policy declines a match on the GPU, another family may
+    # match the same ops.
     for family in sorted({*FAMILIES} - ours.disable):
         alone = replace(ours, disable=frozenset(FAMILIES) - {family})
         for run in possible_runs():
@@ -99,7 +101,8 @@ def _list_kernels(
     with Rewrite(ours) as rewrite:
         rewrite.stage(module)
         rewrite.apply()
-    # Run uncompiled, the rewritten graph shows the ops the sizes of each call, not just the first.
+    # The rewritten graph runs uncompiled, so that the ops see the sizes of every call, not just the
+    # first.
     return rewrite.around(module.forward)
 
 

@@ -1,4 +1,4 @@
-"""Check torch, the GPU, the compiler and the cache, and say how to cure what is missing."""
+"""Check torch, the GPU, the compiler and the cache, and say how to fix what is missing."""
 
 import argparse
 import functools
@@ -72,7 +72,7 @@ def _cache() -> str:
 
 
 def _kernel() -> str:
-    """Builds one, and runs it if there is a GPU."""
+    """Builds a test kernel, and runs it if there is a GPU."""
     from fused_backend.ops import hamming_distance
     from fused_backend.ops.hamming.operands import Rule
     from fused_backend.ops.hamming.rows import kernel
@@ -87,10 +87,10 @@ def _kernel() -> str:
 
 
 def _rates(device: int) -> str:
-    """What the policy reckons with."""
+    """Describes the memory bandwidth and GEMM throughput that the policy assumes for this GPU."""
     from fused_backend.patterns.probe import card_of
 
-    architecture(device)  # which refuses a GPU that is too old
+    architecture(device)  # raises BuildError if the GPU is too old
     card = card_of(torch.device("cuda", device))
     cublas, portable = (2 * (rate or 0) / 1e6 for rate in (card.cublas_rate, card.portable_rate))
     ours = f", and {portable:.0f} in the portable kernels" if portable else " and in our kernels"

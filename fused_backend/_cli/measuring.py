@@ -17,7 +17,10 @@ _SAMPLES = 5
 
 
 def step_of(program: Callable[..., Any], inputs: Sequence[Tensor]) -> Step:
-    """One call, which gives the results and the gradients of the inputs that need one."""
+    """Returns a function that runs the program once, with backward if an input requires grad.
+
+    That function returns the results, followed by the gradients of those inputs.
+    """
     trained = [x for x in inputs if x.requires_grad]
     if not trained:
         return lambda: tree_leaves(program(*inputs))
@@ -51,7 +54,7 @@ def seconds_in_loop(step: Callable[[], object], calls: int) -> float:
 
 
 def peak_bytes(step: Step) -> int:
-    """Beyond the inputs."""
+    """Returns the peak GPU memory of one step, beyond what was allocated before it."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     step()
@@ -59,6 +62,6 @@ def peak_bytes(step: Step) -> int:
 
 
 def distance(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
-    """The greatest relative distance between two results. NaN if either has one."""
+    """Returns the largest relative L2 error among the tensors, or NaN if any contains a NaN."""
     pairs = [(a.double(), b.double()) for a, b in zip(got, wanted, strict=True)]
     return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs]).max().item()

@@ -1,4 +1,4 @@
-"""Run a script with this backend wherever torch.compile names none, and report at its end."""
+"""Run a script with this backend as torch.compile's default, and print a report at the end."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Runs a user's script as `python` would, with `torch.compile` changed underneath it."""
+"""Runs a user's script as `python` would, with `torch.compile` patched."""
 
 import argparse
 import builtins
@@ -37,7 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser, required: bool) -> None:
 
 
 def run(command_line: list[str], adjust: Callable[[dict[str, Any]], dict[str, Any]]) -> int:
-    """The exit status. `adjust` sees the keyword arguments of each call that could be ours."""
+    """Runs the script, and returns its exit status.
+
+    `adjust` may change the keyword arguments of each `torch.compile` call that names no backend, or
+    names "fused".
+    """
     original = torch.compile
 
     @functools.wraps(original)
@@ -47,14 +51,14 @@ def run(command_line: list[str], adjust: Callable[[dict[str, Any]], dict[str, An
         return original(*args, **kwargs)
 
     main, code, folder = _load(os.path.join(os.getcwd(), command_line[0]))
-    # Python has put this command's own folder first, unless it was told not to (-P, -I).
+    # Python has put this command's own folder first in `sys.path`, unless it ran with -P or -I.
     has_own_folder = not getattr(sys.flags, "safe_path", sys.flags.isolated)
     with (
         mock.patch.object(torch, "compile", compile),
         mock.patch.object(sys, "argv", list(command_line)),
         mock.patch.object(sys, "path", [folder, *sys.path[has_own_folder:]]),
     ):
-        sys.modules["__main__"] = main  # for good, since the script's exit handlers may need it
+        sys.modules["__main__"] = main  # never restored: the script's exit handlers may need it
         try:
             exec(code, vars(main))
         except SystemExit as ending:
@@ -88,6 +92,6 @@ def _load(path: str) -> tuple[ModuleType, CodeType, str]:
 
 
 def _main_spec(path: str) -> Any:
-    """That of the `__main__.py` in a folder or a zip file. None for anything else."""
+    """Returns the module spec of `__main__.py` if `path` is a folder or zip file that has one."""
     finder: Any = pkgutil.get_importer(path)
     return finder and finder.find_spec("__main__")

@@ -15,7 +15,10 @@ BF16, FP32 = torch.bfloat16, torch.float32
 
 @dataclass(frozen=True)
 class Workload:
-    """It runs backward too if an input needs a gradient. `flops` are those of its products."""
+    """One benchmark. It includes backward if an input requires grad.
+
+    `flops` counts the FLOPs of its GEMMs and convolutions, for the roofline.
+    """
 
     name: str
     family: str
@@ -25,7 +28,11 @@ class Workload:
 
 
 def _randn(dtype: torch.dtype, trained: int, *shapes: tuple[int, ...]) -> list[Tensor]:
-    """The first `trained` need a gradient. Matrices after the first keep its scale."""
+    """Returns random tensors, of which the first `trained` require grad.
+
+    Those after the first are divided by the square root of their last size, so that multiplying by
+    them preserves the first one's scale.
+    """
     scales = [1.0] + [shape[-1] ** -0.5 for shape in shapes[1:]]
     tensors = [
         torch.randn(s, device="cuda").mul_(k).to(dtype) for s, k in zip(shapes, scales, strict=True)

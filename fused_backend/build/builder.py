@@ -41,7 +41,7 @@ _loaded: dict[Path, ctypes.CDLL] = {}
 
 
 def build(kernels: Iterable[Kernel], arch: str) -> dict[Kernel, Path]:
-    """The library of each kernel for `arch` (such as "sm_80").
+    """Returns the path of each kernel's library for `arch` (such as "sm_80"), built if missing.
 
     Needs no GPU. If the cache holds them all, it needs no compiler either, and writes nothing.
     """
@@ -96,7 +96,7 @@ def _find_or_build(
     if missing:
         nvcc = find_nvcc()
         with cache.writing() as folder, ExitStack() as locks:
-            for library in sorted(missing.values()):  # in one order, so that none can deadlock
+            for library in sorted(missing.values()):  # a fixed lock order prevents deadlocks
                 locks.enter_context(cache.locked(library))
             # Another process may have built some while it held their locks.
             if missing := {k: path for k, path in missing.items() if not is_usable(path)}:
@@ -106,7 +106,10 @@ def _find_or_build(
 
 
 def _name(kernel: Kernel, arch: str) -> str:
-    """nvcc's exact version is not in the key, so that a host without nvcc finds the library."""
+    """Returns the library's name, which contains its cache key.
+
+    nvcc's exact version is not in the key, so that a host without nvcc finds the library.
+    """
     key = hashlib.sha256(repr((kernel.fingerprint(), FLAGS, cuda_major_version())).encode())
     return f"{kernel.name}-{arch}-{key.hexdigest()[:24]}"
 
@@ -114,14 +117,14 @@ def _name(kernel: Kernel, arch: str) -> str:
 def _compile(libraries: dict[Kernel, Path], arch: str, nvcc: Nvcc, work: Path) -> None:
     if sys.platform != "linux":
         raise BuildError(f"the kernels can only be built on Linux, not on {sys.platform}")
-    # A warning, because logging shows one without being set up.
+    # This is logged as a warning, because Python prints warnings even if logging is not set up.
     log.warning(
         "fused-backend: building %d CUDA kernel%s for %s, once. That takes a few seconds each.",
         len(libraries),
         "s" * (len(libraries) > 1),
         arch,
     )
-    # nvcc hands its arguments to a shell again, so it is given relative paths alone.
+    # nvcc passes its arguments through a shell again, so these links give it simple relative paths.
     (work / "csrc").symlink_to(SOURCES)
     (work / "lib").symlink_to(nvcc.libraries)
     target = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"

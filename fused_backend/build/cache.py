@@ -45,7 +45,11 @@ def _glibc_version(library: Path) -> list[int]:
 
 
 def check_private() -> None:
-    """The cache is loaded as code, so nobody but its user, or root, may write to it."""
+    """Raises BuildError if the cache is world-writable, unreadable, or owned by another user.
+
+    The cache is loaded as code, so others must not be able to write to it. Root may own it. Write
+    permission for the folder's group is not checked.
+    """
     if not hasattr(os, "geteuid"):  # Windows has no such owners and modes
         return
     folder = location()
@@ -66,7 +70,7 @@ def check_private() -> None:
 
 @contextmanager
 def writing() -> Iterator[Path]:
-    """The cache folder, made private if it is new. A failure to write to it names the cure."""
+    """Yields the cache folder, created with mode 700 if new. An OSError becomes a BuildError."""
     folder = location()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -79,12 +83,12 @@ def writing() -> Iterator[Path]:
 
 
 def locked(library: Path) -> AbstractContextManager[object]:
-    """Excludes other builders of `library`. The lock dies with its process."""
+    """Locks out other builders of `library`. The lock is released if its process dies."""
     return FileLock(library.with_suffix(".lock"))
 
 
 def publish(built: Path, library: Path) -> None:
-    """Seals `built` with its own digest, which the loader ignores, and renames it into place."""
+    """Appends the SHA-256 of `built` to it, which the loader ignores, and renames it into place."""
     seal = hashlib.sha256(built.read_bytes()).digest()
     with built.open("ab") as file:
         file.write(seal)
@@ -92,7 +96,7 @@ def publish(built: Path, library: Path) -> None:
 
 
 def is_whole(library: Path) -> bool:
-    """Checked before loading, because the loader crashes on a truncated library."""
+    """Whether the library matches its appended digest. The loader crashes on a truncated file."""
     try:
         content = library.read_bytes()
     except OSError:

@@ -11,7 +11,7 @@ import torch
 from fused_backend import csrc
 
 SOURCES = Path(csrc.__file__).parent
-# Beside a folder's own headers, and the common ones.
+# The folders of csrc whose headers a folder includes, in addition to its own and `common`.
 _ALSO_INCLUDES = {
     "pairs": ("contrastive",),
     "search": ("pairs", "contrastive", "ranking"),
@@ -43,14 +43,14 @@ class Kernel:
         return self.source.removesuffix(".cu").replace("/", "_")
 
     def fingerprint(self) -> str:
-        """Changes with anything that the compiler reads."""
+        """Returns a text that changes whenever a source, a header or a macro of the kernel does."""
         own = self.source.split("/")[0]
         folders = map(_folder_digest, ("common", own, *_ALSO_INCLUDES.get(own, ())))
         return repr((self.source, self.macros, self.generated, *folders))
 
 
 def constant(source: str, name: str) -> int:
-    """The number in `constexpr int name = 128;`, so that Python need not state it again."""
+    """Reads `constexpr int name = 128;` from a CUDA source, so that Python need not repeat it."""
     (number,) = re.findall(rf"\b{name} = (0x[0-9a-f]+|\d+)[,;]", (SOURCES / source).read_text())
     return int(number, 0)
 

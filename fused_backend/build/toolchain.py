@@ -46,7 +46,10 @@ def architecture(device: torch.device | int) -> str:
 
 
 def cuda_major_version() -> int:
-    """Decides which drivers can run a library. Only a CPU build of torch has to ask nvcc."""
+    """Returns CUDA's major version, which decides which drivers can run a library.
+
+    It is taken from torch, or from nvcc if torch is a CPU build.
+    """
     return _major(torch.version.cuda or find_nvcc().version)
 
 

@@ -15,11 +15,14 @@ from fused_backend._torch import without_dispatch_modes
 class Cell:
     """One storage, which is filled when any tensor in it is first read."""
 
-    # Gives the contents as they were before any write, in a new tensor. None once it is read.
+    # Computes the initial contents, before any write, into a new tensor. It is set to None when the
+    # cell is first read.
     compute: Callable[[], Tensor] | None
     device: torch.device
     on_read: Callable[[], None] = lambda: None
-    origin: Any = None  # what the contents are made from, for those who can use that in their place
+    # Describes how the contents are made (a `Head`, for example), so that a fused op can use that
+    # and leave the cell unread.
+    origin: Any = None
     contents: Tensor | None = None
 
     @staticmethod
@@ -42,7 +45,7 @@ class Cell:
 
 @contextmanager
 def without_modes(device: torch.device) -> Iterator[None]:
-    """A value must not depend on the modes in which it is read: a compiler's fake mode, say."""
+    """Turns off the reader's modes, such as a fake mode, so that they cannot affect a value."""
     with (
         without_dispatch_modes(),
         torch.inference_mode(False),

@@ -1,8 +1,10 @@
 """`F.cross_entropy` of deferred logits, through the fused op.
 
-The op gives the gradients of the head's operands at once. They travel back through the program's
-views, casts and hooks inside a gradient of the logits that is deferred too, and the head takes them
-out. Whoever reads that gradient on the way gets its true elements, which then take their place.
+The fused op computes the gradients of the head's operands directly, without a gradient of the
+logits. Autograd still expects one, to pass back through the program's views, casts and hooks. So
+backward returns a `DeferredGradient` that carries the operands' gradients, and the head's backward
+unpacks them. If anything reads that tensor on the way, the true gradient of the logits is computed,
+and the head uses it instead.
 """
 
 import inspect
@@ -30,7 +32,7 @@ _SIGNATURE = inspect.signature(F.cross_entropy)
 
 
 class _Passengers(NamedTuple):
-    """The origin of a deferred gradient: the gradients of one head, in one backward pass."""
+    """What a deferred gradient carries: the gradients of a head's operands in one backward pass."""
 
     gradients: Gradients
     head: object
@@ -38,7 +40,11 @@ class _Passengers(NamedTuple):
 
 
 class DeferredGradient(Deferred):
-    """Only autograd's own formulas, which undo the views of the logits, leave it deferred."""
+    """The gradient of deferred logits.
+
+    It stays deferred only through autograd's own backward formulas for views and copies of the
+    logits. Any use from Python computes it.
+    """
 
     deferred_copies: ClassVar[tuple[OpOverload, ...]] = (
         *COPIES,
@@ -54,7 +60,7 @@ class DeferredGradient(Deferred):
 
 
 def gradients_inside(grad: Tensor, head: object) -> Gradients | None:
-    """Those of the head with this identity, if `grad` stands for them."""
+    """Returns the operands' gradients that `grad` carries for `head` in this pass, or None."""
     origin = grad.cell.origin if isinstance(grad, DeferredGradient) else None
     while isinstance(origin, Copy):
         origin = origin.origin
@@ -63,7 +69,10 @@ def gradients_inside(grad: Tensor, head: object) -> Gradients | None:
 
 
 def without_logits(*args: Any, **kwargs: Any) -> Tensor | None:
-    """`F.cross_entropy(*args, **kwargs)`, or None where it needs the logits or is an error."""
+    """Computes `F.cross_entropy(*args, **kwargs)` by the fused op.
+
+    Returns None if the call needs the real logits or is invalid, so that torch's own version runs.
+    """
     bound = _SIGNATURE.bind(*args, **kwargs)
     bound.apply_defaults()
     options = bound.arguments
@@ -91,10 +100,11 @@ Select = Callable[[Tensor], Tensor]
 
 
 def _rows_of(origin: Any, view: Layout, classes: int) -> tuple[Head, Select] | None:
-    """The head, and what makes of its hidden states those of the view's rows, in the view's shape.
+    """Returns the head behind a view of logits, and a function that selects the view's rows.
 
-    None unless the view holds whole rows along the dimension `classes`, rounded no further than the
-    head's own dtype.
+    The function takes the head's hidden states, and returns those that belong to the view's rows,
+    arranged like the view. The result is None unless the view holds whole rows along the dimension
+    `classes`, and has been rounded to no lower precision than the head's own dtype.
     """
     if isinstance(origin, Head):
         head, in_storage = origin, lambda hidden: hidden
@@ -132,7 +142,7 @@ def _rows_of(origin: Any, view: Layout, classes: int) -> tuple[Head, Select] | N
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Runs the op in a graph of its own, whose backward pass it starts."""
+    """Runs the fused op in a separate autograd graph, which `backward` differentiates."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""The logits of a linear head, as their operands."""
+"""The logits of a linear head, represented by the operands that they are computed from."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ Gradients = Sequence[Tensor | None]
 
 
 class Formula(NamedTuple):
-    """What a head does beside its product."""
+    """What a head applies after its GEMM: a constant factor, a soft cap and a cast."""
 
     factor: float
     softcap: float | None
@@ -25,7 +25,7 @@ class Operands(NamedTuple):
     bias: Tensor | None  # [N]
 
     def as_leaves(self, trained: Sequence[bool]) -> "Operands":
-        """New tensors of the same memory, for a backward pass of their own."""
+        """Returns detached aliases for a separate backward pass. `trained` ones require grad."""
         pairs = zip(self, trained, strict=True)
         return Operands(*(x if x is None else x.detach().requires_grad_(t) for x, t in pairs))  # type: ignore[arg-type]
 
@@ -50,9 +50,9 @@ def logits_of(operands: Operands, formula: Formula) -> Tensor:
 
 
 class Head(NamedTuple):
-    """The origin of deferred logits. Nothing else can write to its operands."""
+    """The `Cell.origin` of deferred logits. Nothing else can write to its operands."""
 
     operands: Operands
     formula: Formula
     trained: tuple[bool, ...]
-    identity: object  # stands for the head where its memory must not be kept alive
+    identity: object  # a token that identifies the head without keeping its tensors alive

@@ -21,7 +21,11 @@ from fused_backend.ops._library import first_order_only
 
 
 class LogitsAtGraphBreak(Deferred):
-    """Dynamo cannot trace it, so the loss after the break runs eagerly, where it is fused."""
+    """Deferred logits that leave a graph at a graph break.
+
+    Dynamo cannot trace this class, so the loss after the break runs eagerly, where
+    `__torch_function__` replaces it with the fused op.
+    """
 
     @classmethod
     @torch.compiler.disable
@@ -30,7 +34,10 @@ class LogitsAtGraphBreak(Deferred):
 
 
 class DeferredLogits(Deferred):
-    """Another compiled function may take it, even under `fullgraph`. That counts as reading it."""
+    """Deferred logits that Dynamo can trace.
+
+    They may be passed to another compiled function, even under `fullgraph`. That computes them.
+    """
 
     @classmethod
     @inline_but_never_compile
@@ -48,7 +55,10 @@ class DeferredLogits(Deferred):
         return False
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """torch 2.11 cannot make a fake of a subclass that has the storage of its inner tensor."""
+        """Returns the storage of the real elements, except while Dynamo makes a fake of this.
+
+        torch 2.11 cannot make a fake of a subclass that has the storage of its inner tensor.
+        """
         is_being_faked = is_in_compiler() and type(self.plain) is Tensor
         with without_subclass_overrides():
             return Tensor.untyped_storage(self if is_being_faked else self.plain)
@@ -77,7 +87,10 @@ def _run_eagerly(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 class Defer(torch.autograd.Function):
-    """Gives the logits of `operands`. Their gradients go to `sources`, of which they are copies."""
+    """Returns the deferred logits of `operands`.
+
+    The operands are detached aliases, copies or casts of `sources`, which receive the gradients.
+    """
 
     @staticmethod
     def forward(

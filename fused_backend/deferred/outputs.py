@@ -11,7 +11,8 @@ from fused_backend._torch import FakeTensor, has_saved_tensor_hooks
 from fused_backend.deferred.head import Formula, Operands, logits_of
 from fused_backend.deferred.logits import Defer, DeferredLogits, LogitsAtGraphBreak
 
-# One read may be a log line at the first step, or at every hundredth.
+# After the logits were read in this many successive calls, the graph is recompiled to store them. A
+# single read may only be for a log line, at the first step or at every hundredth.
 _READS_TO_STORE = 2
 
 Place = TypeVar("Place", fx.Node, int)
@@ -19,7 +20,7 @@ Place = TypeVar("Place", fx.Node, int)
 
 @dataclass(eq=False)
 class Site:
-    """A line of the program whose logits are deferred. It outlives the graphs that hold it."""
+    """Counts the reads of the logits that one line of the program makes, across recompilations."""
 
     stores: bool = False  # the program reads them, so deferring would only compute them twice
     _calls: int = 0
@@ -27,7 +28,7 @@ class Site:
     _reads_in_a_row: int = 0
 
     def new_call(self) -> Callable[[], None]:
-        """What to call when this call's logits are read."""
+        """Starts a new call. Returns the callback to run when that call's logits are read."""
         if has_saved_tensor_hooks():  # a checkpoint must find the same graph when it recomputes
             return lambda: None
         self._calls = call = self._calls + 1
@@ -43,10 +44,10 @@ class Site:
 
 @dataclass(frozen=True)
 class Slot(Generic[Place]):
-    """Where an operand of a head lies: first as nodes, and then among the graph's results."""
+    """Where an operand of a head is: first an FX node, later an index into the graph's results."""
 
     value: Place
-    source: Place  # gets its gradient: the same tensor, or the input that it is a cast of
+    source: Place  # receives the gradient: `value` itself, or the input that `value` is a cast of
     is_exposed: bool  # the program can write to it, so it must be copied
 
 
@@ -63,13 +64,17 @@ def with_deferred_outputs(
     count: int,
     at_graph_break: bool,
 ) -> Callable[..., Sequence[Any]]:
-    """`compiled` gives the `count` results that are not among `outputs`, and then operands."""
+    """Wraps `compiled` so that it returns deferred logits at the positions of `outputs`.
+
+    `compiled` returns the `count` ordinary results first, and then the heads' operands.
+    """
     kind = LogitsAtGraphBreak if at_graph_break else DeferredLogits
 
     def defer(output: DeferredOutput, results: Sequence[Any]) -> Tensor:
         operands = Operands(*(_operand(slot, results) for slot in output.operands))
         sources = (slot and results[slot.source] for slot in output.operands)
-        if isinstance(operands.hidden, FakeTensor):  # DDP makes trial calls while it compiles
+        # DDP calls the graph with fake tensors while it compiles.
+        if isinstance(operands.hidden, FakeTensor):
             return logits_of(operands, output.formula).requires_grad_()
         return Defer.apply(kind, operands, output.formula, output.site.new_call(), *sources)
 

@@ -1,7 +1,8 @@
 """A tensor whose elements are computed when an op first needs them.
 
-Autograd treats it as any tensor: views, hooks and writes are its own business. Below autograd, a
-view or a copy of it gives another deferred tensor, and any other op runs on the real elements.
+Autograd treats it like any other tensor, and handles its views, hooks and in-place writes. Below
+autograd, in `__torch_dispatch__`, a view or a copy of it gives another deferred tensor, and any
+other op runs on the real elements.
 """
 
 from collections.abc import Callable
@@ -27,7 +28,8 @@ aten = torch.ops.aten
 COPIES = (aten.clone.default, aten._to_copy.default)
 _REINTERPRETATIONS = (aten.view.dtype, aten._neg_view.default, aten.view_as_complex.default)
 
-# Methods that reach the memory without an op. The exporters also ask whether a gradient is needed.
+# Methods that access the memory without dispatching an op. The exporters also look at
+# `requires_grad`, so they get a tensor on which it is set correctly.
 _RAW_ACCESSORS = (
     "data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "tolist",
 )  # fmt: skip
@@ -56,7 +58,10 @@ class Layout(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """The origin of a cell that is a copy, with `after`, of the view `before` of another one."""
+    """The `Cell.origin` of a copy or a cast of another deferred tensor.
+
+    `origin` and `before` are the source's origin and layout, and `after` is the copy's layout.
+    """
 
     origin: Any
     before: Layout
@@ -72,7 +77,7 @@ def _on_plain_tensor(name: str) -> Callable[..., Any]:
 
 
 class Deferred(Tensor):
-    """Only its subclasses are made. Each has a `__torch_function__` of its own."""
+    """The abstract base of deferred tensors. Each subclass defines its own `__torch_function__`."""
 
     deferred_copies: ClassVar[tuple[OpOverload, ...]] = COPIES
     cell: Cell
@@ -94,21 +99,21 @@ class Deferred(Tensor):
 
     @property
     def plain(self) -> Tensor:
-        """Its elements, in memory that it shares with its views. Autograd knows nothing of them."""
+        """The real elements, outside autograd, in memory that the tensor shares with its views."""
         if self._plain is None:
             with without_modes(self.cell.device):
                 self._plain = Layout.of(self).within(self.cell.read())
         return self._plain
 
     def as_plain_tensor(self) -> Tensor:
-        """`plain`, which needs a gradient and is a leaf just if this tensor does and is."""
+        """Returns `plain` with the same `requires_grad` and `is_leaf` as this tensor."""
         with without_subclass_overrides(), torch.enable_grad():
             if self.is_leaf:
                 return self.plain.detach().requires_grad_(self.requires_grad)
             return _Read.apply(self)
 
     def recomputation(self) -> Callable[[], Tensor]:
-        """Of a tensor that is not read yet: its present elements, whatever is written later."""
+        """Returns a function that computes this unread tensor's elements, ignoring later writes."""
         compute, layout = self.cell.compute, Layout.of(self)
         assert compute is not None
         return lambda: layout.within(compute())
@@ -134,7 +139,8 @@ class Deferred(Tensor):
             return deferred
         result = op(*tree_map_only(Deferred, _read, args), **tree_map_only(Deferred, _read, kwargs))
         if torch.Tag.inplace_view in op.tags and isinstance(args[0], Deferred):
-            return_and_correct_aliasing(op, args, kwargs, args[0])  # which changes its layout too
+            # This updates the wrapper's layout too.
+            return_and_correct_aliasing(op, args, kwargs, args[0])
         if written := written_parameters(op):
             named = named_arguments(op, args, kwargs)
             targets = (named[name] for name in written)
@@ -143,16 +149,16 @@ class Deferred(Tensor):
         if _is_view(op) and isinstance(args[0], Deferred):
             return args[0]._views(args[0].holding, result)
         if op is aten.clone.default and type(result) is not Tensor and is_tracing_between_nodes():
-            return args[0].holding(result)  # AOTAutograd's stand-in for an input that is written
+            return args[0].holding(result)  # AOTAutograd clones an input that the graph mutates
         return result
 
     def _views(self, wrap: Callable[[Tensor], "Deferred"], views: Any) -> Any:
-        """A view is an inference tensor just if its base is, whatever the present mode."""
+        """Applies `wrap` to each view, making an inference tensor only if `self` is one."""
         with without_subclass_overrides(), torch.inference_mode(self.is_inference()):
             return tree_map_only(Tensor, wrap, views)
 
     def _without_reading(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The result of a view or a copy of this tensor, or None for any other op."""
+        """Returns the deferred result of a view or a copy of this tensor. None for other ops."""
         cell, before = self.cell, Layout.of(self)
         if _is_view(op) and op not in _REINTERPRETATIONS:
             views = op(before.on_meta(), *args, **kwargs)

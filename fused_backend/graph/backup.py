@@ -13,7 +13,8 @@ class Backup:
         for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
             graph = copy.deepcopy(part.graph)
             for node, twin in zip(part.graph.nodes, graph.nodes, strict=True):
-                for name in vars(node).keys() - vars(twin).keys():  # Dynamo's, such as sources
+                # The deep copy lacks the attributes that Dynamo has added, such as sources.
+                for name in vars(node).keys() - vars(twin).keys():
                     setattr(twin, name, getattr(node, name))
             self._graphs[part] = graph
 

@@ -19,10 +19,10 @@ def _held(value: Value) -> Value:
 
 
 class Call:
-    """A deferred call of a function, or of the tensor method that `target` names.
+    """A call, not yet in the graph, of a function or of the tensor method that `target` names.
 
-    It reads like the tensor that it stands for: `(Call.of(value) * 2).sum(1)`. Equal calls are one
-    object, so a result that several replacements share is computed once.
+    It supports the syntax of the tensor that it stands for: `(Call.of(value) * 2).sum(1)`. Equal
+    calls are one object, so a result that several replacements share is computed once.
     """
 
     __slots__ = ("__weakref__", "args", "kwargs", "target")
@@ -51,7 +51,7 @@ class Call:
 
     @property
     def value(self) -> Value | None:
-        """The recorded value, if the call stands for nothing else."""
+        """The recorded value if this call is just `Call.of(value)`, and otherwise None."""
         return self.args[0] if self.target is _held else None
 
     def parts(self) -> Iterator["Call"]:
@@ -108,12 +108,20 @@ class Call:
 
 
 def scalar_tensor(x: Call | float | torch.SymInt | torch.SymFloat, device: torch.device) -> Call:
-    """torch.compile turns a product with a changing float into tensor code, with no recompile."""
+    """Returns `x` as a 0-d float32 tensor.
+
+    It is written as `ones * x`, because torch.compile turns a product with a changing float into
+    tensor code, and does not recompile for each value.
+    """
     return Call(torch.ones, (), dtype=torch.float32, device=device) * x
 
 
 def checked_index(index: Call, size: Call | Size) -> Call:
-    """A row with a bad index looks it up in a table that is too short, which is an error."""
+    """Returns `index` unchanged, but fails at run time if an entry is out of range.
+
+    An entry outside [0, size), other than `NO_INDEX`, reads element 1 of a one-element tensor,
+    which triggers torch's own bounds check.
+    """
     is_bad = index.ne(NO_INDEX).logical_and(index.lt(0).logical_or(index.ge(size)))
     rows = is_bad.long().unsqueeze(0)  # Inductor would read a 0-d index back to the host.
     return index + index.new_zeros(1).take(rows).squeeze(0)

@@ -1,4 +1,4 @@
-"""Functions that are recorded whole, because their parts say less than their name does."""
+"""Functions that are recorded as one op, because their name says more than their ATen ops do."""
 
 import inspect
 from collections.abc import Callable
@@ -18,11 +18,11 @@ class Composite(NamedTuple):
     arguments: dict[str, Any]  # by the names in the op's schema
     in_place: bool = False
     is_random: bool = False
-    updates: tuple[str, ...] = ()  # the arguments that it also writes to, from its `input`
+    updates: tuple[str, ...] = ()  # the arguments that it also overwrites, based on its `input`
 
 
 def as_composite(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Composite | None:
-    """The call of a Dynamo node, if it is one of these functions."""
+    """Returns the call of a Dynamo node as a `Composite`, or None if it is not recorded as one."""
     return _READERS[target](*args, **kwargs) if target in _READERS else None
 
 
@@ -47,7 +47,7 @@ def _cross_entropy(*args: Any, **kwargs: Any) -> Composite | None:
 
 
 def _batch_norm(*args: Any, **kwargs: Any) -> Composite | None:
-    """It writes its running statistics only in training, which its parts' schemas do not say."""
+    """Batch norm writes its running statistics only in training. ATen's schemas do not say so."""
     given = _by_name(F.batch_norm, args, kwargs)
     if given["training"] is True:
         return Composite("batch_norm", None, given, updates=("running_mean", "running_var"))
@@ -57,7 +57,7 @@ def _batch_norm(*args: Any, **kwargs: Any) -> Composite | None:
 def _dropout(
     input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False
 ) -> Composite | None:
-    """It is this one op on a GPU, and four on the CPU."""
+    """Dropout is the one op `native_dropout` on a GPU, but four ops on the CPU."""
     if training is not True or inplace or not (isinstance(p, float) and 0 < p < 1):
         return None
     return Composite("native_dropout", None, dict(input=input, p=p, train=True), is_random=True)
@@ -69,7 +69,7 @@ def _fill_diagonal(self: Any, fill_value: Any, wrap: bool = False) -> Composite 
 
 
 def _nonzero(input: Any, *, as_tuple: bool = False, out: Any = None) -> Composite | None:
-    """A vector of indices for each dimension."""
+    """With `as_tuple`, `nonzero` returns one vector of indices for each dimension."""
     return Composite("nonzero_indices", None, {"self": input}) if as_tuple else None
 
 

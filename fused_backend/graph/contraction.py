@@ -14,20 +14,22 @@ from fused_backend.graph.views import INNER, Axis, Load
 
 @dataclass(frozen=True)
 class Scalar:
-    """`number`, times a 0-d float32 `tensor` if there is one.
+    """A scalar factor: `number`, times a 0-d float32 `tensor` if there is one.
 
-    Factors are multiplied with each other first, which needs their product to fit into float32.
+    Several factors are multiplied with each other before they are applied, so their product must
+    fit into float32.
     """
 
     number: float = 1.0
     tensor: Call | None = None
     trained: bool = field(default=False, compare=False)
-    # It comes from one of the program's tensors. A Python number that changes counts as finite.
+    # True if the factor comes from one of the program's tensors. A Python number that changes
+    # between calls is assumed to be finite.
     may_be_infinite: bool = field(default=False, compare=False)
 
     @staticmethod
     def of(x: Any, user: Value) -> "Scalar | None":
-        """An argument of `user`, if it is a single number."""
+        """Returns `x`, an argument of `user`, as a `Scalar`, or None if it is not one number."""
         if not isinstance(x, Value):
             if (number := plain_number(x)) is not None:
                 return Scalar(float(number))
@@ -56,7 +58,7 @@ class Scalar:
     def inverse(self) -> "Scalar | None":
         if not self.number:
             return None
-        # The gradient of a reciprocal holds its square, which can overflow float32.
+        # The gradient of a reciprocal contains its square, which can overflow float32.
         wide = self.tensor.double() if self.tensor and self.trained else self.tensor
         return replace(self, number=1 / self.number, tensor=wide and wide.reciprocal().float())
 
@@ -65,7 +67,7 @@ class Scalar:
 
 
 def scaling(value: Value) -> tuple[Value, Scalar] | None:
-    """The tensor and the number, if `value` is the one times the other."""
+    """Returns `(tensor, scalar)` if `value` is a tensor times a scalar."""
     if value.name == "neg":
         return value.args[0], Scalar(-1.0)
     if value.name not in ("mul", "div") or value.get("rounding_mode"):
@@ -113,9 +115,10 @@ class Contraction:
     is_distance: bool = False  # the result is the Euclidean distance that follows from the sum
 
     def factored(self) -> "Contraction":
-        """With the factors of its operands moved into `scalar`, so that spellings compare equal.
+        """Moves the operands' scalar factors into `scalar`, so that spellings compare equal.
 
-        It must not be computed in this form: the factors may be what keeps the product in range.
+        Use the result only for comparing. Computed in this form, the product could overflow, since
+        the factors may be what keeps it in range.
         """
         if self.cosine_eps is not None or self.is_distance:
             return self
@@ -125,8 +128,11 @@ class Contraction:
 
 
 def contraction(value: Value, takes_mv: bool = False) -> Contraction | None:
-    """`mm`, `bmm`, `addmm` or a sum of a product, which `linear` and `einsum` come to; a cosine;
-    or a `cdist` that torch multiplies out.
+    """Returns `value` as a `Contraction`, or None if it is not one.
+
+    This recognises `mm`, `bmm`, `addmm` and the sum of an elementwise product, into which `linear`
+    and `einsum` decompose. It also recognises `cosine_similarity`, a `cdist` that torch computes by
+    a GEMM, and `mv` if `takes_mv` is set.
     """
     whole, bias, alpha, beta, dtype = Load.whole(value), None, 1.0, 1.0, value.dtype
     if value.name in ("mm", "bmm", "addmm"):
@@ -176,7 +182,7 @@ def _cosine(value: Value) -> Contraction | None:
 
 
 def _uncast(load: Load, casts: tuple[torch.dtype, ...]) -> Operand:
-    """The element of `load` after `casts`, read from before its own views and casts."""
+    """Returns `load` followed by `casts`, traced back through the views and casts that made it."""
     load = load.resolved()
     while is_cast(load.value) and load.value.args[0].dtype.is_floating_point:
         casts, load = (load.value.dtype, *casts), load.broadcast(load.value.args[0]).resolved()

@@ -1,4 +1,4 @@
-"""Tells a matrix of scores, which ends in a reduction, from the activations of a network."""
+"""Distinguishes a matrix of scores, which ends in a reduction, from a network's activations."""
 
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.views import is_rearrangement
@@ -7,10 +7,10 @@ PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 
 
 def final_reductions(trace: Trace) -> dict[Value, Value]:
-    """For each value that no later layer reads at its full size, an op that reduces it for good.
+    """Maps each value that no later layer reads at full size to an op that finally reduces it.
 
-    The statistics of a norm or a softmax do not count, since they are broadcast back. Of several
-    ops this is a cross-entropy if there is one, and otherwise the first.
+    The statistics of a norm or a softmax do not count, since they are broadcast back. If several
+    ops qualify, a cross-entropy is preferred, and then the earliest one.
     """
     largest_after: dict[Value, int] = {}
     feeds_a_layer: set[Value] = set()

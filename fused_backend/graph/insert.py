@@ -37,7 +37,7 @@ _SIZE_OPERATORS = {
 
 
 class Obstacle(Exception):
-    """The match cannot be put into this graph, for this reason."""
+    """The match cannot be inserted into this graph. The message says why."""
 
 
 def is_replayable(value: Value) -> bool:
@@ -52,16 +52,20 @@ class Insertion:
         self.match = match
         self.nodes: dict[fx.Node, Step] = {}  # each new node, and the step that it stands before
         self.reads: dict[fx.Node, list[Value]] = {}
-        self.results: dict[Value, fx.Node] = {}  # for values that Dynamo's nodes hold
-        self.deferred: dict[Deferral, list[Slot[fx.Node] | None]] = {}  # the operands of each
+        # The new node for each value that one of Dynamo's nodes holds.
+        self.results: dict[Value, fx.Node] = {}
+        # The operands of each deferred output.
+        self.deferred: dict[Deferral, list[Slot[fx.Node] | None]] = {}
         self.writes: list[fx.Node] = []  # each `copy_` that stands in for a covered op's write
-        self.calls: set[OpCall] = set()  # of our ops
+        self.calls: set[OpCall] = set()  # the calls of fused ops among the new nodes
         self._trace = trace
         self._graph = trace.module.graph
         self._made: dict[Call | Value, fx.Node] = {}
         self._begun: set[Value] = set()
+        # For each existing node that the new ones read: its value, and a fresh fake tensor for it
+        # (its stand-in).
         self._stand_ins: dict[fx.Node, tuple[Value, Tensor]] = {}
-        self._unkeepable: dict[int, Tensor] = {}  # stand-ins that backward must not read
+        self._unkeepable: dict[int, Tensor] = {}  # stand-ins to copy before backward may read them
         self._exposed: dict[int, Tensor] = {}  # stand-ins that code outside the graph can reach
         self._snapshots: dict[fx.Node, fx.Node] = {}
         returned = [x.value for x in match.deferrals]
@@ -104,11 +108,14 @@ class Insertion:
             self._graph.erase_node(self.nodes.popitem()[0])
 
     def keep(self) -> None:
-        """From now on the nodes are the graph's own."""
+        """Makes the new nodes permanent, so that `remove` no longer erases them."""
         self.nodes = {}
 
     def _write(self, value: Value) -> None:
-        """What the tensor held is read right before, and so needs no copy."""
+        """Adds the `copy_` that takes over an in-place write of a covered op.
+
+        The tensor's old contents are read just before the write, so they need no copy.
+        """
         before = value.args[0]
         self._made[before] = holder = next(
             x for x in value.step.node.all_input_nodes if x in before.holders
@@ -119,9 +126,11 @@ class Insertion:
         self.reads[write] = [before]
 
     def _returned_operand(self, call: Call) -> Slot[fx.Node]:
-        """Autocast's cast of a weight is returned without a gradient, which the weight itself gets.
+        """Returns the nodes that the graph outputs for one operand of deferred logits.
 
-        AOTAutograd would fill one with zeros in each step that leaves the logits unread.
+        Autocast's cast of a weight is returned detached, and the gradient goes to the weight
+        itself. Otherwise AOTAutograd would make a gradient of zeros for the cast in every step that
+        does not read the logits.
         """
         source = node = self._argument(call)
         while source in self.nodes and source.target == "to":
@@ -134,7 +143,10 @@ class Insertion:
         return storage_identity(self._fake(node)) in self._exposed
 
     def _held_results(self, value: Value) -> list[Value]:
-        """`value`, or if it lies inside one of Dynamo's nodes, what that node makes from it."""
+        """Returns the results of Dynamo's node that depend on `value`.
+
+        That is `value` itself, unless it is an intermediate inside the node.
+        """
         affected = {value}
         for later in value.step.makes:
             if (later.users or later.escapes_at) and not affected.isdisjoint(later.inputs):
@@ -149,7 +161,7 @@ class Insertion:
 
     @contextmanager
     def _before(self, step: Step) -> Iterator[None]:
-        """New nodes go before `step`, and run with gradients on if the match needs them."""
+        """Inserts new nodes before `step`, with grad mode on if the match requires grad."""
         outer, self._point = getattr(self, "_point", step), step
         modes = replace(step.modes, grad=step.modes.grad or self._tracked)
         with modes.entered():
@@ -164,7 +176,9 @@ class Insertion:
         if isinstance(x, Call):
             if x.value is not None:
                 node = self._value(x.value)
-                is_cut = x.value.tracked and not self._tracked  # so nothing is kept for backward
+                # If the match needs no gradient, detach its operands so that nothing is saved for
+                # backward.
+                is_cut = x.value.tracked and not self._tracked
                 return self._call("detach", node) if is_cut else node
             if x not in self._made:
                 args, kwargs = map_aggregate((x.args, x.kwargs), self._argument)
@@ -188,14 +202,14 @@ class Insertion:
         return self._made[value]
 
     def _holder(self, value: Value) -> fx.Node | None:
-        """One of Dynamo's nodes that has held the value before this point."""
+        """Returns one of Dynamo's nodes that held the value before the insertion point, if any."""
         limit = min(self._point.position, getattr(value.overwritten_by, "position", self._end + 1))
         if value.step.position >= limit:
             return None
         return next((h for h in value.holders if self._trace.steps[h].position < limit), None)
 
     def _preserved(self, value: Value, holder: fx.Node) -> fx.Node:
-        """The holder, or a copy of it if it is overwritten before our ops or backward read it."""
+        """Returns `holder`, or a copy if it is overwritten before our ops or backward read it."""
         self._stand_ins[holder] = value, (stand_in := fresh(value))
         if value.storage.exposed:
             self._exposed[storage_identity(stand_in)] = stand_in
@@ -203,7 +217,8 @@ class Insertion:
             self._unkeepable[storage_identity(stand_in)] = stand_in
         end, saved_input = value.overwritten_by, self._tracked and not value.storage.local
         stays = end is None or (end.position > self._end and not self._tracked)
-        claims_gradient = example(holder).requires_grad and not value.tracked  # a view from no_grad
+        # A view that was made under no_grad still reports `requires_grad`.
+        claims_gradient = example(holder).requires_grad and not value.tracked
         if stays and not claims_gradient:
             return holder
         with self._before(min(end or self._point, self._point, key=lambda step: step.position)):
@@ -211,7 +226,7 @@ class Insertion:
             return node if stays else self._call(snapshot if saved_input else "clone", node)
 
     def _replay(self, value: Value) -> fx.Node:
-        """Computes again what lies inside one of Dynamo's nodes, such as autocast's casts."""
+        """Recomputes an intermediate inside one of Dynamo's nodes, such as an autocast cast."""
         if value.name == "literal":
             return self._call(torch.tensor, *value.args, dtype=value.dtype, device=value.device)
         same_autocast = value.step.modes.autocast == self._point.modes.autocast
@@ -231,7 +246,7 @@ class Insertion:
         return self._like(value, node)
 
     def _like(self, value: Value, node: fx.Node) -> fx.Node:
-        """With the dtype, shape and strides that the rest of the program expects of `value`."""
+        """Converts `node` to the dtype, shape and strides that the program expects of `value`."""
         if [*map(size_hint, self._fake(node).shape)] != [*map(size_hint, value.shape)]:
             node = self._call("reshape", node, map_aggregate(value.shape, self._argument))
         node = self._call("to", node, value.dtype)
@@ -251,7 +266,8 @@ class Insertion:
         needs_gradient = value.trained and value not in self.match.untrained
         if needs_gradient and not self._fake(node).requires_grad:
             raise Obstacle("its gradient would be lost")
-        # The program may write to its result, which our op may have saved, or to what it shares.
+        # The program may write to this result. Clone it, so that the write reaches neither a tensor
+        # that our op has saved, nor an operand or another result in the same storage.
         others = map(self._fake, (*self._stand_ins, *self.results.values()))
         shared = storage_identity(self._fake(node)) in map(storage_identity, others)
         return self._call("clone", node) if shared or value.overwritten_by else node
@@ -275,7 +291,7 @@ class Insertion:
         return self._stand_ins[node][1] if node in self._stand_ins else example(node)
 
     def _call(self, target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
-        """A node for the call, after a trial on fake tensors. One that does nothing gets none."""
+        """Tries the call on fake tensors and adds a node for it, unless it is a no-op."""
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), self._fake)
         result, read_later = _trial(target, fake_args, fake_kwargs)
         if to_copy := read_later & self._unkeepable.keys():
@@ -313,10 +329,11 @@ class Insertion:
 
 
 def _trial(target: Any, args: Any, kwargs: Any) -> tuple[Any, set[int]]:
-    """A call's result on fake tensors, and the storages that backward may read because of it.
+    """Returns a call's result on fake tensors, and the storages that backward may read for it.
 
-    Those are what it saves, and the arguments of arithmetic, which AOTAutograd may choose to repeat
-    in backward. A cast to 16 bits is no such arithmetic: it is only ever an operand of an op.
+    Those are the tensors that the call saves, and the arguments of any arithmetic, which
+    AOTAutograd may choose to recompute in backward. A cast to 16 bits does not count as arithmetic
+    here, because it is only ever the operand of an op.
     """
     saved: list[Tensor] = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
@@ -338,6 +355,6 @@ def _plain(number: torch.SymInt | torch.SymFloat) -> float:
 
 
 def is_only_alias(written: Value) -> bool:
-    """Whether the write is seen only through the tensor that it was made to."""
+    """Whether an in-place write is visible only through the tensor that was written."""
     is_whole = written.storage.local and written.numel_hint == written.storage.elements
     return is_whole and all(user.name for user in written.users if not user.in_place)

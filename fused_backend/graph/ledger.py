@@ -29,7 +29,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 class Ledger(TorchDispatchMode):
-    """While active, writes down each ATen op as the values that it makes in the current `step`."""
+    """A dispatch mode that records each ATen op's results as `Value`s of the current `step`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class Ledger(TorchDispatchMode):
         self._unsettled: list[tuple[Tensor, Value]] = []
 
     def read(self, tensor: Tensor) -> Value:
-        """What `tensor` holds now."""
+        """Returns the value that `tensor` holds now."""
         if id(tensor) not in self._held:
             return self.make(tensor)
         value = self._held[id(tensor)][1]
@@ -52,7 +52,7 @@ class Ledger(TorchDispatchMode):
         return self.make(tensor, args=(value, *writes[first:]), step=writes[-1].step)
 
     def make(self, tensor: Tensor, step: Step | None = None, **how: Any) -> Value:
-        """From now on `tensor` holds a new value, which is opaque unless `how` names an op."""
+        """Gives `tensor` a new value with the fields in `how`. Without a `name`, it is opaque."""
         step = step or self.step
         local = bool(how.get("name"))
         storage = self._storages.setdefault(storage_identity(tensor), Storage(local, not local))
@@ -68,14 +68,17 @@ class Ledger(TorchDispatchMode):
         return value
 
     def note(self, tensor: Tensor, **how: Any) -> Value:
-        """`make`, for the result of an op that autograd has yet to mark."""
+        """Like `make`, for a result on which autograd has not yet set `requires_grad`.
+
+        `settle` corrects the value's `tracked` afterwards.
+        """
         value = self.make(tensor, **how)
         value.tracked = torch.is_grad_enabled()
         self._unsettled.append((tensor, value))
         return value
 
     def write(self, tensor: Tensor, **how: Any) -> Value:
-        """`note`, for an op that overwrites `tensor` and so ends every value in its storage."""
+        """Like `note`, for an op that overwrites `tensor`, and so every value in its storage."""
         storage = self.read(tensor).storage
         for value in storage.current:
             value.overwritten_by = value.overwritten_by or self.step
@@ -88,12 +91,12 @@ class Ledger(TorchDispatchMode):
         return value
 
     def relabel(self, tensor: Tensor, **how: Any) -> Value:
-        """`note`, for an op such as `t_`, after which `tensor` alone no longer holds its value."""
+        """Like `note`, for an in-place view op such as `t_`, which changes no alias of `tensor`."""
         self.read(tensor).overwritten_by, self.step.pure = self.step, False
         return self.note(tensor, **how)
 
     def move(self, tensor: Tensor, to: Tensor) -> None:
-        """`to` takes the place of `tensor`, which an op has just made."""
+        """Transfers the value of `tensor`, which an op has just made, to the tensor `to`."""
         value = self.read(tensor)
         value.shape, value.strides = tuple(to.shape), to.stride()
         self._held[id(to)] = to, value
@@ -103,29 +106,30 @@ class Ledger(TorchDispatchMode):
         self._storages[storage_identity(tensor)] = self._storages[storage_identity(other)]
 
     def note_saved(self, tensor: Tensor) -> None:
-        """Autograd's pack hook. It keeps nothing, because no backward pass will run."""
+        """The pack hook for saved tensors. It returns nothing, because backward will not run."""
         if (storage := self._storages.get(storage_identity(tensor))) is not None:
             self.step.saves.add(storage)
             storage.saved = True
 
     def note_effect(self, operands: list[Tensor]) -> None:
-        """The step does more than compute its results, so it runs even if they are not needed."""
+        """Marks the current step as having a side effect, so it runs even if it is unused."""
         self.step.pure = False
         for tensor in operands:
             self.read(tensor).escapes_at = self.step
 
     def fence(self, tensors: list[Tensor], step: Step) -> None:
-        """No match reaches across `step`, after which these tensors are still in use."""
+        """Gives the live `tensors` new opaque values at `step`, so that no match spans it."""
         for tensor in tensors:
             (before := self.read(tensor)).escapes_at = step
             self.make(tensor, step, args=(before,))
 
     def settle(self) -> None:
-        """Learns from autograd, which acts after this mode does, which new values it tracks."""
+        """Updates `tracked` of the new values. Autograd sets `requires_grad` after this mode."""
         for tensor, value in self._unsettled:
             is_tracked_after_all = tensor.requires_grad and not value.tracked
             if is_tracked_after_all and (value.in_place or _has_history(tensor)):
-                # Written under no_grad, or inside a custom Function: its gradient is not its op's.
+                # It was written under no_grad or inside a custom Function. Its gradient is then not
+                # that of the recorded op, so it becomes opaque.
                 value.name, value.tracked = "", True
             else:
                 value.tracked &= tensor.requires_grad
@@ -175,7 +179,7 @@ def _written(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     if not names and not normalises:
         return []
     arguments = named_arguments(op, args, kwargs)
-    if normalises and arguments.get("training"):  # most of these schemas do not say so
+    if normalises and arguments.get("training"):  # most batch norm schemas omit these writes
         names = ["running_mean", "running_var"]
     return tensors_in([arguments.get(name) for name in names])
 

@@ -36,8 +36,8 @@ from fused_backend.graph.views import INNER, Axis, Load, holds_coordinates
 from fused_backend.ops._library import FLOATS
 
 _MAX_DEPTH = 100
-_MAX_TERMS = 2 * MAX_OPERATIONS  # views count too
-_MAX_UNROLLED = 3  # a sum or product over the sides of a box
+_MAX_TERMS = 2 * MAX_OPERATIONS  # the most loads that one `Lifter` visits, views included
+_MAX_UNROLLED = 3  # the longest reduction that is unrolled, such as one over the sides of a box
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _TAKE_SYMBOLS = ("add", "sub", "rsub", "mul", "div", *_COMPARISONS, *CLAMPS)
 _COMPUTED = (*FLOATS, torch.bool)
@@ -78,12 +78,17 @@ def lacking_function(value: Value) -> str | None:
 def pointwise_term(
     value: Value, term_of: Callable[[Value], Expr], changing: Callable[[Any], Expr]
 ) -> Expr:
-    """Of an op in `RULES`, given the term of each tensor and of each Python number that changes."""
+    """Returns the formula of `value`, whose op must be in `RULES`.
+
+    `term_of` gives the formula of a tensor argument, and `changing` gives that of a Python number
+    that changes between calls.
+    """
 
     def read(x: Any) -> Any:
         if isinstance(x, Value):
             term = term_of(x)
-            # torch tells a bound held in a tensor from a plain number; so does a formula.
+            # torch treats a clamp's bound differently if it is a tensor and not a number. The
+            # `detach` keeps that difference in the formula.
             held = term.op == "const" and value.name.startswith("clamp")
             return call("detach", term) if held else term
         if _is_symbol(x):
@@ -107,7 +112,10 @@ def pointwise_term(
 
 
 def _promoted(tensors: list[Value], terms: list[Expr]) -> list[Expr]:
-    """Two tensors are compared in one dtype, and a tensor without dimensions takes the other's."""
+    """Converts both sides of a comparison to their common dtype, by torch's promotion rules.
+
+    In particular, a 0-d tensor takes the dtype of the other one.
+    """
     dtype = torch.result_type(
         *(torch.empty((1,)[: x.ndim], dtype=x.dtype, device="meta") for x in tensors)
     )
@@ -117,12 +125,16 @@ def _promoted(tensors: list[Value], terms: list[Expr]) -> list[Expr]:
 
 
 class Lifter:
-    """Expressions whose leaves are `Load`s, of the values it cannot or may not see into."""
+    """Builds the formula (`Expr`) of an element, by following the ops that compute it.
+
+    The leaves are `Load`s of the values whose op a formula cannot express, or which `may_enter`
+    rejects.
+    """
 
     def __init__(self, may_enter: Callable[[Load], bool] = lambda load: True) -> None:
         self.assumptions = Assumptions()
         self.entered: set[Value] = set()
-        self.is_exhausted = False  # it has stopped looking, and the rest became leaves
+        self.is_exhausted = False  # it passed `_MAX_TERMS`, so all further loads became leaves
         self._may_enter = may_enter
         self._terms: dict[Load, Expr] = {}
         self._depth = 0
@@ -181,11 +193,12 @@ class Lifter:
             )
         term, source = self.term(load.broadcast(value.args[0])), value.args[0].dtype
         if term.args and source in FLOATS and not term.op.startswith("round_"):
-            term = convert(term, torch.float32, source)  # a cast shows the rounding before it
+            # An explicit cast also rounds its input to the input's dtype.
+            term = convert(term, torch.float32, source)
         return convert(term, source, value.dtype)
 
     def _piece(self, load: Load) -> Expr | None:
-        """The argument of `cat` or `stack` that a constant index falls into."""
+        """Follows a constant index into the argument of `cat` or `stack` that holds the element."""
         dim = load.value["dim"] % load.value.ndim
         before, position, after = load.index[:dim], load.index[dim], load.index[dim + 1 :]
         if isinstance(position, Axis):
@@ -201,7 +214,7 @@ class Lifter:
         return None
 
     def _assigned(self, load: Load, mask: Value) -> Expr | None:
-        """`x[mask] = values`, where the values come from selections by the same mask."""
+        """Reads `x[mask] = values`, where `values` is computed from selections by the same mask."""
         value, axis = load.value, Axis(INNER.number - 1 - len(self._selections))
         self._selections[axis] = load.into(mask, load.index[: mask.ndim])
         index, values = (axis, *load.index[mask.ndim :]), value["values"]
@@ -214,7 +227,11 @@ class Lifter:
         return call("where", self.term(self._selections[axis]), term, others)
 
     def _selected(self, load: Load, mask: Value) -> Expr | None:
-        """The `where` keeps a NaN in the gradient of an element that is not selected from `x`."""
+        """Reads `x[mask]` inside the values of an assignment by the same mask.
+
+        The formula is evaluated for unselected elements too. The `where` stops a NaN in their
+        gradient from reaching `x`.
+        """
         chosen = self._selections.get(load.index[0]) if isinstance(load.index[0], Axis) else None
         if chosen is None or chosen.value is not mask:
             return None
@@ -227,7 +244,7 @@ class Lifter:
         if len(dims) != 1 or not 0 < size_hint(source.shape[dims[0]]) <= _MAX_UNROLLED:
             return None
         if source.ndim == 1 and load.value.ndim == 0:
-            return None  # a total over a few rows, whose number will change
+            return None  # this is a total over a small batch, whose size will change
         (dim,) = dims
         if not _can_pin(source, dim):
             return None

@@ -21,7 +21,7 @@ SWITCHES = (
 
 @dataclass(frozen=True)
 class Modes:
-    """The switches under which a node runs."""
+    """The grad mode and the autocast settings under which a node runs."""
 
     grad: bool
     autocast: tuple[tuple[str, bool, torch.dtype], ...]
@@ -36,7 +36,7 @@ class Modes:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Afterwards the earlier modes are back, whatever the body has switched."""
+        """Sets these modes, and restores the earlier ones on exit, even if the block set others."""
         before = Modes.current()
         try:
             self._set()
@@ -52,13 +52,13 @@ class Modes:
 
 
 class Switchboard:
-    """Applies a graph's `SWITCHES` to the current thread, with `no_grad` for inference mode."""
+    """Applies a graph's `SWITCHES` to the current thread. Inference mode becomes `no_grad`."""
 
     def __init__(self) -> None:
         self._inference = False
 
     def switch(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        """The node's result: for one that enters a block, what the block's exit takes."""
+        """Runs the node. One that enters a block returns the state that the exit node takes."""
         name, before = target_name(node), (self._inference, torch.is_grad_enabled())
         if name.startswith("_exit") and args[0] is None:
             return None  # entered before this graph began

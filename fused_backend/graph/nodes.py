@@ -1,4 +1,4 @@
-"""What Dynamo's nodes say without being run."""
+"""Facts about Dynamo's nodes that can be read without running them."""
 
 import re
 from collections import defaultdict
@@ -22,7 +22,7 @@ def source_line(node: fx.Node) -> str:
 
 
 def bodies(module: fx.GraphModule) -> dict[fx.GraphModule, list[fx.Node]]:
-    """The graphs that higher-order ops such as `checkpoint` and `cond` run, and those ops."""
+    """Maps each subgraph to the higher-order ops, such as `checkpoint` or `cond`, that run it."""
     found: dict[fx.GraphModule, list[fx.Node]] = defaultdict(list)
     for node in module.graph.find_nodes(op="get_attr"):
         if isinstance(body := getattr(module, str(node.target), None), fx.GraphModule):

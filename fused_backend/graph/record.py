@@ -1,4 +1,4 @@
-"""Runs Dynamo's graph on fresh fake tensors, and writes down the ATen ops that it comes to.
+"""Runs Dynamo's graph on fresh fake tensors, and records the ATen ops that it dispatches.
 
 Dynamo's graph holds whatever the user typed (`a @ b`, `F.linear`, `einsum`, `x.relu_()`), which is
 too varied to match, and lacks autocast's casts. The graph itself is not changed.
@@ -39,7 +39,7 @@ _AUTOGRAD_SETTERS = ("requires_grad_", "detach_", "retain_grad")
 
 
 class Unrecordable(Exception):
-    """The whole graph is left alone, for this reason."""
+    """The graph cannot be recorded, so nothing in it is replaced. The message says why."""
 
 
 def example(node: fx.Node) -> Any:
@@ -63,7 +63,7 @@ def call_target(target: Any, args: Any, kwargs: Any) -> Any:
 
 
 def record(module: fx.GraphModule, modes: Modes) -> Trace:
-    """`modes` are those under which the graph starts. Call it `in_isolation`."""
+    """Records a graph that starts under `modes`. Call this through `in_isolation`."""
     fake_mode, recorder = _fake_mode(module.graph), _Recorder()
     hooks = torch.autograd.graph.saved_tensors_hooks(recorder.ledger.note_saved, lambda x: x)
     with modes.entered(), analysing(fake_mode), hooks:
@@ -91,7 +91,7 @@ class _Recorder:
         self._switchboard = Switchboard()
         self._results: dict[fx.Node, Any] = {}
         self._by_example_storage: dict[int, Tensor] = {}
-        self._transforms = 0  # how many the current node lies in
+        self._transforms = 0  # how many torch.func transforms enclose the current node
         self._maybe_wrapped: dict[int, Tensor] = {}  # may share memory with an unreadable tensor
         self._last_call: fx.Node | None = None
 
@@ -130,7 +130,7 @@ class _Recorder:
             self.ledger.read(result).holders.append(node)
 
     def _fence_streams(self, node: fx.Node, modes: Modes) -> None:
-        """Work that moved across a switch or a wait would race with the other stream."""
+        """Keeps matches from spanning a stream switch or wait, since moved work could race."""
         if not node.op.startswith("call_"):
             return
         if switches_stream(node, self._last_call):
@@ -146,7 +146,10 @@ class _Recorder:
         return next((x.kind for x in found if isinstance(x, Unreadable)), None)
 
     def _skip(self, step: Step, kind: str, given: list[Tensor]) -> Any:
-        """A node that cannot be run may wrap a plain tensor, or write to one through a wrapper."""
+        """Records a node that cannot be run.
+
+        Such a node may wrap a plain tensor, or write to one through a wrapper.
+        """
         step.skipped = True
         if tensors_in(example(step.node)):
             self.unread.setdefault(kind, step.source)
@@ -163,7 +166,7 @@ class _Recorder:
             step.pure = True
             try:
                 result = self._run(node, args, kwargs)
-            except Exception:  # Dynamo ran it, so these tensors differ from its own in some detail
+            except Exception:  # Dynamo ran it, so our fake tensors must differ from Dynamo's
                 step.pure = False
             else:
                 self.ledger.settle()
@@ -197,7 +200,7 @@ class _Recorder:
             value.escapes_at, value.storage.exposed = step, True
 
     def _unknown(self, step: Step, given: list[Tensor]) -> None:
-        """Assumes that a node reads all that it is given, and writes it unless known not to."""
+        """Assumes that the node reads all its tensors, and writes them unless known not to."""
         self._mark_escaped(step)
         if target_name(step.node) != "flex_attention":
             for tensor in given:
@@ -205,7 +208,7 @@ class _Recorder:
         self.ledger.settle()
 
     def _autograd_barrier(self, step: Step, given: list[Tensor], result: Any) -> Any:
-        """A hook or a change of `requires_grad`: no match may reach through this tensor."""
+        """Records a hook or a change of `requires_grad`. No match may extend through its tensor."""
         self._mark_escaped(step)
         step.reads[0].name, step.reads[0].overwritten_by = "", step
         result = self._opaque(result)
@@ -226,32 +229,46 @@ class _Recorder:
         return tree_map_only(Tensor, stand_in, examples)
 
     def _with_dynamos_symbols(self, result: Any, examples: Any) -> Any:
-        """A size that depends on data gets a new symbol in each run. Later nodes know Dynamo's."""
+        """Gives a result with data-dependent sizes the symbols that Dynamo used for them.
+
+        Each run creates new symbols for such sizes, but later nodes refer to Dynamo's.
+        """
         if isinstance(result, Tensor):
             tensor = fresh(examples)
             self.ledger.move(result, tensor)
             return tensor
-        if all(self.ledger.read(x).op is None for x in tensors_in(result)):  # of a composite
+        # Results with no `op` come from a `Composite`.
+        if all(self.ledger.read(x).op is None for x in tensors_in(result)):
             return tuple(map(self._with_dynamos_symbols, result, examples))
         self._mark_escaped(self.ledger.step)
         return self._opaque(examples)
 
 
 def _has_new_symbol(result: Any, examples: Any) -> bool:
-    """In torch 2.11, Dynamo's second selection by a mask reuses the first one's, and binds none."""
+    """Whether our result has a data-dependent size that is not the one in Dynamo's result.
+
+    In torch 2.11, a second selection by the same mask reuses the first one's symbol in Dynamo, so
+    its node has no `unbacked_bindings` to show this.
+    """
     if not isinstance(result, Tensor) or not isinstance(examples, Tensor):
         return False
     return any(map(depends_on_data, result.shape)) and not same_shape(result.shape, examples.shape)
 
 
 def _agree(result: Any, examples: Any) -> bool:
-    """Whether the run gave what Dynamo's did. Its shapes may since have been changed in place."""
+    """Whether our run gave the dtypes that Dynamo's did.
+
+    Shapes are not compared, because a later in-place op may have changed those of Dynamo's tensors.
+    """
     ours, theirs = tensors_in(result), tensors_in(examples)
     return [t.dtype for t in ours] == [t.dtype for t in theirs]
 
 
 def _needed(values: list[Value]) -> list[Value]:
-    """Drops what nothing depends on, such as the aliases that autograd saves, and links users."""
+    """Returns the live values, and fills in their `users` and `trained`.
+
+    This drops values that nothing depends on, such as the aliases that autograd saves.
+    """
     needed = []
     for value in reversed(values):
         if value.users or value.escapes_at:

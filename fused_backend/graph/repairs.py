@@ -1,4 +1,4 @@
-"""Edits that steer any graph, with a match or without, around a fault of torch's."""
+"""Workarounds for bugs in torch. They apply to every graph, whether or not it has a match."""
 
 from typing import Any
 
@@ -7,8 +7,12 @@ from torch import Tensor, fx
 
 
 def drop_idle_to_dense(module: fx.GraphModule, inputs: list[Any]) -> None:
-    """On a dense tensor it does nothing, but AOTAutograd in torch 2.11 cuts the gradient there."""
-    if any(isinstance(x, Tensor) and x.is_mkldnn for x in inputs):  # whose fakes look dense
+    """Removes `to_dense` on dense tensors.
+
+    It is a no-op there, but AOTAutograd in torch 2.11 loses the gradient through it.
+    """
+    # Fake MKL-DNN tensors look dense.
+    if any(isinstance(x, Tensor) and x.is_mkldnn for x in inputs):
         return
     for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
         if part.graph.find_nodes(op="call_method", target="to_mkldnn"):

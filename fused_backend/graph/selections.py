@@ -1,4 +1,4 @@
-"""The searches that all families read: a maximum or a minimum, a `topk`, or one end of a `sort`."""
+"""Canonical forms of searches, for all families: max, min, `topk`, and one end of a `sort`."""
 
 from typing import NamedTuple
 
@@ -12,23 +12,23 @@ EXTREMES = ("max", "amax", "argmax", "min", "amin", "argmin")
 
 
 class Extreme(NamedTuple):
-    """The best entry along `dims`, or its position. NaN is the best either way."""
+    """The maximum or minimum along `dims`, or its index. NaN wins in both."""
 
     dims: list[int]
     largest: bool
     is_index: bool
-    is_shared: bool  # its gradient, among equal entries
+    is_shared: bool  # tied entries split the gradient evenly, as in `amax`
 
 
 class Selection(NamedTuple):
-    """The best `k` along `dim` of what `ranking`, a result of `topk` or of `sort`, is given."""
+    """The best `k` entries along `dim` of the input of `ranking`, a result of `topk` or `sort`."""
 
     ranking: Value
     dim: int
     k: Size
     largest: bool
-    taken: Along | At | None = None  # of those k, by a view of a sort
-    is_reversed: bool = False  # they are the sort's last, so the best one comes last
+    taken: Along | At | None = None  # the part of those k that a view of a sort takes
+    is_reversed: bool = False  # they are the sort's last entries, so the best one comes last
 
     @property
     def source(self) -> Value:
@@ -39,7 +39,7 @@ class Selection(NamedTuple):
         return self.ranking.output == 1
 
     def of(self, best: Call) -> Call:
-        """The program's result, from the best k in order along `dim`."""
+        """Returns the program's result, given the best k entries along `dim`, best first."""
         if self.is_reversed:
             best = best.flip(self.dim)
         elif isinstance(self.taken, Along):
@@ -58,14 +58,21 @@ def extreme(value: Value) -> Extreme | None:
 
 
 def searches_in(user: Value) -> list[Value]:
-    """The op if it is a search. For a sort, its users, if each takes only its first entries."""
+    """Returns the searches that the op `user` performs.
+
+    That is the op itself for a max, min or `topk`. For a sort it is the views of its result,
+    provided that each takes only the first entries.
+    """
     if user.name == "sort":
         return _heads_of(user)
     return [user] if extreme(user) or (user.name == "topk" and user.ndim) else []
 
 
 def selection(value: Value) -> Selection | None:
-    """The last entries of a stable sort are none, since ties there go to the highest index."""
+    """Returns `value` as a `Selection`, or None if it is not one.
+
+    The last entries of a stable sort do not qualify, since ties there go to the highest index.
+    """
     if value.name == "topk" and value.ndim:
         return Selection(value, value["dim"] % value.ndim, value["k"], value["largest"])
     if value.name not in ("slice", "select") or _changes_nothing(value):

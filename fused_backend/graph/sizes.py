@@ -34,12 +34,12 @@ def without_ones(shape: Sequence[Size]) -> list[Size]:
 
 
 def is_broadcast(size: Size, to: Size) -> bool:
-    """Whether an op reads one element along a dimension. Dynamo has guarded on a broadcast."""
+    """Whether a dimension of `size` is broadcast to `to`. If so, Dynamo has guarded on that."""
     return is_one(size) or size_hint(size) == 1 != size_hint(to)
 
 
 def describe(*shapes: Sequence[Size]) -> str:
-    """`32x64, 200x64`, with the sizes of the call being compiled."""
+    """Formats shapes as `32x64, 200x64`, with the sizes of the call being compiled."""
     return ", ".join(
         "x".join(str(size_hint(size)) for size in shape) or "scalar" for shape in shapes
     )
@@ -53,7 +53,7 @@ def simplified(size: Size) -> Size:
 
 
 class Assumptions:
-    """Symbolic sizes that a match takes at their present value, such as the 4 of a box.
+    """Symbolic sizes and conditions that a match assumes constant, such as a box's 4 coordinates.
 
     They become guards only if the match is applied.
     """
@@ -71,6 +71,7 @@ class Assumptions:
         return holds
 
     def pin(self, size: Size) -> int:
+        """Returns the current value of `size`, and assumes that it stays the same."""
         if isinstance(size := simplified(size), torch.SymInt):
             self._sizes.append(size)
         return size_hint(size)
@@ -80,7 +81,7 @@ class Assumptions:
         self._conditions += others._conditions
 
     def fixes(self, size: Size) -> bool:
-        """Whether `size` follows from those that are pinned, so that pinning it costs no graph."""
+        """Whether the pinned sizes determine `size`, so that pinning it adds no recompile."""
         if not isinstance(size, torch.SymInt):
             return True
         return symbolic_expression(size).free_symbols <= {*map(symbolic_expression, self._sizes)}

@@ -32,7 +32,7 @@ def splice(trace: Trace, insertions: Sequence[Insertion]) -> None:
         dead = _dead_nodes(trace, insertions)
         if _count_in_masks(trace, set(dead)):
             dead = _dead_nodes(trace, insertions)
-    finally:  # nodes that may have users cannot be taken back one by one
+    finally:  # the new nodes may have users now, so `Insertion.remove` must not erase them
         for insertion in insertions:
             insertion.keep()
     for node in dead:
@@ -41,9 +41,10 @@ def splice(trace: Trace, insertions: Sequence[Insertion]) -> None:
 
 
 def turn_inference_mode_into_no_grad(trace: Trace) -> None:
-    """AOTAutograd cannot trace a new view under inference mode, nor turn gradients on within it.
+    """Replaces the graph's inference-mode blocks with `no_grad` blocks.
 
-    The results stay what they are under Inductor, whose graphs return no inference tensors.
+    AOTAutograd can neither trace a new view under inference mode nor enable gradients within it.
+    The results are the same as under Inductor, whose graphs return no inference tensors.
     """
     steps = list(trace.steps.values())
     names = [target_name(step.node) for step in steps]
@@ -61,7 +62,8 @@ def _redirect(trace: Trace, insertions: Sequence[Insertion]) -> None:
     for insertion in insertions:
         positions |= {node: step.position - 0.5 for node, step in insertion.nodes.items()}
     results = {v: node for insertion in insertions for v, node in insertion.results.items()}
-    # A tensor that is written twice goes to its later replacement first.
+    # Latest first, so that each user of a tensor that is written twice gets the last replacement
+    # before it.
     for value in sorted(results, key=lambda value: -value.step.position):
         for holder in value.holders:
             for user in list(holder.users):
@@ -70,7 +72,10 @@ def _redirect(trace: Trace, insertions: Sequence[Insertion]) -> None:
 
 
 def _withdraw_write(value: Value) -> None:
-    """The op may stay for the sake of its result's size, and must not write a second time."""
+    """Passes None to the original op for a tensor that the replacement now writes.
+
+    The op may stay in the graph because its result's size is used, and must not write again.
+    """
     node, holders = value.step.node, value.args[0].holders
     node.args, node.kwargs = fx.map_arg(
         (node.args, node.kwargs), lambda x: None if x in holders else x
@@ -79,7 +84,10 @@ def _withdraw_write(value: Value) -> None:
 
 
 def _count_in_masks(trace: Trace, dead: set[fx.Node]) -> bool:
-    """Makes `mask[mask]` of each `x[mask]` that only gives its length. Returns whether any was."""
+    """Turns each `x[mask]` of which only the length is used into `mask[mask]`.
+
+    Then `x` need not be computed. Returns whether any node was changed.
+    """
     selections = [x for x in trace.steps if x.target is operator.getitem and x not in dead]
     selections = [x for x in selections if _is_mask(x.args[1]) and x.args[0] is not x.args[1]]
     counted = [x for x in selections if all(map(_is_length, x.users.keys() - dead))]
@@ -100,7 +108,10 @@ def _is_length(node: fx.Node) -> bool:
 
 
 def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
-    """Users first. A node that writes in place has effects that the graph's edges do not show."""
+    """Returns the nodes that can be erased, with users before their inputs.
+
+    This follows values as well as edges, because the edges do not show in-place writes.
+    """
     reads = {node: step.reads for node, step in trace.steps.items()}
     replaced: set[Value] = set()
     for insertion in insertions:
@@ -113,7 +124,7 @@ def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
         while pending:
             if (value := pending.pop()) not in needed and value not in replaced:
                 needed.add(value)
-                if not value.name:  # what an alias holds is made by the writes to its storage
+                if not value.name:  # an alias's contents depend on the writes to its storage
                     pending += value.inputs
 
     need([value for insertion in insertions if insertion.deferred for value in insertion.operands])
@@ -137,9 +148,9 @@ def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
 
 
 def _size_checks(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes that serve only Dynamo's assertions about sizes that depend on data.
+    """Returns the nodes that serve only Dynamo's assertions about data-dependent sizes.
 
-    They are no reason to keep a selection by a boolean mask, and go with it.
+    They do not keep a selection by a boolean mask alive, and are erased together with it.
     """
     checks: set[fx.Node] = set()
     for node in reversed(graph.nodes):

@@ -1,4 +1,4 @@
-"""What a Dynamo graph computes, as ATen ops on values that never change."""
+"""What a Dynamo graph computes, as ATen ops on immutable values."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -19,31 +19,36 @@ class Step:
     """One node of Dynamo's graph."""
 
     node: fx.Node
-    position: float  # whole, except for a fence between two nodes
+    position: float  # the node's index; a stream fence between two nodes has a half-integer
     modes: Modes
     reads: list["Value"] = field(default_factory=list)
     makes: list["Value"] = field(default_factory=list)
-    saves: set["Storage"] = field(default_factory=set)  # what eager keeps for its backward pass
-    skipped: bool = False  # it lies in a transform, or takes a tensor that cannot be read
-    pure: bool = False  # may be erased once nothing needs what it makes
+    saves: set["Storage"] = field(default_factory=set)  # what eager saves for backward here
+    skipped: bool = False  # not run: it is in a torch.func transform or has an unreadable tensor
+    pure: bool = False  # it has no side effect, so it may be erased if its results are unused
 
     @cached_property
     def source(self) -> str:
         return source_line(self.node)
 
     def write_to_what_it_saves(self) -> "Step | None":
-        """A later op that does so. It changes eager's gradient, or makes backward an error."""
+        """Returns a later step that writes to a tensor which this one saves for backward.
+
+        Such a write changes eager's gradient, or makes backward raise an error.
+        """
         writes = (x.step for storage in self.saves for x in storage.writes if x.op)
         return next((step for step in writes if step.position > self.position), None)
 
 
 @dataclass(eq=False)
 class Storage:
+    """The memory that a tensor shares with its views."""
+
     local: bool  # allocated by an op that was recorded, so that all its aliases are known
     exposed: bool  # code outside this graph can reach it
-    saved: bool = False  # for backward, by an op so far
-    elements: int = 0  # of the first tensor in it, by the size hints
-    current: list["Value"] = field(default_factory=list)  # made since the last write
+    saved: bool = False  # an op that was recorded so far has saved it for backward
+    elements: int = 0  # the element count of the first tensor in it, from the size hints
+    current: list["Value"] = field(default_factory=list)  # the values made since the last write
     writes: list["Value"] = field(default_factory=list)
 
 
@@ -51,8 +56,9 @@ class Storage:
 class Value:
     """The contents of a tensor between two writes to its storage.
 
-    An in-place op makes a new value, under the name of its functional twin. A value with no `name`
-    is opaque: an input, the result of something unknown, or what an alias holds after a write.
+    An in-place op makes a new value, which is named after the functional op (`add` for `add_`). A
+    value with no `name` is opaque, which means that analysis does not know its formula. That holds
+    for an input, the result of an unknown op, and the contents of an alias after a write.
     """
 
     shape: tuple[Size, ...]
@@ -66,13 +72,16 @@ class Value:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     output: int | None = None  # which of the op's results, if it has several
-    tracked: bool = False  # autograd carries a gradient from here back to the arguments
-    trained: bool = False  # tracked, and nothing cuts every way from the graph's ends to here
+    tracked: bool = False  # it requires grad, and autograd passes its gradient on to its arguments
+    trained: bool = False  # it is `tracked`, and a gradient can reach it from a value that escapes
     in_place: bool = False
-    holders: list[fx.Node] = field(default_factory=list)  # Dynamo's nodes for this very tensor
+    # Dynamo's nodes whose result is this same tensor.
+    holders: list[fx.Node] = field(default_factory=list)
     overwritten_by: Step | None = None
-    escapes_at: Step | None = None  # the graph's output, or a node that analysis cannot see into
-    users: list["Value"] = field(default_factory=list)  # that read its contents, and are needed
+    # The step at which code outside the analysis gets the value: the graph's output, or an opaque
+    # node.
+    escapes_at: Step | None = None
+    users: list["Value"] = field(default_factory=list)  # the live values that are computed from it
 
     def __repr__(self) -> str:
         return f"<{self.name or 'opaque'} {list(self.shape)} from {self.step.node.name}>"
@@ -118,39 +127,42 @@ class Value:
 
     @property
     def only_user(self) -> "Value | None":
-        """The one value that needs this one, if nothing else does."""
+        """The value's single user, or None if it has several or escapes."""
         return self.users[0] if len(self.users) == 1 and not self.escapes_at else None
 
     def cuts(self, argument: "Value") -> bool:
-        """Whether a `detach` or `no_grad` keeps this value's gradient from `argument`."""
+        """Whether a `detach` or `no_grad` stops this value's gradient from reaching `argument`."""
         return argument.tracked and not self.tracked and self.dtype.is_floating_point
 
     def needs_copy_for_backward(self, region: Collection["Value"]) -> bool:
-        """Whether an op that replaces `region` may keep only a copy of this value for backward.
+        """Whether an op that replaces `region` must copy this value to save it for backward.
 
-        What eager does not keep, the program is free to overwrite before backward, even through
-        `.data`, which autograd cannot detect. And autograd refuses to keep an inference tensor.
+        If eager does not save a tensor, the program may overwrite it before backward, even through
+        `.data`, which autograd cannot detect. The tensor may also be an inference tensor, which
+        autograd refuses to save.
         """
         is_kept = any(x.trained and self.storage in x.step.saves for x in region)
         return self.storage.exposed and not is_kept
 
     def use_outside(self, region: Collection["Value"]) -> Step | None:
-        """Where something that is not in `region` needs this value."""
+        """Returns a step at which something outside `region` needs this value, if there is one."""
         return self.escapes_at or next((u.step for u in self.users if u not in region), None)
 
 
 @dataclass
 class Trace:
+    """The record of one graph, in which the families search for matches."""
+
     module: fx.GraphModule
     fake_mode: FakeTensorMode
     steps: dict[fx.Node, Step]
-    values: list[Value]  # those that are needed, each after its inputs
+    values: list[Value]  # the live values, in topological order
     notes: list[str]  # about the parts that could not be read
     policy: str = "auto"
-    is_whole: bool = False  # it is Dynamo's graph, and no body of a higher-order op
-    is_recomputed: bool = False  # it lies in a checkpoint, so nothing of it is stored for backward
+    is_whole: bool = False  # it is Dynamo's top-level graph, not the body of a higher-order op
+    is_recomputed: bool = False  # it is the body of a checkpoint, so it saves nothing for backward
     why_not_deferred: Callable[[Value], str | None] = lambda _: "they leave a region of the graph"
-    claimed: set[Value] = field(default_factory=set)  # by the matches that were accepted so far
+    claimed: set[Value] = field(default_factory=set)  # values that earlier matches have taken
 
     def named(self, *names: str) -> list[Value]:
         return [value for value in self.values if value.name in names]

@@ -1,4 +1,4 @@
-"""What analysis cannot run: odd kinds of tensor, `torch.func` transforms and stream switches."""
+"""What analysis cannot run: non-plain tensors, `torch.func` transforms and stream switches."""
 
 import operator
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ def transform_depth_change(node: fx.Node) -> int:
 
 
 def switches_stream(node: fx.Node, previous: fx.Node | None) -> bool:
-    """Whether `node` orders two streams, or runs on another one than the call before it."""
+    """Whether `node` synchronises two streams, or runs on another stream than `previous`."""
     if node.op.startswith("call_") and target_name(node) in _STREAM_OPS:
         return True
     own, earlier = ((x.meta.get("custom") or {}).get("stream") for x in (node, previous or node))
@@ -71,7 +71,7 @@ def is_torch_function(node: fx.Node) -> bool:
 
 
 def may_write(node: fx.Node) -> bool:
-    """Judged by its spelling, for a node that cannot be run."""
+    """Guesses from a node's name and arguments, without running it, whether it writes a tensor."""
     is_op = isinstance(node.target, OpOverload | OpOverloadPacket)
     if not is_torch_function(node) or (is_op and not str(node.target).startswith("aten.")):
         return True

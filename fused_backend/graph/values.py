@@ -1,4 +1,4 @@
-"""What a single value is: a number, a fill, a cast, a selection or a reduction."""
+"""Classifies a single value as a number, a constant fill, a cast, a masking or a reduction."""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""Views as maps between axes: what tells `b.T` from `b.reshape(...)`, and rows from all pairs."""
+"""Describes views as maps between axes.
+
+This distinguishes `b.T` from `b.reshape(...)`, and an op on corresponding rows of two tensors from
+a broadcast over all pairs of rows.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,7 +29,10 @@ RESHAPES = ("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
 
 
 class Along(NamedTuple):
-    """A source dimension that is read at `start + step * i`, as `i` runs along the view's `dim`."""
+    """A source dimension that is read at `start + step * i`, as `i` runs along the view's `dim`.
+
+    `whole` means that the view covers all of the source dimension.
+    """
 
     dim: int
     start: Size = 0
@@ -140,24 +147,27 @@ _MAPS: dict[str, Callable[[Value, Value], ViewMap | None]] = {
 
 
 def holds_coordinates(value: Value, dim: int) -> bool:
-    """Whether a dimension is like the 4 of a box, which will not change though it is symbolic."""
+    """Whether `dim` is a short last dimension, like the 4 coordinates of a box.
+
+    Such a size is not expected to change between calls, even if it is symbolic.
+    """
     return dim == value.ndim - 1 > 0 and size_hint(value.shape[dim]) <= _MOST_COORDINATES
 
 
 class Axis(NamedTuple):
-    """A variable that runs along a dimension."""
+    """An index variable that runs along a dimension, like a letter in an einsum."""
 
     number: int
 
 
 Index = tuple[Axis | int, ...]
 
-INNER = Axis(-1)  # runs along a dimension that the result lacks, such as that of a sum
+INNER = Axis(-1)  # runs along a dimension that the result lacks, such as one that is summed over
 
 
 @dataclass(frozen=True)
 class Load:
-    """The element of `value` at `index`. If `detached`, no gradient reaches it this way."""
+    """The element of `value` at `index`. If `detached`, this read passes no gradient back."""
 
     value: Value
     index: Index
@@ -173,7 +183,7 @@ class Load:
         return [entry for entry in self.index if isinstance(entry, Axis)]
 
     def into(self, argument: Value, index: Sequence[Axis | int]) -> "Load":
-        """An element of one of this value's arguments."""
+        """Returns the element at `index` of `argument`, which is one of this value's arguments."""
         entries = (0 if is_one(s) else i for s, i in zip(argument.shape, index, strict=True))
         return Load(argument, tuple(entries), self.detached or self.value.cuts(argument))
 
@@ -184,7 +194,7 @@ class Load:
         return self.into(argument, [0 if is_broadcast(size, to) else i for size, to, i in dims])
 
     def cdist_sides(self, coordinate: Axis | int) -> tuple["Load", "Load"]:
-        """That coordinate of the two points between which this element is the distance."""
+        """For an element of a `cdist`, returns the given coordinate of each of its two points."""
         *batch, row, column = self.index
         first, second = (
             self.into(x, (*batch[len(batch) + 2 - x.ndim :], own, coordinate))
@@ -193,9 +203,10 @@ class Load:
         return first, second
 
     def through_view(self, assumptions: Assumptions | None = None) -> "Load | None":
-        """The same element in the view's source, if each axis runs along a whole dimension there.
+        """Returns the same element in the view's source, or None if it cannot be expressed there.
 
-        A position must be a plain int, or with `assumptions`, one among coordinates.
+        Each axis must run along a whole dimension of the source. A fixed position must be a plain
+        int. With `assumptions` it may also be symbolic, in a dimension that `holds_coordinates`.
         """
         if (dims := view_map(self.value)) is None:
             return None
@@ -224,7 +235,10 @@ class Load:
         return load
 
     def arranged(self, axes: Sequence[Axis | None]) -> Call:
-        """A tensor with a dimension for each of `axes`, of size 1 where the load lacks the axis."""
+        """Returns the elements as a tensor with one dimension for each of `axes`, in that order.
+
+        A dimension has size 1 if the load does not use its axis.
+        """
         tensor = Call.of(self.value)
         if self.detached:
             tensor = tensor.detach()

@@ -1,4 +1,4 @@
-"""What a computation asks of a GPU and of its host, in terms that hold on any card."""
+"""The GPU and CPU work of a computation, in quantities that do not depend on the GPU model."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,22 +7,24 @@ TOO_SMALL = "it is too small to pay for a launch of its own"
 
 
 class KernelWork(NamedTuple):
-    """What one kernel moves and computes. A term is one multiplication of a product."""
+    """The memory traffic and arithmetic of one kernel. A term is one multiply-add of a GEMM."""
 
     bytes: float = 0  # read and written
-    cublas_terms: float = 0  # on the tensor cores, in 16 bits; one of TF32 counts as two
+    # 16-bit terms on the tensor cores, in cuBLAS; a TF32 term counts as two.
+    cublas_terms: float = 0
     own_terms: float = 0  # the same, in the main loop of csrc/common/gemm.cuh
-    float_terms: float = 0  # on the float32 units, or other arithmetic that takes as long
-    exponentials: float = 0  # each with the rest of a softmax's arithmetic
-    launches: float = 0  # of short kernels around it, whose starts and ends leave the GPU idle
-    microseconds: float = 0  # of a kernel that has been timed on this GPU, in place of the rest
-    selection_terms: float = 0  # the arithmetic of a top-k or a sort, as so many `float_terms`
+    # Float32 terms on the CUDA cores, or other arithmetic that takes as long.
+    float_terms: float = 0
+    exponentials: float = 0  # each includes the rest of a softmax's arithmetic for one element
+    launches: float = 0  # short kernels around this one, whose starts and ends leave the GPU idle
+    microseconds: float = 0  # the time measured on this GPU, given in place of the other fields
+    selection_terms: float = 0  # the arithmetic of a top-k or a sort, in equivalent `float_terms`
 
 
 class Work(NamedTuple):
     kernels: Sequence[KernelWork] = ()
-    calls: float = 0  # from Python, of ops and launches, which cost the host more than Inductor's
-    peak_bytes: int = 0  # beyond the inputs
+    calls: float = 0  # op calls and launches from Python, which take more CPU time than Inductor's
+    peak_bytes: int = 0  # peak memory, not counting the inputs
 
 
 class Estimate(NamedTuple):
@@ -30,17 +32,22 @@ class Estimate(NamedTuple):
 
     ours: Work
     theirs: Work
-    if_slower: str = "Inductor is as fast"  # the reason to decline, if the GPU's time is the cause
-    if_small: str = TOO_SMALL  # and if the host's is
+    if_slower: str = "Inductor is as fast"  # the reason given if it is declined for its GPU time
+    if_small: str = TOO_SMALL  # the reason given if it is declined for its launch overhead
     is_for_memory: bool = False  # it may turn out to save no time, so only memory justifies it
 
 
-# Why a match would not pay on any GPU; or its estimate; or None, if it pays on any.
+# A string says why the match would not pay on any GPU, and None means that it pays on every GPU.
+# With an `Estimate`, the policy decides for the GPU at hand.
 Cost = str | Estimate | None
 
 
 def in_a_row(costs: Sequence[Cost]) -> Cost:
-    """That of several ops. Inductor keeps the intermediates of all for backward."""
+    """Returns the cost of several ops that run one after another.
+
+    Our peak memory is that of the largest op. Inductor's is the sum, since it saves the
+    intermediates of all of them for backward.
+    """
     if objections := [cost for cost in costs if isinstance(cost, str)]:
         return objections[0]
     if not (estimates := [cost for cost in costs if isinstance(cost, Estimate)]):

@@ -10,9 +10,10 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def even_piece_size(count: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest pieces, of nearly one size, that start at a `multiple`.
+    """Returns the piece size that cuts `count` into the fewest pieces of at most `most`.
 
-    It exceeds `most` only if that `multiple` does.
+    The pieces are nearly equal, and each starts at a multiple of `multiple`. The size exceeds
+    `most` only if `multiple` does.
     """
     pieces = ceil_div(count, max(most // multiple, 1) * multiple)
     return min(count, round_up(ceil_div(count, pieces), multiple))

@@ -1,4 +1,4 @@
-"""Describes strided tensors of one shape to a kernel. Twin of csrc/common/layout.cuh."""
+"""Describes strided tensors of one shape to a kernel, as csrc/common/layout.cuh expects them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +11,9 @@ Ints = tuple[int, ...]
 
 
 def layout(shape: Ints, *strides: Ints) -> dict[str, Any] | None:
-    """A `Layout<N>`, in which dimensions are merged wherever all tensors allow it.
+    """Returns the fields of a `Layout<N>`, with dimensions merged wherever all tensors allow it.
 
-    None if too many remain: the caller then makes its tensors dense.
+    Returns None if more than `kMaxDims` dimensions remain. The caller then makes its tensors dense.
     """
     dims: list[list[int]] = []
     for size, *steps in reversed(list(zip(shape, *strides, strict=True))):

@@ -31,20 +31,22 @@ Returned = TypeVar("Returned")
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
-# The ops that generated code may call with plain tensors, through their attribute `undispatched`,
-# or through what their `call_site` gives if only the tensors' addresses change between calls.
+# The ops that Inductor's generated code may call without the dispatcher, on plain tensors. It calls
+# `op.undispatched[device]`, or the result of `op.call_site(device)` if only the tensors' addresses
+# change between calls.
 UNDISPATCHED: list[OpOverload] = []
 
 _library = torch.library.Library("fused", "DEF")
-_collections: list[tuple[set[Kernel], set[Hashable]]] = []  # with the calls that each has seen
+# For each active `collecting_kernels`: its kernels, and the calls that it has seen.
+_collections: list[tuple[set[Kernel], set[Hashable]]] = []
 
 
 def define_raw(
     schema: str, *, cpu: Implementation, cuda: Pass, is_public: bool = False
 ) -> OpOverload:
-    """An op with no gradient. One that `is_public` is called by itself, outside any composite."""
+    """Registers an op with no gradient. `is_public` means that it is not inside a composite op."""
     op = _define(schema)
-    has_defaults = "=" in schema  # which generated code may pass by name
+    has_defaults = "=" in schema  # generated code may pass such arguments by name
     cpu, launch, fake = (
         _with_defaults(op, x) if has_defaults else x
         for x in (_without_autocast(cpu), cuda.__call__, cuda.fake)
@@ -57,7 +59,7 @@ def define_raw(
     torch.library.register_fake(op, fake, lib=_library)
 
     def undispatched(own: Implementation) -> Implementation:
-        """A profile shows an op only if it goes through the dispatcher."""
+        """Calls `own` directly, except under the profiler, which sees only dispatched ops."""
         return op if has_defaults else lambda *args: (op if is_profiling() else own)(*args)
 
     def call_site(device: str) -> Implementation:
@@ -79,11 +81,12 @@ def define_gathered(
     is_public: bool = False,
     may_overwrite: bool = False,
 ) -> OpOverload:
-    """`define_raw`, for functions that take records in place of a schema's flat arguments.
+    """Like `define_raw`, for implementations that take structured arguments.
 
-    `gather` makes the former of the latter. `results` and `steps` are those of a `Pass`. An op that
-    `may_overwrite` runs in backward and gives a list, whose first tensor can be its first argument,
-    if that is contiguous or channels-last.
+    `gather` turns the schema's flat arguments into those that `cpu`, `results` and `steps` take.
+    `results` and `steps` are the two functions of a `Pass`. `may_overwrite` is for an op that runs
+    in backward and returns a list. Its first result may then be written over its first argument, if
+    that is contiguous or channels-last.
     """
     cuda = Pass(
         lambda *args: results(*gather(*args)),
@@ -98,7 +101,7 @@ def define_gathered(
 def define_public(
     schema: str, composite: Implementation, needs_inductor: bool = False
 ) -> OpOverload:
-    """An op made of raw ops. One that `needs_inductor` has raw ops that `may_overwrite`."""
+    """Registers a composite of raw ops. Set `needs_inductor` if one of them `may_overwrite`."""
     op = _define(schema)
     vars(op)["needs_inductor"] = needs_inductor
     _library.impl(op, _noted(op, composite), "CompositeImplicitAutograd")
@@ -106,7 +109,10 @@ def define_public(
 
 
 def public_op(composite: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """`define_public`, under the function's name and signature. The result calls that op."""
+    """A decorator for `define_public`, which takes the schema from the function's signature.
+
+    The decorated function calls the registered op.
+    """
     schema = torch.library.infer_schema(composite, mutates_args=(), op_name=composite.__name__)
     op = define_public(schema.replace("SymInt", "int"), composite)
     return functools.wraps(composite)(lambda *args, **kwargs: op(*args, **kwargs))
@@ -114,7 +120,10 @@ def public_op(composite: Callable[Parameters, Returned]) -> Callable[Parameters,
 
 @contextmanager
 def collecting_kernels() -> Iterator[set[Kernel]]:
-    """The kernels of the ops that are meanwhile put into a graph, or called on the CPU."""
+    """Yields a set that collects the kernels of the ops used inside the block.
+
+    An op counts as used if it is inserted into a graph, or called, even on the CPU.
+    """
     _collections.append((found := set[Kernel](), set()))
     try:
         yield found
@@ -123,7 +132,7 @@ def collecting_kernels() -> Iterator[set[Kernel]]:
 
 
 def collect(call: OpCall) -> None:
-    """Tells `collecting_kernels` of a call."""
+    """Adds the call's kernels to the innermost active `collecting_kernels`, if there is one."""
     for kernels, seen in _collections[-1:]:
         key = call, assumed(), matmul_allows_tf32(), convolution_allows_tf32()
         if key not in seen:
@@ -140,10 +149,11 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
 
 
 def first_order_only(backward: Implementation) -> Implementation:
-    """For `Function.backward`: differentiating its results is an error, as under Inductor.
+    """Decorates a `Function.backward` so that double backward raises, as it does under Inductor.
 
-    torch's `once_differentiable` lets that pass, as zero, unless the upstream gradient has a graph.
-    The error is reached through the saved tensors, so save every input or else one of the outputs.
+    torch's `once_differentiable` silently gives zero instead, unless the upstream gradient requires
+    grad. The node that raises is linked to the graph through the saved tensors, so the Function
+    must save every input, or else one of its outputs.
     """
 
     def run(ctx: Any, *grads: Any) -> Any:
@@ -168,12 +178,12 @@ class _NoSecondOrder(torch.autograd.Function):
 
 
 def arithmetic_dtype(*dtypes: torch.dtype) -> torch.dtype:
-    """What sums and references are computed in."""
+    """Returns the dtype in which sums and the reference implementations are computed."""
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
 def check_floats(op: str, dtype: torch.dtype | None, **tensors: torch.Tensor) -> None:
-    """The tensors share a device. They and the result's `dtype` are floats that have a kernel."""
+    """Checks that the tensors share a device, and that they and `dtype` are supported floats."""
     check_devices(op, **tensors)
     on_cpu = next(iter(tensors.values())).is_cpu  # the references also take float64
     for name, given in (("dtype", dtype), *((name, t.dtype) for name, t in tensors.items())):
@@ -203,7 +213,7 @@ def _define(schema: str) -> OpOverload:
 
 
 def _with_defaults(op: OpOverload, implementation: Implementation) -> Implementation:
-    """The dispatcher leaves out the last arguments while they have their defaults."""
+    """Fills in the trailing arguments that the dispatcher omits when they have their defaults."""
     defaults = default_arguments(op)
     return lambda *args: implementation(*args, *defaults[len(args) :])
 
@@ -222,7 +232,7 @@ def _noted(op: OpOverload, implementation: Implementation) -> Implementation:
 
 
 def _without_autocast(reference: Implementation) -> Implementation:
-    """A reference is made of torch ops, which the caller's autocast must not narrow."""
+    """Runs a CPU reference with autocast off, so that its torch ops are not cast to 16 bits."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with torch.autocast("cpu", enabled=False):

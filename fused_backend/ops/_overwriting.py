@@ -1,4 +1,4 @@
-"""Lets an op in backward write a gradient over a tensor that forward has stored for it."""
+"""Lets an op in backward write a gradient over a tensor that forward has saved for it."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,9 +14,11 @@ from fused_backend.ops.plan.steps import VECTOR_BYTES
 
 
 def overwriting(op: OpOverload, cuda: Pass) -> Callable[..., list[Tensor]]:
-    """Stands for the op, where nothing else in this backward pass reads its first argument.
+    """Returns a form of `op` that writes its first result over its first argument.
 
-    Whether another pass will is asked in each call: Inductor's cache does not key on it.
+    Use it only where nothing else in this backward pass reads that argument. Under `retain_graph` a
+    later pass may read it. That is checked in every call, because Inductor's cache does not key on
+    `retain_graph`.
     """
     in_place = cuda.over_first_argument()
 
@@ -25,7 +27,8 @@ def overwriting(op: OpOverload, cuda: Pass) -> Callable[..., list[Tensor]]:
         is_like_result = is_dense and stored.data_ptr() % VECTOR_BYTES == 0
         if backward_keeps_graph() or not is_like_result:
             return list(op(stored, *others))
-        if stored.is_cpu:  # saves nothing, and shows that the caller is right about the aliases
+        # This saves no memory, but lets a run on the CPU reveal an unsafe overwrite.
+        if stored.is_cpu:
             first, *rest = op(stored, *others)
             return [stored.copy_(first), *rest]
         with record_function(op.name()) if is_profiling() else nullcontext():

@@ -1,7 +1,7 @@
 """A copy that Inductor cannot optimise away.
 
-It drops the `clone` of an input that is saved for backward. If the input is then overwritten, as
-MoCo's queue is, the gradient comes from the new contents.
+Inductor drops the `clone` of an input that is saved for backward. If the program then overwrites
+the input, as MoCo does with its queue, the gradient is computed from the new contents.
 """
 
 import torch

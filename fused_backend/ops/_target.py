@@ -13,17 +13,21 @@ from torch import Tensor
 
 
 class Assumed(NamedTuple):
-    """A run on a GPU, whose kernels `fused-backend build` lists. The defaults assume nothing."""
+    """What `fused-backend build` assumes about the future GPU run whose kernels it lists.
+
+    The defaults assume nothing, so the real device and settings apply.
+    """
 
     arch: str = ""
-    large_batch: bool = False  # the batch is past every threshold, whatever its size is here
+    large_batch: bool = False  # treat the batch as above every size threshold
     tf32: bool = True  # False if that run turns TF32 off
-    cdist_gives_nan: bool = True  # for a NaN and p=0, which depends on torch's version
+    # Whether `cdist` with p=0 propagates NaN, which depends on torch's version.
+    cdist_gives_nan: bool = True
 
 
 _SETTINGS_LOCK = threading.Lock()
 _assumed = [Assumed()]
-# The device of a call that is run on meta tensors, to list its kernels.
+# The real device of a call that is being run on meta tensors to list its kernels.
 meta_stands_for: ContextVar[torch.device] = ContextVar("meta_stands_for")
 
 
@@ -40,7 +44,7 @@ def use_hopper(device: torch.device) -> bool:
 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
-    """An H100's, where there is no GPU to ask."""
+    """Returns the GPU's number of SMs, or an H100's 132 if there is no GPU to query."""
     return torch.cuda.get_device_properties(device).multi_processor_count if exists(device) else 132
 
 
@@ -60,7 +64,7 @@ def convolution_allows_tf32() -> bool:
 
 @contextmanager
 def setting(owner: Any, name: str, value: object) -> Iterator[None]:
-    """Changes one of torch's settings for a call. They belong to the whole process."""
+    """Changes one of torch's settings inside the block. It takes a lock, since they are global."""
     with _SETTINGS_LOCK:
         before = getattr(owner, name)
         setattr(owner, name, value)
@@ -80,9 +84,9 @@ def assumed() -> Assumed:
 
 
 def possible_runs() -> list[Assumed]:
-    """Runs on the assumed GPU that, between them, make each choice that a CPU cannot foresee.
+    """Returns assumptions that together cover every choice that a run on the CPU cannot foresee.
 
-    No family depends on both TF32 and `cdist`, so those two need not be varied apart.
+    No family depends on both TF32 and `cdist`, so those two are varied together.
     """
     return [
         assumed()._replace(large_batch=large_batch, tf32=usual, cdist_gives_nan=usual)
@@ -93,7 +97,7 @@ def possible_runs() -> list[Assumed]:
 
 @contextmanager
 def assuming(arch: str, *others: bool) -> Iterator[None]:
-    """Chooses kernels as for a run on such a GPU. Takes the fields of `Assumed`."""
+    """Inside the block, kernels are chosen under the given fields of `Assumed`."""
     _assumed.append(Assumed(arch, *others))
     try:
         yield
@@ -106,7 +110,7 @@ def _real(device: torch.device) -> torch.device:
 
 
 def exists(device: torch.device) -> bool:
-    """Whether it is a GPU that can be asked. A fake tensor may name one on a machine with none."""
+    """Whether `device` is a GPU that can be queried. A fake tensor may name one that is absent."""
     return device.type == "cuda" and torch.cuda.is_available()
 
 

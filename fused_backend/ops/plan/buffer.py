@@ -1,7 +1,7 @@
-"""What stands for a tensor while a pass is planned.
+"""The stand-in for a tensor while a pass is planned.
 
-Meta tensors would do, but torch makes each in Python, in tens of microseconds. A program whose
-batches vary in length plans at every step.
+Meta tensors would work, but torch creates each one in Python, which takes tens of microseconds.
+That matters because a program whose batches vary in length makes a new plan at every step.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fused_backend.ops._layout import Ints
 
-Copier = Callable[["Buffer", "Buffer"], None]  # writes down a copy into its first argument
+Copier = Callable[["Buffer", "Buffer"], None]  # adds a copy to the plan: (destination, source)
 
 
 class Storage:
@@ -81,7 +81,7 @@ class Buffer:
     def new_empty_strided(
         self, shape: Sequence[int], strides: Ints, dtype: torch.dtype | None = None
     ) -> "Buffer":
-        """For strides that leave no gaps."""
+        """Returns a new temporary. The strides must leave no gaps between its elements."""
         dtype = dtype or self.dtype
         storage = Storage(math.prod(shape) * dtype.itemsize, self.device, self.storage.copy)
         return Buffer(storage, 0, tuple(shape), strides, dtype)
@@ -130,7 +130,7 @@ class Buffer:
         return self._view(sizes, _dense_strides(sizes), 0)
 
     def view(self, *shape: Any) -> "Buffer":
-        """For a contiguous one."""
+        """Like `Tensor.view`, but only for a contiguous buffer."""
         assert self.is_contiguous()
         return self.reshape(*shape)
 
@@ -162,7 +162,10 @@ class Buffer:
         return torch.empty_strided(self.shape, self._strides, dtype=self.dtype, device="meta")
 
     def _as_torch_would(self, method: Callable[[Tensor], Tensor]) -> "Buffer":
-        """For a method that keeps the order of the elements, in a view or in a copy."""
+        """Runs `method` on a meta tensor, and returns the same view or copy of this buffer.
+
+        The method must preserve the logical order of the elements.
+        """
         made = method(meta := self._meta())
         if made.untyped_storage() is meta.untyped_storage():
             return self._view(tuple(made.shape), made.stride(), 0)

@@ -1,5 +1,6 @@
-"""Finds what a call of an op will launch, with no GPU: it runs on meta tensors, and so does its
-backward, and each pass that they reach is planned.
+"""Finds the kernels that a call of an op will launch, with no GPU.
+
+The op and its backward run on meta tensors, and each pass that they reach is planned.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -35,16 +36,16 @@ class _Operand:
 
 
 class OpCall(NamedTuple):
-    """A call of a public op, without its tensors. Calls that launch the same are equal."""
+    """A call of a public op, with only its tensors' metadata. Equal calls need the same kernels."""
 
     op: OpOverload
-    arguments: Any  # the positional ones and the named ones
+    arguments: Any  # (args, kwargs)
     device: torch.device
     is_symbolic: bool
 
     @staticmethod
     def of(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> "OpCall":
-        """For real or fake arguments, under the call's grad mode."""
+        """Describes a call with real or fake arguments. Use it under that call's grad mode."""
         devices, symbols = [], []
 
         def number(x: Any) -> Any:
@@ -87,19 +88,26 @@ current: ContextVar[Run | None] = ContextVar("current", default=None)
 
 
 def either(name: str, choice: bool) -> bool:
-    """`choice`, where another may be made when the op runs. Kernels are listed for both."""
+    """Returns `choice`, and marks it as a branch that may go the other way when the op runs.
+
+    While kernels are listed, the op is run again with the opposite answer, so that the kernels of
+    both branches are built. `name` identifies the branch.
+    """
     run = current.get()
     return choice if run is None else run.choices.setdefault(name, bool(choice))
 
 
 def by_size(name: str, choice: bool) -> bool:
-    """`either`, for a choice that is final once the sizes are. Both must be safe to plan."""
+    """Like `either`, for a choice that depends only on sizes.
+
+    Both branches are listed only if the sizes may change. Each must be safe to plan at any size.
+    """
     run = current.get()
     return either(name, choice) if run is not None and run.sizes_may_change else choice
 
 
 def runs_of(call: OpCall) -> Iterator[Run]:
-    """One for each way through the call's choices, the expected one first."""
+    """Yields a run for each combination of the call's `either` choices, the expected one first."""
     waiting: list[dict[str, bool]] = [{}]
     while waiting:
         run = Run(call.device, call.is_symbolic or assumed().large_batch, waiting.pop())
@@ -117,15 +125,17 @@ def kernels_of(call: OpCall) -> set[Kernel]:
 
 
 def load_kernels_of(calls: Collection[OpCall]) -> None:
-    """Builds, in parallel, those that the calls on GPUs need and the cache lacks."""
+    """Loads the kernels of the calls that are on GPUs, and builds the missing ones in parallel."""
     for device in {call.device for call in calls if call.device.type == "cuda"}:
         needed = [kernels_of(call) for call in calls if call.device == device]
         load(set().union(*needed), architecture(device))
 
 
 def as_one_pass(call: OpCall) -> tuple[Callable[..., Any], list[int]] | None:
-    """If the call is no more than one pass: `Pass.for_fixed_layouts`, and which of the call's
-    tensors that takes.
+    """Returns a shortcut for a call that consists of exactly one pass, and otherwise None.
+
+    The shortcut is the function from `Pass.for_fixed_layouts`, and the positions, among the call's
+    tensors, of those that the function takes.
     """
     run = next(runs_of(call))
     if len(run.passes) != 1 or (sole := run.passes[0]).results is not run.results:
@@ -149,7 +159,7 @@ def _run(call: OpCall, run: Run) -> None:
     try:
         run.results = call.op(*args, **kwargs)
     except ValueError:
-        if call.is_symbolic:  # the op refuses the guess for a size that depends on data
+        if call.is_symbolic:  # the op has rejected the value guessed for a data-dependent size
             return
         raise
     if roots := [x for x in tree_leaves(run.results) if x.requires_grad]:

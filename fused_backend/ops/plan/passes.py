@@ -1,4 +1,4 @@
-"""A pass of an op: plans it for each new layout of its arguments, and runs what it has planned."""
+"""A pass of an op, which is planned once for each layout of its arguments and then replayed."""
 
 import functools
 import math
@@ -19,11 +19,12 @@ _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype})
 
 
 class Pass:
-    """Called with real tensors on a GPU, it gives the results.
+    """The GPU implementation of a raw op. Calling it with real tensors returns the results.
 
-    `results(*arguments)` gives them unwritten: a tensor, or a tuple or list of tensors and Nones.
-    It also runs on fake tensors, so it must not branch on a size. `steps(plan, results,
-    *arguments)` writes down how they are filled. The arguments are those of an op's schema.
+    `results(*arguments)` allocates the results without filling them: a tensor, or a tuple or list
+    of tensors and Nones. It also runs on fake tensors, so it must not branch on a size.
+    `steps(plan, results, *arguments)` records in the plan how they are filled. The arguments are
+    those of the op's schema.
     """
 
     def __init__(self, results: Callable[..., Any], steps: Callable[..., None]) -> None:
@@ -36,7 +37,10 @@ class Pass:
         return self._program(described, tensors).run(tensors, addresses)
 
     def over_first_argument(self) -> "Pass":
-        """For a pass that gives a list: one that writes the first of them into that argument."""
+        """Returns a variant of this pass that writes its first result over its first argument.
+
+        This pass must return a list. The variant returns only the remaining results.
+        """
         return Pass(
             lambda *args: self._results(*args)[1:],
             lambda plan, others, *args: self._steps(plan, [args[0], *others], *args),
@@ -50,15 +54,16 @@ class Pass:
         return results
 
     def plan(self, described: _Description, device: torch.device) -> tuple[Plan, Any]:
-        """With the results."""
+        """Returns the plan for the described arguments, and the buffers of its results."""
         arguments = _rebuilt(described, (plan := Plan(device)).argument)
         self._steps(plan, results := self._results(*arguments), *arguments)
         return plan, results
 
     def for_fixed_layouts(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
-        """A function of tensors, to take the places of those in `arguments`. It keeps none.
+        """Returns a faster form of the pass, which takes only the tensors among `arguments`.
 
-        Their shapes, strides and dtypes must be the same in each call, so it need not look at them.
+        Their shapes, strides and dtypes must be the same in every call, because it does not check
+        them. It keeps no reference to any tensor.
         """
         described, usual = _describe(arguments, [], []), list[Program]()
 
@@ -79,9 +84,9 @@ class Pass:
         return run
 
     def call_site(self) -> Callable[..., Any]:
-        """The pass, for a caller whose arguments only ever differ in their tensors' addresses."""
+        """Returns a faster form of the pass, for calls that differ only in tensor addresses."""
         known: Callable[..., Any] | None = None
-        places: list[tuple[int, bool]] = []  # of the tensors and of the lists of tensors
+        places: list[tuple[int, bool]] = []  # (position, is a list) of each tensor argument
 
         def run(*arguments: Any) -> Any:
             nonlocal known, places
@@ -108,12 +113,15 @@ class Pass:
 
 @functools.lru_cache(maxsize=4096)
 def programs_for(_: Pass, described: _Description) -> list[Program]:
-    """One for each combination of settings that has been met."""
+    """Returns the cached list of programs, one for each combination of settings seen so far."""
     return []
 
 
 def _describe(arguments: Iterable[Any], tensors: list[Tensor], addresses: list[int]) -> Any:
-    """All that a plan may depend on. The tensors and their addresses are added to the lists."""
+    """Returns a hashable description of everything in `arguments` that a plan may depend on.
+
+    It also appends the tensors to `tensors`, and their addresses to `addresses`.
+    """
     described: list[Any] = []
     for x in arguments:
         if type(x) in _PLAIN:
@@ -129,7 +137,7 @@ def _describe(arguments: Iterable[Any], tensors: list[Tensor], addresses: list[i
 
 
 def _rebuilt(described: _Description, tensor: Callable[..., Any]) -> list[Any]:
-    """The arguments, with what `tensor` makes of each tensor's description."""
+    """Rebuilds the arguments from their description, calling `tensor` to make each tensor."""
 
     def rebuilt(x: _Description) -> Any:
         return _rebuilt(x[1:], tensor) if x[0] is list else tensor(*x)

@@ -1,9 +1,15 @@
-"""A plan in the form in which a call runs it.
+"""A plan, compiled into the form in which a call runs it.
 
-Launches that follow one another become the 64-bit words that `fused_walk` reads
-(csrc/common/entry.cuh). First comes the number of launches. Each then has its entry point, the
-numbers of its slots and of its pointers, the slots, and for each pointer a slot and the address to
-add to it. The addresses of a call are its stream, its arguments, its results and its workspace.
+Consecutive launches are encoded as the 64-bit words that `fused_walk` reads
+(csrc/common/entry.cuh). A slot is 8 bytes of an entry point's arguments. The first word is the
+number of launches, and each launch then has:
+
+- the address of its entry point;
+- its number of slots, and its number of pointers;
+- the slots, where that of a pointer holds only a byte offset;
+- for each pointer, the index of its slot and the index of the base address to add to it.
+
+Each call supplies the base addresses: its stream, its arguments, its results and its workspace.
 """
 
 import ctypes
@@ -28,14 +34,14 @@ from fused_backend.ops.plan.buffer import Buffer, Storage
 from fused_backend.ops.plan.steps import Launch, Plan, TorchCall
 from fused_backend.ops.plan.workspace import share_workspace
 
-_Places = dict[Storage, tuple[int, int]]  # which of a call's tensors, and the bytes past its start
+_Places = dict[Storage, tuple[int, int]]  # (index among the call's tensors, byte offset in it)
 _Step = Callable[[bytes, Sequence[Tensor]], None]  # takes the call's addresses, and its tensors
 
 _address = Tensor.data_ptr
 
 
 class Program:
-    """It holds no tensor, so no memory of the GPU's outlives a call."""
+    """A runnable plan. It holds no tensor, so no GPU memory stays allocated between calls."""
 
     def __init__(self, plan: Plan, returned: Any) -> None:
         """`returned` is a result, or a tuple or list of results and Nones."""
@@ -84,7 +90,7 @@ class Program:
 
 
 class _Flat(NamedTuple):
-    """A step's arguments in a row, and the buffers among them by their positions."""
+    """A step's arguments as a flat list, and the buffers among them with their positions in it."""
 
     step: Any
     slots: list[Any]

@@ -1,4 +1,4 @@
-"""The steps of a pass, as its op writes them down."""
+"""The steps of a pass, and the `Plan` in which an op records them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,8 +12,9 @@ from fused_backend.ops._layout import Ints
 from fused_backend.ops._target import multiprocessors, use_hopper
 from fused_backend.ops.plan.buffer import Buffer, Storage
 
-# A struct of C++, by the names of its fields and in their order. A tensor gives its address, which
-# is null if it is empty or None; a float gives a double or a `Real`; a sequence gives an array.
+# A C++ struct, as a dict of its fields in their declared order. A tensor is passed as its address,
+# which is null if it is empty or None. A float is passed as a double or a `Real`, and a sequence as
+# an array.
 Struct = dict[str, Any]
 Answer = TypeVar("Answer")
 
@@ -21,7 +22,10 @@ VECTOR_BYTES = 16
 
 
 def matrix(planes: Tensor | None) -> Struct:
-    """The `Matrix` of csrc/common, of a tensor of shape [planes, rows, columns]."""
+    """Describes a [planes, rows, columns] tensor as the `Matrix` of csrc/common/tile.cuh.
+
+    A 16-bit matrix has one plane. A float32 matrix is split into two: a high and a low part.
+    """
     if planes is None:
         return dict(data=None, rows=0, columns=0, stride=0, plane_stride=0)
     (_, rows, columns), (plane_stride, stride, _) = planes.shape, planes.stride()
@@ -40,40 +44,48 @@ class TorchCall(NamedTuple):
 
 
 class Plan:
-    """The tensors that its methods take and give are `Buffer`s, which pass for tensors."""
+    """Records the launches and torch calls of one pass, for one layout of its arguments.
+
+    Although they are annotated as tensors, its methods take and return `Buffer`s.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.multiprocessors = device, multiprocessors(device)
         self.steps: list[Launch | TorchCall] = []
         self.kernels: set[Kernel] = set()
-        self.settings: dict[Callable[[], Any], Any] = {}  # what was asked, and the answer
-        # Each argument's bytes past a multiple of 16, and the first argument with its address.
+        # Each setting that `asks` read, and its value.
+        self.settings: dict[Callable[[], Any], Any] = {}
+        # For each tensor argument: its address modulo 16 (the skew), and the index of the first
+        # tensor argument with the same address (its twin).
         self.arguments: dict[Storage, tuple[int, int]] = {}
 
     def argument(
         self, dtype: torch.dtype, shape: Ints, strides: Ints, index: int, skew: int, twin: int
     ) -> Buffer:
-        """The next tensor among the pass's arguments, on the GPU of that index or on the CPU."""
+        """Adds the pass's next tensor argument. It is on GPU `index`, or on the CPU if negative."""
         device = torch.device("cpu") if index < 0 else torch.device("cuda", index)
         storage = Storage(0, device, functools.partial(self.call, Tensor.copy_))
         self.arguments[storage] = skew, twin
         return Buffer(storage, 0, tuple(shape), strides, dtype)
 
     def launch(self, kernel: Kernel, entry: str, /, **arguments: Any) -> None:
-        """Calls the kernel's entry point. The arguments follow its stream, as in a `Struct`."""
+        """Records a call of the kernel's entry point.
+
+        `arguments` are its parameters after the stream, in order, and are encoded as in a `Struct`.
+        """
         self.kernels.add(kernel)
         self.steps.append(Launch(kernel, entry, arguments))
 
     def may_launch(self, kernel: Kernel) -> None:
-        """Has a kernel built that only other sizes or addresses launch."""
+        """Lists a kernel to build, which the pass launches only for other sizes or addresses."""
         self.kernels.add(kernel)
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
-        """A function of real tensors, which writes its result into one of them."""
+        """Records a call on real tensors, whose function writes its result into one of them."""
         self.steps.append(TorchCall(function, arguments))
 
     def compute(self, into: Sequence[Tensor | None], function: Any, *arguments: Any) -> None:
-        """A function of real tensors that returns its results, at the price of copying them."""
+        """Records a call of a function that returns new tensors, which are copied to `into`."""
 
         def run(*given: Any) -> None:
             for target, made in zip(given, function(*given[len(into) :]), strict=False):
@@ -83,7 +95,10 @@ class Plan:
         self.call(run, *into, *arguments)
 
     def move(self, made: Any, into: Any) -> None:
-        """Gives an unwritten tensor the elements of a temporary: its memory, or else a copy."""
+        """Puts the elements of the temporary `made` into `into`, which is not yet written.
+
+        If their layouts allow it, `made` is placed in the memory of `into`. Otherwise it is copied.
+        """
         if (made.dtype, made.numel()) == (into.dtype, into.numel()) and (
             made.fills_its_storage and into.fills_its_storage
         ):
@@ -103,19 +118,22 @@ class Plan:
     def dense(
         self, tensor: Tensor, layout: torch.memory_format = torch.contiguous_format
     ) -> Tensor:
-        """The tensor, or a copy of it, without gaps and at a multiple of 16 bytes."""
+        """Returns the tensor, or a copy if needed, contiguous in `layout` and 16-byte aligned."""
         tensor = tensor.contiguous(memory_format=layout)
         return tensor if self.is_aligned(tensor) else tensor.clone(memory_format=layout)
 
     def borrow(self, memory: Any, like: Tensor) -> Any:
-        """A contiguous temporary in a larger tensor, which must not be written while it is used."""
+        """Returns a contiguous temporary shaped as `like`, which reuses the memory of `memory`.
+
+        `memory` must be at least as large, and must not be written while the temporary is in use.
+        """
         made = memory.new_empty(like.shape, dtype=like.dtype)
         assert memory.fills_its_storage and made.storage.nbytes <= memory.storage.nbytes
         made.storage.moved_to = memory.storage
         return made
 
     def is_aligned(self, tensor: Any) -> bool:
-        """Whether it starts at a multiple of 16 bytes."""
+        """Whether the tensor's address is a multiple of 16 bytes."""
         skew, _ = self.arguments.get(tensor.storage, (0, 0))
         return bool((skew + tensor.offset) % VECTOR_BYTES == 0)
 
@@ -128,7 +146,7 @@ class Plan:
         return one == other
 
     def asks(self, setting: Callable[[], Answer]) -> Answer:
-        """Reads a setting that may change between calls. The plan holds only while it does not."""
+        """Reads a setting that may change between calls. If it does, the pass is planned again."""
         self.settings[setting] = answer = setting()
         return answer
 

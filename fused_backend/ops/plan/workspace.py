@@ -7,9 +7,10 @@ _ALIGNMENT = 512  # bytes, as in torch's allocator
 
 
 def share_workspace(lives: dict[Storage, tuple[int, int]]) -> tuple[dict[Storage, int], int]:
-    """An offset for each temporary, and their end. Those in use at once do not overlap.
+    """Returns a byte offset for each temporary, and the size of the workspace.
 
-    `lives` has the first and the last step that uses each, in the order of the first.
+    Temporaries that are live at the same time do not overlap. `lives` gives the first and the last
+    step that uses each, and must be ordered by the first.
     """
     rivals: dict[Storage, list[Storage]] = {}
     in_use: list[Storage] = []

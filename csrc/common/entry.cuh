@@ -1,18 +1,20 @@
 // The boundary between Python and a kernel library.
 //
-// FUSED_DEFINE(name, cudaStream_t stream, ...) begins the definition of a void function, and exports
-// it with a plain C signature. FUSED_ENTRY(name, function) exports one that exists, such as a
-// template's. Python packs the arguments into 8-byte slots. The library counts those of the
-// function's own parameters, so the two sides cannot disagree on their number.
-// It fails by throwing a cudaError_t, or by a launch that fails.
-// A parameter is a double, an int64_t, a pointer, or an aggregate of int64_t and pointers.
+// FUSED_DEFINE(name, cudaStream_t stream, ...) begins the definition of an entry point: a void function that is
+// exported with a plain C signature. FUSED_ENTRY(name, function) exports an existing function, such as a template
+// instantiation. Python packs the arguments into 8-byte slots. The library also exports the number of slots that
+// the function's parameters take, so the two sides cannot disagree on it.
 //
-// Python calls `fused_walk`, of any library, which then calls all the entry points of a pass.
+// A parameter is a double, an int64_t, a pointer, or an aggregate of int64_t and pointers. An entry point reports
+// an error by throwing a cudaError_t, or through a launch that fails.
+//
+// Python does not call the entry points one by one. It calls `fused_walk`, which every library exports, and that
+// calls all the entry points of a pass.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include <algorithm>  // for the entry points, which bound their grids
+#include <algorithm>  // entry points use std::min to limit their grids
 #include <cstdint>
 #include <cstring>
 #include <tuple>
@@ -20,7 +22,7 @@
 
 namespace fused {
 
-// A double inside an aggregate argument, which Python can only fill with integers.
+// A double inside an aggregate argument. Python can fill an aggregate only with integers, so it passes the bits.
 struct Real {
   int64_t bits;
 
@@ -50,7 +52,7 @@ int call_entry(void (*function)(cudaStream_t, Args...), const char* slots) {
     std::apply([&](Args... a) { function(stream, a...); }, args);
     return cudaGetLastError();
   } catch (cudaError_t status) {
-    cudaGetLastError();  // or the next launch would report it again
+    cudaGetLastError();  // clears the error, or the next launch would report it again
     return status;
   }
 }
@@ -83,8 +85,9 @@ __host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a
   void name(__VA_ARGS__);       \
   FUSED_ENTRY(name, name) void name(__VA_ARGS__)
 
-// Runs the launches in `program`, whose words fused_backend/ops/plan/program.py describes, on the
-// tensors at `addresses`. Returns 0, or the launch that failed, times 2^32, plus its CUDA error.
+// Runs the launches in `program` on the tensors at `addresses`. fused_backend/ops/plan/program.py describes the
+// encoding. Returns 0 on success. Otherwise the upper 32 bits hold the index of the launch that failed, and the
+// lower 32 bits its CUDA error.
 FUSED_EXPORT int64_t fused_walk(const char* program, const char* addresses) {
   const auto take = [&] { return fused::take_argument<int64_t>(program); };
   for (int64_t launch = 0, launches = take(); launch < launches; ++launch) {

@@ -1,5 +1,5 @@
-// The functions that a generated formula calls: twins of fused_backend/formula/grammar.py.
-// They also compile for the host, where the tests compare them with torch.
+// The functions that a generated formula calls. Each mirrors an entry in fused_backend/formula/grammar.py. They
+// also compile for the host, where the tests compare them with torch.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -18,13 +18,15 @@ namespace fused::math {
 #ifdef __CUDA_ARCH__
 // Never contracted into a multiply-add: identical boxes must have an IoU of exactly 1, as in eager.
 FUSED_MATH float mul(float a, float b) { return __fmul_rn(a, b); }
-// The hardware flushes a subnormal power, so this squares its root. __expf takes five instructions.
+// ex2.approx.ftz flushes subnormal results to zero, so this computes exp(x / 2) and squares it. __expf would take
+// five instructions.
 FUSED_MATH float exp(float x) {
   float root;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(mul(x, .72134752044448170f)));
   return mul(root, root);
 }
-// Neither step has a subnormal number that matters, and guarding against those would double the instructions.
+// Both instructions flush subnormal numbers to zero. That does not matter to the result, and guarding against it
+// would double the instruction count.
 FUSED_MATH float sigmoid(float x) {
   float power, inverse;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(mul(x, -1.4426950408889634f)));
@@ -32,7 +34,7 @@ FUSED_MATH float sigmoid(float x) {
   return inverse;
 }
 
-// fmaxf and fminf drop a NaN; torch keeps it.
+// torch propagates a NaN, whereas fmaxf and fminf return the other operand.
 FUSED_MATH float maximum(float a, float b) {
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
@@ -70,8 +72,8 @@ FUSED_MATH float atan(float x) { return atanf(x); }
 FUSED_MATH float erf(float x) { return erff(x); }
 FUSED_MATH float tanh(float x) { return tanhf(x); }
 
-// The exponent is a constant, so one branch is compiled. These are torch's own special cases, and
-// the next few whole powers, which products give within four units in the last place.
+// The exponent is a compile-time constant, so only one branch is compiled. The branches are torch's own special
+// cases, plus the next few integer powers, which repeated multiplication gives to within 4 ulp.
 FUSED_MATH float pow(float x, float exponent) {
   if (exponent == 0.f) return 1.f;
   if (exponent == 1.f) return x;
@@ -101,8 +103,8 @@ FUSED_MATH float hardswish(float x) { return mul(x, hardsigmoid(x)); }
 FUSED_MATH float softplus(float x, float beta, float threshold) {
   return x * beta > threshold ? x : log1p(expf(x * beta)) / beta;
 }
-// log1p(t) is t times a polynomial, to two units in the last place for t up to 1. log1pf takes
-// twice the instructions.
+// Evaluates log1p(t) as t times a polynomial, which is accurate to 2 ulp for t up to 1. log1pf would take twice the
+// instructions.
 FUSED_MATH float logsigmoid(float x) {
   const float t = exp(-abs(x));
   float quotient = 0;
@@ -143,7 +145,8 @@ FUSED_MATH int64_t int_abs(int64_t x) { return x < 0 ? int_sub(0, x) : x; }
 FUSED_MATH int64_t int_where(bool condition, int64_t a, int64_t b) { return condition ? a : b; }
 FUSED_MATH bool int_eq(int64_t a, int64_t b) { return a == b; }
 FUSED_MATH bool int_lt(int64_t a, int64_t b) { return a < b; }
-// In 32 bits, which is all that a column's index takes, so that comparing it costs one instruction.
+// Asserts that `index` is in [0, size), and returns it in 32 bits. That is enough for a column index, and lets a
+// comparison take one instruction. -2^62 is grammar.py's NO_INDEX, which passes the assertion and becomes -1.
 FUSED_MATH int checked_index(int64_t index, int64_t size) {
   const bool index_is_in_range = uint64_t(index) < uint64_t(size);
   assert(index_is_in_range || index == -(1LL << 62));
@@ -154,15 +157,15 @@ FUSED_MATH float detach(float x) { return x; }
 FUSED_MATH float round_float16(float x) { return __half2float(__float2half(x)); }
 FUSED_MATH float round_bfloat16(float x) { return __bfloat162float(__float2bfloat16(x)); }
 
-// A formula is given its division. This one is IEEE's.
+// A generated formula takes its division operator as an argument. This one is IEEE division.
 struct Divide {
   FUSED_MATH float operator()(float a, float b) const { return a / b; }
 };
 
 #ifdef __CUDACC__
-// IEEE division takes a slow path for each zero numerator, and most overlaps are zero. This one
-// has no branch, and is exact wherever the quotient is representable. Its results are void unless
-// it is still `in_range` afterwards; the caller then computes them again with CarefulDivide.
+// A division without branches, which is exact wherever the quotient is representable. IEEE division takes a slow
+// path for each zero numerator, and in an IoU most overlaps are zero. The results are valid only if `in_range` is
+// still true afterwards; if it is not, the caller computes them again with CarefulDivide.
 struct QuickDivide {
   bool in_range = true;
 
@@ -175,7 +178,8 @@ struct QuickDivide {
   }
 };
 
-// The same bits wherever those are valid, so that a result does not depend on its neighbours.
+// Gives QuickDivide's bits wherever those are valid, and IEEE division's elsewhere. A result therefore does not
+// depend on whether a neighbouring element forced the recomputation.
 struct CarefulDivide {
   __device__ __forceinline__ float operator()(float a, float b) const {
     QuickDivide quick;

@@ -1,21 +1,24 @@
-// A tensor-core product whose tiles end in an epilogue: what its two main loops share.
+// A tensor-core GEMM with a pluggable epilogue. This file holds what its two main loops have in common.
 //
-// gemm_sm90.cuh and gemm_sm80.cuh each define a `Gemm` with the same interface:
+// gemm_sm90.cuh (Hopper) and gemm_sm80.cuh (portable) each define a `Gemm` with the same interface:
 //
-//   Gemm::Tile                                      the Fragment that an epilogue gets
-//   Gemm::launch<Epilogue>(stream, job, params)
+//   Gemm::Tile                                      the Fragment (tile.cuh) that an epilogue receives
+//   Gemm::launch<Epilogue>(stream, job, params)     `job` is a GemmJob, and `params` go to the epilogue
 //
 // An epilogue is a class with a trivially copyable `Params`, and these members:
 //
-//   static bool is_needed(const Params&)            if false, the launch ends at once
-//   Epilogue(const Params&)                         once in each thread
-//   void prepare(Place)                             before a tile's products: start loads, use none
-//   void finish(Tile&, Place, Output&)              by a whole warpgroup
+//   static bool is_needed(const Params&)            if it returns false, the kernel exits at once
+//   Epilogue(const Params&)                         runs once in each thread
+//   void prepare(Place)                             runs before a tile's MMAs; may start loads, but not use them
+//   void finish(Tile&, Place, Output&)              runs after them, in all threads of a warpgroup
 //
-// A tile may reach beyond the product's edges, where its operands are zero. `Output` has
-// `store(panel, plane, row, column)` for store_tile, which writes to `job.out`; and `scratch()` and
-// `sync()`: 32 bytes of shared memory for each column of the tile, and a barrier, both the
-// warpgroup's own. Stores pass through the scratch, which is free again after `drain()` and `sync()`.
+// A tile may extend past the edges of the result, where the operands read as zero. `Output` provides:
+//
+//   store(panel, plane, row, column)                writes to `job.out`; store_tile calls it
+//   scratch()                                       the warpgroup's shared memory, 32 bytes per tile column
+//   sync()                                          a barrier for the warpgroup
+//
+// Stores are staged in the scratch memory. After a store, call `drain()` and then `sync()` before reusing it.
 #pragma once
 
 #include "entry.cuh"
@@ -23,24 +26,28 @@
 
 namespace fused {
 
-// The product a b^T. A transposed operand is given as it lies in memory, inner dimension first.
+// The operands and outputs of one GEMM, a b^T. A transposed operand is described as it is stored, with the inner
+// (K) dimension first.
 struct GemmJob {
   Matrix a, b;
   Matrix out = {};
-  int64_t parts = 1;  // cuts the inner dimension; each part has tiles of its own
-  Matrix second = {};  // like b, for a paired product
-  Matrix sides = {};   // its second output, of two planes
-  const int* wide_range = nullptr;  // if set on the device, all planes are as wide_range.cuh has them
+  int64_t parts = 1;  // split-K: the number of parts of the inner dimension, each with its own tiles
+  Matrix second = {};  // with kPaired (gemm_sm90.cuh), a second right-hand operand, shaped like b
+  Matrix sides = {};   // with kPaired, a second output, which has two planes
+  const int* wide_range = nullptr;  // a device flag: if set, all planes are in wide_range.cuh's format
 
-  // Of a, as it lies in memory. Hopper's main loop with kSkips leaves out whole tiles of the others.
+  // The rows of `a`, as it is stored, that are needed. With kSkips, Hopper's main loop skips the tiles that hold
+  // none of them.
   LiveRows live = {};
 };
 
-// The base of an epilogue that needs the registers of the elements that it has finished. Hopper's main
-// loop then zeroes each tile first. Otherwise ptxas reserves them all, for the next tile's first step to read.
+// An epilogue derives from this if it needs to reuse the registers of the accumulators that it has finished with.
+// Hopper's main loop then zeroes each tile before it starts. Without that, ptxas keeps all accumulators live,
+// because the first wgmma of the next tile appears to read them.
 struct NeedsRegisters {};
 
-// Divides numbers below 2^31 by multiplying. The tensor cores wait while a tile's place is found.
+// Divides numbers below 2^31 by multiplying with a reciprocal. Speed matters because the tensor cores are idle
+// while the coordinates of the next tile are computed.
 struct TileDivisor {
   unsigned value;
   uint64_t inverse;
@@ -50,14 +57,18 @@ struct TileDivisor {
   __device__ __forceinline__ unsigned quotient(unsigned number) const { return __umul64hi(2 * number, inverse); }
 };
 
-// The order of tiles. Bands of rows are walked column by column, so that a band stays in L2.
+// Maps a linear index to a tile and a split-K part. The rows of tiles are grouped into bands, and each band is
+// traversed column by column, so that its rows of `a` stay in L2.
+//
+// A step is kBox elements of the inner dimension. Each part takes `steps` of them, and the first `longer_parts`
+// parts take one more.
 struct GemmSchedule {
   TileDivisor tiles, band_tiles, band, last_band;
   unsigned tile_rows, parts, steps, longer_parts;
 
   struct Work {
     int row, column, part;  // in tiles
-    int first_step, steps;  // in boxes of the inner dimension
+    int first_step, steps;  // in units of kBox elements of the inner dimension
   };
 
   template <bool kTransposeA, bool kTransposeB>
@@ -77,7 +88,7 @@ struct GemmSchedule {
 
   __device__ __forceinline__ int all_steps() const { return steps * parts + longer_parts; }
 
-  // With fewer rows of tiles, and fewer steps, but no fewer than there are parts.
+  // Returns this schedule with fewer rows of tiles or fewer steps. `inner_steps` must be at least `parts`.
   __device__ __forceinline__ GemmSchedule cut_to(unsigned rows, unsigned inner_steps) const {
     return of(rows, band.quotient(band_tiles.value), inner_steps, band.value, parts);
   }

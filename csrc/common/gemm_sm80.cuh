@@ -1,9 +1,9 @@
 // The portable main loop of gemm.cuh: cp.async into two stages, ldmatrix and mma.sync.
 //
-// A block of eight warps takes one tile of 128 rows, 16 to a warp, so that epilogues see the layout
-// that wgmma gives them. Every warp reads all of b's tile, so with one plane it is bound by shared
-// memory. It fits the 99 KB of sm_86 and sm_89. Two blocks share a multiprocessor that has the room,
-// which on an H200 gains 10 to 25%, and about as much as tiles of twice the size do.
+// A block of eight warps computes one tile of 128 rows, 16 per warp, so that epilogues see the same register layout
+// as with wgmma. Every warp reads all of b's tile, so with one plane the loop is bound by shared-memory bandwidth.
+// It fits in the 99 KB of shared memory of sm_86 and sm_89. Where a multiprocessor has room, two blocks run on it
+// at once. On an H200 that gains 10 to 25%, about as much as doubling the tile size does.
 #pragma once
 
 #include "gemm.cuh"
@@ -18,7 +18,8 @@ struct Output {
   int group;
   bool wide_range;
 
-  // The second of a pair may fall into the padding of its row.
+  // Stores two elements at a time. If the number of columns is odd, the last store also writes to the row's
+  // padding.
   __device__ __forceinline__ void store(const Panel& panel, int plane, int top, int left) const {
     uint16_t* data = static_cast<uint16_t*>(matrix.data) + plane * matrix.plane_stride;
 #pragma unroll
@@ -83,7 +84,7 @@ struct Gemm {
         multiply(tile, a, b);
       }
     }
-    __syncthreads();  // the stages become scratch
+    __syncthreads();  // the epilogue reuses the stages as scratch memory
     Output output{job.out, stage_memory + group * kStageBytes, group, wide_range};
     epilogue.finish(tile, place, output);
   }

@@ -1,14 +1,16 @@
 // The Hopper main loop of gemm.cuh: persistent blocks, TMA into a ring of stages, and wgmma.
 //
-// One thread loads, and two warpgroups multiply. With kAlternate they take whole tiles in turn, so
-// that one's epilogue runs under the other's products; otherwise they share a tile of twice the
-// height. The blocks of a cluster take tiles that lie above one another, and each loads a share of
-// b for all. It is bound by the tensor cores.
+// One producer thread loads, and two consumer warpgroups multiply. The blocks of a cluster compute vertically
+// adjacent tiles, and each loads a part of b's tile and multicasts it to all. The loop is compute-bound on the
+// tensor cores.
 //
-// With kPaired, the right half of a tile holds the same columns of a second product, a second^T.
-// With kSkips, the schedule is cut on the device to the job's live rows.
-// With Format::kTf32 a stage holds one plane, so a step in the wide-range format takes two stages.
-// kStaticBytes of shared memory are the epilogue's own.
+// Template options:
+// - kAlternate: the warpgroups take whole tiles in turn (ping-pong), so that one's epilogue overlaps the other's
+//   MMAs. Without it, they work together on a tile of twice the height.
+// - kPaired: the right half of a tile holds the same columns of a second product, a second^T.
+// - kSkips: the kernel shortens the schedule to the rows that `GemmJob::live` says are needed.
+// - Format::kTf32: a stage holds only one plane, so a step in the wide-range format takes two stages.
+// - kStaticBytes: the bytes of shared memory that are left for the epilogue's own use.
 #pragma once
 
 #include <climits>
@@ -26,8 +28,9 @@ struct GemmMaps {
   LiveRows live;
 };
 
-// Each warp stages panels in two buffers of its own, so that storing needs no wider barrier.
-// Four buffers, for one stage less, gained under 1% at an inner dimension of 768 on an H100.
+// Stores an epilogue's results with TMA. Each warp stages its panels in two buffers of its own, so a store needs no
+// barrier across warps. Four buffers, at the price of one pipeline stage, gained under 1% at an inner dimension of
+// 768 on an H100.
 struct Output {
   static constexpr int kPanelBytes = 16 * kBoxRowBytes, kGroupBytes = 4 * 2 * kPanelBytes;
 
@@ -36,7 +39,7 @@ struct Output {
   int group;
   bool wide_range;
   int buffer = 0;
-  bool adds = false;  // to what the matrix holds
+  bool adds = false;  // if set, `store` adds to the output matrix and does not overwrite it
 
   // This lane's address for moving the i-th 16 columns of a panel to or from its registers.
   __device__ __forceinline__ static uint32_t square_row(uint32_t panel, int i) {
@@ -65,10 +68,11 @@ struct Output {
   __device__ __forceinline__ void sync() const { barrier_sync(3 + group, kWarpGroup); }
 };
 
-// The base of an epilogue whose `finish` only sets the tile aside, and leaves kPieces calls of
-// `take(piece, output)` to be made. Warpgroups that share a tile make them under their next products.
+// An epilogue derives from this if its `finish` only sets the tile aside, and the work is done in kPieces later
+// calls of `take(piece, output)`. Without kAlternate, the main loop overlaps those calls with the next tile's MMAs.
 struct InPieces : NeedsRegisters {};
 
+// Tracks the `take` calls that an InPieces epilogue still has to make. It does nothing for other epilogues.
 template <typename Epilogue, bool = std::is_base_of_v<InPieces, Epilogue>>
 struct Backlog {
   __device__ __forceinline__ void refill() {}
@@ -81,7 +85,7 @@ struct Backlog<Epilogue, true> {
 
   __device__ __forceinline__ void refill() { piece = 0; }
 
-  // Until so many `parts` of the `whole` are done.
+  // Calls `take` until the fraction parts / whole of the pieces is done.
   __device__ __forceinline__ void take_pieces(Epilogue& epilogue, Output& output, int parts = 1, int whole = 1) {
 #pragma unroll 1
     for (; piece * whole < parts * Epilogue::kPieces; ++piece) epilogue.take(piece, output);
@@ -111,7 +115,7 @@ struct Gemm {
   static constexpr int kStoredPlanes = kFormat == Format::k16Bit ? 1 : 2;
   static constexpr int kHeight = Tile::kHeight * (kAlternate ? 1 : kConsumers);
   static constexpr int kBoxesA = kHeight / kBox, kBoxesB = Tile::kWidth / kBox;
-  static constexpr int kWidth = Tile::kWidth / (1 + kPaired);  // of a tile, in the result
+  static constexpr int kWidth = Tile::kWidth / (1 + kPaired);  // the columns of the result that a tile covers
   static constexpr int kPlaneBytes = (kBoxesA + kBoxesB) * kBoxBytes, kStageBytes = kPlanes * kPlaneBytes;
   static constexpr int kOtherBytes = kConsumers * Output::kGroupBytes + 2 * kSwizzleBytes;
   static constexpr int kStages = (kHopperSharedBytes - kOtherBytes - kStaticBytes) / kStageBytes;
@@ -144,7 +148,8 @@ struct Gemm {
     check(cudaLaunchKernelEx(&config, kernel, maps, schedule, params));
   }
 
-  // A transposed job must have one part.
+  // Shortens the schedule to the first `live_rows` rows of `a` as it is stored. If `a` is transposed, those rows
+  // are the inner dimension, and the job must not use split-K.
   __device__ __forceinline__ static GemmSchedule cut(const GemmSchedule& whole, int live_rows) {
     const int rows = whole.tile_rows, steps = whole.all_steps();
     if (kTransposeA) return whole.cut_to(rows, min(steps, (live_rows - 1) / kBox + 1));
@@ -168,7 +173,7 @@ struct Gemm {
       become_producer();
       if (threadIdx.x % kWarpGroup == 0) produce(maps, schedule, stages, ring, takes_two_stages);
       __syncwarp();
-      if (kCluster > 1) cluster_sync();  // other blocks still arrive at this one's barriers
+      if (kCluster > 1) cluster_sync();  // other blocks may still arrive at this block's barriers
     } else {
       become_consumer();
       Output output{maps.out, staging + group * Output::kGroupBytes, group, wide_range};
@@ -274,9 +279,11 @@ struct Gemm {
     if (Place::lane() < kCluster) kCluster > 1 ? empty.arrive_at(Place::lane()) : empty.arrive();
   }
 
-  // Leaves the last step in flight, and returns the barrier that frees its stage. meanwhile(step) runs under each step.
+  // Issues the MMAs of all steps, and calls meanwhile(step) while each step runs. It does not wait for the last
+  // step, and returns the barrier at which the caller must then release that step's stage.
   template <typename A, typename B, typename Meanwhile>
-  __device__ __forceinline__ static Barrier start_multiplying(Tile& tile, A a, B b, Stages& ring, int steps, Meanwhile meanwhile) {
+  __device__ __forceinline__ static Barrier start_multiplying(Tile& tile, A a, B b, Stages& ring, int steps,
+                                                              Meanwhile meanwhile) {
     Barrier previous{};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {

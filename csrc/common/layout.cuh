@@ -1,11 +1,11 @@
-// From a flat index to offsets in strided tensors. Twin of fused_backend/ops/_layout.py.
+// Maps a flat index to offsets in strided tensors. fused_backend/ops/_layout.py is its Python counterpart.
 #pragma once
 
 #include <cstdint>
 
 namespace fused {
 
-// Division by a number that is known at launch, in about a fifth of the instructions.
+// Divides by a number that is known at launch, in about a fifth of the instructions of a plain division.
 struct Divisor {
   int64_t value;
   uint64_t reciprocal;
@@ -15,7 +15,7 @@ struct Divisor {
 
   // Divides `n` in place, and returns the remainder.
   __device__ __forceinline__ int64_t divide(int64_t& n) const {
-    const int64_t estimate = __umul64hi(n, reciprocal);  // right, or one too small
+    const int64_t estimate = __umul64hi(n, reciprocal);  // the quotient, or one less
     const int64_t remainder = n - estimate * value;
     const bool short_by_one = remainder >= value;
     n = estimate + short_by_one;
@@ -38,7 +38,7 @@ struct Layout {
     return total;
   }
 
-  // Whether every step along the dimensions from `first` on keeps tensor `n` aligned to `elements`.
+  // Whether the strides of tensor `n`, from dimension `first` on, are all multiples of `elements`.
   bool steps_by(int n, int elements, int first = 0) const {
     for (int d = first; d < dims; ++d)
       if (stride[n][d] % elements) return false;

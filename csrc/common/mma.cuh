@@ -1,4 +1,4 @@
-// Boxes of a product on any GPU from sm_80 on: cp.async into shared memory, ldmatrix and mma.sync.
+// Loads and multiplies boxes (tile.cuh) on any GPU from sm_80 on, with cp.async, ldmatrix and mma.sync.
 #pragma once
 
 #include "tile.cuh"
@@ -7,7 +7,8 @@ namespace fused::sm80 {
 
 constexpr int kBlockThreads = 2 * kWarpGroup;
 
-// By the whole block. What lies beyond the matrix becomes zero.
+// Starts copying the box whose first element is at (top, left) into shared memory. All threads of the block must
+// call it. Elements outside the matrix become zero.
 __device__ __forceinline__ void copy_box(uint32_t box, const Matrix& matrix, int plane, int top, int left) {
   constexpr int kRowsAtOnce = kBlockThreads / 8;
   const int chunk = threadIdx.x % 8, within = threadIdx.x / 8, column = left + chunk * 8;
@@ -35,13 +36,14 @@ __device__ __forceinline__ void add_box(float* sums, const uint32_t* a, uint32_t
   }
 }
 
-// The same in two planes, but it calls take(i, term) for each element. Tensor cores truncate as they
-// add, so each box is summed on its own, and the small products apart from the large ones.
+// Like add_box, for operands in two planes, but it passes each element of the product to take(i, term). Tensor
+// cores truncate when they accumulate, so each box is summed from zero, and the small products (low x high) are
+// summed separately from the large one (high x high).
 template <bool kTransposeB, Order kOrder = Order::kPlain, typename Take>
 __device__ __forceinline__ void multiply_planes(const uint32_t* a, const uint32_t* a_low, uint32_t box,
                                                 uint32_t plane_bytes, Take take) {
   constexpr bool kSwapped = kOrder == Order::kSwapped, kSymmetric = kOrder == Order::kSymmetric;
-  constexpr int kSquares = 2;  // at once, so that eight sums are under way
+  constexpr int kSquares = 2;  // 16 x 16 squares of b at a time, so that eight accumulations are in flight
 #pragma unroll
   for (int first = 0; first < kBox / 16; first += kSquares) {
     float large[8 * kSquares] = {}, small[8 * kSquares] = {}, apart[8 * kSquares] = {};
@@ -63,7 +65,8 @@ __device__ __forceinline__ void multiply_planes(const uint32_t* a, const uint32_
       }
     }
 #pragma unroll
-    for (int i = 0; i < 8 * kSquares; ++i) take(8 * first + i, large[i] + (kSymmetric ? small[i] + apart[i] : small[i]));
+    for (int i = 0; i < 8 * kSquares; ++i)
+      take(8 * first + i, large[i] + (kSymmetric ? small[i] + apart[i] : small[i]));
   }
 }
 

@@ -25,7 +25,7 @@ constexpr unsigned kFullWarp = 0xffffffffu;
 
 __device__ __forceinline__ int64_t thread_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// N elements that move in as few accesses as their size allows.
+// N elements, aligned so that they are loaded and stored in as few accesses as their size allows.
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
   T at[N];

@@ -1,5 +1,5 @@
 // Thin wrappers of the PTX that tensor-core kernels need on every GPU from sm_80 on.
-// Shared memory goes by its 32-bit address.
+// Shared memory is passed as a 32-bit address.
 #pragma once
 
 #include <type_traits>
@@ -12,14 +12,14 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Two units in the last place, and zero for results below 2^-126.
+// Accurate to 2 ulp. Results below 2^-126 are flushed to zero.
 __device__ __forceinline__ float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 
-// A relative error of 2^-11.
+// Has a relative error of up to 2^-11.
 __device__ __forceinline__ float fast_tanh(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -45,14 +45,14 @@ __device__ __forceinline__ float2 unpack_pair(uint32_t pair) {
   else return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
 }
 
-// Two floats rounded to float16, with its largest number in place of an infinity.
+// Like pack_pair for float16, but it saturates to the largest finite number and never gives an infinity.
 __device__ __forceinline__ uint32_t pack_finite_pair(float first, float second) {
   uint32_t pair;
   asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
   return pair;
 }
 
-// What rounding two floats to the float16 pair `high` left over, as another pair.
+// The remainders `first - high.x` and `second - high.y` as a float16 pair, where `high` is the rounded pair.
 __device__ __forceinline__ uint32_t pack_remainders(float first, float second, uint32_t high) {
   const float2 rounded = unpack_pair<float16>(high);
   return pack_pair<float16>(first - rounded.x, second - rounded.y);
@@ -93,7 +93,7 @@ __device__ __forceinline__ void barrier_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Copies `bytes` of 16, and zeroes the rest.
+// Starts a 16-byte copy that reads only the first `bytes` bytes, and fills the rest with zeros.
 __device__ __forceinline__ void copy_async(uint32_t target, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
                : "memory");
@@ -106,7 +106,7 @@ __device__ __forceinline__ void copy_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Four 8x8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+// Loads four 8x8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTranspose>
 __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t address) {
   if constexpr (kTranspose) {

@@ -1,4 +1,4 @@
-// Hopper's copy engine, its barriers, and the roles of warps around it. Needs sm_90a.
+// Hopper's copy engine (TMA), its barriers, and the producer and consumer warpgroups around it. Needs sm_90a.
 #pragma once
 
 #include <cuda.h>
@@ -8,11 +8,11 @@
 
 namespace fused {
 
-// Describes a Matrix as boxes of 64 columns by `box_rows`. Loads beyond its edges give zeros, and
-// stores there are dropped.
+// Builds the tensor map of a Matrix, with boxes of `box_rows` rows and 64 columns. Loads outside the matrix give
+// zeros, and stores outside it are dropped.
 inline void map_matrix(CUtensorMap* map, const Matrix& matrix, int planes, int box_rows = kBox,
                        CUtensorMapDataType type = CU_TENSOR_MAP_DATA_TYPE_UINT16) {
-  static const auto encode = [] {  // found at run time, so that nothing links to the driver
+  static const auto encode = [] {  // looked up at run time, so that the library does not link to the driver
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -75,7 +75,7 @@ struct Ring {
   __device__ __forceinline__ Barrier full() const { return {barriers + 16 * stage}; }
   __device__ __forceinline__ Barrier empty() const { return {barriers + 16 * stage + 8}; }
 
-  // By one thread, before the block or the cluster synchronises.
+  // One thread must call this, before the block or the cluster synchronises.
   __device__ __forceinline__ void init(int readers) {
     for (int i = 0; i < kStages; ++i) {
       Barrier{barriers + 16 * i}.init(1);
@@ -101,7 +101,8 @@ struct Ring {
   }
 };
 
-// Loads a box into the same address of kBlocks blocks of the cluster, and counts it at each one's `full`.
+// Loads a box and, if kBlocks > 1, multicasts it to the same address in that many blocks of the cluster. In each
+// block, the `full` barrier counts the bytes as they arrive.
 template <int kBlocks = 1>
 __device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, int plane, int row, int column,
                                          Barrier full) {
@@ -127,7 +128,7 @@ __device__ __forceinline__ void store_box(uint32_t source, const CUtensorMap& ma
       : "memory");
 }
 
-// Adds in the map's type, where store_box overwrites.
+// Like store_box, but adds the box to global memory, in the element type of the tensor map.
 __device__ __forceinline__ void add_box(uint32_t source, const CUtensorMap& map, int plane, int row, int column) {
   asm volatile(
       "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%1, {%2, %3, %4}], [%0];"
@@ -135,7 +136,7 @@ __device__ __forceinline__ void add_box(uint32_t source, const CUtensorMap& map,
       : "memory");
 }
 
-// Until all but the last kPending stores of this thread have read their shared memory.
+// Waits until all but the last kPending stores of this thread have read their shared memory.
 template <int kPending>
 __device__ __forceinline__ void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
@@ -157,18 +158,20 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// A block is two warpgroups that compute, then one that loads and hands them its registers.
+// A block has two consumer warpgroups, which compute, followed by one producer warpgroup, which loads and gives
+// most of its registers to the consumers.
 constexpr int kConsumers = 2;
 constexpr int kSpecialisedThreads = (kConsumers + 1) * kWarpGroup;
 constexpr int kHopperSharedBytes = 227 * 1024;
 
-// Through a shuffle, so that the compiler knows it to be uniform.
+// The shuffle tells the compiler that the index is uniform across the warp.
 __device__ __forceinline__ int warpgroup_index() { return __shfl_sync(kFullWarp, threadIdx.x / kWarpGroup, 0); }
 __device__ __forceinline__ void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
 __device__ __forceinline__ void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
-// The consumers take turns at the tensor cores, so that one computes while the other multiplies.
-// Both must take the same number of turns. Uses barriers 1 and 2.
+// Lets the two consumers take turns at the tensor cores, so that one does other work while the other's MMAs run.
+// take() waits for this warpgroup's turn, and pass() gives the turn to the other. Both warpgroups must take the
+// same number of turns. Uses named barriers 1 and 2.
 struct Turns {
   int group;
 

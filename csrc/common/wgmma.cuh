@@ -1,12 +1,12 @@
-// Hopper's asynchronous products of 64 x 16 by 16 x N, across a warpgroup. Needs sm_90a.
+// Hopper's asynchronous MMA (wgmma), in which a warpgroup multiplies 64 x 16 by 16 x N. Needs sm_90a.
 #pragma once
 
 #include "tile.cuh"
 
 namespace fused {
 
-// An operand in swizzled boxes. The inner dimension runs along the rows of a box or, if
-// kTransposed, down them; then the next 64 of the outer dimension lie `box_distance` bytes on.
+// The wgmma descriptor of an operand that is stored in swizzled boxes. The inner dimension is the contiguous one.
+// With kTransposed the outer dimension is contiguous, and its next 64 elements start `box_distance` bytes later.
 template <bool kTransposed>
 struct SharedOperand {
   uint64_t descriptor;
@@ -21,7 +21,7 @@ struct SharedOperand {
     return {(descriptor & ~uint64_t(0xffffffff)) | (uint32_t(descriptor) + (bytes >> 4))};
   }
 
-  // The k-th 16 of the inner dimension.
+  // The k-th slice of 16 elements of the inner dimension.
   __device__ __forceinline__ SharedOperand step(int k) const {
     return plus(k * (kTransposed ? 16 * kBoxRowBytes : 32));
   }
@@ -35,7 +35,7 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The accumulators of each width: their places in the instruction, and their operands.
+// For each tile width, the accumulators' placeholders in the instruction (PLACES) and their asm operands (SUMS).
 #define FUSED_PLACES_64 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -89,9 +89,9 @@ __device__ __forceinline__ void wgmma(float (&sum)[kSums], const uint32_t* a, Sh
 #undef FUSED_INPUTS
 }
 
-// sum = a b over one box of the inner dimension, for float32 operands in two planes. Tensor cores
-// truncate as they add, so the small products go first, and callers add up boxes themselves.
-// With kSwapped, the bits are those of the transposed product.
+// sum = a b over one box of the inner dimension, for float32 operands in two planes. Tensor cores truncate when
+// they accumulate, so the small products (low x high) come first, and callers add up the boxes on the CUDA cores.
+// kSwapped selects Order::kSwapped, which gives the same bits as the transposed product.
 template <bool kSwapped = false, int kSums, typename A, typename B>
 __device__ __forceinline__ void wgmma_planes(float (&sum)[kSums], A a, A a_low, B b, B b_low) {
 #pragma unroll

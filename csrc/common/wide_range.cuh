@@ -1,22 +1,23 @@
-// Products of float32 matrices whose magnitudes lie too far apart for two planes of float16.
+// The wide-range format, for float32 matrices whose magnitudes are too far apart for two planes of float16.
 //
-// The planes then hold the upper and the lower 16 bits of each float32, so they move through shared
-// memory as usual. Each warp joins them, splits each number into two TF32 parts, and takes three
-// products with mma.sync. That has float32's range and 22 bits. It is bound by the splitting.
-// For Format::kTf32 it rounds each number once, and takes one product.
+// The two planes then hold the upper and the lower 16 bits of each float32, so they are loaded through shared
+// memory as usual. Each warp joins the halves, splits each number into a high and a low TF32 part, and computes
+// three products with mma.sync. That keeps float32's range and 22 bits of precision. The splitting is the
+// bottleneck. With Format::kTf32, each number is rounded to TF32 once, and there is one product.
 #pragma once
 
 #include "tile.cuh"
 
 namespace fused {
 
-// Finite elements must lie below this, so that only an infinity is changed by bounding it.
+// Finite elements must be smaller than this in magnitude, so that clamping to it changes only infinities.
 constexpr float kWideRangeLimit = 0x1p91f;
 
 struct Tf32Parts {
   uint32_t high, low;  // the tensor cores ignore the last 13 bits
 
-  // An infinity goes into the low part alone, which meets only the other operand's high part.
+  // An infinity goes into the low part only. That part is multiplied only by the other operand's high part, so the
+  // infinity never meets a low part, which could be zero or have the opposite sign.
   template <Format kFormat>
   __device__ __forceinline__ static Tf32Parts of(float x) {
     if constexpr (kFormat == Format::kTf32) return {round_to_tf32(x), 0};
@@ -26,7 +27,8 @@ struct Tf32Parts {
   }
 };
 
-// load_square for both planes, which lie `plane_bytes` apart: eight numbers, in pairs of neighbours.
+// Calls load_square for both planes, which are `plane_bytes` apart, and joins the halves. That gives eight floats,
+// in pairs of adjacent elements.
 template <bool kTransposed, bool kOuterFirst>
 __device__ __forceinline__ void load_wide_square(float (&to)[8], uint32_t box, uint32_t plane_bytes, int outer,
                                                  int inner) {
@@ -40,12 +42,12 @@ __device__ __forceinline__ void load_wide_square(float (&to)[8], uint32_t box, u
   }
 }
 
-// The boxes of b in shared memory: one for each 64 of its outer dimension.
+// An operand in shared memory. It has one box per 64 elements of its outer dimension, `box_distance` bytes apart.
 struct WideBoxes {
   uint32_t address, plane_bytes, box_distance = kBoxBytes;
 };
 
-// sums += a b^T over the k-th 16 of the inner dimension. `a` is 16 columns of a Fragment's slab.
+// sums += a b^T over the k-th 16 elements of the inner dimension. `a` is 16 columns of a Fragment's slab.
 template <bool kTransposeB, Order kOrder = Order::kPlain, Format kFormat = Format::kFloat32, int kSums>
 __device__ __forceinline__ void add_wide_step(float (&sums)[kSums], const float* a, WideBoxes b, int k) {
   constexpr bool kSwapped = kOrder == Order::kSwapped, kSymmetric = kOrder == Order::kSymmetric;
@@ -58,13 +60,14 @@ __device__ __forceinline__ void add_wide_step(float (&sums)[kSums], const float*
     load_wide_square<kTransposeB, false>(square, b.address + n / 4 * b.box_distance, b.plane_bytes, n % 4, k);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      // Tensor cores truncate as they add, so each step is summed on its own, small products first.
+      // Tensor cores truncate when they accumulate, so each step is summed from zero, small products first.
       float own[4] = {}, apart[4] = {};
 #pragma unroll
       for (int term = kFormat == Format::kTf32 ? 2 : 0; term < 3; ++term) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          // Neighbours take the inner places t and t + 4, in both operands.
+          // The TF32 MMA expects lane t of a quad to hold inner indices t and t + 4. It is given two adjacent
+          // elements instead, which is valid because both operands are permuted alike.
           const auto x = [&](int i) { return term == kSwapped ? left[4 * half + i].low : left[4 * half + i].high; };
           const auto y = [&](int i) {
             const Tf32Parts parts = Tf32Parts::of<kFormat>(square[4 * side + 2 * half + i]);
@@ -82,7 +85,8 @@ __device__ __forceinline__ void add_wide_step(float (&sums)[kSums], const float*
 }
 
 // sums += a b^T over one box of the inner dimension, for this warp's 16 rows of `a`.
-template <bool kTransposeA, bool kTransposeB, Order kOrder = Order::kPlain, Format kFormat = Format::kFloat32, int kSums>
+template <bool kTransposeA, bool kTransposeB, Order kOrder = Order::kPlain, Format kFormat = Format::kFloat32,
+          int kSums>
 __device__ __forceinline__ void add_wide_box(float (&sums)[kSums], WideBoxes a, WideBoxes b) {
 #pragma unroll 1
   for (int k = 0; k < kBox / 16; ++k) {

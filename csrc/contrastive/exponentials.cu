@@ -1,12 +1,14 @@
-// A reduced cross-entropy whose gradients are formed during forward, in three products and with no
-// pass over the logits between them.
+// A bfloat16 cross-entropy, reduced to a mean or sum, whose gradients are formed during forward. It takes three
+// GEMMs, with no pass over the logits between them.
 //
-// bfloat16 has float32's range, so the first product can store E = exp(z - shift) before the rows'
-// sums l are known, for any shift near enough. The gradient of z is then E / l, less one at the
-// label: the division moves into the small operands of the other two products, and the label's
-// element is patched. The shift is the label's own logit. A row that this leaves out of range (its
-// loss is above 41) gets its maximum instead, and a second launch, which otherwise ends at once,
-// stores the block again. The product is bound by the tensor cores; the rest gives a warp to a row.
+// bfloat16 has float32's range, so the first GEMM can store E = exp(z - shift) before the row sums l of E are
+// known, as long as the shift is near enough to the row maximum. Then dz is E / l, minus one at the label. The
+// division by l is applied to the small operands and results of the other two GEMMs, and the element at the label
+// is patched in E.
+//
+// The first guess for a row's shift is the logit at its label. If that is too far from the row maximum (the row's
+// loss is then above 41), the shift becomes the maximum, and a second launch stores the block again. Otherwise that
+// launch exits at once. The GEMM is compute-bound. The kernels that read the operands use a warp per row.
 #include <utility>
 
 #include "contrastive/operand.cuh"
@@ -17,7 +19,9 @@ namespace fused::contrastive {
 static_assert(std::is_same_v<T, bfloat16>);
 
 constexpr int kThreads = 256;
-constexpr float kFarthestShift = 60;  // in powers of two; leaves 2^66 of range for the operands
+// The largest allowed distance between a row's shift and its maximum, in powers of two. It leaves 2^66 of range for
+// the operands.
+constexpr float kFarthestShift = 60;
 
 __device__ __forceinline__ int64_t warp_index() { return thread_index() / kWarp; }
 
@@ -38,7 +42,7 @@ __global__ void guess_shift_kernel(const __grid_constant__ LogitsArguments probl
   }
   product = warp_sum(product);
   if (Place::lane()) return;
-  // An ignored row stores zeros.
+  // A shift of infinity makes an ignored row store zeros.
   shift[row] = label >= 0 ? LogitMap(problem)(product, kBias ? problem.bias[label] : 0) : INFINITY;
   if (row == 0) *again = 0;
 }
@@ -51,12 +55,13 @@ __global__ void check_shift_kernel(const __grid_constant__ LogitsArguments probl
   if (distance > kFarthestShift) shift[row] = states[row].top, *again = 1;
 }
 
-// The operands of the two products that follow. Null or empty where not needed.
+// The outputs of weigh_kernel, which carry the division by l into the GEMMs that follow. Those that are not needed
+// are null or empty.
 struct Weighed {
-  float* weights;  // 1 / l
-  Matrix a;        // a / l
-  T* twos;         // [rows, 8]: 2 / l in each column
-  int64_t scaled;  // `a` takes the logits' scale too
+  float* weights;  // 1 / l, by which the rows of E @ b are multiplied
+  Matrix a;        // a / l, the operand for the gradient of b
+  T* twos;         // [rows, 8] with 2 / l in each column, the operand for the gradient of the bias
+  int64_t scaled;  // if set, `a` is also multiplied by the logits' factor and scale
 };
 
 __global__ void weigh_kernel(const __grid_constant__ LogitsArguments problem, Matrix a, const RowState* states,
@@ -66,7 +71,8 @@ __global__ void weigh_kernel(const __grid_constant__ LogitsArguments problem, Ma
   const int label = problem.label(row);
   const RowState state = states[row];
   const float stored_top = exp_logit(state.top - shift[row]);
-  const bool is_spoiled = row < live.of(problem.m) && !(state.sum > 0);  // an ignored row shows that too
+  // A live row whose sum is NaN or zero gets NaN gradients even if its label is ignored.
+  const bool is_spoiled = row < live.of(problem.m) && !(state.sum > 0);
   const float weight = label >= 0 ? 1 / (state.sum * stored_top) : is_spoiled ? NAN : 0;
   if (Place::lane() == 0) {
     out.weights[row] = weight;
@@ -83,7 +89,7 @@ __global__ void weigh_kernel(const __grid_constant__ LogitsArguments problem, Ma
   }
 }
 
-// Stores the block under a guess of its shifts, and clears `*block.only_if`.
+// Guesses each row's shift, stores the block's exponentials with those shifts, and clears `*block.only_if`.
 void keep(cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Block block) {
   guess_shift_kernel<<<ceil_div(block.rows * kWarp, kThreads), kThreads, 0, stream>>>(
       problem.slice(block.live.first, block.rows), a.matrix.slice(block.live.first, block.rows), b.matrix, block.shift,
@@ -91,7 +97,8 @@ void keep(cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Bl
   statistics<true>(stream, problem, a, b, block);
 }
 
-// After the block's rows have been merged into `states`.
+// Stores the block again if a guessed shift was too far off, patches the labels, and fills `out`. Call it after the
+// block's rows have been merged into `states`.
 FUSED_DEFINE(weigh, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Block block,
              const RowState* states, Weighed out) {
   const LogitsArguments own = problem.slice(block.live.first, block.rows);

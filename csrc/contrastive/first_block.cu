@@ -1,9 +1,9 @@
-// A symmetric loss's first block of dz, without computing its logits a second time.
+// Forms the first block of dz of a symmetric loss without computing its logits a second time.
 //
-// Forward takes that block last, and keeps exp(z - the top of its row in its tile) in bfloat16. All
-// sums are known after it, so one pass, which memory bounds, turns those into dz where they lie.
-// Where tops are so far apart that a column's exponentials may have underflowed, the pass sets
-// `*again`, and logit_gradient.cu overwrites the block.
+// Forward processes that block last, and stores exp(z - the row's maximum within the tile) in bfloat16. All row and
+// column sums are then known, so one memory-bound pass turns the exponentials into dz in place. If the maxima are
+// so far apart that a column's exponentials may have underflowed, the pass sets `*again`, and logit_gradient.cu
+// recomputes the block.
 #include "contrastive/logit_gradient.cuh"
 #include "contrastive/operand.cuh"
 #include "contrastive/statistics.cuh"
@@ -13,13 +13,14 @@ namespace fused::contrastive {
 static_assert(std::is_same_v<T, bfloat16> && kColumns);
 
 constexpr int kThreads = 128, kRowsEach = 8;
-// In powers of two above the reference. A column's top lies at most 60 below that (see Factors), so
-// its exponentials keep a range of 26.
+// How far a row's maximum within a tile may exceed the reference logit (see Factors), in powers of two. A column's
+// maximum is at most 60 below the reference, so its exponentials still have 26 powers of two before they underflow.
 constexpr float kHighestTop = 40;
 
-// A thread takes eight columns of a few rows. `tiles` is [columns of tiles, rows].
-__global__ __launch_bounds__(kThreads) void weigh_exponentials_kernel(Matrix exponentials, const ExpSum* tiles, Terms terms,
-                                                              int* again) {
+// A thread handles eight columns of kRowsEach rows. `tiles` has the maximum of each row in each tile, and its shape
+// is [columns of tiles, rows].
+__global__ __launch_bounds__(kThreads) void weigh_exponentials_kernel(Matrix exponentials, const ExpSum* tiles,
+                                                                      Terms terms, int* again) {
   const int left = 8 * (blockIdx.x * kThreads + threadIdx.x), top = blockIdx.y * kRowsEach;
   if (left >= exponentials.columns) return;
   const float reference = *terms.factors.reference;
@@ -51,7 +52,8 @@ __global__ __launch_bounds__(kThreads) void weigh_exponentials_kernel(Matrix exp
   if (is_lost) *again = 1;
 }
 
-FUSED_DEFINE(weigh_exponentials, cudaStream_t stream, Matrix exponentials, const ExpSum* tiles, Terms terms, int* again) {
+FUSED_DEFINE(weigh_exponentials, cudaStream_t stream, Matrix exponentials, const ExpSum* tiles, Terms terms,
+             int* again) {
   check(cudaMemsetAsync(again, 0, sizeof(int), stream));
   const dim3 grid(ceil_div(exponentials.columns, 8 * kThreads), ceil_div(exponentials.rows, kRowsEach));
   weigh_exponentials_kernel<<<grid, kThreads, 0, stream>>>(exponentials, tiles, terms, again);

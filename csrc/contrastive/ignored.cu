@@ -1,9 +1,8 @@
-// Sorts a cross-entropy's rows so that those which need no product come last, and counts the rest.
+// Sorts a cross-entropy's rows so that those which the GEMMs can skip ("idle" rows) come last, and counts the rest.
 //
-// A row whose label is ignored has a loss and gradients of zero, unless eager would multiply that
-// zero by something that is not finite. So it is left out only if its operand, all of b, the bias
-// and the scale are too small for a logit to overflow. Bound by memory; b is read only if a row
-// depends on it.
+// A row whose label is ignored has a loss and gradients of zero, unless eager would multiply that zero by an
+// infinity or a NaN. So such a row is skipped only if its row of a, all of b, the bias and the scale are too small
+// for a logit to overflow. The kernels are memory-bound, and b is read only if some row could be skipped.
 #include "contrastive/problem.cuh"
 
 namespace fused::contrastive {
@@ -15,7 +14,8 @@ struct Findings {
   int has_idle_row, has_large_column;
 };
 
-// By a whole warp. A NaN is not small.
+// Whether all elements of a row are below kLargestOperand in magnitude, which a NaN is not. The whole warp must
+// call it.
 __device__ __forceinline__ bool is_small(const Strided& operand, int64_t row, int64_t width) {
   bool small = true;
 #pragma unroll 4
@@ -46,13 +46,13 @@ __global__ void find_large_columns_kernel(const __grid_constant__ LogitsArgument
   }
 }
 
-// Row `order[i]` goes to place i, and row i to place `places[i]`.
+// The permutation and its inverse: position i holds row `order[i]`, and row i is at position `places[i]`.
 struct Sorted {
   int64_t *order, *places;
-  int* count;  // at least 1, so that the first block of rows writes every sum
+  int* count;  // the number of needed rows, but at least 1, so that the first block of rows initialises every sum
 };
 
-// By one block. The needed rows keep their order, and the others fill up from the end.
+// Runs as a single block. The needed rows keep their order, and the idle rows are placed from the end backwards.
 __global__ void sort_rows_kernel(const __grid_constant__ LogitsArguments problem, const bool* is_idle,
                                  const Findings* findings, Sorted out) {
   __shared__ int of_warp[kWarp];

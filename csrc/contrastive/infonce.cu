@@ -1,8 +1,9 @@
-// The whole InfoNCE loss in one call and three launches, because at small sizes the host bounds it.
+// The whole InfoNCE loss in one call and three kernels, because at small sizes it is CPU-bound.
 //
-// The first launch normalises queries and negatives straight into the tensor cores' format, and
-// takes the positive logits. The second is stream.cuh's forward if FUSED_D is set, and otherwise
-// statistics.cuh's product. The third merges the rows, and its last block to end takes the mean.
+// The first kernel normalises the queries and negatives straight into the tensor cores' format, and computes the
+// positive logits. The second reduces the negative logits: it is stream.cuh's forward if FUSED_D is defined, and
+// otherwise statistics.cuh's GEMM. The third merges the parts of each row, and its last block to finish computes
+// the mean.
 #include "contrastive/operand.cuh"
 
 #ifdef FUSED_D
@@ -19,7 +20,7 @@ struct Triples {
   Strided query, positive, negatives;
 };
 
-// A group of lanes takes a query with its positive, or a negative.
+// Each group of `lanes` lanes handles either a query with its positive, or a negative.
 __global__ __launch_bounds__(kThreads) void normalise_kernel(Triples in, int64_t d, int lanes, float eps,
                                                              float positive_eps, float inverse_temperature, Matrix a,
                                                              Matrix b, float* own_logits, unsigned* finished) {
@@ -86,8 +87,8 @@ __global__ __launch_bounds__(kMergeThreads) void loss_kernel(RowParts parts, int
   if (thread == 0) *mean = float(sum / m);
 }
 
-// `a` and `b` are room for the normalised queries and negatives, and `sums` for `parts` of each of
-// `block_rows` rows.
+// `a` and `b` are workspace for the normalised queries and negatives. `sums` is workspace for the partial sums, of
+// shape [parts, block_rows].
 FUSED_DEFINE(infonce, cudaStream_t queue, Triples in, int64_t d, double temperature, double eps, double positive_eps,
              Matrix a, Matrix b, int64_t block_rows, int64_t parts, ExpSum* sums, float* losses, unsigned* finished,
              float* mean) {

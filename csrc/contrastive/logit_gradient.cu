@@ -1,14 +1,15 @@
-// Backward at any width: recomputes the logits of a block of rows, and stores their gradient.
+// Backward for any d: recomputes the logits of a block of rows, and stores their gradient dz.
 //
-// A product (main_loop.cuh) whose epilogue is logit_gradient.cuh. The block is stored in the
-// operands' own format, for the two products that follow. Bound by the tensor cores, or below a
-// width of about 256 by the stores.
+// This is a GEMM (main_loop.cuh) whose epilogue applies logit_gradient.cuh. The block is stored in the same format
+// as the operands, for the two GEMMs that follow. It is compute-bound, except that below a d of about 256 the
+// stores are the bottleneck.
 #include "contrastive/logit_gradient.cuh"
 #include "contrastive/main_loop.cuh"
 
 namespace fused::contrastive {
 
-// float32 spends so long on its products that the second exponential does not show.
+// Whether the row and column softmaxes use one exponential between them (see Factors). float32 spends so long in
+// its MMAs that a second exponential costs nothing measurable.
 constexpr bool kFactored = kColumns && !kSplit;
 
 struct StoreGradient {
@@ -36,7 +37,8 @@ struct StoreGradient {
       const Factors& factors = params.terms.factors;
 #pragma unroll
       for (int r = 0; r < GemmTile::kRows; ++r) row_factor[r] = factors.rows[row(place, r)];
-      // One from each sector, which also brings them all into L1.
+      // Each lane reads one factor from a different 32-byte sector. That is enough for is_plain to find a NaN, and
+      // it brings all of the tile's factors into L1.
       some_column_factor = __ldg(factors.columns + place.left + Place::lane() * 8 % GemmTile::kWidth);
     } else {
       gradient.load_columns(params.terms, place);
@@ -71,7 +73,8 @@ struct StoreGradient {
 
   __device__ __forceinline__ int row(Place place, int r) const { return min(place.row(r), int(params.problem.m) - 1); }
 
-  // Whether one formula gives all of this warp's elements, as it does in most tiles.
+  // Whether `plain` gives all of this warp's elements, as it does in most tiles. It does unless one of them is at a
+  // label, is excluded, or has a NaN factor.
   __device__ __forceinline__ bool is_plain(Place place) const {
     bool lacks_factor = kFactored && isnan(some_column_factor);
 #pragma unroll
@@ -95,7 +98,8 @@ FUSED_DEFINE(logit_gradient, cudaStream_t stream, LogitsArguments problem, Opera
   GemmJob job{a.matrix.slice(first, out.rows), b.matrix, out};
   job.wide_range = problem.wide_range;
   Gemm<>::launch<StoreGradient>(stream, job,
-                                {problem.slice(first, out.rows), a.dequant_scale, b.dequant_scale, terms.from(first), only_if});
+                                {problem.slice(first, out.rows), a.dequant_scale, b.dequant_scale,
+                                 terms.from(first), only_if});
 }
 
 }  // namespace fused::contrastive

@@ -1,16 +1,19 @@
-// The gradient of a tile of logits, formed in float32 from terms that terms.cu prepares:
+// The gradient of a tile of logits, computed in float32 from per-row and per-column terms that terms.cu prepares:
 //
-//   dz[i, j] = (w[i] exp(z - top[i]) + w[j] exp(z - top[j]) + total[i]) * slope of the cap.
+//   dz[i, j] = (w[i] exp(z - top[i]) + w[j] exp(z - top[j]) + total[i]) * the derivative of the soft cap.
 //
-// At a label nearly equal numbers cancel, so that element is taken whole from the terms, where it
-// comes from the very logit that forward summed.
+// `top` is the maximum of a row or column, and `w` its upstream gradient divided by its sum of exponentials.
+// `total` is the gradient of the sum of a row's logits, which label smoothing needs.
+//
+// At a label, nearly equal numbers cancel. So that element is not computed here but read from `Terms::at_label`,
+// which terms.cu derives from the very logit that forward summed.
 #pragma once
 
 #include "contrastive/problem.cuh"
 
 namespace fused::contrastive {
 
-// Two rows or two columns of z, which is what a thread reads at once. Columns have no marks.
+// The terms of two adjacent rows or columns of z, which a thread reads in one load. Only rows have marks.
 struct alignas(32) TermPair {
   struct alignas(8) {
     float top, weight;
@@ -20,15 +23,19 @@ struct alignas(32) TermPair {
   } marks[2];
 };
 
-// With both softmaxes one exponential can serve: dz = exp(z - *reference) * (rows[i] + columns[j]).
-// A factor is NaN where its top is too far from the reference, and then so are those of the
-// 32 aligned columns around it.
+// With a softmax over both rows and columns, one exponential per logit is enough:
+//
+//   dz[i, j] = exp(z - *reference) * (rows[i] + columns[j]).
+//
+// The reference is the maximum of the first row. A factor is NaN if the maximum of its row or column is too far
+// from the reference. A NaN column factor is spread to its whole aligned group of 32 columns.
 struct Factors {
   const float* reference;
   float *rows, *columns;
 };
 
-// Pairs and factors are padded to whole tiles. Every gradient here is divided by `*dequant_scale`, if there is one.
+// Everything that the kernels need to turn logits into dz. The pairs and the factors are padded to whole tiles.
+// Every gradient here has been divided by `*dequant_scale`, unless that pointer is null.
 struct Terms {
   TermPair *rows, *columns;
   float *at_label, *totals;
@@ -52,7 +59,7 @@ struct LogitGradient {
   Marks<Tile> labels, excluded;
   int4 other_marks[Tile::kWidth / kBox];
 
-  // When the rows change.
+  // Loads the terms of the tile's rows. Call it whenever the rows change.
   __device__ __forceinline__ void load_rows(const LogitsArguments& problem, const Terms& terms, Place place) {
     if constexpr (kOwnSoftmax) {
       const int last = int(kTransposed ? problem.n : problem.m) - 1;
@@ -71,7 +78,7 @@ struct LogitGradient {
     }
   }
 
-  // When the columns change, and well before `apply`: this brings their terms into L1.
+  // Brings the terms of the tile's columns into L1. Call it whenever the columns change, well before `apply`.
   __device__ __forceinline__ void load_columns(const Terms& terms, Place place) {
 #pragma unroll
     for (int i = 0; i < Tile::kWidth / kBox; ++i) {

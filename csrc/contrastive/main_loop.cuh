@@ -1,5 +1,5 @@
-// The product that the macros choose: Hopper's or the portable one, and its tile. With SKIPS it
-// leaves out the rows that the device says are not needed.
+// Selects the GEMM main loop and its tile from macros. CLUSTER is the cluster size of Hopper's loop, or 0 for the
+// portable one. With SKIPS, Hopper's loop skips the rows that a count on the device says are not needed (LiveRows).
 #pragma once
 
 #include "contrastive/problem.cuh"

@@ -1,7 +1,7 @@
-// The end of forward: merges what the parts of each row or column left, and forms the results.
+// The end of forward: merges the partial results of each row or column, and computes the outputs.
 //
-// Threads run along the rows, with groups of them across the parts; one block then reduces a loss.
-// Bound by memory, and at most sizes by the launch.
+// Threads run along the rows, and several threads divide each row's parts among them. A single block then reduces
+// the losses to a mean or sum. The kernels are memory-bound, and at most sizes dominated by launch overhead.
 #undef NDEBUG  // a label out of range must stop the program
 #include <cassert>
 
@@ -9,14 +9,14 @@
 
 namespace fused::contrastive {
 
-// Absent results are null.
+// The outputs of merge_rows. Those that are not wanted are null.
 struct RowResults {
   float* rows;
   float* picked;
   int64_t* argmax;
   RowState* state;
-  Real smoothing;  // negative for a logsumexp; otherwise `rows` gets the cross-entropy
-  int64_t maxima;  // `rows` gets the maximum in place of the logsumexp
+  Real smoothing;  // the label smoothing of the cross-entropy that `rows` gets; if negative, it gets the logsumexp
+  int64_t maxima;  // if set, `rows` gets the maximum in place of the logsumexp
 };
 
 __global__ void merge_rows_kernel(const __grid_constant__ LogitsArguments problem, RowParts parts, RowResults out,
@@ -37,7 +37,7 @@ __global__ void merge_rows_kernel(const __grid_constant__ LogitsArguments proble
   const float picked = labelled ? parts.picked[row] : 0, smoothing = float(out.smoothing);
   float result = out.maxima ? whole.top / kBaseChange : whole.log_over(0);
   if (smoothing >= 0) {
-    if (whole.sum == INFINITY) whole.sum = NAN;  // as log_softmax has it, unlike logsumexp
+    if (whole.sum == INFINITY) whole.sum = NAN;  // log_softmax gives NaN here, unlike logsumexp
     result = whole.log_over(picked);
     if (smoothing > 0) {
       const float below_top = float(total - double(whole.top) * problem.n) / problem.n;
@@ -62,13 +62,15 @@ __global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t 
   out[column] = maxima ? whole.top / kBaseChange : whole.log_over(0);
 }
 
-// products[parts, m, width] hold exp(z - top of the part) @ b. A warp takes a row.
+// Merges the parts of softmax(z) @ b, with a warp per row. `products` is [parts, m, width], and holds exp(z - the
+// row's maximum within the part) @ b.
 __global__ void merge_expected_kernel(const __grid_constant__ LogitsArguments problem, RowParts parts,
-                                      const RowState* state, const float* products, int64_t width, const float* b_dequant,
-                                      float* out) {
+                                      const RowState* state, const float* products, int64_t width,
+                                      const float* b_dequant, float* out) {
   const int64_t row = thread_index() / kWarp;
   if (row >= problem.m) return;
-  const float dequant_scale = float(or_one(b_dequant)), inverse_sum = 1 / (kHeadroom * state[row].sum), top = state[row].top;
+  const float dequant_scale = float(or_one(b_dequant)), inverse_sum = 1 / (kHeadroom * state[row].sum),
+              top = state[row].top;
   for (int64_t column = 4 * Place::lane(); column < problem.d; column += 4 * kWarp) {
     float sums[4] = {};
 #pragma unroll 4
@@ -86,17 +88,19 @@ __global__ void merge_expected_kernel(const __grid_constant__ LogitsArguments pr
   }
 }
 
-// The cross-entropies of the rows, and in a symmetric loss what gives those of the columns.
+// The cross-entropies of the rows. A symmetric loss also computes those of the columns, from the two states.
 struct Losses {
   const float* rows;
   const RowState* row_states;
-  const ExpSum* column_states;  // or null
+  const ExpSum* column_states;  // null unless the loss is symmetric
 };
 
-// By one block. As in eager, a mean over no rows is NaN, and its gradients are zero.
+// Runs as a single block. As in eager, a mean over no rows is NaN, and its gradients are zero.
 __global__ void reduce_losses_kernel(const __grid_constant__ LogitsArguments problem, Losses losses, bool mean,
                                      float* out, float* mean_factor) {
-  const auto is_counted = [&](int64_t i) { return !problem.is_ignored(problem.labels.data[i * problem.labels.stride]); };
+  const auto is_counted = [&](int64_t i) {
+    return !problem.is_ignored(problem.labels.data[i * problem.labels.stride]);
+  };
   double sum, count = mean ? problem.m : 1;
   if (losses.column_states) {
     sum = block_sum(problem.m, [&](int64_t i) {

@@ -1,14 +1,14 @@
-// Copies an operand of any stride into aligned rows, padded with zeros to a multiple of eight.
+// Copies an operand with any strides into aligned rows, padded with zeros to a multiple of eight columns.
 //
-// float32 becomes two planes, in the format and with the unit that survey.cu has chosen. A thread
-// moves eight elements. Bound by memory.
+// float32 is split into two planes, in the format and with the dequantisation scale that survey.cu has chosen. A
+// thread moves eight elements at a time. The kernel is memory-bound.
 #include "contrastive/operand.cuh"
 
 namespace fused::contrastive {
 
 constexpr int kThreads = 512, kMostBlocks = 512;
 
-// Neighbouring threads follow the smaller stride.
+// Adjacent threads run along the dimension in which the source has the smaller stride.
 __global__ __launch_bounds__(kThreads) void pack_kernel(Strided source, int64_t d, Operand out, const int* wide_range) {
   const float factor = float(1 / or_one(out.dequant_scale));
   const bool is_wide = is_set(wide_range), by_rows = source.column_stride <= max(source.row_stride, int64_t(1));

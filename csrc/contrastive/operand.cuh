@@ -1,18 +1,18 @@
-// Bringing values into the format that the tensor cores read.
+// Helpers for converting values to and from the planes that the tensor cores read.
 #pragma once
 
 #include "contrastive/problem.cuh"
 
 namespace fused::contrastive {
 
-// How many lanes share a row of this many pieces: a power of two.
+// How many lanes work together on a row of this many pieces: the next power of two, up to a warp.
 inline int lanes_for(int64_t pieces) {
   int lanes = 1;
   while (lanes < kWarp && lanes < pieces) lanes *= 2;
   return lanes;
 }
 
-// Of values that are not negative, in every thread of a block of whole warps.
+// The maximum of non-negative values over a block of whole warps. Every thread gets the result.
 __device__ __forceinline__ float block_max(float value) {
   __shared__ uint32_t warps[kWarp];
   const uint32_t bits = __reduce_max_sync(kFullWarp, __float_as_uint(value));
@@ -29,9 +29,10 @@ __device__ __forceinline__ int exponent_of(float value) {
 
 __device__ __forceinline__ float power_of_two(int biased_exponent) { return __int_as_float(biased_exponent << 23); }
 
-// What is known of the biased exponents of some numbers. Those that have none do not count.
+// Statistics of the biased exponents of a set of numbers. Zeros, infinities and NaNs are not counted. A "line" is a
+// row or a column.
 struct Exponents {
-  int largest = 0, least_line = 255;  // the latter: the least among the largest of each row and column
+  int largest = 0, least_line = 255;  // `least_line` is the smallest of the lines' largest exponents
   int64_t sum = 0, count = 0;
 
   __device__ __forceinline__ void add_line(int its_largest) {
@@ -41,20 +42,21 @@ struct Exponents {
 
   __device__ __forceinline__ bool has_mean_below_largest_by(int gap) const { return sum < count * (largest - gap); }
 
-  // In every thread of a block of whole warps.
+  // Combines the statistics over a block of whole warps. Every thread gets the result.
   __device__ __forceinline__ Exponents across_block() const {
     return {int(block_max(largest)), 255 - int(block_max(255 - least_line)), block_sum(sum), block_sum(count)};
   }
 };
 
-// The power of two that brings `largest` into [2^14, 2^15). Both it and its inverse are normal.
+// The power of two by which `largest` must be divided to land in [2^14, 2^15). The result is limited so that both
+// it and its inverse are normal numbers.
 __device__ __forceinline__ float dequant_scale_for(float largest) {
   const int exponent = __float_as_int(largest) >> 23;
   return largest > 0 ? __int_as_float(max(exponent - 14, 1) << 23) : 1.f;
 }
 
-// Stores eight values times `factor`. With two planes of float16 an infinity goes into the low one
-// alone, which meets only the other operand's high plane: so its products keep their signs.
+// Stores eight values times `factor`. With two planes of float16, an infinity goes into the low plane only. That
+// plane is multiplied only by the other operand's high plane, so the infinite products keep their signs.
 __device__ __forceinline__ void store_chunk(const Matrix& out, int64_t row, int64_t column,
                                             const Vector<float, 8>& values, float factor, bool wide_range = false) {
   Vector<uint32_t, 4> high, low;
@@ -71,7 +73,7 @@ __device__ __forceinline__ void store_chunk(const Matrix& out, int64_t row, int6
   if (kPlanes == 2 || (kSplit && wide_range)) store_vector(reinterpret_cast<uint32_t*>(target + out.plane_stride), low);
 }
 
-// The eight values that store_chunk has stored in planes of float16.
+// Loads the eight values that store_chunk has stored in planes of float16.
 __device__ __forceinline__ Vector<float, 8> load_chunk(const Matrix& in, int64_t row, int64_t column, bool wide_range) {
   const Element* source = static_cast<const Element*>(in.data) + row * in.stride + column;
   const auto high = load_vector<4>(reinterpret_cast<const uint32_t*>(source));

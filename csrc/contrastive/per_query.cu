@@ -1,8 +1,9 @@
-// Both passes where each row has candidates of its own: b is [m, n, d], and no element of it is
-// used twice. So there is no tensor core here, and memory bounds it.
+// Forward and backward for the case in which each row (query) has its own candidates, so that b is [m, n, d]. No
+// element of b is used twice, so the kernels are memory-bound and use no tensor cores.
 //
-// A block takes a row. Groups of lanes each take a candidate and its dot product; backward then
-// turns the block across the columns, and reads a batch of candidates again from the cache.
+// A block handles one row, and each group of lanes computes the dot product with one candidate. Backward does that
+// for kBatch candidates at a time. Its threads then switch to one feature each, and read those candidates again
+// from the cache.
 #include "contrastive/logit_gradient.cuh"
 #include "contrastive/operand.cuh"
 #include "contrastive/softmax.cuh"
@@ -75,11 +76,11 @@ __global__ __launch_bounds__(kThreads) void forward_kernel(const __grid_constant
   if (out.totals) out.totals[row] = total;
 }
 
-// Null where not needed.
+// The outputs of backward. Those that are not needed are null.
 struct Gradients {
-  float* a_sums;  // [m, d], before the logits' scale
+  float* a_sums;  // [m, d]: dz @ b, not yet multiplied by the logits' factor and scale
   T* b;
-  float* logits;  // [m, n], whose sums are the bias's
+  float* logits;  // [m, n]: dz, whose column sums are the gradient of the bias
 };
 
 __global__ __launch_bounds__(kThreads) void backward_kernel(const __grid_constant__ LogitsArguments problem,

@@ -1,9 +1,10 @@
-// What exponentials.cu does for bfloat16, for planes of float16: a block of dz from a single product.
+// Forms a block of dz from a single GEMM, for float16 and float32 operands, which are both held in planes of
+// float16. exponentials.cu does the same for bfloat16.
 //
-// float16 lacks the range to hold exp(z - shift) before a row's maximum is known. So the product
-// stores exp(z - the row's maximum within its tile), which is at most 1. Once the rows' sums are
-// merged, one pass turns that into softmax(z), less one at the label, where it lies. Both are stored
-// times kHeadroom. The product is bound by the tensor cores, and the pass by memory.
+// float16 lacks the range to hold exp(z - shift) before the row maximum is known. So the GEMM stores exp(z - the
+// row's maximum within the tile), which is at most 1. Once the row sums are merged, one pass turns that in place
+// into softmax(z), minus one at the label. Both are stored multiplied by kHeadroom. The GEMM is compute-bound, and
+// the pass is memory-bound.
 #include "contrastive/operand.cuh"
 #include "contrastive/statistics.cuh"
 
@@ -14,13 +15,13 @@ static_assert(kNarrow && !kColumns);
 constexpr int kThreads = 256, kChunksEach = 4;
 constexpr int kSpan = 8 * kWarp * kChunksEach;  // the columns that a warp takes at once
 
-// A warp takes a row. The last columns come first, because the product has left them in L2.
+// A warp handles one row. The last columns are processed first, because the GEMM has left them in L2.
 __global__ __launch_bounds__(kThreads) void normalise_kernel(const __grid_constant__ LogitsArguments problem,
                                                              LiveRows live, Matrix block, const ExpSum* tiles,
                                                              const RowState* states, float* dequant_scale) {
   const int64_t row = thread_index() / kWarp;
   if (thread_index() == 0 && blockIdx.y == 0) *dequant_scale = 1 / kHeadroom;
-  // The products that follow read the live rows in whole boxes.
+  // The GEMMs that follow read whole boxes, so the live rows are rounded up to a multiple of kBox.
   if (row >= problem.m || row / kBox * kBox >= live.of(problem.m)) return;
   const bool wide_range = kSplit && is_set(problem.wide_range);
   const RowState state = states[row];
@@ -54,11 +55,14 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(const __grid_consta
   }
 }
 
-// After the block's rows have been merged into `states`. dz is the block times `*dequant_scale`.
-void normalise(cudaStream_t stream, LogitsArguments problem, Block block, const RowState* states, float* dequant_scale) {
+// Call this after the block's rows have been merged into `states`. Afterwards, dz is the block times
+// `*dequant_scale`.
+void normalise(cudaStream_t stream, LogitsArguments problem, Block block, const RowState* states,
+               float* dequant_scale) {
   const dim3 grid(ceil_div(block.rows * kWarp, kThreads), std::min<int64_t>(ceil_div(problem.n, kSpan), 65535));
-  normalise_kernel<<<grid, kThreads, 0, stream>>>(problem.slice(block.live.first, block.rows), block.live, block.exponentials,
-                                                  block.parts.sums, states + block.live.first, dequant_scale);
+  normalise_kernel<<<grid, kThreads, 0, stream>>>(
+      problem.slice(block.live.first, block.rows), block.live, block.exponentials, block.parts.sums,
+      states + block.live.first, dequant_scale);
 }
 
 }  // namespace fused::contrastive

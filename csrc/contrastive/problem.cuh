@@ -1,9 +1,12 @@
-// The logits z[i, j] = cap(factor * scale * <a[i], b[j]> + bias[j]), as every contrastive kernel
-// sees them.
+// The logits z[i, j] = cap(factor * scale * <a[i], b[j]> + bias[j]), as every contrastive kernel sees them.
 //
-// Macros: T (the operands' type), and the options that cost time when present: BIAS, SOFTCAP,
-// ARGMAX, COLUMNS (the columns' softmax, beside the rows'), TOTALS (the sum of each row, for label
-// smoothing) and TF32 (float32 operands need only its precision).
+// `a` is [m, d] and `b` is [n, d]. `cap` is the optional soft cap, c * tanh(z / c). Throughout this folder, dz is
+// the gradient with respect to the logits, and a "block of rows" is a range of rows of z that is processed at once.
+// common/tile.cuh defines plane, box, tile, slab, quad and panel.
+//
+// Macros: T is the operands' type. The others are options that cost time when they are set: BIAS, SOFTCAP, ARGMAX,
+// COLUMNS (a softmax over each column as well as each row) and TOTALS (the sum of each row's logits, for label
+// smoothing). TF32 says that TF32's precision is enough for float32 operands.
 #pragma once
 
 #include <cfloat>
@@ -18,11 +21,11 @@ using T = FUSED_T;
 constexpr bool kBias = FUSED_BIAS, kSoftcap = FUSED_SOFTCAP, kColumns = FUSED_COLUMNS;
 constexpr bool kArgmax = FUSED_ARGMAX, kTotals = FUSED_TOTALS;
 
-// What the tensor cores multiply. float32 is split into two planes of float16.
+// The format in which the tensor cores read the operands. float32 is split into two planes of float16.
 constexpr bool kSplit = std::is_same_v<T, float32>;
 constexpr Format kFormat = !kSplit ? Format::k16Bit : FUSED_TF32 ? Format::kTf32 : Format::kFloat32;
 constexpr int kPlanes = kFormat == Format::kFloat32 ? 2 : 1;
-// How much further, in powers of two, a number may lie below the largest one before it lacks bits.
+// TF32 needs 11 fewer bits, so a number may be 11 more powers of two below the largest before it loses any of them.
 constexpr int kSpareBits = kFormat == Format::kTf32 ? 11 : 0;
 using Element = std::conditional_t<kSplit, float16, T>;
 
@@ -30,9 +33,10 @@ using Element = std::conditional_t<kSplit, float16, T>;
 constexpr bool kNarrow = std::is_same_v<Element, float16>;
 constexpr float kHeadroom = kNarrow ? 16384.f : 1.f;
 
-// Kernels keep a logit multiplied by kBaseChange. For 16-bit operands that folds the exponential's
-// change of base into the scale. float32 subtracts the maximum first, which is exact. So do
-// kernels with a bias, which may be a mask of -FLT_MAX that the unit would overflow.
+// Kernels hold each logit multiplied by kBaseChange. For 16-bit operands that is log2(e), which folds the change of
+// base for exp2 into the scale. float32 keeps base e and converts after subtracting the maximum, a subtraction that
+// is exact. Kernels with a bias do the same, because the bias may be a mask of -FLT_MAX, which would overflow if
+// multiplied by log2(e).
 constexpr bool kKeepsBaseE = kSplit || kBias;
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kBaseChange = kKeepsBaseE ? 1.f : kLog2e;
@@ -64,7 +68,7 @@ struct Strided {
     return column_stride == 1 && (row_stride * sizeof(T) | reinterpret_cast<uintptr_t>(data)) % 16 == 0;
   }
 
-  // Eight elements from a column that is a multiple of eight, with zeros from column `end` on.
+  // Loads eight elements of a row, starting at `column`, a multiple of eight. Columns from `end` on read as zero.
   __device__ __forceinline__ Vector<float, 8> chunk(int64_t row, int64_t column, int64_t end) const {
     Vector<float, 8> values;
     if (is_vectorised() && column + 8 <= end) {
@@ -81,8 +85,8 @@ struct Strided {
 
 __device__ __forceinline__ double or_one(const float* number) { return number ? *number : 1.0; }
 
-// All about the logits but the operands. Kernels take it as a __grid_constant__: at this size nvcc 13
-// otherwise emits over twice the instructions for some of them.
+// Everything that defines the logits, except the operands. Kernels take it as a __grid_constant__, because with a
+// struct of this size nvcc 13 otherwise emits over twice the instructions for some of them.
 struct LogitsArguments {
   int64_t m, n, d;
   Sequence<int64_t> labels, excluded;
@@ -91,7 +95,7 @@ struct LogitsArguments {
   const float* bias;  // padded to whole tiles
   Real factor, softcap;
   const float* softcap_scale;
-  int* wide_range;  // survey.cu's verdict on float32 operands
+  int* wide_range;  // set by survey.cu if float32 operands are in the format of common/wide_range.cuh
 
   LogitsArguments slice(int64_t first, int64_t count) const {
     LogitsArguments block = *this;
@@ -101,7 +105,7 @@ struct LogitsArguments {
 
   __device__ __forceinline__ bool is_ignored(int64_t label) const { return ignores && label == ignore_index; }
 
-  // A row's entries as the caller gave them.
+  // A row's label and excluded column, as the caller gave them.
   struct Entries {
     int64_t label, excluded;
   };
@@ -110,7 +114,7 @@ struct LogitsArguments {
     return row < m ? Entries{labels.get(row, -1), excluded.get(row, -1)} : Entries{-1, -1};
   }
 
-  // These give -1 for none, and for what is out of range.
+  // These return a column index, or -1 if it is absent, ignored or out of range.
   __device__ __forceinline__ int column(int64_t index) const { return uint64_t(index) < uint64_t(n) ? int(index) : -1; }
   __device__ __forceinline__ int label(Entries row) const { return is_ignored(row.label) ? -1 : column(row.label); }
   __device__ __forceinline__ int label(int64_t row) const { return label(entries(row)); }
@@ -125,17 +129,20 @@ struct Operand {
   const float* dequant_scale;
 };
 
-// The factors of a product with dz. A null pointer counts as 1.
+// The factors that turn a GEMM of dz and an operand into a gradient: the dequantisation scales of the GEMM's two
+// inputs, and the logits' `scale` and `factor`. A null pointer counts as 1.
 struct Scaling {
   const float *first_dequant, *second_dequant, *scale;
   Real factor;
 
-  __device__ __forceinline__ double before_scale() const { return or_one(first_dequant) * or_one(second_dequant) * factor; }
+  __device__ __forceinline__ double before_scale() const {
+    return or_one(first_dequant) * or_one(second_dequant) * factor;
+  }
   __device__ __forceinline__ double whole() const { return before_scale() * or_one(scale); }
 };
 
-// Turns a product into a logit. Forward and backward must get the same bits, so nothing is left
-// for the compiler to contract.
+// Turns a dot product into a logit. Forward and backward must get the same bits, so the arithmetic uses intrinsics
+// that the compiler cannot contract into FMAs.
 struct LogitMap {
   float multiplier, cap, inverse_cap;
 
@@ -153,13 +160,14 @@ struct LogitMap {
     return __fmul_rn(cap, std::is_same_v<T, bfloat16> ? fast_tanh(ratio) : tanhf(ratio));
   }
 
-  // The cap's derivative, from the capped logit. Zero at a masked one.
+  // The derivative of the soft cap, computed from the capped logit. It is zero at a masked logit, and 1 if there is
+  // no cap.
   __device__ __forceinline__ float slope(float logit, bool capped = kSoftcap) const {
     const float ratio = logit * inverse_cap;
     return capped && cap ? fmaxf(0.f, 1 - ratio * ratio) : 1.f;
   }
 
-  // A whole tile. With kTransposed its rows are z's columns.
+  // Turns a whole tile into logits. With kTransposed, the tile's rows are z's columns.
   template <bool kTransposed = false, typename Tile>
   __device__ __forceinline__ void apply(Tile& tile, Place place, const LogitsArguments& problem) const {
     const float* bias = problem.bias;
@@ -175,7 +183,8 @@ struct LogitMap {
   }
 };
 
-// One column for each of a warp's rows, such as its label. A lane holds that of its Place::lane_row.
+// A mark is one special column in a row: its label, or its excluded column. This holds one mark for each of a
+// warp's rows. Each lane has the mark of its Place::lane_row.
 template <typename Tile>
 struct Marks {
   int column;
@@ -185,7 +194,7 @@ struct Marks {
     return __any_sync(kFullWarp, unsigned(column - place.left) < Tile::kWidth);
   }
 
-  // Those of this thread's rows. By the whole warp.
+  // Fetches the marks of this thread's rows from the lanes that hold them. The whole warp must call it.
   __device__ __forceinline__ void broadcast(int (&columns)[Tile::kRows]) const {
 #pragma unroll
     for (int r = 0; r < Tile::kRows; ++r) columns[r] = __shfl_sync(kFullWarp, column, 8 * r + Place::lane() / 4);

@@ -1,7 +1,7 @@
-// The products that turn a block of dz into gradients, dz @ b and dz^T @ a, summed in float32.
+// The GEMMs that turn a block of dz into gradients, dz @ b and dz^T @ a, with float32 results.
 //
-// A product (main_loop.cuh) that writes or adds its tiles to sums[parts, rows, width]. Cutting the
-// inner dimension into parts fills the GPU where the result is small. Bound by the tensor cores.
+// The main loop is main_loop.cuh's, and the epilogue writes or adds each tile to sums[parts, rows, width]. Split-K
+// fills the GPU when the result is small. The kernel is compute-bound.
 #include "contrastive/main_loop.cuh"
 
 namespace fused::contrastive {
@@ -19,9 +19,10 @@ struct StoreSums {
 
   __device__ __forceinline__ static bool is_needed(const Params& params) { return !params.only_if || *params.only_if; }
 
-  __device__ __forceinline__ explicit StoreSums(const Params& params) : params(params), factor(params.scaling.whole()) {}
+  __device__ __forceinline__ explicit StoreSums(const Params& params)
+      : params(params), factor(params.scaling.whole()) {}
 
-  // The sums that this tile adds to travel to L2 under its products. A quad takes a row.
+  // Prefetches the sums that this tile will add to into L2, while its MMAs run. Each quad covers its own rows.
   __device__ __forceinline__ void prepare(Place place) {
     if (!params.add) return;
 #pragma unroll
@@ -42,12 +43,13 @@ struct StoreSums {
   }
 };
 
-// With `only_if`, it ends at once unless that flag on the device is set.
+// If `only_if` is not null, the kernel exits at once unless that flag on the device is set.
 FUSED_DEFINE(product, cudaStream_t stream, Matrix dz, int64_t transposed, Matrix other, float* sums, int64_t parts,
              int64_t add, const int* wide_range, LiveRows live, Scaling by, const int* only_if) {
   GemmJob job{dz, other, {}, parts};
   job.wide_range = wide_range, job.live = live;
-  if (transposed) return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add, by, only_if});
+  if (transposed)
+    return Gemm<true, true>::launch<StoreSums>(stream, job, {sums, dz.columns, other.columns, add, by, only_if});
   Gemm<false, true>::launch<StoreSums>(stream, job, {sums, dz.rows, other.columns, add, by, only_if});
 }
 

@@ -1,6 +1,7 @@
-// Backward, where forward has formed the gradients: those times the upstream one, perhaps in place.
+// Backward for a loss whose gradients were formed during forward: multiplies them by the upstream gradient and by
+// `mean_factor`. The output may be the same buffer as the input.
 //
-// A thread moves eight elements. Bound by memory.
+// A thread moves eight elements. The kernel is memory-bound.
 #include "contrastive/problem.cuh"
 
 namespace fused::contrastive {
@@ -8,7 +9,8 @@ namespace fused::contrastive {
 constexpr int kThreads = 256, kEach = 8;
 
 template <typename In>
-__global__ void rescale_kernel(const In* values, int64_t count, const float* upstream, const float* mean_factor, T* out) {
+__global__ void rescale_kernel(const In* values, int64_t count, const float* upstream, const float* mean_factor,
+                               T* out) {
   const int64_t first = thread_index() * kEach;
   const float factor = *upstream * *mean_factor;
   if (first + kEach <= count && reinterpret_cast<uintptr_t>(values) % 16 == 0) {
@@ -26,7 +28,8 @@ template <typename In>
 void rescale(cudaStream_t stream, const In* values, int64_t count, const float* upstream, const float* mean_factor,
              T* out) {
   if (count) {
-    rescale_kernel<<<ceil_div(count, kThreads * kEach), kThreads, 0, stream>>>(values, count, upstream, mean_factor, out);
+    rescale_kernel<<<ceil_div(count, kThreads * kEach), kThreads, 0, stream>>>(
+        values, count, upstream, mean_factor, out);
   }
 }
 

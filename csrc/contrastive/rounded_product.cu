@@ -1,7 +1,9 @@
-// dz @ b or dz^T @ a, scaled and rounded to 16 bits: an operand's whole gradient, or a block's share.
+// dz @ b or dz^T @ a, scaled and rounded to 16 bits. The result is either an operand's whole gradient, or the
+// contribution of one block of rows to it.
 //
-// A product (main_loop.cuh) whose epilogue does what terms.cu's finish_gradient would. The copy engine
-// adds a share to the earlier ones, so that no load delays the tensor cores, which bound it.
+// This is a GEMM (main_loop.cuh) whose epilogue does the work of terms.cu's finish_gradient. A contribution is
+// added to the earlier ones by a TMA reduction, so the epilogue does not have to load them and stall the tensor
+// cores. The kernel is compute-bound.
 #include "contrastive/main_loop.cuh"
 #include "contrastive/softmax.cuh"
 
@@ -14,7 +16,7 @@ struct StoreRounded {
     int64_t add;
     Scaling scaling;
     Matrix x;     // the operand whose gradient this is
-    float* dots;  // [columns of tiles, rows]: shares in the gradient of the scale, or null
+    float* dots;  // [columns of tiles, rows]: contributions to the gradient of the scale, or null
   };
 
   const Params& params;

@@ -1,12 +1,15 @@
-// The running softmax of rows and of columns over tiles of logits, and the merging of its parts.
+// The online softmax of rows and of columns over tiles of logits, and the merging of partial results.
+//
+// Here `top` is a running maximum. A "part" is the range of a row (or a column) that one tile or one thread block
+// reduces by itself.
 #pragma once
 
 #include "contrastive/problem.cuh"
 
 namespace fused::contrastive {
 
-// A sum of exponentials, held as sum * exp(top). `top` is kept finite, so that masked logits never
-// give -inf minus -inf; infinities and NaNs travel in `sum`.
+// A sum of exponentials, represented as sum * exp(top), where `top` is the maximum. `top` is clamped to a finite
+// value, so that masked logits never give -inf minus -inf. Infinities and NaNs show up in `sum`.
 struct alignas(8) ExpSum {
   float top, sum;
 
@@ -23,11 +26,12 @@ struct alignas(8) ExpSum {
     top = both;
   }
 
-  // logsumexp minus a logit, in natural units.
+  // Returns the logsumexp minus `logit`, in base e.
   __device__ __forceinline__ float log_over(float logit) const { return (top - logit) / kBaseChange + logf(sum); }
 };
 
-// A logit and its column, ordered as argmax orders them: NaN first, then the value, then the lower column.
+// A logit and its column, packed so that argmax is an integer maximum. NaN ranks highest, then the larger value,
+// and among equal values the lower column.
 using Rank = unsigned long long;
 
 __device__ __forceinline__ Rank rank_of(float logit, int column) {
@@ -38,35 +42,36 @@ __device__ __forceinline__ Rank rank_of(float logit, int column) {
 
 __device__ __forceinline__ int column_of(Rank rank) { return ~uint32_t(rank); }
 
-// What each part of the columns contributes to each row. All but `picked` are [parts, m].
+// The partial results of each row, one for each part of the columns. All but `picked` are [parts, m].
 struct RowParts {
   int64_t parts;
   ExpSum* sums;
   Rank* best;
   double* totals;
-  float* picked;  // [m], written by the part that holds the label
+  float* picked;  // [m]: the logit at the row's label, written by the part that holds it
 };
 
 __device__ __forceinline__ float quad_sum(float value) { return warp_sum(value, 4); }
 
-// The softmax of a thread's rows. For each tile: mask, raise, then accumulate.
+// The online softmax of a thread's rows. For each tile, call `mask`, `raise` and `accumulate`, in that order.
 template <typename Tile>
 struct RowSoftmax {
   static constexpr int kRows = Tile::kRows;
 
   Marks<Tile> labels, excluded;
-  float top[kRows];  // the same across a quad; the next two are each lane's own
+  float top[kRows];  // the row maximum, equal across a quad; `sum` and `best` cover only this lane's columns
   float sum[kRows];
   Rank best[kRows];
 
-  // Takes the entries of the lane's Place::lane_row.
+  // `entries` must be the label and the excluded column of this lane's Place::lane_row.
   __device__ __forceinline__ void start(const LogitsArguments& problem, LogitsArguments::Entries entries) {
     labels.column = problem.label(entries), excluded.column = problem.column(entries.excluded);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) top[r] = -FLT_MAX, sum[r] = 0, best[r] = 0;
   }
 
-  // Sets what is excluded or beyond the edge to -inf, and notes all that needs the logits themselves.
+  // Sets the logits that are excluded or outside the matrix to -inf. It also records what must be read before the
+  // logits are exponentiated: the logit at each label, and the argmax.
   __device__ __forceinline__ void mask(Tile& logits, Place place, const LogitsArguments& problem, float* picked) {
     const int m = problem.m, n = problem.n;
     const bool reaches_below = kColumns && place.top + Tile::kHeight > m;
@@ -79,11 +84,12 @@ struct RowSoftmax {
     if constexpr (kArgmax) find_best(logits, place);
   }
 
-  // Brings `top` up to the tile, and gives the factor by which earlier exponentials shrink.
+  // Updates the row maxima with this tile, and rescales the running sums. `shrink` receives the factor for that,
+  // exp(old maximum - new maximum).
   __device__ __forceinline__ void raise(Tile& logits, float (&shrink)[kRows]) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      float even = top[r], odd = top[r];  // two chains, to hide the latency of each step
+      float even = top[r], odd = top[r];  // two dependency chains, to hide the latency of each fmaxf
 #pragma unroll
       for (int c = 0; c < Tile::kColumns; c += 2) {
         even = fmaxf(even, logits.at(r, c)), odd = fmaxf(odd, logits.at(r, c + 1));
@@ -94,7 +100,8 @@ struct RowSoftmax {
     }
   }
 
-  // Calls use(r, c, logit, exp(logit - top)), which may overwrite the logit.
+  // Adds the tile's exponentials to the running sums, and calls use(r, c, logit, exp(logit - top)) for each
+  // element. `use` may overwrite the logit.
   template <typename Use>
   __device__ __forceinline__ void accumulate(Tile& logits, Use use) {
     float own[kRows][2] = {};
@@ -107,8 +114,9 @@ struct RowSoftmax {
     for (int r = 0; r < kRows; ++r) sum[r] += own[r][0] + own[r][1];
   }
 
-  // The sums of one tile's logits, after `raise`. What they share is added in float64, since a huge
-  // bias on every class would otherwise round their differences away.
+  // Writes the sum of each row's logits in this tile. Call it after `raise`. The logits are summed relative to the
+  // row maximum, which is added back in float64. A huge bias on every class would otherwise round their differences
+  // away.
   __device__ __forceinline__ void write_totals(Tile& logits, Place place, const LogitsArguments& problem,
                                                double* out) const {
     const int n = problem.n;
@@ -117,7 +125,8 @@ struct RowSoftmax {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const double total = quad_sum(below[r]) + double(top[r]) * min(n - place.left, Tile::kWidth);
-      if (Place::lane() % 4 == 0 && place.row(r) < problem.m) out[place.left / Tile::kWidth * problem.m + place.row(r)] = total;
+      if (Place::lane() % 4 == 0 && place.row(r) < problem.m)
+        out[place.left / Tile::kWidth * problem.m + place.row(r)] = total;
     }
   }
 
@@ -160,9 +169,9 @@ struct RowSoftmax {
   }
 };
 
-// The softmax down the columns of one tile, from the exponentials that its rows take anyway: each
-// row is brought to the top of its warp. A column far below that top would underflow, and then the
-// warp takes exponentials again, from each column's own top.
+// The softmax over the columns of one tile. It reuses the exponentials that the row softmax has computed, by
+// rescaling each row to the largest row maximum in the warp. A column far below that maximum would underflow. If
+// one does, the warp computes the exponentials again, relative to each column's own maximum.
 template <typename Tile>
 struct ColumnSoftmax {
   static constexpr float kLeastSum = 0x1p-60f;
@@ -186,7 +195,7 @@ struct ColumnSoftmax {
     fold<4 * kEach>(16), fold<2 * kEach>(8), fold<kEach>(4);
     auto* warps = static_cast<ExpSum(*)[Tile::kWidth]>(output.scratch());
     ExpSum* own = warps[Place::warp()] - place.left;
-    output.sync();  // the tile before may still be read
+    output.sync();  // other warps may still be reading the previous tile's scratch
     bool underflows = false;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -206,7 +215,8 @@ struct ColumnSoftmax {
   }
 
  private:
-  // Two lanes trade halves of their sums: a third of the shuffles that reducing each sum takes.
+  // One step of a reduce-scatter: two lanes exchange halves of their sums, and each adds up one half. In all, that
+  // takes a third of the shuffles of reducing each sum separately.
   template <int kHalf>
   __device__ __forceinline__ void fold(int lanes) {
     const bool upper = Place::lane() & lanes;
@@ -232,7 +242,7 @@ struct ColumnSoftmax {
   }
 };
 
-// Merging runs in blocks of this many threads: x goes over rows, and y over their parts.
+// The block size of the kernels that merge parts. threadIdx.x runs over rows, and threadIdx.y over their parts.
 constexpr int kMergeThreads = 512;
 
 inline dim3 merge_block(int64_t parts) {
@@ -263,7 +273,7 @@ __device__ __forceinline__ ExpSum merge_sums(const ExpSum* sums, int64_t parts, 
   return merge_parts(sums, parts, rows, row, ExpSum::empty(), [](ExpSum& x, ExpSum y) { x.add(y); });
 }
 
-// What forward saves of each row.
+// What forward saves for each row: its maximum, its sum of exp(z - maximum), and the logit at its label.
 struct RowState {
   float top, sum, picked;
 };

@@ -6,14 +6,14 @@
 
 namespace fused::contrastive {
 
-// A block of rows, and what its tiles leave. What is not needed is null or empty.
+// A block of rows, and the buffers that its tiles write to. Those that are not needed are null or empty.
 struct Block {
   LiveRows live;
   int64_t rows;
   RowParts parts;
-  ExpSum* columns;  // [rows of tiles, n]
-  Matrix exponentials;      // the exponentials
-  float* shift;     // of each row's exponentials
+  ExpSum* columns;  // [rows of tiles, n]: the partial sums of the columns
+  Matrix exponentials;
+  float* shift;     // for exponentials.cu: what is subtracted from each row's logits before they are exponentiated
   int* only_if;
 };
 
@@ -33,7 +33,9 @@ struct Statistics {
   LogitsArguments::Entries entries;
   float shift[Tile::kRows];
 
-  __device__ __forceinline__ static bool is_needed(const Params& params) { return !params.block.only_if || *params.block.only_if; }
+  __device__ __forceinline__ static bool is_needed(const Params& params) {
+    return !params.block.only_if || *params.block.only_if;
+  }
 
   __device__ __forceinline__ explicit Statistics(const Params& params)
       : params(params), map(params.problem, params.a_dequant, params.b_dequant) {}
@@ -60,7 +62,7 @@ struct Statistics {
     if constexpr (kColumns) {
       ColumnSoftmax<Tile> columns(rows.top);
       if constexpr (kStores) {
-        output.sync();  // the scratch of the tile before may still be read
+        output.sync();  // other warps may still be reading the previous tile's scratch
         store_tile<Element, kFormat>(tile, place, output, [&](int r, int c, float logit) {
           const float power = exp_logit(logit - rows.top[r]);
           rows.sum[r] += power, columns.add(r, c, power);
@@ -90,7 +92,8 @@ template <bool kStores>
 void statistics(cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Block block) {
   GemmJob job{a.matrix.slice(block.live.first, block.rows), b.matrix, block.exponentials};
   job.wide_range = problem.wide_range, job.live = block.live;
-  Gemm<>::launch<Statistics<kStores>>(stream, job, {problem.slice(block.live.first, block.rows), a.dequant_scale, b.dequant_scale, block});
+  Gemm<>::launch<Statistics<kStores>>(
+      stream, job, {problem.slice(block.live.first, block.rows), a.dequant_scale, b.dequant_scale, block});
 }
 
 }  // namespace fused::contrastive

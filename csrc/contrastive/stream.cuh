@@ -1,23 +1,26 @@
-// The main loop for narrow operands: logits live in registers alone.
+// The streaming main loop, for operands with a small d. As in flash attention, the logits exist only in registers.
 //
-// A block keeps 128 rows of x, and streams a part of y past them. For each tile of y, a warpgroup
-// forms x y^T for its 64 rows, hands that to a Pass, and may multiply what the Pass made of it with
-// the same tile of y. stream_sm90.cuh and stream_sm80.cuh each define:
+// A block holds 128 rows of one operand, x, and streams a range of rows of the other, y, past them. For each tile
+// of y, a warpgroup computes x y^T for its 64 rows, and a Pass turns those products into "weights", such as
+// exponentials or dz. A second GEMM may then accumulate sums += weights @ y with the same tile of y.
+// stream_sm90.cuh and stream_sm80.cuh each define:
 //
-//   launch<Pass>(stream, x, y, parts, params)       cuts y into `parts`, of which none may be empty
-//   launch<Pass>(..., only_if)                      ends at once, unless this flag on the device is set
+//   launch<Pass>(stream, x, y, parts, params)       splits y into `parts` ranges, of which none may be empty
+//   launch<Pass>(..., only_if)                      exits at once, unless this flag on the device is set
 //
-// A Pass has `Params`, `kMultiplies`, `kTransposed` (x is b, not a), `kUnbounded` (the weights may have
-// any size, and may be infinite), and:
+// A Pass is a class with a `Params` type and these members:
 //
+//   kMultiplies                                     whether the second GEMM runs
+//   kTransposed                                     whether x is b and y is a, and not the reverse
+//   kUnbounded                                      whether the weights may have any magnitude, even infinite
 //   Pass(const Params&, Place)
-//   void prepare(Place)                             while a tile's products run
-//   void transform(Logits&, Place, Sums&)           products in, weights out; may rescale the sums
-//   float unit(int r)                               if kUnbounded, with two planes: what row r was divided by
-//   void finish(Sums&, Place)
+//   void prepare(Place)                             runs while a tile's MMAs do
+//   void transform(Logits&, Place, Sums&)           turns products into weights in place; may rescale the sums
+//   float dequant_scale(int r)                      with kUnbounded and two planes: what row r was divided by
+//   void finish(Sums&, Place)                       runs after the last tile
 //
-// Macros: HOPPER, D (the operands' padded width), LENGTH, and SYMMETRIC (x is y, and a logit must have
-// the bits of its mirror image).
+// Macros: HOPPER selects the main loop, D is the operands' padded width, and LENGTH is the number of rows of y in a
+// tile. SYMMETRIC says that x is y, and that z[i, j] must have the same bits as z[j, i].
 #pragma once
 
 #include "contrastive/softmax.cuh"
@@ -30,9 +33,9 @@
 
 namespace fused::contrastive::stream {
 
-// The rows' softmax. With kExpects also exp(z - top) @ b, which is a's gradient but for a factor
-// in each row, so that backward need not form the logits again for it. The label's term is left
-// out, to be added in float32.
+// The Pass that computes the softmax of the rows. With kExpects it also accumulates exp(z - row maximum) @ b. That
+// is the gradient of a up to a factor in each row, so backward need not recompute the logits for it. The label's
+// term is left out, and added later in float32.
 template <bool kExpects>
 struct Forward {
   static constexpr bool kMultiplies = kExpects, kTransposed = false, kUnbounded = false;

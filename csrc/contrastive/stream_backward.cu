@@ -1,6 +1,6 @@
-// Backward for narrow operands: dz @ b or, with FUSED_TRANSPOSED, dz^T @ a and the sums
-// of dz that are the bias's gradient. dz never leaves the registers, and each block owns its rows
-// of the result, so there are no atomics. See stream.cuh for the tiling and what bounds it.
+// Backward for operands with a small d. It computes dz @ b or, with FUSED_TRANSPOSED, dz^T @ a and the column sums
+// of dz, which are the gradient of the bias. dz never leaves the registers, and each block owns its rows of the
+// result, so there are no atomics. stream.cuh describes the tiling, and its two main loops their bottlenecks.
 #include "contrastive/logit_gradient.cuh"
 #include "contrastive/stream.cuh"
 
@@ -58,7 +58,8 @@ struct Backward {
 FUSED_DEFINE(stream_backward, cudaStream_t queue, LogitsArguments problem, Operand a, Operand b, Terms terms,
              int64_t parts, float* sums, float* bias_sums) {
   const Matrix &x = (Backward::kTransposed ? b : a).matrix, &y = (Backward::kTransposed ? a : b).matrix;
-  launch<Backward>(queue, x, y, parts, {problem, a.dequant_scale, b.dequant_scale, terms, sums, bias_sums, x.rows, x.columns});
+  launch<Backward>(queue, x, y, parts,
+                   {problem, a.dequant_scale, b.dequant_scale, terms, sums, bias_sums, x.rows, x.columns});
 }
 
 }  // namespace fused::contrastive::stream

@@ -1,8 +1,8 @@
 // The portable main loop of stream.cuh: cp.async into three stages, and mma.sync.
 //
-// x stays in registers. The second warpgroup meets the block's barrier half a tile later than the
-// first, so that one's exponentials run under the other's products. Every warp reads all of y's
-// tile, so with one plane it is bound by shared memory. It fits the 99 KB of sm_86 and sm_89.
+// x stays in registers. The two warpgroups reach the block's barrier at points half a tile apart, so that one's
+// exponentials overlap the other's MMAs. Every warp reads all of y's tile, so with one plane the loop is bound by
+// shared-memory bandwidth. It fits in the 99 KB of shared memory of sm_86 and sm_89.
 #pragma once
 
 #include "common/mma.cuh"
@@ -13,7 +13,7 @@ namespace fused::contrastive::stream {
 constexpr int kStages = 3, kSharedBytes = kStages * kStageBytes;
 static_assert(kSharedBytes <= 99 * 1024);
 
-// Word i of a warp's rows of x, in the order of Panels that lie side by side.
+// Loads this thread's i-th 32-bit word of the warp's rows of x. The words are ordered as in consecutive Panels.
 __device__ __forceinline__ uint32_t word_of(const Matrix& x, Place place, int plane, int i) {
   const int row = place.row(i % 2), column = i / 2 * 8 + Place::lane() % 4 * 2;
   if (row >= x.rows || column >= x.columns) return 0;
@@ -21,7 +21,7 @@ __device__ __forceinline__ uint32_t word_of(const Matrix& x, Place place, int pl
   return column + 1 < x.columns ? *reinterpret_cast<const uint32_t*>(pair) : *pair;
 }
 
-// x y^T, for planes as wide_range.cuh has them.
+// logits += x y^T, for operands in the format of wide_range.cuh.
 template <Order kOrder>
 __device__ __forceinline__ void add_wide_logits(Logits& logits, const Matrix& x, Place place, uint32_t y) {
 #pragma unroll 1
@@ -36,8 +36,8 @@ __device__ __forceinline__ void add_wide_logits(Logits& logits, const Matrix& x,
   }
 }
 
-// Multiplies `a` by each box of y. One plane adds to the slab `sums`, and two call add(i, term) for its
-// element i. With kOverRows the inner dimension is y's rows.
+// Multiplies `a` by each box of y. With one plane, the result is accumulated in the slab `sums`. With two, add(i,
+// term) is called for element i of the slab. With kOverRows, the inner dimension is y's rows.
 template <bool kOverRows, Order kOrder, int kWords, typename Add>
 __device__ __forceinline__ void multiply(float* sums, const uint32_t (&a)[kPlanes][kWords], uint32_t y, Add add) {
 #pragma unroll
@@ -56,10 +56,9 @@ __device__ __forceinline__ void multiply(float* sums, const uint32_t (&a)[kPlane
 }
 
 template <typename Pass>
-__global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(const __grid_constant__ Matrix x,
-                                                                     const __grid_constant__ Matrix y, int tiles,
-                                                                     const __grid_constant__ typename Pass::Params params,
-                                                                     const int* only_if) {
+__global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(
+    const __grid_constant__ Matrix x, const __grid_constant__ Matrix y, int tiles,
+    const __grid_constant__ typename Pass::Params params, const int* only_if) {
   if (only_if && !*only_if) return;
   extern __shared__ __align__(128) char stage_memory[];
   const int first = first_tile(blockIdx.y, tiles), end = first_tile(blockIdx.y + 1, tiles);
@@ -70,12 +69,14 @@ __global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(const __gri
     for (int i = 0; i < kPlanes * kPanels; ++i) {
 #pragma unroll
       for (int row = 0; row < kLength; row += kBox) {
-        sm80::copy_box(stage(tile) + i * kPanelBytesY + row * kBoxRowBytes, y, i / kPanels, tile * kLength + row, i % kPanels * kBox);
+        sm80::copy_box(stage(tile) + i * kPanelBytesY + row * kBoxRowBytes, y, i / kPanels, tile * kLength + row,
+                       i % kPanels * kBox);
       }
     }
     copy_commit();
   };
-  // Afterwards this tile has arrived, and nobody reads the one whose stage the next will take.
+  // Waits until `tile` has arrived and no warp still reads the stage that the next tile needs, and then starts
+  // loading the next tile.
   const auto wait_for = [&](int tile) {
     copy_wait<0>();
     barrier_sync(1, sm80::kBlockThreads);
@@ -85,7 +86,8 @@ __global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(const __gri
   Place place{int(blockIdx.x) * kHeight + group * kBox, 0, int(blockIdx.y)};
   uint32_t own[kPlanes][FUSED_D / 4];
 #pragma unroll
-  for (int i = 0; i < kPlanes * FUSED_D / 4; ++i) own[i % kPlanes][i / kPlanes] = word_of(x, place, i % kPlanes, i / kPlanes);
+  for (int i = 0; i < kPlanes * FUSED_D / 4; ++i)
+    own[i % kPlanes][i / kPlanes] = word_of(x, place, i % kPlanes, i / kPlanes);
   Pass pass(params, place);
   const bool wide_range = kSplit && is_set(params.problem.wide_range);
   Sums sums{};
@@ -98,7 +100,8 @@ __global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(const __gri
     if (wide_range) {
       add_wide_logits<kOrderOf<Pass>>(logits, x, place, stage(tile));
     } else {
-      multiply<false, kOrderOf<Pass>>(logits.slab[0], own, stage(tile), [&](int i, float term) { logits.slab[0][i] += term; });
+      multiply<false, kOrderOf<Pass>>(logits.slab[0], own, stage(tile),
+                                      [&](int i, float term) { logits.slab[0][i] += term; });
     }
     if (group == 1) wait_for(tile + 1);
     pass.transform(logits, place, sums);
@@ -106,10 +109,13 @@ __global__ __launch_bounds__(sm80::kBlockThreads) void stream_kernel(const __gri
       if (wide_range) {
         add_wide_product(sums, logits, stage(tile));
       } else {
-        multiply<true, Order::kPlain>(sums.slab[0], Weights<Pass::kUnbounded>(logits).planes, stage(tile), [&](int i, float term) {
-          if constexpr (Pass::kUnbounded) sums.slab[0][i] = fmaf(term, pass.dequant_scale(i / 2 % 2), sums.slab[0][i]);
-          else sums.slab[0][i] += term;
-        });
+        multiply<true, Order::kPlain>(
+            sums.slab[0], Weights<Pass::kUnbounded>(logits).planes, stage(tile), [&](int i, float term) {
+              if constexpr (Pass::kUnbounded)
+                sums.slab[0][i] = fmaf(term, pass.dequant_scale(i / 2 % 2), sums.slab[0][i]);
+              else
+                sums.slab[0][i] += term;
+            });
       }
     }
     if (group == 0) wait_for(tile + 1);
@@ -123,7 +129,8 @@ void launch(cudaStream_t stream, const Matrix& x, const Matrix& y, int64_t parts
             const typename Pass::Params& params, const int* only_if = nullptr) {
   check(cudaFuncSetAttribute(stream_kernel<Pass>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
   const dim3 grid(ceil_div(x.rows, kHeight), parts);
-  stream_kernel<Pass><<<grid, sm80::kBlockThreads, kSharedBytes, stream>>>(x, y, ceil_div(y.rows, kLength), params, only_if);
+  stream_kernel<Pass><<<grid, sm80::kBlockThreads, kSharedBytes, stream>>>(
+      x, y, ceil_div(y.rows, kLength), params, only_if);
 }
 
 }  // namespace fused::contrastive::stream

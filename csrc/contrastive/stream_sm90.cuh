@@ -1,8 +1,8 @@
 // The Hopper main loop of stream.cuh: TMA into a ring of stages, and wgmma.
 //
-// x stays in shared memory. The two warpgroups take turns at the tensor cores, so that one's
-// exponentials run under the other's products. It is bound by the tensor cores, or with one plane
-// and FUSED_D = 64 by the exponentials.
+// x stays in shared memory. The two warpgroups take turns at the tensor cores, so that one's exponentials overlap
+// the other's MMAs. The tensor cores are the bottleneck, except with one plane and FUSED_D = 64, where the
+// exponentials are.
 #pragma once
 
 #include "common/tma.cuh"
@@ -13,7 +13,7 @@ namespace fused::contrastive::stream {
 
 static_assert(kHeight == kConsumers * kBox);
 
-// x lies in shared memory as a stage of y does.
+// x has the same layout in shared memory as a stage of y.
 constexpr int kPanelBytesX = kHeight * kBoxRowBytes, kPlaneBytesX = kPanels * kPanelBytesX;
 constexpr int kBytesX = kPlanes * kPlaneBytesX;
 constexpr int kStages = std::min(4, (kHopperSharedBytes - 2 * kSwizzleBytes - kBytesX) / kStageBytes);
@@ -31,7 +31,8 @@ __device__ __forceinline__ void load_rows(uint32_t target, const CUtensorMap& ma
   }
 }
 
-// Order::kSymmetric. Registers hold only two accumulators, so the large products wait for the small ones.
+// Starts x y^T for two planes, in Order::kSymmetric. The registers hold only two accumulator tiles, so the two
+// small products are completed and added before the large one starts.
 __device__ __forceinline__ void start_symmetric_planes(Logits& logits, Logits& second, SharedOperand<false> x,
                                                        SharedOperand<false> y) {
   const auto multiply = [&](Logits& sums, int panel, int x_plane, int y_plane, bool add) {
@@ -42,7 +43,8 @@ __device__ __forceinline__ void start_symmetric_planes(Logits& logits, Logits& s
     }
   };
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) multiply(logits, panel, 1, 0, panel), multiply(second, panel, 0, 1, panel);
+  for (int panel = 0; panel < kPanels; ++panel)
+    multiply(logits, panel, 1, 0, panel), multiply(second, panel, 0, 1, panel);
   wgmma_commit();
   wgmma_wait<0>();
   logits.pin(), second.pin();
@@ -53,7 +55,7 @@ __device__ __forceinline__ void start_symmetric_planes(Logits& logits, Logits& s
   for (int panel = 0; panel < kPanels; ++panel) multiply(panel ? second : logits, panel, 0, 0, !panel);
 }
 
-// Starts x y^T. With two planes, `second` gets the second panel's share.
+// Starts x y^T. With two planes, the contribution of the second panel is accumulated in `second`.
 template <Order kOrder>
 __device__ __forceinline__ void start_logits(Logits& logits, Logits& second, uint32_t x_address, uint32_t y_address) {
   const auto x = SharedOperand<false>::at(x_address), y = SharedOperand<false>::at(y_address);
@@ -76,7 +78,7 @@ __device__ __forceinline__ void start_logits(Logits& logits, Logits& second, uin
   wgmma_commit();
 }
 
-// Starts sums += weights y. With two planes it overwrites the sums, small products first.
+// Starts sums += weights y. With two planes it overwrites `sums` instead, and computes the small products first.
 template <bool kUnbounded>
 __device__ __forceinline__ void start_product(Sums& sums, const Weights<kUnbounded>& weights, uint32_t y_address) {
   const auto y = SharedOperand<true>::at(y_address, kPanelBytesY);
@@ -99,8 +101,8 @@ __device__ __forceinline__ void release(Barrier empty) {
 template <typename Pass>
 __device__ __forceinline__ void consume(const typename Pass::Params& params, uint32_t x, uint32_t stages,
                                         Barrier x_full, Ring<kStages> ring, int first, int end, int group) {
-  // With one plane the sums stay on the tensor cores, and a turn is one tile's second product
-  // together with the next tile's first.
+  // With one plane, wgmma accumulates straight into `sums` across tiles. One turn at the tensor cores then covers a
+  // tile's second GEMM together with the next tile's first.
   constexpr bool kChained = Pass::kMultiplies && !kSplit;
   const Turns turns{group};
   Place place{int(blockIdx.x) * kHeight + group * kBox, 0, int(blockIdx.y)};
@@ -163,7 +165,8 @@ __device__ __forceinline__ void consume(const typename Pass::Params& params, uin
   turns.close();
 }
 
-// The same for planes as wide_range.cuh has them. Each warp multiplies by itself, so there are no turns.
+// Like `consume`, for operands in the format of wide_range.cuh. Each warp multiplies by itself with mma.sync, so
+// the warpgroups do not take turns.
 template <typename Pass>
 __device__ __forceinline__ void consume_wide(const typename Pass::Params& params, uint32_t x, uint32_t stages,
                                              Barrier x_full, Ring<kStages> ring, int first, int end, int group) {
@@ -239,7 +242,8 @@ void launch(cudaStream_t stream, const Matrix& x, const Matrix& y, int64_t parts
   map_matrix(&maps.x, x, kPlanes, kHeight);
   map_matrix(&maps.y, y, kPlanes, kLength);
   const dim3 grid(ceil_div(x.rows, kHeight), parts);
-  stream_kernel<Pass><<<grid, kSpecialisedThreads, kSharedBytes, stream>>>(maps, ceil_div(y.rows, kLength), params, only_if);
+  stream_kernel<Pass><<<grid, kSpecialisedThreads, kSharedBytes, stream>>>(
+      maps, ceil_div(y.rows, kLength), params, only_if);
 }
 
 }  // namespace fused::contrastive::stream

@@ -1,33 +1,35 @@
-// Chooses how a pair of float32 operands is held in two planes, on the device and from the values.
+// Chooses the format and the dequantisation scales of a pair of float32 operands, on the device, from their values.
 //
-// Two planes of float16 under one power of two are the fast format. They keep 22 bits only of
-// elements within 2^-17 of the operand's largest, so an operand with a row or a feature far below
-// that takes the format of common/wide_range.cuh, and the other operand with it.
+// The fast format is two planes of float16, with one power-of-two scale per operand. It keeps 22 bits only for
+// elements that are at least 2^-17 times the operand's largest. If either operand has a row or a column far below
+// that, both use the format of common/wide_range.cuh.
 //
-// The first launch reads both operands in tiles of up to 256 columns and at least 64 rows, and is
-// bound by memory. One block then decides. Tiles follow from the shape alone, and all sums are of
-// integers, so backward reaches forward's verdict whatever the strides.
+// The first kernel reads both operands in tiles of up to 256 columns and at least 64 rows, and is memory-bound. A
+// single block then decides. The tiles depend only on the shape, and all sums are of integers, so backward makes
+// the same choice as forward even if the strides differ.
 #include "common/wide_range.cuh"
 #include "contrastive/operand.cuh"
 
 namespace fused::contrastive {
 
 constexpr int kMostBlocks = 512;       // for each operand
-constexpr int kThreads = kMostBlocks;  // so that one block reads their results in one step
-constexpr int kResultBytes = 24;       // of a block
+constexpr int kThreads = kMostBlocks;  // so that choose_kernel has one thread for each block's result
+constexpr int kResultBytes = 24;       // the size of one block's result
 static_assert(sizeof(Exponents) == kResultBytes);
 constexpr int kLeastTileRows = 64;
 
-// How many powers of two below the operand's largest element may lie the largest of each row and of
-// each column of a tile, and the geometric mean. The latter finds a huge row beside a huge column.
+// Limits for the fast format, in powers of two below the operand's largest element. kLineGap applies to the largest
+// element of each row and each column of a tile. kMeanGap applies to the geometric mean of all elements. It catches
+// an operand with both a huge row and a huge column, in which every row and column has a large element.
 constexpr int kLineGap = 15 + kSpareBits, kMeanGap = 18 + kSpareBits;
-// Bounds on the greatest term of a logit. Below, the kernels' multiplier would underflow. Above, the
-// two formats could disagree by more than 1, and backward may be forced into the wide one.
+// The fast format also needs the largest possible term of a logit, |factor * scale| * max|a| * max|b|, to be within
+// these bounds. Below them, the kernels' multiplier would underflow. Above them, the two formats could give logits
+// that differ by more than 1, which matters because backward may be forced into the wide-range format.
 constexpr double kLeastTerm = 0x1p-80, kGreatestTerm = 0x1p20;
 
 struct Surveyed {
   Strided source;
-  int64_t rows;  // 0 for an operand that is the other one
+  int64_t rows;  // 0 for the second operand if it is the same tensor as the first
   Exponents* blocks;
   float* dequant_scale;
 };
@@ -36,7 +38,8 @@ struct Pair {
   Surveyed operands[2];
 };
 
-// A group of `lanes` lanes takes a row of the tile, and each lane eight columns.
+// A group of `lanes` lanes handles a row of the tile, and each lane eight columns. The tiles form a grid of `bands`
+// ranges of rows by `strips` ranges of columns.
 __global__ __launch_bounds__(kThreads, 2) void survey_kernel(const __grid_constant__ Pair pair, int64_t d, int strips,
                                                              int lanes) {
   __shared__ int column_largest[8 * kWarp];
@@ -100,7 +103,8 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant_
   }
 }
 
-// Each operand's `blocks` has room for kMostBlocks results. `forced` may be null.
+// Each operand's `blocks` must have room for kMostBlocks results. `forced` is a flag on the device that forces the
+// wide-range format, or null.
 FUSED_DEFINE(survey, cudaStream_t stream, LogitsArguments problem, Pair pair, const int* forced) {
   const int64_t chunks = std::max<int64_t>(ceil_div(problem.d, 8), 1), strips = ceil_div(chunks, kWarp);
   const int64_t tiles = strips * ceil_div(std::max(problem.m, problem.n), kLeastTileRows);

@@ -1,8 +1,8 @@
-// The start and the end of backward, both in time linear in the operands and bound by memory.
+// The first and the last kernels of backward. Both are memory-bound, and take time linear in the operands' size.
 //
-// `prepare_terms` turns saved sums and upstream gradients into the terms of logit_gradient.cuh,
-// one thread to a row or column. `finish_gradient` adds up the parts of a float32 product, scales
-// it and rounds it once, with a group of lanes to a row.
+// `prepare_terms` turns the saved sums and the upstream gradients into the terms of logit_gradient.cuh, with one
+// thread per row or column. `finish_gradient` adds up the split-K parts of a float32 GEMM result, scales the sum
+// and rounds it once, with a group of lanes per row.
 #include "contrastive/logit_gradient.cuh"
 #include "contrastive/operand.cuh"
 #include "contrastive/softmax.cuh"
@@ -11,18 +11,22 @@ namespace fused::contrastive {
 
 constexpr int kThreads = 256;
 
-// The gradients of a row's logsumexp, of its picked logit, and of the sum of its logits.
+// The upstream gradients of a row's logsumexp, of the logit at its label, and of the sum of its logits.
 struct RowUpstream {
   float softmax, picked, total;
 };
 
+// The upstream gradients of forward's results. A negative `smoothing` means that `rows` is the gradient of the
+// rows' logsumexp. Otherwise `rows` is the gradient of a cross-entropy, and counts as 1 if it is absent.
 struct Upstream {
   Sequence<float> rows, columns, picked;
-  Real smoothing;      // negative for a logsumexp; otherwise `rows` is that of a cross-entropy, or absent for 1
-  const float* mean_factor;  // of each row in a reduced cross-entropy
-  int64_t symmetric;   // the cross-entropy of column i is added to that of row i, and both have the label i
+  Real smoothing;
+  const float* mean_factor;  // the weight of each row's loss in a reduced cross-entropy, or null
+  int64_t symmetric;         // if set, the cross-entropy of column i is added to that of row i, and both have label i
 
-  __device__ __forceinline__ float of_loss(int64_t i) const { return rows.get(i, 1) * (mean_factor ? *mean_factor : 1); }
+  __device__ __forceinline__ float of_loss(int64_t i) const {
+    return rows.get(i, 1) * (mean_factor ? *mean_factor : 1);
+  }
   __device__ __forceinline__ bool has_columns() const { return symmetric || columns.data; }
   __device__ __forceinline__ float of_column(int64_t j) const { return symmetric ? of_loss(j) : columns.get(j); }
 
@@ -35,19 +39,20 @@ struct Upstream {
   }
 };
 
-// In powers of two: how far the typical row's upstream gradient may lie below the largest one.
+// How far the geometric mean of the upstream gradients may be below the largest one, in powers of two, before
+// float32 needs the wide-range format.
 constexpr int kUpstreamGap = 16 + kSpareBits;
 
-// float16 has little range, and a loss scale may put the gradients anywhere. This finds the unit
-// that brings a bound on dz to the top of that range. It also sets `*lopsided`, if given, where a
-// few rows would leave the others too few bits.
-__global__ void find_dequant_scale_kernel(const __grid_constant__ LogitsArguments problem, Upstream upstream, float* dequant_scale,
-                                 int* lopsided) {
+// float16 has little range, and a loss scale may give the gradients any magnitude. This kernel finds the
+// dequantisation scale that maps an upper bound on |dz| to the top of float16's range. If `lopsided` is not null,
+// it also sets that flag when a few rows have such large gradients that the others would keep too few bits.
+__global__ void find_dequant_scale_kernel(const __grid_constant__ LogitsArguments problem, Upstream upstream,
+                                          float* dequant_scale, int* lopsided) {
   float rows = 0, columns = 0;
   Exponents exponents{};
   const auto note = [&](float& largest, float bound) {
     const int exponent = exponent_of(bound);
-    if (exponent) largest = fmaxf(largest, fabsf(bound));  // an infinity must not set the others' scale
+    if (exponent) largest = fmaxf(largest, fabsf(bound));  // an infinity must not determine the scale
     exponents.add_line(exponent), exponents.sum += exponent, exponents.count += exponent > 0;
   };
 #pragma unroll 4
@@ -66,7 +71,8 @@ __global__ void find_dequant_scale_kernel(const __grid_constant__ LogitsArgument
   if (threadIdx.x == 0) *lopsided = exponents.has_mean_below_largest_by(kUpstreamGap);
 }
 
-// See Factors. Within these bounds neither it nor the exponential that it meets loses what matters.
+// The factor of a row or column (see Factors). It is NaN outside the bounds within which both the factor and the
+// exponential that it multiplies keep enough range.
 __device__ __forceinline__ float factor_of(float top, float weight, float reference) {
   const float factor = weight * exp_logit(reference - top);
   const bool is_normal = weight == 0 || (fabsf(factor) > 0x1p-120f && fabsf(factor) < 0x1p120f);
@@ -115,14 +121,15 @@ __global__ void prepare_terms_kernel(const __grid_constant__ LogitsArguments pro
   if (weights) weights[i] = own.softmax;
 }
 
-// A gradient before the logits' scale. Row i is weights[i] * (the sum of its parts) * both units,
-// plus, if `at_label` is given, that term of dz times the label's row of b.
+// A gradient that has not yet been multiplied by the logits' factor and scale. Row i is weights[i] * (the sum of
+// its parts) * both dequantisation scales. If `at_label` is given, dz at the row's label
+// (at_label[i] * `*label_dequant`) times the label's row of b is added.
 struct Unscaled {
   const float* sums;  // [parts, rows, width]
   int64_t parts, rows, width;
   const float *first_dequant, *second_dequant;
   const float *weights, *at_label, *label_dequant;
-  LiveRows live;  // the others have no sums
+  LiveRows live;  // the sums of the other rows were never written, and count as zero
   Strided b;
 };
 
@@ -135,7 +142,7 @@ __device__ __forceinline__ Vector<float, kWidth> piece_of(const Strided& matrix,
   }
 }
 
-// Also writes dots[i], the share of row i of the operand `x` in the gradient of the scale.
+// Also writes dots[i], the contribution of row i of the operand `x` to the gradient of the scale.
 template <typename Out, int kWidth>
 __global__ void finish_gradient_kernel(const __grid_constant__ LogitsArguments problem, Unscaled in, Strided x,
                                        int lanes, Out* out, float* dots) {
@@ -172,7 +179,7 @@ __global__ void finish_gradient_kernel(const __grid_constant__ LogitsArguments p
   if (dots && row < in.rows && threadIdx.x % lanes == 0) dots[row] = float(dot * dequant_scale * problem.factor);
 }
 
-// By one block.
+// Runs as a single block.
 __global__ void add_dots_kernel(const float* dots, int64_t count, float* out) {
   const double sum = block_sum(count, [&](int64_t i) { return dots[i]; });
   if (threadIdx.x == 0) *out = float(sum);
@@ -184,7 +191,8 @@ FUSED_DEFINE(add_dots, cudaStream_t stream, const float* dots, int64_t count, fl
 
 FUSED_DEFINE(prepare_terms, cudaStream_t stream, LogitsArguments problem, const RowState* rows, const ExpSum* columns,
              Upstream upstream, Terms terms, float* weights, int64_t padded_m, int64_t padded_n, int* lopsided) {
-  if (terms.dequant_scale) find_dequant_scale_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.dequant_scale, lopsided);
+  if (terms.dequant_scale)
+    find_dequant_scale_kernel<<<1, 1024, 0, stream>>>(problem, upstream, terms.dequant_scale, lopsided);
   prepare_terms_kernel<<<ceil_div(std::max(padded_m, padded_n), kThreads), kThreads, 0, stream>>>(
       problem, rows, columns, upstream, terms, weights, padded_m, padded_n);
 }

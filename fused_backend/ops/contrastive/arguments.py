@@ -1,4 +1,8 @@
-"""Tensors as the arguments of the kernels. Each function names its struct in csrc."""
+"""Turns tensors into kernel arguments, as dicts that mirror the structs in csrc/contrastive.
+
+The tensor cores read an operand as "planes", which are matrices of 16-bit elements. A 16-bit
+operand is one plane, and a float32 one is split into two.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -20,17 +24,17 @@ _SURVEY_RESULT_BYTES = constant("contrastive/survey.cu", "kResultBytes")
 
 
 def smoothing(wanted: Wanted) -> float:
-    """The number that tells a cross-entropy from a logsumexp."""
+    """The kernels' `smoothing` argument: the label smoothing, or -1 to ask for a logsumexp."""
     return -1.0 if wanted.smoothing is None else float(wanted.smoothing)
 
 
 def sequence(vector: Tensor | None) -> Struct:
-    """`Sequence`. A single number is repeated."""
+    """The `Sequence` struct. A 0-d tensor is broadcast with a stride of 0."""
     return dict(data=vector, stride=0 if vector is None or vector.ndim == 0 else vector.stride(0))
 
 
 def strided(rows: Tensor) -> Struct:
-    """`Strided`."""
+    """The `Strided` struct."""
     return dict(data=rows, row_stride=rows.stride(-2), column_stride=rows.stride(-1))
 
 
@@ -40,7 +44,7 @@ def check_rows(m: int, n: int) -> None:
 
 
 def new_planes(like: Tensor, rows: int, columns: int) -> Tensor:
-    """Room for such a matrix as the tensor cores read it."""
+    """Allocates the planes of a `rows` x `columns` matrix that has the dtype of `like`."""
     if like.dtype == torch.float32:
         return like.new_empty((2, rows, columns), dtype=torch.float16)
     return like.new_empty((1, rows, columns))
@@ -54,18 +58,21 @@ def is_read_in_place(plan: Plan, rows: Tensor) -> bool:
 
 
 class Operand(NamedTuple):
-    """What the tensor cores read: the sum of the planes, times `dequant_scale` if there is one."""
+    """An operand in planes. Its value is their sum, times `dequant_scale` if there is one."""
 
     planes: Tensor
     dequant_scale: Tensor | None = None
 
     def struct(self) -> Struct:
-        """`Operand`."""
+        """The `Operand` struct."""
         return dict(matrix=matrix(self.planes), dequant_scale=self.dequant_scale)
 
 
 class LogitsPass:
-    """One pass over logits on a GPU, while it is planned. `struct` is its `LogitsArguments`."""
+    """The state of one GPU pass over the logits, while its launches are being planned.
+
+    `struct` is the kernels' `LogitsArguments`.
+    """
 
     def __init__(self, plan: Plan, z: Logits, wanted: Wanted) -> None:
         check_rows(z.m, z.n)
@@ -75,7 +82,9 @@ class LogitsPass:
         self.scale, bias = None if z.scale is None else z.scale.to(torch.float32), None
         if z.bias is not None:
             plan.call(Tensor.copy_, bias := z.new(z.n + WIDEST_TILE)[: z.n], z.bias)
-        # Flags on the device, for float32: the format of all planes, and a reason for the wide one.
+        # float32 has two flags on the device. `wide_range` says that all planes are in the format
+        # of wide_range.cuh. `lopsided_upstream` forces that format when a few upstream gradients
+        # are far larger than the rest.
         self.wide_range = z.new(dtype=torch.int32) if self.variant.split else None
         self.lopsided_upstream: Tensor | None = None
         self.struct = dict(
@@ -95,7 +104,7 @@ class LogitsPass:
         )
 
     def launch(self, kernel: Kernel | str, entry: str, /, **arguments: Any) -> None:
-        """An entry point of a library, or of the plain one of that name."""
+        """Plans a launch of `entry`. A string for `kernel` names a `kernels.plain` library."""
         if isinstance(kernel, str):
             kernel = kernels.plain(kernel, self.variant)
         self.plan.launch(kernel, entry, **arguments)
@@ -115,19 +124,22 @@ class LogitsPass:
 
     @property
     def candidates(self) -> Struct:
-        """`Candidates`."""
+        """The `Candidates` struct of per_query.cu."""
         return dict(a=strided(self.z.a), b=strided(self.z.b), query_stride=self.z.b.stride(0))
 
     def new_planes(self, rows: int, columns: int) -> Tensor:
         return new_planes(self.z.a, rows, columns)
 
     def new_block(self, rows: int) -> Tensor:
-        """Room for that many rows of dz, each on a cache line."""
+        """Allocates a block of `rows` rows of dz. Each row starts on a cache line."""
         return self.new_planes(rows, round_up(self.z.n, 64))[..., : self.z.n]
 
     @functools.cached_property
     def _dequant_scales(self) -> tuple[Tensor | None, Tensor | None]:
-        """Those of a and b, from a look at both that also chooses their format."""
+        """The dequantisation scales of a and b, or None for 16-bit operands.
+
+        The first use plans survey.cu, which finds them and also chooses the format of the planes.
+        """
         z = self.z
         if not self.variant.split:
             return None, None

@@ -23,7 +23,10 @@ from fused_backend.ops.contrastive.padding import with_rounded_rows
 
 
 class LogSumExp(torch.autograd.Function):
-    """Or a cross-entropy. Takes `Wanted`, `Needs`, then the fields of `Logits`."""
+    """The logsumexp of the logits, or their cross-entropy if `Wanted.smoothing` is set.
+
+    `apply` takes a `Wanted`, a `Needs`, and then the fields of `Logits`.
+    """
 
     @staticmethod
     def forward(ctx: Any, wanted: Wanted, needs: Needs, *fields: Any) -> Results:
@@ -39,11 +42,11 @@ class LogSumExp(torch.autograd.Function):
 
 
 class ExpSums(torch.autograd.Function):
-    """`LogSumExp` before its log, so that blocks can be merged and logits cancel exactly.
+    """`LogSumExp` before its log is taken, so that blocks can be merged and logits cancel exactly.
 
-    It gives the rows' maxima, which count as constants, and their sums of `exp(z - maximum)`; the
-    same of the columns; the picked logits; and the argmax. A row of -inf has the sum 0, and a
-    gradient of 0.
+    It returns the row maxima, the rows' sums of `exp(z - maximum)`, the same two for the columns,
+    the picked logits, and the argmax. The maxima are not differentiable. A row that is all -inf has
+    a sum of 0 and a gradient of 0.
     """
 
     @staticmethod
@@ -74,9 +77,11 @@ def exp_sums(out: Forward) -> Results:
 
 
 def _as_logsumexp(state: Any, grad: Tensor | None) -> tuple[Any, Tensor | None]:
-    """The state and the gradient of a logsumexp for which dz is `grad * exp(z - maximum)`.
+    """Converts the gradient of a sum of exponentials for the backward pass of a logsumexp.
 
-    Backward divides by the sum and this multiplies by it, so one of 0 or infinity is taken as 1.
+    Returns a saved state and an upstream gradient for which dz is `grad * exp(z - maximum)`. That
+    backward pass divides by the sum, so this multiplies by it. A sum of 0 or infinity would not
+    cancel, and is replaced by 1.
     """
     if grad is None:
         return state, None
@@ -86,10 +91,13 @@ def _as_logsumexp(state: Any, grad: Tensor | None) -> tuple[Any, Tensor | None]:
 
 
 class CrossEntropyWithGradients(torch.autograd.Function):
-    """A reduced cross-entropy, whose gradients forward forms as if the upstream one were 1.
+    """A cross-entropy, reduced to a mean or sum, whose gradients are formed during forward.
 
-    They cannot overflow until that one arrives, so any loss scale is safe. Between the loss and the
-    argmax it gives the rows' share, for `first_order_only`.
+    Forward assumes an upstream gradient of 1, and backward multiplies by the real one. The
+    gradients cannot overflow before that, so any loss scale is safe.
+
+    It returns the loss, `mean_factor` and the argmax. `mean_factor` is an output because
+    `first_order_only` requires that an output be among the saved tensors.
     """
 
     @staticmethod
@@ -123,10 +131,12 @@ class CrossEntropyWithGradients(torch.autograd.Function):
 
 
 def safe_scale(z: Logits) -> Tensor:
-    """The greatest power of two under which no sum for the gradient of b can overflow float16.
+    """The largest power of two that can scale the gradient of b without overflowing float16.
 
-    No entry of dz exceeds 1, so a feature's sum of magnitudes in a bounds its gradients. Those down
-    to 2^-28 of that bound keep all their bits. What is not finite in a spoils its gradients anyway.
+    No entry of dz exceeds 1 in magnitude, so the sum of magnitudes in a column of `a` bounds that
+    column of the gradient, and its partial sums. Entries down to 2^-28 of the largest bound keep
+    all their bits. Infinities and NaNs in `a` are left out, since they make the gradients that they
+    reach non-finite anyway.
     """
     sums = z.a.abs().nan_to_num(0, 0).sum(0, dtype=torch.float32)
     bound = F.pad(sums, (0, 1)).amax() * (
@@ -136,7 +146,11 @@ def safe_scale(z: Logits) -> Tensor:
 
 
 def rescaled(gradient: Tensor, upstream: Tensor, mean_factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A compiler fuses the plain form with what follows; run eagerly, it stores a float32 copy."""
+    """Returns `gradient * upstream * mean_factor` in `dtype`.
+
+    While tracing, this uses torch ops, which a compiler fuses with what follows. Run eagerly, those
+    would allocate a float32 copy, so a matrix goes to rescale.cu instead.
+    """
     is_traced = type(gradient) is not Tensor
     if is_traced or gradient.ndim < 2:
         return (gradient.to(mean_factor.dtype) * (upstream * mean_factor)).to(dtype)
@@ -162,7 +176,8 @@ def _unpacked(ctx: Any) -> tuple[Logits, Saved]:
 
 def _backward(ctx: Any, z: Logits, saved: Saved, upstream: Upstream) -> Results:
     wanted = ctx.wanted
-    is_plain = z.labels is None and not any(ctx.needs[1:])  # then a compiler can fuse all of it
+    # If only `a` requires grad and there are no labels, use torch ops, which a compiler can fuse.
+    is_plain = z.labels is None and not any(ctx.needs[1:])
     if is_plain and saved.expected is not None and upstream.rows is not None:
         weights = upstream.rows * (z.factor if z.scale is None else z.factor * z.scale.float())
         return _in_order([(saved.expected * weights[:, None]).to(z.a.dtype), None, None, None])
@@ -171,7 +186,7 @@ def _backward(ctx: Any, z: Logits, saved: Saved, upstream: Upstream) -> Results:
 
 
 def _in_order(gradients: Results) -> Results:
-    """One entry for each argument of `apply`."""
+    """Orders the gradients of (a, b, scale, bias) as one entry for each argument of `apply`."""
     a, b, scale, bias = gradients
     by_name = {"a": a, "b": b, "scale": scale, "bias": bias}
     return None, None, *map(by_name.get, Logits._fields)

@@ -1,4 +1,4 @@
-"""What the contrastive ops accept."""
+"""Checks the arguments of the contrastive ops."""
 
 import torch
 from torch import Tensor
@@ -49,7 +49,10 @@ def _check_like(
     shape: tuple[int, ...],
     dtype: torch.dtype | None = None,
 ) -> None:
-    """Without a `dtype`, any floating-point one will do."""
+    """Checks the shape, the dtype, and that the device is that of `first`.
+
+    Without a `dtype`, any floating-point one is accepted.
+    """
     if tensor is None:
         return
     if tensor.device != first.device:

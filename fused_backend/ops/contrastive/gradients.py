@@ -1,4 +1,4 @@
-"""The gradients of a pass on a GPU, and how blocks of dz add up to them."""
+"""Accumulates blocks of dz into the gradients of a, b, the scale and the bias, on a GPU."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -22,7 +22,12 @@ from fused_backend.ops.contrastive.products import (
 
 
 class Block(NamedTuple):
-    """Some rows of dz. With `weights`, each stored row is yet to be multiplied by its own."""
+    """A block of consecutive rows of dz, in planes.
+
+    With `weights`, row i of the true dz is `weights[i]` times the stored row (see exponentials.cu).
+    `weighed_a` and `weighed_twos` are then the right-hand operands of the GEMMs for the gradients
+    of b and of the bias, already multiplied by those weights.
+    """
 
     live: LiveRows
     dz: Tensor
@@ -32,10 +37,12 @@ class Block(NamedTuple):
 
 
 class Gradients:
-    """`da` and `db` in `dtype`, `dbias`, and the `dots` that add up to the scale's gradient.
+    """Allocates the gradients of one pass, and plans the launches that fill them.
 
-    dz is what the kernels store, times `dequant_scale` if there is one. With a `b_scale`, `db` is
-    multiplied by it and has the dtype of b.
+    `da` and `db` have the given `dtype`, except that with a `b_scale`, `db` is multiplied by it and
+    has the dtype of b. `dots` holds one contribution per row to the gradient of the scale.
+
+    The true dz is what the kernels store, times `dequant_scale` if there is one.
     """
 
     def __init__(
@@ -45,7 +52,8 @@ class Gradients:
         self.problem, self.needs, self.dtype, self._b_scale = problem, needs, dtype, b_scale
         self._b_dtype = z.b.dtype if is_scaled else dtype
         self.forms_a = kernels.sides(needs)[0] or (needs.scale and (z.per_query or is_scaled))
-        # Whether sums for b that are scaled as they are formed would be the result.
+        # Whether dz^T @ a, if it is scaled as it is accumulated, needs no further pass to become
+        # `db`. It must have no padding, and the gradient of the scale must not depend on it.
         self.may_finish_b = problem.width == z.d and (self.forms_a or not needs.scale)
         self.dequant_scale = None if z.a.dtype == torch.bfloat16 or z.per_query else z.new()
         self.da = z.new(z.m, z.d, dtype=dtype) if needs.a else None
@@ -60,7 +68,11 @@ class Gradients:
         return self.da, self.db, dscale, self.dbias
 
     def add_blocks(self, blocks: Iterable[Block], are_weighed: bool = False) -> None:
-        """Weighed rows of a hold the logits' scale if `may_finish_b`."""
+        """Multiplies each block of dz with the operands, and accumulates all the gradients.
+
+        `are_weighed` says that the blocks have `weights`. If `may_finish_b`, their `weighed_a` must
+        already include the logits' factor and scale.
+        """
         z, problem, call = self.problem.z, self.problem, self.problem.plan.call
         finishes_b = self.may_finish_b and (are_weighed or problem.variant.has_own_products)
         dtype, scaling = self._b_dtype if finishes_b else torch.float32, UNSCALED
@@ -101,7 +113,7 @@ class Gradients:
         self.finish_columns(sums, None if bias_sums is None else bias_sums[..., 0])
 
     def finish_columns(self, sums: Tensor | None, bias_sums: Tensor | None) -> None:
-        """Takes the sums for b and for the bias, each in parts."""
+        """Forms `db` and `dbias` from dz^T @ a and the column sums of dz, each in split-K parts."""
         z, problem = self.problem.z, self.problem
         if self.needs.b and sums is not None:
             fits_in_place = sums.shape == (1, z.n, z.d) and sums.dtype == self._b_dtype
@@ -115,12 +127,19 @@ class Gradients:
 
     @property
     def _a_dequant(self) -> Tensor | None:
-        """Only float32 has a unit of its own, and only float16 a `b_scale`."""
+        """The extra factor of dz^T @ a: the dequantisation scale of a, or `b_scale`.
+
+        Only float32 has the former, and only float16 the latter.
+        """
         return self.problem.a.dequant_scale if self._b_scale is None else self._b_scale
 
 
 def _fill_with_twos(planes: Tensor) -> None:
-    """2 has the same bits in float16 and atop a float32, so this suits both formats of planes."""
+    """Fills the operand whose product with dz^T is twice the gradient of the bias.
+
+    Unlike 1, the number 2 has the same bits in float16 as in the upper half of a float32, so the
+    same planes are valid in both formats of float32.
+    """
     planes.zero_()[0].fill_(2)
 
 

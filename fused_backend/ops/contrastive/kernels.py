@@ -1,4 +1,4 @@
-"""Which kernels a loss takes. `partition.py` says how its work is cut up for them."""
+"""Chooses the kernels for a loss. `partition.py` says how its work is divided among them."""
 
 import functools
 from collections.abc import Collection
@@ -13,16 +13,17 @@ from fused_backend.ops._target import stands_for_gpu, use_hopper
 from fused_backend.ops.contrastive.logits import Logits, Needs, Wanted
 from fused_backend.ops.plan import by_size
 
-_OPTIONS = ("bias", "softcap", "columns", "argmax", "totals", "tf32")  # of problem.cuh
+# The optional features of the kernels, which are macros in problem.cuh.
+_OPTIONS = ("bias", "softcap", "columns", "argmax", "totals", "tf32")
 
 
 class Tile(NamedTuple):
-    """A warpgroup's tile of a product, and the main loop that it runs in (main_loop.cuh)."""
+    """A warpgroup's tile of a GEMM, and the main loop that computes it (main_loop.cuh)."""
 
     height: int
     width: int
-    alternate: bool = False
-    cluster: int = 0  # 0 for the portable main loop
+    alternate: bool = False  # a block's two warpgroups take whole tiles in turn
+    cluster: int = 0  # the blocks in a Hopper cluster, or 0 for the portable main loop
 
     @property
     def block_height(self) -> int:
@@ -30,11 +31,14 @@ class Tile(NamedTuple):
 
 
 WIDE_TILE = Tile(64, 256, cluster=2)
-# For gradients whose width would leave much of the last wide tile empty. On an H100 a head's step
-# takes 8.9 ms in place of 12.3 at a width of 576, 6% less at 1152, and the same at 896 and 960.
+# The tile for the gradient GEMMs when D would leave much of the last wide tile empty. On an H100, a
+# training step of a language-model head takes 8.9 ms instead of 12.3 at D = 576, 6% less time at
+# 1152, and the same time at 896 and 960.
 _THINNER_TILE = Tile(64, 192, cluster=2)
-_WORTH_THINNER = 0.9  # the columns that it multiplies, over those of the wide tile
-# By (Hopper, two planes in each product, deep).
+# The thinner tile is used if D, padded to it, is at most this fraction of D padded to the wide
+# tile.
+_WORTH_THINNER = 0.9
+# The tile for computing logits, keyed by (hopper, multiplies_two_planes, deep) of a `Variant`.
 TILES = {
     (True, False, False): Tile(128, 128, alternate=True, cluster=2),
     (True, False, True): WIDE_TILE,
@@ -42,33 +46,37 @@ TILES = {
     (False, False, False): Tile(64, 128),
     (False, True, False): Tile(64, 64),
 }
-# From this width on, the wide tile's lighter loads outweigh its exposed epilogue. On an H100 it was
-# 3 to 6% slower at 768, and 7% faster at 2048. Letting its warpgroups end in turn lost at both.
+# From this D on, the logits use the wide tile, whose smaller loads then outweigh an epilogue that
+# does not overlap its MMAs. On an H100 it was 3 to 6% slower at 768, and 7% faster at 2048.
+# Staggering the epilogues of its two warpgroups was slower at both.
 _DEEP = 1536
-# From this width on, a pass over a kept block is faster than its product. On an H100 they tie
-# at 512. Bands of 1024 to 8192 rows, L2 eviction hints and own products gained under 1%.
+# From this D on, a pass over a block of stored exponentials is faster than recomputing its logits.
+# On an H100 they tie at 512. Bands of 1024 to 8192 rows, L2 eviction hints and our own GEMMs in
+# place of cuBLAS gained under 1%.
 _WORTH_STORING = 640
-# From this m * n * d on, an H100 takes over 2 ms for the products, which hides the sort's launches.
+# From this m * n * d on, rows with an ignored label are sorted to the end and skipped. An H100 then
+# takes over 2 ms for the GEMMs, which hides the launch overhead of the sort.
 _WORTH_SORTING = 2**38
-# More rows do not make up for a small b: the tiles of its gradient alone must then fill the GPU.
+# At most this many rows count towards that threshold. More rows do not make up for a small b,
+# because the tiles of its gradient must then fill the GPU without split-K.
 _MOST_COUNTED_ROWS = 2**15
 
 
 class Variant(NamedTuple):
-    """All that kernels are specialised on."""
+    """Everything that the kernels are specialised on at compile time."""
 
     dtype: torch.dtype
     hopper: bool
-    stream_width: int = 0  # of the streaming kernels, or 0 where they do not apply
-    deep: bool = False
+    stream_width: int = 0  # D as the streaming kernels pad it, or 0 where they do not apply
+    deep: bool = False  # the logits use `WIDE_TILE`: see `_DEEP`
     bias: bool = False
     softcap: bool = False
     columns: bool = False
     argmax: bool = False
-    totals: bool = False
-    skips: bool = False  # the products leave out rows whose label is ignored
-    tf32: bool = False  # float32 takes a single plane
-    thinner: bool = False  # the products with dz take the thinner tile
+    totals: bool = False  # each row's logits are summed, for label smoothing
+    skips: bool = False  # the GEMMs skip rows whose label is ignored
+    tf32: bool = False  # float32 is rounded to a single plane, which has TF32's precision
+    thinner: bool = False  # the GEMMs with dz use `_THINNER_TILE`
 
     @staticmethod
     def of(z: Logits, wanted: Wanted, hopper: bool) -> "Variant":
@@ -87,7 +95,7 @@ class Variant(NamedTuple):
         dtype: torch.dtype, d: int, hopper: bool, tf32: bool = False, may_stream: bool = True
     ) -> "Variant":
         width = stream_width(d, dtype, hopper) if may_stream else 0
-        # Only Hopper's tiled main loop has the format of a single plane.
+        # Only Hopper's tiled main loop supports float32 in a single plane.
         tf32 = tf32 and dtype == torch.float32 and hopper and not width
         deep = hopper and (tf32 or dtype != torch.float32) and d >= _DEEP
         thin, wide = (round_up(d, tile.width) for tile in (_THINNER_TILE, WIDE_TILE))
@@ -96,6 +104,7 @@ class Variant(NamedTuple):
 
     @property
     def split(self) -> bool:
+        """Whether the operands are float32, and so must be converted to 16-bit planes."""
         return self.dtype == torch.float32
 
     @property
@@ -104,25 +113,26 @@ class Variant(NamedTuple):
 
     @property
     def has_own_products(self) -> bool:
-        """Whether product.cu takes the products with dz, and not cuBLAS."""
+        """Whether the GEMMs with dz run in our own kernels rather than in cuBLAS."""
         return self.split or self.skips
 
     @property
     def adds_in_16_bits(self) -> bool:
-        """Whether stored exponentials are multiplied straight into the 16-bit gradient of b, with
-        no float32 sum beside it. float16 needs our own products for that.
+        """Whether, with stored exponentials, the gradient of b is accumulated directly in 16 bits.
+
+        It then needs no float32 buffer. float16 can do that only with our own GEMMs.
         """
         return self.dtype == torch.bfloat16 or (self.skips and not self.split)
 
     @property
     def product_tile(self) -> Tile:
-        """The inner dimension of the products with dz is long, whatever the operands' width."""
+        """The tile of the GEMMs with dz. Their inner dimension is M or N, so it is always long."""
         deep = self.hopper and not self.multiplies_two_planes
         return _THINNER_TILE if self.thinner else self._replace(deep=deep).tile
 
     @property
     def stream_length(self) -> int:
-        """The rows of the other operand in a tile. Wider sums leave fewer registers."""
+        """The rows of the streamed operand in a tile. A larger D leaves fewer registers for it."""
         planes = 2 if self.split and not self.hopper else 1
         return 64 if planes * self.stream_width > 128 else 128
 
@@ -143,13 +153,19 @@ class Variant(NamedTuple):
 
 
 def stream_width(d: int, dtype: torch.dtype, hopper: bool) -> int:
-    """Beyond these widths a row of the gradient no longer fits in registers."""
+    """The width to which the streaming kernels pad `d`, or 0 if it is too large for them.
+
+    Beyond these widths a row of the gradient no longer fits in registers.
+    """
     widths = (64, 128, 256) if hopper and dtype != torch.float32 else (64, 128)
     return next((width for width in widths if d <= width), 0)
 
 
 def _kernel(name: str, variant: Variant, options: Collection[str], **macros: Any) -> Kernel:
-    """It takes those of the variant's `options`. The fewer, the more variants share a library."""
+    """The library `name`, with only the variant's `options` enabled.
+
+    The fewer options a library depends on, the more variants can share one build of it.
+    """
     taken = {x.upper(): x in options and getattr(variant, x) for x in (*_OPTIONS, "skips")}
     source = f"{name}.cu" if "/" in name else f"contrastive/{name}.cu"
     return Kernel.of(source, T=variant.dtype, **taken | macros)
@@ -169,7 +185,7 @@ def rescale(dtype: torch.dtype) -> Kernel:
 
 @functools.cache
 def tiled(name: str, variant: Variant, **macros: Any) -> Kernel:
-    """A library around the product's main loop."""
+    """A library whose kernel is an epilogue of the GEMM main loop (main_loop.cuh)."""
     is_product = name.endswith("product")
     options, tile = (("tf32",), variant.product_tile) if is_product else (_OPTIONS, variant.tile)
     macros = {field.upper(): value for field, value in tile._asdict().items()} | macros
@@ -198,17 +214,20 @@ def _variant(z: Logits, wanted: Wanted) -> Variant:
 
 
 def sides(needs: Needs) -> tuple[bool, bool]:
-    """Whether dz @ b and dz^T @ a are formed. The scale's gradient comes from either."""
+    """Whether dz @ b is computed, and whether dz^T @ a is. Either gives the scale's gradient."""
     return needs.a or (needs.scale and not needs.b), needs.b
 
 
 def saves_expected(z: Logits, wanted: Wanted, needs: Needs) -> bool:
-    """Whether forward also forms softmax(z) @ b. Sizes are hints here: either answer is right."""
+    """Whether forward also computes softmax(z) @ b, and saves it for backward.
+
+    Either answer gives correct results at any size, so this reads size hints and adds no guard.
+    """
     return sides(needs)[0] and stands_for_gpu(z.a) and _variant(z, wanted).streams_forward
 
 
 def forms_gradients_in_forward(z: Logits, wanted: Wanted, needs: Needs) -> bool:
-    """Whether forward forms the gradients too. Either answer is right at any size."""
+    """Whether forward also forms the gradients. Either answer is correct at any size."""
     if not (any(needs) and wanted.reduced and stands_for_gpu(z.a)) or z.per_query:
         return False
     if wanted.symmetric:
@@ -216,7 +235,7 @@ def forms_gradients_in_forward(z: Logits, wanted: Wanted, needs: Needs) -> bool:
         # could underflow.
         return z.a.dtype != torch.float16
     variant = _variant(z, wanted)
-    # float32 then brings its operands into planes once, and not again in backward.
+    # float32 gains too: its operands are then split into planes once, and not again in backward.
     return (
         variant.stores_exponentials
         or variant.streams_forward
@@ -225,7 +244,7 @@ def forms_gradients_in_forward(z: Logits, wanted: Wanted, needs: Needs) -> bool:
 
 
 def scales_b(z: Logits, wanted: Wanted, needs: Needs) -> bool:
-    """Whether forward, if it forms the gradient of b, leaves it in float16: see `safe_scale`."""
+    """Whether a gradient of b that is formed in forward is stored in float16: see `safe_scale`."""
     return needs.b and z.a.dtype == torch.float16 and _variant(z, wanted).stores_exponentials
 
 
@@ -234,8 +253,9 @@ def is_worth_sorting(m: int, n: int, d: int) -> bool:
 
 
 def skips_ignored_rows(z: Logits, variant: Variant) -> bool:
-    """Whether ignored.cu comes first."""
-    has_idle_rows = z.ignore_index is not None and not variant.argmax  # which needs every row
+    """Whether ignored.cu first sorts the rows, so that the GEMMs can skip the ignored ones."""
+    # An argmax needs the logits of every row, even an ignored one.
+    has_idle_rows = z.ignore_index is not None and not variant.argmax
     is_large = is_worth_sorting(z.m, z.n, z.d)
     return (
         has_idle_rows
@@ -246,5 +266,5 @@ def skips_ignored_rows(z: Logits, variant: Variant) -> bool:
 
 
 def stores_first_block(variant: Variant, d: int) -> bool:
-    """Whether a forward that forms the gradients too takes first_block.cu."""
+    """Whether a forward that also forms the gradients reuses its first block (first_block.cu)."""
     return variant.columns and variant.dtype == torch.bfloat16 and d >= _WORTH_STORING

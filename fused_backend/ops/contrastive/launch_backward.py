@@ -1,4 +1,4 @@
-"""Backward on a GPU: the terms of dz, its products with the operands, and their rounding."""
+"""Backward on a GPU: forms dz, multiplies it with the operands, and rounds the gradients."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -32,9 +32,10 @@ def backward(
 
 
 class Backward(Gradients):
-    """The ways that form dz from the sums that forward has saved.
+    """Plans a backward pass that forms dz from the maxima and sums that forward has saved.
 
-    The operands' gradients come in `dtype`. A cross-entropy's absent upstream counts as 1.
+    The gradients of the operands have the given `dtype`. If the upstream gradient of a
+    cross-entropy is absent, it counts as 1.
     """
 
     def __init__(
@@ -147,7 +148,7 @@ class Backward(Gradients):
         return sums, bias_sums
 
     def _gradient_blocks(self, step: int, first_block: FirstBlock | None) -> Iterator[Block]:
-        """Stores dz, `step` rows at a time, in one place."""
+        """Yields dz in blocks of `step` rows. Each block overwrites the last in the same buffer."""
         z, problem = self.problem.z, self.problem
         block = problem.new_block(step) if first_block is None else first_block.block
         kernel = kernels.tiled("logit_gradient", problem.variant)
@@ -167,7 +168,10 @@ class Backward(Gradients):
             yield Block(LiveRows(count=None, first=first), dz)
 
     def _whole(self, dz: Tensor) -> None:
-        """All of dz at once, in few launches: at such sizes a step is CPU-bound."""
+        """Forms the gradients from a single block that holds all of dz.
+
+        It uses few launches, because at such sizes a training step is CPU-bound.
+        """
         z, problem = self.problem.z, self.problem
         assert self.da is not None
         self.db = z.new(z.n, z.d, dtype=self.dtype)

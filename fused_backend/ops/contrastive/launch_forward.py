@@ -1,4 +1,4 @@
-"""Forward on a GPU: parts of each row's softmax, then their merging."""
+"""Forward on a GPU: reduces each row's softmax in parts of the columns, then merges the parts."""
 
 from typing import Any, NamedTuple
 
@@ -15,14 +15,20 @@ from fused_backend.ops.plan import Struct, matrix
 
 
 class FirstBlock(NamedTuple):
-    """The exponentials of the first rows, and the sums of their tiles: see first_block.cu."""
+    """The stored exponentials of the first block of rows: see first_block.cu.
+
+    `tiles` holds the maximum and the sum of each of those rows within each tile.
+    """
 
     block: Tensor
     tiles: Tensor
 
 
 class Rows:
-    """The rows' results, merged from parts of the columns, up to `step` rows at a time."""
+    """The buffers for the rows' partial and final results, and the launches that merge them.
+
+    The columns are reduced in `parts` ranges, for up to `step` rows at a time.
+    """
 
     def __init__(self, problem: LogitsPass, wanted: Wanted, parts: int, step: int) -> None:
         z, variant = problem.z, problem.variant
@@ -31,7 +37,7 @@ class Rows:
         self._unreduced = z.new(z.m) if wanted.reduced else self.out.rows
         self.merged = 0
         self.sums = z.new(parts, step, 2)
-        self.parts: Struct = dict(  # `RowParts`
+        self.parts: Struct = dict(  # the `RowParts` struct
             parts=parts,
             sums=self.sums,
             best=z.new(parts, step, dtype=torch.int64) if variant.argmax else None,
@@ -42,7 +48,7 @@ class Rows:
     def block(
         self, live: LiveRows, rows: int, exponentials: Tensor | None = None, **others: Any
     ) -> Struct:
-        """`Block`."""
+        """The `Block` struct of statistics.cuh."""
         own = dict(live=live, rows=rows, parts=self.parts)
         return (
             own
@@ -119,7 +125,10 @@ def _streamed(problem: LogitsPass, wanted: Wanted) -> Forward:
 
 
 def _tiled(problem: LogitsPass, wanted: Wanted, block: Tensor | None = None) -> Rows:
-    """The first rows, if they are kept in a `block`, come last."""
+    """Forward with the tiled GEMM.
+
+    With a `block`, the first rows are processed last, and their exponentials are stored in it.
+    """
     z, variant, tile = problem.z, problem.variant, problem.variant.tile
     stored_rows = 0 if block is None else block.shape[1]
     step = partition.statistics_rows(variant, max(z.m - stored_rows, 1), z.n)

@@ -1,10 +1,10 @@
-"""A reduced cross-entropy and its gradients in one call on a GPU.
+"""A cross-entropy, reduced to a mean or sum, and its gradients in one call on a GPU.
 
-Wide operands save a product by storing their exponentials: exponentials.cu does so for bfloat16,
-and probabilities.cu for the other dtypes. Narrow operands and symmetric losses launch forward and
-backward in a row. Their steps are often CPU-bound, and a launch costs less here than in autograd's
-thread. A wide symmetric loss can then also pass one block of exponentials from forward to backward
-(first_block.cu).
+With a large D, storing the exponentials saves a GEMM: exponentials.cu does so for bfloat16, and
+probabilities.cu for the other dtypes. With a small D, and for symmetric losses, the forward and
+backward kernels are launched back to back. Such steps are often CPU-bound, and a launch costs less
+here than in autograd's thread. A symmetric loss with a large D can then also pass one block of
+exponentials from forward to backward (first_block.cu).
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ from fused_backend.ops.plan import Plan, matrix
 def loss_and_gradients(
     problem: LogitsPass, wanted: Wanted, needs: Needs, b_scale: Tensor | None
 ) -> Results:
-    """The results of `reference.loss_and_gradients`."""
+    """The GPU version of `reference.loss_and_gradients`, with the same results."""
     if kernels.skips_ignored_rows(problem.z, problem.variant):
         return _without_ignored_rows(problem, wanted, needs, b_scale)
     if problem.variant.stores_exponentials:
@@ -83,7 +83,8 @@ def _without_ignored_rows(
     in_order: dict[str, Any] = {}
     for name in ("a", "labels", "excluded"):
         if (rows := getattr(z, name)) is not None:
-            # The sorted a is last read before its gradient is put back in order.
+            # The sorted copy of `a` can borrow the memory of `da`, because it is last read before
+            # `da` is written.
             borrows = name == "a" and da is not None
             in_order[name] = plan.borrow(da, rows) if borrows else rows.new_empty(rows.shape)
             plan.call(_select_rows, in_order[name], rows, order)
@@ -106,7 +107,11 @@ def _from_exponentials(
     b_scale: Tensor | None,
     live_rows: Tensor | None = None,
 ) -> Results:
-    """The rows from number `live_rows` on, if it is given, are ignored and need no product."""
+    """Forms the loss and its gradients from stored exponentials, one block of rows at a time.
+
+    `live_rows`, if given, is a count on the device. The rows from that index on are ignored, and
+    the GEMMs skip them.
+    """
     problem.variant = problem.variant._replace(skips=live_rows is not None)
     z, slots = problem.z, problem.plan.multiprocessors
     kernel = kernels.exponentials(problem.variant)
@@ -117,7 +122,7 @@ def _from_exponentials(
     are_weighed, states = z.a.dtype == torch.bfloat16, rows.out.row_state
 
     def blocks() -> Iterator[Block]:
-        """exponentials.cu leaves the division by each row's sum to the operands of the products."""
+        """Yields the blocks of dz. In bfloat16, rows are not yet divided by their sums."""
         for first in range(0, z.m, step):
             live, dz = LiveRows(count=live_rows, first=first), stored[:, : z.m - first]
             block = rows.block(live, count := dz.shape[1], dz)

@@ -12,7 +12,7 @@ LOGITS_SCHEMA = (
     "Tensor a, Tensor b, Tensor? labels, Tensor? scale, Tensor? bias, Tensor? excluded,"
     " Tensor? softcap_scale, float factor, float? softcap, int? ignore_index"
 )
-TENSOR_FIELDS = 7  # the leading ones of Logits
+TENSOR_FIELDS = 7  # the number of leading fields of `Logits` that are tensors
 
 
 class Logits(NamedTuple):
@@ -60,7 +60,7 @@ class Logits(NamedTuple):
         return self.labels != self.ignore_index
 
     def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """An unwritten tensor, by default of the results' dtype."""
+        """An uninitialised tensor on the device of `a`, by default of the results' dtype."""
         return self.a.new_empty(shape, dtype=dtype or arithmetic_dtype(self.a.dtype))
 
 
@@ -68,11 +68,11 @@ class Wanted(NamedTuple):
     """What a forward pass computes beside the rows' logsumexp."""
 
     smoothing: float | None = None  # if set, `rows` holds the cross-entropy with this smoothing
-    reduction: str = "none"  # of a cross-entropy
-    columns: bool = False
+    reduction: str = "none"  # of a cross-entropy: "none", "mean" or "sum"
+    columns: bool = False  # the logsumexp of each column
     argmax: bool = False
-    expected: bool = False
-    maxima: bool = False  # `rows` and `columns` hold the maxima that `Saved` has, not the logsumexp
+    expected: bool = False  # softmax(z) @ b: see `Saved`
+    maxima: bool = False  # if set, `rows` and `columns` hold the maxima and not the logsumexp
 
     @property
     def reduced(self) -> bool:
@@ -80,21 +80,28 @@ class Wanted(NamedTuple):
 
     @property
     def symmetric(self) -> bool:
-        """A reduced cross-entropy with `columns` adds theirs. Its labels are the diagonal."""
+        """Whether this is a reduced cross-entropy of the rows plus that of the columns.
+
+        The labels of such a loss are the diagonal.
+        """
         return self.reduced and self.columns
 
 
 class Saved(NamedTuple):
-    """What forward leaves for backward, in units that are private to the device."""
+    """What forward saves for backward.
 
-    rows: Tensor  # [M, 3]: the maximum, the sum of exponentials below it, the picked logit
-    columns: Tensor | None  # [N, 2]: the first two of those
+    The logits in it may be scaled (`kBaseChange` in problem.cuh), so only the backward pass of the
+    same device can read them.
+    """
+
+    rows: Tensor  # [M, 3]: the maximum, the sum of exp(z - maximum), and the picked logit
+    columns: Tensor | None  # [N, 2]: the maximum, and the sum of exp(z - maximum)
     expected: Tensor | None  # [M, D]: softmax(z) @ b without the label's term
-    mean_factor: Tensor | None  # of each row's loss in a reduced one
+    mean_factor: Tensor | None  # the weight of each row in a reduced loss: 1 / count, or 1
 
 
 class Forward(NamedTuple):
-    """Results, then the fields of `Saved`. What was not asked for is None."""
+    """The results of forward, then the fields of `Saved`. What was not asked for is None."""
 
     rows: Tensor
     columns: Tensor | None
@@ -111,7 +118,7 @@ class Forward(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """Gradients of the first three results of `Forward`."""
+    """The upstream gradients of the first three results of `Forward`."""
 
     rows: Tensor | None = None
     columns: Tensor | None = None
@@ -131,7 +138,10 @@ Results = Sequence[Tensor | None]
 
 
 def stored_gradient_dtype(z: Logits) -> torch.dtype:
-    """That of the operands' gradients, if forward forms them. float16 would lack the range."""
+    """The dtype in which the operands' gradients are stored, if forward forms them.
+
+    float16 lacks the range, so it uses float32.
+    """
     return torch.float32 if z.a.dtype == torch.float16 else z.a.dtype
 
 

@@ -1,7 +1,7 @@
-"""Gives a language model's head few distinct sizes, however the number of its tokens varies.
+"""Pads the rows of a language model's head, so that varying token counts give few distinct sizes.
 
-A size that is new costs the host a launch plan, and cuBLAS a search for each product's kernel.
-Together they take longer than the head of a small model does on the GPU.
+Each new size costs CPU time: we build a launch plan, and cuBLAS searches for a kernel for each
+GEMM. Together they take longer than the head of a small model does on the GPU.
 """
 
 import torch
@@ -10,15 +10,17 @@ from fused_backend._torch import depends_on_data, size_hint
 from fused_backend.ops._grid import round_up
 from fused_backend.ops.contrastive.logits import Logits
 
-_ROW_MULTIPLE = 128  # the tiles of the products are at least as high
-_FEWEST_CLASSES = 8192  # with fewer, copying the rows would take more than 2% of the products' time
+_ROW_MULTIPLE = 128  # the GEMMs' tiles have at least this many rows
+# With fewer classes, nothing is padded: copying the rows would take over 2% of the GEMMs' time.
+_FEWEST_CLASSES = 8192
 
 
 def with_rounded_rows(z: Logits) -> Logits:
-    """For a reduced cross-entropy of the rows alone, whose loss and gradients this leaves the same.
+    """Pads the rows to a multiple of `_ROW_MULTIPLE`, without changing the loss or its gradients.
 
-    The added rows repeat the last one under an ignored label, so they add zeros, or a NaN where
-    that row has already added one. Rows of zeros would make new NaNs with an infinite weight.
+    The loss must be a reduced cross-entropy that is not symmetric. The added rows repeat the last
+    one with an ignored label, so they contribute zeros, or a NaN where that row has already
+    contributed one. Rows of zeros would create new NaNs if b held an infinity.
     """
     is_round = isinstance(z.m, int) and z.m % _ROW_MULTIPLE == 0
     # Inductor cannot compile the slices that undo this for a size that depends on data.

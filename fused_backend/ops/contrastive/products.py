@@ -1,4 +1,4 @@
-"""From blocks of dz to gradients: float32 sums of products, and their scaling and rounding."""
+"""The GEMMs that multiply a block of dz with an operand, and their scaling and rounding."""
 
 from typing import NamedTuple, TypedDict
 
@@ -20,7 +20,7 @@ class LiveRows(TypedDict):
 
 
 class Scaling(NamedTuple):
-    """The factors of a product: see the struct of this name in problem.cuh."""
+    """The factors by which a GEMM's result is scaled: see the same struct in problem.cuh."""
 
     first_dequant: Tensor | None = None
     second_dequant: Tensor | None = None
@@ -54,9 +54,10 @@ def multiply(
     live: LiveRows = _ALL_ROWS,
     scaling: Scaling = UNSCALED,
 ) -> Tensor:
-    """`dz @ other` or `dz.T @ other`, of tensors in planes, as [parts, rows, width] in `dtype`.
+    """Computes `dz @ other` or `dz.T @ other`, where both are in planes.
 
-    cuBLAS can take no `scaling`.
+    The result is [split-K parts, rows, width] in `dtype`. With `onto`, it is added to that tensor.
+    `scaling` is applied only by our own GEMMs, not by cuBLAS.
     """
     rows, inner = dz.shape[:0:-1] if transposed else dz.shape[1:]
     width = other.shape[2]
@@ -76,7 +77,7 @@ def multiply(
     else:
         slots = problem.plan.multiprocessors
         parts = partition.product_cut(problem.variant, rows, width, inner, slots).parts
-        if problem.variant.skips:  # two parts let a half-empty block end in half the time
+        if problem.variant.skips:  # with split-K, a half-empty block finishes in half the time
             parts = 1 if transposed else min(max(parts, 2), ceil_div(inner, partition.BOX))
         sums = problem.z.new(parts, rows, width)
     launch_product(
@@ -124,7 +125,11 @@ def multiply_with_cublas(
     add: bool,
     factor: float = 1,
 ) -> None:
-    """The last few classes go on their own, so that cuBLAS takes its aligned kernels."""
+    """Writes `factor * left @ right` to `out`, or adds it.
+
+    The classes beyond the last multiple of 8 get a GEMM of their own, so that cuBLAS can use its
+    aligned kernels for the rest.
+    """
     classes = left.shape[0 if transposed else 1]
     whole = classes // 8 * 8
     pieces = [(left, right, out, add)]
@@ -159,7 +164,11 @@ def multiply_and_round(
     live: LiveRows = _ALL_ROWS,
     dots: Tensor | None = None,
 ) -> None:
-    """`multiply` and `finish` in one launch. `dots` are those of a, for each column of tiles."""
+    """Does the work of `multiply` and `finish` in one launch.
+
+    `dots` receives the contributions to the gradient of the scale, one for each row of a and each
+    column of tiles.
+    """
     operands = dict(dz=matrix(dz), transposed=transposed, other=matrix(other))
     results = dict(out=matrix(out), add=add, live=live, by=scaling._asdict())
     kernel, x = kernels.tiled("rounded_product", problem.variant), matrix(problem.a.planes)
@@ -173,7 +182,10 @@ def add_up(problem: LogitsPass, parts: Tensor) -> Tensor:
 def finish(
     problem: LogitsPass, gradient: Unscaled, x: Tensor, out: Tensor | None, dots: Tensor | None
 ) -> None:
-    """Writes the gradient of the rows `x`, and each row's share in the gradient of the scale."""
+    """Scales and rounds `gradient`, the gradient of the operand rows `x`, into `out`.
+
+    `dots` receives each row's contribution to the gradient of the scale.
+    """
     if out is None and dots is None:
         return
     wide = out is not None and out.dtype == torch.float32

@@ -20,7 +20,10 @@ from fused_backend.ops.contrastive.logits import LOGITS_SCHEMA, Forward, Logits,
 
 
 def _prepared(z: Logits, wanted: Wanted) -> tuple[Logits, Wanted, Needs]:
-    """Checks a call, and adds what follows from the settings and from the gradients it needs."""
+    """Checks a call, reads the TF32 setting, and finds which inputs require grad.
+
+    It also decides whether forward saves softmax(z) @ b for backward.
+    """
     check_logits(z, wanted)
     z = z._replace(tf32=matmul_allows_tf32())
     needs = Needs(*map(needs_grad, z.trainable))
@@ -149,7 +152,7 @@ def infonce(
     return reference.infonce_from(own / temperature, others)
 
 
-# These two serve the backend alone. They begin with the fields of `Logits`.
+# Only the backend calls these two ops. Their first arguments are the fields of `Logits`.
 define_public(
     f"_similarity_exp_sums({LOGITS_SCHEMA}, bool columns, bool argmax)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",

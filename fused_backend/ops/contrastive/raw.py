@@ -41,9 +41,11 @@ def _define(
     results: Callable[..., Results],
     steps: Callable[..., Results],
 ) -> OpOverload:
-    """An op that takes `Logits`, and then what `gathered` turns into `Wanted` and the like.
+    """Defines a raw op whose first arguments are the fields of `Logits`.
 
-    `steps` takes a `LogitsPass` in place of the logits. It gives temporaries with the results.
+    `gathered` groups the remaining arguments into records, starting with a `Wanted`. `cpu` and
+    `results` take the `Logits` and those records. `steps` takes a `LogitsPass` in place of the
+    `Logits`, and returns temporaries, which are then moved into the op's results.
     """
 
     def flat(function: Callable[..., Results]) -> Callable[..., Results]:
@@ -134,7 +136,8 @@ rescale = define_raw(
         lambda plan, out, *args: launch_with_gradients.rescale(plan, out, *args[:-1]),
     ),
 )
-# No op, since it overwrites a contiguous gradient on a GPU. It takes the same three tensors.
+# This is not registered as an op, because it overwrites its argument, a contiguous gradient on a
+# GPU. It takes the same three tensors as `rescale`.
 rescale_in_place = Pass(
     lambda *_: (),
     lambda plan, _, gradient, *others: launch_with_gradients.rescale(

@@ -1,4 +1,6 @@
-"""The passes in plain PyTorch: the CPU kernels, and the CUDA ones in a few corners."""
+"""The passes in plain PyTorch. They are the CPU kernels, and a GPU uses them in a few edge
+cases.
+"""
 
 from collections.abc import Iterator
 
@@ -70,7 +72,7 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
 
 
 def expected(z: Logits) -> Tensor:
-    """See `Saved`."""
+    """softmax(z) @ b without the label's term, which is `Saved.expected`."""
     out = z.new(z.m, z.d)
     with torch.autocast(z.a.device.type, enabled=False):
         for rows, block in _blocks(z):
@@ -123,9 +125,9 @@ def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs:
 
 
 def loss_and_gradients(z: Logits, wanted: Wanted, needs: Needs, b_scale: Tensor | None) -> Results:
-    """The loss, the argmax, each row's share, and the gradients of the losses' sum.
+    """Returns the loss, the argmax, `mean_factor`, and the gradients of the sum of the losses.
 
-    With a `b_scale`, the gradient of b is multiplied by that, and has the dtype of b.
+    With a `b_scale`, the gradient of b is multiplied by it, and has the dtype of b.
     """
     out, ones = forward(z, wanted), Upstream(z.new(z.m).fill_(1))
     da, db, *others = backward(z, wanted, out.saved._replace(mean_factor=None), ones, needs)
@@ -142,7 +144,7 @@ def rescale(gradient: Tensor, upstream: Tensor, mean_factor: Tensor, dtype: torc
 def cosines(
     query: Tensor, positive: Tensor, negatives: Tensor, eps: float, positive_eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """InfoNCE's positive similarities, and the unit vectors whose products are the others."""
+    """InfoNCE's positive similarities, and the normalised queries and negatives."""
     wide = arithmetic_dtype(query.dtype)
     own = F.cosine_similarity(query.to(wide), positive.to(wide), dim=1, eps=positive_eps)
     a, b = (F.normalize(t.to(wide), dim=1, eps=eps).to(t.dtype) for t in (query, negatives))
@@ -168,9 +170,10 @@ def infonce(
 
 
 def _blocks(z: Logits) -> Iterator[tuple[slice, Logits]]:
-    """The problem, widened and cut into blocks of rows."""
+    """Yields blocks of rows, with the operands converted to float32 (float64 is left as it is)."""
     wide = arithmetic_dtype(z.a.dtype)
-    # Fresh and dense, so that backward gets forward's bits whatever a hook did to their layout.
+    # The copies are contiguous, so that backward computes the same bits as forward even if a
+    # saved-tensor hook has changed the operands' layout.
     a, b = (x.to(wide, copy=True, memory_format=torch.contiguous_format) for x in (z.a, z.b))
     step = max(1, _BLOCK_LOGITS // max(z.n, 1))
     for start in range(0, z.m, step):
@@ -209,7 +212,10 @@ def _exclude(z: Logits, values: Tensor, fill: float) -> Tensor:
 
 
 def _softmax_state(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """A maximum that is kept finite, so that -inf minus -inf cannot arise, and the sum below it."""
+    """The maximum along `dim`, and the sum of exp(logits - maximum).
+
+    The maximum is clamped to a finite value, so that -inf minus -inf cannot arise.
+    """
     limits = torch.finfo(logits.dtype)
     if logits.shape[dim]:
         top = logits.amax(dim).clamp(limits.min, limits.max)
@@ -231,6 +237,6 @@ def _check_labels(z: Logits) -> None:
     if z.ignore_index is not None:
         wrong &= z.labels != z.ignore_index
     if z.labels.is_cuda:
-        z.new(1).index_select(0, wrong.long())  # a device-side assertion, with no wait for it
+        z.new(1).index_select(0, wrong.long())  # a device-side assertion, with no synchronisation
     elif wrong.any():
         raise IndexError(f"Target {int(z.labels[wrong][0])} in labels is out of bounds.")

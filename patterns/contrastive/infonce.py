@@ -99,10 +99,12 @@ def _unscaled(value: Value) -> tuple[Value, float]:
 def _mean_loss(loss: Loss, end: Value, positive: Value, factor: float) -> Value | None:
     """The value of `cross_entropy(logits, zeros)` or `(logsumexp(logits) - positive).mean()`."""
     if end.name == "cross_entropy":
-        is_plain = end["reduction"] == 1 and not end["weight"] and end["ignore_index"] != 0
-        is_alone = [*loss.results] == [end]
-        return end if is_plain and is_alone and constant(end["target"]) == 0 else None
-    if end.name != "logsumexp" or end.ndim != 1 or reduced_dims(end) != [1]:
+        target, is_smoothed = end["target"], plain_number(end["label_smoothing"]) != 0
+        is_mean = end["reduction"] == 1 and not end["weight"] and end["ignore_index"] != 0
+        picks_positives = not target.dtype.is_floating_point and constant(target) == 0
+        is_plain = is_mean and picks_positives and not is_smoothed
+        return end if is_plain and [*loss.results] == [end] else None
+    if end.ndim != 1 or reduced_dims(end) != [1]:
         return None
     gap = end.only_user
     mean = gap.only_user if gap else None

@@ -9,7 +9,7 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.match import Family, Match
 from fused_backend.graph.nodes import target_name
 from fused_backend.graph.sizes import Assumptions, describe
-from fused_backend.graph.trace import Trace, Value
+from fused_backend.graph.trace import Storage, Trace, Value
 from fused_backend.ops._library import FLOATS
 from fused_backend.ops.conv import depthwise
 from fused_backend.patterns.conv import separable
@@ -22,8 +22,9 @@ from fused_backend.patterns.conv.stages import Stage
 from fused_backend.patterns.policy import decide
 from fused_backend.patterns.probe import card_of
 
-# In-place ops whose gradient does not need the overwritten contents.
-_NEED_NO_OLD_CONTENTS = "relu|add|sub|copy|fill|zero|setitem"
+# In-place ops whose gradient does not need the overwritten contents. They are known by name,
+# because the recorder cannot run an in-place op on an input that requires grad.
+_NEED_NO_OLD_CONTENTS = r"(\w+_)?i?(relu|add|sub|copy|fill|zero|setitem)_*"
 
 
 def find(trace: Trace) -> Iterator[Match]:
@@ -41,11 +42,16 @@ def _overwritten_input(trace: Trace) -> str | None:
 
     After `F.silu(x, inplace=True)` on a graph's input, AOTAutograd's backward reads the input's old
     contents, and raises. Inductor avoids that only through the copy that it makes for its own
-    convolutions.
+    convolutions. The same can happen to any op that has read the input before the write.
     """
-    for value in (x for x in trace.values if x.in_place and x.trained and not x.storage.local):
-        if not re.search(_NEED_NO_OLD_CONTENTS, target_name(value.step.node)):
-            return f"a trained input of the graph is overwritten at {value.step.source}"
+    read = set[Storage]()
+    for value in trace.values:
+        if value.in_place and value.trained and not value.storage.local:
+            step = value.step
+            was_read = value.storage is step.reads[0].storage and value.storage in read
+            if was_read or not re.fullmatch(_NEED_NO_OLD_CONTENTS, target_name(step.node)):
+                return f"a trained input of the graph is overwritten at {step.source}"
+        read |= {x.storage for x in value.inputs} - {value.storage}
     return None
 
 

@@ -288,8 +288,29 @@ def test_a_norm_whose_first_call_stays_with_inductor():
         assert len(assert_agrees(Block(step), images()).matches) == 2
 
 
-def test_an_activation_that_overwrites_the_input_of_the_graph():
-    layers = nn.Sequential(nn.SiLU(inplace=True), nn.Conv2d(C, C, 3, groups=C))
+@pytest.mark.parametrize(
+    ("overwrite", "reads_old_contents"),
+    [
+        (lambda x, _: F.silu(x, inplace=True), True),
+        (lambda x, _: F.relu6(x, inplace=True), True),
+        (lambda x, bias: x.add_(x.detach().sin() * bias), True),
+        (lambda x, _: x.relu_(), False),
+        (lambda x, _: F.leaky_relu(x, inplace=True), False),
+        (lambda x, bias: x.add_(bias), False),
+    ],
+)
+def test_an_op_that_overwrites_the_input_of_the_graph(overwrite, reads_old_contents):
+    layer, x = nn.Conv2d(C, C, 3, groups=C), images()
+
+    def program(x):
+        return layer(overwrite(x, layer.bias[:, None, None]))
+
+    def gradients(function):
+        return torch.autograd.grad(function(x * 2).sum(), (x, layer.bias))
+
     with listening() as report:
-        torch.compile(layers, backend="fused", options=QUICK)(images() * 2)
-    assert "input of the graph is overwritten" in report.matches[0].reason
+        found = gradients(torch.compile(program, backend="fused", options=ALWAYS))
+    torch.testing.assert_close(found, gradients(program))
+    (match,) = report.matches
+    assert match.replaced != reads_old_contents
+    assert match.replaced or "input of the graph is overwritten" in match.reason

@@ -39,16 +39,16 @@ CASES_IN_A_JOB = 16
 
 class Case(NamedTuple):
     source: str
-    problem: ConvGeometry
+    geometry: ConvGeometry
     train: bool = False
 
     def __str__(self) -> str:
-        problem = self.problem
-        images, filters = ("x".join(map(str, s)) for s in (problem.images, problem.filters))
-        layout = "last" if problem.channels_last else "planar"
+        geometry = self.geometry
+        images, filters = ("x".join(map(str, s)) for s in (geometry.images, geometry.filters))
+        layout = "last" if geometry.channels_last else "planar"
         return (
-            f"{self.source:15} {images:16} {filters:13} /{problem.window.stride[0]}"
-            f" {str(problem.dtype)[6:]:8} {layout:6} {'train' if self.train else 'infer'}"
+            f"{self.source:15} {images:16} {filters:13} /{geometry.window.stride[0]}"
+            f" {str(geometry.dtype)[6:]:8} {layout:6} {'train' if self.train else 'infer'}"
         )
 
 
@@ -83,8 +83,8 @@ def cases(batches: list[int]) -> Iterator[Case]:
         for image, filters, stride in layers_of(name):
             for batch in batches:
                 for dtype, last in ((BF16, True), (FP32, False)):
-                    problem = layer((batch, *image), filters, stride, dtype, last)
-                    yield from (Case(name, problem, train) for train in (False, True))
+                    geometry = layer((batch, *image), filters, stride, dtype, last)
+                    yield from (Case(name, geometry, train) for train in (False, True))
     for dtype, last in ((BF16, True), (FP32, False)):
         for inputs, outputs in ((4, 16), (8, 8), (16, 16), (16, 64), (32, 32), (32, 3)):
             yield Case(
@@ -118,18 +118,18 @@ def tuned_cases(batches: list[int]) -> list[Case]:
     """One of each. The default policy never takes a layer that has no tuned kernel."""
     distinct = {case[1:]: case for case in reversed([*cases(batches)])}.values()
     return [
-        c for c in reversed(distinct) if depthwise.accepts(c.problem) or narrow.accepts(c.problem)
+        c for c in reversed(distinct) if depthwise.accepts(c.geometry) or narrow.accepts(c.geometry)
     ]
 
 
 def tensors_of(case: Case) -> list[Tensor]:
     """The images, the filters, a bias and an upstream gradient."""
-    problem, layout = case.problem, memory_format(case.problem.channels_last)
+    geometry, layout = case.geometry, memory_format(case.geometry.channels_last)
     images, filters, upstream = (
-        torch.empty(shape, dtype=problem.dtype, device="cuda", memory_format=layout).normal_()
-        for shape in (problem.images, problem.filters, problem.result)
+        torch.empty(shape, dtype=geometry.dtype, device="cuda", memory_format=layout).normal_()
+        for shape in (geometry.images, geometry.filters, geometry.result)
     )
-    bias = torch.randn(problem.filters[0], dtype=problem.dtype, device="cuda")
+    bias = torch.randn(geometry.filters[0], dtype=geometry.dtype, device="cuda")
     return [images.requires_grad_(case.train), filters.requires_grad_(case.train), bias, upstream]
 
 
@@ -137,7 +137,7 @@ def step_of(
     case: Case, convolve: Callable[..., Tensor], tensors: list[Any]
 ) -> Callable[[], object]:
     *operands, upstream = tensors
-    arguments = *operands, *case.problem.window.plain()
+    arguments = *operands, *case.geometry.window.plain()
     if not case.train:
         return lambda: convolve(*arguments)
     return lambda: torch.autograd.grad(convolve(*arguments), operands[:2], upstream)
@@ -148,7 +148,7 @@ def kernels_row(case: Case) -> str:
     steps = (step_of(case, f, [images, filters, None, upstream]) for f in (F.conv2d, ops.conv2d))
     cudnn, ours = (gpu_us(step, CALLS) for step in steps)
     one_pass = gpu_us(
-        torch.randn(case.problem.result, dtype=case.problem.dtype, device="cuda").relu_, CALLS
+        torch.randn(case.geometry.result, dtype=case.geometry.dtype, device="cuda").relu_, CALLS
     )
     return (
         f"{case} cuDNN {cudnn:7.1f} pass {one_pass:6.1f} ours {ours:7.1f}"
@@ -184,7 +184,7 @@ def compiled_rows(cases: list[Case]) -> list[tuple[str, float]]:
     for case in cases:
         tensors = tensors_of(case)
         for program in (bare, staged):
-            if is_replaced(program, *tensors[:3], *case.problem.window.plain()):
+            if is_replaced(program, *tensors[:3], *case.geometry.window.plain()):
                 both = {b: torch.compile(program, backend=b, dynamic=False) for b in BACKENDS}
                 for compiled in both.values():
                     step_of(case, compiled, tensors)()

@@ -14,7 +14,8 @@ from fused_backend._downstream import is_saving
 from fused_backend._torch import FakeTensor, is_profiling, tree_leaves
 from fused_backend.graph.ledger import tensors_in
 from fused_backend.graph.record import example
-from fused_backend.ops._library import is_fused_op, needs_grad
+from fused_backend.ops._autograd import needs_grad
+from fused_backend.ops._library import is_fused_op
 from fused_backend.ops.plan.listing import OpCall, as_one_pass
 
 _VIEWS = ("unsqueeze", "squeeze", "permute", "select", "narrow", "expand", "reshape", "detach")

@@ -32,7 +32,7 @@ class Card(NamedTuple):
         return self.portable_rate is None
 
     @property
-    def room(self) -> float:
+    def max_peak_bytes(self) -> float:
         """The peak memory, in bytes, above which a computation may not fit beside the model."""
         return self.memory / 3
 

@@ -78,7 +78,7 @@ def _overwrites(covers: Collection[Value], operands: Iterable[Value], result: Va
         fits = (operand.numel_hint, operand.dtype) == (result.numel_hint, result.dtype)
         storage = operand.storage
         is_own = storage.local and not storage.exposed and storage.elements == operand.numel_hint
-        matters = result.bytes_hint >= _LARGE_BYTES and not result.tracked
+        matters = result.bytes_hint >= _LARGE_BYTES and not result.requires_grad
         if fits and is_own and matters and not operand.use_outside(covers):
             size = format_bytes(result.bytes_hint)
             return f"Inductor writes its result over an input, and so takes {size} less memory"

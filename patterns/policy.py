@@ -31,7 +31,7 @@ def decide(cost: Cost, card: Card, policy: str = "auto") -> str | None:
         return None
     if saved <= 0:
         return reason
-    if cost.theirs.peak_bytes > card.room:
+    if cost.theirs.peak_bytes > card.max_peak_bytes:
         return None
     if slowdown > _AFFORDABLE:
         return f"{reason}; replacing it would save {format_bytes(saved)}"

@@ -58,7 +58,7 @@ def scores(a, b):
 def softmax_of(logits, name=""):
     """Formulas that name the `logits` z, their `lse`, and their log-softmax `logp`."""
     return (
-        f"z{name} = {logits}; top = row_top(x0, z{name}); sum = row_exp_sum(x0, z{name}, 1);"
+        f"z{name} = {logits}; top = row_finite_max(x0, z{name}); sum = row_exp_sum(x0, z{name}, 1);"
         f" lse{name} = top + log(sum); logp{name} = z{name} - top - log(sum); "
     )
 

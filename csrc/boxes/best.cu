@@ -161,17 +161,17 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (FUSED_TIES) mark_ties<Swapped>(merged.of_rows.values, merged.marks, p, schedule);
 }
 
-// `is_alone` means that the whole grid is resident at once, in a cooperative launch. The kernel then also does the work
-// of the three kernels above, whose launch overhead would exceed its own run time.
+// `is_cooperative` means that the whole grid is resident at once, in a cooperative launch. The kernel then also does
+// the work of the three kernels above, whose launch overhead would exceed its own run time.
 template <bool Swapped>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    pair_best(Merged merged, bool is_alone, Band band, const __grid_constant__ Pairs p,
+    pair_best(Merged merged, bool is_cooperative, Band band, const __grid_constant__ Pairs p,
               const __grid_constant__ Schedule schedule) {
   const auto grid = cooperative_groups::this_grid();
-  if (is_alone) merged.clear(), grid.sync();
+  if (is_cooperative) merged.clear(), grid.sync();
   if (Schedule::task() < schedule.tasks) sweep<Swapped>(merged.of_rows, merged.of_columns, band, p, schedule);
-  if (is_alone) grid.sync(), merged.unpack();
-  if (is_alone && FUSED_TIES) grid.sync(), mark_ties<Swapped>(merged.of_rows.values, merged.marks, p, schedule);
+  if (is_cooperative) grid.sync(), merged.unpack();
+  if (is_cooperative && FUSED_TIES) grid.sync(), mark_ties<Swapped>(merged.of_rows.values, merged.marks, p, schedule);
 }
 
 // The threads run along the columns of `p`, which are the formula's rows if `swapped`.
@@ -185,13 +185,13 @@ FUSED_DEFINE(best, cudaStream_t stream, Best of_rows, Best of_columns, bool* mar
   // The number of blocks that are sure to fit on one SM. The launch bounds leave enough registers for kResidentBlocks,
   // and with at most 16 slots every GPU has enough shared memory for them too.
   constexpr int kResident = kStagedSlots <= 16 ? kResidentBlocks : 1;
-  const bool is_alone = rows + columns && schedule.blocks() <= unsigned(kResident * multiprocessor_count());
-  const int64_t blocks = is_alone ? 0 : ceil_div(std::max(rows + columns, merged.mark_count), kThreads);
+  const bool is_cooperative = rows + columns && schedule.blocks() <= unsigned(kResident * multiprocessor_count());
+  const int64_t blocks = is_cooperative ? 0 : ceil_div(std::max(rows + columns, merged.mark_count), kThreads);
   cudaLaunchAttribute cooperative{cudaLaunchAttributeCooperative};
-  cooperative.val.cooperative = is_alone;
+  cooperative.val.cooperative = is_cooperative;
   const cudaLaunchConfig_t config{dim3(schedule.blocks()), dim3(kThreads), 0, stream, &cooperative, 1};
   if (blocks) clear_ranks<<<blocks, kThreads, 0, stream>>>(merged);
-  check(cudaLaunchKernelEx(&config, kernel, merged, is_alone, band, p, schedule));
+  check(cudaLaunchKernelEx(&config, kernel, merged, is_cooperative, band, p, schedule));
   if (blocks) unpack_ranks<<<blocks, kThreads, 0, stream>>>(merged);
   const auto marking = swapped ? pair_ties<true> : pair_ties<false>;
   if (blocks && FUSED_TIES) marking<<<schedule.blocks(), kThreads, 0, stream>>>(merged, p, schedule);

@@ -51,8 +51,8 @@ __global__ void check_shift_kernel(const __grid_constant__ LogitsArguments probl
                                    float* shift, int* again) {
   const int64_t row = thread_index();
   if (row >= problem.m || problem.label(row) < 0) return;
-  const float distance = fabsf(states[row].top - shift[row]) * (kLog2e / kBaseChange);
-  if (distance > kFarthestShift) shift[row] = states[row].top, *again = 1;
+  const float distance = fabsf(states[row].finite_max - shift[row]) * (kLog2e / kBaseChange);
+  if (distance > kFarthestShift) shift[row] = states[row].finite_max, *again = 1;
 }
 
 // The outputs of weigh_kernel, which carry the division by l into the GEMMs that follow. Those that are not needed
@@ -70,16 +70,16 @@ __global__ void weigh_kernel(const __grid_constant__ LogitsArguments problem, Ma
   if (row >= problem.m) return;
   const int label = problem.label(row);
   const RowState state = states[row];
-  const float stored_top = exp_logit(state.top - shift[row]);
+  const float stored_max = exp_logit(state.finite_max - shift[row]);
   // A live row whose sum is NaN or zero gets NaN gradients even if its label is ignored.
   const bool is_spoiled = row < live.of(problem.m) && !(state.sum > 0);
-  const float weight = label >= 0 ? 1 / (state.sum * stored_top) : is_spoiled ? NAN : 0;
+  const float weight = label >= 0 ? 1 / (state.sum * stored_max) : is_spoiled ? NAN : 0;
   if (Place::lane() == 0) {
     out.weights[row] = weight;
     if (label >= 0 && label != problem.exclusion(row)) {
       const float slope = LogitMap(problem).slope(state.picked);
       static_cast<T*>(exponentials.data)[row * exponentials.stride + label] =
-          T((exp_logit(state.picked - state.top) - state.sum) * stored_top * slope);
+          T((exp_logit(state.picked - state.finite_max) - state.sum) * stored_max * slope);
     }
   }
   if (out.twos && Place::lane() < 8) out.twos[8 * row + Place::lane()] = T(2 * weight);
@@ -90,7 +90,7 @@ __global__ void weigh_kernel(const __grid_constant__ LogitsArguments problem, Ma
 }
 
 // Guesses each row's shift, stores the block's exponentials with those shifts, and clears `*block.only_if`.
-void keep(cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Block block) {
+void store_exponentials(cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Block block) {
   guess_shift_kernel<<<ceil_div(block.rows * kWarp, kThreads), kThreads, 0, stream>>>(
       problem.slice(block.live.first, block.rows), a.matrix.slice(block.live.first, block.rows), b.matrix, block.shift,
       std::exchange(block.only_if, nullptr));
@@ -111,4 +111,4 @@ FUSED_DEFINE(weigh, cudaStream_t stream, LogitsArguments problem, Operand a, Ope
 
 }  // namespace fused::contrastive
 
-FUSED_ENTRY(statistics, fused::contrastive::keep)
+FUSED_ENTRY(statistics, fused::contrastive::store_exponentials)

@@ -15,7 +15,7 @@ static_assert(std::is_same_v<T, bfloat16> && kColumns);
 constexpr int kThreads = 128, kRowsEach = 8;
 // How far a row's maximum within a tile may exceed the reference logit (see Factors), in powers of two. A column's
 // maximum is at most 60 below the reference, so its exponentials still have 26 powers of two before they underflow.
-constexpr float kHighestTop = 40;
+constexpr float kHighestMax = 40;
 
 // A thread handles eight columns of kRowsEach rows. `tiles` has the maximum of each row in each tile, and its shape
 // is [columns of tiles, rows].
@@ -25,12 +25,12 @@ __global__ __launch_bounds__(kThreads) void weigh_exponentials_kernel(Matrix exp
   if (left >= exponentials.columns) return;
   const float reference = *terms.factors.reference;
   Vector<T, 8> powers[kRowsEach];
-  float tops[kRowsEach], row_factors[kRowsEach];
+  float maxima[kRowsEach], row_factors[kRowsEach];
 #pragma unroll
   for (int r = 0; r < kRowsEach; ++r) {
     const int64_t row = min(top + r, int(exponentials.rows) - 1);
     powers[r] = load_vector<8>(static_cast<const T*>(exponentials.data) + row * exponentials.stride + left);
-    tops[r] = tiles[left / GemmTile::kWidth * exponentials.rows + row].top - reference;
+    maxima[r] = tiles[left / GemmTile::kWidth * exponentials.rows + row].finite_max - reference;
     row_factors[r] = terms.factors.rows[row];
   }
   const auto column_factors = load_vector<8>(terms.factors.columns + left);
@@ -39,8 +39,8 @@ __global__ __launch_bounds__(kThreads) void weigh_exponentials_kernel(Matrix exp
   for (int r = 0; r < kRowsEach; ++r) {
     const int row = top + r;
     if (row >= exponentials.rows) break;
-    is_lost |= isnan(row_factors[r]) | !(tops[r] <= kHighestTop);
-    const float rescale = exp_logit(tops[r]);
+    is_lost |= isnan(row_factors[r]) | !(maxima[r] <= kHighestMax);
+    const float rescale = exp_logit(maxima[r]);
     Vector<float, 8> gradient;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {

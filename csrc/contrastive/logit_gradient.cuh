@@ -1,8 +1,8 @@
 // The gradient of a tile of logits, computed in float32 from per-row and per-column terms that terms.cu prepares:
 //
-//   dz[i, j] = (w[i] exp(z - top[i]) + w[j] exp(z - top[j]) + total[i]) * the derivative of the soft cap.
+//   dz[i, j] = (w[i] exp(z - max[i]) + w[j] exp(z - max[j]) + total[i]) * the derivative of the soft cap.
 //
-// `top` is the maximum of a row or column, and `w` its upstream gradient divided by its sum of exponentials.
+// `finite_max` is the maximum of a row or column, and `w` its upstream gradient divided by its sum of exponentials.
 // `total` is the gradient of the sum of a row's logits, which label smoothing needs.
 //
 // At a label, nearly equal numbers cancel. So that element is not computed here but read from `Terms::at_label`,
@@ -16,7 +16,7 @@ namespace fused::contrastive {
 // The terms of two adjacent rows or columns of z, which a thread reads in one load. Only rows have marks.
 struct alignas(32) TermPair {
   struct alignas(8) {
-    float top, weight;
+    float finite_max, weight;
   } softmax[2];
   struct alignas(8) {
     int label, excluded;
@@ -55,7 +55,7 @@ struct LogitGradient {
   static constexpr bool kOwnSoftmax = !kTransposed || kColumns, kOtherSoftmax = kTransposed || kColumns;
   static_assert(!kTransposed || (!kTotals && Tile::kSlabs == 1));
 
-  float top[Tile::kRows], weight[Tile::kRows], total[Tile::kRows];
+  float finite_max[Tile::kRows], weight[Tile::kRows], total[Tile::kRows];
   Marks<Tile> labels, excluded;
   int4 other_marks[Tile::kWidth / kBox];
 
@@ -68,7 +68,7 @@ struct LogitGradient {
       for (int r = 0; r < Tile::kRows; ++r) {
         const int row = min(place.row(r), last);
         const auto softmax = pairs[row >> 1].softmax[row & 1];
-        top[r] = softmax.top, weight[r] = softmax.weight, total[r] = kTotals ? terms.totals[row] : 0;
+        finite_max[r] = softmax.finite_max, weight[r] = softmax.weight, total[r] = kTotals ? terms.totals[row] : 0;
       }
       if constexpr (!kTransposed) {
         const int row = min(place.lane_row(Tile::kSlabs), last);
@@ -92,7 +92,7 @@ struct LogitGradient {
   __device__ __forceinline__ float unmarked(int r, int c, float logit, Place place, const Terms& terms,
                                             const LogitMap& map) const {
     float gradient = 0;
-    if constexpr (kOwnSoftmax) gradient = weight[r] * exp_logit(logit - top[r]);
+    if constexpr (kOwnSoftmax) gradient = weight[r] * exp_logit(logit - finite_max[r]);
     if constexpr (kOtherSoftmax) {
       const TermPair* pairs = others(terms) + place.column(0) / 2;
       const float4 both = __ldg(reinterpret_cast<const float4*>(pairs[c / 2 * 4].softmax));

@@ -35,18 +35,18 @@ __global__ void merge_rows_kernel(const __grid_constant__ LogitsArguments proble
     assert(label_is_in_range);
   }
   const float picked = labelled ? parts.picked[row] : 0, smoothing = float(out.smoothing);
-  float result = out.maxima ? whole.top / kBaseChange : whole.log_over(0);
+  float result = out.maxima ? whole.finite_max / kBaseChange : whole.log_over(0);
   if (smoothing >= 0) {
     if (whole.sum == INFINITY) whole.sum = NAN;  // log_softmax gives NaN here, unlike logsumexp
     result = whole.log_over(picked);
     if (smoothing > 0) {
-      const float below_top = float(total - double(whole.top) * problem.n) / problem.n;
-      result = (1 - smoothing) * result + smoothing * ExpSum{0, whole.sum}.log_over(below_top);
+      const float below_max = float(total - double(whole.finite_max) * problem.n) / problem.n;
+      result = (1 - smoothing) * result + smoothing * ExpSum{0, whole.sum}.log_over(below_max);
     }
     if (!labelled) result = 0;
   }
   out.rows[first + row] = result;
-  out.state[first + row] = {whole.top, whole.sum, picked};
+  out.state[first + row] = {whole.finite_max, whole.sum, picked};
   if (out.picked) out.picked[first + row] = picked / kBaseChange;
   if (out.argmax) out.argmax[first + row] = column_of(best);
 }
@@ -59,7 +59,7 @@ __global__ void merge_columns_kernel(const ExpSum* sums, int64_t parts, int64_t 
   if (add) whole.add(state[column]);
   if (is_loss && whole.sum == INFINITY) whole.sum = NAN;
   state[column] = whole;
-  out[column] = maxima ? whole.top / kBaseChange : whole.log_over(0);
+  out[column] = maxima ? whole.finite_max / kBaseChange : whole.log_over(0);
 }
 
 // Merges the parts of softmax(z) @ b, with a warp per row. `products` is [parts, m, width], and holds exp(z - the
@@ -70,13 +70,13 @@ __global__ void merge_expected_kernel(const __grid_constant__ LogitsArguments pr
   const int64_t row = thread_index() / kWarp;
   if (row >= problem.m) return;
   const float dequant_scale = float(or_one(b_dequant)), inverse_sum = 1 / (kHeadroom * state[row].sum),
-              top = state[row].top;
+              finite_max = state[row].finite_max;
   for (int64_t column = 4 * Place::lane(); column < problem.d; column += 4 * kWarp) {
     float sums[4] = {};
 #pragma unroll 4
     for (int64_t part = 0; part < parts.parts; ++part) {
       const int64_t at = part * problem.m + row;
-      const float weight = exp_logit(parts.sums[at].top - top);
+      const float weight = exp_logit(parts.sums[at].finite_max - finite_max);
       const auto values = load_vector<4>(products + at * width + column);
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[i] = fmaf(weight, values.at[i], sums[i]);

@@ -95,7 +95,7 @@ __global__ __launch_bounds__(kThreads) void backward_kernel(const __grid_constan
     const int count = min(kBatch, int(n) - first);
     __syncthreads();
     query.for_each_logit(first, first + count, [&](int j, float logit) {
-      float gradient = (softmax.weight * exp_logit(logit - softmax.top) + total) * query.map.slope(logit, true);
+      float gradient = (softmax.weight * exp_logit(logit - softmax.finite_max) + total) * query.map.slope(logit, true);
       if (j == marks.label) gradient = terms.at_label[row];
       if (j == marks.excluded) gradient = 0;
       dz[j - first] = gradient;

@@ -30,23 +30,23 @@ __global__ __launch_bounds__(kThreads) void normalise_kernel(const __grid_consta
   for (int span = ceil_div(problem.n, kSpan) - 1 - blockIdx.y; span >= 0; span -= gridDim.y) {
     const auto column_of = [&](int chunk) { return int64_t(span) * kSpan + 8 * (chunk * kWarp + Place::lane()); };
     Vector<float, 8> chunks[kChunksEach];
-    float tops[kChunksEach];
+    float maxima[kChunksEach];
 #pragma unroll
     for (int k = 0; k < kChunksEach; ++k) {
       if (column_of(k) >= problem.n) break;
       chunks[k] = load_chunk(block, row, column_of(k), wide_range);
-      tops[k] = tiles[column_of(k) / GemmTile::kWidth * problem.m + row].top;
+      maxima[k] = tiles[column_of(k) / GemmTile::kWidth * problem.m + row].finite_max;
     }
 #pragma unroll
     for (int k = 0; k < kChunksEach; ++k) {
       if (column_of(k) >= problem.n) break;
-      const float factor = exp_logit(tops[k] - state.top) * weight;
+      const float factor = exp_logit(maxima[k] - state.finite_max) * weight;
       const int to_label = label - column_of(k), to_excluded = excluded - column_of(k);
 #pragma unroll
       for (float& value : chunks[k].at) value *= factor;
       if (unsigned(to_label) < 8 || unsigned(to_excluded) < 8) {
         const float slope = LogitMap(problem).slope(state.picked);
-        const float at_label = (exp_logit(state.picked - state.top) / state.sum - 1) * slope * kHeadroom;
+        const float at_label = (exp_logit(state.picked - state.finite_max) / state.sum - 1) * slope * kHeadroom;
 #pragma unroll
         for (int i = 0; i < 8; ++i) chunks[k].at[i] = i == to_excluded ? 0 : i == to_label ? at_label : chunks[k].at[i];
       }

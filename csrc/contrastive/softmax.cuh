@@ -1,33 +1,37 @@
 // The online softmax of rows and of columns over tiles of logits, and the merging of partial results.
 //
-// Here `top` is a running maximum. A "part" is the range of a row (or a column) that one tile or one thread block
-// reduces by itself.
+// Here `finite_max` is a running maximum. A "part" is the range of a row (or a column) that one tile or one thread
+// block reduces by itself.
 #pragma once
 
 #include "contrastive/problem.cuh"
 
 namespace fused::contrastive {
 
-// A sum of exponentials, represented as sum * exp(top), where `top` is the maximum. `top` is clamped to a finite
+// A sum of exponentials, represented as sum * exp(finite_max). That maximum is clamped to a finite
 // value, so that masked logits never give -inf minus -inf. Infinities and NaNs show up in `sum`.
 struct alignas(8) ExpSum {
-  float top, sum;
+  float finite_max, sum;
 
   __device__ __forceinline__ static ExpSum empty() { return {-FLT_MAX, 0}; }
-  __device__ __forceinline__ static float finite(float top) { return fminf(fmaxf(top, -FLT_MAX), FLT_MAX); }
+  __device__ __forceinline__ static float finite(float finite_max) {
+    return fminf(fmaxf(finite_max, -FLT_MAX), FLT_MAX);
+  }
 
   __device__ __forceinline__ static ExpSum of(float logit) {
     return {finite(logit), exp_logit(logit - finite(logit))};
   }
 
   __device__ __forceinline__ void add(ExpSum other) {
-    const float both = fmaxf(top, other.top);
-    sum = sum * exp_logit(top - both) + other.sum * exp_logit(other.top - both);
-    top = both;
+    const float both = fmaxf(finite_max, other.finite_max);
+    sum = sum * exp_logit(finite_max - both) + other.sum * exp_logit(other.finite_max - both);
+    finite_max = both;
   }
 
   // Returns the logsumexp minus `logit`, in base e.
-  __device__ __forceinline__ float log_over(float logit) const { return (top - logit) / kBaseChange + logf(sum); }
+  __device__ __forceinline__ float log_over(float logit) const {
+    return (finite_max - logit) / kBaseChange + logf(sum);
+  }
 };
 
 // A logit and its column, packed so that argmax is an integer maximum. NaN ranks highest, then the larger value,
@@ -59,7 +63,7 @@ struct RowSoftmax {
   static constexpr int kRows = Tile::kRows;
 
   Marks<Tile> labels, excluded;
-  float top[kRows];  // the row maximum, equal across a quad; `sum` and `best` cover only this lane's columns
+  float finite_max[kRows];  // the row maximum, equal across a quad; `sum` and `best` cover only this lane's columns
   float sum[kRows];
   Rank best[kRows];
 
@@ -67,7 +71,7 @@ struct RowSoftmax {
   __device__ __forceinline__ void start(const LogitsArguments& problem, LogitsArguments::Entries entries) {
     labels.column = problem.label(entries), excluded.column = problem.column(entries.excluded);
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) top[r] = -FLT_MAX, sum[r] = 0, best[r] = 0;
+    for (int r = 0; r < kRows; ++r) finite_max[r] = -FLT_MAX, sum[r] = 0, best[r] = 0;
   }
 
   // Sets the logits that are excluded or outside the matrix to -inf. It also records what must be read before the
@@ -89,24 +93,24 @@ struct RowSoftmax {
   __device__ __forceinline__ void raise(Tile& logits, float (&shrink)[kRows]) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      float even = top[r], odd = top[r];  // two dependency chains, to hide the latency of each fmaxf
+      float even = finite_max[r], odd = finite_max[r];  // two dependency chains, to hide the latency of each fmaxf
 #pragma unroll
       for (int c = 0; c < Tile::kColumns; c += 2) {
         even = fmaxf(even, logits.at(r, c)), odd = fmaxf(odd, logits.at(r, c + 1));
       }
       const float raised = fminf(max_across(fmaxf(even, odd), 1, 4), FLT_MAX);
-      shrink[r] = exp_logit(top[r] - raised);
-      sum[r] *= shrink[r], top[r] = raised;
+      shrink[r] = exp_logit(finite_max[r] - raised);
+      sum[r] *= shrink[r], finite_max[r] = raised;
     }
   }
 
-  // Adds the tile's exponentials to the running sums, and calls use(r, c, logit, exp(logit - top)) for each
+  // Adds the tile's exponentials to the running sums, and calls use(r, c, logit, exp(logit - finite_max)) for each
   // element. `use` may overwrite the logit.
   template <typename Use>
   __device__ __forceinline__ void accumulate(Tile& logits, Use use) {
     float own[kRows][2] = {};
     logits.for_each([&](int r, int c, float& logit) {
-      const float power = exp_logit(logit - top[r]);
+      const float power = exp_logit(logit - finite_max[r]);
       own[r][c % 2] = c < 2 ? power : own[r][c % 2] + power;
       use(r, c, logit, power);
     });
@@ -121,10 +125,10 @@ struct RowSoftmax {
                                                double* out) const {
     const int n = problem.n;
     float below[kRows] = {};
-    logits.for_each([&](int r, int c, float& x) { below[r] += place.column_below(c, n) ? x - top[r] : 0.f; });
+    logits.for_each([&](int r, int c, float& x) { below[r] += place.column_below(c, n) ? x - finite_max[r] : 0.f; });
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const double total = quad_sum(below[r]) + double(top[r]) * min(n - place.left, Tile::kWidth);
+      const double total = quad_sum(below[r]) + double(finite_max[r]) * min(n - place.left, Tile::kWidth);
       if (Place::lane() % 4 == 0 && place.row(r) < problem.m)
         out[place.left / Tile::kWidth * problem.m + place.row(r)] = total;
     }
@@ -133,7 +137,7 @@ struct RowSoftmax {
   __device__ __forceinline__ void write(const RowParts& out, int part, Place place, int64_t m) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const ExpSum whole{top[r], quad_sum(sum[r])};
+      const ExpSum whole{finite_max[r], quad_sum(sum[r])};
       const Rank whole_best = kArgmax ? max_across(best[r], 1, 4) : 0;
       if (Place::lane() % 4 || place.row(r) >= m) continue;
       const int64_t at = part * m + place.row(r);
@@ -176,14 +180,15 @@ template <typename Tile>
 struct ColumnSoftmax {
   static constexpr float kLeastSum = 0x1p-60f;
 
-  float top, weight[Tile::kRows], sum[Tile::kColumns];
+  float finite_max, weight[Tile::kRows], sum[Tile::kColumns];
 
-  __device__ __forceinline__ explicit ColumnSoftmax(const float (&row_tops)[Tile::kRows]) : top(-FLT_MAX), sum{} {
+  __device__ __forceinline__ explicit ColumnSoftmax(const float (&row_maxima)[Tile::kRows])
+      : finite_max(-FLT_MAX), sum{} {
 #pragma unroll
-    for (int r = 0; r < Tile::kRows; ++r) top = fmaxf(top, row_tops[r]);
-    top = max_across(top, 4, kWarp);
+    for (int r = 0; r < Tile::kRows; ++r) finite_max = fmaxf(finite_max, row_maxima[r]);
+    finite_max = max_across(finite_max, 4, kWarp);
 #pragma unroll
-    for (int r = 0; r < Tile::kRows; ++r) weight[r] = exp_logit(row_tops[r] - top);
+    for (int r = 0; r < Tile::kRows; ++r) weight[r] = exp_logit(row_maxima[r] - finite_max);
   }
 
   __device__ __forceinline__ void add(int r, int c, float power) { sum[c] = fmaf(power, weight[r], sum[c]); }
@@ -201,10 +206,10 @@ struct ColumnSoftmax {
     for (int i = 0; i < kEach; ++i) {
       const int column = place.column(Place::lane() / 4 * kEach + i);
       underflows |= sum[i] < kLeastSum && column < n;
-      own[column] = {top, sum[i]};
+      own[column] = {finite_max, sum[i]};
     }
     __syncwarp();
-    if (__any_sync(kFullWarp, underflows)) write_from_own_tops(logits, place, own);
+    if (__any_sync(kFullWarp, underflows)) write_from_own_maxima(logits, place, own);
     output.sync();
     for (int j = threadIdx.x % kWarpGroup; j < Tile::kWidth && place.left + j < n; j += kWarpGroup) {
       ExpSum whole = warps[0][j];
@@ -227,15 +232,15 @@ struct ColumnSoftmax {
     }
   }
 
-  __device__ __forceinline__ static void write_from_own_tops(Tile& logits, Place place, ExpSum* own) {
+  __device__ __forceinline__ static void write_from_own_maxima(Tile& logits, Place place, ExpSum* own) {
 #pragma unroll
     for (int c = 0; c < Tile::kColumns; ++c) {
       ExpSum column = ExpSum::empty();
 #pragma unroll
-      for (int r = 0; r < Tile::kRows; ++r) column.top = fmaxf(column.top, logits.at(r, c));
-      column.top = fminf(max_across(column.top, 4, kWarp), FLT_MAX);
+      for (int r = 0; r < Tile::kRows; ++r) column.finite_max = fmaxf(column.finite_max, logits.at(r, c));
+      column.finite_max = fminf(max_across(column.finite_max, 4, kWarp), FLT_MAX);
 #pragma unroll
-      for (int r = 0; r < Tile::kRows; ++r) column.sum += exp_logit(logits.at(r, c) - column.top);
+      for (int r = 0; r < Tile::kRows; ++r) column.sum += exp_logit(logits.at(r, c) - column.finite_max);
       column.sum = across_lanes(column.sum, 4, kWarp, std::plus<>());
       if (Place::lane() < 4) own[place.column(c)] = column;
     }
@@ -275,7 +280,7 @@ __device__ __forceinline__ ExpSum merge_sums(const ExpSum* sums, int64_t parts, 
 
 // What forward saves for each row: its maximum, its sum of exp(z - maximum), and the logit at its label.
 struct RowState {
-  float top, sum, picked;
+  float finite_max, sum, picked;
 };
 
 }  // namespace fused::contrastive

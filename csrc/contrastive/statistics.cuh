@@ -60,11 +60,11 @@ struct Statistics {
     rows.raise(tile, factor);
     if constexpr (kTotals) rows.write_totals(tile, place, params.problem, params.block.parts.totals);
     if constexpr (kColumns) {
-      ColumnSoftmax<Tile> columns(rows.top);
+      ColumnSoftmax<Tile> columns(rows.finite_max);
       if constexpr (kStores) {
         output.sync();  // other warps may still be reading the previous tile's scratch
         store_tile<Element, kFormat>(tile, place, output, [&](int r, int c, float logit) {
-          const float power = exp_logit(logit - rows.top[r]);
+          const float power = exp_logit(logit - rows.finite_max[r]);
           rows.sum[r] += power, columns.add(r, c, power);
           return power;
         });
@@ -75,9 +75,9 @@ struct Statistics {
       columns.write(tile, place, n, params.block.columns + int64_t(place.top / Tile::kHeight) * n, output);
     } else if constexpr (kStores) {
 #pragma unroll
-      for (int r = 0; r < Tile::kRows; ++r) factor[r] = kNarrow ? kHeadroom : exp_logit(rows.top[r] - shift[r]);
+      for (int r = 0; r < Tile::kRows; ++r) factor[r] = kNarrow ? kHeadroom : exp_logit(rows.finite_max[r] - shift[r]);
       store_tile<Element, kFormat>(tile, place, output, [&](int r, int, float logit) {
-        const float power = exp_logit(logit - rows.top[r]);
+        const float power = exp_logit(logit - rows.finite_max[r]);
         rows.sum[r] += power;
         return power * factor[r] * map.slope(logit);
       });

@@ -73,10 +73,10 @@ __global__ void find_dequant_scale_kernel(const __grid_constant__ LogitsArgument
 
 // The factor of a row or column (see Factors). It is NaN outside the bounds within which both the factor and the
 // exponential that it multiplies keep enough range.
-__device__ __forceinline__ float factor_of(float top, float weight, float reference) {
-  const float factor = weight * exp_logit(reference - top);
+__device__ __forceinline__ float factor_of(float finite_max, float weight, float reference) {
+  const float factor = weight * exp_logit(reference - finite_max);
   const bool is_normal = weight == 0 || (fabsf(factor) > 0x1p-120f && fabsf(factor) < 0x1p120f);
-  return fabsf(reference - top) * (kLog2e / kBaseChange) <= 60 && is_normal ? factor : NAN;
+  return fabsf(reference - finite_max) * (kLog2e / kBaseChange) <= 60 && is_normal ? factor : NAN;
 }
 
 // Also writes the gradient of each row's logsumexp to `weights`, if given.
@@ -87,12 +87,12 @@ __global__ void prepare_terms_kernel(const __grid_constant__ LogitsArguments pro
   const float quant_scale = float(1 / or_one(terms.dequant_scale));
   const Factors& factors = terms.factors;
   if (i < padded_n) {
-    float top = FLT_MAX, weight = 0;
-    if (i < problem.n) top = column_states[i].top;
+    float finite_max = FLT_MAX, weight = 0;
+    if (i < problem.n) finite_max = column_states[i].finite_max;
     if (i < problem.n && upstream.has_columns()) weight = upstream.of_column(i) * quant_scale / column_states[i].sum;
-    terms.columns[i / 2].softmax[i % 2] = {upstream.has_columns() ? top : FLT_MAX, weight};
+    terms.columns[i / 2].softmax[i % 2] = {upstream.has_columns() ? finite_max : FLT_MAX, weight};
     if (factors.reference) {
-      const float factor = i < problem.n ? factor_of(top, weight, *factors.reference) : 0;
+      const float factor = i < problem.n ? factor_of(finite_max, weight, *factors.reference) : 0;
       factors.columns[i] = __any_sync(kFullWarp, isnan(factor)) ? NAN : factor;
     }
   }
@@ -107,17 +107,17 @@ __global__ void prepare_terms_kernel(const __grid_constant__ LogitsArguments pro
   float weight = 0, at_label = 0;
   if (upstream.rows.data || upstream.smoothing >= 0) {
     weight = own.softmax * quant_scale / row.sum;
-    terms.rows[i / 2].softmax[i % 2] = {row.top, weight};
-    at_label = own.softmax * (exp_logit(row.picked - row.top) / row.sum);
+    terms.rows[i / 2].softmax[i % 2] = {row.finite_max, weight};
+    at_label = own.softmax * (exp_logit(row.picked - row.finite_max) / row.sum);
   }
   if (upstream.has_columns() && label >= 0) {
     const ExpSum column = column_states[label];
-    at_label += upstream.of_column(label) * (exp_logit(row.picked - column.top) / column.sum);
+    at_label += upstream.of_column(label) * (exp_logit(row.picked - column.finite_max) / column.sum);
   }
   at_label = (at_label + own.picked + own.total) * LogitMap(problem).slope(row.picked, true);
   terms.at_label[i] = label >= 0 && label != excluded ? at_label * quant_scale : 0;
   if (terms.totals) terms.totals[i] = own.total * quant_scale;
-  if (factors.reference) factors.rows[i] = factor_of(row.top, weight, *factors.reference);
+  if (factors.reference) factors.rows[i] = factor_of(row.finite_max, weight, *factors.reference);
   if (weights) weights[i] = own.softmax;
 }
 

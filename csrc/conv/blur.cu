@@ -37,7 +37,7 @@ class Plane {
       : data_(static_cast<Item*>(all.data) + image * all.stride[0] + channel * all.stride[1]),
         down_(all.stride[2]),
         across_(all.stride[3]) {
-    keep(data_);
+    pin_in_register(data_);
   }
 
   __device__ __forceinline__ Item& at(int y, int x) const { return data_[y * down_ + x * across_]; }

@@ -103,14 +103,14 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Depthwi
   const int top = phase.top, height = phase.source.size[2];
   const int source_channel = kChannelsLast ? channel : channel / strips.multiplier;
 
-  const int above = kFolded ? 0 : min(top / kStrideY, kOpen - 1);  // steps that would only read zeros
+  const int above = kReflectsOrReplicates ? 0 : min(top / kStrideY, kOpen - 1);  // steps that would only read zeros
   const int first_step =
       kTransposed ? max(first_row + top - kOpen + kStrideY, 0) / kStrideY : max(first_row, above);
   const int last_step = kTransposed ? (end_row - 1 + top) / kStrideY : end_row + kOpen - 2;
   const int reach = kTransposed ? last_step + 1 : (end_row - 1) * kStrideY - top + kRows;
-  const int limit = kFolded ? reach : max(min(reach, height), 0);
+  const int limit = kReflectsOrReplicates ? reach : max(min(reach, height), 0);
   const auto row_of = [&](int step, int read) { return (kTransposed ? step : step * kStrideY - top) + read; };
-  const auto exists = [&](int y) { return kFolded ? y < limit : within(y, limit); };
+  const auto exists = [&](int y) { return kReflectsOrReplicates ? y < limit : within(y, limit); };
 
   const Reader reader(phase.source, image, source_channel, kTransposed ? left / kStrideX : left * kStrideX);
   const int end_of_prefetch = max(min(limit, height), 0);
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Depthwi
     packed.load(first + number * (kResident ? kChannels : pixel_pitch(p.out)));
 #pragma unroll
     for (int c = 0, at = number * kChannels; c < kChannels; ++c, ++at) {
-      keep(taps[first_tap + at % kTaps][at / kTaps] = packed[c]);
+      pin_in_register(taps[first_tap + at % kTaps][at / kTaps] = packed[c]);
     }
   };
   if constexpr (kResident) {
@@ -148,16 +148,16 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Depthwi
 #pragma unroll
     for (int i = 0; i < kRows; ++i) load_taps(p.column + channel * kRows, i, kColumns);
   }
-  Line before[kChannels], after[kChannels];
+  ChannelAffine before[kChannels], after[kChannels];
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) {
-    before[c] = kHasPrologue ? p.before[source_channel + c] : Line{};
-    after[c] = kTransposed ? Line{} : p.after[channel + c];
+    before[c] = kHasPrologue ? p.before[source_channel + c] : ChannelAffine{};
+    after[c] = kTransposed ? ChannelAffine{} : p.after[channel + c];
   }
 
   const int pitch = pixel_pitch(p.out), row_pitch = phase.result.stride[2], pixels = pixels_from(left, p.out.size[3]);
   T* target = phase.result.data + image * p.out.stride[0] + channel * p.out.stride[1] + left * pitch;
-  keep(target);
+  pin_in_register(target);
   float sums[kOpen][kWidth][kChannels] = {};
   // Drops the accumulators of the rows that were written, moves the others up, and clears those of the new rows.
   const auto age = [&] {
@@ -237,7 +237,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Depthwi
       } else {
         x[read][pixel][c] = next[read].at(pixel, c, masks[read]);
       }
-      keep(x[read][pixel][c]);
+      pin_in_register(x[read][pixel][c]);
     }
     fetch(step + 1);
   };
@@ -251,7 +251,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_depthwise(Depthwi
     age();  // free: each accumulator's first multiply-add writes straight to the register that it moves to
     if constexpr (!kResident) {  // Add a zero that the compiler cannot see, or it hoists the tap loads and spills.
       int zero = step;
-      keep(zero);
+      pin_in_register(zero);
       filter += min(zero, 0);
     }
 #pragma unroll

@@ -19,7 +19,7 @@ constexpr int kBand = FUSED_BAND, kBands = ceil_div(kRows, kBand), kLanes = FUSE
 constexpr int kTeams = kThreads / kLanes;
 constexpr int kOpen = ceil_div(kBand, kStrideY), kSpan = (kWidth - 1) * kStrideX + kColumns;
 constexpr int kSums = kBand * kColumns + 1;  // the last one is the bias's
-static_assert(!kFolded && kWarp % kLanes == 0);
+static_assert(!kReflectsOrReplicates && kWarp % kLanes == 0);
 
 using InputReader = RowReader<kSpan, kLeft, kWidth * kStrideX>;
 using UpstreamReader = RowReader<kWidth, 0, kWidth>;
@@ -40,16 +40,16 @@ struct Strips {
 };
 
 __device__ __forceinline__ void add_segment(Sums& sums, const FilterGradientArguments& p, int64_t image, int channel,
-                                            int left, int segment, int band, const Line (&before)[kChannels]) {
+                                            int left, int segment, int band, const ChannelAffine (&before)[kChannels]) {
   const Phase phase(p.upstream, p.in, p.top, segment % kDilationY, false);
   const int top = phase.top - band * kBand;
   int first_row = segment / kDilationY * p.segment_rows;
   int rows = min(p.segment_rows, phase.result.size[2] - first_row), pixels = pixels_from(left, p.upstream.size[3]);
   if (kDilationY * kDilationX > 1 && min(rows, pixels) <= 0) return;
-  keep(rows), keep(pixels), keep(first_row);
+  pin_in_register(rows), pin_in_register(pixels), pin_in_register(first_row);
   const int origin = first_row * kStrideY - top;
   int limit = max(min(origin + (rows - 1) * kStrideY + kBand, int(phase.source.size[2])), 0);
-  keep(limit);
+  pin_in_register(limit);
   const InputReader input(phase.source, image, channel, left * kStrideX);
   const UpstreamReader upstream(phase.result, image, channel, left);
   InputReader::Row next_input[kStrideY];
@@ -87,14 +87,14 @@ __device__ __forceinline__ void add_segment(Sums& sums, const FilterGradientArgu
       for (int pixel = 0; pixel < kWidth; ++pixel) {
 #pragma unroll
         for (int age = kOpen - 1; age > 0; --age) recent[age][pixel][c] = recent[age - 1][pixel][c];
-        keep(recent[0][pixel][c] = next_upstream.at(pixel, c, has_upstream));
+        pin_in_register(recent[0][pixel][c] = next_upstream.at(pixel, c, has_upstream));
         sums[kSums - 1][c] += recent[0][pixel][c];
       }
 #pragma unroll
       for (int j = 0; j < kStrideY * kSpan; ++j) {
         const int read = j / kSpan, pixel = j % kSpan;
         const float value = prologue(next_input[read].at(pixel, c, kHasPrologue ? -1 : has_input[read]), before[c]);
-        keep(x[read][pixel][c] = !kHasPrologue || input.inside(pixel) ? value : 0.f);
+        pin_in_register(x[read][pixel][c] = !kHasPrologue || input.inside(pixel) ? value : 0.f);
       }
     }
     fetch(step + 1);
@@ -126,9 +126,9 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
 
   Sums sums = {};
   if (first_channel + own < channels) {
-    Line before[kChannels];
+    ChannelAffine before[kChannels];
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) before[c] = kHasPrologue ? p.before[first_channel + own + c] : Line{};
+    for (int c = 0; c < kChannels; ++c) before[c] = kHasPrologue ? p.before[first_channel + own + c] : ChannelAffine{};
     for (int64_t strip = slice * kTeams + threadIdx.x / kLanes; strip < strips.count; strip += p.slices * kTeams) {
       int64_t image = strip;
       const int left = strip_left(strips.across.divide(image)), segment = strips.down.divide(image);

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t out_channel = int64_t(group) * p.produced() + first_channel;
   const int64_t step_y = p.in.stride[2], step_x = Planar ? 1 : p.in.stride[3];
 
-  const T* source[kPixels];  // the plane's top left pixel if kFolded, and otherwise the window's
+  const T* source[kPixels];  // the plane's top left pixel if kReflectsOrReplicates, and otherwise the window's
   int origin_y[kPixels], origin_x[kPixels];
 #pragma unroll
   for (int i = 0; i < kPixels; ++i) {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads)
     origin_y[i] = at.y * kStrideY - p.padding.y;
     origin_x[i] = at.x * kStrideX - p.padding.x;
     source[i] = p.in.data + at.image * p.in.stride[0] + int64_t(group) * depth * p.in.stride[1];
-    if (!kFolded) source[i] += origin_y[i] * step_y + origin_x[i] * step_x;
+    if (!kReflectsOrReplicates) source[i] += origin_y[i] * step_y + origin_x[i] * step_x;
   }
 
   float sums[kChannels][kPixels] = {};
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads)
       __syncthreads();
     }
     for (int plane = 0; plane < planes; ++plane) {
-      const Line line = kHasPrologue ? p.before[int64_t(group) * depth + done + plane] : Line{};
+      const ChannelAffine line = kHasPrologue ? p.before[int64_t(group) * depth + done + plane] : ChannelAffine{};
 #pragma unroll kUnrolledRows
       for (int row = 0; row < kRows; ++row) {
 #pragma unroll kUnrolledColumns
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
             const int at_y = unpadded(origin_y[i] + row * kDilationY, p.in.size[2]);
             const int at_x = unpadded(origin_x[i] + column * kDilationX, p.in.size[3]);
             const bool inside = kBorder != Border::zeros || (within(at_y, p.in.size[2]) && within(at_x, p.in.size[3]));
-            const int64_t offset = kFolded ? at_y * step_y + at_x * step_x
+            const int64_t offset = kReflectsOrReplicates ? at_y * step_y + at_x * step_x
                                            : row * kDilationY * step_y + column * kDilationX * step_x;
             x[i] = inside ? prologue(float(__ldg(source[i] + offset)), line) : 0.f;
           }
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kThreads)
 
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) {
-    const Line line = p.after[out_channel + min(c, channels - 1)];
+    const ChannelAffine line = p.after[out_channel + min(c, channels - 1)];
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) sums[c][i] = epilogue(sums[c][i], line);
   }

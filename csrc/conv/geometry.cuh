@@ -22,7 +22,7 @@ constexpr int kDilationY = FUSED_DILATION_Y, kDilationX = FUSED_DILATION_X;
 enum class Border { none, zeros, reflect, replicate };  // with `none`, no tap falls outside
 constexpr Border kBorder = Border::FUSED_BORDER;
 // A "folded" border maps each padded position to a pixel of the image, so every tap reads real data.
-constexpr bool kFolded = kBorder == Border::reflect || kBorder == Border::replicate;
+constexpr bool kReflectsOrReplicates = kBorder == Border::reflect || kBorder == Border::replicate;
 
 // Images as (image, channel, y, x), or filters as (output channel, input channel, row, column).
 struct Tensor4 {
@@ -64,7 +64,7 @@ __device__ __forceinline__ bool within(int position, int64_t size) {
 __device__ __forceinline__ int unpadded(int position, int size) {
   if constexpr (kBorder == Border::reflect)
     position = position < size ? abs(position) : 2 * (size - 1) - position;
-  return kFolded ? min(max(position, 0), size - 1) : position;
+  return kReflectsOrReplicates ? min(max(position, 0), size - 1) : position;
 }
 
 }  // namespace fused

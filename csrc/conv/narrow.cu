@@ -132,7 +132,7 @@ __device__ __forceinline__ uint32_t filter_word(const Tensor4& filter, int outpu
 }
 
 // Fills in the filters, tap offsets and affine maps of `Shared`. Returns whether any channel still needs a shift before
-// its slope, because `Line::merged` could not fold it.
+// its slope, because `ChannelAffine::merged` could not fold it.
 __device__ __forceinline__ bool prepare(Shared& shared, const NarrowArguments& p, const Tiling& tiling) {
 #pragma unroll 4
   for (int i = threadIdx.x; i < kChunks * kSteps * kChannelTiles * kWarp; i += kThreads) {
@@ -150,7 +150,7 @@ __device__ __forceinline__ bool prepare(Shared& shared, const NarrowArguments& p
     shared.taps[i / 4][i % 4] = {offset(i / 4 * 8 + i % 4), offset(i / 4 * 8 + i % 4 + 4)};
   bool shifts_first = false;
   for (int i = threadIdx.x; i < kChunks * kChannelTiles * 8; i += kThreads) {
-    const Line line = p.after[min(i, kOutputs - 1)].merged();
+    const ChannelAffine line = p.after[min(i, kOutputs - 1)].merged();
     shared.lines[i] = {line.slope, line.after}, shifts_first |= line.before != 0;
   }
   return __syncthreads_or(shifts_first);
@@ -231,8 +231,8 @@ __device__ __forceinline__ T* target_of(const NarrowArguments& p, const Tiling& 
               : nullptr;
 }
 
-// Adds the shifts that `Line::merged` could not fold. This is rarely needed, so it is separate from `activate`, where
-// it cost a 7x7 stem a sixth of its speed.
+// Adds the shifts that `ChannelAffine::merged` could not fold. This is rarely needed, so it is separate from
+// `activate`, where it cost a 7x7 stem a sixth of its speed.
 __device__ __forceinline__ void shift_first(Sums& sums, const NarrowArguments& p, int chunk) {
 #pragma unroll
   for (int n = 0; n < kChannelTiles; ++n) {
@@ -328,7 +328,7 @@ __device__ __forceinline__ void add_moments(OwnMoments& own, const Sums& sums, c
   }
 }
 
-__device__ __forceinline__ void leave_moments(const OwnMoments (&own)[kChunks], const ChannelSums& moments) {
+__device__ __forceinline__ void write_partial_moments(const OwnMoments (&own)[kChunks], const ChannelSums& moments) {
   double2* partials = moments.partials + int64_t(blockIdx.x * kWarps + threadIdx.x / kWarp) * kOutputs;
 #pragma unroll
   for (int n = 0; n < kChunks * kChannelTiles; n += kJoined) {
@@ -415,7 +415,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS) conv_narrow(NarrowArgu
     }
     __syncthreads();
   }
-  if constexpr (kMoments) leave_moments(moments, p.moments);
+  if constexpr (kMoments) write_partial_moments(moments, p.moments);
 }
 
 Tiling tiling_of(const NarrowArguments& p) {

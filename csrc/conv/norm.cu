@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
     for (int k = 0; k < kVector; ++k)
       own[k % kOwn].add(prologue_gradient(given.x[k], lines[k], given.upstream[k]), given.x[k] + lines[k].before);
   });
-  walk.leave(sums, [&](int c) { return own[c].widened(); });
+  walk.write_partial_sums(sums, [&](int c) { return own[c].widened(); });
 }
 
 // If a max pooling follows the norm, `in` holds only the input that each window picked, like the pooled images in

@@ -8,14 +8,14 @@
 namespace fused {
 
 struct Lines {
-  Line of[kOwn];
+  ChannelAffine of[kOwn];
 
   __device__ __forceinline__ Lines(const Affine& norm, int channel) {
 #pragma unroll
     for (int c = 0; c < kOwn; ++c) of[c] = norm[channel + c];
   }
 
-  __device__ __forceinline__ const Line& operator[](int element) const { return of[element % kOwn]; }
+  __device__ __forceinline__ const ChannelAffine& operator[](int element) const { return of[element % kOwn]; }
 };
 
 // Computes the gradient of the norm's input from the upstream gradient of the activation's result. With g the gradient

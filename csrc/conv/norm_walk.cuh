@@ -73,7 +73,7 @@ class Walk {
 
   // Sums partial(c) over the block's teams, for each channel, and writes the block's partial sums to `sums`.
   template <typename Partial>
-  __device__ __forceinline__ void leave(const ChannelSums& sums, Partial partial) const {
+  __device__ __forceinline__ void write_partial_sums(const ChannelSums& sums, Partial partial) const {
     __shared__ double2 of_threads[kOwn][kThreads];
 #pragma unroll
     for (int c = 0; c < kOwn; ++c) of_threads[c][threadIdx.x] = partial(c);

@@ -9,10 +9,10 @@ namespace fused {
 
 // An optimisation barrier: forces the value to be computed here and held in a register. Otherwise the compiler
 // recomputes it at each use, which added 50% to the instructions of a 7x7 filter.
-__device__ __forceinline__ void keep(float& x) { asm volatile("" : "+f"(x)); }
-__device__ __forceinline__ void keep(int& x) { asm volatile("" : "+r"(x)); }
+__device__ __forceinline__ void pin_in_register(float& x) { asm volatile("" : "+f"(x)); }
+__device__ __forceinline__ void pin_in_register(int& x) { asm volatile("" : "+r"(x)); }
 template <typename U>
-__device__ __forceinline__ void keep(U*& x) { asm volatile("" : "+l"(x)); }
+__device__ __forceinline__ void pin_in_register(U*& x) { asm volatile("" : "+l"(x)); }
 
 template <int N>
 struct Packed {

@@ -107,12 +107,12 @@ struct Mover {
     return !FUSED_RAGGED || first_moved_channel() < channels - i * kRuns;
   }
 
-  // The base address of a chunk: this thread's elements lie whole strides from it. Without `keep`, the address of each
-  // element would occupy two registers throughout the loop.
+  // The base address of a chunk: this thread's elements lie whole strides from it. Without `pin_in_register`, the
+  // address of each element would occupy two registers throughout the loop.
   __device__ __forceinline__ T* origin(const Sequences& tensor, int step) const {
     T* start = tensor.data + batch * tensor.batch_stride;
     T* found = kChannelsLast ? start + channel : moved(start, tensor, first_moved_channel()) + step;
-    keep(found);
+    pin_in_register(found);
     return found;
   }
 

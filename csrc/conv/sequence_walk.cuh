@@ -82,7 +82,7 @@ struct Walk {
     Chunk signal;
     for_each_element([&](int i, int c) {
       const float x[] = {inputs[0].at[i][c], inputs[1].at[i][c]}, value = before::Formula::value(x);
-      keep(signal[i][c] = within(Mover::time(step, i), filter.inputs[0].length) ? value : 0.f);
+      pin_in_register(signal[i][c] = within(Mover::time(step, i), filter.inputs[0].length) ? value : 0.f);
     });
     Mover::turn<true>(signal);
 #pragma unroll

@@ -12,15 +12,15 @@ namespace fused {
 
 // One channel's affine map, (x + before) * slope + after. The two shifts are stored separately: if they were merged, an
 // infinite slope would give NaN, and a large mean would not cancel accurately.
-struct Line {
+struct ChannelAffine {
   float before, slope, after;
 
   __device__ __forceinline__ float operator()(float x) const { return fmaf(x + before, slope, after); }
 
   // Folds `before` into `after`, unless the merged shift is not finite. This adds a rounding error of `before * slope`.
-  __device__ __forceinline__ Line merged() const {
+  __device__ __forceinline__ ChannelAffine merged() const {
     const float both = fmaf(before, slope, after);
-    return isfinite(both) ? Line{0, slope, both} : *this;
+    return isfinite(both) ? ChannelAffine{0, slope, both} : *this;
   }
 };
 
@@ -30,7 +30,7 @@ struct Affine {
   const float *scale, *shift, *mean, *variance;
   Real eps;
 
-  __device__ __forceinline__ Line operator[](int64_t channel) const {
+  __device__ __forceinline__ ChannelAffine operator[](int64_t channel) const {
     // All loads come before any use, so that they are in flight together.
     const float factor = scale ? scale[channel] : 1.f, offset = shift ? shift[channel] : 0.f;
     const float centre = mean ? mean[channel] : 0.f, spread = variance ? variance[channel] : 1.f;
@@ -40,14 +40,14 @@ struct Affine {
   }
 };
 
-__device__ __forceinline__ float prologue(float x, Line line) {
+__device__ __forceinline__ float prologue(float x, ChannelAffine line) {
   if constexpr (!kHasPrologue) return x;
   x = line(x);
   return before::Formula::value(&x);
 }
 
 // Backpropagates through the prologue's activation only: returns the gradient with respect to line(x).
-__device__ __forceinline__ float prologue_gradient(float x, Line line, float upstream) {
+__device__ __forceinline__ float prologue_gradient(float x, ChannelAffine line, float upstream) {
   float gradient = 0;
   x = line(x);
   before::Formula::gradient(&x, upstream, &gradient);
@@ -55,6 +55,6 @@ __device__ __forceinline__ float prologue_gradient(float x, Line line, float ups
 }
 
 __device__ __forceinline__ float activation(float x) { return after::Formula::value(&x); }
-__device__ __forceinline__ float epilogue(float sum, Line line) { return activation(line(sum)); }
+__device__ __forceinline__ float epilogue(float sum, ChannelAffine line) { return activation(line(sum)); }
 
 }  // namespace fused

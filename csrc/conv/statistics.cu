@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads, FUSED_BLOCKS)
     }
     count += kVector / kOwn;
   });
-  walk.leave(sums, [&](int c) { return moments[c].around_zero(count); });
+  walk.write_partial_sums(sums, [&](int c) { return moments[c].around_zero(count); });
 }
 
 FUSED_DEFINE(statistics, cudaStream_t stream, Tensor4 in, Partition partition, ChannelSums sums) {

@@ -20,7 +20,8 @@ constexpr int kPairsInRow = ceil_div(kColumns, 2), kPairs = kRows * kPairsInRow,
               kOwnPairs = ceil_div(kPairs, kWarpsAcross);
 constexpr int kEntryStep = kStrideX % 2 ? 1 : 2;  // the columns from one entry to the next
 constexpr int kPixelBytes = 128;                  // per pixel of the upstream gradient in shared memory
-static_assert(sizeof(T) == 2 && kInputs <= 4 && kOutputTiles <= 4 && kDilationY * kDilationX == 1 && !kFolded);
+static_assert(sizeof(T) == 2 && kInputs <= 4 && kOutputTiles <= 4 && kDilationY * kDilationX == 1 &&
+              !kReflectsOrReplicates);
 
 struct StemGradientArguments {
   Tensor4 upstream, in;

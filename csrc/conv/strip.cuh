@@ -24,8 +24,8 @@ constexpr int kVector = FUSED_VECTOR;
 constexpr int kPrefetch = 4;
 constexpr int kThreads = 128;  // per block
 static_assert(kChannelsLast ? kVector == 1 : kChannels == 1);
-static_assert(kVector == 1 || !kFolded);
-static_assert(kDilationY * kDilationX == 1 || (kVector == 1 && kStrideY * kStrideX == 1 && !kFolded));
+static_assert(kVector == 1 || !kReflectsOrReplicates);
+static_assert(kDilationY * kDilationX == 1 || (kVector == 1 && kStrideY * kStrideX == 1 && !kReflectsOrReplicates));
 
 // These three give the number of strips across an image, the first column of a strip, and the number of pixels from
 // that column to the right edge (in steps of the dilation, and not capped at kWidth).
@@ -61,7 +61,7 @@ struct Phase {
 // the compiler would move what it loads between registers, and so wait for each load at once.
 __device__ __forceinline__ int mask_of(bool exists) {
   int mask = -int(exists);
-  keep(mask);
+  pin_in_register(mask);
   return mask;
 }
 
@@ -92,26 +92,26 @@ class RowReader {
       : row_pitch_(tensor.stride[2]) {
     const int first = origin - kLead - kSkipped, pitch = pixel_pitch(tensor);
     source_ = tensor.data + image * tensor.stride[0] + channel * tensor.stride[1];
-    if (!kFolded) source_ += first * pitch;
+    if (!kReflectsOrReplicates) source_ += first * pitch;
     // `own_` is the offset of the one pixel per row that this thread prefetches. With channels last, several lanes read
     // the same sector, so one prefetch from each lane covers all the pixels of the strip.
     const int own = min(origin + (kChannelsLast ? int(threadIdx.x % kOwn) * kDilationX : 0), int(tensor.size[3]) - 1);
-    own_ = (own - (kFolded ? 0 : first)) * pitch;
-    keep(source_), keep(own_);
+    own_ = (own - (kReflectsOrReplicates ? 0 : first)) * pitch;
+    pin_in_register(source_), pin_in_register(own_);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       inside_[i / 32] |= int(within(first + i * kVector * kDilationX, tensor.size[3])) << i % 32;
-      offset_[i] = (kFolded ? unpadded(first + i, tensor.size[3]) : i * kVector * kDilationX) * pitch;
-      if (kFolded) keep(offset_[i]);
+      offset_[i] = (kReflectsOrReplicates ? unpadded(first + i, tensor.size[3]) : i * kVector * kDilationX) * pitch;
+      if (kReflectsOrReplicates) pin_in_register(offset_[i]);
     }
-    for (int& bits : inside_) keep(bits);
+    for (int& bits : inside_) pin_in_register(bits);
   }
 
   __device__ __forceinline__ bool inside(int pixel) const { return has((kSkipped + pixel) / kVector); }
 
   __device__ __forceinline__ void load(Row& row, int y) const {
     const T* source = source_ + int64_t(y) * row_pitch_;
-    keep(source);
+    pin_in_register(source);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i)
       if (has(i)) row.pieces[i].load(source + offset_[i]);
@@ -122,7 +122,9 @@ class RowReader {
   }
 
  private:
-  __device__ __forceinline__ bool has(int piece) const { return kFolded || inside_[piece / 32] & 1u << piece % 32; }
+  __device__ __forceinline__ bool has(int piece) const {
+    return kReflectsOrReplicates || inside_[piece / 32] & 1u << piece % 32;
+  }
 
   const T* source_;
   int row_pitch_, own_, offset_[kPieces], inside_[ceil_div(kPieces, 32)] = {};

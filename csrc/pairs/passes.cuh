@@ -148,8 +148,8 @@ struct BothWays : Pass<Sweep> {
 };
 
 // A sweep that multiplies `weights * exp(entries - row maximum)` by b before that maximum is final, as flash attention
-// does. Its two matrices are the weights and the entries, and state number kSoftmax holds the running maximum (`top`).
-// See fused_backend/ops/pairs/online.py.
+// does. Its two matrices are the weights and the entries, and state number kSoftmax holds the running maximum
+// (`finite_max`). See fused_backend/ops/pairs/online.py.
 //
 // Each thread updates its own running maximum after every chunk. At the end of a tile, the tile and the accumulated
 // sums are rescaled to the running maximum of the whole row.
@@ -157,20 +157,20 @@ template <typename Sweep>
 struct Online : Pass<Sweep> {
   static constexpr int kChunks = Logits::kColumns / kChunk;
 
-  float row_tops[Logits::kRows] = {-FLT_MAX, -FLT_MAX};
+  float row_maxima[Logits::kRows] = {-FLT_MAX, -FLT_MAX};
 
   __device__ __forceinline__ Online(const PassParams& params, Place place) : Pass<Sweep>(params, place) {}
 
   __device__ __forceinline__ void transform(Logits& tile, Place place, Sums& sums) {
     auto& sweep = this->sweep;
-    float tops[Logits::kRows][kChunks], largest[Logits::kRows][kChunks] = {}, factors[Logits::kRows][kChunks];
+    float maxima[Logits::kRows][kChunks], largest[Logits::kRows][kChunks] = {}, factors[Logits::kRows][kChunks];
     for_each_chunk(sweep.is_plain(place), [&](int first, auto plain) {
       sweep.template take<plain>(place, first, this->scores(tile), [&](int r, const auto& matrices) {
-        const float top = tops[r][first / kChunk] = ExpSum::value(sweep.states[r].at[Sweep::kSoftmax]);
+        const float finite_max = maxima[r][first / kChunk] = ExpSum::value(sweep.states[r].at[Sweep::kSoftmax]);
 #pragma unroll
         for (int k = 0; k < kChunk; ++k) {
           const bool exists = plain || place.column_below(first + k, sweep.columns);
-          tile.at(r, first + k) = exists ? matrices[0][k] * math::exp(matrices[1][k] - top) : 0;
+          tile.at(r, first + k) = exists ? matrices[0][k] * math::exp(matrices[1][k] - finite_max) : 0;
         }
       });
     });
@@ -178,11 +178,12 @@ struct Online : Pass<Sweep> {
     float shrink[Logits::kRows];
 #pragma unroll
     for (int r = 0; r < Logits::kRows; ++r) {
-      const float top = max_across(tops[r][kChunks - 1], 1, 4);
-      shrink[r] = math::exp(row_tops[r] - top), row_tops[r] = top;
+      const float finite_max = max_across(maxima[r][kChunks - 1], 1, 4);
+      shrink[r] = math::exp(row_maxima[r] - finite_max), row_maxima[r] = finite_max;
       float whole = 0;
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) whole = fmaxf(whole, largest[r][c] * (factors[r][c] = math::exp(tops[r][c] - top)));
+      for (int c = 0; c < kChunks; ++c)
+        whole = fmaxf(whole, largest[r][c] * (factors[r][c] = math::exp(maxima[r][c] - finite_max)));
       const float inverse = this->has_planes_of_float16 ? this->choose_dequant_scale(r, whole) : 1;
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) factors[r][c] *= inverse;

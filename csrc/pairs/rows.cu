@@ -60,7 +60,8 @@ __device__ __forceinline__ void merge_row(States<Sweep>& states, int cluster, [[
 #endif
   Sweep::for_each_state([&](auto kind, int number) {
     State whole = lane < cluster * kWarps ? of_warps[number][lane] : kind.empty();
-    for (int warp = lane + kWarp; warp < cluster * kWarps; warp += kWarp) whole = kind.merge(whole, of_warps[number][warp]);
+    for (int warp = lane + kWarp; warp < cluster * kWarps; warp += kWarp)
+      whole = kind.merge(whole, of_warps[number][warp]);
     states.at[number] = kind.across(whole, kWarp);
   });
 }
@@ -82,7 +83,7 @@ __device__ __forceinline__ void store_chunk(void* matrix, int64_t offset, const 
 
 // One thread's chunks of a row. The chunks from `first_cached` on are cached in shared memory. A thread reads only the
 // cached chunks that it copied there itself.
-struct Share {
+struct ThreadChunks {
   struct Chunks {
     Vector<uint32_t, 4> words[kScores];
 
@@ -97,7 +98,7 @@ struct Share {
   int64_t row, offset;  // the row's index, and its offset in elements, within `block`
   int first, first_cached, end;
 
-  __device__ __forceinline__ Share(const Block& block, int64_t row, int columns)
+  __device__ __forceinline__ ThreadChunks(const Block& block, int64_t row, int columns)
       : block(block), row(row), offset(row * block.stride) {
     const int start = blockIdx.x * int(block.chunks_each);
     first = start + threadIdx.x, end = min(start + int(block.chunks_each), int(ceil_div(columns, kChunk)));
@@ -155,21 +156,23 @@ struct Share {
   __device__ __forceinline__ Chunks load(int chunk, bool is_cached) const {
     Chunks found;
 #pragma unroll
-    for (int s = 0; s < kScores; ++s) found.words[s] = is_cached ? load_vector<4>(cached(s, chunk)) : load_vector<4>(stored(s, chunk));
+    for (int s = 0; s < kScores; ++s)
+      found.words[s] = is_cached ? load_vector<4>(cached(s, chunk)) : load_vector<4>(stored(s, chunk));
     return found;
   }
 };
 
 template <typename Sweep>
-__device__ __forceinline__ void sweep(const Sources& x, const Share& chunks_each, Results& results, bool is_first) {
-  const Block& block = chunks_each.block;
+__device__ __forceinline__ void sweep(const Sources& x, const ThreadChunks& own_chunks, Results& results,
+                                      bool is_first) {
+  const Block& block = own_chunks.block;
   const int n = x.width;
-  const int64_t i = block.first_row + chunks_each.row;
+  const int64_t i = block.first_row + own_chunks.row;
   const auto scalars = Sweep::scalars(x);
   const auto row = Sweep::row(x, results, i);
   States<Sweep> states;
   const auto is_plain = [&](int chunk) { return chunk < n / kChunk && !Sweep::has_mark(row, chunk * kChunk, kChunk); };
-  chunks_each.for_each<Sweep::kOnlyMarks>(is_plain, [&](int chunk, const Share::Chunks& stored, auto plain) {
+  own_chunks.for_each<Sweep::kOnlyMarks>(is_plain, [&](int chunk, const ThreadChunks::Chunks& stored, auto plain) {
     constexpr bool kPlain = decltype(plain)::value;
     int columns[kChunk];
 #pragma unroll
@@ -185,8 +188,8 @@ __device__ __forceinline__ void sweep(const Sources& x, const Share& chunks_each
     states.add(columns, exists, terms, matrices);
 #pragma unroll
     for (int m = 0; m < Sweep::kMatrices; ++m) {
-      if (m < FUSED_ROUNDED) store_chunk<T>(block.matrices[m], chunks_each.offset + chunk * kChunk, matrices[m]);
-      else store_chunk<float>(block.matrices[m], chunks_each.offset + chunk * kChunk, matrices[m]);
+      if (m < FUSED_ROUNDED) store_chunk<T>(block.matrices[m], own_chunks.offset + chunk * kChunk, matrices[m]);
+      else store_chunk<float>(block.matrices[m], own_chunks.offset + chunk * kChunk, matrices[m]);
     }
   });
   if constexpr (Sweep::kStates > 0) {
@@ -205,9 +208,9 @@ __global__ __launch_bounds__(kThreads, 1024 / kThreads) void rows_kernel(
   if ((0 + ... + Sweeps::kStates) > 0) announce_start();
   Results results;
   if constexpr (sizeof...(Sweeps) > 0) {
-    const Share chunks_each(block, row, x.width);
+    const ThreadChunks own_chunks(block, row, x.width);
     int number = 0;  // only the last sweep may lack states
-    (sweep<Sweeps>(x, chunks_each, results, number++ == 0), ...);
+    (sweep<Sweeps>(x, own_chunks, results, number++ == 0), ...);
   }
   if (threadIdx.x == 0 && blockIdx.x == 0) write_row(x, results, block.first_row + row, out);
 }

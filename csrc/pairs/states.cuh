@@ -28,7 +28,8 @@ struct Sum {
   __device__ __forceinline__ static float value(State state) { return state.first; }
 
   template <int N>
-  __device__ __forceinline__ static void add(State& state, const float (&entries)[N], const float (&)[N], const int (&)[N]) {
+  __device__ __forceinline__ static void add(State& state, const float (&entries)[N], const float (&)[N],
+                                             const int (&)[N]) {
     float sum = entries[0];
 #pragma unroll
     for (int k = 1; k < N; ++k) sum += entries[k];
@@ -45,26 +46,26 @@ struct ExpSum {
   __device__ __forceinline__ static float sum(State state) { return state.second; }
 
   __device__ __forceinline__ static State merge(State x, State y) {
-    const float top = fmaxf(x.first, y.first);
-    return {top, x.second * math::exp(x.first - top) + y.second * math::exp(y.first - top)};
+    const float finite_max = fmaxf(x.first, y.first);
+    return {finite_max, x.second * math::exp(x.first - finite_max) + y.second * math::exp(y.first - finite_max)};
   }
 
   __device__ __forceinline__ static State across(State state, int lanes) {
-    const float top = max_across(state.first, 1, lanes);
-    return {top, warp_sum(math::mul(state.second, math::exp(state.first - top)), lanes)};
+    const float finite_max = max_across(state.first, 1, lanes);
+    return {finite_max, warp_sum(math::mul(state.second, math::exp(state.first - finite_max)), lanes)};
   }
 
   template <int N>
   __device__ __forceinline__ static void add(State& state, const float (&entries)[N], const float (&weights)[N],
                                              const int (&)[N]) {
-    float top = state.first;
+    float finite_max = state.first;
 #pragma unroll
-    for (const float entry : entries) top = fmaxf(top, entry);
-    top = fminf(top, FLT_MAX);
+    for (const float entry : entries) finite_max = fmaxf(finite_max, entry);
+    finite_max = fminf(finite_max, FLT_MAX);
     float sum = 0;
 #pragma unroll
-    for (int k = 0; k < N; ++k) sum = fmaf(math::exp(entries[k] - top), weights[k], sum);
-    state = {top, fmaf(state.second, math::exp(state.first - top), sum)};
+    for (int k = 0; k < N; ++k) sum = fmaf(math::exp(entries[k] - finite_max), weights[k], sum);
+    state = {finite_max, fmaf(state.second, math::exp(state.first - finite_max), sum)};
   }
 };
 
@@ -84,7 +85,8 @@ struct Best {
   __device__ __forceinline__ static State across(State state, int lanes) {
 #pragma unroll
     for (int step = 1; step < lanes; step *= 2) {
-      state = merge(state, {__shfl_xor_sync(kFullWarp, state.first, step), __shfl_xor_sync(kFullWarp, state.second, step)});
+      state =
+          merge(state, {__shfl_xor_sync(kFullWarp, state.first, step), __shfl_xor_sync(kFullWarp, state.second, step)});
     }
     return state;
   }

@@ -42,14 +42,16 @@ __global__ void between_kernel(const __grid_constant__ Sources x, int64_t m, con
 template <typename First, typename Last>
 __global__ void complete_kernel(const __grid_constant__ PassParams params, Strided b) {
   const Side& side = params.room.sides[0];
-  const int64_t m = params.problem.m, pieces = params.width / 8, i = thread_index() / pieces, left = thread_index() % pieces * 8;
+  const int64_t m = params.problem.m, pieces = params.width / 8, i = thread_index() / pieces,
+                left = thread_index() % pieces * 8;
   if (i >= m) return;
   const Results& results = static_cast<const Results*>(params.room.results)[i];
   const auto correction = First::correction(params.x, results, i);
   Vector<float, 8> whole{};
   for (int64_t part = 0; part < side.parts; ++part) {
     float* sums = side.sums + (part * m + i) * params.width + left;
-    const float shrink = math::exp(ExpSum::value(side.states[(part * First::kStates + First::kSoftmax) * m + i]) - correction.top);
+    const float shrink = math::exp(ExpSum::value(side.states[(part * First::kStates + First::kSoftmax) * m + i]) -
+                                   correction.finite_max);
     const auto own = load_vector<8>(sums);
 #pragma unroll
     for (int k = 0; k < 8; ++k) whole.at[k] = fmaf(own.at[k], shrink, whole.at[k]);
@@ -66,7 +68,8 @@ __global__ void complete_kernel(const __grid_constant__ PassParams params, Strid
     if (!counts) continue;
     float gradient;
     Last::terms(params.x, Last::scalars(params.x), static_cast<const typename Last::Row*>(side.records.rows)[i],
-                static_cast<const typename Last::Column*>(side.records.columns)[j], i, j, correction.scores + mark, &gradient);
+                static_cast<const typename Last::Column*>(side.records.columns)[j], i, j, correction.scores + mark,
+                &gradient);
     const auto row = b.chunk(j, left, params.problem.d);
 #pragma unroll
     for (int k = 0; k < 8; ++k) whole.at[k] = fmaf(gradient, row.at[k] * quant_scale, whole.at[k]);
@@ -94,15 +97,16 @@ struct Launches {
   template <typename Before, typename Next>
   void between() const {
     const Records& records = params.room.sides[0].records;
-    between_kernel<Before, Next><<<ceil_div(std::max(records.padded_m, records.padded_n), kThreads), kThreads, 0, queue>>>(
-        params.x, params.problem.m, params.room, out);
+    between_kernel<Before, Next>
+        <<<ceil_div(std::max(records.padded_m, records.padded_n), kThreads), kThreads, 0, queue>>>(
+            params.x, params.problem.m, params.room, out);
   }
 
   template <typename Pass>
   void pass(const int* only_if = nullptr) const {
     constexpr bool kTransposed = Pass::kTransposed;
-    contrastive::stream::launch<Pass>(queue, kTransposed ? b : a, kTransposed ? a : b, params.room.sides[kTransposed].parts,
-                                      params, only_if);
+    contrastive::stream::launch<Pass>(queue, kTransposed ? b : a, kTransposed ? a : b,
+                                      params.room.sides[kTransposed].parts, params, only_if);
   }
 
   template <typename Before>
@@ -117,9 +121,11 @@ struct Launches {
       between<Next, void>();
     } else {
       if constexpr (kIsOnline<Before>) {
-        complete_kernel<Before, Next><<<ceil_div(a.rows * params.width / 8, kThreads), kThreads, 0, queue>>>(params, plain_b);
+        complete_kernel<Before, Next>
+            <<<ceil_div(a.rows * params.width / 8, kThreads), kThreads, 0, queue>>>(params, plain_b);
       }
-      pass<std::conditional_t<kIsOnline<Next>, Online<Next>, Pass<Next>>>(kIsOnline<Before> ? params.room.needs_last_sweep : nullptr);
+      pass<std::conditional_t<kIsOnline<Next>, Online<Next>, Pass<Next>>>(
+          kIsOnline<Before> ? params.room.needs_last_sweep : nullptr);
       run<Next>(List<Rest...>{});
     }
   }
@@ -127,7 +133,9 @@ struct Launches {
 
 FUSED_DEFINE(sweep_streamed, cudaStream_t queue, LogitsArguments problem, Operand a, Operand b, Strided plain_b,
              Sources x, Workspace room, Targets out) {
-  Launches{queue, {problem, a.dequant_scale, b.dequant_scale, x, room, a.matrix.columns}, a.matrix, b.matrix, plain_b, out}.run<void>(AllSweeps{});
+  Launches{queue, {problem, a.dequant_scale, b.dequant_scale, x, room, a.matrix.columns}, a.matrix, b.matrix, plain_b,
+           out}
+      .run<void>(AllSweeps{});
 }
 
 }  // namespace fused::pairs

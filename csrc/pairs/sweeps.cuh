@@ -96,7 +96,8 @@ struct States {
 #pragma unroll
       for (int m = 0; m < Sweep::kMatrices; ++m) matrices[m][k] = exists(k) ? own[2 * Sweep::kStates + m] : 0;
     }
-    Sweep::for_each_state([&](auto kind, int number) { kind.add(at[number], entries[number], weights[number], columns); });
+    Sweep::for_each_state(
+        [&](auto kind, int number) { kind.add(at[number], entries[number], weights[number], columns); });
   }
 };
 

@@ -18,7 +18,8 @@ struct Records {
 
 template <typename Sweep>
 __device__ __forceinline__ void write_column_record(const Sources& x, const Records& records, int64_t at) {
-  if (at < records.padded_n) static_cast<typename Sweep::Column*>(records.columns)[at] = Sweep::column(x, min(at, x.width - 1));
+  if (at < records.padded_n)
+    static_cast<typename Sweep::Column*>(records.columns)[at] = Sweep::column(x, min(at, x.width - 1));
 }
 
 // A transposed sweep runs on tiles of the transposed scores, whose rows are the columns of the formula. `Own` is the
@@ -76,7 +77,8 @@ struct TileSweep {
       const auto exists = [&](int k) { return kPlain || place.column_below(first + k, columns); };
       const auto terms = [&](int k, float* out) {
         const float own_score = score(r, first + k);
-        if constexpr (Sweep::kTransposed) terms_of<Sweep, kPlain>(x, scalars, theirs[k], own[r], 0, place.row(r), &own_score, out);
+        if constexpr (Sweep::kTransposed)
+          terms_of<Sweep, kPlain>(x, scalars, theirs[k], own[r], 0, place.row(r), &own_score, out);
         else terms_of<Sweep, kPlain>(x, scalars, own[r], theirs[k], 0, indices[k], &own_score, out);
       };
       Matrices matrices;

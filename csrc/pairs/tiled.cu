@@ -32,7 +32,8 @@ struct SweepTile : NeedsRegisters {
 
   __device__ __forceinline__ void prepare(Place place) {
     TileSweep<Sweep, Slab>::prefetch_columns(params.records, place);
-    prefetch(static_cast<const Sweep::Row*>(params.records.rows) + params.band.first_row + place.lane_row(GemmTile::kSlabs));
+    prefetch(static_cast<const Sweep::Row*>(params.records.rows) + params.band.first_row +
+             place.lane_row(GemmTile::kSlabs));
   }
 
   // A slab is 64 rows of the tile. Each is copied in turn into the same registers, so that the formula's code is
@@ -68,7 +69,8 @@ struct SweepTile : NeedsRegisters {
       if (__builtin_expect(is_plain, 1)) sweep.take<true>(in_job, first, score, keep);
       else sweep.take<false>(in_job, first, score, keep);
     }
-    if (Sweep::kMatrices) store_tile<contrastive::Element>(slab, place, output, [](int, int, float entry) { return entry; });
+    if (Sweep::kMatrices)
+      store_tile<contrastive::Element>(slab, place, output, [](int, int, float entry) { return entry; });
     sweep.store_states(params.band.states, params.band.rows, place);
   }
 };
@@ -99,9 +101,11 @@ __global__ __launch_bounds__(kWarp * kWarp) void merge_kernel(const __grid_const
 }
 
 // The call for the first band also precomputes the records of all rows and columns.
-FUSED_DEFINE(sweep_tiles, cudaStream_t stream, Matrix a, Matrix b, Sources x, Records records, Band band, Matrix matrix, Targets out) {
+FUSED_DEFINE(sweep_tiles, cudaStream_t stream, Matrix a, Matrix b, Sources x, Records records, Band band, Matrix matrix,
+             Targets out) {
   if (band.first_row == 0) {
-    records_kernel<<<ceil_div(std::max(records.padded_m, records.padded_n), kThreads), kThreads, 0, stream>>>(x, a.rows, records);
+    records_kernel<<<ceil_div(std::max(records.padded_m, records.padded_n), kThreads), kThreads, 0, stream>>>(x, a.rows,
+                                                                                                              records);
   }
   contrastive::Gemm<>::launch<SweepTile>(stream, {a.slice(band.first_row, band.rows), b, matrix}, {x, records, band});
   merge_kernel<<<ceil_div(band.rows, kWarp), kWarp * kWarp, 0, stream>>>(x, band, out);

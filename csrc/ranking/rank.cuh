@@ -20,7 +20,9 @@ __device__ __forceinline__ uint32_t order_of(float number, bool largest) {
 }
 
 __device__ __forceinline__ Rank rank_of(uint32_t order, int index) { return Rank(order) << 32 | uint32_t(index); }
-__device__ __forceinline__ Rank rank_of(float number, int index, bool largest) { return rank_of(order_of(number, largest), index); }
+__device__ __forceinline__ Rank rank_of(float number, int index, bool largest) {
+  return rank_of(order_of(number, largest), index);
+}
 
 __device__ __forceinline__ uint32_t order_in(Rank rank) { return rank >> 32; }
 __device__ __forceinline__ int index_in(Rank rank) { return int(rank); }
@@ -42,7 +44,8 @@ struct ChosenGroups {
   int64_t stride, depth;
 
   __device__ __forceinline__ int index_at(int64_t row, int position) const {
-    return ranks ? index_in(ranks[row * stride + (position >> depth)]) << depth | (position & ((1 << depth) - 1)) : position;
+    return ranks ? index_in(ranks[row * stride + (position >> depth)]) << depth | (position & ((1 << depth) - 1))
+                 : position;
   }
 };
 

@@ -130,7 +130,9 @@ class Ranking {
     __shared__ Rank of_warps[kWarp];
     Rank bits = 0;
     for (int i = threadIdx.x; i < count; i += blockDim.x) bits |= ranks_[i] ^ ranks_[0];
-    const auto of_all_lanes = [](Rank x) { return rank_of(__reduce_or_sync(kFullWarp, order_in(x)), __reduce_or_sync(kFullWarp, uint32_t(x))); };
+    const auto of_all_lanes = [](Rank x) {
+      return rank_of(__reduce_or_sync(kFullWarp, order_in(x)), __reduce_or_sync(kFullWarp, uint32_t(x)));
+    };
     bits = of_all_lanes(bits);
     if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = bits;
     __syncthreads();

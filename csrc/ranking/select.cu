@@ -70,7 +70,8 @@ FUSED_DEFINE(select_best, cudaStream_t stream, Candidates given, Selection out) 
   const int64_t wanted = std::max(ceil_div(given.count, kOffers * Ranking::kAtOnce), out.k);
   const int64_t room = std::max<int64_t>(1024 * multiprocessor_count() / given.rows, out.k);
   int threads = kWarp;
-  while (threads < kMostThreads && threads < std::max(std::min(wanted, room), std::min<int64_t>(wanted / 2, 256))) threads *= 2;
+  while (threads < kMostThreads && threads < std::max(std::min(wanted, room), std::min<int64_t>(wanted / 2, 256)))
+    threads *= 2;
   select_kernel<<<given.rows, threads, Ranking::reserve(select_kernel, out.k, threads), stream>>>(given, out);
 }
 

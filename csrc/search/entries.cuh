@@ -85,7 +85,8 @@ void multiply(cudaStream_t stream, const LogitsArguments& problem, Operand a, Op
               Corner corner, Target target, Matrix out = {}) {
   GemmJob job{a.matrix, b.matrix, out};
   job.wide_range = problem.wide_range;
-  contrastive::Gemm<>::launch<Epilogue>(stream, job, {{x, corner, problem.m, problem.n, a.dequant_scale, b.dequant_scale}, target});
+  contrastive::Gemm<>::launch<Epilogue>(stream, job,
+                                        {{x, corner, problem.m, problem.n, a.dequant_scale, b.dequant_scale}, target});
 }
 
 }  // namespace fused::search

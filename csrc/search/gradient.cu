@@ -35,7 +35,9 @@ struct ByColumns {
 // Computes b's gradient if `sorted.terms` is not null, and otherwise a's. Short sums are bound by the latency of their
 // loads, so the launch bounds ask for high occupancy.
 template <bool kInVectors>
-__global__ __launch_bounds__(kThreads, kInVectors ? 10 : 1) void gradient_kernel(Chosen chosen, ByColumns sorted, Strided other, int64_t d, T* out, int lanes) {
+__global__ __launch_bounds__(kThreads, kInVectors ? 10 : 1) void gradient_kernel(Chosen chosen, ByColumns sorted,
+                                                                                 Strided other, int64_t d, T* out,
+                                                                                 int lanes) {
   __shared__ Vector<float, 8> of_threads[kThreads];
   const int64_t row = blockIdx.x, left = 8 * (blockIdx.y * lanes + threadIdx.x % lanes);
   const int first = sorted.terms ? sorted.begins[row] : row * chosen.k;
@@ -61,7 +63,8 @@ __global__ __launch_bounds__(kThreads, kInVectors ? 10 : 1) void gradient_kernel
     }
 #pragma unroll
     for (int i = 0; i < 8 * kLoads; ++i) {
-      if (term + i / 8 * groups < end) sums.at[i % 8] = fmaf(weights[i / 8], float(values[i / 8].at[i % 8]), sums.at[i % 8]);
+      if (term + i / 8 * groups < end)
+        sums.at[i % 8] = fmaf(weights[i / 8], float(values[i / 8].at[i % 8]), sums.at[i % 8]);
     }
   }
   of_threads[threadIdx.x] = sums;
@@ -74,9 +77,11 @@ __global__ __launch_bounds__(kThreads, kInVectors ? 10 : 1) void gradient_kernel
 }
 
 // `out` is contiguous.
-FUSED_DEFINE(add_chosen_rows, cudaStream_t stream, Chosen chosen, ByColumns sorted, Strided other, int64_t rows, int64_t d, T* out) {
+FUSED_DEFINE(add_chosen_rows, cudaStream_t stream, Chosen chosen, ByColumns sorted, Strided other, int64_t rows,
+             int64_t d, T* out) {
   const int lanes = contrastive::lanes_for(ceil_div(d, 8));
-  const bool in_vectors = d % 8 == 0 && other.column_stride == 1 && other.row_stride % 8 == 0 && is_aligned(other.data, 16);
+  const bool in_vectors =
+      d % 8 == 0 && other.column_stride == 1 && other.row_stride % 8 == 0 && is_aligned(other.data, 16);
   const auto kernel = in_vectors ? gradient_kernel<true> : gradient_kernel<false>;
   kernel<<<dim3(rows, ceil_div(d, 8 * lanes)), kThreads, 0, stream>>>(chosen, sorted, other, d, out, lanes);
 }
@@ -87,10 +92,12 @@ constexpr int kLongestSegment = 1024;  // so that the warps' counts take 64 KiB
 // A stable counting sort of the chosen scores by column, with one block per segment. Each warp handles a range of rows,
 // and uses `unsorted` as scratch for the column that each chose, relative to the segment. Terms of weight zero are
 // dropped: those of fully masked segments would all pile up on the first column.
-__global__ __launch_bounds__(kSortingWarps * kWarp) void sort_kernel(Chosen chosen, int rows, int length, Term* unsorted, ByColumns out) {
+__global__ __launch_bounds__(kSortingWarps* kWarp) void sort_kernel(Chosen chosen, int rows, int length, Term* unsorted,
+                                                                    ByColumns out) {
   extern __shared__ int counts[];  // [warps, length]
   __shared__ int totals[kLongestSegment];
-  const int segment = blockIdx.x, warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, run = ceil_div(rows, kSortingWarps);
+  const int segment = blockIdx.x, warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp,
+            run = ceil_div(rows, kSortingWarps);
   const int first = warp * run, end = min(first + run, rows);
   int* own = counts + warp * length;
   unsorted += segment * rows;
@@ -117,7 +124,8 @@ __global__ __launch_bounds__(kSortingWarps * kWarp) void sort_kernel(Chosen chos
   for (int start = 0, before = segment * rows; start < length; start += kWarp) {
     const int i = start + lane, total = i < length ? totals[i] : 0, through = before + warp_prefix_sum(total);
     if (i < length) own[i] += through - total;
-    if (i < length && warp == 0) out.begins[segment * length + i] = through - total, out.ends[segment * length + i] = through;
+    if (i < length && warp == 0)
+      out.begins[segment * length + i] = through - total, out.ends[segment * length + i] = through;
     before = __shfl_sync(kFullWarp, through, kWarp - 1);
   }
   const auto load = [&](int row) { return row < end ? unsorted[row] : Term{}; };
@@ -136,7 +144,8 @@ __global__ __launch_bounds__(kSortingWarps * kWarp) void sort_kernel(Chosen chos
 }
 
 // Sorts for a search by segments, in which each row has chosen one column in each of k segments of `length` columns.
-FUSED_DEFINE(sort_segments, cudaStream_t stream, Chosen chosen, int64_t rows, int64_t length, Term* unsorted, ByColumns out) {
+FUSED_DEFINE(sort_segments, cudaStream_t stream, Chosen chosen, int64_t rows, int64_t length, Term* unsorted,
+             ByColumns out) {
   constexpr int kBytes = kSortingWarps * sizeof(int);
   check(cudaFuncSetAttribute(sort_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes * kLongestSegment));
   sort_kernel<<<chosen.k, kSortingWarps * kWarp, kBytes * length, stream>>>(chosen, rows, length, unsorted, out);

@@ -26,7 +26,8 @@ struct KeepGroupBests : TileEntries {
 
   const Groups& groups;
 
-  __device__ __forceinline__ explicit KeepGroupBests(const Params& params) : TileEntries(params.inputs), groups(params.groups) {}
+  __device__ __forceinline__ explicit KeepGroupBests(const Params& params)
+      : TileEntries(params.inputs), groups(params.groups) {}
 
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output&) {
@@ -51,13 +52,16 @@ struct KeepGroupBests : TileEntries {
         }
       }
 #pragma unroll
-      for (int i = 0; i < kRows * 4; ++i) pairs[i / 4][i % 4] = better(entries[i / 4][i % 4 * 2], entries[i / 4][i % 4 * 2 + 1]);
+      for (int i = 0; i < kRows * 4; ++i)
+        pairs[i / 4][i % 4] = better(entries[i / 4][i % 4 * 2], entries[i / 4][i % 4 * 2 + 1]);
       if (depth == 5) {
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          const float best = across_lanes(better(better(pairs[r][0], pairs[r][1]), better(pairs[r][2], pairs[r][3])), 1, 4, better);
+          const float best =
+              across_lanes(better(better(pairs[r][0], pairs[r][1]), better(pairs[r][2], pairs[r][3])), 1, 4, better);
           if (widest % 4 == 0 || widest % 4 == quarter) own[r] = best;
-          if ((widest % 4 == 3 || widest == kWidest - 1) && quarter <= widest % 4) store(r, widest / 4 * 4 + quarter, own[r]);
+          if ((widest % 4 == 3 || widest == kWidest - 1) && quarter <= widest % 4)
+            store(r, widest / 4 * 4 + quarter, own[r]);
         }
       } else if (depth == 3) {
 #pragma unroll
@@ -139,8 +143,9 @@ __device__ __forceinline__ float score_of(const Measured& given, int i, int j) {
 }
 
 // Consecutive blocks take different rows of a, so that with few rows they reuse the same rows of b from L2.
-__global__ __launch_bounds__(kMeasuringThreads) void measure_kernel(const __grid_constant__ Measured given, const __grid_constant__ Sources x,
-                                                                    Columns columns, Measures out) {
+__global__ __launch_bounds__(kMeasuringThreads) void measure_kernel(const __grid_constant__ Measured given,
+                                                                    const __grid_constant__ Sources x, Columns columns,
+                                                                    Measures out) {
   const int row = blockIdx.x % unsigned(given.rows), i = given.first_row + row;
   const int position = blockIdx.x / unsigned(given.rows) * kMeasuringThreads + threadIdx.x;
   if (position - Place::lane() >= columns.count) return;
@@ -148,7 +153,8 @@ __global__ __launch_bounds__(kMeasuringThreads) void measure_kernel(const __grid
   const int j = min(wanted, int(x.width) - 1);
   const float score = score_of(given, i, j);
   float number = score;
-  if (!out.are_scores) Formula::terms(x, Formula::scalars(x), Formula::row(x, {}, i), Formula::column(x, j), i, j, &score, &number);
+  if (!out.are_scores)
+    Formula::terms(x, Formula::scalars(x), Formula::row(x, {}, i), Formula::column(x, j), i, j, &score, &number);
   if (out.are_bests) {
     number = across_lanes(number, 1, kWarp, better);
     if (Place::lane() == 0) out.numbers[row * out.stride + position / kWarp] = number;
@@ -158,7 +164,8 @@ __global__ __launch_bounds__(kMeasuringThreads) void measure_kernel(const __grid
 }
 
 FUSED_DEFINE(measure, cudaStream_t stream, Measured given, Sources x, Columns columns, Measures out) {
-  measure_kernel<<<given.rows * ceil_div(columns.count, kMeasuringThreads), kMeasuringThreads, 0, stream>>>(given, x, columns, out);
+  measure_kernel<<<given.rows * ceil_div(columns.count, kMeasuringThreads), kMeasuringThreads, 0, stream>>>(
+      given, x, columns, out);
 }
 
 }  // namespace fused::search

@@ -41,7 +41,8 @@ struct Race {
     for (int r = 0; r < kRows; ++r) keys[r] = -INFINITY, scores[r] = 0, steps[r] = 2 * GemmTile::kWidth;
   }
 
-  __device__ __forceinline__ void take(const float (&its_keys)[kRows], const float (&its_scores)[kRows], int step, bool counts) {
+  __device__ __forceinline__ void take(const float (&its_keys)[kRows], const float (&its_scores)[kRows], int step,
+                                       bool counts) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const float raised = math::maximum(keys[r], counts ? its_keys[r] : -INFINITY);
@@ -58,7 +59,9 @@ struct Segments {
   int64_t count, length, parts;
 
   __device__ __forceinline__ int first_tile(int segment) const { return segment * int(length) / GemmTile::kWidth; }
-  __device__ __forceinline__ Winner* of(int row, int segment) const { return winners + (row * int(count) + segment) * int(parts); }
+  __device__ __forceinline__ Winner* of(int row, int segment) const {
+    return winners + (row * int(count) + segment) * int(parts);
+  }
 };
 
 struct KeepWinners : TileEntries {
@@ -71,7 +74,8 @@ struct KeepWinners : TileEntries {
 
   const Segments& segments;
 
-  __device__ __forceinline__ explicit KeepWinners(const Params& params) : TileEntries(params.inputs), segments(params.segments) {}
+  __device__ __forceinline__ explicit KeepWinners(const Params& params)
+      : TileEntries(params.inputs), segments(params.segments) {}
 
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output&) {
@@ -89,11 +93,13 @@ struct KeepWinners : TileEntries {
       float keys[2][kRows], scores[2][kRows];
 #pragma unroll
       for (int k = 0; k < 2; ++k) {
-        for_each_row(tile, place, c + k, [&](int r, float score, float entry) { keys[k][r] = key_of(entry), scores[k][r] = score; });
+        for_each_row(tile, place, c + k,
+                     [&](int r, float score, float entry) { keys[k][r] = key_of(entry), scores[k][r] = score; });
       }
       const auto take = [&](auto counts) {
 #pragma unroll
-        for (int k = 0; k < 2; ++k) race.take(keys[k], scores[k], Place::column_step(c + k), counts(place.column(c + k) - place.left));
+        for (int k = 0; k < 2; ++k)
+          race.take(keys[k], scores[k], Place::column_step(c + k), counts(place.column(c + k) - place.left));
       };
       if (!kHasBoundaries || __builtin_expect(end >= Place::column_step(c) + 8, 1)) {
         take([](int) { return true; });
@@ -119,7 +125,8 @@ struct KeepWinners : TileEntries {
       const bool has_lost = differ(race.keys[r], best);
       const int column = has_lost ? INT_MAX : place.column(0) + race.steps[r];
       has_won[r] = column == across_lanes(column, 1, 4, [](int x, int y) { return min(x, y); });
-      own[r] = {rank_of(best, column, true), kScores ? race.scores[r] : 0, kTies ? warp_sum(has_lost ? 0 : race.ties[r], 4) : 0};
+      own[r] = {rank_of(best, column, true), kScores ? race.scores[r] : 0,
+                kTies ? warp_sum(has_lost ? 0 : race.ties[r], 4) : 0};
     }
     if (segment >= int(segments.count)) return;
 #pragma unroll
@@ -137,7 +144,8 @@ struct Bests {
 };
 
 __global__ __launch_bounds__(kThreads) void merge_kernel(Segments segments, int rows, int64_t first_column, Bests out) {
-  const unsigned at = thread_index(), row = at / unsigned(segments.count), segment = at - row * unsigned(segments.count);
+  const unsigned at = thread_index(), row = at / unsigned(segments.count),
+                 segment = at - row * unsigned(segments.count);
   if (row >= rows) return;
   const int parts = ((segment + 1) * int(segments.length) - 1) / GemmTile::kWidth - segments.first_tile(segment) + 1;
   Winner best = segments.of(row, segment)[0];
@@ -157,7 +165,8 @@ FUSED_DEFINE(search_segments, cudaStream_t stream, LogitsArguments problem, Oper
              Corner corner, Segments segments, Bests out) {
   if (segments.length < kShortestSegment) throw cudaErrorInvalidValue;
   multiply<KeepWinners>(stream, problem, a, b, x, corner, segments);
-  merge_kernel<<<ceil_div(problem.m * segments.count, kThreads), kThreads, 0, stream>>>(segments, problem.m, corner.column, out);
+  merge_kernel<<<ceil_div(problem.m * segments.count, kThreads), kThreads, 0, stream>>>(segments, problem.m,
+                                                                                        corner.column, out);
 }
 
 }  // namespace fused::search

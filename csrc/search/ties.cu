@@ -12,15 +12,17 @@ struct TieGradients {
   int64_t stride, count, length;
 };
 
-// Both flags must start as zero. `has_share` is set if the ties of any segment have a nonzero gradient, and
+// Both flags must start as zero. `has_tie_gradient` is set if the ties of any segment have a nonzero gradient, and
 // `has_gradient` if any stored value is nonzero.
 struct Flags {
-  int has_share, has_gradient;
+  int has_tie_gradient, has_gradient;
 };
 
-__global__ void find_share_kernel(TieGradients tie_gradients, int rows, Flags* flags) {
+__global__ void find_tie_gradient_kernel(TieGradients tie_gradients, int rows, Flags* flags) {
   const unsigned at = thread_index(), row = at / unsigned(tie_gradients.count);
-  if (row < rows && tie_gradients.numbers[row * tie_gradients.stride + (at - row * unsigned(tie_gradients.count))].y != 0) flags->has_share = 1;
+  if (row < rows &&
+      tie_gradients.numbers[row * tie_gradients.stride + (at - row * unsigned(tie_gradients.count))].y != 0)
+    flags->has_tie_gradient = 1;
 }
 
 // Stores a float32 gradient in the format of wide_range.cuh, since no bound on its magnitude is known in advance.
@@ -30,7 +32,9 @@ struct WideOutput {
 
   Output& output;
 
-  __device__ __forceinline__ void store(const Panel& panel, int plane, int row, int column) { output.store(panel, plane, row, column); }
+  __device__ __forceinline__ void store(const Panel& panel, int plane, int row, int column) {
+    output.store(panel, plane, row, column);
+  }
 };
 
 struct StoreGradient : TileEntries {
@@ -49,15 +53,19 @@ struct StoreGradient : TileEntries {
 
   const Target& target;
 
-  __device__ __forceinline__ static bool is_needed(const Params& params) { return params.target.flags->has_share; }
-  __device__ __forceinline__ explicit StoreGradient(const Params& params) : TileEntries(params.inputs), target(params.target) {}
+  __device__ __forceinline__ static bool is_needed(const Params& params) {
+    return params.target.flags->has_tie_gradient;
+  }
+  __device__ __forceinline__ explicit StoreGradient(const Params& params)
+      : TileEntries(params.inputs), target(params.target) {}
 
   template <typename Output>
   __device__ __forceinline__ void finish(GemmTile& tile, Place place, Output& output) {
     const TieGradients& tie_gradients = target.tie_gradients;
     const int length = tie_gradients.length, first = place.left / length, end = (first + 1) * length;
     const auto load = [&](int r, int segment) {
-      return tie_gradients.numbers[min(place.row(r), int(inputs.m) - 1) * tie_gradients.stride + min(segment, int(tie_gradients.count) - 1)];
+      return tie_gradients.numbers[min(place.row(r), int(inputs.m) - 1) * tie_gradients.stride +
+                                   min(segment, int(tie_gradients.count) - 1)];
     };
     if (end + length >= place.left + GemmTile::kWidth) {  // The tile overlaps at most two segments.
       float2 two[kRows][2];
@@ -69,13 +77,13 @@ struct StoreGradient : TileEntries {
     }
   }
 
-  // share(r, c) returns the element of `TieGradients::numbers` for the segment that holds an entry.
-  template <typename Output, typename Share>
-  __device__ __forceinline__ void store(GemmTile& tile, Place place, Output& output, Share share) const {
+  // tie_gradient(r, c) gives the element of `TieGradients::numbers` for the segment that holds an entry.
+  template <typename Output, typename TieGradient>
+  __device__ __forceinline__ void store(GemmTile& tile, Place place, Output& output, TieGradient tie_gradient) const {
     bool has_gradient = false;
     WideOutput<Output> wide{output};
     store_tile<contrastive::Element, contrastive::kFormat>(tile, place, wide, [&](int r, int c, float) {
-      const float2 own = share(r, c);
+      const float2 own = tie_gradient(r, c);
       const float numbers[] = {score(tile, r, c), own.x, own.y}, gradient = formula(place, r, c, numbers);
       has_gradient |= gradient != 0;
       return gradient;
@@ -88,8 +96,10 @@ struct StoreGradient : TileEntries {
 FUSED_DEFINE(store_gradient, cudaStream_t stream, LogitsArguments problem, Operand a, Operand b, Sources x,
              Corner corner, TieGradients tie_gradients, Matrix out, Flags* flags) {
   constexpr int kThreads = 256;
-  find_share_kernel<<<ceil_div(problem.m * tie_gradients.count, kThreads), kThreads, 0, stream>>>(tie_gradients, problem.m, flags);
-  multiply<StoreGradient>(stream, problem, a, b, x, corner, StoreGradient::Target{tie_gradients, TileDivisor::of(tie_gradients.length), flags}, out);
+  find_tie_gradient_kernel<<<ceil_div(problem.m * tie_gradients.count, kThreads), kThreads, 0, stream>>>(
+      tie_gradients, problem.m, flags);
+  multiply<StoreGradient>(stream, problem, a, b, x, corner,
+                          StoreGradient::Target{tie_gradients, TileDivisor::of(tie_gradients.length), flags}, out);
 }
 
 }  // namespace fused::search

@@ -31,7 +31,7 @@ from fused_backend.ops.contrastive.public import similarity_cross_entropy
 _SIGNATURE = inspect.signature(F.cross_entropy)
 
 
-class _Passengers(NamedTuple):
+class _CarriedGradients(NamedTuple):
     """What a deferred gradient carries: the gradients of a head's operands in one backward pass."""
 
     gradients: Gradients
@@ -184,6 +184,6 @@ class _CrossEntropy(torch.autograd.Function):
                 again = F.cross_entropy(logits.float(), labels, **options)
             return torch.autograd.grad(again, logits, upstream)[0].contiguous()
 
-        origin = _Passengers(gradients, ctx.head, backward_pass_identity())
+        origin = _CarriedGradients(gradients, ctx.head, backward_pass_identity())
         cell = Cell(compute, upstream.device, ctx.on_read, origin)
         return DeferredGradient(cell, ctx.layout), *[None] * 5

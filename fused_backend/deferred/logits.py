@@ -17,7 +17,7 @@ from fused_backend.deferred import cross_entropy
 from fused_backend.deferred.cell import Cell
 from fused_backend.deferred.head import Formula, Head, Operands, logits_of
 from fused_backend.deferred.tensor import Deferred, Layout
-from fused_backend.ops._library import first_order_only
+from fused_backend.ops._autograd import first_order_only
 
 
 class LogitsAtGraphBreak(Deferred):

@@ -41,7 +41,7 @@ class Scalar:
         if load.axes or x.dtype.is_complex:
             return None
         load = replace(load, detached=load.detached or user.cuts(x))
-        tensor, trained = load.arranged([]), load.value.tracked and not load.detached
+        tensor, trained = load.arranged([]), load.value.requires_grad and not load.detached
         if x.device != user.device:
             tensor = scalar_tensor(tensor, user.device)
         return Scalar(1.0, tensor.to(torch.float32), trained, may_be_infinite=True)

@@ -65,11 +65,13 @@ class Insertion:
         # For each existing node that the new ones read: its value, and a fresh fake tensor for it
         # (its stand-in).
         self._stand_ins: dict[fx.Node, tuple[Value, Tensor]] = {}
-        self._unkeepable: dict[int, Tensor] = {}  # stand-ins to copy before backward may read them
+        self._copy_before_backward: dict[
+            int, Tensor
+        ] = {}  # stand-ins to copy before backward may read them
         self._exposed: dict[int, Tensor] = {}  # stand-ins that code outside the graph can reach
         self._snapshots: dict[fx.Node, fx.Node] = {}
         returned = [x.value for x in match.deferrals]
-        self._tracked = any(value.tracked for value in (*match.replacements, *returned))
+        self._requires_grad = any(value.requires_grad for value in (*match.replacements, *returned))
         ends = [
             *(x.step for x in match.replacements),
             *(x.escapes_at for x in returned if x.escapes_at),
@@ -163,7 +165,7 @@ class Insertion:
     def _before(self, step: Step) -> Iterator[None]:
         """Inserts new nodes before `step`, with grad mode on if the match requires grad."""
         outer, self._point = getattr(self, "_point", step), step
-        modes = replace(step.modes, grad=step.modes.grad or self._tracked)
+        modes = replace(step.modes, grad=step.modes.grad or self._requires_grad)
         with modes.entered():
             if modes != step.modes:
                 self._node(set_grad_enabled, (True,), {})
@@ -178,7 +180,7 @@ class Insertion:
                 node = self._value(x.value)
                 # If the match needs no gradient, detach its operands so that nothing is saved for
                 # backward.
-                is_cut = x.value.tracked and not self._tracked
+                is_cut = x.value.requires_grad and not self._requires_grad
                 return self._call("detach", node) if is_cut else node
             if x not in self._made:
                 args, kwargs = map_aggregate((x.args, x.kwargs), self._argument)
@@ -213,12 +215,12 @@ class Insertion:
         self._stand_ins[holder] = value, (stand_in := fresh(value))
         if value.storage.exposed:
             self._exposed[storage_identity(stand_in)] = stand_in
-        if self._tracked and value.needs_copy_for_backward(self.match.covers):
-            self._unkeepable[storage_identity(stand_in)] = stand_in
-        end, saved_input = value.overwritten_by, self._tracked and not value.storage.local
-        stays = end is None or (end.position > self._end and not self._tracked)
+        if self._requires_grad and value.needs_copy_for_backward(self.match.covers):
+            self._copy_before_backward[storage_identity(stand_in)] = stand_in
+        end, saved_input = value.overwritten_by, self._requires_grad and not value.storage.local
+        stays = end is None or (end.position > self._end and not self._requires_grad)
         # A view that was made under no_grad still reports `requires_grad`.
-        claims_gradient = example(holder).requires_grad and not value.tracked
+        claims_gradient = example(holder).requires_grad and not value.requires_grad
         if stays and not claims_gradient:
             return holder
         with self._before(min(end or self._point, self._point, key=lambda step: step.position)):
@@ -250,7 +252,7 @@ class Insertion:
         if [*map(size_hint, self._fake(node).shape)] != [*map(size_hint, value.shape)]:
             node = self._call("reshape", node, map_aggregate(value.shape, self._argument))
         node = self._call("to", node, value.dtype)
-        if self._fake(node).requires_grad and not value.tracked:
+        if self._fake(node).requires_grad and not value.requires_grad:
             node = self._call("detach", node)
         dims = [dim for dim, size in enumerate(value.shape) if not is_one(size)]
         strides = self._fake(node).stride()
@@ -294,7 +296,7 @@ class Insertion:
         """Tries the call on fake tensors and adds a node for it, unless it is a no-op."""
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), self._fake)
         result, read_later = _trial(target, fake_args, fake_kwargs)
-        if to_copy := read_later & self._unkeepable.keys():
+        if to_copy := read_later & self._copy_before_backward.keys():
             args, kwargs = fx.map_arg((args, kwargs), lambda x: self._copied(x, to_copy))
             return self._call(target, *args, **kwargs)
         if isinstance(target, str) and _does_nothing(target, fake_args[0], result):

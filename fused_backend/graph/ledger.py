@@ -58,7 +58,10 @@ class Ledger(TorchDispatchMode):
         storage = self._storages.setdefault(storage_identity(tensor), Storage(local, not local))
         shape, strides = (tuple(map(simplified, x)) for x in (tensor.shape, tensor.stride()))
         value = Value(shape, strides, tensor.dtype, tensor.device, storage, step, **how)
-        value.tracked, storage.elements = tensor.requires_grad, storage.elements or value.numel_hint
+        value.requires_grad, storage.elements = (
+            tensor.requires_grad,
+            storage.elements or value.numel_hint,
+        )
         if id(tensor) in self._held:
             value.holders = list(self._held[id(tensor)][1].holders)
         self._held[id(tensor)] = tensor, value
@@ -67,23 +70,23 @@ class Ledger(TorchDispatchMode):
         self.values.append(value)
         return value
 
-    def note(self, tensor: Tensor, **how: Any) -> Value:
+    def make_pending(self, tensor: Tensor, **how: Any) -> Value:
         """Like `make`, for a result on which autograd has not yet set `requires_grad`.
 
-        `settle` corrects the value's `tracked` afterwards.
+        `settle` corrects the value's `requires_grad` afterwards.
         """
         value = self.make(tensor, **how)
-        value.tracked = torch.is_grad_enabled()
+        value.requires_grad = torch.is_grad_enabled()
         self._unsettled.append((tensor, value))
         return value
 
     def write(self, tensor: Tensor, **how: Any) -> Value:
-        """Like `note`, for an op that overwrites `tensor`, and so every value in its storage."""
+        """Like `make_pending`, for an op that overwrites `tensor`, and so all of its storage."""
         storage = self.read(tensor).storage
         for value in storage.current:
             value.overwritten_by = value.overwritten_by or self.step
         storage.current = []
-        value = self.note(tensor, in_place=True, **how)
+        value = self.make_pending(tensor, in_place=True, **how)
         storage.writes.append(value)
         if not storage.local or storage.saved:
             self.step.pure = False
@@ -91,9 +94,9 @@ class Ledger(TorchDispatchMode):
         return value
 
     def relabel(self, tensor: Tensor, **how: Any) -> Value:
-        """Like `note`, for an in-place view op such as `t_`, which changes no alias of `tensor`."""
+        """Like `make_pending`, for an in-place view op such as `t_`, which changes no alias."""
         self.read(tensor).overwritten_by, self.step.pure = self.step, False
-        return self.note(tensor, **how)
+        return self.make_pending(tensor, **how)
 
     def move(self, tensor: Tensor, to: Tensor) -> None:
         """Transfers the value of `tensor`, which an op has just made, to the tensor `to`."""
@@ -124,15 +127,15 @@ class Ledger(TorchDispatchMode):
             self.make(tensor, step, args=(before,))
 
     def settle(self) -> None:
-        """Updates `tracked` of the new values. Autograd sets `requires_grad` after this mode."""
+        """Updates `requires_grad` of the new values. Autograd sets the tensors' after this mode."""
         for tensor, value in self._unsettled:
-            is_tracked_after_all = tensor.requires_grad and not value.tracked
+            is_tracked_after_all = tensor.requires_grad and not value.requires_grad
             if is_tracked_after_all and (value.in_place or _has_history(tensor)):
                 # It was written under no_grad or inside a custom Function. Its gradient is then not
                 # that of the recorded op, so it becomes opaque.
-                value.name, value.tracked = "", True
+                value.name, value.requires_grad = "", True
             else:
-                value.tracked &= tensor.requires_grad
+                value.requires_grad &= tensor.requires_grad
         self._unsettled.clear()
 
     def __torch_dispatch__(
@@ -158,13 +161,13 @@ class Ledger(TorchDispatchMode):
             self.write(tensor, **how)
         if op_name(op) == "lift_fresh" and (elements := literal_of(args[0])) is not None:
             # torch.tensor([0.5]), or the right side of x[mask] = 0
-            self.note(result, name="literal", args=(elements,))
+            self.make_pending(result, name="literal", args=(elements,))
             return result
         name = op_name(op) if op.namespace == "aten" else str(op)
         for number, tensor in enumerate(tree_leaves(result)):
             if isinstance(tensor, Tensor) and not any(tensor is t for t in written):
                 output = None if tensor is result else number
-                self.note(tensor, name=name, op=op, output=output, **how)
+                self.make_pending(tensor, name=name, op=op, output=output, **how)
         return result
 
 

@@ -33,7 +33,7 @@ from fused_backend.graph.values import (
     selecting_mask,
 )
 from fused_backend.graph.views import INNER, Axis, Load, holds_coordinates
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 
 _MAX_DEPTH = 100
 _MAX_TERMS = 2 * MAX_OPERATIONS  # the most loads that one `Lifter` visits, views included

@@ -32,7 +32,7 @@ class Match:
     # Replaced values whose gradient is not needed after the rewrite.
     untrained: set[Value] = field(default_factory=set)
     # Random ops, such as dropout, that the replacement performs itself.
-    redrawn: set[Step] = field(default_factory=set)
+    replaced_random_steps: set[Step] = field(default_factory=set)
     # The in-place writes that the replacement takes over from a covered op, and the new contents of
     # each. The covered op is then passed None for those tensors.
     writes: dict[Value, Call] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Match:
             is_computed = Load.whole(value).resolved().value in self.covers
             if is_computed and value.numel_hint == largest:
                 region = gone.union(self.covers, *(x.covers for x in replaced if value in x.covers))
-                if (use := value.use_outside(region)) and use not in self.redrawn:
+                if (use := value.use_outside(region)) and use not in self.replaced_random_steps:
                     return value, use
         return None
 

@@ -50,9 +50,8 @@ def example(node: fx.Node) -> Any:
 def fresh(like: Tensor | Value) -> Tensor:
     """A new tensor with the same metadata. Call it under a fake mode."""
     strides = like.strides if isinstance(like, Value) else like.stride()
-    tracked = like.tracked if isinstance(like, Value) else like.requires_grad
     tensor = torch.empty_strided(like.shape, strides, dtype=like.dtype, device=like.device)
-    return tensor.requires_grad_(tracked)
+    return tensor.requires_grad_(like.requires_grad)
 
 
 def call_target(target: Any, args: Any, kwargs: Any) -> Any:
@@ -184,7 +183,7 @@ class _Recorder:
             with self.ledger:
                 return call_target(node.target, args, kwargs)
         arguments = tree_map_only(Tensor, self.ledger.read, composite.arguments)
-        change = self.ledger.write if composite.in_place else self.ledger.note
+        change = self.ledger.write if composite.in_place else self.ledger.make_pending
         result = call_target(node.target, args, kwargs)
         if composite.is_random:
             self.ledger.note_effect(tensors_in((args, kwargs)))
@@ -274,7 +273,7 @@ def _needed(values: list[Value]) -> list[Value]:
         if value.users or value.escapes_at:
             needed.append(value)
             reached = bool(value.escapes_at) or any(user.trained for user in value.users)
-            value.trained = value.tracked and reached
+            value.trained = value.requires_grad and reached
             for argument in dict.fromkeys(value.inputs):
                 argument.users.insert(0, value)
     return needed[::-1]

@@ -17,7 +17,7 @@ class Extreme(NamedTuple):
     dims: list[int]
     largest: bool
     is_index: bool
-    is_shared: bool  # tied entries split the gradient evenly, as in `amax`
+    splits_gradient: bool  # tied entries split the gradient evenly, as in `amax`
 
 
 class Selection(NamedTuple):
@@ -53,8 +53,8 @@ def extreme(value: Value) -> Extreme | None:
     if value.name not in EXTREMES or len(value.inputs) != 1:
         return None
     is_index = value.output == 1 or value.name.startswith("arg")
-    is_shared = value.output is None and not is_index
-    return Extreme(reduced_dims(value), value.name.endswith("max"), is_index, is_shared)
+    splits_gradient = value.output is None and not is_index
+    return Extreme(reduced_dims(value), value.name.endswith("max"), is_index, splits_gradient)
 
 
 def searches_in(user: Value) -> list[Value]:

@@ -129,7 +129,9 @@ def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
 
     need([value for insertion in insertions if insertion.deferred for value in insertion.operands])
     checks = _size_checks(trace.module.graph)
-    redrawn = {step for insertion in insertions for step in insertion.match.redrawn}
+    replaced_random_steps = {
+        step for insertion in insertions for step in insertion.match.replaced_random_steps
+    }
     dead: set[fx.Node] = set()
     for node in reversed(trace.module.graph.nodes):
         if node in checks:
@@ -137,7 +139,7 @@ def _dead_nodes(trace: Trace, insertions: Sequence[Insertion]) -> list[fx.Node]:
         step = trace.steps.get(node)
         unused = all(user in dead or user in checks for user in node.users)
         writes_needed = step and any(v.in_place and v in needed for v in step.makes)
-        if step and (step.pure or step in redrawn) and unused and not writes_needed:
+        if step and (step.pure or step in replaced_random_steps) and unused and not writes_needed:
             dead.add(node)
         else:
             need(reads.get(node, ()))

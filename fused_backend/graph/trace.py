@@ -72,8 +72,12 @@ class Value:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     output: int | None = None  # which of the op's results, if it has several
-    tracked: bool = False  # it requires grad, and autograd passes its gradient on to its arguments
-    trained: bool = False  # it is `tracked`, and a gradient can reach it from a value that escapes
+    requires_grad: bool = (
+        False  # it requires grad, and autograd passes its gradient on to its arguments
+    )
+    trained: bool = (
+        False  # it is `requires_grad`, and a gradient can reach it from a value that escapes
+    )
     in_place: bool = False
     # Dynamo's nodes whose result is this same tensor.
     holders: list[fx.Node] = field(default_factory=list)
@@ -132,7 +136,7 @@ class Value:
 
     def cuts(self, argument: "Value") -> bool:
         """Whether a `detach` or `no_grad` stops this value's gradient from reaching `argument`."""
-        return argument.tracked and not self.tracked and self.dtype.is_floating_point
+        return argument.requires_grad and not self.requires_grad and self.dtype.is_floating_point
 
     def needs_copy_for_backward(self, region: Collection["Value"]) -> bool:
         """Whether an op that replaces `region` must copy this value to save it for backward.

@@ -6,13 +6,13 @@ a CPU reference and a `Pass` for the GPU. The public op is a composite that appl
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from fused_backend._torch import OpOverload, check_value, default_arguments, is_profiling
+from fused_backend._torch import OpOverload, default_arguments, is_profiling
 from fused_backend.build import Kernel
 from fused_backend.ops._overwriting import overwriting
 from fused_backend.ops._target import (
@@ -29,7 +29,6 @@ Implementation = Callable[..., Any]
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 # The ops that Inductor's generated code may call without the dispatcher, on plain tensors. It calls
 # `op.undispatched[device]`, or the result of `op.call_site(device)` if only the tensors' addresses
@@ -142,69 +141,6 @@ def collect(call: OpCall) -> None:
 
 def is_fused_op(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.namespace == "fused"
-
-
-def needs_grad(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def first_order_only(backward: Implementation) -> Implementation:
-    """Decorates a `Function.backward` so that double backward raises, as it does under Inductor.
-
-    torch's `once_differentiable` silently gives zero instead, unless the upstream gradient requires
-    grad. The node that raises is linked to the graph through the saved tensors, so the Function
-    must save every input, or else one of its outputs.
-    """
-
-    def run(ctx: Any, *grads: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return backward(ctx, *grads)
-        with torch.no_grad():
-            results = backward(ctx, *grads)
-        links = [torch.empty(0, requires_grad=True), *grads, *ctx.saved_tensors]
-        return tuple(x if x is None else _NoSecondOrder.apply(x, *links) for x in results)
-
-    return run
-
-
-class _NoSecondOrder(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gradient: torch.Tensor, *links: torch.Tensor | None) -> torch.Tensor:
-        return gradient.view_as(gradient)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> None:
-        raise RuntimeError("the fused ops do not support double backward")
-
-
-def arithmetic_dtype(*dtypes: torch.dtype) -> torch.dtype:
-    """Returns the dtype in which sums and the reference implementations are computed."""
-    return torch.float64 if torch.float64 in dtypes else torch.float32
-
-
-def check_floats(op: str, dtype: torch.dtype | None, **tensors: torch.Tensor) -> None:
-    """Checks that the tensors share a device, and that they and `dtype` are supported floats."""
-    check_devices(op, **tensors)
-    on_cpu = next(iter(tensors.values())).is_cpu  # the references also take float64
-    for name, given in (("dtype", dtype), *((name, t.dtype) for name, t in tensors.items())):
-        if given and given not in FLOATS and not (given == torch.float64 and on_cpu):
-            raise TypeError(f"{op}: {name} must be float32, float16 or bfloat16, not {given}")
-
-
-def check_shape(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
-    def message() -> str:
-        return f"{name} must have shape {list(shape)}, not {list(tensor.shape)}"
-
-    check_value(tensor.ndim == len(shape), message)
-    for size, wanted in zip(tensor.shape, shape, strict=True):
-        check_value(size == wanted, message)
-
-
-def check_devices(op: str, **tensors: torch.Tensor) -> None:
-    (first, device), *others = ((name, tensor.device) for name, tensor in tensors.items())
-    for name, other in others:
-        if other != device:
-            raise ValueError(f"{op}: {name} is on {other}, but {first} is on {device}")
 
 
 def _define(schema: str) -> OpOverload:

@@ -38,7 +38,7 @@ _MANY_PAIRS = 2**23
 
 def overlap_cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) -> Cost:
     is_alone = is_whole_graph(trace, match.covers) and not formula.has_positions
-    stores_pairs = formula.is_all_pairs and end in match.replacements and not end.tracked
+    stores_pairs = formula.is_all_pairs and end in match.replacements and not end.requires_grad
     if stores_pairs and not (is_alone and end.numel_hint < _MANY_PAIRS):
         if objection := _too_narrow(largest_size(without_ones(end.shape)[-1])):
             return objection
@@ -47,13 +47,13 @@ def overlap_cost(trace: Trace, match: Match, end: Value, formula: BoxFormula) ->
     if is_alone:
         return None
     result, matrices = next(iter(match.replacements)), _matrices(end, formula)
-    reads_matrix = formula.is_all_pairs and matrices and not end.tracked
+    reads_matrix = formula.is_all_pairs and matrices and not end.requires_grad
     if reads_matrix and (objection := extra_tensor(match.covers, matrices, result)):
         return objection
     if slow_distances(match.covers):
         return None
-    if end.tracked or formula.is_all_pairs:
-        ours, theirs = _formula(end, end.tracked)
+    if end.requires_grad or formula.is_all_pairs:
+        ours, theirs = _formula(end, end.requires_grad)
         # Row by row with a gradient, Inductor needs as many launches as we do, so none is counted.
         return Estimate(Work([ours], _CALLS * formula.is_all_pairs), Work([theirs]))
     return streaming_cost(trace, match.covers, formula.sources, result)

@@ -15,7 +15,7 @@ from fused_backend.graph.sizes import Size
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.views import Axis, Load
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.boxes.signature import MAX_LANES
 
 _FOLDS = dict(amin="minimum", min="minimum", all="minimum")

@@ -7,7 +7,7 @@ import torch
 from fused_backend.graph.call import Call, checked_index
 from fused_backend.graph.sizes import Size, same_shape
 from fused_backend.graph.views import INNER, Axis, Load
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 
 
 class Lookup(NamedTuple):

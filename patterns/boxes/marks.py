@@ -37,7 +37,7 @@ def _source(write: Value, indices: Value) -> Value | None:
     """
     target, source = write["self"], write["values"]
     shape = [indices["self"].shape[indices.output or 0]]
-    if write["accumulate"] or write.tracked or [*write["indices"]] != [indices]:
+    if write["accumulate"] or write.requires_grad or [*write["indices"]] != [indices]:
         return None
     if write.in_place and not is_only_alias(write):
         return None

@@ -20,7 +20,7 @@ from fused_backend.graph.lift import Symbol
 from fused_backend.graph.sizes import Assumptions, is_one
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import INNER, Axis, Load
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.boxes.signature import MAX_LANES, MAX_OPERANDS
 from fused_backend.patterns.boxes.lift import LARGEST_POSITION, BoxLifter, Position
 from fused_backend.patterns.boxes.lookups import Lookup
@@ -70,7 +70,7 @@ def _formula(end: Value, axes: list[Axis], lifter: BoxLifter, for_search: bool) 
     check_size(term, lifter.is_exhausted)
     read = lifter.entered | {x.value for x in leaves(term) if isinstance(x, Load)}
     joined = (piece for value in lifter.entered if value.name in _JOINS for piece in value.inputs)
-    if end.tracked and any(piece.tracked and piece not in read for piece in joined):
+    if end.requires_grad and any(piece.requires_grad and piece not in read for piece in joined):
         raise FormulaError("a part of its boxes that it does not read would get no gradient")
     found = BoxFormula("", [], [], [], lifter.entered, lifter.assumptions)
     inputs: dict[Load | Symbol | Position, Expr] = {}
@@ -95,7 +95,7 @@ def _formula(end: Value, axes: list[Axis], lifter: BoxLifter, for_search: bool) 
             found.covers.add(load.value)
             indices.append(lookup.lanes(axes))
     for row, lanes in _rows([x for x in loads if x not in inputs]).items():
-        if row.value.tracked and trained.isdisjoint(lanes):
+        if row.value.requires_grad and trained.isdisjoint(lanes):
             row = replace(row, detached=True)
         tensor, first = _operand(row, axes, [*lanes.values()], found.assumptions)
         for load, lane in lanes.items():

@@ -12,7 +12,7 @@ from fused_backend.graph.lift import Lifter, is_pointwise, lacking_function
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import Load, is_rearrangement, view_map
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.patterns.boxes.lift import is_triangle
 
 _BOUNDS, _ORDERS = ("minimum", "clamp", "clamp_max"), ("lt", "le", "gt", "ge")

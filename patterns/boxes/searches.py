@@ -108,7 +108,7 @@ def _have_the_same_bits(ratio: Value, searches: list[Search]) -> bool:
 
 
 def _operands(formula: BoxFormula) -> list[Call]:
-    is_tracked = any(x.tracked for x in (*formula.sources, *formula.covers))
+    is_tracked = any(x.requires_grad for x in (*formula.sources, *formula.covers))
     return [operand.detach() if is_tracked else operand for operand in formula.operands]
 
 

@@ -27,9 +27,9 @@ from fused_backend.graph.trace import Step, Trace
 from fused_backend.graph.work import Estimate, Work, in_a_row
 from fused_backend.patterns.contrastive import deferral
 from fused_backend.patterns.contrastive.batching import batched
-from fused_backend.patterns.contrastive.cost import as_inductor_fuses
 from fused_backend.patterns.contrastive.evaluate import Plan
 from fused_backend.patterns.contrastive.general import general_plan
+from fused_backend.patterns.contrastive.inductor_cost import as_inductor_fuses
 from fused_backend.patterns.contrastive.infonce import whole_infonce
 from fused_backend.patterns.contrastive.losses import Loss, find_losses
 from fused_backend.patterns.contrastive.near_misses import near_misses, unfinished
@@ -154,7 +154,7 @@ def _returned_head(trace: Trace, loss: Loss) -> Match | None:
     if loss.results or len(loss.reach.products) > 1 or not deferral.is_only_returned(loss):
         return None
     logits, z = loss.escapes[0][0], loss.reach.whole_score(loss.reach.first)
-    if not logits.tracked or logits.ndim < 2 or not deferral.is_like_a_head(z):
+    if not logits.requires_grad or logits.ndim < 2 or not deferral.is_like_a_head(z):
         return None
     if obstacle := deferral.obstacle(trace, loss):
         return loss.bare_match(logits, f"the logits are returned, and not deferred: {obstacle}")

@@ -16,7 +16,9 @@ from fused_backend.ops._target import assumed, matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels, partition
 from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.patterns.card import Card
-from fused_backend.patterns.contrastive.losses import Loss
+from fused_backend.patterns.contrastive.inductor_cost import (
+    product_under_inductor,
+)
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
@@ -28,8 +30,6 @@ _INFERENCE, _TRAINING, _SCALED_TRAINING = (6, 8), (10, 14), (20, 20)
 # GEMMs. This is their total time in units of one 16-bit GEMM, keyed by whether the Hopper kernels
 # run.
 PLANES_PRODUCTS = {True: 3.8, False: 3}
-# Inductor unrolls a sum of fewer terms than this.
-_UNROLLED = 8
 PER_QUERY = "with negatives for each query, the logits are small beside the inputs"
 _ONE_WAVE = 2**21  # with fewer logits than this, some SMs are idle
 # Memory traffic in bytes per operand element, for three jobs: rounding a gradient that was
@@ -115,58 +115,6 @@ def calls_and_launches(dtype: torch.dtype, training: bool) -> tuple[int, int]:
     if not training:
         return _INFERENCE
     return _TRAINING if dtype == torch.bfloat16 else _SCALED_TRAINING
-
-
-def product_under_inductor(m: int, n: int, d: int, dtype: torch.dtype, tf32: bool) -> KernelWork:
-    """The work of one cuBLAS GEMM that writes or reads all m x n scores."""
-    traffic, is_wide = (m * n + (m + n) * d) * dtype.itemsize, dtype == torch.float32
-    if is_wide and not tf32:
-        return KernelWork(traffic, float_terms=m * n * d)
-    return KernelWork(traffic, cublas_terms=m * n * d * (1 + is_wide))
-
-
-def as_inductor_fuses(cost: Cost, loss: Loss) -> Cost:
-    """Corrects an estimate of Inductor's work for what Inductor really fuses in this loss.
-
-    The estimates assume that Inductor stores the products, and fuses everything after them. But it
-    cannot fuse a scatter, and stores one more matrix for each. Backward adds a scatter for each
-    gather or index of the logits, and another for each scatter in forward.
-    """
-    if not isinstance(cost, Estimate):
-        return cost
-    if all(z.source.name == "sum" and size_hint(z.d) < _UNROLLED for z in loss.scores):
-        return "Inductor computes so short a sum where it is needed, and stores no logits"
-    steps = (x for x in loss.reach.in_order if x.inputs and x.inputs[0] in loss.matrices)
-    counts = dict(gather=0, index=0, scatter=1, index_put=1)
-    sizes = [
-        x.inputs[0].bytes_hint
-        for x in steps
-        if x.name in counts
-        for _ in range(counts[x.name] + x.trained)
-    ]
-    kernels, calls, peak_bytes = _with_each_product_once(cost.theirs, loss)
-    more = KernelWork(2 * sum(sizes))
-    return cost._replace(theirs=Work([*kernels, more], calls, peak_bytes + max(sizes, default=0)))
-
-
-def _with_each_product_once(theirs: Work, loss: Loss) -> Work:
-    """Scales Inductor's work down so that each GEMM counts once.
-
-    Each op's estimate counts the products that it reads, but Inductor computes a product once for
-    all reductions.
-    """
-
-    def terms(kernel: KernelWork) -> float:
-        return kernel.cublas_terms + kernel.float_terms
-
-    needed = 0.0
-    for z in (loss.reach.whole_score(x) for x in loss.reach.products if x in loss.matrices):
-        m, n, d = map(size_hint, (z.m, z.n, z.d))
-        product = product_under_inductor(m, n, d, z.dtype, matmul_allows_tf32())
-        needed += terms(product) * (1 + sum(z.trains) * bool(loss.trained))
-    fraction = min(needed / max(sum(map(terms, theirs.kernels)), 1), 1)
-    scaled = [KernelWork(*(fraction * x for x in k)) if terms(k) else k for k in theirs.kernels]
-    return Work(scaled, theirs.calls, int(fraction * theirs.peak_bytes))
 
 
 def _inductors_work(problem: LossShape, tf32: bool) -> Work:

@@ -35,7 +35,7 @@ def obstacle(trace: Trace, loss: Loss) -> str | None:
     returned = [value for value, _ in loss.escapes]
     for value in returned:
         assert value.escapes_at
-        if not value.tracked:
+        if not value.requires_grad:
             return "logits without a gradient are not deferred"
         if any(x.storage is value.storage and x is not value for x in value.escapes_at.reads):
             return "a view of them is returned too"

@@ -16,7 +16,7 @@ from fused_backend.graph.sizes import is_one, product, without_ones
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import is_cast, plain_number, rounded
 from fused_backend.graph.views import is_rearrangement
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.patterns.contrastive.constants import constant, counts_up
 from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES, is_unreduced_loss
 from fused_backend.patterns.contrastive.frames import Frame, Retry
@@ -89,7 +89,7 @@ class Entries:
             try:
                 term = self._read(value, frame)
                 self._terms[key] = (
-                    detached(term) if not value.tracked and is_trained(term) else term
+                    detached(term) if not value.requires_grad and is_trained(term) else term
                 )
             except Refused as refusal:
                 refusal.value = refusal.value or value
@@ -107,7 +107,7 @@ class Entries:
         `user`'s own formula. A formula therefore has the same subexpressions under `no_grad`.
         """
         term = self.term(value, frame)
-        return term if user.tracked else undetached(term)
+        return term if user.requires_grad else undetached(term)
 
     def broadcast(self, user: Value, x: Any, frame: Frame) -> Expr:
         """The formula of a pointwise op's argument, which may be a tensor or a Python number."""
@@ -172,7 +172,7 @@ class Entries:
         # A scalar on another device is multiplied by a one on ours, since a copy would sync.
         if value.device != device:
             tensor = tensor.to(device) if role != "s" else tensor * _one(value.dtype, device)
-        term = leaf(Given(role, tensor, value.dtype, value.tracked))
+        term = leaf(Given(role, tensor, value.dtype, value.requires_grad))
         return as_bool(term) if value.dtype == torch.bool else term
 
     def _changing(self, number: Any) -> Expr:
@@ -213,7 +213,7 @@ class Entries:
     def _product(self, value: Value, frame: Frame) -> Expr:
         found, term = self.reach.products[value], leaf(self.reach.score(value, frame))
         if found.is_distance:
-            return _distance(term, value.tracked)
+            return _distance(term, value.requires_grad)
         term = simplified(term * found.scalar.number)
         if found.bias is None:
             return term

@@ -137,12 +137,12 @@ class Evaluator:
         entries = self.matrix(term).float()
         if not extent(term) & COLUMNS:
             entries = entries.expand(-1, columns.payload.width)
-        if reduction.op in ("row_top", "row_exp_sum"):
-            top = entries.detach().nan_to_num(-LARGEST)
-            top = top if is_single else top.amax(1, keepdim=True)
+        if reduction.op in ("row_finite_max", "row_exp_sum"):
+            row_max = entries.detach().nan_to_num(-LARGEST)
+            row_max = row_max if is_single else row_max.amax(1, keepdim=True)
             if not weights:
-                return top.squeeze(1)
-            entries = (entries - top).exp()
+                return row_max.squeeze(1)
+            entries = (entries - row_max).exp()
             entries = entries if weights[0] is const(1) else entries * self.matrix(weights[0])
         if reduction.op in ("row_max", "row_argmax"):
             values, indices = entries.max(1).unpacked(2)

@@ -16,16 +16,13 @@ from fused_backend.ops.contrastive.kernels import stream_width
 from fused_backend.ops.contrastive.partition import sums_in_float32
 from fused_backend.ops.pairs import blocks, streamed, tiled
 from fused_backend.ops.pairs.derive import Trained, in_one_pass, in_two_passes
-from fused_backend.ops.pairs.emit import Sweep, sweeps_of
 from fused_backend.ops.pairs.job import COLUMNS, TIMES_A, TIMES_B, Job, extents
-from fused_backend.ops.pairs.public import takes_one_pass
+from fused_backend.ops.pairs.public import sole_result_with_gradient
+from fused_backend.ops.pairs.sweeps import Sweep, sweeps_of
 from fused_backend.patterns import ranking
 from fused_backend.patterns.card import Card
-from fused_backend.patterns.contrastive.cost import (
-    PLANES_PRODUCTS,
-    calls_and_launches,
-    product_under_inductor,
-)
+from fused_backend.patterns.contrastive.cost import PLANES_PRODUCTS, calls_and_launches
+from fused_backend.patterns.contrastive.inductor_cost import product_under_inductor
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of
 
@@ -54,7 +51,7 @@ class PairsCall:
     @property
     def gains_from_saving_scores(self) -> bool:
         """Whether saving the scores for backward is cheaper than recomputing their GEMM."""
-        fits = self._pairs * len(self.scores) * self.dtype.itemsize <= self._card.room
+        fits = self._pairs * len(self.scores) * self.dtype.itemsize <= self._card.max_peak_bytes
         has_backward = bool(self.trained) and self._sole_result(False) is None
         return fits and has_backward and not self._is_streamed
 
@@ -63,12 +60,12 @@ class PairsCall:
         if objection := next(filter(None, map(ranking.objection, self.ks)), None):
             return objection
         work = self._streamed if self._is_streamed else self._by_blocks
-        is_alone = len(jobs) == 1 and not saves_scores
-        if is_alone and not self._is_streamed and tiled.takes(jobs[0], *self._operands):
+        is_single_pass = len(jobs) == 1 and not saves_scores
+        if is_single_pass and not self._is_streamed and tiled.takes(jobs[0], *self._operands):
             work = self._tiled
         kernels = [kernel for job in jobs for kernel in work(job)]
         kernels += [ranking.our_selection(m * n, m, k) for k in self.ks]
-        moved = self._copied_bytes + self._gradients_bytes * is_alone
+        moved = self._copied_bytes + self._gradients_bytes * is_single_pass
         calls, launches = calls_and_launches(self.dtype, bool(self.trained))
         kernels.append(KernelWork(2 * moved, launches=launches))
         return Estimate(
@@ -91,7 +88,7 @@ class PairsCall:
         return self._shape[0] * self._shape[1]
 
     def _sole_result(self, saves_scores: bool) -> int | None:
-        return takes_one_pass(self.job, self.trained, {self.dtype}, saves_scores)
+        return sole_result_with_gradient(self.job, self.trained, {self.dtype}, saves_scores)
 
     @property
     def _card(self) -> Card:

@@ -23,7 +23,12 @@ from fused_backend.patterns.contrastive.terms import Refused
 def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
     """The mean loss and the one call that computes it, if the program uses no other result."""
     joins, end = [value for value in loss.matrices if value.name == "cat"], loss.root
-    if not end or end.tracked or end.name not in ("cross_entropy", "logsumexp") or loss.escapes:
+    if (
+        not end
+        or end.requires_grad
+        or end.name not in ("cross_entropy", "logsumexp")
+        or loss.escapes
+    ):
         return None
     if len(joins) != 1 or len(joins[0]["tensors"]) != 2 or end.inputs[0].ndim != 2:
         return None
@@ -41,7 +46,7 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
     rescaled = logits.scalar.number / joined.scalar.number
     root = _mean_loss(loss, end, positive, whole_factor) if whole_factor else None
     is_even = math.isclose(factor * rescaled, whole_factor, rel_tol=1e-12)
-    if not root or root.tracked or not is_even:
+    if not root or root.requires_grad or not is_even:
         return None
     call = _infonce_call(a, b, positive, 1 / whole_factor)
     return (root, call) if call else None

@@ -99,8 +99,10 @@ def _sum(
     if _is_a_bias(term):
         # A bias of +inf is kept out of the maximum. Otherwise the other entries, minus that
         # maximum, would add up to -inf.
-        top = reduce("row_top", columns, call("where", call("lt", term, math.inf), term, 0))
-        return _Sum(top, reduce("row_sum", columns, simplified((term - top) * weight)))
+        row_max = reduce(
+            "row_finite_max", columns, call("where", call("lt", term, math.inf), term, 0)
+        )
+        return _Sum(row_max, reduce("row_sum", columns, simplified((term - row_max) * weight)))
     return _Sum(const(0), _sum_around_one_column(columns, term, device) * weight)
 
 

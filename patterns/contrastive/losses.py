@@ -196,7 +196,7 @@ def what_is_needed(reach: Reach, reducer: Reducer, given: Mapping[Value, Outcome
             (computed if own or remaining else loss.superseded).add(value)
             continue
         is_reached = any(_passes_gradient(loss, user) for user in own)
-        if value.tracked and (is_reached or any(user.trained for user in remaining)):
+        if value.requires_grad and (is_reached or any(user.trained for user in remaining)):
             loss.trained.add(value)
         arguments = value.inputs
         if value in given or reducer.may_reduce(value):

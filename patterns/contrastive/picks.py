@@ -14,7 +14,7 @@ from fused_backend.graph.sizes import is_one, known, same, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import selecting_mask
 from fused_backend.graph.views import Along, At, view_map
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.patterns.contrastive.frames import Frame, Side, Split
 from fused_backend.patterns.contrastive.pieces import pick
 from fused_backend.patterns.contrastive.structure import marked_column, one_in_each_row, wrapped

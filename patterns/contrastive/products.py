@@ -18,7 +18,7 @@ from fused_backend.graph.sizes import Size, is_one, product, without_ones
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast, reduced_dims, selecting_mask
 from fused_backend.graph.views import INNER, RESHAPES, Axis, Load, is_rearrangement
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES, is_unreduced_loss
 from fused_backend.patterns.contrastive.frames import Frame
 from fused_backend.patterns.contrastive.terms import Refused, Score
@@ -335,7 +335,7 @@ def _twin(
 
 
 def _is_trained(operand: Operand) -> bool:
-    return operand.load.value.tracked and not operand.load.detached
+    return operand.load.value.requires_grad and not operand.load.detached
 
 
 def _unit(vectors: Call, eps: float) -> Call:

@@ -17,7 +17,7 @@ from fused_backend.graph.sizes import Size, is_one, known, product, same
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims, selecting_mask
 from fused_backend.graph.views import Along, is_rearrangement, view_map
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.patterns.contrastive.cross_entropy import CLASS_LOSSES, CrossEntropy
 from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES, is_unreduced_loss
 from fused_backend.patterns.contrastive.entries import Entries

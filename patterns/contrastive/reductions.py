@@ -18,7 +18,7 @@ from fused_backend.graph.selections import EXTREMES, extreme
 from fused_backend.graph.sizes import product, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.pairs.reductions import reduce
 from fused_backend.patterns.contrastive.cross_entropy import CLASS_LOSSES, cross_entropy
 from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES
@@ -85,13 +85,13 @@ def _any(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
 def _extreme(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
     if not (found := extreme(value)):
         raise Refused(NO_SUCH_STEP)
-    is_index, is_least, is_shared = found.is_index, not found.largest, found.is_shared
+    is_index, is_least, splits_gradient = found.is_index, not found.largest, found.splits_gradient
     pieces = reducer.pieces(value, dim, rows)
     if value.args[0].dtype not in FLOATS or (
         len(reduced_dims(value)) > 1 and (is_index or value.trained)
     ):
         raise Refused("only floats can be searched, and along one dimension at a time")
-    if is_shared and value.trained and len(pieces) > 1:
+    if splits_gradient and value.trained and len(pieces) > 1:
         raise Refused(
             "its gradient is shared among ties in several pieces: use max(dim), or detach it"
         )
@@ -105,7 +105,9 @@ def _extreme(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
     for number, piece in enumerate(pieces):
         signed = piece._replace(term=call("neg", piece.term)) if is_least else piece
         term = signed.without_skipped(-math.inf)
-        own = reduce("row_amax" if is_shared and value.trained else "row_max", piece.columns, term)
+        own = reduce(
+            "row_amax" if splits_gradient and value.trained else "row_max", piece.columns, term
+        )
         at = reduce("row_argmax", piece.columns, term)
         if piece.side.skipped:
             at = call("int_sub", at, call("int_lt", piece.side.skipped, at))

@@ -69,7 +69,7 @@ class Requests:
         self._collect()
         self.symmetric = None if self._sums else symmetric_sum(loss, self.whole)
         if not self.symmetric:
-            self.whole = {x: form for x, form in self.whole.items() if self._is_alone(x)}
+            self.whole = {x: form for x, form in self.whole.items() if self._shares_no_pass(x)}
             self._collect()
         if not (self.whole or self._sums):
             raise NoKernel("no softmax is taken")
@@ -155,7 +155,7 @@ class Requests:
         row = self.row(columns, with_the_same_softmax(columns, logits))
         return row.form if row and row.own is MASKED else None
 
-    def _is_alone(self, result: Value) -> bool:
+    def _shares_no_pass(self, result: Value) -> bool:
         """Whether a cross-entropy shares no pass with another softmax."""
         form, forms = self.whole[result], [*self.whole.values(), *self._sums.values()]
         other, entropy = form.transposed(), self._loss.cross_entropy(result)
@@ -215,7 +215,7 @@ class Requests:
         has_own = any(self.row_of(x).own is not MASKED for x in sums)
         if sides[0].bias or sides[0].softcap_scale or has_own:
             return False
-        whole = {ExpSum.of(*x.args).logsumexp() for x in sums if x.op == "row_top"}
+        whole = {ExpSum.of(*x.args).logsumexp() for x in sums if x.op == "row_finite_max"}
         terms = (term for value in self._loss.results for term in self._terms(value))
         tops = [x for form in sides for x in self._maxima(form) if x.op == "row_max"]
         return {*sums, *tops}.isdisjoint(walk(*terms, parts=lambda x: () if x in whole else x.args))

@@ -18,7 +18,7 @@ from fused_backend.patterns.contrastive.terms import as_pick, is_reduction, own_
 # A rule takes a reduction, and gives an equal formula or None.
 _RULES: dict[str, tuple[Callable[[Expr, torch.device], Expr | None], ...]] = {
     "row_sum": (linear_sum, shifts.sum_of_exponentials),
-    **dict.fromkeys(("row_top", "row_exp_sum"), (shifts.softmax_state,)),
+    **dict.fromkeys(("row_finite_max", "row_exp_sum"), (shifts.softmax_state,)),
     **dict.fromkeys(("row_max", "row_argmax"), (shifts.maximum,)),
 }
 
@@ -67,5 +67,5 @@ def _maxima_from_masked_sums(
         marked = one_column(term, reduction.args[0], device)
         if marked and reduction not in given and marked.others not in summed:
             apart[marked.others] = call("where", marked.test, marked.others, marked.others)
-    maxima = (x for x in parts if x.op in ("row_max", "row_top") and x.args[1] in apart)
+    maxima = (x for x in parts if x.op in ("row_max", "row_finite_max") and x.args[1] in apart)
     return {x: Expr(x.op, (x.args[0], apart[x.args[1]])) for x in maxima}

@@ -10,14 +10,15 @@ from fused_backend.ops._grid import ceil_div, round_up
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive.kernels import Variant
 from fused_backend.ops.contrastive.partition import BOX
-from fused_backend.ops.pairs.emit import Sweep
 from fused_backend.ops.pairs.job import Job
+from fused_backend.ops.pairs.sweeps import Sweep
 from fused_backend.ops.search import pieces, segments, top
 from fused_backend.ops.search.gradient import LONGEST_COUNTED
 from fused_backend.ops.search.query import SHORTEST_SEGMENT, Query
 from fused_backend.patterns import ranking
-from fused_backend.patterns.contrastive.cost import PLANES_PRODUCTS, product_under_inductor
+from fused_backend.patterns.contrastive.cost import PLANES_PRODUCTS
 from fused_backend.patterns.contrastive.general_cost import arithmetic
+from fused_backend.patterns.contrastive.inductor_cost import product_under_inductor
 from fused_backend.patterns.contrastive.products import Reach
 from fused_backend.patterns.contrastive.terms import Score
 from fused_backend.patterns.probe import card_of

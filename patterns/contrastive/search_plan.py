@@ -31,14 +31,14 @@ def search_plan(loss: Loss) -> Plan:
             return None
         (columns, term), search = chosen.args, chosen.payload
         needs_gradient = chosen.args in trained and is_trained(term)
-        is_shared = needs_gradient and search.is_shared
-        function, entries = (not is_shared and before_increasing(term)) or (None, term)
+        splits_gradient = needs_gradient and search.splits_gradient
+        function, entries = (not splits_gradient and before_increasing(term)) or (None, term)
         leaves = [x for x in walk(entries) if x.op == "leaf" and x is not columns]
         names = {x: leaf(Input(number)) for number, x in enumerate(leaves, FIRST_INPUT)}
         roles = "".join(x.payload.role for x in leaves)
         job = Job(roles, (*substituted([entries], names | {columns: COLUMN}),))
         tensors = [y for x in leaves for y in x.payload.tensors or [x.payload.tensor]]
-        query = Query(search.k, search.by_segments, search.largest, needs_gradient, is_shared)
+        query = Query(search.k, search.by_segments, search.largest, needs_gradient, splits_gradient)
         op = Call(SEARCH_PAIRS, tensors, roles, job.formula, *query)
         z = leaves[roles.index("z")].payload
         costs[op] = SearchCall(loss.reach, job, z, query, search.ranking).cost()
@@ -48,7 +48,7 @@ def search_plan(loss: Loss) -> Plan:
         if not needs_gradient:
             return Call(function, best) if function else best
         best = evaluator.at_columns(term, columns, indices, {z: best})
-        if not is_shared:
+        if not splits_gradient:
             return best
         tied, count = (ties.select(2, x) for x in range(2))
         return best.where(count.eq(1), tied)

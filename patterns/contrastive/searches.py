@@ -12,7 +12,7 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.selections import Extreme, Selection, extreme
 from fused_backend.graph.sizes import Size, product, same
 from fused_backend.graph.trace import Value
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.patterns.contrastive.frames import Side
 from fused_backend.patterns.contrastive.pieces import Piece
@@ -45,7 +45,7 @@ class Search:
     by_segments: bool
     largest: bool
     is_index: bool
-    is_shared: bool  # whether ties split the gradient between them, as in `amax`
+    splits_gradient: bool  # whether ties split the gradient between them, as in `amax`
     ranking: Value  # the program's op
 
 
@@ -58,7 +58,7 @@ def top_outcome(reducer: "Reducer", found: Selection) -> Outcome:
     _check_floats(found.source)
     if not any(_has_all_pairs(piece.term) for piece in pieces):
         raise Refused(_NOT_ALL_PAIRS)
-    is_alone = _are_alone(reducer, pieces)
+    fits_search_op = _are_alone(reducer, pieces)
     parts = list[tuple[Expr, Size]]()
     for own, rows in bands:
         for piece in own:
@@ -67,7 +67,9 @@ def top_outcome(reducer: "Reducer", found: Selection) -> Outcome:
             k = torch.sym_min(k, length) if own[1:] else k
             for is_index in _kinds(found, own, piece):
                 search = Search(k, False, found.largest, is_index, False, found.ranking)
-                parts.append((_searched(search, piece.columns, piece.term, rows, is_alone), rows))
+                parts.append(
+                    (_searched(search, piece.columns, piece.term, rows, fits_search_op), rows)
+                )
             parts += [(skipped, rows)] if skipped else []
 
     def join(calls: list[Call]) -> Call:
@@ -142,21 +144,28 @@ def segments_outcome(reducer: "Reducer", value: Value, best: Extreme) -> Outcome
         same(x.side.length % length, 0) for x in joined
     ):
         raise Refused("a segment must lie in one piece, from which no column is cut out")
-    is_shared, is_alone = best.is_shared and value.trained, _are_alone(reducer, pieces)
-    is_alone &= not is_shared or all(_can_share(piece.term) for piece in pieces)
+    splits_gradient, fits_search_op = (
+        best.splits_gradient and value.trained,
+        _are_alone(reducer, pieces),
+    )
+    fits_search_op &= not splits_gradient or all(
+        _can_split_gradient(piece.term) for piece in pieces
+    )
     parts = list[tuple[Expr, Size]]()
     for own, rows in bands:
         for piece in own:
             count = piece.side.length // length if own[1:] else grid.size(grid.columns[:-1])
-            search = Search(count, True, best.largest, best.is_index, is_shared, value)
-            parts.append((_searched(search, piece.columns, piece.term, rows, is_alone), rows))
+            search = Search(count, True, best.largest, best.is_index, splits_gradient, value)
+            parts.append((_searched(search, piece.columns, piece.term, rows, fits_search_op), rows))
 
     def join(calls: list[Call]) -> Call:
         waiting = iter(calls)
         return concatenated([concatenated([next(waiting) for _ in own], 1) for own, _ in bands])
 
     def finish(found: Call) -> Call:
-        found = found.select(2, 0) if is_shared and not is_alone else found  # drop the tie counts
+        found = (
+            found.select(2, 0) if splits_gradient and not fits_search_op else found
+        )  # drop the tie counts
         return grid.arranged(found.remainder(length) if best.is_index else found)
 
     return Outcome(tuple(parts), finish=finish, join=join)
@@ -164,30 +173,32 @@ def segments_outcome(reducer: "Reducer", value: Value, best: Extreme) -> Outcome
 
 def as_one_segment(reducer: "Reducer", value: Value, whole: Outcome) -> Outcome | None:
     """Rewrites a trained `amax` or `amin` of whole rows as a search with one segment per row."""
-    if not (best := extreme(value)) or not best.is_shared or best.dims[1:] or whole.parts[1:]:
+    if not (best := extreme(value)) or not best.splits_gradient or best.dims[1:] or whole.parts[1:]:
         return None
     term, rows = whole.parts[0]
     if term.op in WITH_SEVERAL_RESULTS:
         return None
     (piece,) = reducer.pieces(value, best.dims[0], Side(rows))
-    if piece.side.skipped or not (_is_alone(reducer, piece.term) and _can_share(piece.term)):
+    if piece.side.skipped or not (
+        _fits_search_op(reducer, piece.term) and _can_split_gradient(piece.term)
+    ):
         return None
     search = Search(1, True, best.largest, False, True, value)
-    chosen = _searched(search, piece.columns, piece.term, rows, is_alone=True)
+    chosen = _searched(search, piece.columns, piece.term, rows, fits_search_op=True)
     return Outcome(((chosen, rows),), finish=lambda bests: whole.finish(bests.squeeze(1)))
 
 
-def _searched(search: Search, columns: Expr, term: Expr, rows: Size, is_alone: bool) -> Expr:
-    """The formula of a search. If it `is_alone`, it goes to `fused::_search_pairs`.
+def _searched(search: Search, columns: Expr, term: Expr, rows: Size, fits_search_op: bool) -> Expr:
+    """The formula of a search. If it `fits_search_op`, it goes to `fused::_search_pairs`.
 
     Otherwise the general op selects from stored blocks of the entries.
     """
-    if is_alone and _has_all_pairs(term):
+    if fits_search_op and _has_all_pairs(term):
         return Expr("chosen", (columns, term), search)
     nothing = Call(torch.zeros, (), dtype=torch.int64, device=search.ranking.device)
     like = leaf(Given("k", nothing.expand(rows, search.k), torch.int64))
     asked = term, const(search.largest), const(search.by_segments), columns, like
-    if search.is_shared:
+    if search.splits_gradient:
         return Expr("tied_best", asked)
     return Expr("top", asked) if search.is_index else Expr("gathered", (term, Expr("top", asked)))
 
@@ -203,10 +214,10 @@ def _has_all_pairs(term: Expr) -> bool:
 
 def _are_alone(reducer: "Reducer", pieces: list[Piece]) -> bool:
     with_scores = (x.term for x in pieces if _has_all_pairs(x.term) or over_all_pairs(x.term))
-    return all(_is_alone(reducer, term) for term in with_scores)
+    return all(_fits_search_op(reducer, term) for term in with_scores)
 
 
-def _is_alone(reducer: "Reducer", term: Expr) -> bool:
+def _fits_search_op(reducer: "Reducer", term: Expr) -> bool:
     """Whether `fused::_search_pairs` can search these entries: they must read exactly one all-pairs
     product, and no reduction of the scores.
     """
@@ -216,7 +227,7 @@ def _is_alone(reducer: "Reducer", term: Expr) -> bool:
     return _has_all_pairs(term) and len(scores_among(walk(term))) == 1
 
 
-def _can_share(term: Expr) -> bool:
+def _can_split_gradient(term: Expr) -> bool:
     """Whether the search op can split the gradient among ties: no [M, N] input may be trained."""
     leaves = (x for x in walk(term, parts=differentiable_parts) if x.op == "leaf")
     return not any(x.payload.role == "t" and x.payload.trained for x in leaves)

@@ -180,7 +180,7 @@ class SegmentEntries(Entries):
             if self._steps > _MOST_STEPS:
                 raise Refused("their formula has too many steps")
             term = self._in_grids[value, frame.key] = self._in_grid(value, frame)
-        return detached(term) if not value.tracked and is_trained(term) else term
+        return detached(term) if not value.requires_grad and is_trained(term) else term
 
     def _in_grid(self, value: Value, grid: Grid) -> Expr:
         own = {*chain(*grid.dims)}

@@ -34,10 +34,10 @@ class Shifted(NamedTuple):
     def exp_sum(self, columns: Expr) -> ExpSum:
         """The entries' sum of exponentials, leaving out the marked column.
 
-        Unlike in other `ExpSum`s, `top` carries the shift's gradient, and may not be finite.
+        Unlike in other `ExpSum`s, `row_max` carries the shift's gradient, and may not be finite.
         """
-        top, total = ExpSum.of(columns, self.unmarked)
-        return ExpSum(self.after(top), total)
+        row_max, total = ExpSum.of(columns, self.unmarked)
+        return ExpSum(self.after(row_max), total)
 
 
 def _as_tanh(term: Expr) -> Shifted | None:
@@ -65,8 +65,11 @@ def _normalised(columns: Expr, term: Expr) -> Shifted | None:
     entries, shift = term.args
     if logits := ExpSum.before_log_softmax(columns, term):
         return Shifted(logits, ExpSum.of(columns, logits).log_softmax)
-    top = ExpSum.top_of_logsumexp(undetached(shift)) or undetached(shift)
-    is_own = top.op in ("row_max", "row_amax", "row_top") and top.args == (columns, entries)
+    row_max = ExpSum.row_max_of_logsumexp(undetached(shift)) or undetached(shift)
+    is_own = row_max.op in ("row_max", "row_amax", "row_finite_max") and row_max.args == (
+        columns,
+        entries,
+    )
     return Shifted(entries, lambda x: x - shift) if is_own else None
 
 
@@ -95,11 +98,11 @@ def with_the_same_softmax(columns: Expr, term: Expr) -> Expr:
 
 
 def softmax_state(reduction: Expr, device: torch.device) -> Expr | None:
-    """The rule for `row_top` and `row_exp_sum`, the two fields of an `ExpSum`."""
+    """The rule for `row_finite_max` and `row_exp_sum`, the two fields of an `ExpSum`."""
     columns, term, *weights = reduction.args
     if weights not in ([], [const(1)]):
-        below_top = call("exp", term - reduce("row_top", columns, term))
-        return reduce("row_sum", columns, below_top * weights[0])
+        below_max = call("exp", term - reduce("row_finite_max", columns, term))
+        return reduce("row_sum", columns, below_max * weights[0])
     if not (shifted := _shifted(columns, term, device)):
         return None
     parts = [_with_finite_top(shifted.exp_sum(columns))]
@@ -109,10 +112,10 @@ def softmax_state(reduction: Expr, device: torch.device) -> Expr | None:
 
 
 def _with_finite_top(state: ExpSum) -> ExpSum:
-    is_number = call("eq", state.top, state.top)
-    top = call("where", is_number, call("clamp", state.top, -LARGEST, LARGEST), -LARGEST)
-    top = call("detach", top)
-    return ExpSum(top, state.total * call("exp", state.top - top))
+    is_number = call("eq", state.row_max, state.row_max)
+    row_max = call("where", is_number, call("clamp", state.row_max, -LARGEST, LARGEST), -LARGEST)
+    row_max = call("detach", row_max)
+    return ExpSum(row_max, state.total * call("exp", state.row_max - row_max))
 
 
 def sum_of_exponentials(reduction: Expr, device: torch.device) -> Expr | None:
@@ -121,8 +124,8 @@ def sum_of_exponentials(reduction: Expr, device: torch.device) -> Expr | None:
     power = marked.others if marked else term
     if power.op != "exp" or not (shifted := _shifted(columns, power.args[0], device)):
         return None
-    top, total = shifted._replace(marked=marked).exp_sum(columns)
-    total = total * call("exp", top)
+    row_max, total = shifted._replace(marked=marked).exp_sum(columns)
+    total = total * call("exp", row_max)
     return total + marked.entry(marked.own) if marked else total
 
 

@@ -21,9 +21,9 @@ _ABSORBING = 256
 def sum_below_maximum(columns: Expr, shifted: Expr, weights: Expr) -> Expr | None:
     """`sum(exp(shifted) * weights)` in a single sweep, if `shifted` is `f - max f`.
 
-    The online softmax subtracts `row_top`, so its sum is multiplied by `exp(row_top - max f)`.
-    Where the maximum is finite, that factor is 1 and only carries the maximum's gradient. Elsewhere
-    it produces the NaN that eager has.
+    The online softmax subtracts `row_finite_max`, so its sum is multiplied by `exp(row_finite_max -
+    max f)`. Where the maximum is finite, that factor is 1 and only carries the maximum's gradient.
+    Elsewhere it produces the NaN that eager has.
     """
     if shifted.op != "sub":
         return None
@@ -32,17 +32,17 @@ def sum_below_maximum(columns: Expr, shifted: Expr, weights: Expr) -> Expr | Non
     if maximum.op not in ("row_max", "row_amax") or maximum.args != (columns, entries):
         return None
     total = reduce("row_exp_sum", columns, entries, weights)
-    return total * call("exp", reduce("row_top", columns, entries) - shift)
+    return total * call("exp", reduce("row_finite_max", columns, entries) - shift)
 
 
 class ExpSum(NamedTuple):
-    """The sum of a row's exponentials, as `total * exp(top)`.
+    """The sum of a row's exponentials, as `total * exp(row_max)`.
 
-    `top` is the row maximum, clamped to be finite and without a gradient. Infinities and NaNs
+    `row_max` is the row maximum, clamped to be finite and without a gradient. Infinities and NaNs
     propagate through `total`.
     """
 
-    top: Expr
+    row_max: Expr
     total: Expr
 
     @staticmethod
@@ -50,22 +50,28 @@ class ExpSum(NamedTuple):
         if total := sum_below_maximum(columns, entries, const(1)):
             return ExpSum(const(0), total)
         return ExpSum(
-            reduce("row_top", columns, entries), reduce("row_exp_sum", columns, entries, 1)
+            reduce("row_finite_max", columns, entries), reduce("row_exp_sum", columns, entries, 1)
         )
 
     @staticmethod
     def merged(parts: Sequence["ExpSum"]) -> "ExpSum":
         if len(parts) == 1:
             return parts[0]
-        top = functools.reduce(functools.partial(call, "maximum"), (part.top for part in parts))
-        totals = (part.total * call("exp", part.top - top) for part in parts)
-        return ExpSum(top, functools.reduce(Expr.__add__, totals))
+        row_max = functools.reduce(
+            functools.partial(call, "maximum"), (part.row_max for part in parts)
+        )
+        totals = (part.total * call("exp", part.row_max - row_max) for part in parts)
+        return ExpSum(row_max, functools.reduce(Expr.__add__, totals))
 
     @staticmethod
-    def top_of_logsumexp(term: Expr) -> Expr | None:
-        """The `row_top` inside `term`, if `term` is the `logsumexp` of a single piece."""
-        top = term.args[0].args[0] if term.op == "add" and term.args[0].op == "add" else term
-        return top if top.op == "row_top" and ExpSum.of(*top.args).logsumexp() is term else None
+    def row_max_of_logsumexp(term: Expr) -> Expr | None:
+        """The `row_finite_max` inside `term`, if `term` is the `logsumexp` of a single piece."""
+        row_max = term.args[0].args[0] if term.op == "add" and term.args[0].op == "add" else term
+        return (
+            row_max
+            if row_max.op == "row_finite_max" and ExpSum.of(*row_max.args).logsumexp() is term
+            else None
+        )
 
     @staticmethod
     def before_log_softmax(columns: Expr, term: Expr) -> Expr | None:
@@ -84,7 +90,7 @@ class ExpSum(NamedTuple):
         return call("int_where", is_finite(log_total), reduce("row_argmax", columns, entries), 0)
 
     def log_softmax(self, entries: Expr) -> Expr:
-        return (entries - self.top) - call("log", softmax_total(self.total))
+        return (entries - self.row_max) - call("log", softmax_total(self.total))
 
     def softmax(self, entries: Expr) -> Expr:
         return softmax(entries, *self)
@@ -97,10 +103,10 @@ class ExpSum(NamedTuple):
         the two differ only by eager's rounding, and the softmax is used, being more accurate.
         """
         log_total = call("log", self.total)
-        result = self.top + log_total
+        result = self.row_max + log_total
         is_huge = call(
             "logical_and", call("gt", call("abs", result), _ABSORBING), is_finite(result)
         )
-        excess = call("where", is_huge, call("exp", self.top - result) * self.total - 1, 0)
+        excess = call("where", is_huge, call("exp", self.row_max - result) * self.total - 1, 0)
         correction = (log_total - call("detach", log_total)) * call("detach", excess)
         return result + call("where", is_huge, correction, 0)

@@ -255,12 +255,12 @@ def _roll(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
         return None
     (shift,), along = value["shifts"], value["dims"][0] % 2
     # For such a mask, rolling the rows the other way is the same, and keeps the column index.
-    if along == frame.dim and _is_banded(entries, value.args[0]):
+    if along == frame.dim and _is_constant_on_and_off_diagonal(entries, value.args[0]):
         shift, along = -shift, 1 - along
     return _moved(entries, value, frame, lambda x, dim: x.roll(shift, 0) if dim == along else x)
 
 
-def _is_banded(entries: "Entries", mask: Value) -> bool:
+def _is_constant_on_and_off_diagonal(entries: "Entries", mask: Value) -> bool:
     """Whether the mask is square, with one constant on its diagonal and another elsewhere."""
     if mask in entries.reach or not same(*mask.shape):
         return False

@@ -42,7 +42,11 @@ def symmetric_sum(loss: Loss, entropies: dict[Value, Form]) -> Symmetric | None:
     if first[1:] != second._replace(form=second.form.transposed())[1:]:  # type: ignore[arg-type]
         return None
     values = (*entropies, first.total, second.total)
-    return first._replace(total=total) if all(x.tracked == total.tracked for x in values) else None
+    return (
+        first._replace(total=total)
+        if all(x.requires_grad == total.requires_grad for x in values)
+        else None
+    )
 
 
 def _term(loss: Loss, value: Value, form: Form) -> Symmetric | None:

@@ -15,7 +15,7 @@ from fused_backend.graph.contraction import scaling
 from fused_backend.graph.sizes import Size, known, product, same
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import is_cast, plain_number
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.patterns.contrastive.frames import Frame, Retry, Side
 from fused_backend.patterns.contrastive.losses import Loss, what_is_needed
 from fused_backend.patterns.contrastive.terms import Outcome, Refused, detached, size_term
@@ -83,4 +83,4 @@ def _summand(loss: Loss, value: Value) -> tuple[Expr, Size]:
         raise Refused("it is no sum over the rows")
     if not known(rows > 0):
         raise Refused("a mean of no rows is not their sum")
-    return term if value.tracked else detached(term), rows
+    return term if value.requires_grad else detached(term), rows

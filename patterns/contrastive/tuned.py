@@ -76,22 +76,22 @@ class _Planner:
             return self._argmax(row)
         if term.op == "row_max":
             return self._maximum(term, row)
-        top, total = self._exp_sum(row.form)
+        largest, total = self._exp_sum(row.form)
         if term.op == "row_sum":
             # If this overflows, the row's whole gradient is NaN, and not just some of its entries.
-            total = total * top.exp()
+            total = total * largest.exp()
             return total + self._own_entry(row, 0) if row.form.excluded else total
         if row.own is not MASKED:
             own = self._own_entry(row, -math.inf)
-            joint = top.maximum(own.detach().nan_to_num(-LARGEST))
-            top, total = joint, total * (top - joint).exp() + (own - joint).exp()
-        return top if term.op == "row_top" else total
+            joint = largest.maximum(own.detach().nan_to_num(-LARGEST))
+            largest, total = joint, total * (largest - joint).exp() + (own - joint).exp()
+        return largest if term.op == "row_finite_max" else total
 
     def _logsumexp(self, term: Expr) -> Call | None:
         """The op's result for `term`, if `term` is a logsumexp that the op returns directly."""
-        if not ((top := ExpSum.top_of_logsumexp(term)) and own_scores(top)):
+        if not ((largest := ExpSum.row_max_of_logsumexp(term)) and own_scores(largest)):
             return None
-        softmax = self._asked.softmaxes[form := self._asked.row_of(top).form]
+        softmax = self._asked.softmaxes[form := self._asked.row_of(largest).form]
         if not softmax.as_logsumexp:
             return None
         of_rows, of_columns = self._softmax(softmax).unpacked(2)
@@ -144,12 +144,12 @@ class _Planner:
         """
         if row.form not in self._asked.softmaxes:
             return self._at(reduction.args[1], row, self._argmax(row))
-        top, total = self._exp_sum(row.form)
+        largest, total = self._exp_sum(row.form)
         log_total = total.detach().log()
-        top = top.where(log_total.isfinite(), log_total)
+        largest = largest.where(log_total.isfinite(), log_total)
         if row.own is MASKED:
-            return top
-        return top.maximum(self._own_entry(row, -math.inf).detach())
+            return largest
+        return largest.maximum(self._own_entry(row, -math.inf).detach())
 
     def _argmax(self, row: Row) -> Call:
         """Each row's argmax, taken from the op of a loss over the same logits if there is one."""
@@ -200,7 +200,7 @@ class _Planner:
         tensors, argmax = (*form.score.tensors, form.scalar.tensor), self._asked.wants_argmax(form)
         options = dict(factor=form.scalar.number, argmax=argmax, reduction=reduction)
         made = Call(_OPS.symmetric_cross_entropy.default, *tensors, **options)
-        return self._planned(made, form, total.tracked, columns=True, is_reduced=True)
+        return self._planned(made, form, total.requires_grad, columns=True, is_reduced=True)
 
     def _labelled(
         self, op: Any, form: Form, index: Expr | None, is_trained: bool, **options: Any

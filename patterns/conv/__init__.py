@@ -10,7 +10,7 @@ from fused_backend.graph.match import Family, Match
 from fused_backend.graph.nodes import target_name
 from fused_backend.graph.sizes import Assumptions, describe
 from fused_backend.graph.trace import Storage, Trace, Value
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.conv import depthwise
 from fused_backend.patterns.conv import separable
 from fused_backend.patterns.conv.blurred_formulas import blur_matches
@@ -114,8 +114,8 @@ def _hand_over_stages(layers: dict[Value, Layer], declined: set[Value]) -> None:
         if (
             feeder is None
             or feeder.feeder
-            or layer.value.tracked
-            or not depthwise.accepts(layer.problem)
+            or layer.value.requires_grad
+            or not depthwise.accepts(layer.geometry)
         ):
             continue
         if layer.is_only_reader() and end.step.modes == layer.value.step.modes:

@@ -25,7 +25,7 @@ from fused_backend.graph.sizes import describe, is_one, product, same, same_shap
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import reduced_dims
 from fused_backend.graph.views import RESHAPES, Load
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.conv import BLURRED_FORMULA
 from fused_backend.ops.conv.blur import blurred
 from fused_backend.ops.conv.blur_op import MOST_MAPS, passes_of
@@ -57,7 +57,7 @@ def blur_matches(layers: Mapping[Value, Layer]) -> Iterator[Match]:
 
 
 def _is_number(value: Value) -> bool:
-    return is_constant(value) or (not value.tracked and all(map(is_one, value.shape)))
+    return is_constant(value) or (not value.requires_grad and all(map(is_one, value.shape)))
 
 
 def _is_step(value: Value) -> bool:
@@ -123,7 +123,7 @@ def _up_to(
     maps = [alike[x.value] for x in used]
     if (
         not 0 < len(maps) <= MOST_MAPS
-        or (len(maps) == 1 and not end.tracked)
+        or (len(maps) == 1 and not end.requires_grad)
         or end.dtype not in FLOATS
     ):
         return None
@@ -140,8 +140,8 @@ def _up_to(
     names = dict(zip(used, map(blurred, signals), strict=True))
     names |= {x: leaf(Input(0, lane)) for lane, x in enumerate(numbers)}
     whole = replace_leaves(term, names.__getitem__)
-    reached = differentiable_leaves(whole) if end.tracked else set()
-    trained = tuple(i for i, x in enumerate(inputs) if x.tracked and Input(i) in reached)
+    reached = differentiable_leaves(whole) if end.requires_grad else set()
+    trained = tuple(i for i, x in enumerate(inputs) if x.requires_grad and Input(i) in reached)
     with suppress(FormulaError):
         check_size(whole)
         formula = unparse(Expr("results", (whole,)))

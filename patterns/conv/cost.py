@@ -54,7 +54,7 @@ def costs_of(layers: Collection[Layer], may_time: bool) -> dict[Value, Cost]:
     for layer, trial in trials.items():
         if trial in times:
             costs[layer] = _measured(layer, times[trial], is_alone)
-        elif not _wins_on_an_h100(layer.problem, _saves_pass(layer)):
+        elif not _wins_on_an_h100(layer.geometry, _saves_pass(layer)):
             costs[layer] = "cuDNN is as fast on this shape"
     return {layer.value: cost for layer, cost in costs.items()}
 
@@ -67,7 +67,7 @@ def sequence_cost(layer: Value, streams: int) -> Cost:
     if min(channels, steps) < _SHORTEST_SIDE:
         return f"the kernel needs {_SHORTEST_SIDE} channels and as many steps to fill its warps"
     traffic, terms = (streams + 1) * layer.bytes_hint, layer.numel_hint * taps
-    ours = Work([KernelWork(traffic, float_terms=terms)], _CALLS_WITH_CHECKS[layer.tracked])
+    ours = Work([KernelWork(traffic, float_terms=terms)], _CALLS_WITH_CHECKS[layer.requires_grad])
     theirs = KernelWork(_CUDNN_PASSES * 2 * layer.bytes_hint, float_terms=_CUDNN_TERMS * terms)
     return Estimate(ours, Work([theirs]))
 
@@ -95,13 +95,13 @@ def blur_cost(
     if len(maps) == 1 and taps < _FEWEST_BLURRED_TAPS:
         return "the depthwise kernel is faster on one map under so small a window"
     pixels, size = maps[0].result.numel_hint, maps[0].result.bytes_hint
-    count = len(maps) + sum(x.result.tracked for x in maps)  # blurs, in forward and backward
+    count = len(maps) + sum(x.result.requires_grad for x in maps)  # blurs, in forward and backward
     padded = len(inputs) * size * (maps[0].window.border != "zeros")
     streams = (len(inputs) + 2 * stores_result) * (1 + bool(gradients)) + gradients
     traffic = streams * size + 8 * slopes * pixels + 3 * padded
     each = _BLUR_TERMS * (1 + bool(gradients)) + count * taps * _BLUR_TAP_TERMS
     ours = KernelWork(traffic, float_terms=pixels * each)
-    terms = count * pixels * sum(x.problem.taps for x in layers)
+    terms = count * pixels * sum(x.geometry.taps for x in layers)
     theirs = KernelWork(
         _CUDNN_PASSES * count * len(layers) * size, float_terms=_CUDNN_TERMS * terms
     )
@@ -118,36 +118,38 @@ def _saves_pass(layer: Layer) -> bool:
     anyway.
     """
     has_stage = bool(layer.after.covers or layer.value["bias"])
-    is_minor = layer.value.tracked and layer.has_tuned_backward  # only one pass among several
+    is_minor = layer.value.requires_grad and layer.has_tuned_backward  # only one pass among several
     return has_stage and not is_minor and fusable_consumer(layer.after.end) is None
 
 
 def _calls(layer: Layer, is_alone: bool) -> int:
     is_fixed = all(isinstance(size, int) for size in layer.input.shape)
-    has_checks = is_alone and (layer.value.tracked or not is_fixed)
-    return (_CALLS_WITH_CHECKS if has_checks else _CALLS)[layer.value.tracked]
+    has_checks = is_alone and (layer.value.requires_grad or not is_fixed)
+    return (_CALLS_WITH_CHECKS if has_checks else _CALLS)[layer.value.requires_grad]
 
 
 def _estimate(layer: Layer, is_alone: bool) -> Estimate | None:
     """Estimates the work on both sides, assuming that this is a shape on which our kernel wins."""
     if assumed().large_batch:
         return None
-    problem, passes, terms = layer.problem, _CUDNN_PASSES, 0
-    if depthwise.accepts(problem):
-        terms = math.prod(problem.result) * problem.taps
-        is_plain = max(problem.window.dilation) == 1 and not _saves_pass(layer)
-        is_plain &= not layer.value.tracked or max(problem.window.stride) == 1
-        if problem.channels_last and is_plain:  # where cuDNN is nearest to us
+    geometry, passes, terms = layer.geometry, _CUDNN_PASSES, 0
+    if depthwise.accepts(geometry):
+        terms = math.prod(geometry.result) * geometry.taps
+        is_plain = max(geometry.window.dilation) == 1 and not _saves_pass(layer)
+        is_plain &= not layer.value.requires_grad or max(geometry.window.stride) == 1
+        if geometry.channels_last and is_plain:  # where cuDNN is nearest to us
             passes /= 3
-    ours = Work([KernelWork(problem.traffic, float_terms=terms)], _calls(layer, is_alone))
-    theirs = KernelWork(passes * problem.traffic, float_terms=_CUDNN_TERMS * terms)
+    ours = Work([KernelWork(geometry.traffic, float_terms=terms)], _calls(layer, is_alone))
+    theirs = KernelWork(passes * geometry.traffic, float_terms=_CUDNN_TERMS * terms)
     return Estimate(ours, Work([theirs]))
 
 
 def _trial(layer: Layer) -> Trial:
-    is_ours = layer.value.tracked and layer.has_tuned_backward
-    for_images, for_filters = (is_ours and x.tracked for x in (layer.input, layer.value["weight"]))
-    return Trial(layer.problem, layer.value.device, (for_images, for_filters))
+    is_ours = layer.value.requires_grad and layer.has_tuned_backward
+    for_images, for_filters = (
+        is_ours and x.requires_grad for x in (layer.input, layer.value["weight"])
+    )
+    return Trial(layer.geometry, layer.value.device, (for_images, for_filters))
 
 
 def _measured(layer: Layer, times: Times, is_alone: bool) -> Estimate:
@@ -159,65 +161,65 @@ def _measured(layer: Layer, times: Times, is_alone: bool) -> Estimate:
     )
 
 
-def _wins_on_an_h100(problem: ConvGeometry, saves_pass: bool) -> bool:
-    if depthwise.accepts(problem):
-        return _depthwise_wins(problem, saves_pass)
-    takes_tensor_cores = launch.takes_tensor_cores(problem, convolution_allows_tf32())
-    return not takes_tensor_cores or _tensor_cores_win(problem, saves_pass)
+def _wins_on_an_h100(geometry: ConvGeometry, saves_pass: bool) -> bool:
+    if depthwise.accepts(geometry):
+        return _depthwise_wins(geometry, saves_pass)
+    takes_tensor_cores = launch.takes_tensor_cores(geometry, convolution_allows_tf32())
+    return not takes_tensor_cores or _tensor_cores_win(geometry, saves_pass)
 
 
-def _depthwise_wins(problem: ConvGeometry, saves_pass: bool) -> bool:
-    if problem.taps == 1:
+def _depthwise_wins(geometry: ConvGeometry, saves_pass: bool) -> bool:
+    if geometry.taps == 1:
         return False
-    if max(problem.window.dilation) > 1:  # in a planar image, a strip's pixels are not adjacent
-        return (problem.channels_last or problem.images[2] == 1) and problem.dtype.itemsize == 2
-    if problem.channels_last and problem.dtype == torch.float32 and problem.taps < 25:
+    if max(geometry.window.dilation) > 1:  # in a planar image, a strip's pixels are not adjacent
+        return (geometry.channels_last or geometry.images[2] == 1) and geometry.dtype.itemsize == 2
+    if geometry.channels_last and geometry.dtype == torch.float32 and geometry.taps < 25:
         return saves_pass  # both kernels are memory-bound
-    if problem.channels_last and problem.images[3] < 14 and problem.taps <= 25:
+    if geometry.channels_last and geometry.images[3] < 14 and geometry.taps <= 25:
         return saves_pass  # a thread's strip is too short to pay for loading its filters
     # The rows of a small planar image are too short to fill a warp's memory accesses.
-    return problem.channels_last or problem.result[3] >= (14 if problem.taps < 25 else 7)
+    return geometry.channels_last or geometry.result[3] >= (14 if geometry.taps < 25 else 7)
 
 
 def _lack_of_a_kernel(layer: Layer, is_alone: bool) -> str | None:
-    if depthwise.accepts(problem := layer.problem):
+    if depthwise.accepts(geometry := layer.geometry):
         return None
-    window, (_, inputs, *taps) = problem.window, problem.filters
+    window, (_, inputs, *taps) = geometry.window, geometry.filters
     if window.groups > 1 and inputs > 1:
         return "there is no tuned kernel for grouped layers"
     if window.groups > 1:
-        return _why_not_depthwise(problem)
+        return _why_not_depthwise(geometry)
     skips_pixels = any(step > side for step, side in zip(window.stride, taps, strict=True))
     if skips_pixels or max(window.dilation) > 2:
         return "the kernel reads whole patches, of which this stride or dilation skips too much"
-    if launch.takes_tensor_cores(problem, convolution_allows_tf32()):
+    if launch.takes_tensor_cores(geometry, convolution_allows_tf32()):
         return None
     # The direct kernel wins only on planar images, and with other layers in the graph Inductor may
     # switch to channels-last.
-    is_light = problem.dtype == torch.float32 and inputs * problem.taps <= 36
-    if is_light and is_alone and not problem.channels_last and _saves_pass(layer):
+    is_light = geometry.dtype == torch.float32 and inputs * geometry.taps <= 36
+    if is_light and is_alone and not geometry.channels_last and _saves_pass(layer):
         return None
-    if narrow.accepts(problem):
+    if narrow.accepts(geometry):
         return "the kernel for float32 needs TF32: set torch.backends.cudnn.allow_tf32"
     size = "x".join(map(str, taps))
     return f"there is no tuned kernel for a {size} filter over {inputs} channels of this image"
 
 
-def _why_not_depthwise(problem: ConvGeometry) -> str:
-    window = problem.window
+def _why_not_depthwise(geometry: ConvGeometry) -> str:
+    window = geometry.window
     if max(window.dilation) > 1 and (max(window.stride) > 1 or window.border != "zeros"):
         return "a dilated depthwise layer must have no stride, and be padded with zeros"
-    if problem.filters[0] > problem.window.groups:
+    if geometry.filters[0] > geometry.window.groups:
         return "there is no tuned kernel for so many outputs of each channel in this layout"
     return "the filter, stride, padding or image is too large for the depthwise kernel"
 
 
-def _tensor_cores_win(problem: ConvGeometry, saves_pass: bool) -> bool:
-    outputs, inputs, *_ = problem.filters
-    if problem.taps == 1:
-        pixels = math.prod(problem.result) // outputs
+def _tensor_cores_win(geometry: ConvGeometry, saves_pass: bool) -> bool:
+    outputs, inputs, *_ = geometry.filters
+    if geometry.taps == 1:
+        pixels = math.prod(geometry.result) // outputs
         return saves_pass and outputs <= 256 and (inputs <= 32 or pixels >= 2**19)
     if inputs <= 4:
         return True
     is_narrow = inputs <= 16 or (inputs <= 32 and (saves_pass or outputs <= 16))
-    return is_narrow and math.prod(problem.filters) <= _MOST_WEIGHTS
+    return is_narrow and math.prod(geometry.filters) <= _MOST_WEIGHTS

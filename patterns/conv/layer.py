@@ -46,14 +46,14 @@ class Layer:
         (filters, window), input = _geometry(value, assumed), value["input"]
         if value.ndim == 3:
             return Layer(value, input, filters, window, Stage(value), assumed)
-        if not (keeps_padded_input and value.tracked):
+        if not (keeps_padded_input and value.requires_grad):
             input, window = _unpadded(value, window, assumed)
         return Layer(
             value, input, filters, window, stage_after(value, filters[0], assumed), assumed
         )
 
     @property
-    def problem(self) -> ConvGeometry:
+    def geometry(self) -> ConvGeometry:
         """The layer's geometry, with the sizes of the call being compiled and eager's layout."""
         images = _with_a_height([*map(size_hint, self.input.shape)])
         channels_last = size_hint(self.value.strides[1]) == 1 != size_hint(self.value.strides[-1])
@@ -62,7 +62,7 @@ class Layer:
 
     @property
     def has_tuned_backward(self) -> bool:
-        return depthwise.accepts(self.problem, backward=True)
+        return depthwise.accepts(self.geometry, backward=True)
 
     def is_only_reader(self) -> bool:
         """Whether nothing else needs the input, padded or not."""
@@ -93,7 +93,7 @@ class Layer:
         """
         bias = self.value["bias"]
         wide = bias and uncast(bias, self.value)
-        if wide is not bias and self.after.is_identity_line and not self.value.tracked:
+        if wide is not bias and self.after.is_identity_line and not self.value.requires_grad:
             return None, self.operand(wide)
         return self.operand(bias), self.after.shift
 

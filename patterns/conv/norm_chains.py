@@ -82,7 +82,9 @@ def _described(match: Match, chain: list[_Link]) -> Match:
             arguments = link.arguments(statistics)
             continue
         match.covers.add(link.value)
-        match.saved_bytes += link.input.bytes_hint * (link is not first and link.value.tracked)
+        match.saved_bytes += link.input.bytes_hint * (
+            link is not first and link.value.requires_grad
+        )
         operands = (link.operand(link.value[name]) for name in ("weight", "bias"))
         window = link.window.plain()[:3]
         op = Call(NORMED_LAYER, images, *operands, *arguments, *window, link is not last)

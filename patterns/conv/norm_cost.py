@@ -29,10 +29,10 @@ _CHEAP_TERMS, _DEAR_TERMS, _POOLING_TERMS = 130, 220, 220
 
 def takes_statistics(layer: Layer) -> bool:
     """Whether the layer's kernel should compute the statistics for the norm after it."""
-    problem = layer.problem
-    if depthwise.accepts(problem):
+    geometry = layer.geometry
+    if depthwise.accepts(geometry):
         return _has_room_for_a_norm(layer)
-    return launch.takes_tensor_cores(problem, convolution_allows_tf32())
+    return launch.takes_tensor_cores(geometry, convolution_allows_tf32())
 
 
 def is_applied_on_loading(norm: TrainedNorm, layer: Layer) -> bool:
@@ -43,7 +43,7 @@ def is_applied_on_loading(norm: TrainedNorm, layer: Layer) -> bool:
 
 
 def _has_room_for_a_norm(layer: Layer) -> bool:
-    return layer.has_tuned_backward and layer.problem.taps <= _MOST_TAPS
+    return layer.has_tuned_backward and layer.geometry.taps <= _MOST_TAPS
 
 
 def norm_cost(norm: TrainedNorm, follows_layer: bool, feeds_layer: bool) -> Cost:
@@ -57,21 +57,24 @@ def norm_cost(norm: TrainedNorm, follows_layer: bool, feeds_layer: bool) -> Cost
     value, end = norm.value, norm.after.end
     size, fraction = value.bytes_hint, end.numel_hint / value.numel_hint
     # Forward reads twice and writes once. Backward reads two tensors twice, and writes one.
-    theirs, terms = 3.0 + 5 * value.tracked, float(_CHEAP_TERMS if _is_cheap(norm) else _DEAR_TERMS)
-    ours = theirs - follows_layer - feeds_layer * (2 + value.tracked)
+    theirs, terms = (
+        3.0 + 5 * value.requires_grad,
+        float(_CHEAP_TERMS if _is_cheap(norm) else _DEAR_TERMS),
+    )
+    ours = theirs - follows_layer - feeds_layer * (2 + value.requires_grad)
     if norm.pooling:
         ours, terms = (
-            2 + 2.5 * fraction + (2 + 3.5 * fraction) * value.tracked,
+            2 + 2.5 * fraction + (2 + 3.5 * fraction) * value.requires_grad,
             terms + _POOLING_TERMS,
         )
-        theirs += (1 + 1.5 * fraction) * (1 + value.tracked)
+        theirs += (1 + 1.5 * fraction) * (1 + value.requires_grad)
     # Inductor would fuse a pointwise neighbour into its kernels. Our op cannot, which costs an
     # extra write and read in each direction.
     neighbours = bool(fusable_consumer(end)) * fraction + bool(fusable_producer([norm.input])) / 2
-    ours += 2 * neighbours * (1 + value.tracked)
-    terms *= value.numel_hint * (1 if value.tracked else 3 / 8)
+    ours += 2 * neighbours * (1 + value.requires_grad)
+    terms *= value.numel_hint * (1 if value.requires_grad else 3 / 8)
     return Estimate(
-        Work([KernelWork(ours * size, launches=1)], 2 + value.tracked),
+        Work([KernelWork(ours * size, launches=1)], 2 + value.requires_grad),
         Work([KernelWork(theirs * size, float_terms=terms)]),
         if_slower="Inductor is as fast on this norm, with its neighbours",
     )

@@ -8,7 +8,7 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions, product
 from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.values import plain_number
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.conv.norm import Pooling
 from fused_backend.ops.conv.norm_op import pools_with_a_kernel
 from fused_backend.patterns.conv.stages import Stage, activation_after, runs_with
@@ -105,8 +105,12 @@ def norm_obstacle(trace: Trace, value: Value, replaced: Collection[Step]) -> str
     running = [x for x in given[:2] if x]
     if running and not trace.is_whole:
         return "running statistics cannot be updated inside a checkpoint or another region"
-    is_shared = any(sum(y.storage is x.storage for y in given if y) > 1 for x in running)
-    if len(running) == 1 or is_shared or any(x.tracked or not x.holders for x in running):
+    splits_gradient = any(sum(y.storage is x.storage for y in given if y) > 1 for x in running)
+    if (
+        len(running) == 1
+        or splits_gradient
+        or any(x.requires_grad or not x.holders for x in running)
+    ):
         return "the running statistics must be two tensors of their own, without a gradient"
     # Autograd sees our write to the running statistics, unlike the write of torch's own norm, so no
     # earlier op may have saved them for backward.

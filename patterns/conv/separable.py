@@ -17,11 +17,16 @@ _FEWEST_TAPS = 6  # per side; up to 5x5, the unfactored filter is memory-bound a
 
 def as_one(first: Layer, second: Layer) -> Call | None:
     """The single call that computes the result of `second` from the input of `first`, or None."""
-    if not second.is_only_reader() or first.value["bias"] or first.feeder or first.value.tracked:
+    if (
+        not second.is_only_reader()
+        or first.value["bias"]
+        or first.feeder
+        or first.value.requires_grad
+    ):
         return None
-    if second.value.tracked or first.value.step.modes != second.value.step.modes:
+    if second.value.requires_grad or first.value.step.modes != second.value.step.modes:
         return None
-    if not all(depthwise.accepts(x.problem, backward=True) for x in (first, second)):
+    if not all(depthwise.accepts(x.geometry, backward=True) for x in (first, second)):
         return None
     if max(*first.window.dilation, *second.window.dilation) > 1:
         return None
@@ -35,7 +40,7 @@ def as_one(first: Layer, second: Layer) -> Call | None:
 
 def by_its_factors(layer: Layer) -> Call | None:
     """The separable call for a layer whose filter is an outer product, or None."""
-    is_plain = not (layer.feeder or layer.value.tracked) and max(layer.window.dilation) == 1
+    is_plain = not (layer.feeder or layer.value.requires_grad) and max(layer.window.dilation) == 1
     if not (is_plain and layer.has_tuned_backward) or min(layer.filters[2:]) < _FEWEST_TAPS:
         return None
     if not (taps := taps_of(layer.value, layer.assumed)):

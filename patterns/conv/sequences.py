@@ -10,7 +10,7 @@ from fused_backend.graph.sizes import Assumptions, describe
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import plain_number
 from fused_backend.graph.views import Along, Axis, Load, view_map
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.conv import FILTER_SEQUENCES
 from fused_backend.ops.conv.sequence_launch import MOST_STEPS, MOST_TAPS, TAPS_AT_ONCE
 from fused_backend.patterns.conv.cost import sequence_cost

@@ -99,7 +99,7 @@ def runs_with(value: Value, other: Value) -> bool:
 
 def _continues(value: Value, start: Value, may_train: bool = False) -> bool:
     """Whether a value may be computed with `start`, element by element."""
-    is_allowed = may_train or not (value.tracked or start.tracked)
+    is_allowed = may_train or not (value.requires_grad or start.requires_grad)
     return runs_with(value, start) and is_allowed and same_shape(value.shape, start.shape)
 
 
@@ -167,7 +167,7 @@ def _take_activation(stage: Stage, may_train: bool = False) -> None:
             ):
                 region += [user] * (len(region) < MOST_PARTS)
     for end in reversed(region[1:]):
-        if (end.dtype, end.tracked) == (start.dtype, start.tracked) and (
+        if (end.dtype, end.requires_grad) == (start.dtype, start.requires_grad) and (
             lifted := _formula(start, end)
         ):
             formula, parts = lifted
@@ -191,7 +191,7 @@ def _formula(start: Value, end: Value) -> tuple[str, set[Value]] | None:
     formula = replace_leaves(term, lambda _: leaf(ELEMENT))
     try:
         check_size(formula)
-        gradients(formula, (0,) * start.tracked)
+        gradients(formula, (0,) * start.requires_grad)
     except FormulaError:
         return None
     return unparse(formula), lifter.entered

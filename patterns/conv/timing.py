@@ -26,7 +26,7 @@ _MOST_BYTES = 2**28  # of input and result; for more, time part of the batch and
 class Trial(NamedTuple):
     """Everything that a layer's time depends on, except for torch's settings."""
 
-    problem: ConvGeometry
+    geometry: ConvGeometry
     device: torch.device
     # Whether our kernels would compute the input gradient, and the filter gradient.
     gradients: tuple[bool, bool]
@@ -65,13 +65,13 @@ def _may_time(device: torch.device) -> bool:
 
 def _arguments(trial: Trial, make: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
     """The arguments of `CONV2D`. `make` turns meta tensors into the images and the filters."""
-    problem, layout = trial.problem, memory_format(trial.problem.channels_last)
+    geometry, layout = trial.geometry, memory_format(trial.geometry.channels_last)
     tensors = (
-        make(torch.empty(shape, dtype=problem.dtype, device="meta", memory_format=layout))
-        for shape in (problem.images, problem.filters)
+        make(torch.empty(shape, dtype=geometry.dtype, device="meta", memory_format=layout))
+        for shape in (geometry.images, geometry.filters)
     )
     operands = map(Tensor.requires_grad_, tensors, trial.gradients)
-    return *operands, None, *problem.window, None, None, problem.after
+    return *operands, None, *geometry.window, None, None, geometry.after
 
 
 def _listed(trial: Trial) -> OpCall:
@@ -81,13 +81,13 @@ def _listed(trial: Trial) -> OpCall:
 @functools.cache
 def _time(trial: Trial, *settings: bool) -> Times:
     """Times both sides. cuDNN's `settings` are passed only to be part of the cache key."""
-    problem, (batch, *image) = trial.problem, trial.problem.images
-    part = math.ceil(batch * min(_MOST_BYTES / problem.traffic, 1))
+    geometry, (batch, *image) = trial.geometry, trial.geometry.images
+    part = math.ceil(batch * min(_MOST_BYTES / geometry.traffic, 1))
     images, filters, *others = _arguments(
-        trial._replace(problem=problem._replace(images=(part, *image))),
+        trial._replace(geometry=geometry._replace(images=(part, *image))),
         lambda like: randomised(torch.empty_like(like, device=trial.device)),
     )
-    padded, window = problem.window.padded(images)
+    padded, window = geometry.window.padded(images)
     trained = [x for x in (images, filters) if x.requires_grad]
 
     def time(convolve: Callable[[], Tensor]) -> float:

@@ -37,7 +37,7 @@ def taps_of(layer: Value, assumed: Assumptions) -> Taps | None:
     would multiply an infinite tap with partial sums, where eager multiplies it with single pixels.
     """
     weight = layer["weight"]
-    if weight.tracked or (found := _factors(Load.whole(weight), layer, _MOST_STEPS)) is None:
+    if weight.requires_grad or (found := _factors(Load.whole(weight), layer, _MOST_STEPS)) is None:
         return None
     channels, _, rows, columns = map(assumed.pin, weight.shape)
 

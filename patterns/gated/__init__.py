@@ -12,7 +12,7 @@ from fused_backend.graph.sizes import describe
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import is_cast
 from fused_backend.graph.views import is_rearrangement
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.patterns.gated.layer import layer_match
 from fused_backend.patterns.gated.product import ACTIVATIONS, Gate, gate_of, glu_of, origins_in
 from fused_backend.patterns.neighbours import streaming_cost
@@ -20,7 +20,7 @@ from fused_backend.patterns.neighbours import streaming_cost
 
 def find(trace: Trace) -> Iterator[Match]:
     gates = list(_gates_in(trace))
-    layers = Counter(gate.root.bytes_hint for gate in gates if gate.root.tracked)
+    layers = Counter(gate.root.bytes_hint for gate in gates if gate.root.requires_grad)
     for gate in gates:
         whole = layer_match(trace, gate, layers[gate.root.bytes_hint])
         yield _streaming_match(trace, gate, whole) if isinstance(whole, str) else whole
@@ -39,7 +39,8 @@ def _gates_in(trace: Trace) -> Iterator[Gate]:
 
 def _streaming_match(trace: Trace, gate: Gate, why_alone: str) -> Match:
     tensors = [
-        Call.of(x).detach() if x.tracked and x in gate.frozen else Call.of(x) for x in gate.operands
+        Call.of(x).detach() if x.requires_grad and x in gate.frozen else Call.of(x)
+        for x in gate.operands
     ]
     op = (torch.ops.fused.gate if gate.dim is None else torch.ops.fused.split_gate).default
     dim = [] if gate.dim is None else [gate.dim]
@@ -49,7 +50,9 @@ def _streaming_match(trace: Trace, gate: Gate, why_alone: str) -> Match:
     match.obstacle, match.assumptions = gate.obstacle, gate.assumptions
     match.is_incidental = all(map(_is_a_length, gate.operands))
     match.cost = streaming_cost(trace, gate.covers, gate.operands, gate.root)
-    if gate.root.tracked and any(x.needs_copy_for_backward(gate.covers) for x in gate.operands):
+    if gate.root.requires_grad and any(
+        x.needs_copy_for_backward(gate.covers) for x in gate.operands
+    ):
         match.cost = "it would need a copy of an input that eager does not keep for backward"
     match.note = why_alone and f"its projections stay with Inductor, as {why_alone}"
     return match

@@ -55,7 +55,7 @@ def objection_in_training(
         return KernelWork(passes * size, cublas_depth * size / 2, own_depth * size / 2)
 
     # Both versions run the down projection, and the GEMMs for the input's and weights' gradients.
-    gradients = 2 * x.tracked + sum(2 // len(up) for layer in up if layer.is_trained)
+    gradients = 2 * x.requires_grad + sum(2 // len(up) for layer in up if layer.is_trained)
     shared = kernel(0, gradients * depth + (1 + down.is_trained) * width)
     projections, to_gates = kernel(2, 2 * depth), kernel(bool(width), width)
 

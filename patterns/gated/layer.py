@@ -42,7 +42,7 @@ def layer_match(trace: Trace, gate: Gate, layers: int) -> Match | str:
         return f"a step of the layer is also {where}"
     shapes = describe(x.shape, (2 * gate.root.shape[-1], x.shape[1]))
     match = Match(gate.product, covers, shapes, assumptions=gate.assumptions)
-    if gate.root.tracked:
+    if gate.root.requires_grad:
         return _in_training(trace, gate, found, match, layers)
     return _in_inference(gate, found, match)
 
@@ -97,7 +97,7 @@ def _in_training(
         match,
         covers=match.covers | down.covers,
         replacements={value: call.item_at(i) for i, value in enumerate(results)},
-        redrawn={x.step for x in down.covers if x.name == "native_dropout"},
+        replaced_random_steps={x.step for x in down.covers if x.name == "native_dropout"},
         saved_bytes=gate.root.numel_hint * first.x.dtype.itemsize * down.is_trained,
         remainder="both projections are stored for backward",
     )

@@ -19,7 +19,7 @@ from fused_backend.graph.sizes import Assumptions, is_broadcast, is_one
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import fill_of
 from fused_backend.graph.views import Along, Load, is_rearrangement, view_map
-from fused_backend.ops._library import FLOATS
+from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.gated.signature import CONSTANTS, constant_count
 
 ACTIVATIONS = {
@@ -111,7 +111,7 @@ def _variables(value: Value) -> list[Value]:
 
 
 def _is_number(value: Value) -> bool:
-    return not value.tracked and value.dtype in FLOATS and all(map(is_one, value.shape))
+    return not value.requires_grad and value.dtype in FLOATS and all(map(is_one, value.shape))
 
 
 def _fills(part: Value, whole: Value) -> bool:
@@ -127,7 +127,9 @@ def origins_in(trace: Trace) -> dict[Value, Value]:
     views: dict[Call, Value] = {}
     for value in trace.values:
         if value.op and is_rearrangement(value):  # `x[:, :n]` may be written out several times
-            spelling = Call(value.op, *value.args, value.output, value.tracked, **value.kwargs)
+            spelling = Call(
+                value.op, *value.args, value.output, value.requires_grad, **value.kwargs
+            )
             if (first := views.setdefault(spelling, value)) is not value:
                 origins[value] = first
         elif is_pointwise(value) and all(_fills(x, value) for x in _variables(value)):

@@ -30,7 +30,7 @@ class Linear(NamedTuple):
 
     @property
     def is_trained(self) -> bool:
-        return bool(self.product["mat2"].tracked)
+        return bool(self.product["mat2"].requires_grad)
 
 
 class DownProjection(NamedTuple):
@@ -118,7 +118,7 @@ def is_same_input(a: Value, b: Value) -> bool:
     """Whether two projections read one tensor, through their own views and autocast casts."""
     while a is not b:
         copies = a.name in (*RESHAPES, "clone") or is_cast(a)
-        is_alike = (a.name, a.dtype, a.tracked) == (b.name, b.dtype, b.tracked)
+        is_alike = (a.name, a.dtype, a.requires_grad) == (b.name, b.dtype, b.requires_grad)
         if (
             not (copies and is_alike and same_shape(a.shape, b.shape))
             or a.step.modes != b.step.modes

@@ -86,7 +86,12 @@ def table_count(summed: Load, inner: tuple[Axis, ...]) -> BitCount | None:
     is_whole = size_hint(table.shape[0]) >= ENTRIES and table.device == lookup.device
     # If the table is a literal, `bit_count` has already found that it does not count bits.
     is_known = Load.whole(table).resolved().value.name == "literal"
-    if is_known or not is_whole or index.dtype not in (torch.int32, torch.int64) or table.tracked:
+    if (
+        is_known
+        or not is_whole
+        or index.dtype not in (torch.int32, torch.int64)
+        or table.requires_grad
+    ):
         return None
     try:
         form = reader.exact(summed.broadcast(index))

@@ -120,7 +120,7 @@ def mean_loss(dtype):
 
 def any_formula(dtype, width, is_total=False):
     """It has a vector for the rows, and one for the columns."""
-    rows = "z = tanh(x2) * x3 + x4; rows = row_top(x0, z) + log(row_exp_sum(x0, z, 1))"
+    rows = "z = tanh(x2) * x3 + x4; rows = row_finite_max(x0, z) + log(row_exp_sum(x0, z, 1))"
     formula = f"{rows}; results({'total(rows)' if is_total else 'rows'})"
 
     def plain(a, b):

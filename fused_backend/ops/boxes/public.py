@@ -8,14 +8,9 @@ import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
-from fused_backend.ops._library import (
-    check_floats,
-    define_gathered,
-    define_public,
-    first_order_only,
-    needs_grad,
-    public_op,
-)
+from fused_backend.ops._autograd import first_order_only, needs_grad
+from fused_backend.ops._checks import check_floats
+from fused_backend.ops._library import define_gathered, define_public, public_op
 from fused_backend.ops.boxes import launch, reference
 from fused_backend.ops.boxes.operands import Operands
 from fused_backend.ops.boxes.signature import MAX_LANES, signature

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.formula import UPSTREAM, evaluate, gradients
-from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops._checks import arithmetic_dtype
 from fused_backend.ops._ranking import best_columns
 from fused_backend.ops.boxes.operands import Operands
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_backend._torch import backward_keeps_graph
-from fused_backend.ops._library import first_order_only
+from fused_backend.ops._autograd import first_order_only
 from fused_backend.ops.contrastive import kernels, raw
 from fused_backend.ops.contrastive.logits import (
     TENSOR_FIELDS,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fused_backend.ops._library import FLOATS, check_shape
+from fused_backend.ops._checks import FLOATS, check_shape
 from fused_backend.ops.contrastive.logits import Logits, Wanted
 
 

@@ -117,7 +117,7 @@ class Backward(Gradients):
             self.dtype == z.a.dtype and self.needs.a and self.needs.b and not self.needs.bias
         )
         blocks = self._gradient_blocks(step, first_block)
-        if may_round and partition.rounds(
+        if may_round and partition.uses_rounded_product(
             problem.variant, z.m, z.n, z.d, problem.plan.multiprocessors
         ):
             self._whole(next(blocks).dz)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops._checks import arithmetic_dtype
 
 LOGITS_SCHEMA = (
     "Tensor a, Tensor b, Tensor? labels, Tensor? scale, Tensor? bias, Tensor? excluded,"

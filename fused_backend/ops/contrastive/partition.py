@@ -51,7 +51,7 @@ def product_cut(variant: Variant, rows: int, width: int, inner: int, slots: int)
     return _best_cut(down * ceil_div(width, tile.width), ceil_div(inner, BOX), 6, 6, slots)
 
 
-def rounds(variant: Variant, m: int, n: int, d: int, slots: int) -> bool:
+def uses_rounded_product(variant: Variant, m: int, n: int, d: int, slots: int) -> bool:
     """Whether rounded_product.cu computes the gradients straight from dz.
 
     All of dz must fit in one block, and the tiles of the two GEMMs must keep the GPU busy.

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_backend.ops._library import define_public, needs_grad, public_op
+from fused_backend.ops._autograd import needs_grad
+from fused_backend.ops._library import define_public, public_op
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive import kernels, raw, reference
 from fused_backend.ops.contrastive.autograd import (

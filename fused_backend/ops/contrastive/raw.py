@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from fused_backend._torch import OpOverload
-from fused_backend.ops._library import arithmetic_dtype, define_raw
+from fused_backend.ops._checks import arithmetic_dtype
+from fused_backend.ops._library import define_raw
 from fused_backend.ops.contrastive import (
     launch_backward,
     launch_forward,

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops._checks import arithmetic_dtype
 from fused_backend.ops.contrastive.logits import (
     Forward,
     Logits,
@@ -34,18 +34,18 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
     column_state = _softmax_state(z.new(0, z.n), 0)
     for rows, block in _blocks(z):
         logits = _exclude(block, _capped(block), -_INF)
-        top, total = _softmax_state(logits, 1)
+        finite_max, total = _softmax_state(logits, 1)
         picked = logits.where(_one_hot(block, block.labels, z.ignore_index), 0).sum(1)
         if wanted.smoothing is None:
-            unreduced[rows] = top if wanted.maxima else top + total.log()
+            unreduced[rows] = finite_max if wanted.maxima else finite_max + total.log()
         else:
             total = total.where(total < _INF, torch.nan)  # log_softmax, unlike logsumexp
-            loss = top - picked + total.log()
+            loss = finite_max - picked + total.log()
             if wanted.smoothing:
-                uniform = (top[:, None] - logits).mean(1) + total.log()
+                uniform = (finite_max[:, None] - logits).mean(1) + total.log()
                 loss = (1 - wanted.smoothing) * loss + wanted.smoothing * uniform
             unreduced[rows] = loss.where(block.counted, 0)
-        out.row_state[rows] = torch.stack([top, total, picked], 1)
+        out.row_state[rows] = torch.stack([finite_max, total, picked], 1)
         if out.picked is not None:
             out.picked[rows] = picked
         if out.argmax is not None:
@@ -53,12 +53,15 @@ def forward(z: Logits, wanted: Wanted) -> Forward:
         if wanted.columns:
             column_state = _merge(column_state, _softmax_state(logits, 0))
     if wanted.symmetric:
-        top, total = column_state[0], column_state[1].where(column_state[1] < _INF, torch.nan)
-        unreduced += top - out.row_state[:, 2] + total.log()
-        column_state = top, total
+        finite_max, total = (
+            column_state[0],
+            column_state[1].where(column_state[1] < _INF, torch.nan),
+        )
+        unreduced += finite_max - out.row_state[:, 2] + total.log()
+        column_state = finite_max, total
     if out.columns is not None and out.column_state is not None:
-        top, total = column_state
-        out.columns.copy_(top if wanted.maxima else top + total.log())
+        finite_max, total = column_state
+        out.columns.copy_(finite_max if wanted.maxima else finite_max + total.log())
         out.column_state.copy_(torch.stack(column_state, 1))
     if (
         out.mean_factor is not None
@@ -99,11 +102,11 @@ def backward(z: Logits, wanted: Wanted, saved: Saved, upstream: Upstream, needs:
         capped = _capped(block)
         dz = torch.zeros_like(capped)
         if upstream.rows is not None:
-            top, total = saved.rows[rows, :1], saved.rows[rows, 1:2]
-            dz += (capped - top).exp() / total * upstream.rows[rows, None]
+            finite_max, total = saved.rows[rows, :1], saved.rows[rows, 1:2]
+            dz += (capped - finite_max).exp() / total * upstream.rows[rows, None]
         if upstream.columns is not None and saved.columns is not None:
-            top, total = saved.columns.unbind(1)
-            dz += (capped - top).exp() / total * upstream.columns
+            finite_max, total = saved.columns.unbind(1)
+            dz += (capped - finite_max).exp() / total * upstream.columns
         if upstream.picked is not None:
             dz += upstream.picked[rows, None].where(
                 _one_hot(block, block.labels, z.ignore_index), 0
@@ -218,16 +221,16 @@ def _softmax_state(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """
     limits = torch.finfo(logits.dtype)
     if logits.shape[dim]:
-        top = logits.amax(dim).clamp(limits.min, limits.max)
+        finite_max = logits.amax(dim).clamp(limits.min, limits.max)
     else:
-        top = logits.new_full((logits.shape[1 - dim],), limits.min)
-    return top, (logits - top.unsqueeze(dim)).exp().sum(dim)
+        finite_max = logits.new_full((logits.shape[1 - dim],), limits.min)
+    return finite_max, (logits - finite_max.unsqueeze(dim)).exp().sum(dim)
 
 
 def _merge(*states: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    tops, totals = (torch.stack(parts) for parts in zip(*states, strict=True))
-    top = tops.amax(0)
-    return top, (totals * (tops - top).exp()).sum(0)
+    maxima, totals = (torch.stack(parts) for parts in zip(*states, strict=True))
+    finite_max = maxima.amax(0)
+    return finite_max, (totals * (maxima - finite_max).exp()).sum(0)
 
 
 def _check_labels(z: Logits) -> None:

@@ -26,7 +26,7 @@ from fused_backend.formula.expr import (
     walk,
 )
 from fused_backend.formula.text import parse_with
-from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops._checks import arithmetic_dtype
 
 SCHEMA = "Tensor row, Tensor column, int[4] padding, str formula, Tensor? constants, bool sums"
 FILTERED = -2  # a pseudo-operand: its lane i stands for the i-th blurred signal

@@ -17,15 +17,9 @@ from fused_backend._torch import check_value
 from fused_backend.formula import UPSTREAM, Expr, FormulaError, Input, gradients, unparse
 from fused_backend.formula.expr import const, leaf, leaves, substituted
 from fused_backend.formula.simplify import simplified
-from fused_backend.ops._library import (
-    arithmetic_dtype,
-    check_floats,
-    check_shape,
-    define_gathered,
-    define_public,
-    first_order_only,
-    needs_grad,
-)
+from fused_backend.ops._autograd import first_order_only, needs_grad
+from fused_backend.ops._checks import arithmetic_dtype, check_floats, check_shape
+from fused_backend.ops._library import define_gathered, define_public
 from fused_backend.ops.conv import blur, blur_launch
 from fused_backend.ops.conv.blur import FILTERED, SCHEMA, Blur, blurred, formulas_of
 from fused_backend.ops.conv.blur_launch import MOST_TAPS

@@ -33,12 +33,12 @@ class Tuning(NamedTuple):
     blocks: int  # blocks per SM, which limits the registers of a thread
 
 
-def accepts(problem: ConvGeometry, backward: bool = False) -> bool:
-    window, (outputs, depth, *_) = problem.window, problem.filters
-    multiplier = 1 if backward or _is_last(problem) else _MAX_MULTIPLIER
-    side = max(window.dilation) * max(problem.images[2], problem.images[3] * outputs)
+def accepts(geometry: ConvGeometry, backward: bool = False) -> bool:
+    window, (outputs, depth, *_) = geometry.window, geometry.filters
+    multiplier = 1 if backward or _is_last(geometry) else _MAX_MULTIPLIER
+    side = max(window.dilation) * max(geometry.images[2], geometry.images[3] * outputs)
     is_depthwise = depth == 1 and outputs <= multiplier * window.groups
-    return is_depthwise and accepts_window(window, problem.filters) and side < _MAX_SIDE
+    return is_depthwise and accepts_window(window, geometry.filters) and side < _MAX_SIDE
 
 
 def accepts_window(window: Window, filters: Sequence[int]) -> bool:
@@ -51,8 +51,8 @@ def accepts_window(window: Window, filters: Sequence[int]) -> bool:
     )
 
 
-def _is_last(problem: ConvGeometry) -> bool:
-    return problem.channels_last and problem.filters[0] > 1
+def _is_last(geometry: ConvGeometry) -> bool:
+    return geometry.channels_last and geometry.filters[0] > 1
 
 
 def interleaves_filters(channels_last: bool, taps: int) -> bool:
@@ -63,24 +63,24 @@ def interleaves_filters(channels_last: bool, taps: int) -> bool:
     return channels_last and taps > _RESIDENT_WEIGHTS
 
 
-def _has_a_costly_prologue(problem: ConvGeometry) -> bool:
+def _has_a_costly_prologue(geometry: ConvGeometry) -> bool:
     """Whether the prologue makes an otherwise memory-bound kernel instruction-bound."""
-    is_dense = max(*problem.window.stride, *problem.window.dilation) == 1
-    return problem.before is not None and is_dense and 9 < problem.taps <= 25
+    is_dense = max(*geometry.window.stride, *geometry.window.dilation) == 1
+    return geometry.before is not None and is_dense and 9 < geometry.taps <= 25
 
 
-def _tuning(problem: ConvGeometry, part: str) -> Tuning:
+def _tuning(geometry: ConvGeometry, part: str) -> Tuning:
     """Tunes the kernel that computes `part`: "result", or the gradient of "input" or "weight"."""
-    taps, strided = problem.taps, max(problem.window.stride) > 1
-    dilation = problem.window.dilation[1]
-    width = ceil_div((problem.images if part == "input" else problem.result)[3], dilation)
-    if problem.is_separable:
-        return Tuning(1, 4, 4 if max(problem.filters[2:]) <= 11 and not strided else 2)
-    if not _is_last(problem):
+    taps, strided = geometry.taps, max(geometry.window.stride) > 1
+    dilation = geometry.window.dilation[1]
+    width = ceil_div((geometry.images if part == "input" else geometry.result)[3], dilation)
+    if geometry.is_separable:
+        return Tuning(1, 4, 4 if max(geometry.filters[2:]) <= 11 and not strided else 2)
+    if not _is_last(geometry):
         if part == "weight" and taps <= 49 and width % 8 == 0 and not strided:
             return Tuning(1, 8, 3)
         is_light = taps <= 25 and not strided
-        return Tuning(1, 16 // problem.dtype.itemsize if is_light else 4, 4 if taps <= 49 else 2)
+        return Tuning(1, 16 // geometry.dtype.itemsize if is_light else 4, 4 if taps <= 49 else 2)
     # Most networks have images of width 224 / 2^n, which strips of 7 pixels cover without waste. A
     # dilation splits the images into sub-images of any width, so there the waste may be up to an
     # eighth. On an H100, strips of 7 are then up to 5% faster at widths 19 and 27, but 6 to 10%
@@ -90,49 +90,49 @@ def _tuning(problem: ConvGeometry, part: str) -> Tuning:
         return Tuning(1, 7 if in_sevens else 8, 3)
     # Where strips overlap, each applies the prologue to the same pixels, and wide strips overlap
     # less. At 5x5 on an H100, they take 11% less time on images 28 pixels wide, and 22% less at 14.
-    if _has_a_costly_prologue(problem) and width % 14 == 0:
+    if _has_a_costly_prologue(geometry) and width % 14 == 0:
         return Tuning(1, 14, 2)
-    most = 8 // problem.dtype.itemsize if taps <= 9 else 2 if taps <= 49 else 1
-    channels = math.gcd(problem.filters[0], most)
+    most = 8 // geometry.dtype.itemsize if taps <= 9 else 2 if taps <= 49 else 1
+    channels = math.gcd(geometry.filters[0], most)
     if taps <= 9:
         return Tuning(channels, 2, 3 if strided or part == "weight" else 4)
     return Tuning(channels, 2 if strided else 4, 3 if taps <= 25 else 2)
 
 
-def _strip_macros(problem: ConvGeometry, tuning: Tuning, step: int) -> dict[str, Any]:
+def _strip_macros(geometry: ConvGeometry, tuning: Tuning, step: int) -> dict[str, Any]:
     """The macros of strip.cuh, for a kernel whose strips start `step` source pixels apart."""
-    last, widest = _is_last(problem), 16 // problem.dtype.itemsize
-    common = math.gcd(problem.images[3], problem.result[3])
+    last, widest = _is_last(geometry), 16 // geometry.dtype.itemsize
+    common = math.gcd(geometry.images[3], geometry.result[3])
     is_aligned = common % math.gcd(max(step, tuning.width), widest) == 0
-    in_vectors = is_aligned and not last and problem.window.border == "zeros"
-    in_vectors &= max(problem.window.dilation) == 1
-    is_bound_by_instructions = problem.taps > 25 or _has_a_costly_prologue(problem)
+    in_vectors = is_aligned and not last and geometry.window.border == "zeros"
+    in_vectors &= max(geometry.window.dilation) == 1
+    is_bound_by_instructions = geometry.taps > 25 or _has_a_costly_prologue(geometry)
     return {
         "CHANNELS_LAST": last,
         "CHANNELS": tuning.channels,
         "WIDTH": tuning.width,
-        "LEFT": problem.window.padding[0],
+        "LEFT": geometry.window.padding[0],
         "VECTOR": math.gcd(step, widest) if in_vectors else 1,
         # A constant pitch needs a build per channel count, which only pays if instruction-bound.
-        "PITCH": problem.filters[0] if last and is_bound_by_instructions else 0,
+        "PITCH": geometry.filters[0] if last and is_bound_by_instructions else 0,
         "BLOCKS": tuning.blocks,
     }
 
 
-def _undilated(problem: ConvGeometry, shape: Ints) -> Ints:
+def _undilated(geometry: ConvGeometry, shape: Ints) -> Ints:
     """The shape as a batch of the interleaved sub-images that a dilated filter never mixes."""
-    (images, channels, height, width), (down, across) = shape, problem.window.dilation
+    (images, channels, height, width), (down, across) = shape, geometry.window.dilation
     return images * down * across, channels, ceil_div(height, down), ceil_div(width, across)
 
 
-def _segment_rows(problem: ConvGeometry, tuning: Tuning, shape: Ints, sms: int) -> int:
+def _segment_rows(geometry: ConvGeometry, tuning: Tuning, shape: Ints, sms: int) -> int:
     """Chooses the number of rows in a segment.
 
     Short segments fill the last wave of blocks better, but each rereads the rows around it.
     """
-    images, channels, height, width = _undilated(problem, shape)
+    images, channels, height, width = _undilated(geometry, shape)
     strips = images * channels // tuning.channels * ceil_div(width, tuning.width)
-    overhead = ceil_div(problem.filters[2], problem.window.stride[0]) + 1
+    overhead = ceil_div(geometry.filters[2], geometry.window.stride[0]) + 1
 
     def steps(rows: int) -> int:
         waves = ceil_div(strips * ceil_div(height, rows), sms * tuning.blocks * _THREADS)
@@ -142,28 +142,33 @@ def _segment_rows(problem: ConvGeometry, tuning: Tuning, shape: Ints, sms: int) 
     return min((ceil_div(height, count) for count in counts), key=steps)
 
 
-def convolve(plan: Plan, problem: ConvGeometry, work: Convolving, transposed: bool = False) -> None:
-    tuning, stride = _tuning(problem, "input" if transposed else "result"), problem.window.stride[1]
-    if work.totals is not None and _is_last(problem):  # the norm's sums need more registers
+def convolve(
+    plan: Plan, geometry: ConvGeometry, work: Convolving, transposed: bool = False
+) -> None:
+    tuning, stride = (
+        _tuning(geometry, "input" if transposed else "result"),
+        geometry.window.stride[1],
+    )
+    if work.totals is not None and _is_last(geometry):  # the norm's sums need more registers
         tuning = tuning._replace(blocks=min(tuning.blocks, 3))
-    result = problem.images if transposed else problem.result
+    result = geometry.images if transposed else geometry.result
     step = tuning.width // stride if transposed else tuning.width * stride
-    last = _is_last(problem)
-    interleaved = interleaves_filters(last, problem.taps) and not problem.is_separable
-    kernel = problem.kernel(
+    last = _is_last(geometry)
+    interleaved = interleaves_filters(last, geometry.taps) and not geometry.is_separable
+    kernel = geometry.kernel(
         "depthwise",
         is_trained=work.normalised is not None,
         TRANSPOSED=transposed,
         SUMS=work.totals is not None,
-        SEPARABLE=problem.is_separable,
-        RESIDENT=problem.is_separable or problem.taps <= _RESIDENT_WEIGHTS,
-        **_strip_macros(problem, tuning, step),
+        SEPARABLE=geometry.is_separable,
+        RESIDENT=geometry.is_separable or geometry.taps <= _RESIDENT_WEIGHTS,
+        **_strip_macros(geometry, tuning, step),
     )
     source = plan.dense(work.source, memory_format(last))
     weight = _dense_filters(plan, work.weight, interleaved)
     rows, (down, across) = (
-        _segment_rows(problem, tuning, result, plan.multiprocessors),
-        problem.window.dilation,
+        _segment_rows(geometry, tuning, result, plan.multiprocessors),
+        geometry.window.dilation,
     )
     batch, _, height, width = result
     segments = down * ceil_div(height, down * rows)
@@ -175,7 +180,7 @@ def convolve(plan: Plan, problem: ConvGeometry, work: Convolving, transposed: bo
         before=work.before,
         after=work.after,
         column=None if work.column is None else _dense_filters(plan, work.column, False),
-        top=problem.window.padding[2],
+        top=geometry.window.padding[2],
         segment_rows=rows,
         normalised=work.normalised,
         sums=channel_sums(work.totals, parts, 0 if transposed else batch * height * width),
@@ -184,35 +189,35 @@ def convolve(plan: Plan, problem: ConvGeometry, work: Convolving, transposed: bo
 
 def filter_gradients(
     plan: Plan,
-    problem: ConvGeometry,
+    geometry: ConvGeometry,
     for_weight: Tensor,
     for_bias: Tensor,
     grad: Tensor,
     input: Tensor,
     before: Struct = NO_AFFINE,
 ) -> None:
-    tuning, (channels, _, height, width) = _tuning(problem, "weight"), problem.filters
+    tuning, (channels, _, height, width) = _tuning(geometry, "weight"), geometry.filters
     bands = ceil_div(height, max(_RESIDENT_WEIGHTS // (width * tuning.channels), 1))
     vectors, lanes = channels // tuning.channels, 1
-    if _is_last(problem):  # the most lanes of which at most an eighth are idle
+    if _is_last(geometry):  # the most lanes of which at most an eighth are idle
         lanes = next(n for n in (32, 16, 8, 4, 2, 1) if -vectors % n <= vectors // 7)
-    kernel = problem.kernel(
+    kernel = geometry.kernel(
         "depthwise_gradient",
         BAND=ceil_div(height, bands),
         LANES=lanes,
-        RAGGED=problem.result[3] % (tuning.width * problem.window.dilation[1]) != 0,
-        **_strip_macros(problem, tuning, tuning.width),
+        RAGGED=geometry.result[3] % (tuning.width * geometry.window.dilation[1]) != 0,
+        **_strip_macros(geometry, tuning, tuning.width),
     )
-    images, _, result_height, result_width = _undilated(problem, problem.result)
+    images, _, result_height, result_width = _undilated(geometry, geometry.result)
     sms = plan.multiprocessors
-    rows = _segment_rows(problem, tuning, problem.result, sms)
+    rows = _segment_rows(geometry, tuning, geometry.result, sms)
     strips = images * ceil_div(result_height, rows) * ceil_div(result_width, tuning.width)
     # A thread takes several strips if they are short, or the block's final reduction would
     # dominate.
     slices = ceil_div(strips, _THREADS // lanes * ceil_div(4 * height, rows))
     filling = max(sms * tuning.blocks // (bands * ceil_div(vectors, lanes)), 1)
     slices = min(max(slices, filling), 8 * filling, ceil_div(strips, _THREADS // lanes))
-    layout = memory_format(_is_last(problem))
+    layout = memory_format(_is_last(geometry))
     plan.launch(
         kernel,
         "filter_gradient",
@@ -221,8 +226,8 @@ def filter_gradients(
         in_=tensor4(plan.dense(input, layout)),
         before=before,
         bias=for_bias,
-        partials=grad.new_empty(slices * (problem.taps + 1) * channels, dtype=torch.float32),
-        top=problem.window.padding[2],
+        partials=grad.new_empty(slices * (geometry.taps + 1) * channels, dtype=torch.float32),
+        top=geometry.window.padding[2],
         segment_rows=rows,
         slices=slices,
     )

@@ -7,16 +7,16 @@ _STAGED_WEIGHTS = 8192  # floats of shared memory for the filters of one input c
 _PIXELS, _CHANNELS = 4, 16
 
 
-def convolve(plan: Plan, problem: ConvGeometry, work: Convolving) -> None:
-    groups, most = problem.window.groups, max(min(_CHANNELS, _STAGED_WEIGHTS // problem.taps), 1)
+def convolve(plan: Plan, geometry: ConvGeometry, work: Convolving) -> None:
+    groups, most = geometry.window.groups, max(min(_CHANNELS, _STAGED_WEIGHTS // geometry.taps), 1)
     # `tile`, the number of output channels that a thread accumulates, is a power of two.
-    tile = min(1 << (problem.filters[0] // groups - 1).bit_length(), 1 << most.bit_length() - 1)
+    tile = min(1 << (geometry.filters[0] // groups - 1).bit_length(), 1 << most.bit_length() - 1)
     plan.launch(
-        problem.kernel("direct", PIXELS=_PIXELS, CHANNELS=tile),
+        geometry.kernel("direct", PIXELS=_PIXELS, CHANNELS=tile),
         "convolve",
         **work.tensors(),
         before=work.before,
         after=work.after,
-        padding=problem.padding,
+        padding=geometry.padding,
         groups=groups,
     )

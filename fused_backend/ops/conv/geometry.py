@@ -82,7 +82,7 @@ class Arguments(NamedTuple):
     after: Stage = Stage()
 
     @property
-    def problem(self) -> ConvGeometry:
+    def geometry(self) -> ConvGeometry:
         input, weight, _, window, channels_last, before, after = self
         activations = None if before.is_empty else before.activation, after.activation
         return ConvGeometry(
@@ -90,7 +90,7 @@ class Arguments(NamedTuple):
         )
 
     def empty_result(self) -> Tensor:
-        return empty_images(self.input, self.problem.result, self.channels_last)
+        return empty_images(self.input, self.geometry.result, self.channels_last)
 
     def empty_input_gradient(self) -> Tensor:
         return empty_images(self.input, self.input.shape, self.channels_last)

@@ -11,41 +11,41 @@ from fused_backend.ops.conv.geometry import Arguments, ConvGeometry, Convolving
 from fused_backend.ops.plan import Plan
 
 
-def takes_tensor_cores(problem: ConvGeometry, tf32: bool) -> bool:
-    is_allowed = problem.dtype != torch.float32 or tf32
-    return is_allowed and not depthwise.accepts(problem) and narrow.accepts(problem)
+def takes_tensor_cores(geometry: ConvGeometry, tf32: bool) -> bool:
+    is_allowed = geometry.dtype != torch.float32 or tf32
+    return is_allowed and not depthwise.accepts(geometry) and narrow.accepts(geometry)
 
 
 def forward(plan: Plan, out: Tensor, given: Arguments, statistics: Tensor | None = None) -> None:
     """If the kernel cannot compute the result's `statistics` as it writes, a second pass does."""
     if out.numel() == 0:
         return
-    problem, input = given.problem, given.input
+    geometry, input = given.geometry, given.input
     affines = given.before.affine(None), given.after.affine(given.bias)
     work = Convolving(out, input, given.weight, *affines)
-    if depthwise.accepts(problem):
-        depthwise.convolve(plan, problem, work := work._replace(totals=statistics))
+    if depthwise.accepts(geometry):
+        depthwise.convolve(plan, geometry, work := work._replace(totals=statistics))
     # Like cuDNN, follow the TF32 setting at the time of each call.
-    elif takes_tensor_cores(problem, input.itemsize == 4 and plan.asks(convolution_allows_tf32)):
-        work = work._replace(totals=statistics) if problem.channels_last else work
-        narrow.convolve(plan, problem, work)
+    elif takes_tensor_cores(geometry, input.itemsize == 4 and plan.asks(convolution_allows_tf32)):
+        work = work._replace(totals=statistics) if geometry.channels_last else work
+        narrow.convolve(plan, geometry, work)
     else:
-        direct.convolve(plan, problem, work)
+        direct.convolve(plan, geometry, work)
     if statistics is not None and work.totals is None:
         norm_launch.statistics(plan, statistics, out)
 
 
 def input_gradient(plan: Plan, out: Tensor, given: Arguments, grad: Tensor) -> None:
-    if out.numel() and depthwise.accepts(problem := given.problem, backward=True):
-        depthwise.convolve(plan, problem, Convolving(out, grad, given.weight), transposed=True)
+    if out.numel() and depthwise.accepts(geometry := given.geometry, backward=True):
+        depthwise.convolve(plan, geometry, Convolving(out, grad, given.weight), transposed=True)
     else:
         _by_cudnn(plan, (out, None, None), given, grad)
 
 
 def filter_gradients(plan: Plan, out: Sequence[Tensor], given: Arguments, grad: Tensor) -> None:
-    if grad.numel() and depthwise.accepts(given.problem, backward=True):
+    if grad.numel() and depthwise.accepts(given.geometry, backward=True):
         for_weight, for_bias = out
-        depthwise.filter_gradients(plan, given.problem, for_weight, for_bias, grad, given.input)
+        depthwise.filter_gradients(plan, given.geometry, for_weight, for_bias, grad, given.input)
     else:
         _by_cudnn(plan, (None, *out), given, grad)
 

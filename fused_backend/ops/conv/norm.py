@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_backend.formula import UPSTREAM, evaluate, gradients, parse
 from fused_backend.formula.expr import const
-from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops._checks import arithmetic_dtype
 from fused_backend.ops.conv.stage import ELEMENT, IDENTITY, Stage
 from fused_backend.ops.conv.window import Window, empty_images, is_channels_last
 

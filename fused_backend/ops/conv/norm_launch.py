@@ -38,11 +38,11 @@ class _Walk:
 
     def kernel(self, source: str, activation: str | None = None) -> Kernel:
         pooling, images = self._pooling, self.images
-        problem = ConvGeometry(
+        geometry = ConvGeometry(
             images.dtype, (), (1, 1, *pooling.size), pooling.window, self._last, activation
         )
         layout = dict(CHANNELS_LAST=self._last, VECTOR=self._vector, BLOCKS=self._blocks)
-        return problem.kernel(source + "_pooled" * pooling.pools, is_trained=True, **layout)
+        return geometry.kernel(source + "_pooled" * pooling.pools, is_trained=True, **layout)
 
     def partition(self, images: Tensor) -> Struct:
         """The `Partition` of norm_walk.cuh, chosen so that the grid is whole waves of blocks."""

@@ -7,14 +7,9 @@ import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
-from fused_backend.ops._library import (
-    arithmetic_dtype,
-    check_floats,
-    check_shape,
-    define_gathered,
-    define_public,
-    first_order_only,
-)
+from fused_backend.ops._autograd import first_order_only
+from fused_backend.ops._checks import arithmetic_dtype, check_floats, check_shape
+from fused_backend.ops._library import define_gathered, define_public
 from fused_backend.ops.conv import norm, norm_launch
 from fused_backend.ops.conv.norm import SCHEMA, Norm, Pooling, Upstream
 from fused_backend.ops.conv.stage import check_activation

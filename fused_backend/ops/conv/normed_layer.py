@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_backend.ops._library import define_gathered, define_public, first_order_only
+from fused_backend.ops._autograd import first_order_only
+from fused_backend.ops._library import define_gathered, define_public
 from fused_backend.ops.conv import depthwise, norm, norm_launch, reference
 from fused_backend.ops.conv.geometry import Arguments, Convolving
 from fused_backend.ops.conv.norm import Norm, empty_sums
@@ -66,14 +67,14 @@ def _reference_gradients(
 def _gradient_steps(
     plan: Plan, out: list[Tensor], given: Arguments, before: Norm, grad: Tensor, for_filters: bool
 ) -> None:
-    problem, affine = given.problem, given.before.affine(None)
+    geometry, affine = given.geometry, given.before.affine(None)
     images, grad = (plan.dense(x, memory_format(given.channels_last)) for x in (given.input, grad))
     for_images, sums, *of_filters = out
     if for_filters:
         for_weight, for_bias = of_filters
-        depthwise.filter_gradients(plan, problem, for_weight, for_bias, grad, images, affine)
+        depthwise.filter_gradients(plan, geometry, for_weight, for_bias, grad, images, affine)
     work = Convolving(for_images, grad, given.weight, affine, totals=sums, normalised=images)
-    depthwise.convolve(plan, problem, work, transposed=True)
+    depthwise.convolve(plan, geometry, work, transposed=True)
     norm_launch.finish_gradient(plan, for_images, sums, images, before)
 
 

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
-from fused_backend.ops._library import check_devices, check_floats, define_public, needs_grad
+from fused_backend.ops._autograd import needs_grad
+from fused_backend.ops._checks import check_devices, check_floats
+from fused_backend.ops._library import define_public
 from fused_backend.ops._target import assumed
 from fused_backend.ops.conv.raw import FORWARD, Convolution
 from fused_backend.ops.conv.stage import IDENTITY, Stage, check_activation

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_backend.ops._library import arithmetic_dtype, define_gathered, first_order_only
+from fused_backend.ops._autograd import first_order_only
+from fused_backend.ops._checks import arithmetic_dtype
+from fused_backend.ops._library import define_gathered
 from fused_backend.ops.conv import launch, norm, reference, stem
 from fused_backend.ops.conv.geometry import Arguments
 from fused_backend.ops.conv.stage import STAGE_FIELDS, Stage, stage_schema

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_backend.ops._library import arithmetic_dtype, define_gathered
+from fused_backend.ops._checks import arithmetic_dtype
+from fused_backend.ops._library import define_gathered
 from fused_backend.ops.conv import depthwise, reference
 from fused_backend.ops.conv.geometry import Arguments, Convolving
 from fused_backend.ops.conv.stage import Stage, stage_schema
@@ -38,7 +39,7 @@ def _steps(plan: Plan, out: Tensor, given: Arguments, row: Tensor, column: Tenso
     if out.numel():
         after = given.after.affine(given.bias)
         work = Convolving(out, given.input, row, after=after, column=column)
-        depthwise.convolve(plan, given.problem._replace(is_separable=True), work)
+        depthwise.convolve(plan, given.geometry._replace(is_separable=True), work)
 
 
 SEPARABLE = define_gathered(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_backend.formula import UPSTREAM, Input, evaluate, gradients, parse
 from fused_backend.formula.expr import const
-from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops._checks import arithmetic_dtype
 
 OPERANDS = (Input(0), Input(1))  # x0 and x1, in both `before` and `after`
 SCHEMA = (

@@ -8,14 +8,9 @@ from torch import Tensor
 from fused_backend._torch import check_value
 from fused_backend.formula import FormulaError, parse
 from fused_backend.formula.expr import leaves
-from fused_backend.ops._library import (
-    check_floats,
-    check_shape,
-    define_gathered,
-    define_public,
-    first_order_only,
-    needs_grad,
-)
+from fused_backend.ops._autograd import first_order_only, needs_grad
+from fused_backend.ops._checks import check_floats, check_shape
+from fused_backend.ops._library import define_gathered, define_public
 from fused_backend.ops.conv import sequence, sequence_launch
 from fused_backend.ops.conv.sequence import OPERANDS, SCHEMA, Filter
 from fused_backend.ops.conv.sequence_launch import MOST_TAPS, TAPS_AT_ONCE

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fused_backend.formula import FormulaError, Input, evaluate, functor, parse
 from fused_backend.formula.expr import leaves
-from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops._checks import arithmetic_dtype
 from fused_backend.ops.plan import Struct
 
 IDENTITY = "x0"

@@ -52,23 +52,23 @@ def filter_gradient(plan: Plan, out: Tensor, given: Arguments, grad: Tensor) -> 
     if not grad.numel():
         plan.call(Tensor.zero_, out)
         return
-    problem, (images, outputs, height, width) = given.problem, grad.shape
+    geometry, (images, outputs, height, width) = given.geometry, grad.shape
     pairs = out.shape[2] * ceil_div(out.shape[3], 2)
     across = next(x for x in (1, 2, 4) if pairs <= _MOST_PAIRS * x)
     tiles = even_piece_size(ceil_div(outputs, 16), 4)
-    rows, columns = _tile(problem.filters, problem.window.stride, height, width)
+    rows, columns = _tile(geometry.filters, geometry.window.stride, height, width)
     filling = max(_BLOCKS * plan.multiprocessors // ceil_div(outputs, 16 * tiles), 1)
     slices = min(filling, images * ceil_div(height, rows) * ceil_div(width, columns))
     shape = slices * _WARPS // across, outputs, out.shape[2], pairs // out.shape[2] * 2, 4
     partials = grad.new_empty(shape, dtype=torch.float32)
     macros = dict(INPUTS=out.shape[1], OUTPUT_TILES=tiles, WARPS_ACROSS=across, BLOCKS=_BLOCKS)
     plan.launch(
-        problem.kernel("stem_gradient", is_trained=False, **macros),
+        geometry.kernel("stem_gradient", is_trained=False, **macros),
         "stem_gradient",
         upstream=tensor4(plan.dense(grad, torch.channels_last)),
         in_=tensor4(given.input),
         partials=partials,
-        padding=problem.padding,
+        padding=geometry.padding,
         rows=rows,
         columns=columns,
         slices=slices,

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_backend._torch import size_hint
-from fused_backend.ops._library import define_gathered, first_order_only
+from fused_backend.ops._autograd import first_order_only
+from fused_backend.ops._library import define_gathered
 from fused_backend.ops.gated import layer_gradient, projections
 from fused_backend.ops.gated.projections import Layer
 

@@ -4,13 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fused_backend.ops._library import (
-    check_floats,
-    check_shape,
-    define_public,
-    needs_grad,
-    public_op,
-)
+from fused_backend.ops._autograd import needs_grad
+from fused_backend.ops._checks import check_floats, check_shape
+from fused_backend.ops._library import define_public, public_op
 from fused_backend.ops.gated import projections
 from fused_backend.ops.gated.autograd import Down, train
 from fused_backend.ops.gated.projections import Layer

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops._library import arithmetic_dtype, define_gathered
+from fused_backend.ops._checks import arithmetic_dtype
+from fused_backend.ops._library import define_gathered
 from fused_backend.ops.gated import reference, stream
 from fused_backend.ops.gated.signature import Gate, generated
 from fused_backend.ops.plan import Plan, Struct, matrix

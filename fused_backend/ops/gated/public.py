@@ -6,14 +6,9 @@ import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
-from fused_backend.ops._library import (
-    check_floats,
-    check_shape,
-    define_gathered,
-    first_order_only,
-    needs_grad,
-    public_op,
-)
+from fused_backend.ops._autograd import first_order_only, needs_grad
+from fused_backend.ops._checks import check_floats, check_shape
+from fused_backend.ops._library import define_gathered, public_op
 from fused_backend.ops.gated import reference, stream
 from fused_backend.ops.gated.signature import Gate, check_constants
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fused_backend.formula import UPSTREAM, Input, evaluate, gradients, parse
 from fused_backend.formula.expr import const
-from fused_backend.ops._library import arithmetic_dtype
+from fused_backend.ops._checks import arithmetic_dtype
 from fused_backend.ops.gated.signature import CONSTANTS, SIDES, Gate
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
-from fused_backend.ops._library import FLOATS, arithmetic_dtype, check_devices
+from fused_backend.ops._checks import FLOATS, arithmetic_dtype, check_devices
 
 WORDS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 ELEMENTS = (*FLOATS, torch.float64, torch.bool, *WORDS)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel
-from fused_backend.ops._library import check_devices, check_shape, define_raw
+from fused_backend.ops._checks import check_devices, check_shape
+from fused_backend.ops._library import define_raw
 from fused_backend.ops.hamming import matrix, packing, reference, search
 from fused_backend.ops.hamming.operands import Rule, checked_queries, checked_shape
 from fused_backend.ops.hamming.pairing import Pairing

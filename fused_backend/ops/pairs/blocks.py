@@ -19,9 +19,10 @@ from fused_backend.ops.contrastive.partition import block_rows, sums_in_float32
 from fused_backend.ops.contrastive.products import multiply_with_cublas
 from fused_backend.ops.pairs import arguments
 from fused_backend.ops.pairs.derive import NOMINAL_UPSTREAM
-from fused_backend.ops.pairs.emit import Sweep, header, sweeps_of
+from fused_backend.ops.pairs.emit import header
 from fused_backend.ops.pairs.job import TIMES_A, TIMES_B, Job, Operands, padded_width
 from fused_backend.ops.pairs.reference import expand
+from fused_backend.ops.pairs.sweeps import Sweep, sweeps_of
 from fused_backend.ops.plan import Plan, Struct
 
 # The threads per thread block, and the bytes of a row that it caches in shared memory, keyed by

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fused_backend.ops._library import check_devices, check_floats, check_shape
+from fused_backend.ops._checks import check_devices, check_floats, check_shape
 from fused_backend.ops.pairs.job import TENSORS, Job
 
 

@@ -20,7 +20,7 @@ from fused_backend.ops.pairs.reductions import REDUCTIONS, before_softmax, reduc
 # Names a tensor that requires grad: an input of the formula, and an index into that input's
 # tensors. For a score, 0 is a and 1 is b.
 Trained = tuple[Expr, int]
-StoringJob = tuple[Job, dict[Trained, tuple[int, int]]]  # see `before_the_products`
+StoringJob = tuple[Job, dict[Trained, tuple[int, int]]]  # see `with_stored_score_gradients`
 # The upstream gradient that forward assumes when it saves the scores' gradient. Backward rescales
 # to the real one. A mean's upstream gradient is about this small. With 1, the gradient at an entry
 # that is masked with float32's most negative number could overflow where eager's does not.
@@ -107,7 +107,9 @@ def in_one_pass(
 
 
 @functools.lru_cache(maxsize=1024)
-def before_the_products(job: Job, trained: tuple[Trained, ...], result: Expr) -> StoringJob | None:
+def with_stored_score_gradients(
+    job: Job, trained: tuple[Trained, ...], result: Expr
+) -> StoringJob | None:
     """A job that also computes the gradients of `result`, for `NOMINAL_UPSTREAM` in every row.
 
     For a score, it stores the score's gradient, and leaves the GEMMs with a and b to backward.

@@ -30,8 +30,8 @@ from torch import Tensor
 from fused_backend.formula.expr import Expr, Input, call, leaf, walk
 from fused_backend.formula.grammar import POINTWISE
 from fused_backend.formula.text import parse_with, unparse
+from fused_backend.ops._checks import arithmetic_dtype
 from fused_backend.ops._grid import round_up
-from fused_backend.ops._library import arithmetic_dtype
 from fused_backend.ops.pairs.reductions import REDUCTIONS
 
 COLUMN, WIDTH = leaf(Input(0)), leaf(Input(1))

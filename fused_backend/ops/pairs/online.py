@@ -2,13 +2,13 @@
 
 In all but the marked columns, the scores' gradient must have the form
 
-    factor[i] * weights[i, j] * exp(entries[i, j] - top[i])
+    factor[i] * weights[i, j] * exp(entries[i, j] - finite_max[i])
 
-where `top` is the row maximum and the weights are known before that sweep. The sweep multiplies
-`weights * exp(...)` by b using the running maximum, as flash attention does. A small kernel then
-applies each row's factor and adds the marked columns. If that gives an infinity or a NaN, the GPU
-runs the gradient's own sweep after all. So the result differs from that sweep's only if the factor
-or the sum underflows on its own.
+where `finite_max` is the row maximum and the weights are known before that sweep. The sweep
+multiplies `weights * exp(...)` by b using the running maximum, as flash attention does. A small
+kernel then applies each row's factor and adds the marked columns. If that gives an infinity or a
+NaN, the GPU runs the gradient's own sweep after all. So the result differs from that sweep's only
+if the factor or the sum underflows on its own.
 """
 
 from collections.abc import Collection
@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from fused_backend.formula.expr import Expr, call, const, depending_on, walk
 from fused_backend.formula.simplify import simplified
-from fused_backend.ops.pairs.emit import Correction, Sweep, sweep_of
 from fused_backend.ops.pairs.job import COLUMN, COLUMNS, Job, extents
 from fused_backend.ops.pairs.reductions import reduce
+from fused_backend.ops.pairs.sweeps import Correction, Sweep, sweep_of
 
 _ONE, _ZERO = const(1), const(0)
 
@@ -37,18 +37,18 @@ def with_online_product(job: Job, first: Sweep, last: Sweep) -> Sweep:
         return first
     found = [x for x, _ in first.reductions]
     marks = last.marks(job)
-    for top in (x for x in found if x.op == "row_top"):
-        entries = top.args[1]
+    for finite_max in (x for x in found if x.op == "row_finite_max"):
+        entries = finite_max.args[1]
         gradient, unmarked = Sweep(matrices=(*last.matrices, entries)).unmarked_terms(job)
         late = depending_on([gradient, *marks.values()], found)
-        product = _factorised(job, gradient, call("exp", unmarked - top), late)
+        product = _factorised(job, gradient, call("exp", unmarked - finite_max), late)
         if product and product.power == 1 and late.isdisjoint(marks.values()):
             (score,), weights = job.scores, simplified(product.weights, evaluated=())
             for test in marks:
                 weights = call("where", test, 0, weights)
             picks = [reduce("row_sum", COLUMN, call("where", test, score, 0)) for test in marks]
             whole = sweep_of([*dict.fromkeys([*found, *picks])])
-            correction = Correction(top, product.factor, tuple(marks.values()), tuple(picks))
+            correction = Correction(finite_max, product.factor, tuple(marks.values()), tuple(picks))
             return whole._replace(matrices=(weights, entries), correction=correction)
     return first
 

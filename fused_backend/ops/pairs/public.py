@@ -8,13 +8,8 @@ import torch
 from torch import Tensor
 
 from fused_backend.formula import Expr
-from fused_backend.ops._library import (
-    define_gathered,
-    define_public,
-    define_raw,
-    first_order_only,
-    needs_grad,
-)
+from fused_backend.ops._autograd import first_order_only, needs_grad
+from fused_backend.ops._library import define_gathered, define_public, define_raw
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive.autograd import rescaled
 from fused_backend.ops.pairs import blocks, reference, streamed, tiled
@@ -23,10 +18,10 @@ from fused_backend.ops.pairs.derive import (
     NOMINAL_UPSTREAM,
     StoringJob,
     Trained,
-    before_the_products,
     in_one_pass,
     in_two_passes,
     reaching,
+    with_stored_score_gradients,
 )
 from fused_backend.ops.pairs.job import OUTPUTS, TENSORS, Job, Operands
 from fused_backend.ops.plan import Pass, Plan
@@ -193,7 +188,7 @@ class _WithStoredGradients(torch.autograd.Function):
         return _in_order(job, dict(zip(trained, _finished(job, trained, found), strict=True)))
 
 
-def takes_one_pass(
+def sole_result_with_gradient(
     job: Job, trained: tuple[Trained, ...], dtypes: set[torch.dtype], saves_scores: bool
 ) -> int | None:
     """The index of the only result with a gradient, if forward can compute the scores' gradient.
@@ -209,7 +204,11 @@ def takes_one_pass(
     if result.op == "total":
         return numbers[0]
     may_store = saves_scores and is_by_rows and result.op not in OUTPUTS
-    return numbers[0] if may_store and before_the_products(job.by_rows, trained, result) else None
+    return (
+        numbers[0]
+        if may_store and with_stored_score_gradients(job.by_rows, trained, result)
+        else None
+    )
 
 
 def _reduce_pairs(
@@ -218,14 +217,14 @@ def _reduce_pairs(
     asked = Job.parse(roles, formula)
     check_tensors("_reduce_pairs", job := asked.by_rows, tensors, a_is_b)
     trained = tuple(x for x, y in zip(_slots(job), tensors, strict=True) if needs_grad(y))
-    number = takes_one_pass(
+    number = sole_result_with_gradient(
         asked, trained, {x.dtype for x in tensors if needs_grad(x)}, saves_scores
     )
     if number is not None and asked.results[number].op == "total":
         one_pass = in_one_pass(job, trained, job.results[number], a_is_b)
         made = _InOnePass.apply(job, one_pass, number, *tensors)[:-1]
     elif number is not None:
-        storing = before_the_products(job, trained, job.results[number])
+        storing = with_stored_score_gradients(job, trained, job.results[number])
         made = _WithStoredGradients.apply(job, storing, number, *tensors)
     elif reaching(job.results, {x for x, _ in trained}):
         made = _InTwoPasses.apply(job, trained, saves_scores, *tensors)

@@ -47,9 +47,9 @@ def softmax_total(total: Expr) -> Expr:
     return total * call("where", call("lt", total, math.inf), 1, math.nan)
 
 
-def softmax(entries: Expr, top: Expr, total: Expr) -> Expr:
-    """The softmax of `entries`, given the row maximum `top` and the sum of `exp(entries - top)`."""
-    return call("exp", entries - top) * call("reciprocal", softmax_total(total))
+def softmax(entries: Expr, row_max: Expr, total: Expr) -> Expr:
+    """The softmax of `entries`, given `row_max` and the sum of `exp(entries - row_max)`."""
+    return call("exp", entries - row_max) * call("reciprocal", softmax_total(total))
 
 
 def before_softmax(columns: Expr, term: Expr) -> Expr | None:
@@ -57,8 +57,11 @@ def before_softmax(columns: Expr, term: Expr) -> Expr | None:
     if term.op != "mul" or term.args[0].op != "exp" or term.args[0].args[0].op != "sub":
         return None
     logits = term.args[0].args[0].args[0]
-    top, total = reduce("row_top", columns, logits), reduce("row_exp_sum", columns, logits, 1)
-    return logits if softmax(logits, top, total) is term else None
+    row_max, total = (
+        reduce("row_finite_max", columns, logits),
+        reduce("row_exp_sum", columns, logits, 1),
+    )
+    return logits if softmax(logits, row_max, total) is term else None
 
 
 def _whole(columns: Tensor, entries: Tensor) -> Tensor:
@@ -92,13 +95,13 @@ REDUCTIONS = {
     "row_sum": Reduction("in", _sum, state="Sum", summand=lambda j, f: f),
     # The row maximum, and the sum of `exp(f - maximum) * weights`. One sweep computes both, as in
     # flash attention.
-    "row_top": Reduction("in", _top, state="ExpSum"),
+    "row_finite_max": Reduction("in", _top, state="ExpSum"),
     "row_exp_sum": Reduction(
         "inn",
         lambda j, f, weights: _sum(j, (f - _top(j, f)).exp() * weights),
         state="ExpSum",
         result="sum",
-        summand=lambda j, f, weights: call("exp", f - reduce("row_top", j, f)) * weights,
+        summand=lambda j, f, weights: call("exp", f - reduce("row_finite_max", j, f)) * weights,
     ),
     # As `max(dim)`, `argmax` and `amax`, which differ in the gradient at a tie.
     "row_max": Reduction(

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fused_backend.formula.expr import Expr, Input, evaluate
 from fused_backend.formula.grammar import POINTWISE
+from fused_backend.ops._checks import arithmetic_dtype
 from fused_backend.ops._grid import slices
-from fused_backend.ops._library import arithmetic_dtype
 from fused_backend.ops._ranking import best_columns, best_of_segments, tied_bests
 from fused_backend.ops.pairs.derive import NOMINAL_UPSTREAM
 from fused_backend.ops.pairs.job import COLUMN, OUTPUTS, TIMES_A, WIDTH, Operands

@@ -11,9 +11,10 @@ from fused_backend.ops.contrastive.arguments import LogitsPass, strided
 from fused_backend.ops.contrastive.logits import Logits, Wanted
 from fused_backend.ops.contrastive.products import Unscaled, finish
 from fused_backend.ops.pairs import arguments
-from fused_backend.ops.pairs.emit import State, Sweep, header, sweeps_of
+from fused_backend.ops.pairs.emit import header
 from fused_backend.ops.pairs.job import TIMES_A, TIMES_B, Job, Operands
 from fused_backend.ops.pairs.online import with_online_product
+from fused_backend.ops.pairs.sweeps import State, Sweep, sweeps_of
 from fused_backend.ops.plan import Plan, Struct
 
 LARGEST_TILE = 128

@@ -10,8 +10,9 @@ from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.arguments import LogitsPass, check_rows, is_read_in_place
 from fused_backend.ops.contrastive.logits import Logits, Wanted
 from fused_backend.ops.pairs import arguments
-from fused_backend.ops.pairs.emit import Sweep, header
+from fused_backend.ops.pairs.emit import header
 from fused_backend.ops.pairs.job import Job, Operands
+from fused_backend.ops.pairs.sweeps import Sweep
 from fused_backend.ops.plan import Plan, Struct, by_size
 
 # The budget for what one piece's GEMM writes for the next kernel. It fits into an H100's L2.

@@ -8,15 +8,9 @@ import torch
 from torch import Tensor
 
 from fused_backend._torch import check_value
-from fused_backend.ops._library import (
-    check_floats,
-    define_gathered,
-    define_public,
-    define_raw,
-    first_order_only,
-    needs_grad,
-    public_op,
-)
+from fused_backend.ops._autograd import first_order_only, needs_grad
+from fused_backend.ops._checks import check_floats
+from fused_backend.ops._library import define_gathered, define_public, define_raw, public_op
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.pairs.checks import check_tensors
 from fused_backend.ops.pairs.job import Job, Operands

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_backend.formula.expr import evaluate
+from fused_backend.ops._checks import arithmetic_dtype
 from fused_backend.ops._grid import round_up
-from fused_backend.ops._library import arithmetic_dtype
 from fused_backend.ops._ranking import best_columns, best_of_segments, tied_bests
 from fused_backend.ops.pairs.job import Job, Operands
 from fused_backend.ops.pairs.reference import blocks_of_inputs, factors_of

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from fused_backend.formula.expr import Expr
-from fused_backend.ops._library import define_gathered, first_order_only
+from fused_backend.ops._autograd import first_order_only
+from fused_backend.ops._library import define_gathered
 from fused_backend.ops._target import matmul_allows_tf32
 from fused_backend.ops.contrastive.arguments import as_operand, new_planes
 from fused_backend.ops.contrastive.partition import product_cut

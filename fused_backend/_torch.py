@@ -137,6 +137,14 @@ def op_name(op: OpOverload) -> str:
     return str(op._opname)
 
 
+def decomposed(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the ops that a composite op is made of. Gives `NotImplemented` for any other op."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+        return NotImplemented
+    return op._op_dk(composite, *args, **kwargs)
+
+
 def functional_twin(op: OpOverload) -> OpOverload | None:
     """`aten.add.Tensor` for `aten.add_.Tensor`."""
     packet = getattr(torch.ops.aten, op_name(op).removesuffix("_"), None)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fused_backend._torch import (
     OpOverload,
+    decomposed,
     is_tracing_between_nodes,
     named_arguments,
     new_wrapper,
@@ -26,7 +27,11 @@ from fused_backend.deferred.cell import Cell, without_modes
 aten = torch.ops.aten
 
 COPIES = (aten.clone.default, aten._to_copy.default)
-_REINTERPRETATIONS = (aten.view.dtype, aten._neg_view.default, aten.view_as_complex.default)
+# Views that change what the bits mean. They read a deferred tensor, and give a plain one.
+_REINTERPRETATIONS = (
+    aten.view.dtype, aten._neg_view.default, aten._conj.default, aten.view_as_complex.default,
+    aten.view_as_real.default,
+)  # fmt: skip
 
 # Methods that access the memory without dispatching an op. The exporters also look at
 # `requires_grad`, so they get a tensor on which it is set correctly.
@@ -160,7 +165,11 @@ class Deferred(Tensor):
     def _without_reading(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         """Returns the deferred result of a view or a copy of this tensor. None for other ops."""
         cell, before = self.cell, Layout.of(self)
-        if _is_view(op) and op not in _REINTERPRETATIONS:
+        # In inference mode, `reshape`, `to` and the like arrive whole. Their schemas call them
+        # views, although they may copy.
+        if op.is_view and (result := decomposed(op, self, *args, **kwargs)) is not NotImplemented:
+            return result
+        if _is_view(op):
             views = op(before.on_meta(), *args, **kwargs)
             return self._views(lambda view: type(self)(cell, Layout.of(view)), views)
         stays = kwargs.get("device") in (None, cell.device) and not kwargs.get("pin_memory")
@@ -199,4 +208,5 @@ def _read(tensor: Tensor) -> Tensor:
 
 
 def _is_view(op: OpOverload) -> bool:
-    return bool(op.is_view) or op is aten._unsafe_view.default
+    """Whether the op's result is its argument's memory under another shape and other strides."""
+    return (op.is_view and op not in _REINTERPRETATIONS) or op is aten._unsafe_view.default

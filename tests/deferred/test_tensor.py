@@ -91,6 +91,32 @@ def test_the_mode_of_the_first_read_leaves_no_trace(mode, both, device):
     logits.square().sum().backward()
 
 
+@each(
+    {
+        "reshape of a slice": lambda x: x[:, 1:].reshape(-1, VOCABULARY),
+        "contiguous": lambda x: x[:, :-1].contiguous(),
+        "flatten": lambda x: x.transpose(0, 1).flatten(),
+        "cast": lambda x: x.bfloat16(),
+        "cpu": lambda x: x.cpu(),
+        "chunk": lambda x: x.chunk(2, 1)[1],
+    }
+)
+def test_views_that_may_copy_in_inference_mode(use, both):
+    with torch.inference_mode():
+        torch.testing.assert_close(*map(use, both))
+
+
+@each(
+    {
+        "real": lambda x: x.to(torch.complex64).real,
+        "conjugate": lambda x: (x.to(torch.complex64).conj() * 1j).imag,
+        "negative": lambda x: x._neg_view() + 0,
+    }
+)
+def test_views_that_reinterpret(use, both):
+    torch.testing.assert_close(*map(use, both))
+
+
 FREE = {
     "slice": lambda x: x[:, :-1, :],
     "last position": lambda x: x[:, -1],

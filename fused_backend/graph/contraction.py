@@ -143,8 +143,8 @@ def contraction(value: Value, takes_mv: bool = False) -> Contraction | None:
         if value.name == "addmm":
             bias = whole.broadcast(value["self"]).resolved()
             numbers = value["alpha"], value["beta"]
-            if None in map(plain_number, numbers) or value["beta"] == 0:
-                return None
+            if None in map(plain_number, numbers) or 0 in numbers:
+                return None  # A factor of zero also drops the NaNs of its term.
             alpha, beta = map(float, numbers)
     elif value.name == "mv" and takes_mv:
         matrix, vector = value.args

@@ -25,6 +25,7 @@ from fused_backend.graph.call import Call, scalar_tensor
 from fused_backend.graph.sizes import Assumptions
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import (
+    converts_its_terms,
     fill_of,
     is_cast,
     plain_number,
@@ -91,6 +92,8 @@ def pointwise_term(
             # `detach` keeps that difference in the formula.
             held = term.op == "const" and value.name.startswith("clamp")
             return call("detach", term) if held else term
+        if isinstance(x, complex):
+            raise FormulaError(f"{value.name} has a complex argument")
         if _is_symbol(x):
             if value.name not in _TAKE_SYMBOLS:
                 raise FormulaError(f"{value.name} has a symbolic argument")
@@ -246,7 +249,7 @@ class Lifter:
         if source.ndim == 1 and load.value.ndim == 0:
             return None  # this is a total over a small batch, whose size will change
         (dim,) = dims
-        if not _can_pin(source, dim):
+        if not _can_pin(source, dim) or converts_its_terms(value):
             return None
         before, after = load.index[:dim], load.index[dim + bool(value.get("keepdim")) :]
         size = self.assumptions.pin(source.shape[dim])

@@ -25,15 +25,19 @@ def fill_of(value: Value) -> float | None:
         return tree_leaves(value.args)[0] if value.numel_hint == 1 else None
     fill = _FILLS.get(value.name.removeprefix("new_").removesuffix("_like"))
     number = plain_number(value[fill] if isinstance(fill, str) else fill)
-    if number is None or not value.dtype.is_floating_point:
-        return number and (bool(number) if value.dtype == torch.bool else int(number))
-    return rounded(number, value.dtype)
+    if number is None or value.dtype == torch.bool:
+        return number and bool(number)
+    return rounded(number if value.dtype.is_floating_point else int(number), value.dtype)
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:
-    if not dtype.is_floating_point:
+    """The number as an element of that dtype. An integer that is out of range wraps around."""
+    if dtype.is_floating_point:
+        return float(torch.tensor(number, dtype=dtype, device="cpu"))
+    if dtype == torch.bool or dtype.is_complex or not isinstance(number, int):
         return number
-    return float(torch.tensor(number, dtype=dtype, device="cpu"))
+    lowest = torch.iinfo(dtype).min
+    return (number - lowest) % 2 ** (8 * dtype.itemsize) + lowest
 
 
 def is_cast(value: Value) -> bool:
@@ -49,6 +53,20 @@ def selecting_mask(value: Value) -> Value | None:
 def reduced_dims(value: Value) -> list[int]:
     """The dimensions of its first argument that a reduction removes."""
     ndim, dims = value.args[0].ndim, value.get("dim")
+    if dims == [] and value.name in ("any", "all"):  # To the other reductions, that means all.
+        return []
     if isinstance(dims, int):
         dims = [dims]
     return sorted(dim % ndim for dim in dims) if dims and ndim else list(range(ndim))
+
+
+def is_count(total: Value) -> bool:
+    """Whether a sum counts the elements of a mask, in a dtype that does not wrap around."""
+    return total.args[0].dtype == torch.bool and total.dtype in (torch.int32, torch.int64)
+
+
+def converts_its_terms(reduction: Value) -> bool:
+    """Whether the `dtype` argument of a sum or a product may change its terms or its result."""
+    dtype, own = reduction.get("dtype"), reduction.args[0].dtype
+    is_harmless = dtype in (None, torch.float32) or (dtype == own and own.is_floating_point)
+    return not (is_harmless or is_count(reduction))

@@ -26,7 +26,9 @@ def _before_copies(value: Value) -> Value:
 def constant(value: Value) -> float | None:
     """The number that fills the tensor, or None if it is not known to be constant."""
     fill = fill_of(_before_copies(value))
-    return int(fill) if fill is not None and value.dtype in _WHOLE_NUMBERS else fill
+    if fill is None or value.dtype not in _WHOLE_NUMBERS:
+        return fill
+    return int(fill) if abs(fill) < 2**31 else fill_of(value)  # A cast on the way may have wrapped.
 
 
 def counts_up(value: Value) -> bool:

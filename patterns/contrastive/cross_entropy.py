@@ -38,6 +38,8 @@ def cross_entropy(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Exp
     entries, reduction = reducer.entries, LOSS_REDUCTIONS[value["reduction"]]
     if smoothing is None or value.output:
         raise Refused("the loss smooths labels by a number that changes")
+    if not 0 <= smoothing <= 1:
+        raise Refused("its label smoothing is not between 0 and 1")
     state = reducer.exp_sum(value, dim, rows) if value.name == "cross_entropy" else None
     classes = size_term(source.shape[dim], value.device)
     count = size_term(product(source.shape[:dim] + source.shape[dim + 1 :]), value.device)
@@ -47,10 +49,12 @@ def cross_entropy(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Exp
         return state.log_softmax(term) if state else term
 
     def weighed(frame: Frame) -> Expr:
-        term = log_probability(frame)
-        return (
-            term * detached(entries.term(weight, Frame(None, frame.columns, 0))) if weight else term
-        )
+        if not weight:
+            return log_probability(frame)
+        factor = entries.argument(value, weight, Frame(None, frame.columns, 0))
+        # torch differentiates the class weights only where the targets are probabilities.
+        is_soft = target.dtype.is_floating_point
+        return log_probability(frame) * (factor if is_soft else detached(factor))
 
     if target.dtype.is_floating_point:
 

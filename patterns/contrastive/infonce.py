@@ -9,7 +9,7 @@ from fused_backend.graph.call import Call
 from fused_backend.graph.contraction import Operand, contraction, scaling
 from fused_backend.graph.sizes import is_one, same_shape
 from fused_backend.graph.trace import Value
-from fused_backend.graph.values import plain_number, reduced_dims
+from fused_backend.graph.values import is_cast, plain_number, reduced_dims
 from fused_backend.graph.views import INNER, Axis, Load
 from fused_backend.patterns.contrastive.constants import constant
 from fused_backend.patterns.contrastive.cost import is_bound_by_launches
@@ -35,6 +35,8 @@ def whole_infonce(loss: Loss) -> tuple[Value, Call] | None:
     own, others = joins[0]["tensors"]
     if own.ndim != 2 or not is_one(own.shape[1]) or joins[0]["dim"] % 2 != 1:
         return None
+    if _before_scaling(end.inputs[0]) is not joins[0]:
+        return None  # The positives' column may have been treated unlike the others.
     if not (forms := _negatives(loss, end.inputs[0], others)):
         return None
     (logits, joined), z = forms, forms[0].score
@@ -91,11 +93,18 @@ def _factored(value: Value) -> tuple[Value, float]:
     return (scaled[0], scaled[1].number) if scaled and not scaled[1].tensor else (value, 1.0)
 
 
+def _before_scaling(value: Value) -> Value:
+    source, _ = _unscaled(value)
+    return _before_scaling(source.args[0]) if is_cast(source) else source
+
+
 def _unscaled(value: Value) -> tuple[Value, float]:
+    """Looks back through constant factors, and views that have each element once."""
     factor = 1.0
     while True:
-        source = Load.whole(value).resolved().value
-        value = source if source.numel_hint == value.numel_hint else value
+        load = Load.whole(value).resolved()
+        repeats = len(load.axes) < sum(not is_one(size) for size in value.shape)
+        value = load.value if load.value.numel_hint == value.numel_hint and not repeats else value
         if not (scaled := scaling(value)) or scaled[1].tensor:
             return value, factor
         value, factor = scaled[0], factor * scaled[1].number

@@ -16,7 +16,7 @@ from fused_backend.graph.lift import lacking_function
 from fused_backend.graph.record import example
 from fused_backend.graph.sizes import Size, is_one, product, without_ones
 from fused_backend.graph.trace import Trace, Value
-from fused_backend.graph.values import is_cast, reduced_dims, selecting_mask
+from fused_backend.graph.values import converts_its_terms, is_cast, reduced_dims, selecting_mask
 from fused_backend.graph.views import INNER, RESHAPES, Axis, Load, is_rearrangement
 from fused_backend.ops._checks import FLOATS
 from fused_backend.patterns.contrastive.elementwise import ELEMENTWISE_LOSSES, is_unreduced_loss
@@ -239,7 +239,8 @@ def is_over_a_stack(value: Value) -> bool:
     if value.name not in ("sum", "mean", "logsumexp") or value.args[0].name != "stack":
         return False
     stack = value.args[0]
-    return reduced_dims(value) == [stack["dim"] % stack.ndim] and not value.get("keepdim")
+    is_along_it = reduced_dims(value) == [stack["dim"] % stack.ndim] and not value.get("keepdim")
+    return is_along_it and not converts_its_terms(value)
 
 
 def _is_pointwise(value: Value) -> bool:

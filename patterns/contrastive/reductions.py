@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import torch
-
 from fused_backend._torch import size_hint
 from fused_backend.formula.expr import Expr, call, const
 from fused_backend.formula.simplify import FALSE, simplified
@@ -17,7 +15,7 @@ from fused_backend.graph.composites import REDUCTIONS as LOSS_REDUCTIONS
 from fused_backend.graph.selections import EXTREMES, extreme
 from fused_backend.graph.sizes import product, same_shape
 from fused_backend.graph.trace import Value
-from fused_backend.graph.values import reduced_dims
+from fused_backend.graph.values import is_count, reduced_dims
 from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.pairs.reductions import reduce
 from fused_backend.patterns.contrastive.cross_entropy import CLASS_LOSSES, cross_entropy
@@ -47,9 +45,8 @@ def _logsumexp(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
 
 def _sum(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
     source = value.args[0]
-    if value.dtype not in FLOATS and (
-        source.dtype != torch.bool or size_hint(source.shape[dim]) > _LARGEST_COUNT
-    ):
+    is_short_count = is_count(value) and size_hint(source.shape[dim]) <= _LARGEST_COUNT
+    if value.dtype not in FLOATS and not is_short_count:
         raise Refused("their sum is taken as an integer")
     total = row_sum(reducer.pieces(value, dim, rows))
     if value.name != "mean":

@@ -214,7 +214,8 @@ def _selected(entries: "Entries", value: Value, frame: Frame) -> Expr:
         return entries.argument(
             value, source, Frame(frame.rows.after(rows), frame.columns, source.ndim - 1)
         )
-    if len(given) == 1 and value.ndim == source.ndim and indexed == frame.dim + 1 == len(indices):
+    ends_at_the_columns = indexed == frame.dim + 1 == len(indices) and indices[-1]
+    if len(given) == 1 and value.ndim == source.ndim and ends_at_the_columns:
         columns = frame.columns.after(lambda x: Call(torch.ops.aten.index.Tensor, x, given))
         return entries.argument(value, source, replace(frame, columns=columns))
     raise Refused("an index must choose whole rows, whole columns, or one entry in each row")

@@ -148,15 +148,16 @@ def _unpadded(value: Value, window: Window, assumed: Assumptions) -> tuple[Value
         return given, window
     if border == "zeros" and plain_number(pad["value"]) != 0:
         return given, window
-    sides = [*pad["pad" if border == "zeros" else "padding"], 0, 0]
+    sides = [*pad["pad" if border == "zeros" else "padding"]]
+    sides += [0] * (4 - len(sides))
     if (
-        len(sides) > 6
+        len(sides) > 4
         or not all(map(assumed.fixes, sides))
         or min(map(size_hint, sides)) < 0
         or 0 in map(size_hint, pad["self"].shape[2:])
     ):
         return given, window
     padding = tuple(
-        assumed.pin(side) + own for side, own in zip(sides, window.padding, strict=False)
+        assumed.pin(side) + own for side, own in zip(sides, window.padding, strict=True)
     )
     return pad["self"], window._replace(padding=padding, border=border)

@@ -98,6 +98,8 @@ def norm_obstacle(trace: Trace, value: Value, replaced: Collection[Step]) -> str
     given = [value[x] for x in ("running_mean", "running_var", "input", "weight", "bias")]
     if other := next((x.dtype for x in given if x and x.dtype not in FLOATS), None):
         return f"the kernels do not compute in {other}"
+    if any(x and x is not value["input"] and x.ndim != 1 for x in given):
+        return "the norm's weight, bias or running statistics are not vectors"
     if 0 in map(size_hint, value.shape):
         return "the batch is empty"
     if None in (plain_number(value["momentum"]), plain_number(value["eps"])):
@@ -105,12 +107,8 @@ def norm_obstacle(trace: Trace, value: Value, replaced: Collection[Step]) -> str
     running = [x for x in given[:2] if x]
     if running and not trace.is_whole:
         return "running statistics cannot be updated inside a checkpoint or another region"
-    splits_gradient = any(sum(y.storage is x.storage for y in given if y) > 1 for x in running)
-    if (
-        len(running) == 1
-        or splits_gradient
-        or any(x.requires_grad or not x.holders for x in running)
-    ):
+    is_aliased = any(sum(y.storage is x.storage for y in given if y) > 1 for x in running)
+    if len(running) == 1 or is_aliased or any(x.requires_grad or not x.holders for x in running):
         return "the running statistics must be two tensors of their own, without a gradient"
     # Autograd sees our write to the running statistics, unlike the write of torch's own norm, so no
     # earlier op may have saved them for backward.

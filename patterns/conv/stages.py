@@ -120,7 +120,8 @@ def _vector(value: Value) -> Call:
 
 def _fold(stage: Stage, user: Value, channels: int, assumed: Assumptions) -> bool:
     if user.name == "frozen_batch_norm" and user["input"] is stage.end:
-        if stage.has_factor:  # its mean is a shift between two factors
+        # After a factor, its mean would be a shift between two factors.
+        if stage.has_factor or isinstance(user["eps"], Value):
             return False
         stage.normalise(_vector(user["running_mean"]), _vector(user["running_var"]), user["eps"])
         if user["weight"]:

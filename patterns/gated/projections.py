@@ -143,7 +143,8 @@ def _scaled_product(value: Value) -> Linear | None:
     if value.name != "mul" or len(value.inputs) != 1 or not _is_like(value.inputs[0], value):
         covers = _reshapes(value)
         return _product(covers[-1], set(covers))
-    factor, covers = value["other"], _reshapes(value.inputs[0])
+    (factor,) = (x for x in (value["self"], value["other"]) if not isinstance(x, Value))
+    covers = _reshapes(value.inputs[0])
     layer = _product(covers[-1], {value, *covers})
     has_range = value.dtype != torch.float16 or abs(plain_number(factor) or 0) >= 1
     if layer is None or layer.bias is not None or not has_range:

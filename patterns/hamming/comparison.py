@@ -199,9 +199,11 @@ def _gap_of_bits(load: Load) -> tuple[Load, Load] | None:
     """The two bools, if this is the absolute value or the square of their difference."""
     value = load.value
     is_square = value.name == "pow" and plain_number(value.args[1]) == 2
-    if not (is_square or value.name == "abs") or value.in_place or not value.dtype.is_signed:
+    if not (is_square or value.name == "abs") or value.in_place:
         return None
     gap = load.broadcast(value.args[0])
+    if not gap.value.dtype.is_signed:  # 0 - 1 would wrap around
+        return None
     if gap.value.name != "sub" or gap.value.in_place or plain_number(gap.value["alpha"]) != 1:
         return None
     return _as_bits([gap.broadcast(x) for x in gap.value.inputs])

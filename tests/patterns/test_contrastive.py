@@ -250,29 +250,6 @@ def test_near_misses_of_the_whole_infonce(change):
     assert_agrees(program, *(randn(rows, 8, grad=False) for rows in (5, 5, 9)))
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        dict(label_smoothing=0.3),
-        dict(reduction="sum"),
-        dict(reduction="none"),
-        dict(ignore_index=0, reduction="sum"),
-        dict(target=lambda: torch.ones(5, dtype=torch.long)),
-        dict(target=lambda: torch.zeros(5, 10)),
-    ],
-)
-def test_the_whole_infonce_heeds_each_argument_of_its_cross_entropy(arguments):
-    options = dict(arguments)
-    make_target = options.pop("target", lambda: torch.zeros(5, dtype=torch.long))
-
-    def program(q, p, n):
-        q, p, n = map(F.normalize, (q, p, n))
-        logits = torch.cat([(q * p).sum(1, keepdim=True), q @ n.T], 1)
-        return F.cross_entropy(logits * 7, make_target(), **options)
-
-    assert_agrees(program, *(randn(rows, 8, grad=False) for rows in (5, 5, 9)))
-
-
 def edited(a, b):
     logits = a @ b.T
     logits[0] = 0

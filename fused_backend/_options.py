@@ -8,7 +8,7 @@ from typing import Any
 FAMILIES = ("contrastive", "gated", "boxes", "hamming", "conv")
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
-    "fused.policy": ("auto", "memory", "always"),
+    "fused.policy": ("auto", "always", "memory"),
     "fused.disable": FAMILIES,
     "fused.downstream": ("inductor", "aot_eager"),
     "fused.defer": (True, False),

@@ -58,7 +58,7 @@ def arguments(device="cpu"):
             {"fused.polcy": "auto"},
             "unknown option 'fused.polcy'.*'fused.policy', 'fused.disable', 'fused.downstream', 'fused.defer'",
         ),
-        ({"fused.policy": "never"}, "cannot be 'never'.*'auto', 'memory', 'always'"),
+        ({"fused.policy": "never"}, "cannot be 'never'.*'auto', 'always', 'memory'"),
         ({"fused.defer": 0}, "cannot be 0.*True, False"),
         ({"fused.disable": ["conv", "iou"]}, "cannot be 'iou'.*'boxes'"),
         ({"fused.downstream": None}, "cannot be None.*'aot_eager'"),

@@ -103,6 +103,6 @@ def test_the_environment_sets_the_default_policy(monkeypatch):
 
 def test_a_bad_policy_in_the_environment_is_an_error_that_lists_the_good_ones(monkeypatch):
     monkeypatch.setenv("FUSED_BACKEND_POLICY", "fast")
-    message = "FUSED_BACKEND_POLICY cannot be 'fast'.*'auto', 'memory', 'always'"
+    message = "FUSED_BACKEND_POLICY cannot be 'fast'.*'auto', 'always', 'memory'"
     with pytest.raises(Exception, match=message):
         compiled(LanguageModel(), None)(batch())

@@ -47,7 +47,7 @@ class Backend:
         backup, compiled, failure = Backup(), None, ""
 
         def hand_on(settings: dict[str, Any]) -> Callable[..., Any]:
-            if ours.downstream == "aot_eager":
+            if ours.downstream == "aot_eager" or _writes_to_deferred_logits(module):
                 return _downstream.aot_eager(module, inputs)
             self._used[repr((mode, options))] = _downstream.inductor(mode, settings, name)
             with _downstream.guarding_floats(module):
@@ -117,6 +117,16 @@ def _rewrite(
         rewrite.stage(module)
         rewrite.build()
         return rewrite.around if rewrite.apply() else None, rewrite.report()
+
+
+def _writes_to_deferred_logits(module: fx.GraphModule) -> bool:
+    """Inductor fails on a graph that writes to an input of a tensor subclass that requires grad.
+
+    Such a graph runs for few steps: logits that are read at every step are no longer deferred.
+    """
+    logits = sys.modules.get("fused_backend.deferred.logits")
+    inputs = _downstream.written_inputs(module) if logits else []
+    return any(logits and isinstance(x, logits.DeferredLogits) and x.requires_grad for x in inputs)
 
 
 def _cache_salt() -> str:

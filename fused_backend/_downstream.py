@@ -17,6 +17,12 @@ def inductor(mode: str | None, options: dict[str, Any], name: str | None = None)
     return torch._TorchCompileInductorWrapper(mode, options, None, **named)
 
 
+def written_inputs(module: fx.GraphModule) -> list[torch.Tensor]:
+    """The fake tensors of those inputs that Dynamo's trace has written to."""
+    inputs = (x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder"))
+    return [x for x in inputs if isinstance(x, torch.Tensor) and x._version]
+
+
 def aot_eager(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     from torch._dynamo.backends.registry import lookup_backend
 

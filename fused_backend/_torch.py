@@ -37,6 +37,7 @@ set_grad_enabled = torch._C._set_grad_enabled
 
 is_wrapped_by_transform: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
+is_in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 without_dispatch_modes = torch.utils._python_dispatch._disable_current_modes
 

@@ -19,11 +19,13 @@ from fused_backend._torch import (
     OpOverload,
     backward_keeps_graph,
     backward_pass_identity,
+    has_saved_tensor_hooks,
+    is_in_transform,
     tree_map_only,
 )
 from fused_backend._warn import warn_once
 from fused_backend.build import BuildError
-from fused_backend.deferred.cell import Cell
+from fused_backend.deferred.cell import Cell, without_modes
 from fused_backend.deferred.head import Gradients, Head
 from fused_backend.deferred.tensor import COPIES, Copy, Deferred, Layout, aten
 from fused_backend.ops.contrastive.public import similarity_cross_entropy
@@ -73,6 +75,10 @@ def without_logits(*args: Any, **kwargs: Any) -> Tensor | None:
 
     Returns None if the call needs the real logits or is invalid, so that torch's own version runs.
     """
+    # A checkpoint must save the same tensors when it recomputes, by which time the logits may have
+    # been read.
+    if has_saved_tensor_hooks() or is_in_transform():
+        return None
     bound = _SIGNATURE.bind(*args, **kwargs)
     bound.apply_defaults()
     options = bound.arguments
@@ -177,6 +183,8 @@ class _CrossEntropy(torch.autograd.Function):
         keeps_graph = backward_keeps_graph()
         ctx.inner = ctx.inner if keeps_graph else None
         gradients = leaves.gradients(loss, upstream, retain_graph=keeps_graph)
+        with without_modes(upstream.device):  # The caller may overwrite both before `compute` runs.
+            labels, upstream = labels.clone(), upstream.clone()
 
         def compute() -> Tensor:
             logits = recompute().requires_grad_()

@@ -118,6 +118,10 @@ class Defer(torch.autograd.Function):
         leaves = Operands(*ctx.saved_tensors).as_leaves(ctx.needs_input_grad[4:])
         if (gradients := cross_entropy.gradients_inside(grad, ctx.head)) is None:
             ctx.on_read()
-            with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                torch.autocast(grad.device.type, enabled=False),
+            ):
                 gradients = leaves.gradients(logits_of(leaves, ctx.formula), grad)
         return None, None, None, None, *gradients

@@ -5,6 +5,7 @@ autograd, in `__torch_dispatch__`, a view or a copy of it gives another deferred
 other op runs on the real elements.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -37,10 +38,9 @@ _REINTERPRETATIONS = (
 # `requires_grad`, so they get a tensor on which it is set correctly.
 _RAW_ACCESSORS = (
     "data_ptr", "const_data_ptr", "untyped_storage", "storage", "_typed_storage", "tolist",
+    "__float__", "__int__", "__index__", "__bool__",  # for `torch.tensor([x[0], x[1]])`
 )  # fmt: skip
-_EXPORTERS = (
-    "numpy", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__", "__repr__", "__format__",
-)  # fmt: skip
+_EXPORTERS = ("numpy", "__array__", "__dlpack__", "__reduce_ex__", "__repr__", "__format__")
 
 
 class Layout(NamedTuple):
@@ -123,9 +123,18 @@ class Deferred(Tensor):
         assert compute is not None
         return lambda: layout.within(compute())
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        # `memo` knows tensors by their ids. `copy.deepcopy` keeps the temporary one alive in it.
+        return copy.deepcopy(self.as_plain_tensor(), memo)
+
+    def __coerce_same_metadata_as_tangent__(self, _: Any, kind: Any = None) -> Tensor | None:
+        """For a compiled backward pass that expects a plain upstream gradient."""
+        return self.plain if kind in (None, Tensor) else None
+
     @property
     def data(self) -> Tensor:
-        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+        """A plain tensor, because `other.data = self.data` takes over its memory in C++."""
+        return self.plain.data
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -179,10 +188,10 @@ class Deferred(Tensor):
         after, source = Layout.of(op(before.on_meta(), *args, **on_meta)), self.recomputation()
 
         def compute() -> Tensor:
-            copy = op(source(), *args, **kwargs)
-            if copy.stride() == after.strides:
-                return copy
-            return copy.new_empty_strided(after.shape, after.strides).copy_(copy)
+            made = op(source(), *args, **kwargs)
+            if made.stride() == after.strides:
+                return made
+            return made.new_empty_strided(after.shape, after.strides).copy_(made)
 
         origin = Copy(cell.origin, before, after)
         return type(self)(Cell(compute, cell.device, cell.on_read, origin), after)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from heads import (
     VOCABULARY,
@@ -107,6 +108,69 @@ def test_the_gradient_of_the_logits_can_be_read(device):
         return [asked, logits.grad, seen[-1]]
 
     seen = []
+    assert_trains_alike(loop, LanguageModel().to(device))
+
+
+def test_a_late_read_of_the_gradient_outlives_the_labels_and_the_upstream_gradient(device):
+    def loop(call, _):
+        logits = call(labels := batch(device), with_loss=False).logits
+        losses = F.cross_entropy(logits.mT, labels, reduction="none")
+        (gradient,) = torch.autograd.grad(losses, logits, upstream := torch.ones_like(losses))
+        labels.zero_(), upstream.zero_()
+        return [gradient]
+
+    assert_trains_alike(loop, LanguageModel().to(device))
+
+
+def test_the_gradient_of_the_logits_may_enter_a_compiled_backward(device):
+    def loop(call, _):
+        logits = call(tokens := batch(device), with_loss=False).logits
+        (gradient,) = torch.autograd.grad(next_token_loss(logits, tokens), logits)
+        other = torch.ones(logits.shape, device=device, requires_grad=True)
+        torch.compile(torch.sin, backend="aot_eager")(other).backward(gradient)
+        return [other.grad]
+
+    assert_trains_alike(loop, LanguageModel().to(device))
+
+
+def test_a_checkpointed_loss_whose_logits_are_read_before_backward(device):
+    def loop(call, _):
+        logits = call(tokens := batch(device), with_loss=False).logits
+        loss = checkpoint(next_token_loss, logits, tokens, use_reentrant=False)
+        best = logits.amax(-1)
+        loss.backward()
+        return [loss, best]
+
+    assert_trains_alike(loop, LanguageModel().to(device))
+
+
+def test_a_loss_under_vmap(device):
+    def loop(call, _):
+        logits = call(batch(device), with_loss=False).logits.detach()
+        labels = torch.stack([batch(device, seed) for seed in range(2)])
+        return [torch.vmap(lambda x: F.cross_entropy(logits.mT, x))(labels)]
+
+    assert_trains_alike(loop, LanguageModel().to(device))
+
+
+def test_backward_in_inference_mode(device):
+    def loop(call, _):
+        loss = call(batch(device), with_loss=False).logits.square().mean()
+        with torch.inference_mode():
+            loss.backward()
+
+    assert_trains_alike(loop, LanguageModel().to(device))
+
+
+def test_a_second_function_of_this_backend_may_write_to_the_logits(device):
+    def criterion(logits):
+        return logits.div_(2).logsumexp(-1).mean()
+
+    def loop(call, model):
+        second = criterion if call is model else torch.compile(criterion, backend="fused")
+        for seed in range(4):
+            second(call(batch(device, seed), with_loss=False).logits).backward()
+
     assert_trains_alike(loop, LanguageModel().to(device))
 
 

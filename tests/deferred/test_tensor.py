@@ -131,7 +131,6 @@ FREE = {
     "contiguous": lambda x: x.mT.contiguous(),
     "clone": lambda x: x.clone(),
     "detach": lambda x: x.detach(),
-    "data": lambda x: x.data,
 }
 
 
@@ -154,12 +153,23 @@ def saved_and_loaded(x):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
+def with_the_data_of(x):
+    other = torch.empty(0, device=x.device)
+    other.data = x.data
+    return other
+
+
 WAYS_OUT = {
     "save": saved_and_loaded,
     "save a view": lambda x: saved_and_loaded({"a": x.detach()[1]})["a"],
     "pickle": lambda x: pickle.loads(pickle.dumps(x.detach())),
     "copy": lambda x: copy.copy(x.detach()),
     "deepcopy": lambda x: copy.deepcopy(x.detach()),
+    "deepcopy of many": lambda x: torch.stack(copy.deepcopy([*x.detach().flatten(0, 1)])),
+    "data": with_the_data_of,
+    "a list of floats": lambda x: torch.tensor([*x.detach()[1, 2]]),
+    "a list of integers": lambda x: torch.tensor([*x.long()[1, 2]]),
+    "a list of bools": lambda x: torch.tensor([*x.bool()[1, 2]]),
     "tolist": lambda x: torch.tensor(x.tolist()),
     "item": lambda x: torch.tensor(x[1, 2, 3].item()),
     "numpy": lambda x: torch.from_numpy(x.detach().cpu().numpy()),

@@ -70,7 +70,7 @@ class _Planner:
         if not own_scores(term):
             return None
         if pick := as_pick(term):
-            return self._pick(term.args[0], *pick)
+            return self._pick(term.args[0], *pick, term in self._loss.trained_parts)
         row = self._asked.row_of(term)
         if term.op == "row_argmax":
             return self._argmax(row)
@@ -117,9 +117,12 @@ class _Planner:
         assert form.excluded
         return simplified(call("int_where", self._has_excluded(form), form.excluded, if_none))
 
-    def _pick(self, columns: Expr, term: Expr, index: Expr) -> Call:
+    def _pick(self, columns: Expr, term: Expr, index: Expr, is_trained: bool) -> Call:
         given, evaluator, at = dict[Expr, Call](), self._evaluator, unchecked(index)
-        for form, softmax in (x for x in self._asked.softmaxes.items() if x[1].labels is at):
+        for form, softmax in self._asked.softmaxes.items():
+            # The op of an untrained softmax has detached operands.
+            if softmax.labels is not at or (is_trained and not softmax.is_trained):
+                continue
             for part, (row, ratio) in self._asked.multiples(columns, term, form).items():
                 given[part] = self._softmax(softmax).item_at(_PICKED) * ratio
                 if row.own is not MASKED and row.form.excluded:

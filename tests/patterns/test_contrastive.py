@@ -250,6 +250,30 @@ def test_near_misses_of_the_whole_infonce(change):
     assert_agrees(program, *(randn(rows, 8, grad=False) for rows in (5, 5, 9)))
 
 
+def both_ways(z):
+    return F.cross_entropy(z, arange(z)) + F.cross_entropy(z.T, arange(z))
+
+
+def own_log_probability(z):
+    return z.log_softmax(1).gather(1, arange(z)[:, None])
+
+
+def with_z_loss(z):
+    return F.cross_entropy(z, arange(z)) + z.logsumexp(1).square().mean()
+
+
+@pytest.mark.parametrize("is_logged_first", [False, True])
+@pytest.mark.parametrize("logged", [both_ways, own_log_probability, with_z_loss])
+@pytest.mark.parametrize("loss", [both_ways, own_log_probability, with_z_loss, torch.diagonal])
+def test_a_softmax_that_is_only_logged_takes_no_gradient_away(loss, logged, is_logged_first):
+    def program(a, b):
+        z = a @ b.T
+        before = torch.no_grad()(logged)(z) if is_logged_first else None
+        return loss(z / 0.3), before if is_logged_first else logged(z.detach())
+
+    assert_replaced("contrastive", program, randn(6, 8), randn(6, 8))
+
+
 def edited(a, b):
     logits = a @ b.T
     logits[0] = 0

@@ -195,6 +195,12 @@ def literal_of(tensor: Tensor) -> Any:
         return real.tolist()
 
 
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether any other tensor lies in the same storage."""
+    storage = tensor.untyped_storage()  # This object is the second user.
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
 def storage_identity(tensor: Tensor) -> int:
     """Returns an id that is equal for live tensors, real or fake, that share a storage."""
     return int(tensor.untyped_storage()._cdata)

@@ -207,6 +207,15 @@ def test_backward_overwrites_the_input_that_only_it_reads(monkeypatch, device):
     assert found == [True]  # and the first norm's input is the program's
 
 
+def test_backward_spares_a_cat_whose_piece_is_still_in_use(device):
+    def step(m, x):
+        piece = F.avg_pool2d(x.sin(), 2)
+        joined = torch.cat([piece, F.avg_pool2d(x.cos(), 2)])
+        return m.first(joined).relu(), piece.flatten(1)
+
+    assert_replaced("conv", Block(step).to(device), images(device), options=ALWAYS)
+
+
 @pytest.mark.parametrize(
     ("step", "batch", "pays"),
     [

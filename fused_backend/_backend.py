@@ -125,8 +125,9 @@ def _writes_to_deferred_logits(module: fx.GraphModule) -> bool:
     Such a graph runs for few steps: logits that are read at every step are no longer deferred.
     """
     logits = sys.modules.get("fused_backend.deferred.logits")
-    inputs = _downstream.written_inputs(module) if logits else []
-    return any(logits and isinstance(x, logits.DeferredLogits) and x.requires_grad for x in inputs)
+    return logits is not None and any(
+        isinstance(x, logits.DeferredLogits) for x in _downstream.written_inputs(module).values()
+    )
 
 
 def _cache_salt() -> str:

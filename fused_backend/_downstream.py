@@ -17,10 +17,14 @@ def inductor(mode: str | None, options: dict[str, Any], name: str | None = None)
     return torch._TorchCompileInductorWrapper(mode, options, None, **named)
 
 
-def written_inputs(module: fx.GraphModule) -> list[torch.Tensor]:
-    """The fake tensors of those inputs that Dynamo's trace has written to."""
-    inputs = (x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder"))
-    return [x for x in inputs if isinstance(x, torch.Tensor) and x._version]
+def written_inputs(module: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
+    """The inputs that require grad and that Dynamo's trace has written to, with their fakes."""
+    inputs = {x: x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder")}
+    return {
+        node: x
+        for node, x in inputs.items()
+        if isinstance(x, torch.Tensor) and x.requires_grad and x._version
+    }
 
 
 def aot_eager(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

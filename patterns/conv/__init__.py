@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
+from fused_backend._downstream import written_inputs
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Family, Match
@@ -44,9 +45,10 @@ def _overwritten_input(trace: Trace) -> str | None:
     contents, and raises. Inductor avoids that only through the copy that it makes for its own
     convolutions. The same can happen to any op that has read the input before the write.
     """
+    written = {trace.steps[x].makes[0].storage for x in written_inputs(trace.module)}
     read = set[Storage]()
     for value in trace.values:
-        if value.in_place and value.trained and not value.storage.local:
+        if value.in_place and value.trained and value.storage in written:
             step = value.step
             was_read = value.storage is step.reads[0].storage and value.storage in read
             if was_read or not re.fullmatch(_NEED_NO_OLD_CONTENTS, target_name(step.node)):

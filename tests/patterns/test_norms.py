@@ -303,6 +303,8 @@ def test_a_norm_whose_first_call_stays_with_inductor():
         (lambda x, _: F.silu(x, inplace=True), True),
         (lambda x, _: F.relu6(x, inplace=True), True),
         (lambda x, bias: x.add_(x.detach().sin() * bias), True),
+        (lambda x, _: F.silu(x[:, :], inplace=True), True),
+        (lambda x, _: torch.vmap(torch.sin)(x), False),
         (lambda x, _: x.relu_(), False),
         (lambda x, _: F.leaky_relu(x, inplace=True), False),
         (lambda x, bias: x.add_(bias), False),

@@ -45,7 +45,9 @@ def _overwritten_input(trace: Trace) -> str | None:
     contents, and raises. Inductor avoids that only through the copy that it makes for its own
     convolutions. The same can happen to any op that has read the input before the write.
     """
-    written = {trace.steps[x].makes[0].storage for x in written_inputs(trace.module)}
+    written = {x.storage for node in written_inputs(trace.module) for x in trace.steps[node].makes}
+    if not written:
+        return None
     read = set[Storage]()
     for value in trace.values:
         if value.in_place and value.trained and value.storage in written:

@@ -1,7 +1,7 @@
 // dz @ b or dz^T @ a, scaled and rounded to 16 bits. The result is either an operand's whole gradient, or the
 // contribution of one block of rows to it.
 //
-// This is a GEMM (main_loop.cuh) whose epilogue does the work of terms.cu's finish_gradient. A contribution is
+// This is a GEMM (main_loop.cuh) whose epilogue does the work of finish_gradient.cu. A contribution is
 // added to the earlier ones by a TMA reduction, so the epilogue does not have to load them and stall the tensor
 // cores. The kernel is compute-bound.
 #include "contrastive/main_loop.cuh"

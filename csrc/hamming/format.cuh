@@ -28,7 +28,7 @@ struct Format {
   }
 };
 
-// What the survey (pack.cu) has learnt about the values. It starts as zeros. A value's delta is its key (keys.cuh) xor
+// What survey.cu has learnt about the values. It starts as zeros. A value's delta is its key (keys.cuh) xor
 // the key of `origin`, so a bit that never varies is zero in every delta.
 struct Alphabet {
   unsigned long long deltas[kMaxSymbols];  // the symbol of each one-hot plane

@@ -45,7 +45,7 @@ def formula_kernels():
 
 def loss_kernels():
     """Each source once for each main loop that it has, with dtypes and options spread over them."""
-    for name in ("survey", "operand", "per_query", "merge", "terms", "ignored"):
+    for name in ("survey", "operand", "per_query", "merge", "terms", "finish_gradient", "ignored"):
         yield losses.plain(name, Variant(FP32, False))
     yield from (losses.rescale(BF16), losses.tiled("rounded_product", Variant(FP16, True)))
     for hopper in (False, True):
@@ -88,7 +88,8 @@ def conv_kernels():
 
 
 def hamming_kernels():
-    yield from (rows.kernel(torch.uint8, torch.int64, Rule()), Kernel.of("hamming/pack.cu", T=FP32))
+    yield from (Kernel.of(f"hamming/{x}.cu", T=FP32) for x in ("survey", "pack"))
+    yield rows.kernel(torch.uint8, torch.int64, Rule())
     yield rows.kernel(torch.int16, torch.int32, Rule(packed=True))
     yield from (Kernel.of("hamming/words.cu", T=x) for x in (torch.uint8, torch.int64))
     yield Kernel.of("hamming/matrix.cu", OUT=torch.int64, WORDS=False)

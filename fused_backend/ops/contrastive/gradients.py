@@ -64,7 +64,9 @@ class Gradients:
     def results(self) -> Results:
         dots, dscale = self.dots, None if self.dots is None else self.problem.z.new()
         if dots is not None:
-            self.problem.launch("terms", "add_dots", dots=dots, count=len(dots), out=dscale)
+            self.problem.launch(
+                "finish_gradient", "add_dots", dots=dots, count=len(dots), out=dscale
+            )
         return self.da, self.db, dscale, self.dbias
 
     def add_blocks(self, blocks: Iterable[Block], are_weighed: bool = False) -> None:

@@ -32,7 +32,7 @@ _ALL_ROWS, UNSCALED = LiveRows(count=None, first=0), Scaling()
 
 
 class Unscaled(NamedTuple):
-    """A gradient before the logits' scale: see the struct of this name in terms.cu."""
+    """A gradient before the logits' scale: see the struct in finish_gradient.cu."""
 
     sums: Tensor
     first_dequant: Tensor | None = None
@@ -194,5 +194,11 @@ def finish(
     sums = dict(sums=gradient.sums, parts=parts, rows=rows, width=width)
     unscaled = sums | gradient._asdict() | dict(b=strided(problem.z.b))
     problem.launch(
-        "terms", name, problem=problem.struct, in_=unscaled, x=strided(x), out=out, dots=dots
+        "finish_gradient",
+        name,
+        problem=problem.struct,
+        in_=unscaled,
+        x=strided(x),
+        out=out,
+        dots=dots,
     )

@@ -1,6 +1,6 @@
 """Packs codes piece by piece, so that the workspace stays bounded.
 
-This launches pack.cu or words.cu of csrc/hamming, and non_finite.cu.
+This launches survey.cu, pack.cu, words.cu and non_finite.cu of csrc/hamming.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from fused_backend.ops.plan import Plan, Struct
 # largest format that the dtype can need.
 WORKSPACE_BYTES = 2**27
 
-_ALPHABET_BYTES = constant("hamming/pack.cu", "kAlphabetBytes")
+_ALPHABET_BYTES = constant("hamming/survey.cu", "kAlphabetBytes")
 _PRODUCT_WORDS = constant("hamming/format.cuh", "kProductWords")
 
 
@@ -111,7 +111,8 @@ class Packer:
     def _survey(self) -> Tensor:
         alphabet = self._allocate(_ALPHABET_BYTES)
         smaller = self.entries if self._surveys_entries else self.queries
-        self.plan.launch(self._kernel, "survey", alphabet=alphabet, codes=codes(smaller))
+        kernel = Kernel.of("hamming/survey.cu", T=smaller.dtype)
+        self.plan.launch(kernel, "survey", alphabet=alphabet, codes=codes(smaller))
         return alphabet
 
     def _allocate(self, size: int) -> Tensor:

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from fused_backend.build import constant
+from fused_backend.build import Kernel, constant
 from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.contrastive.arguments import check_rows, strided
-from fused_backend.ops.plan import Plan, Struct
+from fused_backend.ops.plan import Plan, Struct, by_size
 
-LONGEST_COUNTED = constant("search/gradient.cu", "kLongestSegment")
+_SORT = Kernel.of("search/sort_segments.cu")
+LONGEST_COUNTED = constant(_SORT.source, "kLongestSegment")
 
 
 def add_chosen_rows(
@@ -30,10 +31,10 @@ def add_chosen_rows(
     chosen, length = dict(weights=weights, columns=columns, k=k), len(b) // k
     by_columns: Struct = dict(terms=None, begins=None, ends=None)
     terms, bounds = (a.new_empty(x, dtype=torch.int32) for x in ((m * k, 2), (2, len(b) + 1)))
-    if of_b and by_segments and length <= LONGEST_COUNTED:
+    if of_b and by_segments and by_size("short segments", length <= LONGEST_COUNTED):
         by_columns = dict(terms=terms, begins=bounds[0], ends=bounds[1])
         given = dict(chosen=chosen, rows=m, length=length, unsorted=torch.empty_like(terms))
-        plan.launch(kernel, "sort_segments", **given, out=by_columns)
+        plan.launch(_SORT, "sort_segments", **given, out=by_columns)
     elif of_b:
         by_columns = dict(terms=terms, begins=bounds[0], ends=bounds[0, 1:])
         plan.call(_sort_by_columns, terms, bounds[0], weights, columns)
@@ -50,7 +51,7 @@ def add_chosen_rows(
 
 
 def _sort_by_columns(terms: Tensor, starts: Tensor, weights: Tensor, columns: Tensor) -> None:
-    """Sorts the chosen scores by column, in torch. gradient.cu does this only for short segments.
+    """Sorts the chosen scores by column, in torch. sort_segments.cu takes only short segments.
 
     Terms of weight zero are sorted last, outside every column's range.
     """

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,9 @@ class Settings(NamedTuple):
     batch: int
     steps: int
     device: str  # On the CPU the networks are tiny, which only checks that the code runs.
+    before_step: Callable[[Tensor], Tensor]  # takes each input, and may change its batch size
     after_step: Callable[[Tensor, Tensor], None]  # takes the tokens, pairs or images, and the loss
+    pads_to_longest: bool = False  # so that each batch takes as much memory as any can
 
     def compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         backend = VARIANTS[self.variant][0]
@@ -59,6 +62,8 @@ _MODERNBERT = "ModernBertForMaskedLM", {"vocab_size": 50368}  # the defaults are
 _MINILM = "BertModel", dict(hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
 _TINY = _decoder(32, 64, 1, 2, 2, 300) | {"pad_token_id": 0}
 _LONGEST, _LENGTH_STEP = 1024, 64  # tokens; a batch is padded to a multiple of the latter
+# This many batches (in the Trainer, their lengths) take turns, so no timed step has a new shape.
+_DISTINCT_BATCHES = 4
 
 
 def _network(description: tuple[str, dict[str, Any]], device: str) -> Any:
@@ -79,7 +84,8 @@ def _examples(model: Any, settings: Settings, is_masked: bool) -> list[dict[str,
     """A third of each is a prompt without labels. A masked model has labels for 15% of it."""
     longest = _LONGEST if settings.device == "cuda" else _LENGTH_STEP
     found = []
-    for length in torch.randint(longest // 4, longest + 1, (settings.steps * settings.batch,)):
+    lengths = torch.randint(longest // 4, longest + 1, (_DISTINCT_BATCHES * settings.batch,))
+    for length in islice(cycle(lengths), settings.steps * settings.batch):
         tokens = _random_tokens(model, length)
         is_labelled = torch.rand(length) < 0.15 if is_masked else torch.arange(length) > length // 3
         inputs = tokens.masked_fill(is_labelled, 0) if is_masked else tokens
@@ -87,8 +93,8 @@ def _examples(model: Any, settings: Settings, is_masked: bool) -> list[dict[str,
     return found
 
 
-def _padded(examples: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    length = -(-max(len(x["labels"]) for x in examples) // _LENGTH_STEP) * _LENGTH_STEP
+def _padded(multiple: int, examples: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    length = -(-max(len(x["labels"]) for x in examples) // multiple) * multiple
     rows = [x | {"attention_mask": torch.ones_like(x["labels"])} for x in examples]
     return {
         name: torch.stack([F.pad(x[name], (0, length - len(x[name])), value=filler) for x in rows])
@@ -118,6 +124,9 @@ def _in_the_trainer(
 
     class Trainer(transformers.Trainer):
         def training_step(self, model: Any, inputs: Any, *others: Any, **named: Any) -> Tensor:
+            inputs = {name: settings.before_step(x) for name, x in inputs.items()}
+            for x in inputs.values():  # Otherwise the first new size would compile the model again.
+                torch._dynamo.maybe_mark_dynamic(x, (0, 1))
             self.tokens = inputs["attention_mask"].sum()
             self.last_loss = super().training_step(model, inputs, *others, **named)
             return self.last_loss
@@ -137,6 +146,7 @@ def _in_the_trainer(
             folder,
             per_device_train_batch_size=settings.batch,
             max_steps=settings.steps,
+            train_sampling_strategy="sequential",
             bf16=True,
             use_cpu=settings.device == "cpu",
             torch_compile_backend=backend,
@@ -146,7 +156,8 @@ def _in_the_trainer(
             save_strategy="no",
             disable_tqdm=True,
         )
-        trainer = Trainer(model, arguments, _padded, examples, callbacks=[AfterStep()])
+        collate = partial(_padded, _LONGEST if settings.pads_to_longest else _LENGTH_STEP)
+        trainer = Trainer(model, arguments, collate, examples, callbacks=[AfterStep()])
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
 
@@ -158,13 +169,12 @@ def _loop(
     draw: Callable[[], list[Tensor]],
     count: int,
 ) -> None:
-    """A few batches lie on the device, and take turns."""
-    batches = [[x.to(settings.device) for x in draw()] for _ in range(4)]
+    batches = [[x.to(settings.device) for x in draw()] for _ in range(_DISTINCT_BATCHES)]
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     loss_of = settings.compiled(loss_of)
     for step in range(settings.steps):
         with torch.autocast(settings.device, torch.bfloat16):
-            loss = loss_of(*batches[step % len(batches)])
+            loss = loss_of(*map(settings.before_step, batches[step % len(batches)]))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,6 +1,6 @@
 """Whole training runs with their optimizer, beside eager, Inductor and Liger.
 
-    python benchmarks/training_runs.py [--only REGEX] [--steps 30] [--largest] [--cpu]
+    python benchmarks/training_runs.py [--only REGEX] [--steps 30] [--largest GB] [--cpu]
 
 Each variant of a job trains twice, in processes of its own. The first starts from empty caches, and
 gives the cold time to the first step. The second gives the warm one, the losses, and the throughput
@@ -13,7 +13,6 @@ downloaded. `--cpu` trains tiny networks without Liger, which only checks the sc
 """
 
 import argparse
-import gc
 import json
 import multiprocessing
 import os
@@ -24,6 +23,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,59 +38,76 @@ from fused_backend._report import table
 Row = dict[str, Any]
 
 _CACHES = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FUSED_BACKEND_CACHE"
-_STEPS_TO_FIT = 3  # The optimizer's state exists from the second on.
+_FEWEST_STEPS = 3  # so that one is timed
+_MOST_SIZES = 20  # that the search for the largest batch tries
 
 
 def _train(name: str, variant: str, batch: int, steps: int, device: str) -> Row:
     counts, losses = list[Tensor](), list[Tensor]()
-    resident, times = list[int](), dict[int, float]()
-    first_timed = steps // 3
+    resident, times = list[int](), dict[int, float]()  # the latter by the number of steps done
+    untimed = steps // 3 + 1
+
+    def before_step(x: Tensor) -> Tensor:
+        times.setdefault(0, time.perf_counter())
+        return x
 
     def after_step(count: Tensor, loss: Tensor) -> None:
-        if len(losses) in (0, first_timed, steps - 1):
+        counts.append(count)
+        losses.append(loss)
+        if len(losses) in (1, untimed, steps):
             loss.item()  # waits for the GPU, which has the optimizer's step before it
             times[len(losses)] = time.perf_counter()
             resident.append(torch.cuda.memory_allocated())
-        if len(losses) == first_timed and device == "cuda":  # Compiling and autotuning are over.
+        if len(losses) == untimed and device == "cuda":  # Compiling and autotuning are over.
             torch.cuda.reset_peak_memory_stats()
-        counts.append(count)
-        losses.append(loss)
 
     torch.manual_seed(0)
-    start = time.perf_counter()
     with listening() as report:
-        JOBS[name].train(Settings(variant, batch, steps, device, after_step))
+        JOBS[name].train(Settings(variant, batch, steps, device, before_step, after_step))
     if spoiled := [step for step, loss in enumerate(losses, 1) if not loss.isfinite()]:
         raise FloatingPointError(f"the loss is not finite in step {spoiled[0]}")
-    seconds = times[steps - 1] - times[first_timed]
+    seconds = times[steps] - times[untimed]
     return {
-        "first_step_seconds": times[0] - start,
-        "throughput": int(sum(counts[first_timed + 1 :])) / seconds if seconds else None,
+        "first_step_seconds": times[1] - times[0],
+        "throughput": int(sum(counts[untimed:])) / seconds if seconds else None,
         "peak_bytes": torch.cuda.max_memory_allocated(),
+        "resident_bytes": resident[-1],
         "growth_bytes": resident[-1] - resident[len(resident) // 2],
         "losses": [x.item() for x in losses],
         "replaced": sum(match.replaced for match in report.matches),
     }
 
 
-def _largest_batch(name: str, variant: str) -> int:
-    """To within a sixteenth."""
+def _largest_batch(name: str, variant: str, usual: Row, limit: float) -> int:
+    """Trains on ever larger batches until one needs more than `limit` bytes.
 
-    def fits(batch: int) -> bool:
-        gc.collect()
-        torch.cuda.empty_cache()
-        try:
-            _train(name, variant, batch, _STEPS_TO_FIT, "cuda")
-        except torch.OutOfMemoryError:
-            return False
-        return True
+    `usual` is the row of the job's own batch size, from which the first size is estimated. Each
+    later one goes most of the way to the limit, and is at least a twentieth larger than the last.
+    """
+    batch, resident = JOBS[name].batch, usual["resident_bytes"]
+    sizes = [int(0.9 * batch * (limit - resident) / (usual["peak_bytes"] - resident))]
 
-    low = JOBS[name].batch
-    while fits(high := 2 * low):
-        low = high
-    while high - low > max(1, low // 16):
-        low, high = (middle, high) if fits(middle := (low + high) // 2) else (low, middle)
-    return low
+    def before_step(x: Tensor) -> Tensor:
+        repeated = x[torch.arange(sizes[-1], device=x.device) % batch]
+        torch._dynamo.maybe_mark_dynamic(repeated, 0)
+        return repeated
+
+    def after_step(*_: Tensor) -> None:
+        size, peak = sizes[-1], torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        # The first step's peak says too little, since the optimizer has no state until its end.
+        room = 0 if len(sizes) == 1 else size * (limit - peak) / (peak - resident)
+        sizes.append(size + max(1, size // 20, int(0.8 * room)))
+
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    with suppress(torch.OutOfMemoryError):
+        JOBS[name].train(
+            Settings(variant, batch, _MOST_SIZES, "cuda", before_step, after_step, True)
+        )
+    if not 2 < len(sizes) <= _MOST_SIZES:
+        raise RuntimeError(f"the batch sizes {sizes} did not find the largest")
+    return sizes[-2]
 
 
 def _in_a_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -102,10 +119,11 @@ def _measure(name: str, variant: str, arguments: argparse.Namespace) -> Row:
     device, batch = ("cpu", 2) if arguments.cpu else ("cuda", JOBS[name].batch)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update({cache: f"{folder}/{cache}" for cache in _CACHES})
-        cold = _in_a_process(_train, name, variant, batch, _STEPS_TO_FIT, device)
+        cold = _in_a_process(_train, name, variant, batch, 1, device)
         row = _in_a_process(_train, name, variant, batch, arguments.steps, device)
         if arguments.largest:
-            row["largest_batch"] = _in_a_process(_largest_batch, name, variant)
+            limit = arguments.largest * 1e9
+            row["largest_batch"] = _in_a_process(_largest_batch, name, variant, row, limit)
     return row | {"cold_first_step_seconds": cold["first_step_seconds"]}
 
 
@@ -127,14 +145,14 @@ def _cells(name: str, variant: str, rows: dict[str, Row]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Whole training runs.")
     parser.add_argument("--only", default="", metavar="REGEX", help="on 'job variant'")
-    parser.add_argument("--steps", type=int, default=30, help=f"at least {_STEPS_TO_FIT}")
+    parser.add_argument("--steps", type=int, default=30, help=f"at least {_FEWEST_STEPS}")
     parser.add_argument("--json", type=Path, default=Path("training_runs.json"))
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--largest", action="store_true", help="find the largest batch that fits")
+    where.add_argument("--largest", type=float, metavar="GB", help="find the largest batch in GB")
     where.add_argument("--cpu", action="store_true")
     arguments = parser.parse_args()
-    if arguments.steps < _STEPS_TO_FIT:
-        parser.error(f"--steps must be at least {_STEPS_TO_FIT}")
+    if arguments.steps < _FEWEST_STEPS:
+        parser.error(f"--steps must be at least {_FEWEST_STEPS}")
     if not (arguments.cpu or torch.cuda.is_available()):
         parser.error("it needs a GPU, and torch sees none")
     found = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}

@@ -168,8 +168,9 @@ def assert_agrees(program, *args, options=QUICK, **compile_args):
     assert_near(got, eager, outcome(program, args, wide=True)[0])
     for ours, theirs in zip(results, eager_results, strict=True):
         assert ours.requires_grad == theirs.requires_grad
-        if ours.numel() > 1 and theirs.is_contiguous():
-            assert ours.is_contiguous()
+        order = sorted(range(theirs.ndim), key=lambda dim: -theirs.stride(dim))
+        if ours.numel() > 1 and theirs.permute(order).is_contiguous():
+            assert ours.permute(order).is_contiguous()
     return report
 
 

@@ -256,7 +256,8 @@ class Insertion:
             node = self._call("detach", node)
         dims = [dim for dim, size in enumerate(value.shape) if not is_one(size)]
         strides = self._fake(node).stride()
-        if is_rearrangement(value) or all(same(strides[d], value.strides[d]) for d in dims):
+        is_expanded = any(same(value.strides[d], 0) for d in dims)  # a copy would be far larger
+        if is_expanded or all(same(strides[d], value.strides[d]) for d in dims):
             return node
         order = sorted(range(value.ndim), key=lambda dim: -size_hint(value.strides[dim]))
         if order == sorted(order):

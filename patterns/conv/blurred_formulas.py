@@ -152,7 +152,8 @@ def _up_to(
             [Call.of(x) if i in trained else Call.of(x).detach() for i, x in enumerate(inputs)],
             formula,
             numbers,
-            bool(total),
+            sums=bool(total),
+            is_wide=end.dtype != inputs[0].dtype,
         )
         first = min((x.layers[0].value for x in maps), key=lambda x: x.step.position)
         match = Match(
@@ -167,7 +168,12 @@ def _up_to(
 
 
 def _op(
-    like: Blurred, inputs: list[Call], formula: str, numbers: list[Load | Symbol], sums: bool
+    like: Blurred,
+    inputs: list[Call],
+    formula: str,
+    numbers: list[Load | Symbol],
+    sums: bool,
+    is_wide: bool,
 ) -> Call:
     """Builds the op's call.
 
@@ -182,7 +188,7 @@ def _op(
         for x in numbers
     ]
     constants = Call(torch.stack, lanes) if lanes else None
-    return Call(BLURRED_FORMULA, inputs, *like.taps, padding, formula, constants, sums)
+    return Call(BLURRED_FORMULA, inputs, is_wide, *like.taps, padding, formula, constants, sums)
 
 
 def _total_of(end: Value) -> list[Value]:

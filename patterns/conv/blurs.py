@@ -86,7 +86,7 @@ def _bare(value: Value, seen: Layer) -> Blurred | None:
     if (depth, window.groups, *window.stride, *window.dilation) != (1, channels, 1, 1, 1, 1):
         return None
     pixels = max(size_hint(x.shape[2] * x.shape[3]) for x in (value, value["input"]))
-    if value["bias"] or max(sides) > MOST_TAPS or pixels > MOST_PIXELS // 2:
+    if value["bias"] or not value.numel_hint or max(sides) > MOST_TAPS or pixels > MOST_PIXELS // 2:
         return None
     layer = Layer.of(value, Assumptions(), keeps_padded_input=False)
     between = with_its_sources(value["input"])

@@ -5,12 +5,14 @@ before the first. That is only valid for finite taps: an infinite tap would mult
 and different partial sums than in eager.
 """
 
+import torch
+
 from fused_backend.graph.call import Call
 from fused_backend.ops.conv import depthwise
 from fused_backend.ops.conv.separable import SEPARABLE
 from fused_backend.ops.conv.window import Window
 from fused_backend.patterns.conv.layer import Layer
-from fused_backend.patterns.conv.windows import taps_of
+from fused_backend.patterns.conv.windows import Taps, taps_of
 
 _FEWEST_TAPS = 6  # per side; up to 5x5, the unfactored filter is memory-bound anyway
 
@@ -45,8 +47,18 @@ def by_its_factors(layer: Layer) -> Call | None:
         return None
     if not (taps := taps_of(layer.value, layer.assumed)):
         return None
+    taps = _balanced(taps) if layer.value.dtype == torch.float16 else taps
     row, column = (x.to(layer.value.dtype).unsqueeze(1) for x in taps)
     return _op(layer, layer, layer.window, row.unsqueeze(2), column.unsqueeze(3))
+
+
+def _balanced(taps: Taps) -> Taps:
+    """Moves a power of two between the factors, so that the column's largest tap is from 1 to 2.
+
+    The row then has the window's magnitude. Both fit into float16 if the window does.
+    """
+    scale = taps.column.abs().amax(1, keepdim=True).log2().floor().clamp(-126, 126).exp2()
+    return Taps(taps.row * scale, taps.column / scale)
 
 
 def _op(first: Layer, last: Layer, window: Window, *weights: Call | None) -> Call:

@@ -73,7 +73,7 @@ def _describe(match: Match, taken: set[Value]) -> None:
         channels_last,
         [*parts],
     )
-    match.replacements[result.end] = _laid_out_like(result.end, filtered, result.dims)
+    match.replacements[result.end] = filtered.permute([*map(result.dims.index, range(3))])
     match.covers |= {reader, *signal.covers, *result.covers}
     match.cost = sequence_cost(value, len(streams))
 
@@ -123,14 +123,3 @@ def _as_parts(loads: list[Load], assumed: Assumptions) -> tuple[Load, tuple[int,
 def _has_channels_last(load: Load) -> bool:
     strides = dict(zip(load.index, map(size_hint, load.value.strides), strict=True))
     return strides.get(_AXES[1]) == 1 != strides.get(_AXES[2])
-
-
-def _laid_out_like(end: Value, filtered: Call, dims: tuple[int, ...]) -> Call:
-    """Gives the op's result the dimension order and strides of `end`.
-
-    The program may take views that only eager's strides allow. If that needs a copy, Inductor fuses
-    it away.
-    """
-    order = sorted(range(3), key=lambda dim: -size_hint(end.strides[dim]))
-    dense = filtered.permute([dims.index(dim) for dim in order]).contiguous()
-    return dense.permute([order.index(dim) for dim in range(3)])

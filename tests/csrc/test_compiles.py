@@ -77,7 +77,7 @@ def conv_kernels():
         stem = torch.ones(1, 3, 8, 8, dtype=BF16), filters.expand(8, 3, 3, 3), None
         NORMED_LAYER(*stem, None, None, None, 0, "x0", [1, 1], [1, 1], [1, 1], True)
         taps, formula = torch.ones(8, 3), "results(blurred(x0) / blurred(x0 * x0))"
-        BLURRED_FORMULA([x[..., None]], taps, taps, [1] * 4, formula, None, True)
+        BLURRED_FORMULA([x[..., None]], False, taps, taps, [1] * 4, formula, None, True)
         norm = BATCH_STATISTICS(x[..., None]), None, None, 0.1, "silu(x0)"
         BATCH_NORM(x[..., None], *norm, [3, 3, 2, 2, 1, 1])
         NORMED_LAYER(x[..., None], filters, None, *norm, [1, 1], [1, 1], [1, 1], True)

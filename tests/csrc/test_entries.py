@@ -64,6 +64,7 @@ def calls():
     yield (
         fused._blurred_formula,
         [images],
+        False,
         vector,
         vector,
         [0] * 4,

@@ -169,7 +169,9 @@ def causal_filter(a, b):
 
 def blurred_square(a, b):
     taps = b.detach()
-    found = BLURRED_FORMULA([a], taps, taps, [1] * 4, "results(blurred(x0 * x0))", None, False)
+    found = BLURRED_FORMULA(
+        [a], False, taps, taps, [1] * 4, "results(blurred(x0 * x0))", None, False
+    )
     return found * b[0, 0]
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from support import (
     ALWAYS,
+    QUICK,
     assert_agrees,
     assert_replaced,
     on_fake_gpu,
@@ -125,6 +126,29 @@ def test_channels_last(device):
     assert_replaced("conv", ssim_map, *(x.requires_grad_() for x in given))
 
 
+def test_a_view_of_a_channels_last_map_has_eagers_strides(device):
+    def program(x):
+        view = (blurred := blur(x)).view(blurred.shape)
+        return view, view.contiguous().add_(1)
+
+    x = images(device)[0].detach().contiguous(memory_format=torch.channels_last)
+    assert_replaced("conv", program, x.requires_grad_())
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_upcast_images_give_a_float32_map(dtype, trained, device):
+    def program(x):
+        return blur((wide := x.float()) * wide) - blur(wide) ** 2
+
+    x = (images(device)[0].detach() * 2000).to(dtype).requires_grad_(trained)
+    assert_replaced("conv", program, x)
+
+
+def test_an_empty_batch():
+    assert_agrees(two_results, *(x[:0] for x in images()))
+
+
 def test_a_nan_reaches_the_pixels_that_see_it(device):
     x, y = images(device)
     x.data[1, 2, 30, 33] = torch.nan
@@ -146,6 +170,18 @@ def test_without_a_gradient_one_window_takes_two_passes(device):
     x = images(device)[0].detach()
     assert_replaced("conv", program, x)
     assert "fused._separable_conv2d" in rewritten(program, x)
+
+
+@pytest.mark.parametrize("scale", [1e6, 1e-9, 0])
+@pytest.mark.parametrize("options", [QUICK, ALWAYS], ids=["aot_eager", "inductor"])
+def test_a_window_in_float16_whose_factors_lie_beyond_it(scale, options, device):
+    def program(x, column):
+        filters = torch.outer(column, bell(x)) / (scale or 1)
+        with torch.autocast(device, torch.float16):
+            return blur(x, filters.expand(3, 1, 9, 7))
+
+    x = images(device)[0].detach()
+    assert_replaced("conv", program, x, bell(x, 9) * scale, options=options)
 
 
 def two_results(x, y):

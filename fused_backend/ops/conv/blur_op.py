@@ -83,15 +83,15 @@ def passes_of(formula: str, trained: tuple[int, ...]) -> Passes:
 
 
 class _Blurred(torch.autograd.Function):
-    """Takes the fields of `Blur` from `row` on, and then the inputs."""
+    """Takes whether the result is wide, the fields of `Blur` from `row` on, and then the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, is_wide: bool, *args: Any) -> tuple[Tensor, ...]:
         (row, column, padding, formula, constants, sums), inputs = args[:6], args[6:]
-        ctx.trained = tuple(i for i, x in enumerate(ctx.needs_input_grad[6:]) if x)
+        ctx.trained = tuple(i for i, x in enumerate(ctx.needs_input_grad[7:]) if x)
         ctx.passes, ctx.padding = passes_of(formula, ctx.trained), padding
         wide, settings = (
-            [sums, *[True] * ctx.passes.slopes],
+            [is_wide, *[True] * ctx.passes.slopes],
             (padding, ctx.passes.forward, constants, sums),
         )
         result, *slopes = _blur([*inputs], [], [*map(int, wide)], row, column, *settings)
@@ -120,7 +120,7 @@ class _Blurred(torch.autograd.Function):
             None,
             False,
         )
-        found = {6 + number: x.to(ctx.dtype) for number, x in zip(ctx.trained, made, strict=True)}
+        found = {7 + number: x.to(ctx.dtype) for number, x in zip(ctx.trained, made, strict=True)}
         return tuple(map(found.get, range(len(ctx.needs_input_grad))))
 
 
@@ -155,13 +155,16 @@ def _check(given: Blur) -> None:
         )
 
 
-def _blurred_formula(inputs: Sequence[Tensor], *others: Any) -> Tensor:
+def _blurred_formula(inputs: Sequence[Tensor], is_wide: bool, *others: Any) -> Tensor:
     _check(given := Blur(inputs, (), (), *others))
+    is_wide |= given.sums
     if needs_grad(*inputs):
-        return _Blurred.apply(*others, *inputs)[0]
-    return _blur([*inputs], [], [int(given.sums)], *others)[0]
+        return _Blurred.apply(is_wide, *others, *inputs)[0]
+    return _blur([*inputs], [], [int(is_wide)], *others)[0]
 
 
-# The formula must have one result, and reads the constants as x0[0], x0[1] and so on. With `sums`,
-# the result is in float32.
-BLURRED_FORMULA = define_public(f"{_NAME}(Tensor[] inputs, {SCHEMA}) -> Tensor", _blurred_formula)
+# The formula must have one result, and reads the constants as x0[0], x0[1] and so on. With
+# `is_wide` or `sums`, the result is in float32, and otherwise in the inputs' dtype.
+BLURRED_FORMULA = define_public(
+    f"{_NAME}(Tensor[] inputs, bool is_wide, {SCHEMA}) -> Tensor", _blurred_formula
+)

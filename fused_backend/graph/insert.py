@@ -18,6 +18,11 @@ from fused_backend._torch import (
     symbolic_expression,
 )
 from fused_backend.deferred.outputs import Slot
+from fused_backend.graph.aliasing import (
+    is_only_alias,
+    may_escape_overlapping,
+    write_to_an_implicit_copy,
+)
 from fused_backend.graph.call import Call
 from fused_backend.graph.ledger import is_pure, tensors_in
 from fused_backend.graph.match import Deferral, Match
@@ -157,6 +162,10 @@ class Insertion:
         for result in held:
             if is_rearrangement(result) and result.overwritten_by and is_rearrangement(value):
                 raise Obstacle("its result is a view of a tensor that is written later")
+            if is_rearrangement(value) and (write := write_to_an_implicit_copy(result)):
+                raise Obstacle(f"a reshaped copy of its result is written at {write.source}")
+            if is_rearrangement(value) and may_escape_overlapping(result, self.results):
+                raise Obstacle("two of its results are views of one tensor, and leave the graph")
             if result.in_place and not is_only_alias(result):
                 raise Obstacle("its result is written into a tensor that is seen elsewhere")
         return held
@@ -355,9 +364,3 @@ def _does_nothing(method: str, tensor: Tensor, result: Tensor) -> bool:
 
 def _plain(number: torch.SymInt | torch.SymFloat) -> float:
     return (int if isinstance(number, torch.SymInt) else float)(symbolic_expression(number))
-
-
-def is_only_alias(written: Value) -> bool:
-    """Whether an in-place write is visible only through the tensor that was written."""
-    is_whole = written.storage.local and written.numel_hint == written.storage.elements
-    return is_whole and all(user.name for user in written.users if not user.in_place)

@@ -4,8 +4,8 @@ That assignment only needs to know whether each column of the mask holds a True.
 the list of those pairs.
 """
 
+from fused_backend.graph.aliasing import is_only_alias
 from fused_backend.graph.call import Call
-from fused_backend.graph.insert import is_only_alias
 from fused_backend.graph.sizes import same_shape
 from fused_backend.graph.trace import Value
 

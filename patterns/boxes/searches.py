@@ -129,7 +129,8 @@ def _top(matrix: Value, search: Value, best: Selection) -> Search:
 
 def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool, ties: int = 0) -> Search:
     """One MAXIMA op for all these `searches`. A minimum is the maximum of the negated formula."""
-    axes, band = Load.whole(matrix).axes, _band(matrix)
+    # The zeros beside a band would change their sign when a minimum is negated back.
+    axes, band = Load.whole(matrix).axes, _band(matrix) if largest else []
     formula = box_formula(matrix.args[0] if band else matrix, for_search=True)
     sides = {x: int(Axis(best.dims[0]) == axes[-2]) for x, best in searches.items()}
     levels = [
@@ -137,7 +138,9 @@ def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool, ties: in
         for side in range(2)
     ]
     text = formula.text if largest else unparse(call("neg", as_number(parse(formula.text))))
-    query = *(WANTED[x] for x in levels), _floats(matrix), band, ties
+    # Over no pairs, `any` is False and `all` is True, whereas `max` and `min` raise.
+    if_empty = None if all(map(extreme, searches)) else 0.0 if largest else -1.0
+    query = *(WANTED[x] for x in levels), _floats(matrix), band, ties, if_empty
     op = Call(MAXIMA, _operands(formula), text, formula.tables, *query)
     found = {x: op.item_at(side * levels[0] + searches[x].is_index) for x, side in sides.items()}
     results = {x: y if largest or searches[x].is_index else -y for x, y in found.items()}

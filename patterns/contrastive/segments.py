@@ -76,7 +76,7 @@ class Grid:
 
     @property
     def key(self) -> Hashable:
-        return self.dims, *(side.key for side in self.sides)
+        return self.dims, repr(self.sizes), *(side.key for side in self.sides)
 
     def within(self, rows: Side, columns: Side) -> "Grid":
         return replace(self, sides=(rows, columns))

@@ -15,7 +15,7 @@ from fused_backend.ops.hamming.masked import MASKED_DISTANCE
 from fused_backend.ops.hamming.operands import COUNTS
 from fused_backend.ops.hamming.pairing import Pairing
 from fused_backend.ops.hamming.public import HAMMING_DISTANCE
-from fused_backend.ops.hamming.table import TABLE_SUMS
+from fused_backend.ops.hamming.table import ENTRIES, TABLE_SUMS
 from fused_backend.patterns.hamming import cost
 from fused_backend.patterns.hamming.comparison import COUNTING, Comparison, comparison_at, in_order
 from fused_backend.patterns.hamming.scores import Score
@@ -31,6 +31,7 @@ def find(trace: Trace) -> Iterator[Match]:
     masked = {x for found in comparisons.values() if found.masked for x in found.covers}
     for count, found in comparisons.items():
         match = search_match(count, found) or _stored(trace, count, found)
+        match.assumptions.hold(found.table_length >= ENTRIES)
         if shared := _other_use(found.covers - {count}, match.covers | masked):
             match.cost = f"the comparison is also needed at {shared.source}"
         match.is_incidental = _is_a_tally(count, found)

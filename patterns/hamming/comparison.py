@@ -14,7 +14,7 @@ from fused_backend.graph.values import fill_of, is_cast, plain_number, reduced_d
 from fused_backend.graph.views import INNER, RESHAPES, Axis, Load, is_rearrangement
 from fused_backend.ops._target import assumed
 from fused_backend.ops.hamming.operands import ELEMENTS, Rule
-from fused_backend.ops.hamming.table import SUMS
+from fused_backend.ops.hamming.table import ENTRIES, SUMS
 from fused_backend.patterns.hamming.bit_forms import width_of
 from fused_backend.patterns.hamming.masks import MaskedBits, masked_bits
 from fused_backend.patterns.hamming.packed import bit_count, table_count
@@ -38,6 +38,7 @@ class Comparison:
     masked: MaskedBits | None = None  # if set, only valid positions can match
     # If set, the count is a sum of this table's values, which may be any integers.
     table: Call | None = None
+    table_length: Size = ENTRIES  # in the program, where it may be dynamic
 
     @property
     def rule(self) -> Rule:
@@ -144,7 +145,8 @@ def _packed(
     length = product(sizes[axis] for axis in found.inner) * width_of(found.a.value.dtype)
     whole = frozenset(covers | found.covers)
     bits = Comparison(found.a, found.b, found.inner, length, whole, found.counts_matches)
-    return replace(bits, packed=True, table=found.table and found.table.to(count.dtype).long())
+    table = found.table and found.table.to(count.dtype).long()
+    return replace(bits, packed=True, table=table, table_length=found.table_length)
 
 
 def _unflattened(load: Load, inner: tuple[Axis, ...]) -> tuple[Load, tuple[Axis, ...]] | None:

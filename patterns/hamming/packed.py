@@ -39,6 +39,7 @@ class BitCount(NamedTuple):
     counts_matches: bool
     # A lookup table whose values are summed. Only the device can check that they are popcounts.
     table: Call | None = None
+    table_length: Size = ENTRIES
 
 
 class _Varies(Exception):
@@ -101,7 +102,8 @@ def table_count(summed: Load, inner: tuple[Axis, ...]) -> BitCount | None:
         return None
     entries = Call.of(table).index_select(0, Call(torch.arange, ENTRIES, device=table.device))
     entries = functools.reduce(lambda x, dtype: x.to(dtype), casts, entries)
-    return BitCount(*reader.sides, inner, {lookup, *covers, *reader.covers}, False, entries)
+    covers |= {lookup, *reader.covers}
+    return BitCount(*reader.sides, inner, covers, False, entries, table.shape[0])
 
 
 class _Reader:

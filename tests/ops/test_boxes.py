@@ -178,7 +178,7 @@ def test_best_in_a_band(batch, m, n, band, formula, device):
     matrix = ops.box_overlap(operands, formula).triu(band[0]).tril(band[1])
     wanted = *matrix.max(-1), *matrix.max(-2)
     for sides, own in (("max max", wanted), ("max none", wanted[:2]), ("none max", wanted[2:])):
-        found = MAXIMA(operands, formula, [], *sides.split(), torch.float32, band, 0)
+        found = MAXIMA(operands, formula, [], *sides.split(), torch.float32, band, 0, None)
         assert all(torch.equal(x, y) for x, y in zip(found, own, strict=True))
 
 
@@ -213,7 +213,7 @@ def test_searches_read_a_table_at_an_index(m, n, by_rows, device):
     own = table.expand(2, m, n, 33).gather(3, index.expand(2, m, n)[..., None])[..., 0]
     formula, operands = f"{IOU.strip()} + x2", [a, b, table, index.float()]
     matrix = ops.box_overlap([a, b, own], formula)
-    found = MAXIMA(operands, formula, [2], "max", "max", torch.float32, [], 0)
+    found = MAXIMA(operands, formula, [2], "max", "max", torch.float32, [], 0, None)
     torch.testing.assert_close(found, [*matrix.max(-1), *matrix.max(-2)])
     found = TOPK(operands, formula, [2], 5, True, torch.float32)
     torch.testing.assert_close(
@@ -230,7 +230,7 @@ def test_the_ties_with_a_maximum_are_marked(batch, m, n, dim, device):
     operands[0][0, -1] = torch.nan
     matrix = ops.box_overlap(operands, IOU)
     ties = (matrix == matrix.amax(dim, keepdim=True)).any(-3 - dim)
-    found = MAXIMA(operands, IOU, [], "amax", "max", torch.float32, [], dim)
+    found = MAXIMA(operands, IOU, [], "amax", "max", torch.float32, [], dim, None)
     wanted = [matrix.amax(-1), *matrix.max(-2), ties]
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
 

@@ -112,7 +112,7 @@ return (box_overlap,)""",
         rewritten(assign, boxes(5), boxes(7)),
         """\
 unsqueeze_2 = a.unsqueeze(1)
-_box_maxima = fused._box_maxima([unsqueeze_2, b], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', [], 'amax', 'max', torch.float32, [], 0)
+_box_maxima = fused._box_maxima([unsqueeze_2, b], 't0 = relu(minimum(x0[2], x1[2]) - maximum(x0[0], x1[0])) * relu(minimum(x0[3], x1[3]) - maximum(x0[1], x1[1])); t0 / ((x0[2] - x0[0]) * (x0[3] - x0[1]) + (x1[2] - x1[0]) * (x1[3] - x1[1]) - t0)', [], 'amax', 'max', torch.float32, [], 0, None)
 getitem_10 = _box_maxima[2]
 getitem_11 = _box_maxima[0]
 return (getitem_10, getitem_11)""",
@@ -504,6 +504,29 @@ def test_rows_that_a_boolean_mask_picks(use, device):
 
     chosen = torch.rand(200, device=device) < 0.5
     assert_replaced("boxes", program, boxes(9, device=device), boxes(200, device=device), chosen)
+
+
+@pytest.mark.parametrize("by_a_mask", [False, True])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda m: (m > 0.3).any(0),
+        lambda m: (m > 0.3).all(0),
+        lambda m: (m == m.amax(1, keepdim=True)).any(0),
+        lambda m: m.new_zeros(200).index_put((torch.where(m > 0.3)[1],), m.new_ones(())),
+    ],
+)
+def test_a_test_of_no_boxes(use, by_a_mask, device):
+    def program(a, b, chosen):
+        return use(matrix(a[chosen] if by_a_mask else a[:0], b))
+
+    chosen = torch.zeros(9, dtype=torch.bool, device=device)
+    args = boxes(9, device=device), boxes(200, device=device), chosen
+    assert_agrees(program, *args, fullgraph=True)
+
+
+def test_a_minimum_beside_a_triangle_is_a_positive_zero(device):
+    assert_replaced("boxes", lambda a: 1 / matrix(a, a).triu(1).amin(1), boxes(9, device=device))
 
 
 def test_a_number_of_rows_that_a_mask_picks_is_judged_by_its_bound():

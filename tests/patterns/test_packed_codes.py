@@ -9,7 +9,7 @@ import torch
 from fused_backend.ops.hamming.operands import WORDS
 from fused_backend.patterns.hamming.bit_forms import Form, NotLinear, width_of, word
 
-from support import ALWAYS, assert_agrees, assert_replaced, on_fake_gpu, replaced, rewritten
+from support import ALWAYS, QUICK, assert_agrees, assert_replaced, on_fake_gpu, replaced, rewritten
 
 U8, I8, I16, I32, I64 = WORDS
 
@@ -138,6 +138,16 @@ def test_a_table_that_is_passed_in_is_checked(use, table, device):
     args = words(70, U8, 5, device), words(1000, U8, 5, device), TABLES[table].to(device)
     assert_replaced("hamming", program, *args)
     assert f"fused.{use.split(',')[0]}(" in rewritten(program, *args)
+
+
+def test_a_table_that_is_shorter_in_a_later_call():
+    def program(a, b, table):
+        return table[(a[:, None] ^ b).long()].sum(-1)
+
+    compiled = torch.compile(program, backend="fused", options=QUICK, dynamic=True)
+    codes = words(7, U8) % 16, words(9, U8) % 16
+    for table in (ONES, ONES[:16].clone()):
+        assert torch.equal(compiled(*codes, table), program(*codes, table))
 
 
 @pytest.mark.parametrize(

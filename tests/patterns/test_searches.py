@@ -231,6 +231,12 @@ def joined_passages(a, b, bias, seen):
     return tuple((z + bias.view(1, 12, 1, 20)).max(3))
 
 
+def one_vector_for_unequal_pieces(a, b, bias, seen):
+    pieces = (torch.einsum("qd,ptd->qpt", a, x) for x in b.view(12, 20, D).split([5, 7]))
+    factors = bias[:20]
+    return torch.cat([x * factors for x in pieces], 1).amax(2)
+
+
 def joined_queries(a, b, bias, seen):
     parts = (torch.einsum("qsd,ptd->qpst", x, b.view(12, 20, D)) for x in a.view(6, 5, D).split(2))
     return (torch.cat([*parts]) * a[:, 0].view(6, 1, 5, 1)).amax(3)
@@ -271,7 +277,7 @@ SEARCHES = [
     beside_the_best_so_far, joined_rows_and_columns, best_of_joined_probabilities,
     hardest_positive, beside_their_mean, without_the_diagonal, cut_rows_behind_a_positive,
     joined_passages, joined_queries, segments_of_shards, ties_among_probabilities,
-    ties_of_two_products,
+    ties_of_two_products, one_vector_for_unequal_pieces,
 ]  # fmt: skip
 WITH_MATRICES = [unseen_items, a_mask_of_pairs_beside_segments, ties_train_a_matrix]
 
@@ -310,6 +316,28 @@ def test_values_and_indices_come_from_one_op(program):
 def test_a_block_is_ranked_a_few_rows_at_a_time(monkeypatch):
     monkeypatch.setattr(blocks, "_WIDE_BYTES", 2**13)
     assert_replaced("contrastive", best_log_probabilities, *arguments("cuda"))
+
+
+@pytest.mark.parametrize(
+    "copy", [torch.Tensor.contiguous, torch.Tensor.flatten, torch.Tensor.clone]
+)
+@pytest.mark.parametrize(
+    "view", [lambda z: z.sort(1).values[:, :3], lambda z: z.argsort(1)[:, :3], torch.diagonal]
+)
+def test_a_write_to_a_copy_of_a_view_does_not_reach_the_view(view, copy):
+    def program(a, b):
+        taken = view(z := a @ b.T)
+        return copy(taken).mul_(2), taken + 1, z.logsumexp(1)
+
+    assert_agrees(program, randn(M, D), randn(M, D))
+
+
+def test_overlapping_slices_of_a_sort_stay_views_of_one_tensor():
+    def program(a, b):
+        ranked = (a @ b.T).sort(1).values
+        return ranked[:, :2], ranked[:, :4].T
+
+    assert_left_alone("contrastive", "views of one tensor", program, randn(M, D), randn(N, D))
 
 
 def test_a_k_that_changes(device):

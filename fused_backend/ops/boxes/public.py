@@ -39,7 +39,8 @@ _backward = define_gathered(
 
 _OPERANDS = "Tensor[] operands, str formula, int[] tables"
 _BEST_SCHEMA = (
-    f"({_OPERANDS}, str rows, str columns, ScalarType dtype, int[] band, int ties) -> Tensor[]"
+    f"({_OPERANDS}, str rows, str columns, ScalarType dtype, int[] band, int ties,"
+    " float? if_empty) -> Tensor[]"
 )
 _TOPK_SCHEMA = f"({_OPERANDS}, SymInt k, bool largest, ScalarType dtype) -> (Tensor, Tensor)"
 _best = define_gathered(
@@ -132,7 +133,7 @@ def box_best(
     There is no gradient.
     """
     dtype = _check(operands, formula, dtype)
-    found = iter(_maxima(operands, formula, [], rows, columns, dtype, [], 0))
+    found = iter(_maxima(operands, formula, [], rows, columns, dtype, [], 0, None))
     first, second, third, fourth = (
         next(found)
         if level < reference.WANTED.index(wanted)
@@ -152,6 +153,7 @@ def _maxima(
     dtype: torch.dtype,
     band: list[int],
     ties: int,
+    if_empty: float | None,
 ) -> list[Tensor]:
     """Checks the query and runs it. The operands must have passed `_check`."""
     shape = signature(formula, (*tables,)).row_shape(operands)
@@ -160,13 +162,13 @@ def _maxima(
     for name, wanted, others in (("rows", rows, shape[-1]), ("columns", columns, shape[-2])):
         if wanted not in reference.WANTED:
             raise ValueError(f"box_best: {name} must be 'none', 'amax' or 'max', not {wanted!r}")
-        if wanted != "none":
+        if wanted == "max" or (wanted == "amax" and if_empty is None):
             check_value(others > 0, lambda name=name: f"box_best: the {name} are empty")  # type: ignore[misc]
     if needs_grad(*operands):
         raise ValueError("box_best has no gradient: detach the operands, or use box_overlap")
     if rows == columns == "none" and not ties:
         return []
-    return _best(operands, formula, tables, rows, columns, dtype, band, ties)
+    return _best(operands, formula, tables, rows, columns, dtype, band, ties, if_empty)
 
 
 def _checked_maxima(

@@ -55,6 +55,7 @@ class Wanted(NamedTuple):
     dtype: torch.dtype
     band: Sequence[int] = ()  # if given, `m.triu(band[0]).tril(band[1])` takes the place of `m`
     ties: int = 0  # with -1 or -2, also `(m == m.amax(ties, keepdim=True)).any(-3 - ties)`
+    if_empty: float | None = None  # the `amax` of no pairs, which is otherwise an error
 
     def among(self, sides: Sequence[Sequence[Tensor]]) -> Maxima:
         """Picks the requested results from the rows' (values, positions) and the columns'."""
@@ -64,7 +65,12 @@ class Wanted(NamedTuple):
 
 def best_of(matrix: Tensor, wanted: Wanted) -> Maxima:
     matrix = matrix.triu(wanted.band[0]).tril(wanted.band[1]) if wanted.band else matrix
-    sides = [() if x == "none" else matrix.max(-1 - side) for side, x in enumerate(wanted[:2])]
+
+    def maxima(dim: int) -> Sequence[Tensor]:
+        is_empty = wanted.if_empty is not None and not matrix.shape[dim]
+        return [matrix.sum(dim).fill_(wanted.if_empty or 0)] if is_empty else matrix.max(dim)
+
+    sides = [() if x == "none" else maxima(-1 - side) for side, x in enumerate(wanted[:2])]
     if not (dim := wanted.ties):
         return wanted.among(sides)
     return [*wanted.among(sides), (matrix == matrix.amax(dim, keepdim=True)).any(-3 - dim)]

@@ -77,7 +77,7 @@ def _overwrites(covers: Collection[Value], operands: Iterable[Value], result: Va
     for operand in operands:
         fits = (operand.numel_hint, operand.dtype) == (result.numel_hint, result.dtype)
         storage = operand.storage
-        is_own = storage.local and not storage.exposed and storage.elements == operand.numel_hint
+        is_own = storage.local and not storage.exposed and operand.fills_storage
         matters = result.bytes_hint >= _LARGE_BYTES and not result.requires_grad
         if fits and is_own and matters and not operand.use_outside(covers):
             size = format_bytes(result.bytes_hint)

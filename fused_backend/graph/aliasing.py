@@ -8,7 +8,7 @@ from fused_backend.graph.trace import Step, Value
 
 def is_only_alias(written: Value) -> bool:
     """Whether an in-place write is visible only through the tensor that was written."""
-    is_whole = written.storage.local and written.numel_hint == written.storage.elements
+    is_whole = written.storage.local and written.fills_storage
     return is_whole and all(user.name for user in written.users if not user.in_place)
 
 

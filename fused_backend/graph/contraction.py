@@ -185,9 +185,23 @@ def _uncast(load: Load, casts: tuple[torch.dtype, ...]) -> Operand:
     """Returns `load` followed by `casts`, traced back through the views and casts that made it."""
     load = load.resolved()
     while is_cast(load.value) and load.value.args[0].dtype.is_floating_point:
+        if _adds_gradients_before_rounding(load.value):
+            break
         casts, load = (load.value.dtype, *casts), load.broadcast(load.value.args[0]).resolved()
     steps = zip((load.value.dtype, *casts), casts, strict=False)
     return Operand(load, tuple(after for before, after in steps if after != before))
+
+
+def _adds_gradients_before_rounding(cast: Value) -> bool:
+    """Whether the cast widens, and has several uses whose gradients eager adds in the wider dtype.
+
+    If a use had a cast of its own, its gradient would be rounded before it cancels with the others.
+    """
+    widens = cast.trained and cast.dtype.itemsize > cast.args[0].dtype.itemsize
+    last = cast
+    while (view := last.only_user) and view.storage is cast.storage:
+        last = view
+    return widens and not last.only_user
 
 
 def _unscaled(operand: Operand) -> tuple[Operand, Scalar]:

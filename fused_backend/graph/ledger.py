@@ -55,13 +55,11 @@ class Ledger(TorchDispatchMode):
         """Gives `tensor` a new value with the fields in `how`. Without a `name`, it is opaque."""
         step = step or self.step
         local = bool(how.get("name"))
-        storage = self._storages.setdefault(storage_identity(tensor), Storage(local, not local))
         shape, strides = (tuple(map(simplified, x)) for x in (tensor.shape, tensor.stride()))
+        new = Storage(local, not local, shape=shape)
+        storage = self._storages.setdefault(storage_identity(tensor), new)
         value = Value(shape, strides, tensor.dtype, tensor.device, storage, step, **how)
-        value.requires_grad, storage.elements = (
-            tensor.requires_grad,
-            storage.elements or value.numel_hint,
-        )
+        value.requires_grad = tensor.requires_grad
         if id(tensor) in self._held:
             value.holders = list(self._held[id(tensor)][1].holders)
         self._held[id(tensor)] = tensor, value

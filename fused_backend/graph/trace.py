@@ -11,7 +11,7 @@ from torch import fx
 from fused_backend._torch import FakeTensorMode, OpOverload, named_arguments, size_hint, tree_leaves
 from fused_backend.graph.modes import Modes
 from fused_backend.graph.nodes import source_line
-from fused_backend.graph.sizes import Size, product
+from fused_backend.graph.sizes import Size, product, same
 
 
 @dataclass(eq=False)
@@ -47,7 +47,7 @@ class Storage:
     local: bool  # allocated by an op that was recorded, so that all its aliases are known
     exposed: bool  # code outside this graph can reach it
     saved: bool = False  # an op that was recorded so far has saved it for backward
-    elements: int = 0  # the element count of the first tensor in it, from the size hints
+    shape: tuple[Size, ...] = ()  # of the first tensor in it
     current: list["Value"] = field(default_factory=list)  # the values made since the last write
     writes: list["Value"] = field(default_factory=list)
 
@@ -124,6 +124,11 @@ class Value:
     @property
     def bytes_hint(self) -> int:
         return self.numel_hint * self.dtype.itemsize
+
+    @property
+    def fills_storage(self) -> bool:
+        """Whether it has as many elements as its storage, in every call of this graph."""
+        return same(product(self.shape), product(self.storage.shape))
 
     @property
     def is_returned(self) -> bool:

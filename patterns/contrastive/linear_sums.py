@@ -116,13 +116,18 @@ def _sum_around_one_column(columns: Expr, term: Expr, device: torch.device) -> E
     raise _NotLinear
 
 
+def with_all_candidates(z: Score) -> Expr:
+    """`<a[i], sum of b>`, in float32."""
+    return leaf(Given("r", (z.a.float() * z.b.float().sum(-2)).sum(1), trained=z.trained))
+
+
 def _sum_of_scores(z: Score) -> Expr:
     """Each row's sum of scores, as `<a[i], sum of b>`.
 
     In eager, an infinite feature of `a` gives NaN if that feature of `b` has a zero or both signs.
     The maximum and the minimum of `b` reproduce that.
     """
-    total = leaf(Given("r", (z.a.float() * z.b.float().sum(-2)).sum(1), trained=z.trained))
+    total = with_all_candidates(z)
     a, b = z.a.detach().float(), z.b.detach().float()
     extremes = leaf(Given("r", (a * b.amax(-2) + a * b.amin(-2)).sum(1)))
     return total + call("where", _is_non_finite(total), extremes, 0)

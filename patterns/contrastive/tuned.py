@@ -15,6 +15,7 @@ from fused_backend.ops.pairs.reductions import LARGEST
 from fused_backend.patterns.contrastive import cost
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan, may_be_missing, unchecked
 from fused_backend.patterns.contrastive.forms import Form
+from fused_backend.patterns.contrastive.linear_sums import with_all_candidates
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.one_column import is_a_column
 from fused_backend.patterns.contrastive.requests import MASKED, NoKernel, Requests, Row, Softmax
@@ -25,6 +26,7 @@ from fused_backend.patterns.contrastive.terms import (
     as_pick,
     is_reduction,
     own_scores,
+    scores_among,
     values_behind,
 )
 
@@ -35,7 +37,9 @@ _LOSS, _PICKED, _ARGMAX = 0, -2, -1  # positions among an op's results
 
 def tuned_plan(loss: Loss, returned_bytes: int) -> Plan | None:
     try:
-        plan = _Planner(with_rules_applied(loss), returned_bytes).plan()._replace(loss=loss)
+        if _gradients_may_cancel(ruled := with_rules_applied(loss)):
+            return None
+        plan = _Planner(ruled, returned_bytes).plan()._replace(loss=loss)
     except NoKernel:
         return None
     # A tensor whose entries are all masked drops out of the plan and would get no gradient, whereas
@@ -43,6 +47,18 @@ def tuned_plan(loss: Loss, returned_bytes: int) -> Plan | None:
     trained = (x.payload.tensor for x in loss.trained_parts if isinstance(x.payload, Given))
     dropped = {*values_behind(trained)} - {*values_behind(plan.replacements.values())}
     return None if any(x.trained for x in dropped) else plan
+
+
+def _gradients_may_cancel(loss: Loss) -> bool:
+    """Whether a softmax's gradient may cancel with that of a row's sum, after both are rounded.
+
+    The two are equal for a uniform softmax. With a label, as in label smoothing, the error is small
+    beside that of the logits' own rounding.
+    """
+    parts = loss.trained_parts
+    narrow = (z for z in scores_among([*parts]) if z.dtype.itemsize == 2)
+    has_label = any(is_reduction(x) and as_pick(x) for x in parts)
+    return not has_label and any(with_all_candidates(z) in parts for z in narrow)
 
 
 class _Planner:

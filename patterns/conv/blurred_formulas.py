@@ -62,7 +62,7 @@ def _is_number(value: Value) -> bool:
 
 def _is_step(value: Value) -> bool:
     """Whether the value is computed pointwise from tensors of its own shape and from scalars."""
-    is_partial = value.in_place and value.numel_hint != value.storage.elements
+    is_partial = value.in_place and not value.fills_storage
     fit = all(_is_number(x) or same_shape(x.shape, value.shape) for x in value.inputs)
     return (is_pointwise(value) or is_idle_view(value)) and fit and not is_partial
 

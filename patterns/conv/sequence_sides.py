@@ -157,7 +157,7 @@ def _is_product(formula: Expr) -> bool:
 
 
 def _follows(value: Value, source: Value, taken: Collection[Value]) -> bool:
-    is_partial = value.in_place and value.numel_hint != value.storage.elements
+    is_partial = value.in_place and not value.fills_storage
     is_cut = any(map(value.cuts, value.inputs))
     return runs_with(value, source) and not (is_partial or is_cut or value in taken)
 

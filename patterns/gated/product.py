@@ -84,6 +84,13 @@ def gate_of(product: Value, origins: dict[Value, Value]) -> Gate | None:
         if (dim := _halving_dim(first, second, gate.assumptions)) is not None:
             sides, gate.operands, gate.dim = [first, second], [first.args[0]], dim
             gate.covers |= {first, second}
+    narrowest = min(side.dtype.itemsize for side in sides)
+    wider = (x for x in gate.covers - {root} if x.trained and x.dtype.itemsize > narrowest)
+    if use := next(filter(None, (x.use_outside(gate.covers) for x in wider)), None):
+        gate.obstacle = (
+            f"an upcast part of it is also used at {use.source}, and the two gradients would be"
+            " rounded before they are added"
+        )
     reached = differentiable_leaves(term)
     if gate.dim is None or reached.isdisjoint(sides):
         gate.frozen = set(gate.operands) - reached

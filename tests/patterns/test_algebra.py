@@ -421,3 +421,31 @@ def test_the_argmax_of_opposite_infinities_is_their_first_nan():
         return losses(z), z.argmax(1)
 
     assert_replaced("contrastive", program, *operands("cpu"), torch.full((6, 1), INF))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gradients_that_cancel_in_an_upcast_operand(dtype, device):
+    def program(a, b):
+        a, b = a.float(), b.float()
+        return 4096 * ((a @ b.T * 12).logsumexp(1) - 12 * (a * b).sum(1)).sum()
+
+    b = F.normalize(torch.randn(32, 16, device=device))
+    pair = F.normalize(b + 0.05 * torch.randn_like(b)), b
+    assert_replaced("contrastive", program, *(x.to(dtype).requires_grad_() for x in pair))
+
+
+def test_gradients_that_cancel_in_an_upcast_side_of_a_gate():
+    def program(x, y):
+        return y.float().sigmoid() * (wide := x.float()) - wide
+
+    sides = ((torch.randn(8, 16) + shift).bfloat16().requires_grad_() for shift in (0, 8))
+    assert_left_alone("gated", "rounded before they are added", program, *sides)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_gradient_of_a_cross_entropy_to_a_nearly_uniform_softmax(dtype, device):
+    def program(a, b):
+        return -(a @ b.T).float().log_softmax(1).mean(1).sum() * 4096
+
+    pair = 0.02 * torch.randn(32, 16), 1 + 0.1 * torch.randn(32, 16)
+    assert_replaced("contrastive", program, *(x.to(device, dtype).requires_grad_() for x in pair))

@@ -340,6 +340,13 @@ def test_overlapping_slices_of_a_sort_stay_views_of_one_tensor():
     assert_left_alone("contrastive", "views of one tensor", program, randn(M, D), randn(N, D))
 
 
+def test_a_maximum_over_pieces_of_which_a_mask_leaves_one_empty():
+    def program(a, b, chosen):
+        return torch.cat([a @ b[chosen].T, a @ b.T], 1).max(1)
+
+    assert_agrees(program, randn(M, D), randn(N, D), torch.zeros(N, dtype=bool), fullgraph=True)
+
+
 def test_a_k_that_changes(device):
     def search(a, b, k):
         return (a @ b.T).topk(k).indices

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from support import (
     ALWAYS,
+    QUICK,
     assert_left_alone,
     assert_replaced,
     on_fake_gpu,
@@ -257,3 +258,13 @@ def test_the_default_policy(shape, pays):
 
     report = on_fake_gpu(lambda x, taps: F.silu(causal(x.mT, taps)), inputs)
     assert bool(replaced(report)) == pays, str(report)
+
+
+def test_a_write_to_a_slice_that_is_whole_only_in_the_first_call():
+    def program(x, taps):
+        return F.conv1d(x, taps, padding=2, groups=4)[..., :8].relu_()
+
+    compiled = torch.compile(program, backend="fused", options=QUICK, dynamic=True)
+    for length in (6, 9):
+        args = torch.randn(2, 4, length), torch.randn(4, 1, 3)
+        torch.testing.assert_close(compiled(*args), program(*args), check_stride=True)

@@ -15,8 +15,11 @@ def is_only_alias(written: Value) -> bool:
 def write_to_an_implicit_copy(view: Value) -> Step | None:
     """A write to a copy that `reshape` or `contiguous` has made of the view, if there is one.
 
-    Those ops may not copy the view's dense replacement, so the write would change it too.
+    If the view has gaps, those ops may not copy its dense replacement. The write would then change
+    that too.
     """
+    if view.fills_storage:
+        return None
     copies = (x for value in _with_its_views(view) for x in value.users if x.name == "clone")
     implicit = (x for x in copies if target_name(x.step.node) != "clone")
     return next((write.step for x in implicit for write in x.storage.writes), None)

@@ -129,8 +129,7 @@ def _top(matrix: Value, search: Value, best: Selection) -> Search:
 
 def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool, ties: int = 0) -> Search:
     """One MAXIMA op for all these `searches`. A minimum is the maximum of the negated formula."""
-    # The zeros beside a band would change their sign when a minimum is negated back.
-    axes, band = Load.whole(matrix).axes, _band(matrix) if largest else []
+    axes, band = Load.whole(matrix).axes, _band(matrix)
     formula = box_formula(matrix.args[0] if band else matrix, for_search=True)
     sides = {x: int(Axis(best.dims[0]) == axes[-2]) for x, best in searches.items()}
     levels = [
@@ -143,7 +142,11 @@ def _best(matrix: Value, searches: dict[Value, Extreme], largest: bool, ties: in
     query = *(WANTED[x] for x in levels), _floats(matrix), band, ties, if_empty
     op = Call(MAXIMA, _operands(formula), text, formula.tables, *query)
     found = {x: op.item_at(side * levels[0] + searches[x].is_index) for x, side in sides.items()}
-    results = {x: y if largest or searches[x].is_index else -y for x, y in found.items()}
+    # The kernel gives a zero of either sign as +0, which `0 - y` keeps, unlike `-y`.
+    results = {
+        x: y if largest or searches[x].is_index else Call(torch.rsub, y, 0)
+        for x, y in found.items()
+    }
     return Search(matrix, formula, op, results)
 
 

@@ -12,6 +12,7 @@ from support import (
     assert_replaced,
     randn,
     rewritten,
+    widened,
 )
 
 INF, NAN, LEAST = torch.inf, torch.nan, torch.finfo(torch.float32).min
@@ -426,8 +427,8 @@ def test_the_argmax_of_opposite_infinities_is_their_first_nan():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_gradients_that_cancel_in_an_upcast_operand(dtype, device):
     def program(a, b):
-        a, b = a.float(), b.float()
-        return 4096 * ((a @ b.T * 12).logsumexp(1) - 12 * (a * b).sum(1)).sum()
+        x, y = widened(a), widened(b)
+        return ((x @ y.T * 12).logsumexp(1) - 12 * (x * y).sum(1)).sum().to(a.dtype) * 4096
 
     b = F.normalize(torch.randn(32, 16, device=device))
     pair = F.normalize(b + 0.05 * torch.randn_like(b)), b

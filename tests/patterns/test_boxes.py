@@ -525,8 +525,12 @@ def test_a_test_of_no_boxes(use, by_a_mask, device):
     assert_agrees(program, *args, fullgraph=True)
 
 
-def test_a_minimum_beside_a_triangle_is_a_positive_zero(device):
-    assert_replaced("boxes", lambda a: 1 / matrix(a, a).triu(1).amin(1), boxes(9, device=device))
+@pytest.mark.parametrize("diagonal", [1, -9])
+def test_a_least_overlap_is_a_positive_zero(diagonal, device):
+    def program(a):
+        return 1 / matrix(a, a + 1000).triu(diagonal).amin(1)
+
+    assert_replaced("boxes", program, boxes(9, device=device), options=ALWAYS)
 
 
 def test_a_number_of_rows_that_a_mask_picks_is_judged_by_its_bound():

@@ -235,11 +235,7 @@ def test_the_default_policy(step, batch, pays):
 
 @pytest.mark.gpu
 def test_a_network_trains_as_in_eager():
-    """The weights are made equal again every 30 steps. The running statistics never are.
-
-    Over 300 steps, float32 runs drift apart by chance: on an H200, eager's own statistics ended
-    1e-6 to 3e-2 off float64's. Over 30 steps they stayed within 1e-6.
-    """
+    """In float32, where the two runs stay together for long enough to be compared step by step."""
     stem = (
         nn.Conv2d(3, 16, 5, 2, 2, bias=False),
         nn.BatchNorm2d(16),
@@ -255,10 +251,7 @@ def test_a_network_trains_as_in_eager():
     calls = eager, torch.compile(ours, backend="fused", options=ALWAYS)
     optimizers = [torch.optim.SGD(x.parameters(), 0.02, momentum=0.9) for x in calls]
     losses = [], []
-    for step in range(300):
-        if step % 30 == 0:
-            for mine, theirs in zip(ours.parameters(), eager.parameters(), strict=True):
-                mine.data.copy_(theirs)
+    for _ in range(300):
         labels = torch.randint(5, (32,), device="cuda")
         x = torch.randn(32, 3, 24, 24, device="cuda") + classes[labels]
         for call, optimizer, own in zip(calls, optimizers, losses, strict=True):

@@ -234,14 +234,17 @@ def test_the_default_policy(step, batch, pays):
 
 
 @pytest.mark.gpu
-def test_a_network_trains_as_in_eager():
-    """In float32, where the two runs stay together for long enough to be compared step by step."""
-    stem = (
-        nn.Conv2d(3, 16, 5, 2, 2, bias=False),
-        nn.BatchNorm2d(16),
-        nn.SiLU(),
-        nn.MaxPool2d(3, 2, 1),
-    )
+@pytest.mark.parametrize(
+    ("pooling", "learning_rate", "tolerance"),
+    [(nn.AvgPool2d, 0.02, 1e-4), (nn.MaxPool2d, 0.005, 1e-2)],
+)
+def test_a_network_trains_as_in_eager(pooling, learning_rate, tolerance):
+    """In float32, where the two runs stay together for long enough to be compared step by step.
+
+    Rounding can change which element a max pooling picks, and training amplifies that. At the
+    higher rate it takes eager's own running means up to 4e-2 from float64's, and at the lower 1e-3.
+    """
+    stem = nn.Conv2d(3, 16, 5, 2, 2, bias=False), nn.BatchNorm2d(16), nn.SiLU(), pooling(3, 2, 1)
     widening = nn.Conv2d(16, 48, 1, bias=False), nn.BatchNorm2d(48), nn.SiLU()
     depthwise = nn.Conv2d(48, 48, 3, 1, 1, groups=48, bias=False), nn.BatchNorm2d(48), nn.SiLU()
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 5)
@@ -249,7 +252,7 @@ def test_a_network_trains_as_in_eager():
     ours, classes = copy.deepcopy(eager), torch.randn(5, 3, 1, 1, device="cuda") / 8
     torch.compiler.reset()
     calls = eager, torch.compile(ours, backend="fused", options=ALWAYS)
-    optimizers = [torch.optim.SGD(x.parameters(), 0.02, momentum=0.9) for x in calls]
+    optimizers = [torch.optim.SGD(x.parameters(), learning_rate, momentum=0.9) for x in calls]
     losses = [], []
     for _ in range(300):
         labels = torch.randint(5, (32,), device="cuda")
@@ -260,9 +263,9 @@ def test_a_network_trains_as_in_eager():
             loss.backward()
             optimizer.step()
     wanted, found = (torch.stack(x).detach() for x in losses)
-    assert wanted[-20:].mean() < wanted[0] / 2 and error(found, wanted) < 1e-2
+    assert wanted[-20:].mean() < wanted[0] / 2 and error(found, wanted) < tolerance
     for mine, theirs in zip(ours.buffers(), eager.buffers(), strict=True):
-        assert error(mine, theirs) < 1e-2
+        assert error(mine, theirs) < tolerance
 
 
 def reads_the_statistics_first(m, x):

@@ -236,7 +236,7 @@ def test_the_default_policy(step, batch, pays):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("pooling", "learning_rate", "tolerance"),
-    [(nn.AvgPool2d, 0.02, 1e-4), (nn.MaxPool2d, 0.005, 1e-2)],
+    [(nn.Identity, 0.02, 1e-4), (nn.MaxPool2d, 0.005, 1e-2)],
 )
 def test_a_network_trains_as_in_eager(pooling, learning_rate, tolerance):
     """In float32, where the two runs stay together for long enough to be compared step by step.

@@ -5,7 +5,8 @@
 // broadcast from shared memory. What depends on one box alone (its area, say) is computed once for that box.
 //
 // Macros: OUT (the result's type); WIDTH (the number of columns in a tile); ALONG_ROWS and ALONG_COLUMNS (bit n is set
-// if operand n varies along that axis). generated.cuh holds the Formula and its Operands.
+// if operand n varies along that axis, which a table does along both). generated.cuh holds the Formula and its
+// Operands.
 #pragma once
 
 #include "boxes/operands.cuh"
@@ -72,10 +73,12 @@ struct Schedule {
 // 32nd. With `Swapped`, `Pairs` is transposed: its rows are the columns that the macros refer to, and vice versa.
 template <bool Adjacent, bool Swapped = false>
 struct Walk {
+  using Slots = float[kColumns][kSlots];
+
   const Pairs& p;
   int64_t image, chunk, tile, first_row, first_column;
   int64_t offset[kOperands + 1];  // where this image starts in each tensor, in elements
-  float x[kColumns][kSlots];
+  Slots x;
 
   __device__ __forceinline__ static bool along_rows(int n) {
     return (Swapped ? FUSED_ALONG_COLUMNS : FUSED_ALONG_ROWS) >> n & 1;
@@ -92,7 +95,7 @@ struct Walk {
     first_row = chunk * p.chunk_rows;
     first_column = tile * kWarpColumns + lane() * (Adjacent ? kColumns : 1);
     schedule.batch.offsets(image, offset);
-    load_columns(false, 0);
+    load_columns(0, x, [](int n, bool) { return !along_rows(n); });
 #pragma unroll
     for (int c = 0; c < kColumns; ++c) prepare<!Swapped>(x[c]);
   }
@@ -125,21 +128,15 @@ struct Walk {
         prepare<Swapped>(stage[lane()]);
       }
       __syncwarp();
+      // Each lane reads a table in a different cache line, which takes long. So tables are read a row ahead.
+      Slots ahead;
+      look_up(stage[0], first_row + done, ahead);
 #pragma unroll 2
       for (int r = 0; r < count; ++r) {
-        const auto broadcast = [&](int first, int last) {
-#pragma unroll
-          for (int slot = first; slot < last; ++slot) {
-#pragma unroll
-            for (int c = 0; c < kColumns; ++c) x[c][slot] = stage[r][slot];
-          }
-        };
-        for_each_operand([&](int n, auto operand) {
-          if (!along_columns(n)) broadcast(operand.kSlot, operand.kSlot + operand.kLanes);
-        });
-        constexpr int kFirst = kPrepared[Swapped], kEnd = kPrepared[Swapped + 1];
-        broadcast(kFirst, kEnd);
-        load_columns(true, first_row + done + r);
+        load_row(stage[r], first_row + done + r, x);
+        copy_tables(ahead, x);
+        const int next = min(r + 1, count - 1);
+        look_up(stage[next], first_row + done + next, ahead);
         visit(done + r);
       }
     }
@@ -153,21 +150,51 @@ struct Walk {
   }
 
  private:
-  // With `of_matrices`, loads one row of the operands that vary along both axes. Otherwise loads those that do not vary
-  // along the rows. Lookup tables come last, because their indices must be loaded first.
-  __device__ __forceinline__ void load_columns(bool of_matrices, int64_t row) {
+  // Loads this thread's columns of the operands n for which wanted(n, is_table) holds.
+  template <typename Wanted>
+  __device__ __forceinline__ void load_columns(int64_t row, Slots& into, Wanted wanted) const {
+    for_each_operand([&](int n, auto operand) {
+      if (!wanted(n, operand.kIndexSlot >= 0)) return;
 #pragma unroll
-    for (const bool tables : {false, true}) {
-      for_each_operand([&](int n, auto operand) {
-        if (along_rows(n) != of_matrices || (of_matrices && !along_columns(n)) || (operand.kIndexSlot >= 0) != tables)
-          return;
+      for (int c = 0; c < kColumns; ++c) {
+        const int64_t at = offset[n] + row * p.row_stride[n] + clamped(c) * p.column_stride[n];
+        p.sources.load_operand<false>(n, operand, at, into[c]);
+      }
+    });
+  }
+
+  // Loads all that changes from row to row, except tables. `staged` is the row's box in shared memory.
+  __device__ __forceinline__ void load_row(const float* staged, int64_t row, Slots& into) const {
+    for_each_operand([&](int n, auto operand) {
+      if (!along_columns(n)) broadcast(staged, operand.kSlot, operand.kSlot + operand.kLanes, into);
+    });
+    constexpr int kFirst = kPrepared[Swapped], kEnd = kPrepared[Swapped + 1];
+    broadcast(staged, kFirst, kEnd, into);
+    load_columns(row, into, [](int n, bool is_table) { return along_rows(n) && along_columns(n) && !is_table; });
+  }
+
+  // Loads a row's elements of the tables. Of the other slots, the compiler keeps only the tables' indices.
+  __device__ __forceinline__ void look_up(const float* staged, int64_t row, Slots& into) const {
 #pragma unroll
-        for (int c = 0; c < kColumns; ++c) {
-          const int64_t at = offset[n] + row * p.row_stride[n] + clamped(c) * p.column_stride[n];
-          p.sources.load_operand<false>(n, operand, at, x[c]);
-        }
-      });
+    for (int i = 0; i < kColumns * kSlots; ++i) into[i / kSlots][i % kSlots] = x[i / kSlots][i % kSlots];
+    load_row(staged, row, into);
+    load_columns(row, into, [](int, bool is_table) { return is_table; });
+  }
+
+  __device__ __forceinline__ static void broadcast(const float* staged, int first, int end, Slots& into) {
+#pragma unroll
+    for (int slot = first; slot < end; ++slot) {
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) into[c][slot] = staged[slot];
     }
+  }
+
+  __device__ __forceinline__ static void copy_tables(const Slots& from, Slots& into) {
+    for_each_operand([&](int, auto operand) {
+      if (operand.kIndexSlot < 0) return;
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) into[c][operand.kSlot] = from[c][operand.kSlot];
+    });
   }
 };
 

@@ -71,21 +71,20 @@ def _train(name: str, variant: str, batch: int, steps: int, device: str) -> Row:
         "first_step_seconds": times[1] - times[0],
         "throughput": int(sum(counts[untimed:])) / seconds if seconds else None,
         "peak_bytes": torch.cuda.max_memory_allocated(),
-        "resident_bytes": resident[-1],
         "growth_bytes": resident[-1] - resident[len(resident) // 2],
         "losses": [x.item() for x in losses],
         "replaced": sum(match.replaced for match in report.matches),
     }
 
 
-def _largest_batch(name: str, variant: str, usual: Row, limit: float) -> int:
+def _largest_batch(name: str, variant: str, limit: float) -> int:
     """Trains on ever larger batches until one needs more than `limit` bytes.
 
-    `usual` is the row of the job's own batch size, from which the first size is estimated. Each
-    later one goes most of the way to the limit, and is at least a twentieth larger than the last.
+    The first is small, because Inductor's autotuning takes more memory than a step. Each later one
+    goes most of the way to the limit, and is at least a twentieth larger than the last.
     """
-    batch, resident = JOBS[name].batch, usual["resident_bytes"]
-    sizes = [int(0.9 * batch * (limit - resident) / (usual["peak_bytes"] - resident))]
+    batch = JOBS[name].batch
+    sizes = [batch // 2]
 
     def before_step(x: Tensor) -> Tensor:
         repeated = x[torch.arange(sizes[-1], device=x.device) % batch]
@@ -94,6 +93,7 @@ def _largest_batch(name: str, variant: str, usual: Row, limit: float) -> int:
 
     def after_step(*_: Tensor) -> None:
         size, peak = sizes[-1], torch.cuda.max_memory_allocated()
+        resident = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         # The first step's peak says too little, since the optimizer has no state until its end.
         room = 0 if len(sizes) == 1 else size * (limit - peak) / (peak - resident)
@@ -123,7 +123,7 @@ def _measure(name: str, variant: str, arguments: argparse.Namespace) -> Row:
         row = _in_a_process(_train, name, variant, batch, arguments.steps, device)
         if arguments.largest:
             limit = arguments.largest * 1e9
-            row["largest_batch"] = _in_a_process(_largest_batch, name, variant, row, limit)
+            row["largest_batch"] = _in_a_process(_largest_batch, name, variant, limit)
     return row | {"cold_first_step_seconds": cold["first_step_seconds"]}
 
 

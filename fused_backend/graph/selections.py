@@ -71,8 +71,19 @@ def searches_in(user: Value) -> list[Value]:
 def selection(value: Value) -> Selection | None:
     """Returns `value` as a `Selection`, or None if it is not one.
 
-    The last entries of a stable sort do not qualify, since ties there go to the highest index.
+    The last entries of a sort are searched for from the other end, which orders ties differently.
+    So they qualify only if the sort need not be stable, and nothing else reads its order.
     """
+    found = _selection(value)
+    if not (found and found.is_reversed):
+        return found
+    sort = found.ranking
+    results = (x for x in sort.args[0].users if x.name == "sort" and x.step is sort.step)
+    is_free = not sort.get("stable") and all(map(_is_read_only_at_the_end, results))
+    return found if is_free else None
+
+
+def _selection(value: Value) -> Selection | None:
     if value.name == "topk" and value.ndim:
         return Selection(value, value["dim"] % value.ndim, value["k"], value["largest"])
     if value.name not in ("slice", "select") or _changes_nothing(value):
@@ -90,17 +101,29 @@ def selection(value: Value) -> Selection | None:
         return None
     if not same(end := taken.start + value.shape[dim], sort.shape[dim]):
         return Selection(sort, dim, end, descending, taken)
-    last = Selection(sort, dim, value.shape[dim], not descending, is_reversed=True)
-    return None if sort.get("stable") else last
+    return Selection(sort, dim, value.shape[dim], not descending, is_reversed=True)
+
+
+def _is_read_only_at_the_end(sort: Value) -> bool:
+    views = _selecting_views(sort)
+    return views is not None and all(x.is_reversed for x in views.values())
 
 
 def _heads_of(sort: Value) -> list[Value]:
-    heads, whole = [], [sort]
+    views = _selecting_views(sort) or {}
+    return [*views] if all(x.taken for x in views.values()) else []
+
+
+def _selecting_views(sort: Value) -> dict[Value, Selection] | None:
+    """The views that read a result of a sort, or None if anything but a selection reads it."""
+    views, whole = {}, [sort]
     for value in whole:
         whole += filter(_changes_nothing, value.users)
-        heads += [x for x in value.users if not _changes_nothing(x)]
-    are_heads = ((x := selection(head)) and x.taken and x.ranking is sort for head in heads)
-    return heads if all(are_heads) and not any(x.escapes_at for x in whole) else []
+        for view in (x for x in value.users if not _changes_nothing(x)):
+            if not ((found := _selection(view)) and found.ranking is sort):
+                return None
+            views[view] = found
+    return None if any(x.escapes_at for x in whole) else views
 
 
 def _changes_nothing(value: Value) -> bool:

@@ -131,7 +131,10 @@ class Reducer:
 
     def _searched(self, value: Value) -> Outcome:
         if not (found := selection(value)):
-            raise Refused("only the first entries of a sort can be found without all the others")
+            raise Refused(
+                "only the first entries of a sort, or the last of an unstable one that is read"
+                " nowhere else, can be found without all the others"
+            )
         return top_outcome(self, found)
 
     def _reduced(self, value: Value) -> Outcome:

@@ -223,3 +223,25 @@ def test_a_write_in_the_graph_to_what_eager_keeps_is_left_to_torch():
 
     (match,) = explain(program, randn(6, 8), randn(9, 8, grad=False)).matches
     assert "backward pass reads is written at test_caller_state.py" in match.reason
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_default_dtype_does_not_round_constants(dtype, request):
+    def program(a, b, c):
+        z = torch.cat([(a * b).sum(1, keepdim=True), a @ c.T], 1) / 0.07
+        return F.cross_entropy(z, torch.zeros(len(a), dtype=torch.long))
+
+    arguments = randn(12, 8), randn(12, 8), randn(40, 8)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(dtype)
+    assert replaced(assert_agrees(program, *arguments)) == ["contrastive"]
+
+
+@torch._dynamo.config.patch(trace_autograd_ops=True)
+@pytest.mark.parametrize("view", [torch.clone, lambda x: x * 2, lambda x: x[:]])
+def test_a_gradient_that_the_graph_takes_of_an_operand(view):
+    def program(a, b):
+        loss = ((operand := view(a)) @ b.T).logsumexp(1).sum() + operand.square().mean()
+        return torch.autograd.grad(loss, operand)[0]
+
+    assert replaced(assert_agrees(program, randn(12, 8), randn(40, 8))) == ["contrastive"]

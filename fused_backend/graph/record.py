@@ -113,6 +113,8 @@ class _Recorder:
             result = self._skip(step, kind, given)
         elif given and (name in _AUTOGRAD_SETTERS or "hook" in name):
             result = self._autograd_barrier(step, given, result)
+        elif node.target is torch.autograd.grad:
+            result = self._gradients(step, given, args[1] if args[1:] else kwargs["inputs"])
         elif not tensors_in(result) and node.target is not operator.setitem:
             step.pure = name in _SHAPE_READERS
             if name == "item":
@@ -213,6 +215,13 @@ class _Recorder:
         result = self._opaque(result)
         self.ledger.make(given[0], args=(step.reads[0],))
         return result
+
+    def _gradients(self, step: Step, given: list[Tensor], inputs: Any) -> Any:
+        """Records `torch.autograd.grad`. No match may bypass a tensor whose gradient it takes."""
+        for tensor in tensors_in(inputs):
+            self.ledger.read(tensor).name = ""
+        self._unknown(step, given)
+        return self._opaque(example(step.node))
 
     def _opaque(self, examples: Any) -> Any:
         def stand_in(was: Tensor) -> Tensor | Unreadable:

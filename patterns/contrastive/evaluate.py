@@ -11,6 +11,7 @@ from fused_backend.formula.grammar import NO_INDEX, POINTWISE
 from fused_backend.graph.call import Call, checked_index
 from fused_backend.graph.sizes import is_one, known
 from fused_backend.graph.trace import Value
+from fused_backend.graph.values import rounded
 from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs.job import COLUMNS, ROWS
 from fused_backend.ops.pairs.reductions import LARGEST
@@ -220,7 +221,8 @@ class Evaluator:
         return _IN_A_GRAPH.get(term.op, function.torch)(*map(argument, term.args, function.takes))
 
     def _constant(self, number: Expr, dtype: torch.dtype) -> Call:
-        value = int(number.payload) if dtype == torch.int64 else torch.tensor(number.payload).item()
+        is_integer = dtype == torch.int64
+        value = int(number.payload) if is_integer else rounded(number.payload, torch.float32)
         return Call(torch.full, (), value, dtype=dtype, device=self.device)
 
 

@@ -61,7 +61,7 @@ def _match(trace: Trace, loss: Loss) -> Match:
         match.replacements[whole[0]] = whole[1]
         return match
     if loss.has_unread_gradient:
-        return loss.bare_match(root, "only some of the logits are trained, and others are detached")
+        return loss.bare_match(root, "some logits are trained, and others are detached or unused")
     returned_bytes = sum(x.value.bytes_hint for x in deferrals)
     try:
         plan = _sparse_plan(loss, trace.policy) or _whole_plan(loss, trace.policy, returned_bytes)

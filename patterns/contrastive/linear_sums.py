@@ -11,6 +11,7 @@ import torch
 from fused_backend.formula.expr import Expr, call, const, leaf, walk
 from fused_backend.formula.simplify import FALSE, simplified
 from fused_backend.graph.call import Call
+from fused_backend.graph.sizes import known
 from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.ops.pairs.reductions import before_softmax, reduce
 from fused_backend.patterns.contrastive.frames import Side
@@ -48,8 +49,11 @@ def linear_sum(reduction: Expr, device: torch.device, weight: float = 1) -> Expr
     """`weight` times the row sum, or None if the entries are not linear in the scores.
 
     The weight is applied before a bias is summed, because the bias's masked entries may be huge.
+    The rewrite divides by the number of columns, so it is None too if a mask may leave none.
     """
     columns, term = reduction.args
+    if not known(columns.payload.width > 0):
+        return None
     sums: dict[Expr, _Sum] = {}
     try:
         for part in walk(term, parts=_summands):

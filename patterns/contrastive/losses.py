@@ -93,9 +93,8 @@ class Loss:
         joined = (x for x in self.matrices if x.name == "cat" and x.trained)
         pieces = {x for cat in joined for x in cat.inputs if x.trained} - self.matrices
         given = {*values_read_by(*(x for x in self.trained_parts if x.op == "leaf"))}
-        return not self.escapes and (
-            any(x.trained for x in unread) or not all(_comes_from(x, given) for x in pieces)
-        )
+        misses_a_piece = bool(pieces) and not _origins(pieces) <= _origins(given)
+        return not self.escapes and (misses_a_piece or any(x.trained for x in unread))
 
     @cached_property
     def root(self) -> Value | None:
@@ -227,12 +226,13 @@ def _takes_whole_rows(part: Expr) -> bool:
     return is_reduction(part) and not as_pick(part) and bool(own_scores(part))
 
 
-def _comes_from(value: Value, sources: set[Value]) -> bool:
-    seen, layer = set[Value](), {value}
-    while layer and not layer & sources:
+def _origins(values: set[Value]) -> set[Value]:
+    """The opaque values, such as the graph's inputs, that the gradients of `values` reach."""
+    seen, layer = set[Value](), values
+    while layer:
         seen |= layer
         layer = {x for later in layer for x in later.inputs if x.trained} - seen
-    return bool(layer)
+    return {x for x in seen if not x.name}
 
 
 def _is_softmax(part: Expr) -> bool:

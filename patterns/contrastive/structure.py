@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fused_backend.formula.expr import Expr, as_bool, as_number, call, leaves
+from fused_backend.formula.expr import Expr, as_bool, as_number, call, const, leaves
 from fused_backend.formula.simplify import FALSE, TRUE, simplified
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Size, is_one, known, product, same, same_shape
@@ -106,7 +106,8 @@ def _diag_embed(entries: "Entries", value: Value, frame: Frame) -> Expr | None:
     if value["offset"] != 0:
         return None
     test = _on_diagonal(entries, value, frame)
-    return call("where", test, entries.argument(value, value.args[0], Frame(frame.rows)), 0)
+    diagonal = entries.argument(value, value.args[0], Frame(frame.rows))
+    return chosen_by(value, test, diagonal, const(0))
 
 
 def _fill_diagonal(entries: "Entries", value: Value, frame: Frame) -> Expr:

@@ -450,3 +450,50 @@ def test_the_gradient_of_a_cross_entropy_to_a_nearly_uniform_softmax(dtype, devi
 
     pair = 0.02 * torch.randn(32, 16), 1 + 0.1 * torch.randn(32, 16)
     assert_replaced("contrastive", program, *(x.to(device, dtype).requires_grad_() for x in pair))
+
+
+def by_ignored_labels(z, labels):
+    return F.cross_entropy(z, labels, reduction="sum") / (labels >= 0).sum()
+
+
+def by_a_mask(z, labels):
+    return torch.where(labels[:, None] >= 0, F.softplus(z), 0).sum() / (labels >= 0).sum()
+
+
+def by_active_pairs(z, _):
+    return (hinges := (z - 1e3).relu()).sum() / (hinges > 0).sum()
+
+
+@pytest.mark.parametrize("loss", [by_ignored_labels, by_a_mask, by_active_pairs])
+def test_a_mean_of_no_terms_has_zero_gradients(loss, device):
+    def program(a, b, labels):
+        return loss(a @ b.T, labels)
+
+    a, b = operands(device)
+    assert_replaced("contrastive", program, a, b, torch.full((len(a),), -100, device=device))
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_row_sum_over_columns_that_a_mask_picks(count):
+    def program(a, b, keep):
+        z = torch.cat([a @ b.T, a @ b[keep].T], 1)
+        return F.cross_entropy(z, labels(z), label_smoothing=0.1)
+
+    a, b = operands("cpu")
+    assert_replaced("contrastive", program, a, b, torch.arange(len(b)) < count)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_product_that_is_sliced_away_gets_a_gradient_of_zeros(dim):
+    def program(a, b, c):
+        return torch.cat([a @ b.T, a @ c.T], dim).narrow(dim, 0, 10).logsumexp(1)
+
+    assert_left_alone("contrastive", "unused", program, *(randn(12, 8) for _ in range(3)))
+
+
+def test_a_diagonal_of_integers_that_float32_cannot_hold():
+    def program(a, b, ids):
+        return (a @ b.T).masked_fill(torch.diag(ids) == ids[:, None], -1e9).logsumexp(1)
+
+    ids = 2**25 + 1 + 4 * torch.arange(12)
+    assert_replaced("contrastive", program, randn(12, 8), randn(12, 8), ids)

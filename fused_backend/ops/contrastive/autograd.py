@@ -20,6 +20,7 @@ from fused_backend.ops.contrastive.logits import (
     Wanted,
 )
 from fused_backend.ops.contrastive.padding import with_rounded_rows
+from fused_backend.ops.contrastive.reference import scaled_gradient
 
 
 class LogSumExp(torch.autograd.Function):
@@ -146,14 +147,14 @@ def safe_scale(z: Logits) -> Tensor:
 
 
 def rescaled(gradient: Tensor, upstream: Tensor, mean_factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns `gradient * upstream * mean_factor` in `dtype`.
+    """Returns the `scaled_gradient` for the factor `upstream * mean_factor`, in `dtype`.
 
     While tracing, this uses torch ops, which a compiler fuses with what follows. Run eagerly, those
     would allocate a float32 copy, so a matrix goes to rescale.cu instead.
     """
     is_traced = type(gradient) is not Tensor
     if is_traced or gradient.ndim < 2:
-        return (gradient.to(mean_factor.dtype) * (upstream * mean_factor)).to(dtype)
+        return scaled_gradient(gradient, upstream * mean_factor).to(dtype)
     fits_in_place = gradient.is_cuda and gradient.dtype == dtype and gradient.is_contiguous()
     if fits_in_place and not backward_keeps_graph():
         raw.rescale_in_place(gradient, upstream, mean_factor)

@@ -141,7 +141,16 @@ def loss_and_gradients(z: Logits, wanted: Wanted, needs: Needs, b_scale: Tensor 
 
 
 def rescale(gradient: Tensor, upstream: Tensor, mean_factor: Tensor, dtype: torch.dtype) -> Tensor:
-    return (gradient.contiguous().to(mean_factor.dtype) * (upstream * mean_factor)).to(dtype)
+    return scaled_gradient(gradient.contiguous(), upstream * mean_factor).to(dtype)
+
+
+def scaled_gradient(gradient: Tensor, factor: Tensor) -> Tensor:
+    """`gradient * factor`, in which a zero stays zero even if the factor is infinite.
+
+    A sum of losses that is divided by a count of zero has such a factor. Eager's gradients are then
+    zero, since its masks, such as those of ignored labels, block the factor before it is used.
+    """
+    return (gradient.to(factor.dtype) * factor).masked_fill((gradient == 0) & factor.isinf(), 0)
 
 
 def cosines(

@@ -1,6 +1,6 @@
 // Backward for a loss whose gradients were formed during forward: multiplies them by the upstream gradient and by
-// `mean_factor`. A zero stays zero if that factor is infinite (see `rescaled` in autograd.py). The output may be the
-// same buffer as the input.
+// `mean_factor`. A zero stays zero even if those are not finite (see `scaled_gradient` in reference.py). The output may
+// be the same buffer as the input.
 //
 // A thread moves eight elements. The kernel is memory-bound.
 #include "contrastive/problem.cuh"
@@ -14,7 +14,7 @@ __global__ void rescale_kernel(const In* values, int64_t count, const float* ups
                                T* out) {
   const int64_t first = thread_index() * kEach;
   const float factor = *upstream * *mean_factor;
-  const auto scaled = [=](float value) { return T(value == 0 && isinf(factor) ? 0 : value * factor); };
+  const auto scaled = [=](float value) { return T(value == 0 && !isfinite(factor) ? 0 : value * factor); };
   if (first + kEach <= count && reinterpret_cast<uintptr_t>(values) % 16 == 0) {
     const auto own = load_vector<kEach>(values + first);
     Vector<T, kEach> rounded;

@@ -72,13 +72,14 @@ def selection(value: Value) -> Selection | None:
     """Returns `value` as a `Selection`, or None if it is not one.
 
     The last entries of a sort are searched for from the other end, which orders ties differently.
-    So they qualify only if the sort need not be stable, and nothing else reads its order.
+    So they qualify only if the sort need not be stable, and nothing else reads its order, even
+    through another sort of the same tensor.
     """
     found = _selection(value)
     if not (found and found.is_reversed):
         return found
     sort = found.ranking
-    results = (x for x in sort.args[0].users if x.name == "sort" and x.step is sort.step)
+    results = (x for x in sort.args[0].users if x.name == "sort")
     is_free = not sort.get("stable") and all(map(_is_read_only_at_the_end, results))
     return found if is_free else None
 

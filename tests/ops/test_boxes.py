@@ -204,7 +204,9 @@ def test_best_of_whole_columns_that_fill_the_gpu(rows, device):
     assert all(map(torch.equal, found, ops.box_overlap(operands, IOU).max(0)))
 
 
-@pytest.mark.parametrize(("m", "n"), [(70, 500), (500, 70), (1, 70), (35, 66_000)])
+@pytest.mark.parametrize(
+    ("m", "n"), [(70, 500), (500, 70), (1, 70), pytest.param(35, 66_000, marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("by_rows", [True, False])
 def test_searches_read_a_table_at_an_index(m, n, by_rows, device):
     a, b = boxes(2, m, 1, device=device), boxes(2, 1, n, device=device)

@@ -352,11 +352,13 @@ def test_float16_keeps_the_gradients_of_rare_classes(device, loss_scale, in_forw
 
 
 @every_dtype
-def test_a_sum_over_no_labels_keeps_zero_gradients_when_divided_by_zero(device, dtype, in_forward):
+@pytest.mark.parametrize("upstream", [INF, NAN])
+def test_a_sum_over_no_labels_has_zero_gradients(device, dtype, upstream, in_forward):
+    """Such are its upstream gradients if it is divided by the number of labels."""
     a, b = (support.randn(rows, 264, dtype=dtype, device=device) for rows in (70, 301))
     labels = torch.full((70,), -100, device=device)
-    loss = similarity_cross_entropy(a, b, labels, reduction="sum")[0] / (labels >= 0).sum()
-    assert loss.isnan() and not any(x.any() for x in torch.autograd.grad(loss, (a, b)))
+    total = similarity_cross_entropy(a, b, labels, reduction="sum")[0]
+    assert not any(x.any() for x in torch.autograd.grad(total * upstream, (a, b)))
 
 
 def test_an_infinity_under_a_cap_spoils_one_feature_in_float16(device, in_forward):

@@ -465,9 +465,12 @@ def by_active_pairs(z, _):
 
 
 @pytest.mark.parametrize("loss", [by_ignored_labels, by_a_mask, by_active_pairs])
-def test_a_mean_of_no_terms_has_zero_gradients(loss, device):
+@pytest.mark.parametrize("guarded", [torch.clone, torch.nan_to_num], ids=["inf", "nan"])
+def test_a_mean_of_no_terms_has_zero_gradients(loss, guarded, device):
+    """The sum's upstream gradient is 1 / 0, or 0 / 0 if the program replaces the NaN."""
+
     def program(a, b, labels):
-        return loss(a @ b.T, labels)
+        return guarded(loss(a @ b.T, labels))
 
     a, b = operands(device)
     assert_replaced("contrastive", program, a, b, torch.full((len(a),), -100, device=device))

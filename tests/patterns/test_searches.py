@@ -403,6 +403,7 @@ def kept_above_the_kth(z):
         ("only the first entries of a sort", lambda z: z.argsort(stable=True)[:, -3:]),
         ("nowhere else", lambda z: ((order := z.relu().argsort())[:, :5] + 0, order[:, 5:] + 0)),
         ("nowhere else", lambda z: ((best := z.relu().sort())[0][:, :3] + 0, best[1][:, -3:] + 0)),
+        ("nowhere else", lambda z: (z.argsort()[:, :3] + 0, z.argsort()[:, -3:] + 0)),
     ],
 )
 def test_what_cannot_be_proved_equal_is_declined(reason, use):

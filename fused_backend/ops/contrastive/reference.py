@@ -145,12 +145,13 @@ def rescale(gradient: Tensor, upstream: Tensor, mean_factor: Tensor, dtype: torc
 
 
 def scaled_gradient(gradient: Tensor, factor: Tensor) -> Tensor:
-    """`gradient * factor`, in which a zero stays zero even if the factor is infinite.
+    """`gradient * factor`, in which a zero stays zero even if the factor is not finite.
 
     A sum of losses that is divided by a count of zero has such a factor. Eager's gradients are then
     zero, since its masks, such as those of ignored labels, block the factor before it is used.
     """
-    return (gradient.to(factor.dtype) * factor).masked_fill((gradient == 0) & factor.isinf(), 0)
+    stays_zero = (gradient == 0) & ~factor.isfinite()
+    return (gradient.to(factor.dtype) * factor).masked_fill(stays_zero, 0)
 
 
 def cosines(

@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 _ROW, _TOP, _WIDTH = 22, 62, 820
-_SPEED_LEFT, _SPEED_WIDTH, _MEMORY_LEFT, _MEMORY_WIDTH = 200, 310, 580, 170
+_SPEED_LEFT, _SPEED_WIDTH, _MEMORY_LEFT, _MEMORY_WIDTH = 235, 275, 580, 170
 _COLOURS = {
     "contrastive": "#0072b2",
     "gated": "#e69f00",

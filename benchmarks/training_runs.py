@@ -80,7 +80,7 @@ def _train(name: str, variant: str, batch: int, steps: int, device: str) -> Row:
 def _largest_batch(name: str, variant: str, limit: float) -> int:
     """Trains on ever larger batches until one needs more than `limit` bytes.
 
-    The first is small, because Inductor's autotuning takes more memory than a step. Each later one
+    The first is small, since Inductor's autotuning may take more memory than a step. Each later one
     goes most of the way to the limit, and is at least a twentieth larger than the last.
     """
     batch = JOBS[name].batch

@@ -15,9 +15,11 @@ from fused_backend.graph.values import rounded
 from fused_backend.graph.work import Cost
 from fused_backend.ops.pairs.job import COLUMNS, ROWS
 from fused_backend.ops.pairs.reductions import LARGEST
+from fused_backend.ops.search import CHOSEN_SCORES
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.terms import (
     WITH_SEVERAL_RESULTS,
+    Given,
     Outcome,
     Score,
     extent,
@@ -89,11 +91,11 @@ class Evaluator:
 
         def read(x: Expr) -> Call:
             if isinstance(z := x.payload, Score):
-                return (z.a.float() * self._rows_of_b(z, index, at).float()).sum(1)
+                return self._scores_at(z, index, at)
             if x is columns:
                 return at
             if z.role == "c":
-                return z.tensor.index_select(0, at.reshape(-1))
+                return _widened(z).index_select(0, at.reshape(-1))
             return z.tensor.gather(1, at.expand(Call("size", z.tensor, 0)).unsqueeze(1)).squeeze(1)
 
         def stopped(x: Expr, value: Call) -> Call:
@@ -107,12 +109,23 @@ class Evaluator:
             {x: stopped(x, value) for x, value in given.items()},
         )
 
-    def _rows_of_b(self, z: Score, index: Expr, at: Call) -> Call:
+    def _scores_at(self, z: Score, index: Expr, at: Call) -> Call:
+        """Each row's score in the column `at`, which is the value of `index`."""
+
+        def dotted(rows_of_b: Call) -> Call:
+            return (z.a.float() * rows_of_b.float()).sum(1)
+
         if z.per_query:
-            return z.b.gather(1, at.reshape(-1, 1, 1).expand(z.m, 1, z.d)).squeeze(1)
+            return dotted(z.b.gather(1, at.reshape(-1, 1, 1).expand(z.m, 1, z.d)).squeeze(1))
         if index is row_index(z.m, self.device) and known(z.m <= z.n):
-            return z.b.narrow(0, 0, z.m)
-        return z.b.index_select(0, at.reshape(-1))
+            return dotted(z.b.narrow(0, 0, z.m))
+        if not (z.trains[1] and z.dtype.itemsize == 2 and extent(index) & ROWS):
+            return dotted(z.b.index_select(0, at.reshape(-1)))
+        # The backward of `index_select` would add up b's gradient in 16 bits, and a float32 copy of
+        # b may be larger than the scores. So a term that is zero carries that gradient instead.
+        scores = dotted(z.b.detach().index_select(0, at.reshape(-1)))
+        zeros, columns = scores.new_zeros((z.m, 1)), at.expand(z.m).unsqueeze(1)
+        return scores + Call(CHOSEN_SCORES, zeros, columns, z.a.detach(), z.b, False).squeeze(1)
 
     def _computed(self, term: Expr) -> Call:
         if term.op == "const":
@@ -173,8 +186,9 @@ class Evaluator:
         def read(x: Expr) -> Call:
             if isinstance(x.payload, Score) or x is columns:
                 return chosen if x is columns else scores[x.payload]
-            tensor = x.payload.tensor
-            return tensor.take(chosen) if x.payload.role == "c" else tensor.gather(1, chosen)
+            if x.payload.role == "c":
+                return _widened(x.payload).take(chosen)
+            return x.payload.tensor.gather(1, chosen)
 
         return self._by_column(term, read, self._as_column, {})
 
@@ -233,6 +247,15 @@ def unchecked(index: Expr) -> Expr:
 
 def may_be_missing(index: Expr) -> bool:
     return const(NO_INDEX) in walk(index, parts=lambda x: () if is_reduction(x) else x.args)
+
+
+def _widened(vector: Given) -> Call:
+    """A vector with a number for each column, ready to be indexed by every row.
+
+    Backward adds up the rows' gradients in the vector's dtype, one at a time. In bfloat16 a sum of
+    ones would stop growing at 256, so a trained vector is converted to float32 first.
+    """
+    return vector.tensor.float() if vector.trained else vector.tensor
 
 
 def _logistic_loss(*tensors: Call) -> Call:

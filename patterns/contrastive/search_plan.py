@@ -4,6 +4,7 @@ from fused_backend.formula.expr import Expr, Input, leaf, substituted, walk
 from fused_backend.graph.call import Call
 from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
+from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMN, FIRST_INPUT, Job
 from fused_backend.ops.search import SEARCH_PAIRS
 from fused_backend.ops.search.query import Query
@@ -37,7 +38,13 @@ def search_plan(loss: Loss) -> Plan:
         names = {x: leaf(Input(number)) for number, x in enumerate(leaves, FIRST_INPUT)}
         roles = "".join(x.payload.role for x in leaves)
         job = Job(roles, (*substituted([entries], names | {columns: COLUMN}),))
-        tensors = [y for x in leaves for y in x.payload.tensors or [x.payload.tensor]]
+        # Where ties split the gradient, the op gives one to each of its inputs that requires it.
+        reached = walk(entries, parts=differentiable_parts) if splits_gradient else leaves
+        tensors = [
+            y if x in reached else y.detach()
+            for x in leaves
+            for y in x.payload.tensors or [x.payload.tensor]
+        ]
         query = Query(search.k, search.by_segments, search.largest, needs_gradient, splits_gradient)
         op = Call(SEARCH_PAIRS, tensors, roles, job.formula, *query)
         z = leaves[roles.index("z")].payload

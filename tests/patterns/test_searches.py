@@ -435,6 +435,65 @@ def test_the_backward_of_a_maximum_takes_no_sweep(program):
     assert not ops_that_run(found.sum().backward)
 
 
+BY_MANY_ROWS = {
+    "top 2": lambda z, labels: z.topk(2).values,
+    "maximum": lambda z, labels: z.max(1).values,
+    "amax": lambda z, labels: z.amax(1),
+    "segments": lambda z, labels: z.view(len(z), 2, -1).max(2).values,
+    "margin": lambda z, labels: z.max(1).values + z.gather(1, labels[:, None])[:, 0],
+}
+
+
+def chosen_by_many_rows(dtype, device):
+    """All rows choose the same columns, more often than 16 bits can count."""
+    a, b = 1 + torch.rand(4096, D), torch.rand(16, D) / 8
+    floats = (x.to(device, dtype).requires_grad_() for x in (a, b, 4 * torch.arange(16.0)))
+    return *floats, torch.zeros(len(a), dtype=torch.int64, device=device)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("use", BY_MANY_ROWS)
+def test_the_gradient_of_a_column_that_many_rows_choose(use, dtype, device):
+    def program(a, b, bias, labels):
+        return BY_MANY_ROWS[use](F.linear(a, b, bias), labels)
+
+    assert_replaced("contrastive", program, *chosen_by_many_rows(dtype, device))
+
+
+@pytest.mark.parametrize("use", ["maximum", "margin"])
+def test_the_gradient_of_the_chosen_rows_is_not_scattered_in_16_bits(use):
+    """CUDA's `index_add` rounds after every term. The CPU's does not, so values cannot show it."""
+
+    def program(a, b, _, labels):
+        return BY_MANY_ROWS[use](a @ b.T, labels)
+
+    given = chosen_by_many_rows(torch.bfloat16, "cpu")
+    found = torch.compile(program, backend="fused", options=QUICK)(*given)
+    with torch.profiler.profile() as trace:
+        found.sum().backward()
+    in_backward = [x for x in trace.events() if x.name == "aten::index_add"]
+    assert not in_backward and "fused::_chosen_gradient" in {x.name for x in trace.events()}
+
+
+@pytest.mark.parametrize("end", [lambda z: z.amax(1), lambda z: z.view(M, 2, -1).amin(2)])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda z, bias, teacher: z.detach() + bias,
+        lambda z, bias, teacher: z.where(z > bias, -9),
+        lambda z, bias, teacher: z + teacher.detach(),
+        lambda z, bias, teacher: z.masked_fill(teacher > 0, -9),
+        lambda z, bias, teacher: z.sign(),
+        lambda z, bias, teacher: z + bias.sign(),
+    ],
+)
+def test_ties_beside_inputs_whose_gradient_is_none_or_zero(formula, end, device):
+    def program(a, b, *others):
+        return end(formula(a @ b.T, *others))
+
+    assert_replaced("contrastive", program, *arguments(device)[:3], randn(M, N, device=device))
+
+
 def test_the_backward_of_a_search_of_two_products_reads_only_the_chosen_entries():
     found, _ = torch.compile(two_products, backend="fused", options=QUICK)(*arguments())
     assert ops_that_run(found.sum().backward) == {"fused::_chosen_gradient"}

@@ -58,6 +58,7 @@ def tied_products(
         spread = tie_gradients[rows].repeat_interleave(length, 1).unbind(2)
         inputs |= {x.payload: y for x, y in zip(others, spread, strict=True)}
         (dz,) = evaluate(slopes.results, inputs, given.dtype)
+        dz = dz.to(given.dtype).expand(spread[0].shape)
         for total, factor, side in zip(sums, padded, sides, strict=True):
             own = total if side else total[rows]
             own += dz.T @ factor[rows] if side else dz @ factor

@@ -4,13 +4,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fused_backend._observers import listening
+
 from support import (
     ALWAYS,
     QUICK,
     assert_agrees,
     assert_left_alone,
     assert_replaced,
+    error,
     randn,
+    replaced,
     rewritten,
     widened,
 )
@@ -450,6 +454,22 @@ def test_the_gradient_of_a_cross_entropy_to_a_nearly_uniform_softmax(dtype, devi
 
     pair = 0.02 * torch.randn(32, 16), 1 + 0.1 * torch.randn(32, 16)
     assert_replaced("contrastive", program, *(x.to(device, dtype).requires_grad_() for x in pair))
+
+
+@pytest.mark.parametrize("end", [lambda rows: rows, lambda rows: (rows * 2**-20).sum()])
+def test_a_cast_to_float16_rounds_the_gradient_after_the_loss_scale(end, device):
+    def program(a, b):
+        return end((a @ b.T).half().float().logsumexp(1))
+
+    def gradients(run):
+        return torch.autograd.grad(result := run(a, b), (a, b), torch.full_like(result, 1024))
+
+    a, b = operands(device, scale=0.2, width=600)  # so wide that forward may save the gradient
+    with listening() as report:
+        got = gradients(torch.compile(program, backend="fused", options=QUICK))
+    assert replaced(report) == ["contrastive"]
+    for ours, theirs in zip(got, gradients(program), strict=True):
+        assert error(ours, theirs) < torch.finfo(torch.float16).eps
 
 
 def by_ignored_labels(z, labels):

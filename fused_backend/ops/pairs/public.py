@@ -193,12 +193,13 @@ def sole_result_with_gradient(
 ) -> int | None:
     """The index of the only result with a gradient, if forward can compute the scores' gradient.
 
-    Otherwise None. That includes float16, in which the gradient could underflow before the loss
-    scale is known.
+    Otherwise None. That includes float16 inputs and casts to float16, in which the gradient could
+    underflow before the loss scale is known.
     """
     reached = reaching(job.results, {x for x, _ in trained})
     numbers = [number for number, result in enumerate(job.results) if result in reached]
-    if len(numbers) != 1 or torch.float16 in dtypes:
+    is_half = torch.float16 in dtypes or any(x.op == "round_float16" for x in reached)
+    if len(numbers) != 1 or is_half:
         return None
     result, is_by_rows = job.results[numbers[0]], all(job.inputs[x] in "zrs" for x, _ in trained)
     if result.op == "total":

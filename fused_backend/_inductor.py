@@ -1,5 +1,6 @@
 """Inductor's private APIs, which control how generated code calls an op and with which layouts."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +13,10 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import (
     CustomCodegen,
 )
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fused_backend._torch import OpOverload, tree_any, tree_leaves
+from fused_backend.ops._library import is_fused_op
 
 Operand = Any  # a tensor in Inductor's IR
 
@@ -82,6 +85,40 @@ def constrain(op: OpOverload, arrange: Callable[..., Sequence[Any]]) -> None:
     layout is whatever the op's fake kernel returns for the arranged arguments.
     """
     lowering.make_fallback(op, layout_constraint=lambda node, *args: (arrange(node, *args), {}))
+
+
+@functools.cache
+def repair_data_dependent_views() -> None:
+    """Works around a bug of Inductor's in `x[:n]` and `x[n]`, where `n` depends on data.
+
+    Inductor reads the strides of `x` first and chooses its layout afterwards, so the view has wrong
+    values if the choice is not row-major. A fused op's result often leads to such a choice. We give
+    `x` eager's strides beforehand, which backward also expects of a saved view. Graphs without a
+    fused op are lowered as before.
+    """
+
+    def with_eager_strides(lower: Callable[..., Operand]) -> Callable[..., Operand]:
+        @functools.wraps(lower)
+        def lower_view(tensor: Operand, *args: Any, **kwargs: Any) -> Operand:
+            node = V.graph.current_node
+            if _reads_strides(node) and any(is_fused_op(x.target) for x in node.graph.nodes):
+                strides = node.all_input_nodes[0].meta["val"].stride()
+                tensor = ir.ExternKernel.require_exact_strides(tensor, strides)
+                tensor = ir.TensorBox(ir.ExternKernel.realize_input(tensor))
+            return lower(tensor, *args, **kwargs)
+
+        return lower_view
+
+    for op in torch.ops.aten.slice.Tensor, torch.ops.aten.select.int:
+        lowering.lowerings[op] = with_eager_strides(lowering.lowerings[op])
+
+
+def _reads_strides(view: fx.Node) -> bool:
+    """Whether Inductor lowers a slice or a select by strides, and not by an index expression."""
+    if view.target is torch.ops.aten.slice.Tensor:
+        return bool(view.meta.get("unbacked_bindings"))
+    index = view.args[2] if view.target is torch.ops.aten.select.int else None
+    return isinstance(index, fx.Node) and bool(free_unbacked_symbols(index.meta["val"]))
 
 
 def is_graph_channels_last() -> bool:

@@ -85,10 +85,11 @@ class Rewrite(AbstractContextManager["Rewrite"]):
         changes = [(t, [v.insertion for v in vs if v.insertion]) for t, vs in self._verdicts]
         changes = [(trace, insertions) for trace, insertions in changes if insertions]
         if changes and self.options.downstream == "inductor":
-            from fused_backend._inductor import call_undispatched  # which loads Inductor
+            from fused_backend import _inductor  # which loads Inductor
 
+            _inductor.repair_data_dependent_views()
             for op in UNDISPATCHED:
-                call_undispatched(op)
+                _inductor.call_undispatched(op)
             for family in {v.family for _, vs in self._verdicts for v in vs if v.insertion}:
                 family.prepare_inductor()
         for trace, insertions in changes:

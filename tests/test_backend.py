@@ -124,6 +124,26 @@ def test_a_gradient_passes_to_dense(options):
     )
 
 
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y, n: (2 * y)[..., :n],
+        lambda y, n: y[..., n:],
+        lambda y, n: y.sum(0).select(1, n),
+        lambda y, n: (y + 1).permute(2, 0, 1)[:n],
+        lambda y, n: (2 * y[..., :n])[:, : n - 2],
+    ],
+    ids=["end", "start", "select", "permuted", "twice"],
+)
+def test_a_data_dependent_view_of_a_result_in_another_layout(view, device):
+    def program(x, taps, lengths):
+        return view(F.conv1d(x.mT, taps, padding=3, groups=4), lengths.max().item()).sin()
+
+    trains = torch.__version__ >= "2.14"  # Inductor 2.11 cannot compile such a slice's backward.
+    args = [randn(*shape, grad=trains, device=device) for shape in ((3, 9, 4), (4, 1, 4))]
+    assert_replaced("conv", program, *args, torch.tensor([5, 2], device=device), options=ALWAYS)
+
+
 def test_mode_and_other_options_reach_inductor(monkeypatch):
     seen = []
     monkeypatch.setattr(

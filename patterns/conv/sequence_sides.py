@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from fused_backend._torch import depends_on_data
 from fused_backend.formula import Expr, FormulaError, gradients
 from fused_backend.formula.expr import (
     call,
@@ -20,7 +21,7 @@ from fused_backend.formula.expr import (
     substituted,
 )
 from fused_backend.graph.lift import Lifter, is_pointwise
-from fused_backend.graph.sizes import is_one, same_shape
+from fused_backend.graph.sizes import Size, is_one, known, same_shape, size_hint
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import Along, Axis, Load, view_map
 from fused_backend.ops.conv.sequence import OPERANDS
@@ -102,10 +103,14 @@ def _through_view(so_far: Result, taken: Collection[Value]) -> Result | None:
     batch, channels, time = (runs[dim] for dim in so_far.dims)
     if not (batch.whole and channels.whole and time.step == 1 and isinstance(time.start, int)):
         return None
-    if not time.whole and (so_far.gate or view.numel_hint == 0):
+    if not time.whole and (so_far.gate or _may_be_empty(view.shape[time.dim])):
         return None
     dims, first = (batch.dim, channels.dim, time.dim), so_far.first + time.start
     return Result(view, dims, first, so_far.formula, so_far.gate, so_far.covers | {view})
+
+
+def _may_be_empty(length: Size) -> bool:
+    return size_hint(length) == 0 or (depends_on_data(length) and not known(length > 0))
 
 
 def _through_formula(so_far: Result, taken: Collection[Value]) -> Result | None:

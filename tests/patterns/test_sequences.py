@@ -268,3 +268,13 @@ def test_a_write_to_a_slice_that_is_whole_only_in_the_first_call():
     for length in (6, 9):
         args = torch.randn(2, 4, length), torch.randn(4, 1, 3)
         torch.testing.assert_close(compiled(*args), program(*args), check_stride=True)
+
+
+def test_a_slice_whose_length_depends_on_data_may_be_empty():
+    def program(x, taps, lengths):
+        return F.silu(F.conv1d(x, taps, padding=3, groups=4)[..., : lengths.max().item()])
+
+    compiled = torch.compile(program, backend="fused", options=QUICK, fullgraph=True)
+    x, taps = randn(2, 4, 9), randn(4, 1, 4)
+    for lengths in torch.tensor([[5, 2], [0, 0]]):
+        torch.testing.assert_close(compiled(x, taps, lengths), program(x, taps, lengths))

@@ -12,9 +12,11 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
 from fused_backend._torch import (
+    HigherOrderOperator,
     analysing,
     set_grad_enabled,
     storage_identity,
+    suggest_memory_format,
     symbolic_expression,
 )
 from fused_backend.deferred.outputs import Slot
@@ -123,6 +125,8 @@ class Insertion:
 
         The tensor's old contents are read just before the write, so they need no copy.
         """
+        if reader := self._saved_before(value):
+            raise Obstacle(f"{reader.source} has saved the running statistics for backward")
         before = value.args[0]
         self._made[before] = holder = next(
             x for x in value.step.node.all_input_nodes if x in before.holders
@@ -131,6 +135,21 @@ class Insertion:
         contents = self._argument(self.match.writes[value])
         self.writes.append(write := self._node("copy_", (holder, contents), {}))
         self.reads[write] = [before]
+
+    def _saved_before(self, write: Value) -> Step | None:
+        """An earlier step whose backward pass would reject the write.
+
+        Autograd sees our `copy_`, unlike the write of torch's own norm. An earlier call of the norm
+        saves the tensor only if it has not been replaced. A higher-order op may save any operand.
+        """
+        storage, taken_over = write.storage, self._trace.claimed | self.match.covers
+        replaced = {x.step for x in storage.writes if x in taken_over}
+        for step in self._trace.steps.values():
+            is_region = isinstance(step.node.target, HigherOrderOperator) and step.modes.grad
+            saved = {x.storage for x in step.reads} if is_region else step.saves
+            if step.position < write.step.position and storage in saved and step not in replaced:
+                return step
+        return None
 
     def _returned_operand(self, call: Call) -> Slot[fx.Node]:
         """Returns the nodes that the graph outputs for one operand of deferred logits.
@@ -266,13 +285,33 @@ class Insertion:
         dims = [dim for dim, size in enumerate(value.shape) if not is_one(size)]
         strides = self._fake(node).stride()
         is_expanded = any(same(value.strides[d], 0) for d in dims)  # a copy would be far larger
-        if is_expanded or all(same(strides[d], value.strides[d]) for d in dims):
+        if is_expanded:
             return node
+        if all(same(strides[d], value.strides[d]) for d in dims):
+            return self._in_memory_format_of(value, node)
         order = sorted(range(value.ndim), key=lambda dim: -size_hint(value.strides[dim]))
         if order == sorted(order):
             return self._call("contiguous", node)
         node = self._call("contiguous", self._call("permute", node, order))
         return self._call("permute", node, [order.index(dim) for dim in range(value.ndim)])
+
+    def _in_memory_format_of(self, value: Value, node: fx.Node) -> fx.Node:
+        """Gives the dimensions of size 1 the strides from which later ops infer the memory format.
+
+        That takes only views, and matters for images of one channel or one pixel.
+        """
+        fake, shape = self._fake(node), [*map(size_hint, value.shape)]
+        ours, eagers = (
+            torch.empty_strided(shape, [*map(size_hint, x)], device="meta")
+            for x in (fake.stride(), value.strides)
+        )
+        layout = suggest_memory_format(eagers)
+        if layout == suggest_memory_format(ours) or not eagers.is_contiguous(memory_format=layout):
+            return node
+        channels = 1 if layout == torch.contiguous_format else -1
+        dense = self._call("movedim", node, 1, channels)
+        node = self._call("view_as", self._call("flatten", dense), dense)
+        return self._call("movedim", node, channels, 1)
 
     def _in_place_of(self, value: Value, node: fx.Node) -> fx.Node:
         needs_gradient = value.trained and value not in self.match.untrained

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from fused_backend.graph.call import Call
 from fused_backend.graph.match import Match
 from fused_backend.graph.sizes import describe
-from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.graph.trace import Trace, Value
 from fused_backend.ops.conv import BATCH_NORM, BATCH_STATISTICS, NORMED_LAYER
 from fused_backend.ops.conv.normed_layer import NO_NORM
 from fused_backend.patterns.conv.layer import Layer
@@ -25,10 +25,8 @@ def norm_matches(trace: Trace, layers: Mapping[Value, Layer]) -> Iterator[Match]
     """
     bare = {value: x for value, x in layers.items() if _is_bare(x)}
     chains: dict[Value, list[_Link]] = {}  # keyed by the last value of each chain
-    replaced = set[Step]()
     for value in (x for x in trace.named("batch_norm") if x.ndim > 2):
-        obstacle = norm_obstacle(trace, value, replaced)
-        match = Match(value, {value}, describe(value.shape), obstacle=obstacle)
+        match = Match(value, {value}, describe(value.shape), obstacle=norm_obstacle(trace, value))
         if match.obstacle:
             yield match
             continue
@@ -38,7 +36,6 @@ def norm_matches(trace: Trace, layers: Mapping[Value, Layer]) -> Iterator[Match]
         if decide(match.cost, card_of(value.device), trace.policy):
             yield _described(match, [norm])
             continue
-        replaced.add(value.step)
         chain: list[_Link] = chains.pop(norm.input, [before]) if before else []
         chain += [norm, after] if after else [norm]
         chains[after.value if after else norm.after.end] = chain

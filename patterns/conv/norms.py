@@ -1,12 +1,11 @@
 """Batch norms in training, with the activation and the max pooling that follow them."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from fused_backend._torch import size_hint
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Assumptions, product
-from fused_backend.graph.trace import Step, Trace, Value
+from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.values import plain_number
 from fused_backend.ops._checks import FLOATS
 from fused_backend.ops.conv.norm import Pooling
@@ -93,8 +92,8 @@ class TrainedNorm:
         return bool(self.pooling)
 
 
-def norm_obstacle(trace: Trace, value: Value, replaced: Collection[Step]) -> str | None:
-    """Why the norm cannot be replaced, or None. `replaced` has the earlier norms that will be."""
+def norm_obstacle(trace: Trace, value: Value) -> str | None:
+    """Why the norm cannot be replaced, or None."""
     given = [value[x] for x in ("running_mean", "running_var", "input", "weight", "bias")]
     if other := next((x.dtype for x in given if x and x.dtype not in FLOATS), None):
         return f"the kernels do not compute in {other}"
@@ -110,12 +109,6 @@ def norm_obstacle(trace: Trace, value: Value, replaced: Collection[Step]) -> str
     is_aliased = any(sum(y.storage is x.storage for y in given if y) > 1 for x in running)
     if len(running) == 1 or is_aliased or any(x.requires_grad or not x.holders for x in running):
         return "the running statistics must be two tensors of their own, without a gradient"
-    # Autograd sees our write to the running statistics, unlike the write of torch's own norm, so no
-    # earlier op may have saved them for backward.
-    storages = {x.storage for x in running}
-    for step in (x for x in trace.steps.values() if x.position < value.step.position):
-        if step.saves & storages and step not in replaced:
-            return f"{step.source} has saved the running statistics for its backward pass"
     return None
 
 

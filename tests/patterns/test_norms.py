@@ -289,12 +289,39 @@ def test_running_statistics_that_are_saved_for_backward():
     assert "has saved the running statistics" in report.matches[0].reason
 
 
+def test_a_norm_whose_first_call_cannot_be_inserted():
+    def step(m, x):
+        masked = F.silu(m.first(x), inplace=True)
+        masked[:, :, :2] = 0
+        return masked, F.silu(m.first(x + 1))
+
+    report = assert_agrees(Block(step), images())
+    assert not replaced(report) and "has saved" in report.matches[1].reason
+
+
+def test_a_norm_whose_first_call_is_in_a_checkpoint():
+    def step(m, x):
+        return checkpoint(m.first, x, use_reentrant=False) + m.first(x + 1).relu()
+
+    with listening() as report:
+        torch.compile(Block(step), backend="fused", options=QUICK)(images()).sum().backward()
+    assert any("has saved" in x.reason for x in report.matches)
+
+
+@pytest.mark.parametrize("shape", [(5, 4, 1, 1), (5, 1, 4, 4)])
+def test_the_memory_format_of_one_pixel_or_one_channel(shape):
+    width = shape[1]
+    layer = nn.Conv2d(width, width, 3, padding=1, groups=width, bias=False)
+    block = nn.Sequential(nn.BatchNorm2d(width), nn.ReLU(), layer, nn.Upsample(6, mode="bilinear"))
+    assert_replaced("conv", block.to(memory_format=LAST), randn(*shape))
+
+
 def test_a_norm_whose_first_call_stays_with_inductor():
     def step(m, x):
         return m.first(x[:, :, :2]).relu(), m.first(x).relu()
 
-    def decline_the_small_one(trace, value, others):
-        return "it is small" if value.shape[2] == 2 else norms.norm_obstacle(trace, value, others)
+    def decline_the_small_one(trace, value):
+        return "it is small" if value.shape[2] == 2 else norms.norm_obstacle(trace, value)
 
     with mock.patch.object(norm_chains, "norm_obstacle", decline_the_small_one):
         assert len(assert_agrees(Block(step), images()).matches) == 2

@@ -69,7 +69,14 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-is_profiling()  # the flag is read anew in each call, so check on import that it exists
+def is_in_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under `torch.func.jvp`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+# These flags are read anew in each call, so check on import that they exist.
+is_profiling()
+is_in_forward_mode()
 
 
 # The value assumed for a data-dependent size, in decisions that affect only speed.

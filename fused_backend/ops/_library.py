@@ -8,12 +8,13 @@ a CPU reference and a `Pass` for the GPU. The public op is a composite that appl
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
 from fused_backend._torch import OpOverload, default_arguments, is_profiling
 from fused_backend.build import Kernel
+from fused_backend.ops._autograd import Parameters, Returned, refusing_lost_tangents
 from fused_backend.ops._overwriting import overwriting
 from fused_backend.ops._target import (
     assumed,
@@ -26,8 +27,6 @@ from fused_backend.ops.plan import Pass, listing
 from fused_backend.ops.plan.listing import OpCall
 
 Implementation = Callable[..., Any]
-Parameters = ParamSpec("Parameters")
-Returned = TypeVar("Returned")
 
 
 # The ops that Inductor's generated code may call without the dispatcher, on plain tensors. It calls
@@ -114,7 +113,8 @@ def public_op(composite: Callable[Parameters, Returned]) -> Callable[Parameters,
     """
     schema = torch.library.infer_schema(composite, mutates_args=(), op_name=composite.__name__)
     op = define_public(schema.replace("SymInt", "int"), composite)
-    return functools.wraps(composite)(lambda *args, **kwargs: op(*args, **kwargs))
+    wrapper = functools.wraps(composite)(lambda *args, **kwargs: op(*args, **kwargs))
+    return refusing_lost_tangents(wrapper)
 
 
 @contextmanager

@@ -302,6 +302,20 @@ def test_saved_tensors_that_come_back_in_another_layout(case, in_forward, device
     assert_same(under_hooks, case.plain, *case.arguments(70, device))
 
 
+@pytest.mark.parametrize(
+    ("op", "device"),
+    [
+        (lambda x: ops.similarity_topk(x, x, 2)[0], "cpu"),
+        (lambda x: ops.similarity_logsumexp(x, x)[0], "meta"),  # like CUDA, it runs no reference
+        (lambda x: ops.conv2d(x[None, None], x[None, None]), "meta"),
+    ],
+)
+def test_a_lost_tangent_is_an_error_and_not_zero(op, device):
+    x = torch.ones(4, 8, device=device)
+    with pytest.raises(NotImplementedError, match="does not support forward-mode"):
+        torch.func.jvp(op, (x,), (x,))
+
+
 @trained
 def test_a_second_derivative_is_an_error_and_not_zero(case, device, monkeypatch):
     if device == "cpu":

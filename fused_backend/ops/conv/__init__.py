@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from fused_backend.ops._autograd import refusing_lost_tangents
 from fused_backend.ops.conv.blur_op import BLURRED_FORMULA
 from fused_backend.ops.conv.norm_op import BATCH_NORM, BATCH_STATISTICS
 from fused_backend.ops.conv.normed_layer import NORMED_LAYER
@@ -25,6 +26,7 @@ __all__ = [
 ]
 
 
+@refusing_lost_tangents
 def conv2d(
     input: Tensor,
     weight: Tensor,

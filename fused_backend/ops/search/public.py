@@ -130,7 +130,8 @@ CHOSEN_SCORES = define_public(
 def similarity_topk(a: Tensor, b: Tensor, k: int, largest: bool = True) -> tuple[Tensor, Tensor]:
     """`(a @ b.T).topk(k, largest=largest)` for `a` [..., D] and `b` [N, D], without that product.
 
-    Equal products come in the order of their indices. The values have a gradient.
+    Equal products come in the order of their indices. The values have a gradient, and the dtype of
+    `a` even under autocast.
     """
     check_floats("similarity_topk", None, a=a, b=b)
     if a.dtype != b.dtype:

@@ -1,6 +1,8 @@
 """Row sums of entries that are linear in the scores, which need no pass over all pairs.
 
 The sum over j of `<a[i], b[j]>` is `<a[i], sum of b>`, provided that the sum of b fits in float32.
+A factor of the whole row is applied after the sum. If it is infinite, the result is not finite, as
+in eager, but one of the two may be NaN where the other is infinite.
 """
 
 import math

@@ -303,6 +303,25 @@ def test_a_sum_of_logits_with_an_infinite_feature(device):
     assert_replaced("contrastive", lambda a, b: ((z := a @ b.T).logsumexp(1), z.sum(1)), a, b)
 
 
+@pytest.mark.parametrize(
+    ("scale", "number"), [(torch.mul, INF), (torch.mul, -INF), (torch.mul, NAN), (torch.div, 0)]
+)
+def test_a_sum_of_logits_with_an_infinite_factor_is_not_finite(scale, number, device):
+    def program(a, b, factor):
+        return scale((a @ b.T).log_softmax(1) + 1.5, factor).sum(1)
+
+    a, b = (x.detach() for x in operands(device))
+    factor = torch.full((6, 1), 2.0, device=device)
+    factor[1::2] = number
+    torch.compiler.reset()
+    with listening() as report:
+        got = torch.compile(program, backend="fused", options=QUICK)(a, b, factor)
+    eager = program(a, b, factor)
+    assert replaced(report) == ["contrastive"]
+    assert not eager[1::2].isfinite().any() and not got[1::2].isfinite().any()
+    torch.testing.assert_close(got[::2], eager[::2])
+
+
 # Cosines
 
 

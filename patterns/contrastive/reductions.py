@@ -8,12 +8,12 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from fused_backend._torch import depends_on_data, size_hint
+from fused_backend._torch import size_hint
 from fused_backend.formula.expr import Expr, call, const
 from fused_backend.formula.simplify import FALSE, simplified
 from fused_backend.graph.composites import REDUCTIONS as LOSS_REDUCTIONS
 from fused_backend.graph.selections import EXTREMES, extreme
-from fused_backend.graph.sizes import product, same_shape
+from fused_backend.graph.sizes import known, product, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import is_count, reduced_dims
 from fused_backend.ops._checks import FLOATS
@@ -92,8 +92,8 @@ def _extreme(reducer: "Reducer", value: Value, dim: int, rows: Side) -> Expr:
         raise Refused(
             "its gradient is shared among ties in several pieces: use max(dim), or detach it"
         )
-    if len(pieces) > 1 and any(depends_on_data(x.side.length) for x in pieces):
-        raise Refused("the size of one piece depends on data, and an empty one has no maximum")
+    if len(pieces) > 1 and not all(known(x.side.length > 0) for x in pieces):
+        raise Refused("one piece may be empty in a later call, and an empty one has no maximum")
     is_whole = len(pieces) == 1 and not pieces[0].side.skipped
     is_argmax = is_index and not is_least and is_whole
     if is_argmax and (logits := ExpSum.before_log_softmax(pieces[0].columns, pieces[0].term)):

@@ -154,7 +154,7 @@ def _unpadded(value: Value, window: Window, assumed: Assumptions) -> tuple[Value
         len(sides) > 4
         or not all(map(assumed.fixes, sides))
         or min(map(size_hint, sides)) < 0
-        or 0 in map(size_hint, pad["self"].shape[2:])
+        or not all(assumed.hold(size > 0) for size in pad["self"].shape[2:])
     ):
         return given, window
     padding = tuple(

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from fused_backend._torch import depends_on_data
 from fused_backend.formula import Expr, FormulaError, gradients
 from fused_backend.formula.expr import (
     call,
@@ -21,7 +20,7 @@ from fused_backend.formula.expr import (
     substituted,
 )
 from fused_backend.graph.lift import Lifter, is_pointwise
-from fused_backend.graph.sizes import Size, is_one, known, same_shape, size_hint
+from fused_backend.graph.sizes import Assumptions, is_one, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.views import Along, Axis, Load, view_map
 from fused_backend.ops.conv.sequence import OPERANDS
@@ -76,20 +75,20 @@ class Result:
     covers: frozenset[Value] = field(default_factory=frozenset)
 
 
-def result_of(sums: Value, taken: Collection[Value]) -> Result:
+def result_of(sums: Value, taken: Collection[Value], assumed: Assumptions) -> Result:
     """Finds the longest chain of ops to fuse after the filter's output `sums`.
 
     The chain never ends in a view. The op would return a dense tensor in place of a slice, and a
     later `contiguous` would then alias it, where eager makes a copy.
     """
     found = last = Result(sums)
-    while following := _through_view(found, taken) or _through_formula(found, taken):
+    while following := _through_view(found, taken, assumed) or _through_formula(found, taken):
         found = following
         last = found if is_pointwise(found.end) or found.end.name == "clone" else last
     return last
 
 
-def _through_view(so_far: Result, taken: Collection[Value]) -> Result | None:
+def _through_view(so_far: Result, taken: Collection[Value], assumed: Assumptions) -> Result | None:
     view = so_far.end.only_user
     if (
         not view
@@ -103,14 +102,10 @@ def _through_view(so_far: Result, taken: Collection[Value]) -> Result | None:
     batch, channels, time = (runs[dim] for dim in so_far.dims)
     if not (batch.whole and channels.whole and time.step == 1 and isinstance(time.start, int)):
         return None
-    if not time.whole and (so_far.gate or _may_be_empty(view.shape[time.dim])):
+    if not time.whole and (so_far.gate or not assumed.hold(view.shape[time.dim] > 0)):
         return None
     dims, first = (batch.dim, channels.dim, time.dim), so_far.first + time.start
     return Result(view, dims, first, so_far.formula, so_far.gate, so_far.covers | {view})
-
-
-def _may_be_empty(length: Size) -> bool:
-    return size_hint(length) == 0 or (depends_on_data(length) and not known(length > 0))
 
 
 def _through_formula(so_far: Result, taken: Collection[Value]) -> Result | None:

@@ -54,7 +54,7 @@ def _describe(match: Match, taken: set[Value]) -> None:
     reader, left = _padded_by(value, assumed)
     signal = signal_of(reader.args[0], reader, taken)
     is_long = assumed.pin(value["weight"].shape[2]) > TAPS_AT_ONCE
-    result = Result(value) if is_long else result_of(value, taken | signal.covers)
+    result = Result(value) if is_long else result_of(value, taken | signal.covers, assumed)
     channels_last = _has_channels_last(signal.inputs[0])
     inputs, gate, parts = signal.inputs, result.gate, signal.parts
     streams = [*inputs, *filter(None, [gate])]
@@ -86,7 +86,9 @@ def _padded_by(value: Value, assumed: Assumptions) -> tuple[Value, int]:
     left, right, *others = sides = pad["pad"] or (0, 0)
     if not all(map(assumed.fixes, sides)) or min(map(size_hint, sides)) < 0:
         return value, 0
-    if any(map(assumed.pin, others)) or pad["self"].numel_hint == 0 or not pad.only_user:
+    if any(map(assumed.pin, others)) or not pad.only_user:
+        return value, 0
+    if not assumed.hold(pad["self"].shape[2] > 0):
         return value, 0
     assumed.pin(right)
     return pad, assumed.pin(left)

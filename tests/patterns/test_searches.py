@@ -581,3 +581,15 @@ def test_segments_that_are_joined_to_an_empty_vector():
         return torch.cat([torch.empty(0), scores], 1).max(3)[0]
 
     assert_agrees(program, randn(5, 6, D), randn(7, 8, D))
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, lambda n: n.max().item()], ids=["item", "max"])
+def test_a_maximum_over_pieces_of_which_data_may_make_one_empty(read):
+    def program(a, b, length):
+        return torch.cat([a @ b.T, a @ b[: read(length)].T], 1).max(1).values
+
+    torch.compiler.reset()
+    compiled = torch.compile(program, backend="fused", options=QUICK, fullgraph=True)
+    a, b = torch.randn(2, 9, 16)
+    for length in torch.tensor([5, 0]):
+        torch.testing.assert_close(compiled(a, b, length), program(a, b, length))

@@ -270,11 +270,25 @@ def test_a_write_to_a_slice_that_is_whole_only_in_the_first_call():
         torch.testing.assert_close(compiled(*args), program(*args), check_stride=True)
 
 
-def test_a_slice_whose_length_depends_on_data_may_be_empty():
-    def program(x, taps, lengths):
-        return F.silu(F.conv1d(x, taps, padding=3, groups=4)[..., : lengths.max().item()])
+# Dynamo knows the value of the first in the call that it compiles, but does not guard against 0.
+@pytest.mark.parametrize("read", [torch.Tensor.item, lambda n: n.max().item()], ids=["item", "max"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, taps, n: F.silu(conv(x, taps, padding=K - 1)[..., :n]),
+        lambda x, taps, n: conv(F.pad(x[..., :n], (K, 0)), taps),
+        lambda x, taps, n: F.conv2d(F.pad(x[:, :, None, :n], (K, 0)), taps[:, None], groups=C),
+    ],
+    ids=["result", "input", "2-D input"],
+)
+def test_a_slice_whose_length_depends_on_data_may_be_empty(layer, read, device):
+    """The ops refuse an empty input, which only Inductor's code checks at run time."""
 
-    compiled = torch.compile(program, backend="fused", options=QUICK, fullgraph=True)
-    x, taps = randn(2, 4, 9), randn(4, 1, 4)
-    for lengths in torch.tensor([[5, 2], [0, 0]]):
-        torch.testing.assert_close(compiled(x, taps, lengths), program(x, taps, lengths))
+    def program(x, taps, length):
+        return layer(x, taps, read(length))
+
+    torch.compiler.reset()
+    compiled = torch.compile(program, backend="fused", options=ALWAYS, fullgraph=True)
+    x, taps = torch.randn(B, C, L, device=device), torch.randn(C, 1, K, device=device)
+    for length in torch.tensor([5, 0]):
+        torch.testing.assert_close(compiled(x, taps, length), program(x, taps, length))

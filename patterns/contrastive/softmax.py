@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fused_backend.formula.expr import Expr, call, const
-from fused_backend.ops.pairs.reductions import reduce, softmax, softmax_total
+from fused_backend.ops.pairs.reductions import log_softmax, reduce, softmax
 from fused_backend.patterns.contrastive.terms import is_finite, undetached
 
 # Above this magnitude, a logsumexp gets eager's gradient instead of the softmax. Rounding a smaller
@@ -90,7 +90,7 @@ class ExpSum(NamedTuple):
         return call("int_where", is_finite(log_total), reduce("row_argmax", columns, entries), 0)
 
     def log_softmax(self, entries: Expr) -> Expr:
-        return (entries - self.row_max) - call("log", softmax_total(self.total))
+        return log_softmax(entries, *self)
 
     def softmax(self, entries: Expr) -> Expr:
         return softmax(entries, *self)

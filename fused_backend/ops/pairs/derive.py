@@ -5,7 +5,7 @@ Where a per-row value is broadcast into a per-pair formula, its gradient is summ
 """
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -15,7 +15,12 @@ from fused_backend.formula.grammar import POINTWISE
 from fused_backend.formula.simplify import simplified
 from fused_backend.ops.pairs.job import COLUMN, COLUMNS, FIRST_INPUT, WIDTH, Job, extents
 from fused_backend.ops.pairs.masks import unmasked_rows
-from fused_backend.ops.pairs.reductions import REDUCTIONS, before_softmax, reduce
+from fused_backend.ops.pairs.reductions import (
+    REDUCTIONS,
+    before_softmax,
+    reduce,
+    sum_of_probabilities,
+)
 
 # Names a tensor that requires grad: an input of the formula, and an index into that input's
 # tensors. For a score, 0 is a and 1 is b.
@@ -207,5 +212,25 @@ def _added(contributions: Sequence[Expr]) -> Expr:
 
 def _along_row(contribution: Expr, job: Job) -> Expr:
     contribution = simplified(contribution)
-    varies = extents([contribution], job.inputs)[contribution] & COLUMNS
-    return reduce("row_sum", COLUMN, contribution) if varies else contribution * WIDTH
+    spans = extents([contribution], job.inputs)
+    if not spans[contribution] & COLUMNS:
+        return contribution * WIDTH
+    if known := _scaled_probabilities_sum(contribution, spans):
+        return call("where", call("gt", WIDTH, 0), known, 0)
+    return reduce("row_sum", COLUMN, contribution)
+
+
+def _scaled_probabilities_sum(term: Expr, spans: Mapping[Expr, int]) -> Expr | None:
+    """The sum along a row of a softmax times factors that are the same throughout the row.
+
+    The gradient of a loss with soft labels has such a sum, and knowing it saves a sweep. If a
+    factor is infinite and a probability is zero, the result is infinite where eager has a NaN.
+    """
+    if found := sum_of_probabilities(COLUMN, term):
+        return found
+    varying = [x for x in term.args if spans[x] & COLUMNS]
+    is_linear = term.op in ("neg", "mul") or (term.op == "div" and varying == [term.args[0]])
+    if not is_linear or len(varying) != 1:
+        return None
+    found = _scaled_probabilities_sum(varying[0], spans)
+    return found and Expr(term.op, tuple(found if x is varying[0] else x for x in term.args))

@@ -52,16 +52,38 @@ def softmax(entries: Expr, row_max: Expr, total: Expr) -> Expr:
     return call("exp", entries - row_max) * call("reciprocal", softmax_total(total))
 
 
+def log_softmax(entries: Expr, row_max: Expr, total: Expr) -> Expr:
+    """The logarithm of `softmax` with the same arguments."""
+    return (entries - row_max) - call("log", softmax_total(total))
+
+
 def before_softmax(columns: Expr, term: Expr) -> Expr | None:
     """If `term` is what `softmax` builds for some logits, returns those logits."""
     if term.op != "mul" or term.args[0].op != "exp" or term.args[0].args[0].op != "sub":
         return None
     logits = term.args[0].args[0].args[0]
-    row_max, total = (
-        reduce("row_finite_max", columns, logits),
-        reduce("row_exp_sum", columns, logits, 1),
-    )
-    return logits if softmax(logits, row_max, total) is term else None
+    return logits if softmax(logits, *_max_and_total(columns, logits)) is term else None
+
+
+def sum_of_probabilities(columns: Expr, term: Expr) -> Expr | None:
+    """The sum along a row that is not empty, if `term` is a softmax or `exp` of a log-softmax.
+
+    It is 1, or NaN where the softmax is NaN, and it needs no sweep beyond the softmax's own.
+    """
+    logits = before_softmax(columns, term) or _before_exp_of_log_softmax(columns, term)
+    total = logits and softmax_total(_max_and_total(columns, logits)[1])
+    return total and total / total
+
+
+def _before_exp_of_log_softmax(columns: Expr, term: Expr) -> Expr | None:
+    if term.op != "exp" or term.args[0].op != "sub" or term.args[0].args[0].op != "sub":
+        return None
+    logits = term.args[0].args[0].args[0]
+    return logits if log_softmax(logits, *_max_and_total(columns, logits)) is term.args[0] else None
+
+
+def _max_and_total(columns: Expr, logits: Expr) -> tuple[Expr, Expr]:
+    return reduce("row_finite_max", columns, logits), reduce("row_exp_sum", columns, logits, 1)
 
 
 def _whole(columns: Tensor, entries: Tensor) -> Tensor:

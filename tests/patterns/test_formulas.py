@@ -566,3 +566,18 @@ class TestPolicy:
             return F.cross_entropy((a @ b.T).float(), y)
 
         assert self.match(head, 8192, 131072, 8192).replaced
+
+
+@pytest.mark.parametrize("shift", [1.0, 1e3, 1e5])
+def test_large_gradients_that_cancel_are_about_as_accurate_as_eagers(shift, device):
+    """The squared error is constant, so its two gradients cancel, beside that of the softmax."""
+
+    def program(a, b, shifts):
+        z = a @ b.T
+        moved = z + shifts
+        return F.mse_loss(moved, z) + z.logsumexp(0).sum() + z.logsumexp(1).sum()
+
+    a, b = randn(M, D, device=device), randn(N, D, device=device)
+    shifts = torch.zeros(M, 1, device=device)
+    shifts[::5] = shift
+    assert_replaced("contrastive", program, a, b, shifts)

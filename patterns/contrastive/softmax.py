@@ -10,7 +10,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fused_backend.formula.expr import Expr, call, const
-from fused_backend.ops.pairs.reductions import log_softmax, reduce, softmax
+from fused_backend.ops.pairs.reductions import (
+    before_log_softmax,
+    log_softmax,
+    max_and_total,
+    reduce,
+    softmax,
+)
 from fused_backend.patterns.contrastive.terms import is_finite, undetached
 
 # Above this magnitude, a logsumexp gets eager's gradient instead of the softmax. Rounding a smaller
@@ -49,9 +55,7 @@ class ExpSum(NamedTuple):
     def of(columns: Expr, entries: Expr) -> "ExpSum":
         if total := sum_below_maximum(columns, entries, const(1)):
             return ExpSum(const(0), total)
-        return ExpSum(
-            reduce("row_finite_max", columns, entries), reduce("row_exp_sum", columns, entries, 1)
-        )
+        return ExpSum(*max_and_total(columns, entries))
 
     @staticmethod
     def merged(parts: Sequence["ExpSum"]) -> "ExpSum":
@@ -76,9 +80,7 @@ class ExpSum(NamedTuple):
     @staticmethod
     def before_log_softmax(columns: Expr, term: Expr) -> Expr | None:
         """The logits, if `term` is their `log_softmax`."""
-        shifted = term.args[0] if term.op == "sub" else term
-        logits = shifted.args[0] if shifted.op == "sub" else shifted
-        return logits if ExpSum.of(columns, logits).log_softmax(logits) is term else None
+        return before_log_softmax(columns, term, ExpSum.of)
 
     @staticmethod
     def argmax_of_log_softmax(columns: Expr, entries: Expr) -> Expr:

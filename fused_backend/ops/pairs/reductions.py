@@ -39,6 +39,11 @@ def picked(columns: Expr, entries: Expr, index: Expr) -> Expr:
     return call("where", call("int_eq", columns, index), entries, 0)
 
 
+def max_and_total(columns: Expr, logits: Expr) -> tuple[Expr, Expr]:
+    """The `row_max` and the `total` that `softmax` and `log_softmax` take."""
+    return reduce("row_finite_max", columns, logits), reduce("row_exp_sum", columns, logits, 1)
+
+
 def softmax_total(total: Expr) -> Expr:
     """A softmax's denominator, or NaN if it is infinite.
 
@@ -62,7 +67,19 @@ def before_softmax(columns: Expr, term: Expr) -> Expr | None:
     if term.op != "mul" or term.args[0].op != "exp" or term.args[0].args[0].op != "sub":
         return None
     logits = term.args[0].args[0].args[0]
-    return logits if softmax(logits, *_max_and_total(columns, logits)) is term else None
+    return logits if softmax(logits, *max_and_total(columns, logits)) is term else None
+
+
+def before_log_softmax(
+    columns: Expr, term: Expr, normaliser: Callable[[Expr, Expr], tuple[Expr, Expr]]
+) -> Expr | None:
+    """If `term` is what `log_softmax` builds for some logits, returns those logits.
+
+    `normaliser` takes the columns and the logits, and returns their `row_max` and `total`.
+    """
+    shifted = term.args[0] if term.op == "sub" else term
+    logits = shifted.args[0] if shifted.op == "sub" else shifted
+    return logits if log_softmax(logits, *normaliser(columns, logits)) is term else None
 
 
 def sum_of_probabilities(columns: Expr, term: Expr) -> Expr | None:
@@ -70,20 +87,12 @@ def sum_of_probabilities(columns: Expr, term: Expr) -> Expr | None:
 
     It is 1, or NaN where the softmax is NaN, and it needs no sweep beyond the softmax's own.
     """
-    logits = before_softmax(columns, term) or _before_exp_of_log_softmax(columns, term)
-    total = logits and softmax_total(_max_and_total(columns, logits)[1])
+    if term.op == "exp":
+        logits = before_log_softmax(columns, term.args[0], max_and_total)
+    else:
+        logits = before_softmax(columns, term)
+    total = logits and softmax_total(max_and_total(columns, logits)[1])
     return total and total / total
-
-
-def _before_exp_of_log_softmax(columns: Expr, term: Expr) -> Expr | None:
-    if term.op != "exp" or term.args[0].op != "sub" or term.args[0].args[0].op != "sub":
-        return None
-    logits = term.args[0].args[0].args[0]
-    return logits if log_softmax(logits, *_max_and_total(columns, logits)) is term.args[0] else None
-
-
-def _max_and_total(columns: Expr, logits: Expr) -> tuple[Expr, Expr]:
-    return reduce("row_finite_max", columns, logits), reduce("row_exp_sum", columns, logits, 1)
 
 
 def _whole(columns: Tensor, entries: Tensor) -> Tensor:

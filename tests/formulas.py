@@ -77,7 +77,9 @@ class Vocabulary(NamedTuple):
     other_ends: list[str] = OTHER_ENDS
     totals: list[str] = TOTALS
     products: list[str] = PRODUCTS
+    second_products: list[str] = SECOND_PRODUCTS
     has_ties: bool = False  # some operands are whole numbers, and some are sorted
+    dtype: torch.dtype = torch.float32  # of the products' operands
 
 
 ANY_FORMULA = Vocabulary()
@@ -133,6 +135,16 @@ SEARCHES = Vocabulary(
 )  # fmt: skip
 
 
+def in_16_bits(dtype):
+    """Formulas in float32 of 16-bit products, as after a model's `logits.float()`."""
+    products = [x for x in PRODUCTS if not re.search("column|scale", x)]  # Those are float32.
+    first, second = (
+        [f"({x}).to(given.dtype)" for x in group if "softmax" not in x]
+        for group in (products, SECOND_PRODUCTS)
+    )
+    return Vocabulary(products=first, second_products=second, dtype=dtype)
+
+
 class _Program:
     def __init__(self, draw, vocabulary):
         self.draw, self.lines, self.matrices, self.rows = draw, [], ["given"], ["row"]
@@ -171,7 +183,7 @@ def formula(seed, vocabulary=ANY_FORMULA):
     draw = random.Random(f"formula {seed}")
     program = _Program(draw, vocabulary)
     if draw.random() < 0.3:
-        program.matrix(SECOND_PRODUCTS)
+        program.matrix(vocabulary.second_products)
     program.matrix(vocabulary.products)
     for _ in range(draw.choice([0, 1, 1, 2, 2, 3, 4, 5])):
         if draw.random() < 0.25:
@@ -200,6 +212,9 @@ def _tensors(draw, vocabulary):
         floats[:2] = (x.round() for x in floats[:2])
     if vocabulary.has_ties and draw.random() < 0.3:
         floats[1] = floats[1].sort(0, descending=draw.random() < 0.5).values
+    if vocabulary.dtype != torch.float32:
+        # Their products are exact, so a comparison gives one answer, whether they are rounded or not.
+        floats[:4] = ((x * 4).round().div(4).clamp(-2, 2).to(vocabulary.dtype) for x in floats[:4])
     floats = [x.requires_grad_(trains and draw.random() < 0.7) for x in floats]
     if m == n and draw.random() < 0.25:
         floats[1] = floats[0]

@@ -23,7 +23,7 @@ from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.plan.passes import programs_for
 from fused_backend.patterns.gated import cost
 
-from formulas import SEARCHES, SOFTMAXES, formula
+from formulas import SEARCHES, SOFTMAXES, formula, in_16_bits
 from limits import without_stated_differences
 from mutants import mutant
 from support import error, in_another_layout, outcome, row_error
@@ -34,6 +34,8 @@ PROGRAMS = {
     "formulas": formula,
     "softmaxes": partial(formula, vocabulary=SOFTMAXES),
     "searches": partial(formula, vocabulary=SEARCHES),
+    "bfloat16": partial(formula, vocabulary=in_16_bits(torch.bfloat16)),
+    "float16": partial(formula, vocabulary=in_16_bits(torch.float16)),
 }
 OBJECTIONS = ("objection_in_inference", "objection_in_training")  # to whole gated layers
 WRONG, STATED = "a wrong result", "differs as stated"
@@ -134,10 +136,12 @@ class Case:
         self.surrounding = plainly if any(kept) else self.surrounding
 
 
-def _differs(got, eager, exact, tolerance):
+def _differs(got, eager, exact, least_tolerance):
     if [(x.shape, x.dtype) for x in got] != [(x.shape, x.dtype) for x in eager]:
         return True
     for ours, theirs, truth in zip(got, eager, exact, strict=True):
+        roundings = 2 * torch.finfo(ours.dtype).eps if ours.is_floating_point() else 0
+        tolerance = max(least_tolerance, roundings)
         # A gradient that cancels to zero is noise, of the size of its terms.
         if not ours.numel() or (ours.double() - theirs.double()).abs().max() < tolerance / 10:
             continue

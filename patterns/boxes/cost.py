@@ -9,7 +9,12 @@ from fused_backend.graph.sizes import without_ones
 from fused_backend.graph.trace import Trace, Value
 from fused_backend.graph.work import Cost, Estimate, KernelWork, Work
 from fused_backend.ops._grid import ceil_div
-from fused_backend.ops.boxes.pairs import FEWEST_COLUMNS, GROUP_DEPTH
+from fused_backend.ops.boxes.pairs import (
+    FEWEST_COLUMNS,
+    GROUP_DEPTH,
+    TOPK_WORKSPACE_BYTES,
+    topk_bytes,
+)
 from fused_backend.patterns import ranking
 from fused_backend.patterns.boxes.lift import is_l1_distance
 from fused_backend.patterns.boxes.operands import BoxFormula
@@ -67,7 +72,7 @@ def search_cost(trace: Trace, match: Match, searches: Sequence[Search]) -> Cost:
     """
     ops = {(x.op, x.matrix): x for x in searches}.values()
     is_alone = is_whole_graph(trace, match.covers) and not any(x.formula.has_positions for x in ops)
-    ours, theirs, stored = list[KernelWork](), list[KernelWork](), 0
+    ours, theirs, stored, workspace = list[KernelWork](), list[KernelWork](), 0, 0
     for search in ops:
         own, inductors = _formula(search.matrix, is_trained=False)
         ours.append(own)
@@ -83,6 +88,8 @@ def search_cost(trace: Trace, match: Match, searches: Sequence[Search]) -> Cost:
             ours += [KernelWork(float_terms=measured * _INDUCTORS_TERMS[False])]
             theirs += [ranking.torchs_selection(name, pairs, dtype, has_formula=False)]
             stored += ranking.torchs_peak_bytes(name, pairs, dtype)
+            needed = topk_bytes(rows, columns, largest_size(top.k))
+            workspace = max(workspace, min(needed, TOPK_WORKSPACE_BYTES))
     operands = {x for search in ops for x in _matrices(search.matrix, search.formula)}
     generated = [x for x in operands if fusable_producer([x])]
     if not stored and (objection := fuses_with(fusable_producer(generated))):
@@ -92,7 +99,7 @@ def search_cost(trace: Trace, match: Match, searches: Sequence[Search]) -> Cost:
     operand_bytes = sum(4 * x.numel_hint for x in generated)
     ours.append(KernelWork(2 * operand_bytes))
     calls = max(_CALLS * len({x.op for x in ops}) - sum(map(_inductors_launches, ops)), 0)
-    return Estimate(Work(ours, calls, operand_bytes), Work(theirs, peak_bytes=stored))
+    return Estimate(Work(ours, calls, operand_bytes + workspace), Work(theirs, peak_bytes=stored))
 
 
 def _inductors_launches(search: Search) -> int:

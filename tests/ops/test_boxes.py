@@ -3,6 +3,7 @@ import torch
 
 from fused_backend import ops
 from fused_backend.formula import FormulaError
+from fused_backend.ops.boxes import pairs
 from fused_backend.ops.boxes.public import MAXIMA, TOPK
 
 from support import FLOATS, assert_same, boxes, misaligned, randn
@@ -194,6 +195,17 @@ def test_topk_takes_ties_by_position(batch, m, n, k, largest, dtype, device):
     matrix = ops.box_overlap(operands, IOU, dtype=dtype).float().cpu()
     wanted = [x[..., :k].to(device) for x in matrix.sort(stable=True, descending=largest)]
     found = TOPK(operands, IOU, [], k, largest, dtype)
+    torch.testing.assert_close([*found], wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("room", [1, 20_000])
+@pytest.mark.parametrize(("batch", "m"), [((), 301), ((3,), 7), ((1, 2, 3), 21)])
+def test_topk_in_parts(batch, m, room, monkeypatch):
+    monkeypatch.setattr(pairs, "TOPK_WORKSPACE_BYTES", room)
+    operands = [coarse_boxes(*batch, m, 1, device="cuda"), coarse_boxes(200, device="cuda")]
+    wanted = [x[..., :3] for x in ops.box_overlap(operands, IOU).sort(stable=True, descending=True)]
+    found = TOPK(operands, IOU, [], 3, True, torch.float32)
     torch.testing.assert_close([*found], wanted, rtol=0, atol=0, equal_nan=True)
 
 

@@ -6,6 +6,7 @@ from torchvision.models.detection._utils import Matcher
 from fused_backend._rewrite import Rewrite
 from fused_backend.ops._library import collecting_kernels
 from fused_backend.ops._target import assuming
+from fused_backend.ops.boxes import pairs
 
 from support import (
     ALWAYS,
@@ -295,6 +296,7 @@ def test_policy(program, rows, trained, replaced):
         ("", 3000, lambda x: x.amax(1)),
         ("", 3000, lambda x: x.triu(1).amax(1)),
         ("30 columns are too few", 30, lambda x: x.topk(3)),
+        ("more memory than Inductor", 70, lambda x: x.topk(3)),
         ("Inductor fuses it with sum", 3000, lambda x: x.sum(1)),
         ("30 columns are too few", 30, lambda x: x),
     ],
@@ -381,7 +383,10 @@ def test_anchors_inside_a_box_and_a_class_score_need_no_matrix(count, dynamic, d
         lambda scores, classes: scores.T.gather(0, classes[:, None].expand(-1, len(scores))),
     ],
 )
-def test_a_search_looks_a_class_score_up(own, dynamic, device):
+@pytest.mark.parametrize("room", [1, pairs.TOPK_WORKSPACE_BYTES], ids=["in parts", "at once"])
+def test_a_search_looks_a_class_score_up(own, dynamic, room, device, monkeypatch):
+    monkeypatch.setattr(pairs, "TOPK_WORKSPACE_BYTES", room)
+
     def program(truth, guess, scores, classes):
         fit = own(scores, classes).sqrt() * (matrix(truth, guess) + 0.1)
         return *fit.topk(3), fit.argmax(0)

@@ -63,14 +63,14 @@ def topk(
     values, _ = out
     if not values.numel():
         return
-    into, tiling = [x.view(-1, k) for x in out], pairs.Tiling.of(operands)
+    tiling = pairs.Tiling.of(operands)
     if tiling and by_size("all pairs", k <= MOST_K):
-        pairs.topk(plan, into, tiling, largest, dtype)
+        pairs.topk(plan, out, tiling, largest, dtype)
     elif operands.used.tables:
         _by_reference(plan, out, reference.topk, operands, k, largest, dtype)
     else:
         matrix = _stored(plan, operands, dtype).to(torch.float32)
-        select(plan, matrix.view(-1, operands.shape[-1]), largest, into)
+        select(plan, matrix.view(-1, operands.shape[-1]), largest, [x.view(-1, k) for x in out])
 
 
 def _by_reference(

@@ -42,6 +42,14 @@ class Operands:
         tensors = (t.expand(self.with_lanes(n, self.shape)) for n, t in enumerate(self.tensors))
         return Operands([t.contiguous() for t in tensors], self.formula)
 
+    def narrow(self, dim: int, start: int, length: int) -> "Operands":
+        """The operands of a slice of `shape`. `dim` is negative."""
+        tensors = [
+            t.narrow(len(own) + dim, start, length) if len(own) >= -dim and own[dim] != 1 else t
+            for t, own in zip(self.tensors, self.row_shapes, strict=True)
+        ]
+        return Operands(tensors, self.formula, self.used.tables)
+
     def looked_up(self) -> "Operands":
         """Replaces each table by the elements that its index picks. The tensors must hold data."""
         own = self.tensors[: len(self.tensors) - len(self.used.tables)]

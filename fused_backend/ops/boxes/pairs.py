@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fused_backend.build import Kernel, constant
-from fused_backend.ops._grid import ceil_div
+from fused_backend.ops._grid import ceil_div, even_slices
 from fused_backend.ops._layout import layout
 from fused_backend.ops._ranking import INDEX_LIMIT, Best
 from fused_backend.ops.boxes.operands import Operands
@@ -27,6 +27,7 @@ FEWEST_COLUMNS = 48
 _TASKS, _MERGING_TASKS, _FEWEST_TASKS = 2**15, 2**13, 2**10
 _FEWEST_CHUNK_ROWS, _MOST_CHUNK_ROWS = 16, 256
 _BLOCK_WARPS = constant("boxes/pairs.cuh", "kWarps")
+TOPK_WORKSPACE_BYTES = 2**28  # A top-k that would need more is taken in parts.
 
 
 def _chunk_rows(rows: int, tiles: int, merges_columns: bool, has_tables: bool) -> int:
@@ -170,10 +171,37 @@ def best(plan: Plan, out: list[Tensor], tiling: Tiling, wanted: Wanted) -> None:
     )
 
 
+def topk_bytes(rows: int, columns: int, k: int) -> int:
+    """The workspace for the top k of all the rows at once.
+
+    It holds each group's best value, the 64-bit ranks of the selected groups, and their values.
+    """
+    groups = ceil_div(columns, 2**GROUP_DEPTH)
+    selected = min(k, groups)
+    return rows * (4 * groups + 8 * (selected + 1) + 4 * (selected << GROUP_DEPTH))
+
+
 def topk(
     plan: Plan, out: Sequence[Tensor], tiling: Tiling, largest: bool, dtype: torch.dtype
 ) -> None:
-    """`out` holds the values and the indices, with the batch flattened into their rows."""
+    """`out` holds the values and the indices. It is halved until its workspace is small enough."""
+    shape, k = tiling.operands.shape, out[0].shape[-1]
+    # The outermost dimension keeps the halves contiguous. A single row would need another kernel.
+    dims = [dim for dim in range(-len(shape), -1) if shape[dim] >= (4 if dim == -2 else 2)]
+    if not dims or topk_bytes(shape[:-1].numel(), shape[-1], k) <= TOPK_WORKSPACE_BYTES:
+        _topk_at_once(plan, [x.view(-1, k) for x in out], tiling, largest, dtype)
+        return
+    for half in even_slices(shape[dims[0]], ceil_div(shape[dims[0]], 2)):
+        where = dims[0], half.start, half.stop - half.start
+        own = Tiling.of(tiling.operands.narrow(*where))
+        assert own, "a slice of all pairs is all pairs"
+        topk(plan, [x.narrow(*where) for x in out], own, largest, dtype)
+
+
+def _topk_at_once(
+    plan: Plan, out: Sequence[Tensor], tiling: Tiling, largest: bool, dtype: torch.dtype
+) -> None:
+    """The batch is flattened into the rows of `out`."""
     kernel, n = tiling.kernel("top", dtype, LARGEST=largest), tiling.operands.shape[-1]
     values, _ = out
     bests = values.new_empty((len(values), ceil_div(n, 2**GROUP_DEPTH)))

@@ -100,6 +100,8 @@ def repair_data_dependent_views() -> None:
     def with_eager_strides(lower: Callable[..., Operand]) -> Callable[..., Operand]:
         @functools.wraps(lower)
         def lower_view(tensor: Operand, *args: Any, **kwargs: Any) -> Operand:
+            if not _has_symbols((tensor.get_size(), args, kwargs)):
+                return lower(tensor, *args, **kwargs)
             node = V.graph.current_node
             if _reads_strides(node) and any(is_fused_op(x.target) for x in node.graph.nodes):
                 strides = node.all_input_nodes[0].meta["val"].stride()

@@ -247,6 +247,14 @@ def test_a_failure_after_the_rewrite_compiles_the_original(victim, dynamic, devi
     assert "torch._private is gone" in warning
 
 
+def test_a_static_slice_in_another_graph_does_not_depend_on_our_repair_of_views(monkeypatch):
+    _inductor.repair_data_dependent_views()
+    monkeypatch.setattr(_inductor, "V", Gone())
+    x = randn(6, 4, grad=False)
+    with torch._inductor.config.patch(force_disable_caches=True):
+        assert torch.equal(torch.compile(lambda x: x[1:-2, 3] * 2)(x), x[1:-2, 3] * 2)
+
+
 def test_a_private_import_that_fails_is_a_warning():
     code = """import sys, torch
 sys.modules["fused_backend._torch"] = None

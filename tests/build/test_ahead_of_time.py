@@ -237,5 +237,5 @@ def test_the_script_runs_with_no_compiler_and_a_read_only_cache(script, tmp_path
             FUSED_BACKEND_NVCC="/no/nvcc",
             PATH=path,
         )
-        assert report.count(" replaced\n") >= len(names) and "left alone" not in report
+        assert report.count("  replaced") >= len(names) and "left alone" not in report
     assert sorted(folder.glob("*.so")) == before

@@ -581,3 +581,13 @@ def test_large_gradients_that_cancel_are_about_as_accurate_as_eagers(shift, devi
     shifts = torch.zeros(M, 1, device=device)
     shifts[::5] = shift
     assert_replaced("contrastive", program, a, b, shifts)
+
+
+def test_a_view_taken_under_no_grad_adds_nothing_to_the_gradients():
+    def program(a, b, labels):
+        logits = (a @ b.T).tanh() * 3
+        with torch.no_grad():
+            column = logits[:, 1][:, None]
+        return F.cross_entropy(logits, labels) + column.mean()
+
+    assert_replaced("contrastive", program, randn(6, 3), randn(7, 3), torch.arange(6))

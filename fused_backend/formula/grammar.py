@@ -35,6 +35,13 @@ def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
     return x.clamp(low, high)
 
 
+def _gelu(x: Tensor) -> Tensor:
+    """`F.gelu`, in float64. In float32 on the CPU, torch may pass it to oneDNN, which unlike torch's
+    own kernels overflows for inputs beyond 1.7e38, and gives NaN for infinity.
+    """
+    return F.gelu(x.double()).to(x.dtype)
+
+
 class _SigmoidGate(torch.autograd.Function):
     """`x * sigmoid(y)`, with the gradient of `F.glu`, in which a huge x does not overflow."""
 
@@ -122,7 +129,7 @@ FUNCTIONS: dict[str, Function] = {
     "mish": Function("n", F.mish),
     "hardsigmoid": Function("n", F.hardsigmoid),
     "hardswish": Function("n", F.hardswish),
-    "gelu": Function("n", F.gelu),
+    "gelu": Function("n", _gelu),
     "gelu_tanh": Function("n", lambda x: F.gelu(x, approximate="tanh")),
     "sigmoid_gate": Function("nn", _SigmoidGate.apply),
     "where": Function("bnn", torch.where),

@@ -268,6 +268,7 @@ def _logistic_loss(*tensors: Call) -> Call:
 # Replacements for the grammar's torch functions that cannot be put into an FX graph as they are.
 _IN_A_GRAPH: dict[str, Callable[..., Any]] = {
     "clamp": torch.clamp,
+    "gelu": F.gelu,
     "logsigmoid": F.logsigmoid,
     "logistic_loss": _logistic_loss,
     "round_float16": lambda x: x.half().float(),

@@ -34,6 +34,7 @@ from fused_backend.graph.trace import Step, Trace, Value
 from fused_backend.graph.values import is_cast, plain_number
 from fused_backend.graph.views import is_rearrangement
 from fused_backend.ops._library import collect, is_fused_op
+from fused_backend.ops._no_grad_view import no_grad_view
 from fused_backend.ops._snapshot import snapshot
 from fused_backend.ops.plan.listing import OpCall
 
@@ -72,9 +73,8 @@ class Insertion:
         # For each existing node that the new ones read: its value, and a fresh fake tensor for it
         # (its stand-in).
         self._stand_ins: dict[fx.Node, tuple[Value, Tensor]] = {}
-        self._copy_before_backward: dict[
-            int, Tensor
-        ] = {}  # stand-ins to copy before backward may read them
+        # The stand-ins to copy before backward may read them.
+        self._copy_before_backward: dict[int, Tensor] = {}
         self._exposed: dict[int, Tensor] = {}  # stand-ins that code outside the graph can reach
         self._snapshots: dict[fx.Node, fx.Node] = {}
         returned = [x.value for x in match.deferrals]
@@ -95,7 +95,7 @@ class Insertion:
         with analysing(self._trace.fake_mode):
             made = *self.match.writes, *self.match.replacements
             for value in sorted(made, key=lambda value: value.step.position):
-                with self._before(value.step):
+                with self._before(value.step, grad=value.claims_gradient):
                     if value in self.match.writes:
                         self._write(value)
                         continue
@@ -190,10 +190,10 @@ class Insertion:
         return held
 
     @contextmanager
-    def _before(self, step: Step) -> Iterator[None]:
-        """Inserts new nodes before `step`, with grad mode on if the match requires grad."""
+    def _before(self, step: Step, grad: bool = False) -> Iterator[None]:
+        """Inserts new nodes before `step`. Grad mode is on with `grad`, or if the match needs it."""
         outer, self._point = getattr(self, "_point", step), step
-        modes = replace(step.modes, grad=step.modes.grad or self._requires_grad)
+        modes = replace(step.modes, grad=step.modes.grad or self._requires_grad or grad)
         with modes.entered():
             if modes != step.modes:
                 self._node(set_grad_enabled, (True,), {})
@@ -247,12 +247,10 @@ class Insertion:
             self._copy_before_backward[storage_identity(stand_in)] = stand_in
         end, saved_input = value.overwritten_by, self._requires_grad and not value.storage.local
         stays = end is None or (end.position > self._end and not self._requires_grad)
-        # A view that was made under no_grad still reports `requires_grad`.
-        claims_gradient = example(holder).requires_grad and not value.requires_grad
-        if stays and not claims_gradient:
+        if stays and not value.claims_gradient:
             return holder
         with self._before(min(end or self._point, self._point, key=lambda step: step.position)):
-            node = self._call("detach", holder) if claims_gradient else holder
+            node = self._call("detach", holder) if value.claims_gradient else holder
             return node if stays else self._call(snapshot if saved_input else "clone", node)
 
     def _replay(self, value: Value) -> fx.Node:
@@ -317,6 +315,11 @@ class Insertion:
         needs_gradient = value.trained and value not in self.match.untrained
         if needs_gradient and not self._fake(node).requires_grad:
             raise Obstacle("its gradient would be lost")
+        if value.claims_gradient:
+            trained = next((x for x in self._stand_ins if self._fake(x).requires_grad), None)
+            if trained is None:
+                raise Obstacle("its result would lose `requires_grad`")
+            return self._call(no_grad_view, node, trained)
         # The program may write to this result. Clone it, so that the write reaches neither a tensor
         # that our op has saved, nor an operand or another result in the same storage.
         others = map(self._fake, (*self._stand_ins, *self.results.values()))

@@ -134,6 +134,7 @@ class Ledger(TorchDispatchMode):
                 value.name, value.requires_grad = "", True
             else:
                 value.requires_grad &= tensor.requires_grad
+                value.claims_gradient = is_tracked_after_all
         self._unsettled.clear()
 
     def __torch_dispatch__(

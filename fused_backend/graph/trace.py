@@ -72,12 +72,12 @@ class Value:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     output: int | None = None  # which of the op's results, if it has several
-    requires_grad: bool = (
-        False  # it requires grad, and autograd passes its gradient on to its arguments
-    )
-    trained: bool = (
-        False  # it is `requires_grad`, and a gradient can reach it from a value that escapes
-    )
+    # It requires grad, and autograd passes its gradient on to its arguments.
+    requires_grad: bool = False
+    # It is a view taken under `no_grad`: its tensor reports `requires_grad`, and passes none on.
+    claims_gradient: bool = False
+    # It is `requires_grad`, and a gradient can reach it from a value that escapes.
+    trained: bool = False
     in_place: bool = False
     # Dynamo's nodes whose result is this same tensor.
     holders: list[fx.Node] = field(default_factory=list)

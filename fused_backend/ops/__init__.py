@@ -3,7 +3,7 @@
 Each op runs a CUDA kernel, built on first use, or on the CPU a plain PyTorch reference.
 """
 
-from fused_backend.ops import _snapshot, pairs  # noqa: F401  (a saved graph may call private ops)
+from fused_backend.ops import _no_grad_view, _snapshot, pairs  # noqa: F401  (for saved graphs)
 from fused_backend.ops.boxes import box_best, box_overlap
 from fused_backend.ops.contrastive import (
     infonce,

@@ -12,6 +12,7 @@ from fused_backend._observers import listening
 
 from support import (
     ALWAYS,
+    QUICK,
     arange,
     assert_agrees,
     assert_left_alone,
@@ -21,6 +22,7 @@ from support import (
     ops_that_run,
     outcome,
     randn,
+    replaced,
     rewritten,
     widened,
 )
@@ -583,11 +585,58 @@ def test_large_gradients_that_cancel_are_about_as_accurate_as_eagers(shift, devi
     assert_replaced("contrastive", program, a, b, shifts)
 
 
-def test_a_view_taken_under_no_grad_adds_nothing_to_the_gradients():
-    def program(a, b, labels):
+@pytest.mark.parametrize("downstream", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("trains_the_loss", [True, False])
+@pytest.mark.parametrize(
+    "view",
+    [lambda z: z[:, 1][:, None], lambda z: z.diagonal()],
+    ids=["column", "diagonal"],
+)
+def test_a_view_taken_under_no_grad_requires_grad_and_passes_none_on(
+    view, trains_the_loss, downstream, device
+):
+    def program(a, b, weight, labels):
         logits = (a @ b.T).tanh() * 3
         with torch.no_grad():
-            column = logits[:, 1][:, None]
-        return F.cross_entropy(logits, labels) + column.mean()
+            part = view(logits)
+            mean_without_grad = part.mean()
+        with torch.set_grad_enabled(trains_the_loss):
+            loss = F.cross_entropy(logits, labels)
+        return loss, part.mean(), mean_without_grad, part * weight, part.clone()
 
-    assert_replaced("contrastive", program, randn(6, 3), randn(7, 3), torch.arange(6))
+    a, b, weight = (randn(*shape, device=device) for shape in [(6, 3), (7, 3), ()])
+    options = ALWAYS | {"fused.downstream": downstream}
+    assert_replaced("contrastive", program, a, b, weight, arange(a), options=options)
+
+
+def test_a_view_taken_under_no_grad_passes_no_gradient_on_once_it_has_left_the_graph(device):
+    def program(a, b):
+        logits = a @ b.T
+        with torch.no_grad():
+            diagonal = logits.diagonal()
+        return logits.logsumexp(1).sum(), diagonal
+
+    def step(forward):
+        a.grad = None
+        loss, diagonal = forward(a, b)
+        assert diagonal.requires_grad
+        (loss + diagonal.sum()).backward()
+        return a.grad
+
+    a, b = randn(6, 3, device=device), randn(7, 3, device=device)
+    compiled = torch.compile(program, backend="fused", options=ALWAYS)
+    torch.testing.assert_close(step(compiled), step(program))
+
+
+@pytest.mark.parametrize("huge", [3e38, math.inf])
+def test_gelu_of_a_huge_logit_is_that_logit(huge, device):
+    def program(a, b, bias):
+        return F.gelu(a @ b.T + bias).amax(1)
+
+    a, b, bias = (randn(*shape, grad=False, device=device) for shape in [(6, 3), (32, 3), (32,)])
+    bias[5] = huge
+    torch.compiler.reset()
+    with listening() as report:
+        largest = torch.compile(program, backend="fused", options=QUICK)(a, b, bias)
+    assert replaced(report) == ["contrastive"]
+    assert torch.equal(largest, bias[5].expand(6))

@@ -36,8 +36,10 @@ def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
 
 
 def _gelu(x: Tensor) -> Tensor:
-    """`F.gelu`, in float64. In float32 on the CPU, torch may pass it to oneDNN, which unlike torch's
-    own kernels overflows for inputs beyond 1.7e38, and gives NaN for infinity.
+    """`F.gelu`, computed in float64.
+
+    On the CPU, torch may pass float32 to oneDNN. Unlike torch's own kernels, that overflows for
+    inputs beyond 1.7e38, and gives NaN for infinity.
     """
     return F.gelu(x.double()).to(x.dtype)
 

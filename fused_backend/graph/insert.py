@@ -191,7 +191,7 @@ class Insertion:
 
     @contextmanager
     def _before(self, step: Step, grad: bool = False) -> Iterator[None]:
-        """Inserts new nodes before `step`. Grad mode is on with `grad`, or if the match needs it."""
+        """Inserts new nodes before `step`. Grad mode is on if `grad` or the match asks."""
         outer, self._point = getattr(self, "_point", step), step
         modes = replace(step.modes, grad=step.modes.grad or self._requires_grad or grad)
         with modes.entered():

@@ -1,0 +1,105 @@
+"""Rewrites just inside what docs/numerics.md says they need, and what they give beyond it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fused_backend._observers import listening
+
+from support import QUICK, arange, assert_replaced, outcome, randn, replaced
+
+INF = torch.inf
+
+
+def operands(device):
+    return randn(6, 4, device=device), randn(9, 4, device=device)
+
+
+def fused(program, *args):
+    """The `outcome` of the compiled program, whose loss must have been replaced."""
+    torch.compiler.reset()
+    with listening() as report:
+        found, _ = outcome(
+            program, args, compiler=lambda f: torch.compile(f, backend="fused", options=QUICK)
+        )
+    assert "contrastive" in replaced(report)
+    return found
+
+
+def test_rows_that_are_not_selected_keep_their_other_gradients_under_an_infinite_factor(device):
+    def program(a, b, factor, rows):
+        z = a @ b.T
+        return (z * factor)[rows].logsumexp(1).sum() + z.tanh().sum()
+
+    a, b = operands(device)
+    rows, factor = torch.tensor([0, 2, 2], device=device), torch.tensor(3.0, device=device)
+    assert_replaced("contrastive", program, a, b, factor, rows)
+
+    beyond, others = (a, b, factor * INF, rows), [1, 3, 4, 5]
+    loss, of_a, of_b, *_ = fused(program, *beyond)
+    assert outcome(program, beyond)[0][1].isnan().all()
+    assert not any(x.isfinite().any() for x in (loss, of_a[rows], of_b))
+    _, without_the_selection, *_ = outcome(lambda a, b: (a @ b.T).tanh().sum(), (a, b))[0]
+    torch.testing.assert_close(of_a[others], without_the_selection[others])
+
+
+def test_two_equal_terms_add_their_upstream_gradients_before_an_infinite_derivative(device):
+    def program(a, b, target):
+        z = a @ b.T
+        return F.mse_loss(z, target) - 0.25 * F.mse_loss(z, target)
+
+    a, b, target = *operands(device), randn(6, 9, device=device)
+    assert_replaced("contrastive", program, a, b, target)
+
+    target.data[2, 3] = INF
+    ours, eagers = fused(program, a, b, target)[3], outcome(program, (a, b, target))[0][3]
+    assert eagers[2, 3].isnan()
+    eagers[2, 3] = INF
+    torch.testing.assert_close(ours, eagers)
+
+
+def test_two_ops_each_multiply_their_part_of_a_gradient_by_an_infinite_derivative(device):
+    def program(a, b, bias, scale):
+        z = (a @ b.T + bias) * scale
+        return z.logsumexp(1).sum() + z.amax(0).sum()
+
+    a, b, bias, scale = *operands(device), randn(9, device=device), randn(9, device=device)
+    scale.data.abs_()
+    assert_replaced("contrastive", program, a, b, bias, scale)
+
+    bias.data[3] = -INF
+    ours, eagers = fused(program, a, b, bias, scale), outcome(program, (a, b, bias, scale))[0]
+    assert ours[4][3].isnan() and eagers[4][3] == -INF
+    eagers[4][3] = torch.nan
+    torch.testing.assert_close(ours, eagers, equal_nan=True)
+
+
+def test_huge_gradients_that_cancel_in_one_op_leave_those_of_another(device):
+    def by_columns(a, b, bias):
+        return (a @ b.T + bias).logsumexp(0).sum()
+
+    def program(a, b, bias):
+        z = a @ b.T
+        biased = z + bias
+        return biased.logsumexp(0).sum() + F.mse_loss(biased, z)
+
+    a, b, bias = *operands(device), randn(6, 1, grad=False, device=device)
+    assert_replaced("contrastive", program, a, b, bias)
+
+    bias[1] = -1e15  # The squared error does not depend on a or b, whatever the bias is.
+    exact = outcome(by_columns, (a, b, bias))[0]
+    torch.testing.assert_close(fused(program, a, b, bias)[1:3], exact[1:3])
+
+
+@pytest.mark.parametrize("size", [1e37, 3e38])
+def test_successive_factors_are_applied_as_their_product(size, device):
+    def program(a, b, scale):
+        return F.cross_entropy(a @ b.T * 2 * scale, arange(a))
+
+    a, b = (x.detach() * 1e-19 for x in operands(device))
+    scale = torch.tensor(size, device=device)
+    assert program(a, b, scale).isfinite()
+    if (2 * scale).isfinite():
+        assert_replaced("contrastive", program, a, b, scale)
+    else:
+        assert fused(program, a, b, scale)[0].isnan()

@@ -67,6 +67,9 @@ TOTALS = [
     "F.mse_loss(z, {m})", "F.smooth_l1_loss({m}, z, reduction='sum')", "F.l1_loss(z, given)",
     "F.binary_cross_entropy_with_logits(z, given.sigmoid(), row.detach(), pos_weight=ids + 0.5)",
 ]  # fmt: skip
+SIZES = [(5, 5), (5, 5), (4, 7), (7, 4), (3, 300), (37, 9)]
+LARGE_SIZES = [(256, 256), (261, 261), (130, 517), (515, 129), (70, 2100)]
+LARGE_WIDTHS = [(64, 64), (72, 40), (136, 19), (320, 128)]
 NAMES = "a, b, c, d, given, row, column, scale, mask, labels, ignored, ids, several"
 
 
@@ -80,6 +83,7 @@ class Vocabulary(NamedTuple):
     second_products: list[str] = SECOND_PRODUCTS
     has_ties: bool = False  # some operands are whole numbers, and some are sorted
     dtype: torch.dtype = torch.float32  # of the products' operands
+    is_large: bool = False  # the matrices take several tiles, and the dot products several steps
 
 
 ANY_FORMULA = Vocabulary()
@@ -200,10 +204,18 @@ def formula(seed, vocabulary=ANY_FORMULA):
     return source, _tensors(draw, vocabulary)
 
 
+def with_moderate_masks(seed):
+    """The same program, with no mask beyond 30. It tells if a difference needs an extreme mask."""
+    source, tensors = formula(seed)
+    tensors[NAMES.split(", ").index("mask")].nan_to_num_().clamp_(-30, 30)
+    return re.sub(r"-torch\.inf|-1e9", "-30.0", source), tensors
+
+
 def _tensors(draw, vocabulary):
-    m, n = draw.choice([(5, 5), (5, 5), (4, 7), (7, 4), (3, 300), (37, 9)])
+    m, n = draw.choice(LARGE_SIZES if vocabulary.is_large else SIZES)
+    first, second = draw.choice(LARGE_WIDTHS) if vocabulary.is_large else (3, 2)
     generator, trains = torch.Generator().manual_seed(draw.getrandbits(32)), draw.random() < 0.8
-    shapes = [(m, 3), (n, 3), (m, 2), (n, 2), (m, n), (m, 1), (n,), (), (n,)]
+    shapes = [(m, first), (n, first), (m, second), (n, second), (m, n), (m, 1), (n,), (), (n,)]
     *floats, mask = (torch.randn(shape, generator=generator) for shape in shapes)
     mask[draw.choice([1, 1, slice(1, None), slice(None)])] = draw.choice(EXTREMES)
     labels, ids, several = (torch.randint(n, x, generator=generator) for x in [(m,), (n,), (m, 3)])
@@ -212,7 +224,9 @@ def _tensors(draw, vocabulary):
         floats[:2] = (x.round() for x in floats[:2])
     if vocabulary.has_ties and draw.random() < 0.3:
         floats[1] = floats[1].sort(0, descending=draw.random() < 0.5).values
-    if vocabulary.dtype != torch.float32:
+    if vocabulary.is_large:  # The scores stay as large as those of three terms.
+        floats[:4] = (x * (3 / x.shape[1]) ** 0.25 for x in floats[:4])
+    if vocabulary.dtype != torch.float32 or vocabulary.is_large:
         # Their products are exact, so a comparison gives one answer, whether they are rounded or not.
         floats[:4] = ((x * 4).round().div(4).clamp(-2, 2).to(vocabulary.dtype) for x in floats[:4])
     floats = [x.requires_grad_(trains and draw.random() < 0.7) for x in floats]

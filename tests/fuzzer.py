@@ -23,7 +23,7 @@ from fused_backend.ops.contrastive import kernels
 from fused_backend.ops.plan.passes import programs_for
 from fused_backend.patterns.gated import cost
 
-from formulas import SEARCHES, SOFTMAXES, formula, in_16_bits
+from formulas import SEARCHES, SOFTMAXES, Vocabulary, formula, in_16_bits, with_moderate_masks
 from limits import without_stated_differences
 from mutants import mutant
 from support import error, in_another_layout, outcome, row_error
@@ -32,10 +32,15 @@ NUMBERS = (0.5, 0.25, 0.75)  # of `changing`. Dynamo takes it for a variable fro
 PROGRAMS = {
     "mutants": mutant,
     "formulas": formula,
+    "moderate": with_moderate_masks,
     "softmaxes": partial(formula, vocabulary=SOFTMAXES),
     "searches": partial(formula, vocabulary=SEARCHES),
     "bfloat16": partial(formula, vocabulary=in_16_bits(torch.bfloat16)),
     "float16": partial(formula, vocabulary=in_16_bits(torch.float16)),
+    "large": partial(formula, vocabulary=Vocabulary(is_large=True)),
+    "large_bfloat16": partial(
+        formula, vocabulary=in_16_bits(torch.bfloat16)._replace(is_large=True)
+    ),
 }
 OBJECTIONS = ("objection_in_inference", "objection_in_training")  # to whole gated layers
 WRONG, STATED = "a wrong result", "differs as stated"

@@ -183,6 +183,13 @@ def test_factors_that_keep_a_product_in_range(as_tensor, size, dtype, device):
     assert_replaced("contrastive", program, a, b, divisor)
 
 
+@pytest.mark.parametrize("size", [1e37, 3e38])
+def test_successive_factors_whose_product_is_beyond_float32(size, device):
+    a, b = (x.detach() for x in operands(device, 1e-19))
+    scale = torch.tensor(size, device=device)
+    assert_replaced("contrastive", lambda a, b, s: losses(a @ b.T * 2 * s), a, b, scale)
+
+
 def test_two_sides_with_their_own_factors_share_a_product_that_is_in_range(device):
     def clip(a, b, scale):
         return losses(scale * a @ b.T).mean() + losses(scale * b @ a.T).mean()

@@ -1,12 +1,11 @@
 """Rewrites just inside what docs/numerics.md says they need, and what they give beyond it."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 
 from fused_backend._observers import listening
 
-from support import QUICK, arange, assert_replaced, outcome, randn, replaced
+from support import QUICK, assert_replaced, outcome, randn, replaced
 
 INF = torch.inf
 
@@ -89,17 +88,3 @@ def test_huge_gradients_that_cancel_in_one_op_leave_those_of_another(device):
     bias[1] = -1e15  # The squared error does not depend on a or b, whatever the bias is.
     exact = outcome(by_columns, (a, b, bias))[0]
     torch.testing.assert_close(fused(program, a, b, bias)[1:3], exact[1:3])
-
-
-@pytest.mark.parametrize("size", [1e37, 3e38])
-def test_successive_factors_are_applied_as_their_product(size, device):
-    def program(a, b, scale):
-        return F.cross_entropy(a @ b.T * 2 * scale, arange(a))
-
-    a, b = (x.detach() * 1e-19 for x in operands(device))
-    scale = torch.tensor(size, device=device)
-    assert program(a, b, scale).isfinite()
-    if (2 * scale).isfinite():
-        assert_replaced("contrastive", program, a, b, scale)
-    else:
-        assert fused(program, a, b, scale)[0].isnan()

@@ -197,7 +197,10 @@ def _blocks(z: Logits) -> Iterator[tuple[slice, Logits]]:
 
 
 def _scaled(z: Logits, values: Tensor) -> Tensor:
-    return values * (z.factor if z.scale is None else z.factor * z.scale.to(values.dtype))
+    """As in the kernels, `factor * scale` is formed in float64, where it cannot overflow."""
+    if z.scale is None:
+        return values * z.factor
+    return (values.double() * (z.factor * z.scale.double())).to(values.dtype)
 
 
 def _capped(z: Logits) -> Tensor:

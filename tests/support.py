@@ -155,8 +155,8 @@ def assert_same(op, program, *args):
     )
 
 
-def assert_agrees(program, *args, options=QUICK, **compile_args):
-    """The compiled program against eager. Returns the report of what was replaced."""
+def compiled_outcome(program, *args, options=QUICK, **compile_args):
+    """Both parts of the `outcome` of the freshly compiled program, and the backend's report."""
     torch.compiler.reset()
     with listening() as report:
         got, results = outcome(
@@ -164,6 +164,12 @@ def assert_agrees(program, *args, options=QUICK, **compile_args):
             args,
             compiler=lambda f: torch.compile(f, backend="fused", options=options, **compile_args),
         )
+    return got, results, report
+
+
+def assert_agrees(program, *args, **compile_args):
+    """The compiled program against eager. Returns the report of what was replaced."""
+    got, results, report = compiled_outcome(program, *args, **compile_args)
     eager, eager_results = outcome(program, args)
     assert_near(got, eager, outcome(program, args, wide=True)[0])
     for ours, theirs in zip(results, eager_results, strict=True):

@@ -12,6 +12,7 @@ from support import (
     assert_agrees,
     assert_left_alone,
     assert_replaced,
+    compiled_outcome,
     error,
     randn,
     replaced,
@@ -320,9 +321,7 @@ def test_a_sum_of_logits_with_an_infinite_factor_is_not_finite(scale, number, de
     a, b = (x.detach() for x in operands(device))
     factor = torch.full((6, 1), 2.0, device=device)
     factor[1::2] = number
-    torch.compiler.reset()
-    with listening() as report:
-        got = torch.compile(program, backend="fused", options=QUICK)(a, b, factor)
+    _, (got,), report = compiled_outcome(program, a, b, factor)
     eager = program(a, b, factor)
     assert replaced(report) == ["contrastive"]
     assert not eager[1::2].isfinite().any() and not got[1::2].isfinite().any()

@@ -12,11 +12,11 @@ from fused_backend._observers import listening
 
 from support import (
     ALWAYS,
-    QUICK,
     arange,
     assert_agrees,
     assert_left_alone,
     assert_replaced,
+    compiled_outcome,
     largest_tensor,
     on_fake_gpu,
     ops_that_run,
@@ -635,8 +635,6 @@ def test_gelu_of_a_huge_logit_is_that_logit(huge, device):
 
     a, b, bias = (randn(*shape, grad=False, device=device) for shape in [(6, 3), (32, 3), (32,)])
     bias[5] = huge
-    torch.compiler.reset()
-    with listening() as report:
-        largest = torch.compile(program, backend="fused", options=QUICK)(a, b, bias)
+    _, (largest,), report = compiled_outcome(program, a, b, bias)
     assert replaced(report) == ["contrastive"]
     assert torch.equal(largest, bias[5].expand(6))

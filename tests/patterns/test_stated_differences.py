@@ -3,9 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from fused_backend._observers import listening
-
-from support import QUICK, assert_replaced, outcome, randn, replaced
+from support import assert_replaced, compiled_outcome, outcome, randn, replaced
 
 INF = torch.inf
 
@@ -16,11 +14,7 @@ def operands(device):
 
 def fused(program, *args):
     """The `outcome` of the compiled program, whose loss must have been replaced."""
-    torch.compiler.reset()
-    with listening() as report:
-        found, _ = outcome(
-            program, args, compiler=lambda f: torch.compile(f, backend="fused", options=QUICK)
-        )
+    found, _, report = compiled_outcome(program, *args)
     assert "contrastive" in replaced(report)
     return found
 

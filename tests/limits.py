@@ -28,18 +28,7 @@ def entries_that_are_not_selected(source, ours, theirs, truth):
     return theirs.isnan() & (ours == 0) & bool(selects)
 
 
-def a_loss_has_one_term_twice(source, ours, theirs, truth):
-    """Its infinite gradients are added once, and do not cancel to NaN."""
-    sums = (line.split(" = ")[-1].split(" - 0.25 * ") for line in source.splitlines())
-    return theirs.isnan() & ours.isinf() & any(len({*terms}) < len(terms) for terms in sums)
-
-
-LIMITS = [
-    eager_overflows,
-    a_sum_of_exponentials_overflows,
-    entries_that_are_not_selected,
-    a_loss_has_one_term_twice,
-]
+LIMITS = [eager_overflows, a_sum_of_exponentials_overflows, entries_that_are_not_selected]
 
 
 def without_stated_differences(source, ours, theirs, truth, nudged):

@@ -29,6 +29,7 @@ from fused_backend.patterns.contrastive import deferral
 from fused_backend.patterns.contrastive.batching import batched
 from fused_backend.patterns.contrastive.evaluate import Plan
 from fused_backend.patterns.contrastive.general import general_plan
+from fused_backend.patterns.contrastive.gradient_order import refuse_reordered_gradients
 from fused_backend.patterns.contrastive.inductor_cost import as_inductor_fuses
 from fused_backend.patterns.contrastive.infonce import whole_infonce
 from fused_backend.patterns.contrastive.losses import Loss, find_losses
@@ -64,6 +65,7 @@ def _match(trace: Trace, loss: Loss) -> Match:
         return loss.bare_match(root, "some logits are trained, and others are detached or unused")
     returned_bytes = sum(x.value.bytes_hint for x in deferrals)
     try:
+        refuse_reordered_gradients(loss, escape)
         plan = _sparse_plan(loss, trace.policy) or _whole_plan(loss, trace.policy, returned_bytes)
     except Refused as refusal:
         return loss.bare_match(root, str(refusal))

@@ -11,6 +11,7 @@ from fused_backend.graph.contraction import Scalar
 from fused_backend.graph.sizes import same
 from fused_backend.ops.pairs.job import COLUMNS, ROWS
 from fused_backend.patterns.contrastive.evaluate import Evaluator
+from fused_backend.patterns.contrastive.slopes import huge_parts
 from fused_backend.patterns.contrastive.terms import Score, extent, is_trained, row_index
 
 _SMALLEST = torch.finfo(torch.float32).tiny
@@ -117,6 +118,9 @@ def form_of(term: Expr, evaluator: Evaluator, join: Join = lambda *_: None) -> F
         return None if form.softcap or form.needs_finite_scale else replace(form, softcap=1.0)
     (other,), is_first = others, term.args[0] is pairs[0]
     if term.op in ("add", "sub"):
+        # Two masks could cancel in one bias, whereas in eager the first absorbs the scores.
+        if form.bias and huge_parts(term).issuperset(term.args):
+            return None
         bias = evaluator.vector(other)
         bias = (
             bias if getattr(other.payload, "dtype", torch.int64).is_floating_point else bias.float()

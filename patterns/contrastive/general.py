@@ -5,7 +5,6 @@ inputs available by the time the first of them is needed. A nested reduction alo
 "foreign" to the pass: it is computed beforehand, and becomes an input.
 """
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
@@ -22,6 +21,7 @@ from fused_backend.ops.search import CHOSEN_SCORES
 from fused_backend.patterns.contrastive.cost import PER_QUERY
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan
 from fused_backend.patterns.contrastive.general_cost import PairsCall
+from fused_backend.patterns.contrastive.gradient_order import refuse_split_gradients
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.single_entries import (
     chosen_scores,
@@ -64,13 +64,12 @@ class _Pass:
     def scores(self, *more: Expr) -> list[Score]:
         return [z for z in scores_among(self.parts(*more)) if not z.per_query]
 
-    def differentiated_sums(self) -> list[Expr]:
-        """The sums over whole rows of scores that this pass would differentiate."""
+    def differentiated(self) -> list[Expr]:
+        """The parts that this pass would differentiate, if all of its outputs were trained."""
         parts = walk(
             *self.outputs, parts=lambda x: () if self.is_foreign(x) else differentiable_parts(x)
         )
-        sums = (x for x in parts if x.op == "row_sum" and not self.is_foreign(x))
-        return [x for x in sums if own_scores(x) and not as_pick(x)]
+        return [x for x in parts if not self.is_foreign(x)]
 
 
 def general_plan(loss: Loss, policy: str, returned_bytes: int) -> Plan:
@@ -99,7 +98,9 @@ class _Planner:
             for output in [whole[value]] if value in whole else over_all_pairs(*outcome.terms):
                 for swept in swept_for(output) if self._is_sparse else [output]:
                     self._place(swept, value)
-        self._refuse_split_gradients()
+        refuse_split_gradients(
+            [self._loss.trained_parts.intersection(x.differentiated()) for x in self._passes]
+        )
         replacements = {
             value: outcome.finish(self._evaluator.vector(whole[value]))
             if value in whole
@@ -157,17 +158,6 @@ class _Planner:
         else:
             home.outputs.append(output)
         self._homes[output] = home
-
-    def _refuse_split_gradients(self) -> None:
-        """Refuses a trained sum that several passes would each compute.
-
-        Each pass would backpropagate its own contribution to the sum's gradient, whereas eager adds
-        the contributions first. The results would differ where contributions cancel, or where a
-        zero contribution meets an infinite entry.
-        """
-        sums = Counter(x for own in self._passes for x in own.differentiated_sums())
-        if any(count > 1 and x in self._loss.trained_parts for x, count in sums.items()):
-            raise Refused("several passes would take one sum, and each a part of its gradient")
 
     def _may_join(self, earlier: _Pass, own: _Pass) -> bool:
         if earlier.columns is not own.columns or {*earlier.scores()}.isdisjoint(own.scores()):

@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fused_backend.formula.expr import Expr, as_bool, as_number, call, const, leaves
+from fused_backend.formula.expr import Expr, as_bool, as_number, call, const, leaves, walk
 from fused_backend.formula.simplify import FALSE, TRUE, simplified
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Size, is_one, known, product, same, same_shape
 from fused_backend.graph.trace import Value
 from fused_backend.graph.values import selecting_mask
 from fused_backend.graph.views import RESHAPES
+from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMNS
 from fused_backend.patterns.contrastive.constants import counts_up
 from fused_backend.patterns.contrastive.frames import Cut, Frame, Side
+from fused_backend.patterns.contrastive.slopes import HUGE_SLOPE, huge_parts, with_huge_slopes
 from fused_backend.patterns.contrastive.terms import (
     NORMALISED_ACROSS,
     Given,
@@ -212,14 +214,28 @@ def _selected(entries: "Entries", value: Value, frame: Frame) -> Expr:
             )
             return chosen.flatten(0, value.ndim - 2)
 
-        return entries.argument(
-            value, source, Frame(frame.rows.after(rows), frame.columns, source.ndim - 1)
+        return _before_index(
+            entries, value, Frame(frame.rows.after(rows), frame.columns, source.ndim - 1)
         )
     ends_at_the_columns = indexed == frame.dim + 1 == len(indices) and indices[-1]
     if len(given) == 1 and value.ndim == source.ndim and ends_at_the_columns:
         columns = frame.columns.after(lambda x: Call(torch.ops.aten.index.Tensor, x, given))
-        return entries.argument(value, source, replace(frame, columns=columns))
+        return _before_index(entries, value, replace(frame, columns=columns))
     raise Refused("an index must choose whole rows, whole columns, or one entry in each row")
+
+
+def _before_index(entries: "Entries", value: Value, frame: Frame) -> Expr:
+    """The formula of the matrix that `value` indexes, at the rows and columns of `frame`.
+
+    Integers may repeat an entry or leave it out. Eager adds up its gradient, perhaps to zero,
+    before the earlier steps' derivatives are applied, and a formula applies them once for each use.
+    """
+    term = entries.argument(value, value.args[0], frame)
+    if value.trained and any(x.dtype != torch.bool for x in value.inputs[1:]):
+        huge = huge_parts(term)
+        if any(with_huge_slopes(x, huge) for x in walk(term, parts=differentiable_parts)):
+            raise Refused(f"an index may repeat or drop entries after a step with {HUGE_SLOPE}")
+    return term
 
 
 def _without_marked(entries: "Entries", value: Value, frame: Frame) -> Expr | None:

@@ -582,7 +582,7 @@ def test_large_gradients_that_cancel_are_about_as_accurate_as_eagers(shift, devi
     a, b = randn(M, D, device=device), randn(N, D, device=device)
     shifts = torch.zeros(M, 1, device=device)
     shifts[::5] = shift
-    assert_replaced("contrastive", program, a, b, shifts)
+    assert_replaced("contrastive", program, a, b, shifts.requires_grad_())
 
 
 @pytest.mark.parametrize("downstream", ["aot_eager", "inductor"])

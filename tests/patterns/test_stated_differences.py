@@ -1,4 +1,7 @@
-"""Rewrites just inside what docs/numerics.md says they need, and what they give beyond it."""
+"""Rewrites just inside what docs/numerics.md says they need, and what they give beyond it.
+
+Where a tensor that requires grad is huge here, test_gradient_order.py has the same for a mask.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -20,20 +23,20 @@ def fused(program, *args):
 
 
 def test_rows_that_are_not_selected_keep_their_other_gradients_under_an_infinite_factor(device):
-    def program(a, b, factor, rows):
+    def program(a, b, factor):
         z = a @ b.T
-        return (z * factor)[rows].logsumexp(1).sum() + z.tanh().sum()
+        return (z * factor)[:2].logsumexp(1).sum() + z.tanh().sum()
 
     a, b = operands(device)
-    rows, factor = torch.tensor([0, 2, 2], device=device), torch.tensor(3.0, device=device)
-    assert_replaced("contrastive", program, a, b, factor, rows)
+    factor = torch.tensor(3.0, device=device)
+    assert_replaced("contrastive", program, a, b, factor)
 
-    beyond, others = (a, b, factor * INF, rows), [1, 3, 4, 5]
+    beyond = a, b, factor * INF
     loss, of_a, of_b, *_ = fused(program, *beyond)
     assert outcome(program, beyond)[0][1].isnan().all()
-    assert not any(x.isfinite().any() for x in (loss, of_a[rows], of_b))
+    assert not any(x.isfinite().any() for x in (loss, of_a[:2], of_b))
     _, without_the_selection, *_ = outcome(lambda a, b: (a @ b.T).tanh().sum(), (a, b))[0]
-    torch.testing.assert_close(of_a[others], without_the_selection[others])
+    torch.testing.assert_close(of_a[2:], without_the_selection[2:])
 
 
 def test_two_equal_terms_add_their_upstream_gradients_before_an_infinite_derivative(device):
@@ -76,9 +79,9 @@ def test_huge_gradients_that_cancel_in_one_op_leave_those_of_another(device):
         biased = z + bias
         return biased.logsumexp(0).sum() + F.mse_loss(biased, z)
 
-    a, b, bias = *operands(device), randn(6, 1, grad=False, device=device)
+    a, b, bias = *operands(device), randn(6, 1, device=device)
     assert_replaced("contrastive", program, a, b, bias)
 
-    bias[1] = -1e15  # The squared error does not depend on a or b, whatever the bias is.
+    bias.data[1] = -1e15  # The squared error does not depend on a or b, whatever the bias is.
     exact = outcome(by_columns, (a, b, bias))[0]
     torch.testing.assert_close(fused(program, a, b, bias)[1:3], exact[1:3])

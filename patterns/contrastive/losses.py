@@ -186,24 +186,33 @@ def what_is_needed(reach: Reach, reducer: Reducer, given: Mapping[Value, Outcome
     loss, users = Loss(reach, reducer), dict[Value, list[Value | Step]]()
     # The values that the program's own ops must still compute, because a matrix is needed.
     computed = set[Value]()
+    # The values that get a gradient from a trained value's formula, which may only compare others.
+    differentiated = set[Value]()
     for value in reversed(reach.in_order):
-        own = [*_outside_users(reach, value), *users.get(value, ())]
+        outside = [*_outside_users(reach, value)]
+        own = [*outside, *users.get(value, ())]
         remaining = [user for user in value.users if user in computed]
         if value in reach.matrices:
             loss.needs[:0] = [(value, user) for user in own]
         if value in reach.matrices or not own:
             (computed if own or remaining else loss.superseded).add(value)
             continue
-        is_reached = any(_passes_gradient(loss, user) for user in own)
+        is_reached = value in differentiated or any(
+            isinstance(x, Step) or x.trained for x in outside
+        )
         if value.requires_grad and (is_reached or any(user.trained for user in remaining)):
             loss.trained.add(value)
-        arguments = value.inputs
+        arguments = receivers = value.inputs
         if value in given or reducer.may_reduce(value):
             try:
                 loss.results[value] = outcome = given.get(value) or reducer.outcome(value)
                 arguments = values_read_by(*outcome.terms)
+                reached = walk(*outcome.terms, parts=differentiable_parts)
+                receivers = values_read_by(*(x for x in reached if x.op == "leaf"))
             except Refused as refusal:
                 loss.refusals[value] = refusal
+        if value in loss.trained:
+            differentiated.update(receivers)
         for argument in arguments:
             users.setdefault(argument, []).append(value)
     loss.results = dict(reversed(loss.results.items()))
@@ -214,12 +223,6 @@ def what_is_needed(reach: Reach, reducer: Reducer, given: Mapping[Value, Outcome
 def _outside_users(reach: Reach, value: Value) -> Iterator[Value | Step]:
     yield from [value.escapes_at] if value.escapes_at else ()
     yield from (user for user in value.users if user not in reach)
-
-
-def _passes_gradient(loss: Loss, user: Value | Step) -> bool:
-    if isinstance(user, Step):
-        return True
-    return user in loss.trained if user in loss.reach else user.trained
 
 
 def _takes_whole_rows(part: Expr) -> bool:

@@ -638,3 +638,24 @@ def test_gelu_of_a_huge_logit_is_that_logit(huge, device):
     _, (largest,), report = compiled_outcome(program, a, b, bias)
     assert replaced(report) == ["contrastive"]
     assert torch.equal(largest, bias[5].expand(6))
+
+
+@pytest.mark.parametrize("downstream", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "using",
+    [lambda z, x: z - 0.25 * (z > x), lambda z, x: z * x.detach()],
+    ids=["compared", "detached"],
+)
+def test_a_statistic_that_another_pass_reads_without_a_gradient_gets_none(
+    using, downstream, device
+):
+    """An optimizer decays a parameter whose gradient is zero, and skips one that has none."""
+
+    def program(a, b, weights):
+        z = a @ b.T
+        z = using(z, (z.tanh() * weights).mean(1, keepdim=True))
+        return z.logsumexp(0).sum(), z.logsumexp(1).sum()
+
+    arguments = randn(M, D, device=device), randn(N, D, device=device), randn(N, device=device)
+    options = {"fused.policy": "always", "fused.downstream": downstream}
+    assert_replaced("contrastive", program, *arguments, options=options)

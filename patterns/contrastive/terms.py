@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from fused_backend.formula.expr import Expr, call, const, leaf, leaves, walk
+from fused_backend.formula.expr import Expr, call, const, leaf, leaves, substituted, walk
 from fused_backend.formula.simplify import simplified as simplified_formula
 from fused_backend.graph.call import Call
 from fused_backend.graph.sizes import Size, same, simplified
@@ -283,6 +283,18 @@ def before_increasing(term: Expr) -> tuple[str, Expr] | None:
 def detached(expr: Expr) -> Expr:
     has_none = expr.op in ("detach", "const") or expr.is_bool
     return expr if has_none else call("detach", expr)
+
+
+def trained_only_where(test: Expr, term: Expr) -> Expr:
+    """`term`, whose leaves outside reductions get no gradient unless `test` holds.
+
+    A zero gradient of the whole term would not do, since an infinite derivative makes it NaN.
+    """
+    parts = outer_parts(term)
+    stops = {
+        x: call("where", test, x, detached(x)) for x in parts if x.op == "leaf" and is_trained(x)
+    }
+    return substituted([term], stops | {x: x for x in parts if is_reduction(x)})[0]
 
 
 def undetached(expr: Expr) -> Expr:

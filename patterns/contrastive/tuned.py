@@ -27,6 +27,7 @@ from fused_backend.patterns.contrastive.terms import (
     is_reduction,
     own_scores,
     scores_among,
+    trained_only_where,
     values_behind,
 )
 
@@ -119,9 +120,13 @@ class _Planner:
         return (row_max, row_sum) if form == softmax.form else (column_max, column_sum)
 
     def _own_entry(self, row: Row, if_none: float) -> Call:
-        """Each row's entry in the excluded column, or `if_none` in a row that has none."""
+        """Each row's entry in the excluded column, or `if_none` in a row that has none.
+
+        Such a row reads column 0 in its place, and must pass it no gradient.
+        """
         inside, evaluator = self._has_excluded(row.form), self._evaluator
-        entry = evaluator.entry(row.own, row.columns, self._excluded(row.form, if_none=0)).float()
+        own = row.own if inside is TRUE else trained_only_where(inside, row.own)
+        entry = evaluator.entry(own, row.columns, self._excluded(row.form, if_none=0)).float()
         entry = entry if inside is TRUE else entry.where(evaluator.vector(inside), if_none)
         return entry.expand(row.form.score.m)
 

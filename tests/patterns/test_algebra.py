@@ -545,3 +545,17 @@ def test_a_diagonal_of_integers_that_float32_cannot_hold():
 
     ids = 2**25 + 1 + 4 * torch.arange(12)
     assert_replaced("contrastive", program, randn(12, 8), randn(12, 8), ids)
+
+
+@pytest.mark.parametrize("shape", [(6, 9), (6, 1)], ids=["matrix", "column"])
+def test_a_row_without_a_marked_column_passes_no_gradient_to_that_columns_filler(shape, device):
+    def program(a, b, filler, factor, marked, labels):
+        is_marked = marked[:, None] == torch.arange(9, device=a.device)
+        return F.cross_entropy(torch.where(is_marked, filler * 2, a @ b.T) * factor, labels)
+
+    marked = torch.tensor([-1, 3, 9, 0, -2, 5], device=device)
+    factor = torch.tensor(torch.inf, device=device)
+    a, b = randn(6, 4, device=device), randn(9, 4, device=device)
+    arguments = a, b, randn(*shape, device=device), factor, marked, marked % 9
+    assert "_similarity_exp_sums" in rewritten(program, *arguments)
+    assert_replaced("contrastive", program, *arguments)

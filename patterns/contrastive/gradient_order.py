@@ -30,14 +30,16 @@ from fused_backend.patterns.contrastive.terms import (
 
 def refuse_split_gradients(passes: Sequence[Set[Expr]]) -> None:
     """Checks a plan, given the trained parts that each of its passes differentiates."""
-    if sum(map(bool, passes)) < 2:
+    # One pass computes a product twice if it reads it in two orders.
+    products = [z.source for parts in passes for z in scores_among([*parts])]
+    if sum(map(bool, passes)) < 2 and not _has_repeats(products):
         return
     if _has_repeats([x for parts in passes for x in parts if _is_whole_sum(x)]):
         raise Refused("several passes would take one sum, and each a part of its gradient")
     steps = [_steep_steps(parts) for parts in passes]
     is_shared = _has_repeats([x for own in steps for x in {*map(_in_any_frame, own)}])
     if is_shared or any(_may_cancel(chain(*own.values())) for own in steps):
-        raise Refused(f"several passes would each take a part of a gradient with {HUGE_SLOPE}")
+        raise Refused(f"their gradient would be computed in parts, with {HUGE_SLOPE}")
 
 
 def refuse_reordered_gradients(loss: Loss, escape: str | None) -> None:

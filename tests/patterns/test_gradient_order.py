@@ -50,7 +50,7 @@ class TestALearnedScaleAndAnInfiniteMask:
         def program(a, b, scale, mask):
             return both_ways(masked(a @ b.T, mask) * scale)
 
-        reason = "several passes would each take a part of a gradient"
+        reason = "computed in parts"
         assert_left_alone("contrastive", reason, program, *self.arguments(device))
 
     def test_so_are_the_passes_over_blocks_of_one_softmax(self, masked, device):
@@ -58,7 +58,7 @@ class TestALearnedScaleAndAnInfiniteMask:
             z = torch.cat([a @ b[:5].T, a @ b[5:].T], 1)
             return (masked(z, mask) * scale).log_softmax(1).sum()
 
-        assert_left_alone("contrastive", "several passes", program, *self.arguments(device))
+        assert_left_alone("contrastive", "computed in parts", program, *self.arguments(device))
 
     def test_so_are_logits_that_the_program_also_needs(self, masked, device):
         def program(a, b, scale, mask):
@@ -109,7 +109,17 @@ def test_huge_gradients_that_would_cancel_beside_another_ops_are_declined(device
         return (z + mask).logsumexp(0).sum() + F.mse_loss(z + mask, z)
 
     arguments = *operands(device), banning_a_column(-1e15, device)
-    assert_left_alone("contrastive", "several passes", program, *arguments)
+    assert_left_alone("contrastive", "computed in parts", program, *arguments)
+
+
+def test_so_are_those_beside_the_transposed_product_in_one_op(device):
+    def program(a, b, mask):
+        z = a @ b[:M].T
+        masked = z + mask
+        return (masked - z).square().sum() + masked.logsumexp(0).sum()
+
+    arguments = *operands(device), torch.tensor(-1e30, device=device)
+    assert_left_alone("contrastive", "computed in parts", program, *arguments)
 
 
 def test_a_squared_error_from_a_teacher_beside_another_op_is_taken(device):

@@ -70,6 +70,21 @@ def test_two_ops_each_multiply_their_part_of_a_gradient_by_an_infinite_derivativ
     torch.testing.assert_close(ours, eagers, equal_nan=True)
 
 
+def test_two_ops_each_multiply_their_part_by_an_infinite_factor_that_is_frozen(device):
+    def program(a, b, factor):
+        z = a @ b.T * factor
+        return z.sum() + z.max(0).values.sum()
+
+    a, b, factor = *operands(device), torch.tensor(3.0, device=device)
+    a.data.abs_()
+    assert_replaced("contrastive", program, a, b, factor)
+
+    beyond = a, b, factor * INF
+    ours, eagers = fused(program, *beyond), outcome(program, beyond)[0]
+    assert ours[2].isnan().all() and (eagers[2] == INF).all()
+    assert not any(x.isfinite().any() for x in (*ours[:3], *eagers[:3]))
+
+
 def test_huge_gradients_that_cancel_in_one_op_leave_those_of_another(device):
     def by_columns(a, b, bias):
         return (a @ b.T + bias).logsumexp(0).sum()

@@ -45,7 +45,10 @@ def refuse_split_gradients(passes: Sequence[Set[Expr]]) -> None:
 def refuse_reordered_gradients(loss: Loss, escape: str | None) -> None:
     """Checks a loss before it is planned. `escape` says why its logits are stored, if they are."""
     if escape and any(x.trained for x, _ in loss.escapes) and _steep_steps(loss.trained_parts):
-        raise Refused(f"{escape}; and their gradient, in two parts, would meet {HUGE_SLOPE}")
+        raise Refused(
+            f"{escape}; and their gradient, in two parts, is not proved equal to eager's "
+            f"in a loss with {HUGE_SLOPE}"
+        )
     # Equal terms become one, so here the contributions are added earlier than in eager.
     terms = Counter(x for value in loss.trained for x in {*loss.results[value].terms})
     repeated = walk(*(x for x, count in terms.items() if count > 1), parts=differentiable_parts)

@@ -1,6 +1,6 @@
 """Finds the reductions that a program takes of its products, and who else needs the matrices."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from fused_backend.patterns.contrastive.terms import (
     Refused,
     Score,
     as_pick,
+    differentiated_leaves,
     extent,
     is_reduction,
     is_trained,
@@ -202,17 +203,15 @@ def what_is_needed(reach: Reach, reducer: Reducer, given: Mapping[Value, Outcome
         )
         if value.requires_grad and (is_reached or any(user.trained for user in remaining)):
             loss.trained.add(value)
-        arguments = receivers = value.inputs
+        arguments = value.inputs
         if value in given or reducer.may_reduce(value):
             try:
                 loss.results[value] = outcome = given.get(value) or reducer.outcome(value)
                 arguments = values_read_by(*outcome.terms)
-                reached = walk(*outcome.terms, parts=differentiable_parts)
-                receivers = values_read_by(*(x for x in reached if x.op == "leaf"))
             except Refused as refusal:
                 loss.refusals[value] = refusal
         if value in loss.trained:
-            differentiated.update(receivers)
+            differentiated.update(_differentiated_by(value, loss.results.get(value)))
         for argument in arguments:
             users.setdefault(argument, []).append(value)
     loss.results = dict(reversed(loss.results.items()))
@@ -223,6 +222,11 @@ def what_is_needed(reach: Reach, reducer: Reducer, given: Mapping[Value, Outcome
 def _outside_users(reach: Reach, value: Value) -> Iterator[Value | Step]:
     yield from [value.escapes_at] if value.escapes_at else ()
     yield from (user for user in value.users if user not in reach)
+
+
+def _differentiated_by(value: Value, outcome: Outcome | None) -> Sequence[Value]:
+    """The values to which `value` passes its gradient, through its formula if it has one."""
+    return values_read_by(*differentiated_leaves(*outcome.terms)) if outcome else value.inputs
 
 
 def _takes_whole_rows(part: Expr) -> bool:

@@ -4,14 +4,18 @@ from fused_backend.formula.expr import Expr, Input, leaf, substituted, walk
 from fused_backend.graph.call import Call
 from fused_backend.graph.trace import Value
 from fused_backend.graph.work import Cost
-from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.ops.pairs.job import COLUMN, FIRST_INPUT, Job
 from fused_backend.ops.search import SEARCH_PAIRS
 from fused_backend.ops.search.query import Query
 from fused_backend.patterns.contrastive.evaluate import Evaluator, Plan
 from fused_backend.patterns.contrastive.losses import Loss
 from fused_backend.patterns.contrastive.search_cost import SearchCall
-from fused_backend.patterns.contrastive.terms import Refused, before_increasing, is_trained
+from fused_backend.patterns.contrastive.terms import (
+    Refused,
+    before_increasing,
+    differentiated_leaves,
+    is_trained,
+)
 
 # A search computes its own scores, and any other pass may round the same scores differently.
 _OTHER_BITS = "a search cannot meet another reduction of the same scores"
@@ -39,7 +43,7 @@ def search_plan(loss: Loss) -> Plan:
         roles = "".join(x.payload.role for x in leaves)
         job = Job(roles, (*substituted([entries], names | {columns: COLUMN}),))
         # Where ties split the gradient, the op gives one to each of its inputs that requires it.
-        reached = walk(entries, parts=differentiable_parts) if splits_gradient else leaves
+        reached = differentiated_leaves(entries) if splits_gradient else leaves
         tensors = [
             y if x in reached else y.detach()
             for x in leaves

@@ -13,7 +13,6 @@ from fused_backend.graph.selections import Extreme, Selection, extreme
 from fused_backend.graph.sizes import Size, product, same
 from fused_backend.graph.trace import Value
 from fused_backend.ops._checks import FLOATS
-from fused_backend.ops.pairs.derive import differentiable_parts
 from fused_backend.patterns.contrastive.frames import Side
 from fused_backend.patterns.contrastive.pieces import Piece
 from fused_backend.patterns.contrastive.segments import Grid, SegmentEntries
@@ -23,6 +22,7 @@ from fused_backend.patterns.contrastive.terms import (
     Outcome,
     Refused,
     concatenated,
+    differentiated_leaves,
     has_reduction,
     outer_parts,
     over_all_pairs,
@@ -229,5 +229,4 @@ def _fits_search_op(reducer: "Reducer", term: Expr) -> bool:
 
 def _can_split_gradient(term: Expr) -> bool:
     """Whether the search op can split the gradient among ties: no [M, N] input may be trained."""
-    leaves = (x for x in walk(term, parts=differentiable_parts) if x.op == "leaf")
-    return not any(x.payload.role == "t" and x.payload.trained for x in leaves)
+    return not any(x.payload.role == "t" and x.payload.trained for x in differentiated_leaves(term))

@@ -171,6 +171,11 @@ def is_trained(root: Expr) -> bool:
     return _trained[root]
 
 
+def differentiated_leaves(*roots: Expr) -> list[Expr]:
+    """The leaves that the formulas' gradient reaches, whether or not they require grad."""
+    return [x for x in walk(*roots, parts=differentiable_parts) if x.op == "leaf"]
+
+
 def is_reduction(expr: Expr) -> bool:
     return expr.op in REDUCTIONS or expr.op in WITH_SEVERAL_RESULTS
 

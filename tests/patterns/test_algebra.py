@@ -555,7 +555,6 @@ def test_a_row_without_a_marked_column_passes_no_gradient_to_that_columns_filler
 
     marked = torch.tensor([-1, 3, 9, 0, -2, 5], device=device)
     factor = torch.tensor(torch.inf, device=device)
-    a, b = randn(6, 4, device=device), randn(9, 4, device=device)
-    arguments = a, b, randn(*shape, device=device), factor, marked, marked % 9
+    arguments = *operands(device), randn(*shape, device=device), factor, marked, marked % 9
     assert "_similarity_exp_sums" in rewritten(program, *arguments)
     assert_replaced("contrastive", program, *arguments)
